@@ -1,0 +1,9 @@
+# A small CNN on the embedded digits, with batches from 7 to 257. Any number of workers gives the same weights.
+workers: 2
+exact: true
+model: {name: cnn}
+data: {name: digits}
+batch: {trace: ../traces/uneven.csv, micro: 32}
+optimizer: {name: sgd, lr: 0.03, momentum: 0.9, weight_decay: 5e-4}
+lr: {rule: root, schedule: cosine, warmup: 1 epoch}
+eval: {every: 5 epochs}

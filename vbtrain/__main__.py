@@ -1,0 +1,3 @@
+from vbtrain.cli.app import main
+
+main()

@@ -1,0 +1,114 @@
+"""Find, verify and prune checkpoints. Nothing here imports torch."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vbtrain.errors import InputError
+
+FORMAT = 1
+NAME = "manifest.json"
+
+log = logging.getLogger(__name__)
+
+
+class Damaged(InputError):
+    """A checkpoint is incomplete or fails a checksum."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: Path
+    content: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return int(self.content["step"])
+
+    @property
+    def run(self) -> dict[str, Any]:
+        """What the command line saved beside the engine's state; empty if the library wrote this."""
+        return self.content["run"]
+
+    def verify(self) -> None:
+        for name, expected in self.content["files"].items():
+            try:
+                intact = file_digest(self.folder / name) == expected
+            except OSError as error:
+                raise Damaged(f"{self.folder} is damaged: {name}: {error.strerror}.") from None
+            if not intact:
+                raise Damaged(f"{self.folder} is damaged: {name} fails its checksum.")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def seal(content: dict[str, Any]) -> str:
+    """The text of a manifest, with its format and its own checksum."""
+    content = {"format": FORMAT, **content}
+    return json.dumps({**content, "checksum": _checksum(content)}, allow_nan=False)
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = json.loads((folder / NAME).read_bytes())
+        version = int(content["format"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise Damaged(f"{folder} is damaged or is no checkpoint: it has no readable {NAME}.") from None
+    if version > FORMAT:
+        raise InputError(f"{folder} has checkpoint format {version}; this vbtrain reads up to {FORMAT}. Upgrade it.")
+    if content.pop("checksum", None) != _checksum(content) or any(Path(name).name != name for name in content["files"]):
+        raise Damaged(f"{folder} is damaged: {NAME} fails its checksum.")
+    return Manifest(folder, content)
+
+
+def step_folder(checkpoints: Path, step: int) -> Path:
+    return checkpoints / f"step-{step:08d}"
+
+
+def list_steps(checkpoints: Path) -> dict[int, Path]:
+    """The checkpoints in a folder by step, oldest first."""
+    matches = [(re.fullmatch(r"step-(\d+)", path.name), path) for path in checkpoints.glob("step-*")]
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def newest_whole(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
+    """None if there is no checkpoint at all. Without `verify`, only manifests are checked, and in silence."""
+    folders = list(list_steps(checkpoints).values())
+    for folder in reversed(folders):
+        try:
+            manifest = read_manifest(folder)
+            if verify:
+                manifest.verify()
+            return manifest
+        except Damaged as damage:
+            if verify:
+                log.warning(f"{damage} Passing over it.")
+    if folders:
+        raise InputError(f"Every checkpoint in {checkpoints} is damaged. Restore one, or start anew in another folder.")
+    return None
+
+
+def remove(folder: Path) -> None:
+    """Rename first, so that a kill leaves no half checkpoint under a checkpoint's name."""
+    doomed = folder.with_name(f".{folder.name}.tmp-removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def prune(checkpoints: Path, keep: int) -> None:
+    """Call this right after a commit, when the newest checkpoint is known to be whole."""
+    for folder in list(list_steps(checkpoints).values())[:-keep]:
+        remove(folder)

@@ -1,0 +1,59 @@
+"""Read a checkpoint one tensor at a time, whatever the layout that wrote it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from vbtrain.checkpoint.manifest import Manifest
+
+
+class Reader(Mapping[str, Tensor]):
+    """A checkpoint's tensors by name. Per-replica ones are those of `replica`, or with None their mean."""
+
+    def __init__(self, manifest: Manifest, replica: int | None = None) -> None:
+        self._manifest = manifest
+        self._places: dict[str, list[dict[str, Any]]] = manifest.content["tensors"]
+        if replica is not None:
+            file = f"part-{replica:05d}.safetensors"
+            own = {name: [place for place in places if place["file"] == file] for name, places in self._places.items()}
+            self._places = {name: places for name, places in own.items() if places}
+        self.state: dict[str, Any] = manifest.content["states"][replica or 0]
+
+    def __getitem__(self, name: str) -> Tensor:
+        places = sorted(self._places[name], key=lambda place: place.get("start", 0))
+        first = self._load(name, places[0])
+        if "shape" in places[0]:
+            shape, order = places[0]["shape"], places[0]["order"]
+            flat = torch.cat([first, *(self._load(name, place) for place in places[1:])])
+            return flat.view([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
+        if len(places) == 1 or not first.is_floating_point():
+            return first
+        total = first.double()
+        for place in places[1:]:
+            total += self._load(name, place)
+        return (total / len(places)).to(first.dtype)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        if name not in self._places:
+            return None
+        place = self._places[name][0]
+        if "shape" in place:
+            return tuple(place["shape"])
+        with safe_open(self._manifest.folder / place["file"], "pt") as file:
+            return tuple(file.get_slice(name).get_shape())
+
+    def _load(self, name: str, place: dict[str, Any]) -> Tensor:
+        with safe_open(self._manifest.folder / place["file"], "pt") as file:
+            return file.get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)

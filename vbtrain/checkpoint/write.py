@@ -1,0 +1,160 @@
+"""Each worker writes its own part in the background; the first adds the manifest and renames the folder."""
+
+import json
+import secrets
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vbtrain.checkpoint.manifest import NAME, file_digest, remove, seal
+from vbtrain.errors import InputError, PeerLost, TrainingError
+from vbtrain.files import flush_to_disk
+from vbtrain.sync.groups import peers_may_fail
+from vbtrain.sync.team import Team
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A whole tensor, or with `shape` a flat slice of one whose dimensions lie in memory in `order`."""
+
+    data: Tensor
+    shape: tuple[int, ...] | None = None
+    order: tuple[int, ...] = ()
+    start: int = 0
+
+
+@dataclass
+class Part:
+    """What one worker contributes. With `per_replica`, every worker holds its own version of every tensor."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    per_replica: bool = False
+
+
+def displaced(folder: Path) -> Path:
+    """Where a checkpoint waits while a new one takes its name."""
+    return folder.with_name(f".{folder.name}.old")
+
+
+class Writer:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._pool = ThreadPoolExecutor(1, "vbtrain-checkpoint")
+        self._writing: Future[None] | None = None
+
+    def start(self, folder: Path, part: Part, header: dict[str, Any], then: Callable[[], None] | None = None) -> None:
+        """Copy the part and return. All workers call this; `then` runs on the first after the commit."""
+        self.wait()
+        if folder.exists() and not (folder / NAME).exists() and (folder.is_file() or any(folder.iterdir())):
+            raise InputError(f"{folder} exists and is not a checkpoint. Save under another name.")
+        copies = {name: replace(entry, data=_copy(entry.data)) for name, entry in part.entries.items()}
+        token = self._team.gather(secrets.token_hex(4))[0]
+        self._writing = self._pool.submit(self._write, folder, token, replace(part, entries=copies), header, then)
+
+    def wait(self) -> None:
+        """Wait until this worker's share of the last save is on disk, and raise its error if it had one."""
+        writing, self._writing = self._writing, None
+        try:
+            if writing:
+                writing.result(self._team.timeout)
+        except TimeoutError:
+            raise TrainingError("The disk did not take a checkpoint within `sync.timeout`.") from None
+
+    def check(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def _write(
+        self, folder: Path, token: str, part: Part, header: dict[str, Any], then: Callable[[], None] | None
+    ) -> None:
+        scratch = folder.with_name(f".{folder.name}.tmp-{token}")
+        rank, receipt = self._team.rank, None
+        try:
+            try:
+                receipt = _write_part(scratch / f"part-{rank:05d}.safetensors", part)
+            finally:
+                self._team.store.set(f"saved/{token}/{rank}", json.dumps(receipt))
+            if rank == 0:
+                _commit(scratch, folder, header | _index(self._collect(token), part.per_replica))
+                if then:
+                    then()
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"Cannot write {folder}: {error}. Earlier checkpoints are whole; make room and resume."
+            ) from None
+        finally:
+            if rank == 0:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def _collect(self, token: str) -> list[dict[str, Any]]:
+        store, keys = self._team.store, [f"saved/{token}/{rank}" for rank in range(self._team.size)]
+        deadline = time.monotonic() + self._team.timeout
+        with peers_may_fail():
+            while not store.check(keys):  # a blocking wait would hold the store against other threads
+                if time.monotonic() > deadline:
+                    raise PeerLost("Another worker did not finish its part of the checkpoint.")
+                time.sleep(0.005)
+            receipts = [json.loads(store.get(key)) for key in keys]
+            for key in keys:
+                store.delete_key(key)
+        if None in receipts:
+            raise OSError(f"worker {receipts.index(None)} could not write its part")
+        return receipts
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def _write_part(path: Path, part: Part) -> dict[str, Any]:
+    if not part.entries:
+        return {"tensors": {}}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: entry.data for name, entry in part.entries.items()}, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes owner-only files, whatever the umask
+    flush_to_disk(path)
+    tensors = {
+        name: {} if entry.shape is None else {"shape": entry.shape, "order": entry.order, "start": entry.start}
+        for name, entry in part.entries.items()
+    }
+    return {"file": path.name, "sha256": file_digest(path), "tensors": tensors, "state": part.state}
+
+
+def _index(receipts: list[dict[str, Any]], per_replica: bool) -> dict[str, Any]:
+    tensors: dict[str, list[dict[str, Any]]] = {}
+    for receipt in receipts:
+        for name, place in receipt["tensors"].items():
+            tensors.setdefault(name, []).append({"file": receipt["file"], **place})
+    return {
+        "files": {receipt["file"]: receipt["sha256"] for receipt in receipts if "file" in receipt},
+        "per_replica": per_replica,
+        "states": [receipt["state"] for receipt in (receipts if per_replica else receipts[:1])],
+        "tensors": tensors,
+    }
+
+
+def _commit(scratch: Path, folder: Path, content: dict[str, Any]) -> None:
+    for name in content["files"]:
+        if not (scratch / name).exists():
+            raise OSError(f"{name} is not visible to the first worker; all workers must share the folder")
+    (scratch / NAME).write_text(seal(content))
+    flush_to_disk(scratch / NAME)
+    flush_to_disk(scratch)
+    old = displaced(folder)
+    if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+    scratch.rename(folder)
+    flush_to_disk(folder.parent)
+    if old.exists():
+        remove(old)

@@ -1,0 +1,1 @@
+"""The commands, and everything that is drawn in a terminal. Nothing else imports this."""

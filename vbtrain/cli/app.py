@@ -1,0 +1,24 @@
+"""The `vbtrain` program. Commands import what they need when they run, so that --help is quick."""
+
+import typer
+
+from vbtrain.cli import project, traces, training
+from vbtrain.cli.console import reporting_errors
+
+app = typer.Typer(
+    help="Train PyTorch models with any batch size at any step, on any number of workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(training.run, training.resume, training.verify),
+    *(traces.validate_trace, project.init, project.schema),
+):
+    app.command()(reporting_errors(command))
+app.add_typer(traces.app, name="trace")
+
+
+def main() -> None:
+    app(prog_name="vbtrain")

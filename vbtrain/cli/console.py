@@ -1,0 +1,73 @@
+"""Terminal output. Markup is off everywhere, so users' text stays text."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vbtrain.errors import InputError, Interrupted, TrainingError
+from vbtrain.processes import under_torchrun
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+_STYLES = {"error": "bold red", "warning": "yellow"}
+_BARS = " ▁▂▃▄▅▆▇█"
+
+
+def say(kind: str, message: str) -> None:
+    label = (f"{kind}: ", _STYLES[kind]) if kind in _STYLES else ""
+    err.print(Text.assemble(label, message), soft_wrap=True)
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(*args: Any, **kwargs: Any) -> None:
+        try:
+            command(*args, **kwargs)
+        except Interrupted as interruption:
+            raise typer.Exit(128 + interruption.signal) from None
+        except (InputError, TrainingError, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            if under_torchrun() and os.environ.get("LOCAL_RANK", "0") != "0":
+                time.sleep(5)  # the first worker says it; torchrun would kill it as soon as another exits
+            else:
+                say("error", str(error))
+            raise typer.Exit(1 if isinstance(error, TrainingError) else 2) from None
+
+    return run
+
+
+def print_lines(lines: Mapping[str, str]) -> None:
+    width = max(map(len, lines))
+    for label, value in lines.items():
+        out.print(Text.assemble((label.ljust(width + 2), "bold"), value), soft_wrap=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in header:
+        table.add_column(Text(title), overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    (out if out.is_terminal else Console(width=10_000)).print(table)
+
+
+def print_plot(sizes: Any, width: int = 64, height: int = 5) -> None:
+    """Each column shows the largest batch of its steps, so that no spike is lost."""
+    edges = [column * len(sizes) // width for column in range(width + 1)]
+    peaks = [int(sizes[start : max(stop, start + 1)].max()) for start, stop in zip(edges, edges[1:], strict=False)]
+    top, bars = max(peaks), _BARS if out.encoding.startswith("utf") else " ....::::#"[:9]
+    for row in reversed(range(height)):
+        eighths = [min(8, max(0, max(1, round(peak / top * height * 8)) - row * 8)) for peak in peaks]
+        label = f"{top}" if row == height - 1 else "0" if row == 0 else ""
+        out.print(
+            Text.assemble(f"{label:>{len(str(top))}} ", ("".join(bars[n] for n in eighths), "cyan")), soft_wrap=True
+        )

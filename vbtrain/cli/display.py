@@ -1,0 +1,138 @@
+"""What a person sees of a run: a live panel on a terminal, and plain lines elsewhere."""
+
+import math
+import shlex
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from vbtrain.cli.console import err, print_lines, say
+
+_LINE_SECONDS = 10.0
+
+
+class Display:
+    """Call it with a run's events. It starts no thread, since workers are forked from this process."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._live: Live | None = None
+        self._said: set[str] = set()
+        self._recent: deque[dict[str, Any]] = deque(maxlen=30)
+        self._steps: int | None = None
+        self._eval = ""
+        self._line_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, kind: str, content: Any) -> None:
+        if kind == "warning":
+            if content not in self._said:  # restarted workers repeat themselves
+                self._said.add(content)
+                say(kind, content)
+        elif self._quiet:
+            return
+        elif kind == "note":
+            say(kind, content)
+        elif kind == "started":
+            self._start(content)
+        elif kind == "eval":
+            self._eval = f"step {content['step']:,}: {describe_metrics(content)}"
+            if not self._live:
+                say(kind, self._eval)
+        elif kind == "progress":
+            self._recent.append(content)
+        if self._live and self._recent:
+            self._live.update(self._panel(), refresh=True)
+        elif kind == "progress" and time.monotonic() - self._line_at > _LINE_SECONDS:
+            self._line_at = time.monotonic()
+            say(kind, "  ".join([self._position(), *(f"{label} {value}" for label, value in self._figures().items())]))
+
+    def _start(self, run: dict[str, Any]) -> None:
+        self._steps = run["steps"]
+        self._recent.clear()
+        model, data = (name.rpartition("/")[2] for name in (run["model"], run["data"]))
+        workers = "as a peer" if run["backend"] == "dht" else f"with {run['workers']} worker(s)"
+        since = f", from step {run['step']:,}" if run["step"] else ""
+        say(
+            "note",
+            f"Training {model} ({run['parameters']:,} parameters) on {data} {workers} ({run['device']}, {run['backend']}){since}.",
+        )
+        if err.is_terminal and not self._live:
+            self._live = Live(
+                console=err, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._live.start()
+
+    def _position(self) -> str:
+        row = self._recent[-1]
+        return f"step {row['step']:,}" + (f"/{self._steps:,}" if self._steps else "") + f"  epoch {row['epochs']:.2f}"
+
+    def _figures(self) -> dict[str, str]:
+        first, row = self._recent[0], self._recent[-1]
+        figures = {"batch": f"{row['batch_size']:,}", "rate": f"{row['lr']:.3g}", "loss": f"{row['loss']:.4g}"}
+        figures |= {name: f"{row[name]:.3g}" for name in ("gain", "noise_scale") if name in row}
+        if (seconds := row["seconds"] - first["seconds"]) > 0:
+            figures["samples/s"] = f"{(row['samples'] - first['samples']) / seconds:,.0f}"
+            if row["done"] > first["done"]:
+                figures["left"] = clock(seconds * max(0, 1 - row["done"]) / (row["done"] - first["done"]))
+        return figures
+
+    def _panel(self) -> RenderableType:
+        row = self._recent[-1]
+        top = Table.grid(padding=(0, 2))
+        top.add_row(ProgressBar(1, row["done"], width=32), Text(f"{min(1, row['done']):.0%}  {self._position()}"))
+        figures = Text("  ").join(
+            Text.assemble((f"{label} ", "dim"), value) for label, value in self._figures().items()
+        )
+        lines: list[RenderableType] = [top, figures]
+        if self._eval:
+            lines.append(Text.assemble(("evaluated at ", "dim"), self._eval))
+        for name, share in (row["members"] or {}).items():
+            lines.append(Text.assemble(("member ", "dim"), f"{name}  {share:.0%} of the batch"))
+        return Group(*lines)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+def describe_metrics(row: dict[str, Any]) -> str:
+    values = {key: value for key, value in row.items() if key.startswith("val_") and key != "val_step"}
+    shown = {key: value for key, value in values.items() if value is not None and math.isfinite(value)}
+    return "  ".join(
+        f"{key} {value:.2%}" if key == "val_accuracy" else f"{key} {value:.4g}" for key, value in shown.items()
+    )
+
+
+def print_summary(summary: dict[str, Any], output: Path) -> None:
+    lines = {
+        summary[
+            "status"
+        ]: f"{summary['steps']:,} steps, {summary['samples']:,} samples in {clock(summary['total_seconds'])}"
+    }
+    if metrics := describe_metrics(summary):
+        lines["validation"] = metrics + (
+            f" (at step {summary['val_step']:,})" if summary["val_step"] != summary["steps"] else ""
+        )
+    phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in summary["seconds"].items())
+    lines["speed"] = f"{summary['samples_per_second']:,.0f} samples/s ({phases})"
+    if "weights_sha256" in summary:
+        lines["weights"] = summary["weights_sha256"]
+    lines["files"] = f"{output}: model.safetensors, metrics.jsonl, summary.json, trace.csv, checkpoints/"
+    if summary["status"] == "stopped":
+        lines["to go on"] = f"vbtrain resume {shlex.quote(str(output))}"
+    print_lines(lines)

@@ -1,0 +1,231 @@
+"""The commands about traces. None of them imports torch."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from vbtrain.cli.console import print_lines, print_plot, reporting_errors, say
+from vbtrain.errors import InputError
+
+if TYPE_CHECKING:
+    from vbtrain.config.schema import Config
+    from vbtrain.schedule.duration import Duration
+    from vbtrain.schedule.recipe import Extent
+    from vbtrain.schedule.trace import Trace
+
+app = typer.Typer(help="Make a trace, or convert an availability log.", no_args_is_help=True)
+make = typer.Typer(
+    help="Write a trace. Lengths are like '500 steps', '1M samples' or '2B tokens'.", no_args_is_help=True
+)
+app.add_typer(make, name="make")
+
+_LARGEST = 2**31 - 1
+Size = Annotated[int, typer.Option(min=1, max=_LARGEST)]
+Length = Annotated[str, typer.Option(metavar="LENGTH")]
+Total = Annotated[str | None, typer.Option("--length", metavar="LENGTH", help="Of the whole trace.")]
+Multiple = Annotated[int, typer.Option(min=1, help="Round sizes to a multiple of this.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")]
+DatasetSize = Annotated[int | None, typer.Option(min=1, help="Samples in an epoch.")]
+Tokens = Annotated[int | None, typer.Option(min=1, help="For lengths in tokens.")]
+
+
+def validate_trace(
+    path: Annotated[Path, typer.Argument(metavar="TRACE", help="A CSV file.")],
+    config: Annotated[Path | None, typer.Option(help="Add what this config would make of the trace.")] = None,
+    dataset_size: DatasetSize = None,
+    epoch_end: Annotated[str | None, typer.Option(help="carry or drop. Default: the config's, else carry.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check a trace and describe it."""
+    from vbtrain.config.load import load_config
+    from vbtrain.config.recipe import make_recipe
+    from vbtrain.errors import require_choice
+    from vbtrain.run.outlook import describe_batches, outlook, trace_facts
+    from vbtrain.schedule.recipe import Extent
+    from vbtrain.schedule.tracefile import read_trace
+
+    loaded, places = load_config(config) if config else (None, None)
+    require_choice("--epoch-end", epoch_end or "carry", ("carry", "drop"))
+    trace, warnings = read_trace(path, (loaded and loaded.batch.trace_end) or "stop")
+    extent = _extent(loaded, dataset_size, epoch_end) if loaded else Extent(dataset_size, epoch_end == "drop")
+    facts = trace_facts(trace, extent)
+    if loaded and places:
+        try:
+            recipe = make_recipe(loaded, places, trace, extent)
+            found, _ = outlook(loaded, recipe, extent, loaded.workers or 1, loaded.optimizer.lr or 1e-3)
+        except InputError:
+            if extent.size:
+                raise
+            found = {"warnings": ["The rates depend on the size of the data set. Give it with --dataset-size."]}
+        warnings += found.pop("warnings")
+        facts = found | facts
+    if as_json:
+        print(json.dumps(facts | {"warnings": warnings}))
+    else:
+        print_lines(describe_batches(facts))
+        print_plot(trace.sizes)
+    for warning in warnings:
+        say("warning", warning)
+
+
+def _extent(config: "Config", size: int | None, epoch_end: str | None = None, tokens: int | None = None) -> "Extent":
+    from vbtrain.schedule.recipe import Extent
+    from vbtrain.tasks.catalog import CATALOG
+
+    known, context = CATALOG.get(config.data.name), config.data.args.get("context", 128)
+    tokens = tokens or (context if config.data.name == "text" and isinstance(context, int) else None)
+    return Extent(size or (known and known.train_size), (epoch_end or config.data.epoch_end) == "drop", tokens)
+
+
+def _write(trace: "Trace", output: Path | None) -> None:
+    from vbtrain.schedule.tracefile import trace_lines
+
+    if output is None:
+        sys.stdout.writelines(trace_lines(trace))
+        return
+    if output.exists():
+        raise InputError(f"{output} exists. Remove it, or choose another --output.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with output.open("x") as file:
+        file.writelines(trace_lines(trace))
+    say("note", f"Wrote {trace.rows:,} steps, {trace.total:,} samples to {output}.")
+
+
+def _write_shape(
+    shape: dict[str, Any], length: str | None, size: int | None, tokens: int | None, output: Path | None
+) -> None:
+    """The shape goes through the config's own `batch` section, so that both give the same trace."""
+    from pydantic import ValidationError
+
+    from vbtrain.config.batch import SHAPES, Batch
+    from vbtrain.schedule.recipe import Extent
+    from vbtrain.schedule.shapes import fit
+
+    extent = Extent(size, tokens_per_sample=tokens)
+    try:
+        trace = Batch(**shape, trace_end=SHAPES[next(iter(shape))]).make_shape(extent)  # type: ignore[arg-type]
+    except ValidationError as error:
+        raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    _write(fit(trace, _duration(length), extent) if length else trace, output)
+
+
+def _duration(text: str) -> "Duration":
+    from vbtrain.schedule.duration import Duration
+
+    return Duration.parse(text)
+
+
+@make.command()
+@reporting_errors
+def constant(
+    size: Size,
+    length: Length,
+    output: Output = None,
+    dataset_size: DatasetSize = None,
+    tokens_per_sample: Tokens = None,
+) -> None:
+    """One size throughout."""
+    _write_shape({"steps": [(size, length)]}, None, dataset_size, tokens_per_sample, output)
+
+
+@make.command()
+@reporting_errors
+def ramp(
+    start: Size, end: Size, over: Length, multiple: Multiple = 1, length: Total = None, output: Output = None,
+    dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
+) -> None:  # fmt: skip
+    """A straight line from --start to --end, which then holds."""
+    shape = {"start": start, "end": end, "over": over, "multiple": multiple}
+    _write_shape({"ramp": shape}, length, dataset_size, tokens_per_sample, output)
+
+
+@make.command()
+@reporting_errors
+def doubling(
+    start: Size, end: Size, every: Length, length: Total = None, output: Output = None,
+    dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
+) -> None:  # fmt: skip
+    """Double from --start until --end."""
+    shape = {"start": start, "end": end, "every": every}
+    _write_shape({"doubling": shape}, length, dataset_size, tokens_per_sample, output)
+
+
+@make.command()
+@reporting_errors
+def steps(
+    stages: Annotated[list[str], typer.Argument(metavar="SIZE:LENGTH ...", help="Like 128:200 '512:1M samples'.")],
+    length: Total = None, output: Output = None, dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
+) -> None:  # fmt: skip
+    """Each size for its own length."""
+    for stage in stages:
+        if ":" not in stage:
+            raise InputError(f"'{stage}' is not SIZE:LENGTH. Write it like 128:200 or '512:1M samples'.")
+    _write_shape({"steps": [stage.split(":", 1) for stage in stages]}, length, dataset_size, tokens_per_sample, output)
+
+
+@make.command()
+@reporting_errors
+def sawtooth(
+    low: Size, high: Size, period: Length, multiple: Multiple = 1, length: Total = None, output: Output = None,
+    dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
+) -> None:  # fmt: skip
+    """Climb from --low to --high in every period."""
+    shape = {"low": low, "high": high, "period": period, "multiple": multiple}
+    _write_shape({"sawtooth": shape}, length, dataset_size, tokens_per_sample, output)
+
+
+@make.command()
+@reporting_errors
+def spike(
+    base: Size, peak: Size, gap: Length, width: Length, length: Total = None, output: Output = None,
+    dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
+) -> None:  # fmt: skip
+    """--base for --gap, then --peak for --width, and so on."""
+    shape = {"base": base, "peak": peak, "gap": gap, "width": width}
+    _write_shape({"spike": shape}, length, dataset_size, tokens_per_sample, output)
+
+
+@make.command()
+@reporting_errors
+def grow(
+    config: Annotated[Path, typer.Argument(help="A config with a decaying schedule.")],
+    largest: Annotated[int | None, typer.Option("--max", min=1, max=_LARGEST, help="Default: 16 times the reference.")] = None,
+    output: Output = None, dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
+) -> None:  # fmt: skip
+    """Grow the batch in place of a config's decay: Smith et al. under the rule linear, Seesaw under root."""
+    from vbtrain.config.load import load_config
+    from vbtrain.config.recipe import make_recipe, read_configured_trace
+    from vbtrain.schedule.shapes import in_place_of_decay
+
+    loaded, places = load_config(config)
+    extent = _extent(loaded, dataset_size, "carry", tokens_per_sample)
+    if loaded.lr.schedule == "constant":
+        raise places.error("lr.schedule", "there is no decay to replace. Use cosine, linear or step.")
+    recipe = make_recipe(loaded, places, read_configured_trace(loaded), extent)
+    if extent.size is None and any(d and d.unit == "epochs" for d in (recipe.stop, recipe.warmup, *recipe.milestones)):
+        raise InputError(f"{config} counts in epochs of a size that is not known here. Give --dataset-size.")
+    lengths, reference = recipe.lengths(extent), recipe.reference
+    schedule = lengths.schedule
+    if lengths.in_tokens or schedule.length == float("inf"):
+        raise InputError(
+            f"{config}: the run's length in samples is not known. Give --tokens-per-sample or `stop` in samples."
+        )
+    _write(in_place_of_decay(schedule, reference, max(largest or 16 * reference, reference)), output)
+    say("note", f"Run it with lr.schedule=constant lr.milestones=[] lr.reference_batch={reference} stop=null.")
+
+
+@app.command()
+@reporting_errors
+def convert(
+    log: Annotated[Path, typer.Argument(help="A CSV file of times and device counts.")],
+    samples_per_device: Size,
+    seconds_per_step: Annotated[float, typer.Option(min=1e-6)],
+    output: Output = None,
+) -> None:
+    """Turn an availability log into a trace."""
+    from vbtrain.schedule.availability import convert, read_availability
+
+    _write(convert(*read_availability(log), samples_per_device, seconds_per_step), output)

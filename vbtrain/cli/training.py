@@ -1,0 +1,132 @@
+"""The commands that train: run, resume and verify."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vbtrain.cli.console import out, print_lines, print_plot, print_table, say
+from vbtrain.cli.display import Display, print_summary
+from vbtrain.errors import InputError, TrainingError
+from vbtrain.processes import under_torchrun
+
+if TYPE_CHECKING:
+    from vbtrain.launch.start import Meeting
+    from vbtrain.run.job import Job
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE ...]", help="Dotted keys with YAML values.", show_default=False),
+]
+StopAfter = Annotated[int | None, typer.Option(metavar="STEP", min=1, help="Save and exit after this step.")]
+Nodes = Annotated[str | None, typer.Option(metavar="MIN[:MAX]", help="Train with this many machines.")]
+Rendezvous = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="One of those machines, the same on all.")]
+
+
+def run(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and run nothing.")] = False,
+    stop_after: StopAfter = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in `output` if there is one.")] = False,
+    nodes: Nodes = None,
+    rendezvous: Rendezvous = None,
+) -> None:
+    """Train from a config."""
+    from vbtrain.launch.start import Meeting
+    from vbtrain.run.job import new_job
+
+    display, meeting = listening_display(), Meeting.parse(nodes, rendezvous)
+    several = bool(meeting and meeting.most > 1) or (under_torchrun() and os.environ.get("GROUP_WORLD_SIZE") != "1")
+    job = new_job(config, overrides or [], resume=resume, stop_after=stop_after, shared=several)
+    if dry_run:
+        _show_plan(job, meeting.most if meeting else 1)
+    else:
+        _train(job, display, meeting)
+
+
+def resume(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CKPT", help="A checkpoint, or a run folder for its newest.")],
+    overrides: Overrides = None,
+    stop_after: StopAfter = None,
+    nodes: Nodes = None,
+    rendezvous: Rendezvous = None,
+) -> None:
+    """Continue a run, with any number of workers."""
+    from vbtrain.launch.start import Meeting
+    from vbtrain.run.job import resumed_job
+
+    display, meeting = listening_display(), Meeting.parse(nodes, rendezvous)
+    _train(resumed_job(checkpoint, overrides or [], stop_after), display, meeting)
+
+
+def verify(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=2, help="The length of the stretch.")] = 20,
+) -> None:
+    """Check that a config gives the same weights on one worker, on several, and across a resume."""
+    from vbtrain.run.job import new_job
+
+    display = listening_display(quiet=True)
+    job = new_job(config, overrides or [])
+    from vbtrain.launch.verify import verify
+
+    trials = verify(job, steps, display, lambda name: say("note", f"Running {name}."))
+    print_table(
+        ("run", "weights_sha256", "largest difference"),
+        [(trial.name, trial.sha256[:16], f"{trial.largest_difference:.3g}") for trial in trials],
+    )
+    differing = [trial for trial in trials if trial.sha256 != trials[0].sha256]
+    if not differing:
+        out.print("All runs have the same bits.")
+    elif not job.config.exact:
+        out.print("The runs differ, as they may without `exact: true`.")
+    else:
+        step, tensor = differing[0].first_difference or (steps, "the final weights")
+        out.print(f"Not exact: '{differing[0].name}' first differs after step {step}, in {tensor}.", soft_wrap=True)
+        raise TrainingError(
+            "Look for randomness or state in the model or data that is not drawn from torch, NumPy or `random`, "
+            "or not kept in the state_dict."
+        )
+
+
+def listening_display(quiet: bool = False) -> Display:
+    from vbtrain.launch.logs import forward_logs
+
+    display = Display(quiet)
+    forward_logs(display, audible=not under_torchrun() or os.environ["RANK"] == "0")
+    return display
+
+
+def _train(job: "Job", display: Display, meeting: "Meeting | None") -> None:
+    from vbtrain.launch.start import start
+
+    with display:
+        ending = start(job, display, meeting)
+    if ending.summary:
+        print_summary(ending.summary, job.output)
+    elif ending.message:
+        say("warning" if ending.kind == "done" else "error", ending.message)
+    raise typer.Exit(ending.exit_status)
+
+
+def _show_plan(job: "Job", nodes: int) -> None:
+    from vbtrain.launch.ending import ending_of
+    from vbtrain.run.plan import plan
+    from vbtrain.run.preflight import check_job, local_workers
+
+    on_host = local_workers(job.config)
+    try:
+        lines, trace, warnings = plan(check_job(job, on_host, on_host * nodes), on_host * nodes)
+    except InputError:
+        raise
+    except Exception as error:  # in the user's own code
+        raise TrainingError(ending_of(error).message) from None
+    print_lines(lines)
+    if trace:
+        print_plot(trace.sizes)
+    for warning in warnings:
+        say("warning", warning)

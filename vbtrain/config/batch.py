@@ -1,0 +1,106 @@
+"""The `batch` section: where batch sizes come from."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from vbtrain.config.fields import Count, Length, Positive, Section
+from vbtrain.errors import InputError
+from vbtrain.schedule import shapes
+from vbtrain.schedule.recipe import Extent
+from vbtrain.schedule.trace import Trace
+
+
+class Ramp(Section):
+    """A straight line from `start` to `end`."""
+
+    start: Count
+    end: Count
+    over: Length
+    multiple: Count = 1
+
+    def make(self, extent: Extent) -> Trace:
+        return shapes.ramp(self.start, self.end, self.over, self.multiple, extent)
+
+
+class Doubling(Section):
+    """Doubles from `start` until it reaches `end`."""
+
+    start: Count
+    end: Count
+    every: Length
+
+    def make(self, extent: Extent) -> Trace:
+        return shapes.doubling(self.start, self.end, self.every, extent)
+
+
+class Sawtooth(Section):
+    """Climbs from `low` to `high` in every period."""
+
+    low: Count
+    high: Count
+    period: Length
+    multiple: Count = 1
+
+    def make(self, extent: Extent) -> Trace:
+        return shapes.ramp(self.low, self.high, self.period, self.multiple, extent)
+
+
+class Spike(Section):
+    """`base` for the length `gap`, then `peak` for the length `width`."""
+
+    base: Count
+    peak: Count
+    gap: Length
+    width: Length
+
+    def make(self, extent: Extent) -> Trace:
+        return shapes.stages([(self.base, self.gap), (self.peak, self.width)], extent)
+
+
+class AdaptiveBatch(Section):
+    min: Count
+    max: Count
+    factor: Positive = 1.0
+    """The batch as a multiple of the noise scale: higher takes fewer steps, lower takes fewer samples."""
+    goal: Literal["noise", "goodput"] = "noise"
+
+
+SHAPES = {"ramp": "hold", "doubling": "hold", "steps": "hold", "sawtooth": "repeat", "spike": "repeat"}
+SOURCES = ("trace", "size", "adaptive", "seconds", *SHAPES)
+
+
+class Batch(Section):
+    trace: str | None = None
+    """A CSV file with a `batchsize` column."""
+    size: Count | None = None
+    adaptive: AdaptiveBatch | None = None
+    seconds: Positive | None = None
+    """dht only: the batch that the swarm finishes in this time."""
+    ramp: Ramp | None = None
+    doubling: Doubling | None = None
+    steps: list[tuple[Count, Length]] | None = Field(None, min_length=1)
+    """Pairs of a size and its length."""
+    sawtooth: Sawtooth | None = None
+    spike: Spike | None = None
+    micro: Count = 32
+    """The most samples in one forward pass."""
+    trace_end: Literal["stop", "hold", "repeat"] | None = None
+    """Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = [name for name in SOURCES if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InputError(f"Give exactly one of {', '.join(SOURCES)}; this has {' and '.join(given) or 'none'}.")
+        if self.trace_end not in (None, "stop") and self.source not in ("trace", *SHAPES):
+            raise InputError(f"`trace_end` has no meaning beside `{self.source}`. Remove it.")
+        return self
+
+    @property
+    def source(self) -> str:
+        return next(name for name in SOURCES if getattr(self, name) is not None)
+
+    def make_shape(self, extent: Extent) -> Trace:
+        shape = shapes.stages(self.steps, extent) if self.steps else getattr(self, self.source).make(extent)
+        return Trace(shape.sizes, self.trace_end or "stop", f"batch.{self.source}")

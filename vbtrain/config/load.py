@@ -1,0 +1,119 @@
+"""Read a config, apply KEY=VALUE overrides, and make its paths absolute."""
+
+import copy
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from vbtrain.config import yamlfile
+from vbtrain.config.batch import SHAPES, SOURCES
+from vbtrain.config.explain import Places, explain
+from vbtrain.config.schema import Config
+from vbtrain.config.sync import SECTIONS
+from vbtrain.errors import InputError
+from vbtrain.files import read_text
+
+_PATHS = ("batch.trace", "model.weights", "sync.identity")
+_FUNCTIONS = ("loss", "model.name", "data.name", "data.collate", "optimizer.name")
+_PATH_ARGUMENTS = ("root", "path", "val_path")
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> tuple[Config, Places]:
+    raw, lines = yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))
+    if not isinstance(raw, dict):
+        raise InputError(f"{path}: a config is a set of keys, with `model`, `data` and `batch`. See `vbtrain init`.")
+    return make_config(raw, overrides, Places(str(path), lines), path.absolute().parent)
+
+
+def make_config(raw: dict[str, Any], overrides: Sequence[str], places: Places, folder: Path) -> tuple[Config, Places]:
+    raw = _expand_shorthand(_unshared(raw))
+    _anchor_paths(raw, folder)
+    for override in overrides:
+        key, value = parse_override(override)
+        _override(raw, key, value, override)
+        places.overrides[key] = override
+    raw = _expand_shorthand(raw)
+    _anchor_paths(raw, Path.cwd())
+    if isinstance(raw.get("sync"), dict):
+        raw["sync"].setdefault("backend", "all-reduce")
+    try:
+        return Config.model_validate(raw), places
+    except ValidationError as error:
+        raise explain(error, places) from None
+
+
+def parse_override(text: str) -> tuple[tuple[str, ...], Any]:
+    dotted, equals, value = text.partition("=")
+    key = tuple(dotted.strip().split("."))
+    if not equals or not all(key):
+        raise InputError(f"'{text}' is not KEY=VALUE. Write it like lr.rule=linear or \"stop=5 epochs\".")
+    return key, value if key == ("output",) else yamlfile.parse(value, f"the override '{text}'")[0]
+
+
+def _unshared(value: Any) -> Any:
+    """A copy in which aliases are separate values, so that overriding one leaves the others."""
+    if isinstance(value, dict):
+        return {key: _unshared(item) for key, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else copy.copy(value)
+
+
+def _expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
+    """`model: cnn` stands for `model: {name: cnn}`, and a section with nothing in it for its defaults."""
+    for section, key in (("model", "name"), ("data", "name"), ("optimizer", "name"), ("sync", "backend")):
+        if isinstance(raw.get(section), str):
+            raw[section] = {key: raw[section]}
+        if isinstance(raw.get(section), dict):
+            if raw[section].get("args", {}) is None:
+                del raw[section]["args"]
+            if isinstance(raw[section].get("compressor"), str):
+                raw[section]["compressor"] = {"name": raw[section]["compressor"]}
+    if isinstance(raw.get("batch"), int | str):
+        raw["batch"] = {"trace" if isinstance(raw["batch"], str) else "size": raw["batch"]}
+    return {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
+
+
+def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str) -> None:
+    section = raw
+    for name in key[:-1]:
+        if section.get(name) is None:
+            section[name] = {}
+        section = section[name]
+        if not isinstance(section, dict):
+            raise InputError(f"the override '{text}': `{name}` is a single value and has no keys. Set it as a whole.")
+    # A new choice takes the place of the old one, with the keys that belonged to it.
+    if key[0] == "batch" and len(key) > 1 and key[1] in SOURCES and value is not None:
+        batch = raw["batch"]
+        for other in set(SOURCES) - {key[1]}:
+            batch.pop(other, None)
+        if key[1] not in ("trace", *SHAPES):
+            batch.pop("trace_end", None)
+    if key == ("sync", "backend") and isinstance(value, str):
+        old = SECTIONS.get(str(section.get("backend", "all-reduce")))
+        for name in old.model_fields if old and old is not SECTIONS.get(value) else ():
+            section.pop(name, None)
+    section[key[-1]] = value
+
+
+def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
+    def absolute(text: str) -> str:
+        return os.path.normpath(folder / os.path.expanduser(text))
+
+    for dotted in (*_PATHS, *_FUNCTIONS):
+        name, _, key = dotted.rpartition(".")
+        section = raw.get(name) if name else raw
+        if isinstance(section, dict) and isinstance(text := section.get(key), str):
+            file, colon, function = text.rpartition(":")
+            if dotted in _PATHS:
+                section[key] = absolute(text)
+            elif file.endswith(".py"):
+                section[key] = absolute(file) + colon + function
+    for section in (raw.get("data"), raw.get("model")):
+        if isinstance(section, dict) and isinstance(arguments := section.get("args"), dict):
+            for key in _PATH_ARGUMENTS:
+                # A user's own argument may be a hub name, so it counts as a path only if it leads somewhere.
+                own = ":" in str(section.get("name"))
+                if isinstance(text := arguments.get(key), str) and (not own or os.path.exists(absolute(text))):
+                    arguments[key] = absolute(text)

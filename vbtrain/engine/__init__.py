@@ -1,0 +1,1 @@
+"""One step of training: data, gradients, precision and the optimizer."""

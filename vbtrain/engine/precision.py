@@ -1,0 +1,19 @@
+"""The loss scale that keeps fp16 gradients in range. It moves on agreed facts only, so all workers have the same."""
+
+from dataclasses import dataclass
+
+_GROW_AFTER = 2000
+_LARGEST = 2.0**24
+
+
+@dataclass
+class LossScale:
+    value: float = 2.0**16
+    good_steps: int = 0
+
+    def update(self, finite: bool) -> None:
+        self.good_steps = (self.good_steps + 1) % _GROW_AFTER if finite else 0
+        if not finite:
+            self.value = max(self.value / 2, 1 / _LARGEST)
+        elif not self.good_steps:
+            self.value = min(self.value * 2, _LARGEST)

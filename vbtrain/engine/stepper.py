@@ -1,0 +1,227 @@
+"""The life of a step: begin, micro-batches, reduce, update, and the rules about their order."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from vbtrain.engine.arrival import AwaitWeights
+from vbtrain.engine.batches import Batches, Collate, seed_everything, to_device
+from vbtrain.engine.collector import Collector, Number
+from vbtrain.engine.settings import Settings, narrow_dtype
+from vbtrain.engine.sources import DatasetSource, PrefetchingSource, Source, extent_of
+from vbtrain.engine.state import State
+from vbtrain.engine.step import Report, Step
+from vbtrain.engine.stream import StreamSource
+from vbtrain.engine.updater import Reduced
+from vbtrain.errors import InputError, TrainingError, UsageError
+from vbtrain.schedule.order import derive_seed
+from vbtrain.schedule.plan import count_micro_batches
+from vbtrain.sync.tally import REDO, Tally
+
+log = logging.getLogger(__name__)
+
+_MOST_TRIES = 50
+_ROW_FIELDS = {"kind", "step", "batch_size", "samples", "tokens", "loss", "lr", "seconds", "skipped", "gain"}
+
+
+class Stepper:
+    def __init__(self, state: State, collector: Collector, settings: Settings) -> None:
+        self._state, self._collector, self._settings = state, collector, settings
+        self._backend, self._course, self._watch = state.backend, state.course, state.stopwatch
+        self._device, self._autocast = state.backend.needs.device, narrow_dtype(settings.precision)
+        layout = state.sums.layout
+        self._buckets = {id(p): layout.buckets[s.bucket] for p, s in zip(state.parameters, layout.slots, strict=False)}
+        self._addresses = [parameter.data_ptr() for parameter in state.parameters]
+        self._step: Step | None = None
+        self._stream: StreamSource | None = None
+        self._reduced: Reduced | None = None
+        self._in_micro_batch = False
+        self._tries = 0
+        self._busy_mark = self._overhead_mark = 0.0
+        self.largest: int | None = None  # below `micro`, once this worker has run out of memory
+        self.votes: list[str] = []  # go out with the next tally
+        self.tally = Tally()  # of the last step
+
+    def open(
+        self, data: Any, shuffle: bool | None, epoch_end: str, collate: Collate | None, loaders: int, shared: bool
+    ) -> Source:
+        self.require_between_steps("steps")
+        course, team, extent = self._course, self._backend.team, extent_of(data, epoch_end)
+        course.bind(extent)
+        if course.lengths.in_tokens and not self._backend.replicas_equal:
+            raise InputError("Gossip workers do not know each other's token counts. Give durations in samples.")
+        for warning in course.recipe.warnings(course.lengths, self._cut if self._backend.needs.noise else None):
+            log.warning(warning)
+        self._state.facts.add(**{"data size": extent.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
+        if extent.size:
+            batches = Batches(data, self._settings.seed, shuffle is not False, collate)
+            if loaders:
+                return PrefetchingSource(batches, course, self._cut, loaders, team.timeout)
+            return DatasetSource(batches, course, self._cut)
+        if shuffle or loaders:
+            raise InputError("A stream is read in order by the worker itself. Drop `shuffle` and `loaders`.")
+        if not shared and (self._backend.elastic or (self._settings.exact and team.size > 1)):
+            raise InputError("Exact mode and swarms need every worker to read the same stream. Pass shared=True.")
+        if not (self._stream and self._stream.items is data and course.stream_read):
+            self._stream = StreamSource(data, collate, course, self._cut, None if shared or team.size == 1 else team)
+        return self._stream
+
+    def _cut(self, batch: int, workers: int | None = None) -> int:
+        needs, workers = self._backend.needs, workers or self._backend.team.size
+        return count_micro_batches(batch, self._settings.micro, workers, exact=needs.exact, noise=needs.noise)
+
+    def steps(self, source: Source) -> Iterator[Step]:
+        course, self._source = self._course, source
+        if self._addresses != [parameter.data_ptr() for parameter in self._state.parameters]:
+            raise UsageError("The model was moved or cast after the engine was made. Do that before.")
+        self._watch.restart()
+        try:
+            while not course.finished:
+                self._watch.lap(None)
+                seat = self._backend.begin()
+                self._watch.lap("sync")
+                if course.finished:  # a swarm may have brought this peer to the end
+                    break
+                work = source.plan(course.next_batch(sum(seat.speeds), self._settings.micro * seat.size), seat)
+                if work is None:
+                    return
+                self._collector.begin(work.micro_batches)
+                self._step, self._backwards = Step(course.position.step + 1, work, self.largest, self._micro_batch), 0
+                yield self._step
+                if self._step is not None:
+                    raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
+            if course.recipe.own_clock and course.recipe.stop and course.completion < 1:
+                log.warning(course.recipe.short_trace_warning())
+        finally:
+            if self._step is not None and not self._reduced:  # the loop was left between two updates
+                self.abandon()
+                self._step, self.votes = None, []
+            source.close()
+
+    @contextmanager
+    def _micro_batch(self, index: int, positions: range) -> Iterator[Any]:
+        batch = to_device(self._source.fetch(positions), self._device)
+        seed_everything(derive_seed("model", self._settings.seed, self._course.position.step, index), self._device)
+        self._watch.lap("data")
+        with ExitStack() as self._forward:
+            if self._autocast:
+                self._forward.enter_context(torch.autocast(self._device.type, self._autocast))
+            if self._backend.pending():
+                for bucket in self._collector.waiting_buckets:
+                    self._backend.wait(bucket)
+                self._forward.enter_context(AwaitWeights(self._backend, self._buckets))
+            self._in_micro_batch = True
+            try:
+                yield batch
+            finally:
+                self._in_micro_batch = False
+        self._collector.end_micro_batch(len(positions))
+        self._watch.lap("compute")
+
+    def backward(
+        self, loss: Tensor, count: int | Tensor, gradient: Tensor | None, metrics: Mapping[str, Number]
+    ) -> None:
+        step = self._step
+        if step is None or not self._in_micro_batch:
+            raise UsageError("Call engine.backward() inside `for batch in step`, once for each micro-batch.")
+        if not isinstance(loss, Tensor) or (gradient is None and loss.numel() != 1):
+            raise UsageError("The loss must be a tensor with one value: the SUM over the micro-batch.")
+        if not (isinstance(count, Tensor) and count.is_cuda) and (count < 0 or count != int(count)):
+            raise UsageError(f"The count says how many losses were summed, so it cannot be {count}.")
+        if reserved := metrics.keys() & _ROW_FIELDS:
+            raise UsageError(f"'{min(reserved)}' is already a field of the metrics. Give yours another name.")
+        self._forward.close()
+        self._backend.wait()
+        self._backwards += 1
+        if not (isinstance(count, Tensor) and count.is_cuda) and count == 0:
+            return  # a mean over nothing is NaN, and must not reach the sums
+        sums = {name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()}
+        if gradient is None:
+            sums["loss"] = loss.detach()
+        if (scale := self._state.updater.backward_scale(step.batch_size)) != 1:
+            loss, gradient = (loss.float() * scale, None) if gradient is None else (loss, gradient * scale)
+        self._collector.backward(loss, gradient, count, sums, last=step._yielded == len(step))
+
+    def abandon(self) -> None:
+        """Give up this try at the step, on all workers. `update` must still be called."""
+        if self._step is not None:
+            self._step._iterator.close()
+        self._collector.abandon()
+        self.votes.append(REDO)
+
+    def reduce(self, whole: bool) -> Reduced:
+        step, watch = self._step, self._watch
+        if step is None:
+            raise UsageError("There is no step to end. Call engine.update() once inside `for step in engine.steps()`.")
+        if self._reduced:
+            return self._reduced
+        if REDO not in self.votes:
+            if step._yielded < len(step) or self._in_micro_batch:
+                raise UsageError("Go through all of `for batch in step` first; engine.update() comes after that loop.")
+            if len(step) and not self._backwards:
+                raise UsageError("This step has no gradient. Call engine.backward(loss, count), not loss.backward().")
+        tally = self._collector.finish()
+        watch.lap("compute")
+        tally.votes, self.votes = self.votes, []
+        tally.busy, self._busy_mark = watch.busy - self._busy_mark, watch.busy
+        tally.overhead, self._overhead_mark = watch.overhead - self._overhead_mark, watch.overhead
+        self.tally = self._backend.reduce(tally)
+        watch.lap("sync")
+        self._reduced = self._state.updater.average(self.tally, step.batch_size, whole)
+        if whole and self._reduced.usable:
+            self._state.lend_gradients(self._reduced.used)
+        return self._reduced
+
+    def update(self) -> Report:
+        """Weights may still be arriving when this returns; the next micro-batch waits for those it needs."""
+        reduced = self.reduce(whole=False)
+        assert self._step is not None
+        work, course, tally = self._step._work, self._course, reduced.tally
+        self._step = self._reduced = None
+        report = Report(kind="train", step=course.position.step + 1, batch_size=reduced.batch)
+        report.update(samples=course.position.samples, loss=math.nan, lr=math.nan)
+        if REDO in tally.votes:
+            self._try_again(tally)
+            report.committed = False
+        else:
+            if reduced.whole and reduced.usable:
+                reduced.used = self._state.take_back_gradients()
+            report.update(self._state.updater.update(reduced), **tally.means())
+            # Gossip replicas keep one schedule, even where one of them skips its update.
+            updated = reduced.usable or not self._backend.replicas_equal
+            course.advance(work.span, work.micro_batches, tally.count, updated)
+            course.pace.observe(tally.busy / reduced.batch, tally.overhead)
+            self._source.commit()
+            if updated and (scheduler := self._state.scheduler):
+                scheduler.step(*[report["loss"]] if isinstance(scheduler, ReduceLROnPlateau) else [])
+            self._watch.lap("update")
+            self._backend.mix()
+            self._tries, report["samples"] = 0, course.position.samples
+            if course.counts_tokens(self._backend.replicas_equal):
+                report["tokens"] = course.tokens
+            if not reduced.usable:
+                report["skipped"] = True
+        self._watch.lap("sync")
+        report.update(self._backend.report(), seconds=round(self._watch.seconds, 6))
+        return report
+
+    def _try_again(self, tally: Tally) -> None:
+        self._collector.hold_back(tally.late)
+        self._tries += 1
+        if self._tries == _MOST_TRIES:
+            raise TrainingError(f"Step {self._state.step + 1} did not commit in {_MOST_TRIES} tries.")
+
+    def require_between_steps(self, action: str) -> None:
+        if self._step is not None:
+            raise UsageError(f"Call engine.{action}() between steps, after engine.update().")
+
+    def close(self) -> None:
+        self._collector.close()
+        self._state.optimizer.close()
+        self._backend.close()

@@ -1,0 +1,130 @@
+"""The end of a step: reduce, unscale, measure noise, clip, update, advance."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vbtrain.engine.buffers import Buffers
+from vbtrain.engine.optimizer import ShardedOptimizer
+from vbtrain.engine.precision import LossScale
+from vbtrain.engine.sums import Sums
+from vbtrain.schedule.course import Course
+from vbtrain.schedule.noise import estimate
+from vbtrain.sync.protocol import Backend
+from vbtrain.sync.tally import REDO, Tally, from_fixed
+
+NOT_FINITE = "not finite"  # in a tally's votes: the gradient was not finite
+
+
+@dataclass
+class Reduced:
+    """A step whose gradient is known."""
+
+    tally: Tally
+    batch: int
+    usable: bool = False
+    used: int = 0
+    square_norm: float | None = None
+    whole: bool = False  # every shard's gradient is here, and the user may have edited it
+
+
+class Updater:
+    def __init__(
+        self,
+        course: Course,
+        backend: Backend,
+        sums: Sums,
+        buffers: Buffers,
+        optimizer: ShardedOptimizer,
+        clip_norm: float | None,
+    ) -> None:
+        self._course, self._backend, self._sums, self._buffers = course, backend, sums, buffers
+        self._optimizer, self._clip_norm = optimizer, clip_norm
+        self.loss_scale = LossScale() if backend.needs.fp16 else None
+        buckets = sums.layout.buckets
+        self._owned = _joined([bucket.owned(backend.shard, backend.shards) for bucket in buckets if bucket.sharded])
+        self._buffer_stretch = [bucket.whole for bucket in buckets if not bucket.sharded]
+        self._parameter_count = len(sums.layout.slots) - len(buffers.sizes)
+
+    def backward_scale(self, batch: int) -> float:
+        """Losses are sums, so the scale is divided by a power of two near the batch to keep it valid as that changes."""
+        return self.loss_scale.value / (1 << (batch.bit_length() - 1)) if self.loss_scale else 1.0
+
+    @torch.no_grad()
+    def average(self, tally: Tally, batch: int, whole: bool) -> Reduced:
+        """Turn the reduced sums into the mean gradient."""
+        backend, sums, reduced = self._backend, self._sums, Reduced(tally, batch, whole=whole)
+        finite = sums.finite(tally.peaks)
+        if REDO not in tally.votes and (tally.late or (finite and not sums.fit(tally.peaks))):
+            tally.votes.append(REDO)
+        if REDO in tally.votes or (backend.replicas_equal and not tally.count):
+            return reduced
+        if finite:
+            factor, reduced.used = 1 / (max(tally.count, 1) * self.backward_scale(batch)), tally.used
+            if not backend.replicas_equal:  # weight the local mean so that the replicas' mean follows the whole batch
+                factor *= backend.team.size * tally.samples / batch
+                reduced.used = (1 << self._parameter_count) - 1
+            if whole:
+                backend.spread()
+            sums.divide([slice(0, sums.layout.weights_size)] if whole else self._owned, factor)
+            if not backend.needs.exact or backend.needs.noise or self._clip_norm:
+                reduced.square_norm = self._square_norm()
+                finite = math.isfinite(reduced.square_norm)
+        reduced.usable = finite
+        if not finite:
+            tally.votes.append(NOT_FINITE)
+        return reduced
+
+    def _square_norm(self) -> float:
+        backend = self._backend
+        own = self._sums.square_norm(self._owned)
+        if backend.shards == 1:
+            return from_fixed(own)
+        return from_fixed(sum(dict(backend.team.gather([backend.shard, own])).values()))  # each shard counts once
+
+    @torch.no_grad()
+    def update(self, reduced: Reduced) -> dict[str, Any]:
+        """Apply the step if it is usable, and return its fields for the metrics."""
+        course, tally, batch = self._course, reduced.tally, reduced.batch
+        if reduced.usable and self._backend.needs.noise and tally.micro_batches > 1:
+            squares = from_fixed(tally.squares) / self.backward_scale(batch) ** 2
+            estimates = estimate(squares, reduced.square_norm or 0.0, tally.count, tally.micro_batches)
+            course.observe_noise(*estimates, batch, tally.count)
+        scaling = course.scaling(batch, tally.count)
+        fields: dict[str, Any] = {"lr": float(self._optimizer.optimizer.param_groups[0]["lr"]) * scaling.effective_rate}
+        if course.recipe.rule == "adascale":
+            fields["gain"] = course.gain(batch, tally.count)
+        if self._backend.needs.noise:
+            fields["noise_scale"] = course.noise_scale
+        if reduced.usable:
+            factor = scaling.gradient
+            if self._clip_norm:
+                fields["grad_norm"] = math.sqrt(self._square_norm() if reduced.whole else reduced.square_norm or 0.0)
+                factor *= min(1.0, self._clip_norm / (fields["grad_norm"] + 1e-6))
+            for stretch in self._owned if factor != 1 else ():
+                self._sums.means[stretch].mul_(factor)
+            self._optimizer.step(reduced.used, scaling)
+            if self._buffer_stretch and tally.samples:
+                self._sums.divide(self._buffer_stretch, 1 / tally.samples)
+                self._buffers.apply(self._buffer_changes())
+        if self.loss_scale:
+            fields["loss_scale"] = self.loss_scale.value
+            if tally.count:
+                self.loss_scale.update(reduced.usable)
+        return fields
+
+    def _buffer_changes(self) -> list[Tensor]:
+        return [slot.flat(self._sums.means) for slot in self._sums.layout.slots[self._parameter_count :]]
+
+
+def _joined(stretches: list[slice]) -> list[slice]:
+    joined: list[slice] = []
+    for stretch in stretches:
+        if joined and joined[-1].stop == stretch.start:
+            joined[-1] = slice(joined[-1].start, stretch.stop)
+        else:
+            joined.append(stretch)
+    return joined

@@ -1,0 +1,45 @@
+"""The errors that vbtrain raises on purpose. Their messages are written to be shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+
+
+class InputError(ValueError):
+    """A config, trace, checkpoint or argument cannot be used. The command line exits with 2."""
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on. The command line exits with 1."""
+
+
+class UsageError(RuntimeError):
+    """The library was called in an order or a way that cannot work."""
+
+
+class PeerLost(TrainingError):
+    """Another worker died or stopped answering. The cause, if there is one, is that worker's to report."""
+
+
+class Interrupted(Exception):
+    """A signal ended a wait."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message about a misspelt name."""
+    known = sorted(choices)
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."
+
+
+def require_choice(what: str, value: str, choices: Iterable[str]) -> None:
+    if value not in choices:
+        raise InputError(f"Unknown {what} '{value}'. {suggest(str(value), choices)}")
+
+
+def differences(first: Mapping[str, object], second: Mapping[str, object], first_place: str, second_place: str) -> str:
+    """The keys that both have with unequal values, in words; empty if there are none."""
+    changed = [key for key in second if key in first and first[key] != second[key]]
+    return "; ".join(f"{key} is {first[key]} {first_place} and {second[key]} {second_place}" for key in changed)

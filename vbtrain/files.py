@@ -1,0 +1,49 @@
+"""Reading users' text files, and writing files so that a crash leaves the old one or the new one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vbtrain.errors import InputError
+
+
+def read_text(path: Path, what: str, max_bytes: int) -> str:
+    try:
+        too_large = path.stat().st_size > max_bytes
+        with path.open("rb") as file:
+            data = b"" if too_large else file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the {what}: {error.strerror}. Check the path.") from None
+    if too_large or len(data) > max_bytes:
+        raise InputError(f"{path}: a {what} may be at most {max_bytes >> 20} MB. Is this the right file?")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path}: this is not a text file. Save the {what} as plain UTF-8 text.")
+    return text
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` if the block succeeds."""
+    scratch = path.with_name(f".{path.name}.tmp")
+    try:
+        yield scratch
+        flush_to_disk(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

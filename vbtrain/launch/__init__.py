@@ -1,0 +1,1 @@
+"""Processes: starting workers, replacing them, and joining launches of several nodes."""

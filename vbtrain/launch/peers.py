@@ -1,0 +1,3 @@
+from vbtrain.launch.supervisor import Supervisor
+
+PeerSupervisor = Supervisor

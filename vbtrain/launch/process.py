@@ -1,0 +1,32 @@
+"""What a worker process does around its run, whoever started it."""
+
+import ctypes
+import gc
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from vbtrain.launch.ending import Ending, ending_of
+from vbtrain.run.job import Job
+from vbtrain.run.worker import Post, run_worker
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands large blocks back to the kernel, and every step then pays to fault them in again."""
+    if not any(name.startswith("MALLOC_") for name in os.environ):
+        with suppress(AttributeError):  # another C library
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def work(job: Job, take_post: Callable[[], Post]) -> Ending:
+    keep_freed_memory()
+    gc.freeze()  # a full collection would walk everything that torch imported
+    try:
+        summary, signal = run_worker(job, take_post())
+    except BaseException as error:
+        return ending_of(error)
+    return Ending("done", summary=summary, signal=signal)

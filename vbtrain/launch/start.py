@@ -1,0 +1,56 @@
+"""Run a job in whichever way it was launched."""
+
+import re
+from dataclasses import dataclass
+
+from vbtrain.errors import InputError, Interrupted
+from vbtrain.launch.ending import Ending
+from vbtrain.processes import under_torchrun
+from vbtrain.run.folder import RunFolder
+from vbtrain.run.job import Emit, Job
+
+
+@dataclass(frozen=True)
+class Meeting:
+    fewest: int
+    most: int
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, nodes: str | None, rendezvous: str | None) -> "Meeting | None":
+        if nodes is None and rendezvous is None:
+            return None
+        counts = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", nodes or "")
+        address = re.fullmatch(r"\[?(.+?)\]?:(\d{1,5})", rendezvous or "")
+        if not counts or not 1 <= int(counts[1]) <= int(counts[2] or counts[1]):
+            raise InputError("--nodes takes MIN or MIN:MAX, like 2:4, and goes with --rendezvous HOST:PORT.")
+        if not address or not 0 < int(address[2]) < 65536:
+            raise InputError("--rendezvous takes HOST:PORT, like node1:29400, and goes with --nodes MIN[:MAX].")
+        return cls(int(counts[1]), int(counts[2] or counts[1]), address[1], int(address[2]))
+
+
+def start(job: Job, emit: Emit, meeting: Meeting | None = None) -> Ending:
+    swarm = job.config.sync.backend == "dht"
+    if meeting and (swarm or under_torchrun()):
+        other = "a swarm finds its peers through sync.peers" if swarm else "torchrun has made this launch"
+        raise InputError(f"--nodes has no use here, as {other}. Remove it.")
+    if not (meeting or job.checkpoint or under_torchrun()):  # otherwise the first worker decides
+        RunFolder(job.output).require_free(job.resume)
+
+    # Imported only now, so that bad input is refused before the seconds that torch takes.
+    from vbtrain.launch.nodes import Nodes
+    from vbtrain.launch.peers import PeerSupervisor
+    from vbtrain.launch.supervisor import Supervisor
+    from vbtrain.launch.torchrun import run_under_torchrun
+    from vbtrain.run.preflight import check_job, local_workers
+
+    if under_torchrun():
+        return run_under_torchrun(job, emit)
+    workers = local_workers(job.config)
+    job = check_job(job, workers, None if meeting else workers)
+    cluster = Nodes(meeting.fewest, meeting.most, meeting.host, meeting.port) if meeting else None
+    try:
+        return (PeerSupervisor if swarm else Supervisor)(job, workers, emit, cluster).run()
+    except Interrupted as interruption:  # while waiting for other nodes
+        return Ending("done", signal=interruption.signal)

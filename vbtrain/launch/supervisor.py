@@ -1,0 +1,150 @@
+"""Starts a job's workers, passes signals on, and replaces workers that are killed or freeze."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+
+import torch
+import torch._dynamo  # every optimizer imports it; here that happens once for all workers
+
+from vbtrain.launch.cluster import Cluster, Round
+from vbtrain.launch.crew import Worker, listen
+from vbtrain.launch.ending import Ending
+from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
+from vbtrain.run.folder import RunFolder
+from vbtrain.run.job import Emit, Job
+from vbtrain.run.worker import Post
+from vbtrain.sync.team import Team
+
+log = logging.getLogger(__name__)
+
+STOP_SECONDS = 120.0  # after a signal, for saving; a second Ctrl-C ends the wait
+_LAST_WORDS_SECONDS = 1.0
+
+
+class Supervisor:
+    def __init__(self, job: Job, workers: int, emit: Emit, cluster: Cluster | None = None) -> None:
+        self.job, self.count, self.emit, self.cluster = job, workers, emit, cluster or Cluster()
+        self.workers: list[Worker] = []
+        self.signal: int | None = None
+        self.started = False
+        self._give_up_at = float("inf")
+        self._restarts = 0
+
+    def run(self) -> Ending:
+        torch.set_num_threads(1)  # a thread pool would not survive the fork
+        with self._catching_signals():
+            try:
+                ending = self.supervise()
+            finally:
+                for worker in self.workers:
+                    worker.end(patience=5 if worker.ending and worker.ending.summary else 0)
+                self.cluster.close()
+        if self.started and not ending.summary and self.workers[0].audible and self.cluster.owns_folder:
+            RunFolder(self.job.output).mark_ended("stopped" if ending.kind == "done" else "failed", ending.message)
+        return ending
+
+    def supervise(self) -> Ending:
+        while True:
+            formation = self.cluster.join(self.count, lambda: self.signal)
+            self.workers = []
+            for local in range(self.count):
+                take_post = partial(self._take_post, formation, local, self.started)
+                self.workers.append(Worker(f"Worker {formation.first_rank + local}", self.job, take_post, local == 0))
+            ending = self.cluster.conclude(self._watch(), bool(self.signal))
+            if self.signal and ending.kind in ("lost", "regroup"):
+                return Ending("done", ending.message, signal=self.signal)
+            if ending.kind == "regroup":
+                log.warning(ending.message)
+            elif ending.kind != "lost" or not self.may_restart(ending):
+                return ending
+            for worker in self.workers:
+                worker.end()
+
+    def may_restart(self, ending: Ending) -> bool:
+        self._restarts += 1
+        if self._restarts <= self.job.config.restarts:
+            log.warning(
+                f"{ending.message} Going on from the last checkpoint ({self._restarts} of {self.job.config.restarts} restarts)."
+            )
+        return self._restarts <= self.job.config.restarts
+
+    def _take_post(self, formation: Round, local: int, restarted: bool, emit: Emit, beat: Callable[[], None]) -> Post:
+        rank, host, timeout = (
+            formation.first_rank + local,
+            str(formation.first_rank),
+            self.job.config.sync.timeout.amount,
+        )
+        team = Team(formation.open_store(), rank, formation.size, host, formation.address, timeout)
+        return Post(team, local, self.count, emit, beat, restarted)
+
+    def _watch(self) -> Ending:
+        """Until all workers are done, or one is not and the others have had a moment to say why."""
+        deadline, timeout, regrouping = float("inf"), self.job.config.sync.timeout.amount, False
+        verdict: Ending | None = None
+        while not all(worker.ending for worker in self.workers) and time.monotonic() < deadline:
+            self.listen()
+            news = self.cluster.news()
+            if news == "joining" and not regrouping and all(worker.started for worker in self.workers):
+                regrouping = True
+                self._pass_on(REGROUP_SIGNAL)
+            if news == "lost":
+                verdict = Ending("lost", "Another node is gone.")
+            elif self.overdue():
+                verdict = Ending("lost", "The workers did not stop in time and were killed.")
+            elif min(worker.quiet_seconds for worker in self.workers) > timeout + 5:
+                verdict = Ending("lost", f"No worker has made progress within `sync.timeout` ({timeout:g} s).")
+            if verdict or any(worker.ending and not worker.ending.summary for worker in self.workers):
+                deadline = min(deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+        endings = [worker.ending for worker in self.workers if worker.ending]
+        if verdict and len(endings) < len(self.workers):
+            endings.append(verdict)
+        for worker in self.workers:
+            if worker.ending is None:
+                worker.end()
+        return min(endings, key=_blame)
+
+    def listen(self) -> None:
+        listen(self.workers, self.emit)
+        self.started |= any(worker.started for worker in self.workers)
+        if self.signal:
+            if self._give_up_at == float("inf"):
+                self._give_up_at = time.monotonic() + STOP_SECONDS
+                self.cluster.announce_leaving()
+                log.info(f"{signal.Signals(self.signal).name}: saving and stopping.")
+            self._pass_on(self.signal)
+
+    def overdue(self) -> bool:
+        return time.monotonic() > self._give_up_at
+
+    def _pass_on(self, number: int) -> None:
+        for worker in self.workers:
+            if worker.ending is None:
+                worker.signal(number)
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def on_signal(number: int, _: FrameType | None) -> None:
+            if number == self.signal == signal.SIGINT and self._give_up_at - time.monotonic() < STOP_SECONDS - 0.5:
+                self._give_up_at = 0
+            self.signal = self.signal or number
+
+        before = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _blame(ending: Ending) -> int:
+    """Causes before their effects: a worker that lost its peer says the least."""
+    if ending.kind in ("refused", "failed"):
+        return 0
+    if ending.kind == "done":
+        return 4 if ending.summary else 1
+    return 2 if ending.message.startswith("Worker") else 3

@@ -1,0 +1,177 @@
+"""The run folder: one writer at a time, and logs in which each step stands once. Nothing here imports torch."""
+
+import fcntl
+import json
+import logging
+import math
+import mmap
+import os
+import secrets
+import shlex
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from vbtrain.checkpoint.manifest import list_steps
+from vbtrain.errors import InputError
+from vbtrain.files import write_text
+from vbtrain.schedule.tracefile import HEADER
+
+log = logging.getLogger(__name__)
+
+
+def strict_json(row: dict[str, Any], indent: int | None = None) -> str:
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    return json.dumps(finite, indent=indent) + "\n"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.summary, self.model = path / "config.yaml", path / "summary.json", path / "model.safetensors"
+        self.metrics, self.trace, self.events = path / "metrics.jsonl", path / "trace.csv", path / "events.jsonl"
+        self.checkpoints, self.lock = path / "checkpoints", path / ".lock"
+        self._lock_file: BinaryIO | None = None
+        self._made = False
+        self.traced_steps = 0
+
+    @property
+    def holds_run(self) -> bool:
+        return self.metrics.exists() or bool(list_steps(self.checkpoints))
+
+    def require_free(self, resume: bool) -> None:
+        if self.holds_run and not resume:
+            raise InputError(
+                f"{self.path} already holds a run. Continue it with `vbtrain resume {shlex.quote(str(self.path))}` "
+                "or --resume, or choose another `output`."
+            )
+        for file in () if self.holds_run else (self.config, self.trace, self.model, self.summary):
+            if file.exists():
+                raise InputError(f"A run in {self.path} would overwrite {file.name}. Choose another `output`.")
+
+    def claim(self, patience: float) -> str:
+        """Lock the folder until this process ends. Returns a token by which other hosts can tell that they see it."""
+        deadline = time.monotonic() + patience
+        try:
+            self._made = not self.path.exists()
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = os.fdopen(os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+            while not _try_lock(lock):
+                if time.monotonic() > deadline:
+                    lock.close()
+                    raise InputError(f"Another run is writing to {self.path}. Stop it, or choose another `output`.")
+                time.sleep(0.05)
+            self._lock_file, token = lock, secrets.token_hex(8)
+            lock.write(token.encode())
+            os.fsync(lock.fileno())
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
+        return token
+
+    def shows(self, token: str) -> bool:
+        for _ in range(50):  # a network file system may take a moment
+            with suppress(OSError):
+                if self.lock.read_text() == token:
+                    return True
+            time.sleep(0.1)
+        return False
+
+    def leave_if_unused(self) -> None:
+        if self._lock_file and not self.holds_run:
+            self.lock.unlink(missing_ok=True)
+            if self._made:
+                with suppress(OSError):
+                    self.path.rmdir()
+
+    def open(self, step: int, config_text: str, origin: "RunFolder | None") -> None:
+        """Prepare to log the steps after `step`. A new folder inherits the logs of its `origin`."""
+        if origin and not self.holds_run:
+            for source, target in ((origin.metrics, self.metrics), (origin.events, self.events)):
+                if source.exists():
+                    shutil.copyfile(source, target)
+        self._metrics = self.metrics.open("ab", buffering=0)
+        write_text(self.config, config_text)
+        self.summary.unlink(missing_ok=True)
+        self._set_aside_checkpoints_after(step)
+        _cut_after(self.metrics, step, lambda line: json.loads(line)["step"])
+        self.traced_steps = _cut_after(self.trace, step, lambda line: int(line.split(b",")[0]))
+        self._trace = self.trace.open("ab", buffering=0)
+        if not self.traced_steps:
+            _append(self._trace, HEADER)
+
+    def _set_aside_checkpoints_after(self, step: int) -> None:
+        for leftover in self.checkpoints.glob(".*.tmp-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        later = [folder for number, folder in list_steps(self.checkpoints).items() if number > step]
+        if later:
+            aside = self.path / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+            aside.mkdir(parents=True)
+            for folder in later:
+                folder.rename(aside / folder.name)
+            log.warning(f"Moved {len(later)} checkpoint(s) later than step {step} to {aside}.")
+
+    def log(self, row: dict[str, Any]) -> None:
+        _append(self._metrics, strict_json(row))
+
+    def log_batches(self, steps: int, batch_of: Callable[[int], int]) -> None:
+        """Bring trace.csv up to `steps`, also over steps that a swarm took without this peer."""
+        _append(self._trace, "".join(f"{step + 1},{batch_of(step)}\n" for step in range(self.traced_steps, steps)))
+        self.traced_steps = steps
+
+    def log_event(self, kind: str, step: int, **fields: Any) -> None:
+        with self.events.open("a") as file:
+            file.write(strict_json({"kind": kind, "step": step, **fields}))
+
+    def flush_logs(self) -> None:
+        os.fsync(self._metrics.fileno())
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_text(self.summary, strict_json(summary, indent=2))
+
+    def mark_ended(self, status: str, error: str | None) -> None:
+        """The summary of a run whose workers could not write their own."""
+        with suppress(OSError):
+            with self.metrics.open("rb") as file:
+                file.seek(max(0, self.metrics.stat().st_size - 65536))
+                lines = [line for line in file.readlines() if line.startswith(b'{"kind": "train"') and b"}\n" in line]
+            last = json.loads(lines[-1]) if lines else {"step": 0, "samples": 0}
+            unknown = dict.fromkeys(("val_loss", "val_accuracy", "weights_sha256"))
+            self.write_summary(
+                {"status": status, "steps": last["step"], "samples": last["samples"], **unknown, "error": error}
+            )
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _append(file: BinaryIO, text: str) -> None:
+    data = text.encode()
+    while data:  # a full disk first takes a part, and only then raises
+        data = data[file.write(data) :]
+
+
+def _cut_after(path: Path, step: int, step_of: Callable[[bytes], int]) -> int:
+    """Drop the rows after `step` and any torn one, reading from the end. Returns the last step that is left."""
+    if not path.exists() or not path.stat().st_size:
+        return 0
+    last = 0
+    with path.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0) as data:
+            end = data.rfind(b"\n") + 1
+            while end:
+                start = data.rfind(b"\n", 0, end - 1) + 1
+                with suppress(ValueError, KeyError, TypeError):
+                    if (number := step_of(data[start:end])) <= step:
+                        last = number
+                        break
+                end = start
+        file.truncate(end)
+    return last

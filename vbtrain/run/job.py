@@ -1,0 +1,87 @@
+"""What to run, as the launcher hands it to each worker. Nothing here imports torch."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from vbtrain.checkpoint.manifest import NAME, Manifest, newest_whole, read_manifest
+from vbtrain.config.batch import SOURCES
+from vbtrain.config.explain import Places
+from vbtrain.config.load import load_config, make_config
+from vbtrain.config.recipe import read_configured_trace
+from vbtrain.config.schema import Config
+from vbtrain.errors import InputError
+from vbtrain.run.folder import RunFolder
+from vbtrain.schedule.trace import Trace
+
+Emit = Callable[[str, Any], None]  # tells the user: "started", "progress", "eval", "warning" or "note", with JSON
+TRACE_TENSOR = "run/trace"
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    places: Places
+    output: Path
+    trace: Trace | None = None  # None with `batch.trace` set: take the copy in the checkpoint
+    resume: bool = False  # go on from the output's newest checkpoint, if it has one
+    checkpoint: Path | None = None  # go on from this one instead
+    stop_after: int | None = None
+    record_hashes: bool = False
+
+
+def new_job(
+    path: Path, overrides: Sequence[str], *, resume: bool = False, stop_after: int | None = None, shared: bool = False
+) -> Job:
+    """`shared` says that other launchers must arrive at the same folder."""
+    config, places = load_config(path, overrides)
+    if config.output is None and (resume or shared):
+        why = "--resume" if resume else "A run on several nodes"
+        raise InputError(f"{why} needs a fixed folder. Set `output` in {path}, or add output=runs/NAME.")
+    output = Path(config.output).expanduser() if config.output else _fresh_folder(path.stem)
+    return Job(config, places, output, read_configured_trace(config), resume, stop_after=stop_after)
+
+
+def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = None) -> Job:
+    """`path` is a checkpoint or a run folder."""
+    named = path.name.startswith("step-") or (path / NAME).exists()
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Name a run folder, or a checkpoint in its checkpoints/.")
+    if named:
+        in_run = path.absolute().parent.name == "checkpoints"
+        home = RunFolder(Path(os.path.normpath(path / "../.."))) if in_run else None
+        manifest: Manifest | None = read_manifest(path)
+    else:
+        home = RunFolder(Path(os.path.normpath(path / "..")) if path.name == "checkpoints" else path)
+        manifest = newest_whole(home.checkpoints, verify=False)
+    if manifest is None:
+        if not (home and home.holds_run and home.config.exists()):
+            raise InputError(f"{path} holds no run. Start one with `vbtrain run CONFIG`.")
+        config, places = load_config(home.config, overrides)
+    elif "config" not in manifest.run:
+        raise InputError(f"{path} was written by the library and has no config. Open it with engine.load().")
+    else:
+        places = Places(f"the config in {manifest.folder}")
+        config, places = make_config(manifest.run["config"], overrides, places, Path.cwd())
+    output = Path(config.output).expanduser() if config.output else home.path if home else _fresh_folder(path.name)
+    if manifest and home and not named and output.resolve() != home.path.resolve():
+        manifest, named = newest_whole(home.checkpoints), True
+    new_batch = any(key[0] == "batch" and (key[1:] or ("trace",))[0] in SOURCES for key in places.overrides)
+    trace = read_configured_trace(config) if new_batch or manifest is None else None
+    return Job(config, places, output, trace, not named, manifest.folder if manifest and named else None, stop_after)
+
+
+def saved_trace(manifest: Manifest, config: Config) -> Trace:
+    (place,) = manifest.content["tensors"][TRACE_TENSOR]
+    with safe_open(manifest.folder / place["file"], "numpy") as file:
+        return Trace(file.get_tensor(TRACE_TENSOR), config.batch.trace_end or "stop")
+
+
+def _fresh_folder(name: str) -> Path:
+    base = f"runs/{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    return next(path for n in range(1, 10_000) if not (path := Path(base if n == 1 else f"{base}-{n}")).exists())

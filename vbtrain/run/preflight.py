@@ -1,0 +1,129 @@
+"""Everything about a job that can be checked before a worker starts, and without running the user's code."""
+
+import importlib.util
+import logging
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vbtrain.config.batch import SHAPES
+from vbtrain.config.recipe import make_recipe
+from vbtrain.config.schema import Config
+from vbtrain.config.sync import AllReduceSync, GossipSync
+from vbtrain.engine.optimizer import check_optimizer, is_elementwise
+from vbtrain.engine.settings import Settings
+from vbtrain.errors import InputError, suggest
+from vbtrain.run import optimizers
+from vbtrain.run.job import Job
+from vbtrain.schedule.recipe import Extent
+from vbtrain.schedule.trace import Trace
+from vbtrain.sync.allreduce.backend import AllReduce
+from vbtrain.sync.protocol import Backend
+from vbtrain.tasks import data, models
+
+log = logging.getLogger(__name__)
+
+
+def count_gpus(config: Config) -> int:
+    """This asks NVML and leaves CUDA uninitialised, so workers can still be forked."""
+    return 0 if config.device == "cpu" else torch.cuda.device_count()
+
+
+def local_workers(config: Config) -> int:
+    return config.workers or count_gpus(config) or 1
+
+
+def thread_count(config: Config, workers_on_host: int) -> int:
+    if config.threads != "auto":
+        return config.threads
+    return 1 if config.exact else max(1, len(os.sched_getaffinity(0)) // workers_on_host)
+
+
+def engine_settings(config: Config) -> Settings:
+    values: dict[str, Any] = vars(config) | vars(config.optimizer) | vars(config.log)
+    values |= {"micro": config.batch.micro, "threads": None if config.threads == "auto" else config.threads}
+    return Settings(**{field.name: values[field.name] for field in fields(Settings)})
+
+
+def make_backend(config: Config) -> Backend:
+    sync = config.sync
+    if isinstance(sync, AllReduceSync):
+        return AllReduce(overlap=None if sync.overlap == "auto" else sync.overlap)
+    options = sync.model_dump(exclude={"backend", "timeout", "patience"}, exclude_none=True)
+    if isinstance(sync, GossipSync):
+        from vbtrain.sync.gossip.backend import Gossip
+
+        return Gossip(**options)
+    from vbtrain.sync.dht.backend import Swarm
+
+    return Swarm(**options, timeout=sync.timeout.amount, patience=sync.patience.amount)
+
+
+def check_job(job: Job, on_host: int, workers: int | None) -> Job:
+    """`workers` is their number over all hosts, where that is known. Returns the job, fitted to it if resumed."""
+    config, places = job.config, job.places
+    gpus = count_gpus(config)
+    if config.device == "cuda" and not gpus:
+        raise places.error("device", "this machine has no usable GPU. Use `cpu` or `auto`.")
+    if 0 < gpus < on_host and config.sync.backend == "all-reduce":
+        raise places.error("workers", f"NCCL needs a GPU for each, and there are {gpus}. Use fewer, or `device: cpu`.")
+    _check_names(job)
+    shards = config.optimizer.shards
+    if workers and isinstance(shards, int) and workers % shards:
+        if not (job.resume or job.checkpoint) or ("optimizer", "shards") in places.overrides:
+            raise places.error("optimizer.shards", f"{shards} shards do not divide {workers} workers. Use `all`.")
+        log.warning(f"{shards} shards do not divide {workers} workers, so the optimizer is sharded over all.")
+        config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"shards": "all"})})
+        job = replace(job, config=config)
+    elementwise = _check_optimizer(job)
+    # A shape is only made once the data is known; for these checks any trace with its end will do.
+    pending = config.batch.source in ("trace", *SHAPES) and job.trace is None
+    trace = Trace([1], config.batch.trace_end or "stop") if pending else job.trace
+    recipe = make_recipe(config, places, trace, Extent())
+    with places.blame("exact"):
+        needs = engine_settings(config).needs(recipe, torch.device("cuda" if gpus else "cpu"), elementwise)
+    with places.blame("sync"):
+        make_backend(config).check(needs, workers)
+    return job
+
+
+def _check_names(job: Job) -> None:
+    config, places = job.config, job.places
+    named = {"model.name": config.model.name, "data.name": config.data.name, "loss": config.loss}
+    for key, name in (named | {"data.collate": config.data.collate or ":"}).items():
+        file, colon, _ = name.rpartition(":")
+        with places.blame(key):
+            if file.endswith(".py") and not Path(file).is_file():
+                raise InputError(f"there is no file {file}. Paths in a config are relative to its folder.")
+            if colon:
+                continue
+            if key == "model.name":
+                models.check_name(name)
+            elif key == "data.name":
+                data.check_name(name)
+            elif key != "loss" or name != "cross-entropy":
+                built_in = suggest(name, ["cross-entropy"]) if key == "loss" else ""
+                raise InputError(f"'{name}' is not known. {built_in} Your own is file.py:function.")
+    if config.log.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise places.error("log.tensorboard", "TensorBoard is not installed. Install the extra vbtrain[tensorboard].")
+
+
+def _check_optimizer(job: Job) -> bool:
+    """Returns whether it can be sharded. A user's own class is left to the workers."""
+    section = job.config.optimizer
+    if ":" in section.name:
+        return True
+    with job.places.blame("optimizer.name"):
+        kind = optimizers.optimizer_class(section.name)
+        narrow = section.state_dtype != "fp32" or section.parameter_dtype != "fp32"
+        check_optimizer(kind, job.config.lr.rule, section.shards, narrow)
+    for name, part in (("optimizer", section), *(("optimizer.groups", group) for group in section.groups)):
+        for key, value in optimizers.arguments_of(part).items():
+            with job.places.blame(f"{name}.{key}"):
+                optimizers.check_argument(kind, key, value)
+        with job.places.blame(name):
+            optimizers.try_out(kind, optimizers.arguments_of(section) | optimizers.arguments_of(part))
+    return is_elementwise(kind)

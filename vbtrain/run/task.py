@@ -1,0 +1,110 @@
+"""Build the model, data and loss that a config names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from vbtrain.config.explain import Places
+from vbtrain.config.schema import Config
+from vbtrain.engine.batches import Batches, Collate, seed_everything
+from vbtrain.engine.layout import matching
+from vbtrain.engine.sources import extent_of
+from vbtrain.errors import InputError
+from vbtrain.schedule.order import derive_seed
+from vbtrain.schedule.recipe import Extent
+from vbtrain.tasks import data, losses, models
+from vbtrain.tasks.catalog import CATALOG
+from vbtrain.tasks.imagefiles import NotDownloaded
+from vbtrain.tasks.usercode import check_arguments, load_function
+
+
+@dataclass
+class Task:
+    model: nn.Module
+    train: Any
+    val: Any
+    collate: Collate | None
+    loss: losses.Loss
+    extent: Extent
+    device: torch.device
+
+
+def build_task(config: Config, places: Places, device: torch.device, download: bool = True) -> Task:
+    with places.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
+        train, val = (_build_split(config, split, download) for split in ("train", "val"))
+        if train is None:
+            raise InputError("the function returned None for the split 'train'.")
+        extent = extent_of(train, config.data.epoch_end)
+        if extent.size is None or (val is not None and not hasattr(val, "__len__")):
+            raise InputError("a data set needs `__len__` and `__getitem__`. For a stream, use vbtrain.Engine.")
+    with places.blame("data.collate"):
+        collate = load_function(config.data.collate) if config.data.collate else None
+    with places.blame("loss"):
+        loss = losses.cross_entropy if config.loss == "cross-entropy" else load_function(config.loss)
+        check_arguments(loss, 2, {})
+    with places.blame("model"):
+        model = _build_model(config, train, collate)
+    if config.model.weights:
+        with places.blame("model.weights"):
+            _load_weights(model, config.model.weights)
+    with places.blame("model.freeze"):
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name in matching(parameters, config.model.freeze, "freeze"):
+            parameters[name].requires_grad_(False)
+    return Task(model.to(device), train, val if val is not None and len(val) else None, collate, loss, extent, device)
+
+
+def _build_split(config: Config, split: str, download: bool) -> Any:
+    name, arguments = config.data.name, dict(config.data.args)
+    seed_everything(derive_seed("data set", config.seed))  # the same for both splits, so that a random split agrees
+    if ":" in name:
+        function = load_function(name)
+        check_arguments(function, 1, arguments)
+        return function(split, **arguments)
+    if download or name not in CATALOG or name == "digits":
+        return data.build_data(name, split, arguments)
+    try:
+        return data.build_data(name, split, arguments | {"download": False})
+    except NotDownloaded:
+        return data.stand_in(name) if split == "train" else None
+
+
+def _build_model(config: Config, train: Any, collate: Collate | None) -> nn.Module:
+    name, arguments = config.model.name, dict(config.model.args)
+    if ":" in name:
+        function = load_function(name)
+        check_arguments(function, 0, arguments)
+        seed_everything(derive_seed("weights", config.seed))
+        model = function(**arguments)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"the function returned a {type(model).__name__}, not a torch.nn.Module.")
+        return model.train() if not model.training else model
+    sample = Batches(train, config.seed, False, collate)[range(1)]
+    if not (isinstance(sample, list | tuple) and len(sample) == 2 and isinstance(sample[0], torch.Tensor)):
+        raise InputError("a built-in model needs (inputs, target) samples. For others, name your own file.py:function.")
+    classes = arguments.pop("classes", None) or arguments.pop("num_classes", None) or data.count_classes(train)
+    if not isinstance(classes, int) or classes < 1:
+        raise InputError("cannot tell how many classes the data has. Give their number as model.args.classes.")
+    seed_everything(derive_seed("weights", config.seed))
+    return models.build_model(name, tuple(sample[0].shape[1:]), classes, arguments)
+
+
+def _load_weights(model: nn.Module, path: str) -> None:
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {path} as safetensors: {error}") from None
+    own = model.state_dict(keep_vars=True)
+    given = {id(own[name]) for name in tensors if name in own}  # tied weights need only one of their names
+    problems = {
+        "lacks": [name for name, value in own.items() if id(value) not in given and "num_batches_tracked" not in name],
+        "has unknown": [name for name in tensors if name not in own],
+        "has another shape for": [n for n, t in tensors.items() if n in own and own[n].shape != t.shape],
+    }
+    if found := [f"{kind} {', '.join(names[:5])}" for kind, names in problems.items() if names]:
+        raise InputError(f"{path} does not fit the model: it {'; it '.join(found)}.")
+    model.load_state_dict(tensors, strict=False)

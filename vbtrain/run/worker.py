@@ -1,0 +1,188 @@
+"""One worker's run, from claiming the folder to the summary."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest
+from vbtrain.config import yamlfile
+from vbtrain.config.recipe import make_recipe, read_configured_trace
+from vbtrain.config.schema import Config
+from vbtrain.engine.engine import Engine
+from vbtrain.errors import InputError, differences
+from vbtrain.run.folder import RunFolder
+from vbtrain.run.job import Emit, Job, saved_trace
+from vbtrain.run.loop import Loop
+from vbtrain.run.optimizers import build_optimizer
+from vbtrain.run.preflight import count_gpus, engine_settings, make_backend, thread_count
+from vbtrain.run.records import Records
+from vbtrain.run.rehearsal import rehearse
+from vbtrain.run.stopping import Stopper
+from vbtrain.run.task import Task, build_task
+from vbtrain.schedule.recipe import Recipe
+from vbtrain.sync.protocol import Backend
+from vbtrain.sync.team import Team
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Post:
+    """A worker's place in its launch."""
+
+    team: Team
+    local_rank: int
+    local_size: int
+    emit: Emit
+    beat: Callable[[], None]
+    restarted: bool = False  # it replaces workers that had begun this run
+    prepare_backend: Callable[[Backend], None] | None = None
+    stopper: Stopper | None = None
+
+
+def run_worker(job: Job, post: Post) -> tuple[dict[str, Any], int | None]:
+    """Returns the summary, and the signal that stopped the run if one did."""
+    team, folder = post.team, RunFolder(job.output)
+    torch.set_num_threads(thread_count(job.config, post.local_size))
+    if any(team.gather(post.restarted)):
+        job, post.restarted = replace(job, resume=True, checkpoint=None), True
+    try:
+        resumed = _claim(job, folder, post)
+        if job.config.batch.trace and job.trace is None:
+            job = replace(job, trace=saved_trace(resumed, job.config) if resumed else read_configured_trace(job.config))
+        task, engine, job = _build(job, post)
+    except BaseException:
+        folder.leave_if_unused()
+        raise
+    try:
+        return _train(job, post, folder, resumed, task, engine)
+    except InputError:
+        folder.leave_if_unused()
+        raise
+    finally:
+        if post.stopper:
+            post.stopper.close()
+        engine.close()
+
+
+def _claim(job: Job, folder: RunFolder, post: Post) -> Manifest | None:
+    """The first worker locks the folder and picks the checkpoint; the others make sure that they see the same."""
+    choice = None
+    if post.team.rank == 0:
+        token = folder.claim(patience=60 if post.restarted else 2)  # a node that was cut off lets go by itself
+        if job.checkpoint:
+            folder.require_free(job.resume or job.checkpoint.resolve().parent == folder.checkpoints.resolve())
+            manifest: Manifest | None = read_manifest(job.checkpoint)
+            assert manifest is not None
+            manifest.verify()
+        else:
+            folder.require_free(job.resume)
+            manifest = newest_whole(folder.checkpoints)
+        choice = [token, manifest and manifest.folder.name]
+    token, name = post.team.gather(choice)[0]
+    if not all(post.team.gather(folder.shows(token))):
+        raise InputError(f"The nodes do not share {folder.path}. Put `output` on a file system that all of them mount.")
+    return read_manifest(job.checkpoint or folder.checkpoints / name) if name else None
+
+
+def prepare(job: Job, device: torch.device, download: bool = True) -> tuple[Task, Recipe, torch.optim.Optimizer]:
+    config, places = job.config, job.places
+    task = build_task(config, places, device, download)
+    recipe = make_recipe(config, places, job.trace, task.extent)
+    with places.blame("batch"):
+        recipe.lengths(task.extent)
+    if config.checkpoint.best and task.val is None and download:
+        raise places.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
+    in_tokens = "tokens" in (config.eval.every.unit, config.checkpoint.every.unit)
+    if in_tokens and config.sync.backend == "gossip" and not task.extent.tokens_per_sample:
+        raise places.error("sync", "gossip workers do not know each other's token counts. Give intervals in samples.")
+    rehearse(task, config, recipe)
+    with places.blame("optimizer"):
+        return task, recipe, build_optimizer(config.optimizer, dict(task.model.named_parameters()))
+
+
+def _build(job: Job, post: Post) -> tuple[Task, Engine, Job]:
+    config, gpus = job.config, count_gpus(job.config)
+    device = torch.device("cuda", post.local_rank % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    task, recipe, optimizer = prepare(job, device)
+    if config.compile:
+        task.model.compile(dynamic=True)
+    backend = make_backend(config)
+    if post.prepare_backend:
+        post.prepare_backend(backend)
+    engine = Engine(
+        task.model,
+        optimizer,
+        recipe.batches,
+        stop=config.stop and str(config.stop),
+        **config.lr.model_dump(),
+        **vars(engine_settings(config)),
+        backend=backend,
+        group=post.team,
+    )
+    # Defaults that come from the trace, torch or the machine are written down, so that a resume keeps them.
+    filled = config.model_copy(deep=True)
+    filled.lr.reference_batch, filled.workers = recipe.reference, post.local_size
+    filled.optimizer.lr = config.optimizer.lr or optimizer.defaults.get("lr")
+    if config.exact:
+        filled.threads = torch.get_num_threads()
+    return task, engine, replace(job, config=filled)
+
+
+def _train(
+    job: Job, post: Post, folder: RunFolder, resumed: Manifest | None, task: Task, engine: Engine
+) -> tuple[dict[str, Any], int | None]:
+    team = post.team
+    if resumed:
+        engine._state.load(resumed, hyperparameters=False)
+        if changed := differences(_code(resumed.run["config"]), _code(job.config.to_plain()), "before", "now"):
+            log.warning(f"The result may differ from that of an unbroken run: {changed}.")
+    data = job.config.data
+    steps = engine.steps(
+        task.train, shuffle=data.shuffle, epoch_end=data.epoch_end, collate=task.collate, loaders=data.loaders
+    )
+    if team.rank == 0:
+        origin = RunFolder(resumed.folder.absolute().parents[1]) if resumed else None
+        folder.open(engine.step, yamlfile.dump(job.config.to_plain()), origin)
+        folder.log_event(
+            "restart" if post.restarted else "resume" if resumed else "start", engine.step, workers=team.size
+        )
+    post.stopper = Stopper(team)
+    team.gather(None)
+    records = Records(job, engine, folder, resumed, post.emit)
+    if resumed:
+        records.checkpoint(resumed.run["eval_due"])  # a new folder needs one of its own to restart from
+        engine._writer.wait()
+    post.emit("started", _headline(job.config, task, engine) | {"output": str(folder.path)})
+    loop = Loop(
+        job, task, engine, records, post.stopper, post.emit, post.beat, bool(resumed and resumed.run["eval_due"])
+    )
+    return loop.run(steps), loop.signal
+
+
+def _code(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that the engine knows nothing of."""
+    return {
+        "loss": config["loss"],
+        "compile": config["compile"],
+        "optimizer.no_decay": config["optimizer"]["no_decay"],
+        **{f"{section}.{key}": config[section][key] for section in ("model", "data") for key in ("name", "args")},
+    }
+
+
+def _headline(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
+    return {
+        "model": config.model.name,
+        "data": config.data.name,
+        "parameters": sum(parameter.numel() for parameter in task.model.parameters()),
+        "workers": engine.workers,
+        "device": task.device.type,
+        "backend": config.sync.backend,
+        "step": engine.step,
+        "steps": engine._state.course.lengths.steps,
+    }

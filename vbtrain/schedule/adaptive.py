@@ -1,0 +1,69 @@
+"""Batch sizes that the run chooses, from gradient noise or from the clock."""
+
+import math
+from dataclasses import dataclass
+
+from vbtrain.errors import InputError, require_choice
+
+_EVERY = 10  # steps between changes, so that loaders can still prefetch
+_LARGEST_CHANGE = 1.2
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """Follow `factor` times the gradient noise scale, or the batch of highest goodput, between `min` and `max`."""
+
+    min: int
+    max: int
+    factor: float = 1.0
+    goal: str = "noise"
+
+    def __post_init__(self) -> None:
+        require_choice("goal", self.goal, ("noise", "goodput"))
+        if not 4 <= self.min <= self.max or self.factor <= 0:
+            raise InputError("An adaptive batch needs 4 <= min <= max and a positive factor.")
+
+    def next_batch(self, step: int, batch: int, noise_scale: float, pace: "Pace") -> int:
+        if step % _EVERY or math.isnan(noise_scale):
+            return batch
+        target = self.factor * noise_scale
+        if self.goal == "goodput" and math.isfinite(target):
+            target = pace.best_batch(target, self.min, self.max)
+        gradual = min(max(target, math.floor(batch / _LARGEST_CHANGE)), math.ceil(batch * _LARGEST_CHANGE))
+        return min(max(round(gradual), self.min), self.max)
+
+
+@dataclass(frozen=True)
+class Timed:
+    """In a swarm: the batch that its members finish in `seconds`."""
+
+    seconds: float
+
+
+def step_seconds(rounds: float, compute: float, sync: float, overlap: float = 1.0) -> float:
+    """The step-time model of Pollux (Qiao et al. 2021), for `rounds` micro-batches on the busiest worker."""
+    return (rounds - 1) * compute + (compute**overlap + sync**overlap) ** (1 / overlap)
+
+
+def goodput(batch: int, seconds: float, noise_scale: float, baseline: int) -> float:
+    return batch / seconds * (noise_scale + baseline) / (noise_scale + batch)
+
+
+@dataclass
+class Pace:
+    """Smoothed step times. `overhead` is measured after any overlap, so the model needs no exponent for it."""
+
+    per_sample: float = 0.0
+    overhead: float = 0.0
+
+    def observe(self, per_sample: float, overhead: float) -> None:
+        keep = 0.9 if self.per_sample else 0.0
+        self.per_sample = keep * self.per_sample + (1 - keep) * per_sample
+        self.overhead = keep * self.overhead + (1 - keep) * overhead
+
+    def best_batch(self, noise_scale: float, smallest: int, largest: int) -> int:
+        def value(batch: int) -> float:
+            seconds = step_seconds(batch / smallest, self.per_sample * smallest, self.overhead)
+            return goodput(batch, seconds, noise_scale, smallest)
+
+        return max((round(smallest * (largest / smallest) ** (i / 64)) for i in range(65)), key=value)

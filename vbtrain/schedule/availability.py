@@ -1,0 +1,84 @@
+"""Turn a log of times and device counts into a trace (André, Strati and Klimovic 2022)."""
+
+import math
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+
+from vbtrain.errors import InputError
+from vbtrain.schedule.table import Table, column_name, parse_count
+from vbtrain.schedule.trace import MAX_ROWS, Trace
+
+_TIME = re.compile(r"time|date|^seconds$|^ts?$")
+_DEVICES = re.compile(r"gpu|tpu|core|device|node|worker|instance|machine|avail|count")
+_LATEST_EPOCH_SECOND = 1e11
+
+
+def find_availability_columns(table: Table) -> tuple[int, int, int] | None:
+    """The header's line and the columns of time and devices, if the table has them."""
+    for line, cells in table.head:
+        names = [column_name(cell) for cell in cells]
+        times = [index for index, name in enumerate(names) if _TIME.search(name)]
+        others = [index for index, name in enumerate(names) if name and index not in times]
+        devices = [index for index in others if _DEVICES.search(names[index])] or others
+        if len(times) == 1 and len(devices) == 1:
+            return line, times[0], devices[0]
+    return None
+
+
+def read_availability(path: Path) -> tuple[list[float], list[int]]:
+    table = Table(path, "availability log")
+    columns = find_availability_columns(table)
+    if columns is None:
+        raise InputError(f"{path}: needs a header with one column of times and one of counts, like `time,devices`.")
+    header_line, time_column, device_column = columns
+    width = len(dict(table.head)[header_line])
+    times: list[float] = []
+    devices: list[int] = []
+    for line, cells in table.rows(after=header_line):
+        cells += [""] * (width - len(cells))
+        try:
+            if "".join(cells[width:]).strip():
+                raise ValueError(f"{len(cells)} values where {width} fit. Remove any commas inside numbers.")
+            time, count = _parse_time(cells[time_column].strip()), parse_count(cells[device_column])
+            if times and time < times[-1]:
+                raise ValueError("the time is before the row above. Sort the log by time.")
+        except ValueError as problem:
+            table.complain(line, problem)
+        else:
+            times.append(time)
+            devices.append(count)
+    table.raise_complaints()
+    if len(times) < 2:
+        raise InputError(f"{path}: needs at least two rows, as each count holds until the next time.")
+    return times, devices
+
+
+def convert(times: list[float], devices: list[int], samples_per_device: int, seconds_per_step: float) -> Trace:
+    """A step starts every `seconds_per_step`, with the devices there are then; with none it is a pause.
+
+    The last row holds for the log's median interval.
+    """
+    elapsed = np.array(times) - times[0]
+    edges = np.append(elapsed, elapsed[-1] + np.median(np.diff(elapsed)))
+    steps = np.diff(np.ceil(np.round(edges / seconds_per_step, 4)))
+    steps[np.array(devices) == 0] = 0
+    if not 0 < steps.sum() <= MAX_ROWS:
+        raise InputError(f"That gives {steps.sum():,.0f} steps; a trace has 1 to {MAX_ROWS:,}. Check the step's time.")
+    return Trace(np.repeat(np.array(devices) * samples_per_device, steps.astype(np.int64)))
+
+
+def _parse_time(text: str) -> float:
+    try:
+        seconds = float(text if re.fullmatch(r"\d{1,3},\d{3}", text) else text.replace(",", "."))
+    except ValueError:
+        try:
+            moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+        except ValueError:
+            raise ValueError(f"'{text[:40]}' is not a time. Write seconds, or 2022-05-13T09:34:24.") from None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if not math.isfinite(seconds) or abs(seconds) > _LATEST_EPOCH_SECOND:
+        raise ValueError(f"'{text[:40]}' is too large for seconds. If it is in milliseconds, divide by 1000.")
+    return seconds

@@ -1,0 +1,51 @@
+"""Gradient noise: the noise scale (McCandlish et al. 2018) and AdaScale's gain (Johnson et al. 2020)."""
+
+import math
+from dataclasses import dataclass
+
+
+def estimate(weighted_squares: float, mean_square: float, count: int, micro_batches: int) -> tuple[float, float]:
+    """Unbiased estimates of the per-sample variance and of the true gradient's squared norm.
+
+    `weighted_squares` is the sum of n_k |g_k|^2 over two or more micro-batches; `mean_square` is |mean gradient|^2.
+    """
+    variance = (weighted_squares - count * mean_square) / (micro_batches - 1)
+    return variance, mean_square - variance / count
+
+
+@dataclass
+class Noise:
+    """Moving averages of the two estimates. They are clipped after averaging, as in Qiao et al. 2021."""
+
+    variance_sum: float = 0.0
+    signal_sum: float = 0.0
+    weight: float = 0.0
+
+    def observe(self, variance: float, signal: float, scale: float) -> None:
+        if not (math.isfinite(variance) and math.isfinite(signal)):
+            return
+        keep = max(0.0, 1 - scale / 1000)
+        self.variance_sum = keep * self.variance_sum + (1 - keep) * variance
+        self.signal_sum = keep * self.signal_sum + (1 - keep) * signal
+        self.weight = keep * self.weight + (1 - keep)
+
+    @property
+    def variance(self) -> float:
+        return max(self.variance_sum / self.weight, 0.0) if self.weight else 0.0
+
+    @property
+    def signal(self) -> float:
+        return max(self.signal_sum / self.weight, 0.0) if self.weight else 0.0
+
+    @property
+    def scale(self) -> float:
+        """The batch at which noise and signal are equal, or NaN while nothing is known."""
+        if self.signal:
+            return self.variance / self.signal
+        return math.inf if self.variance else math.nan
+
+    def gain(self, baseline: float, batch: float) -> float:
+        """How many steps of the baseline batch one step of `batch` is worth."""
+        if not self.variance and not self.signal:
+            return min(1.0, batch / baseline)
+        return (self.variance / baseline + self.signal) / (self.variance / batch + self.signal)

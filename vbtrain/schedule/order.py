@@ -1,0 +1,66 @@
+"""The order of samples and the seeds of randomness, as pure functions.
+
+Checkpoints depend on these values for ever, so they use no library's random generator and must never change.
+"""
+
+import functools
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ROUNDS = 8
+_BLOCK = 4096
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit hash of the parts."""
+    digest = hashlib.blake2b(":".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The finaliser of SplitMix64 (Steele, Lea and Flood 2014)."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def permute(places: NDArray[np.integer], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Where an epoch's permutation of range(size) sends `places`: a Feistel network with cycle walking."""
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = np.uint64((1 << int(half)) - 1)
+    keys = [np.uint64(derive_seed("order", seed, epoch, turn)) for turn in range(_ROUNDS)]
+    values = places.astype(np.uint64)
+    outside = np.arange(len(values))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & mask
+        for key in keys:
+            left, right = right, left ^ (scramble(right + key) & mask)
+        values[outside] = (left << half) | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)
+
+
+@functools.lru_cache(maxsize=8)
+def _shuffled_block(size: int, seed: int, epoch: int, block: int) -> NDArray[np.int64]:
+    return permute(np.arange(block * _BLOCK, min(size, (block + 1) * _BLOCK)), size, seed, epoch)
+
+
+def sample_indices(positions: range, size: int, seed: int, shuffle: bool) -> NDArray[np.int64]:
+    """The data set's indices at these positions of the endless stream of epochs."""
+    if not shuffle:
+        return np.arange(positions.start, positions.stop) % size
+    parts = []
+    position = positions.start
+    while position < positions.stop:
+        epoch, place = divmod(position, size)
+        block, offset = divmod(place, _BLOCK)
+        parts.append(_shuffled_block(size, seed, epoch, block)[offset : offset + positions.stop - position])
+        position += len(parts[-1])
+    return np.concatenate(parts)
+
+
+def sample_seeds(positions: range, seed: int) -> NDArray[np.uint64]:
+    """The seed of each sample's augmentation."""
+    return scramble(np.arange(positions.start, positions.stop, dtype=np.uint64) + np.uint64(derive_seed("data", seed)))

@@ -1,0 +1,162 @@
+"""What the user asks of the batch and the rate, and its lengths once the data set is known."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vbtrain.errors import InputError, require_choice
+from vbtrain.schedule.adaptive import Adaptive, Timed
+from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule
+from vbtrain.schedule.trace import Trace
+
+_RISKY_SCALE = 8
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What durations need to know of the data. A stream has no size."""
+
+    size: int | None = None
+    drop: bool = False
+    tokens_per_sample: int | None = None
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """A recipe's durations in one unit: samples, or tokens where only the loss can count them."""
+
+    schedule: Schedule
+    stop: float = math.inf
+    in_tokens: bool = False
+    steps: int | None = None  # of the whole run, where that is known beforehand
+
+
+@dataclass(frozen=True)
+class Recipe:
+    batches: Trace | Adaptive | Timed
+    rule: str = "root"
+    reference_batch: int | None = None
+    schedule: str = "constant"
+    warmup: Duration | None = None
+    milestones: tuple[Duration, ...] = ()
+    factor: float = 0.1
+    clock: str = "auto"
+    stop: Duration | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("rule", self.rule, RULES)
+        require_choice("schedule", self.schedule, SCHEDULES)
+        require_choice("clock", self.clock, ("auto", "samples"))
+        if (self.schedule == "step") != bool(self.milestones):
+            raise InputError("`schedule: step` and `milestones` go together. Give both or neither.")
+        if self.decays and self.stop is None and (self.own_clock or not (self.trace and self.trace.steps)):
+            why = "AdaScale's clock runs at its own pace" if self.own_clock else "the batch never ends by itself"
+            raise InputError(f"A {self.schedule} schedule needs `stop`, as {why}. Add one, like `stop: 10 epochs`.")
+        if self.reference_batch is None and isinstance(self.batches, Timed) and self.rule != "constant":
+            raise InputError("A batch set by seconds has no first size to refer to. Set `reference_batch`.")
+
+    @property
+    def trace(self) -> Trace | None:
+        return self.batches if isinstance(self.batches, Trace) else None
+
+    @property
+    def decays(self) -> bool:
+        return self.schedule in ("cosine", "linear")
+
+    @property
+    def own_clock(self) -> bool:
+        return self.rule == "adascale" and self.clock == "auto"
+
+    @property
+    def reference(self) -> int:
+        if self.reference_batch:
+            return self.reference_batch
+        if isinstance(self.batches, Trace):
+            return int(self.batches.sizes[0])
+        return self.batches.min if isinstance(self.batches, Adaptive) else 1
+
+    def lengths(self, extent: Extent) -> Lengths:
+        trace = self.trace
+        if extent.drop:
+            if not (trace and extent.size):
+                raise InputError("`epoch_end: drop` needs a trace and a data set of known length. Use `carry`.")
+            trace.require_within(extent.size)
+        # A run without a trace can still stop after a number of steps, if no decay depends on it.
+        by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
+        given = [d for d in (self.warmup, None if by_steps else self.stop, *self.milestones) if d]
+        in_tokens = not extent.tokens_per_sample and any(d.unit == "tokens" for d in given)
+        if in_tokens and (self.own_clock or any(d.unit != "tokens" for d in given) or (self.decays and not self.stop)):
+            raise InputError(
+                "This data set has no `tokens_per_sample`, so tokens cannot be turned into samples. Give `stop`, "
+                "`warmup` and `milestones` all in tokens (under AdaScale, with `clock: samples`), or none of them."
+            )
+
+        def measure(duration: Duration) -> float:
+            return duration.amount if in_tokens else self._in_samples(duration, extent)
+
+        stop = measure(self.stop) if self.stop and not by_steps else math.inf
+        length, steps = stop, None
+        if self.stop and self.stop.unit == "steps" and not self.own_clock:
+            steps = int(self.stop.amount)
+        if trace and not in_tokens and not (self.own_clock and self.stop):
+            if steps is None and stop < math.inf:
+                steps = trace.steps_to_reach(math.ceil(stop))
+            if trace.steps:
+                length, steps = min(stop, trace.total), min(steps or trace.steps, trace.steps)
+        warmup = measure(self.warmup) if self.warmup else 0
+        milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
+        return Lengths(Schedule(self.schedule, warmup, length, milestones, self.factor), stop, in_tokens, steps)
+
+    def _in_samples(self, duration: Duration, extent: Extent) -> float:
+        amount, trace = duration.amount, self.trace
+        if duration.unit == "samples":
+            return amount
+        if duration.unit == "tokens":
+            return amount / (extent.tokens_per_sample or 1)
+        if duration.unit == "steps":
+            if self.own_clock:
+                return amount * self.reference
+            if trace is None:
+                raise InputError(f"Without a trace '{duration}' has no known length. Give it in samples or epochs.")
+            return trace.samples_before(int(amount))
+        if extent.size is None:
+            raise InputError(f"A stream has no epochs, so '{duration}' has no length. Give it in steps or samples.")
+        if self.own_clock:
+            return amount * (extent.size // self.reference * self.reference or extent.size)
+        if not (extent.drop and trace):
+            return round(amount * extent.size, 6)
+        ends = [0, *itertools.islice(trace.epoch_ends(extent.size), math.ceil(amount))]
+        if len(ends) <= math.ceil(amount):  # the trace ends first
+            return amount * extent.size
+        before, after = trace.samples_before(ends[-2]), trace.samples_before(ends[-1])
+        return before + (amount - (len(ends) - 2)) * (after - before)
+
+    def warnings(self, lengths: Lengths, noise_cut: Callable[[int], int] | None = None) -> list[str]:
+        """`noise_cut` gives a batch's number of micro-batches, in a run that measures noise between them."""
+        found = []
+        trace = self.trace
+        if isinstance(self.batches, Adaptive):
+            largest = self.batches.max
+        else:
+            largest = int(trace.sizes[: lengths.steps].max()) if trace else 0
+        if self.rule.startswith("linear") and largest >= _RISKY_SCALE * self.reference:
+            found.append(
+                f"The rule `{self.rule}` multiplies the rate by {largest / self.reference:.3g} at batch {largest} "
+                f"(reference {self.reference}), which often costs accuracy. Consider `root` or `adascale`."
+            )
+        if trace and trace.steps and self.stop and not lengths.in_tokens:
+            by_steps = self.stop.unit == "steps" and not self.own_clock
+            if trace.steps < self.stop.amount if by_steps else trace.total < lengths.stop:
+                found.append(self.short_trace_warning())
+        if noise_cut and largest and noise_cut(largest) < 2:
+            found.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")
+        if lengths.schedule.warmup >= lengths.schedule.length:
+            found.append(f"The warm-up of {self.warmup} lasts the whole run, so the rate never decays.")
+        return found
+
+    def short_trace_warning(self) -> str:
+        return (
+            f"The trace ends before `stop` ({self.stop}), and so does the run. `trace_end: hold` or `repeat` goes on."
+        )

@@ -1,0 +1,60 @@
+"""Learning-rate rules, which adapt one update to its batch, and the schedules under them."""
+
+import math
+from dataclasses import dataclass
+
+RULES = ("constant", "linear", "root", "linear-momentum", "adascale", "adam")
+SCHEDULES = ("constant", "cosine", "linear", "step")
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What a rule changes in one update."""
+
+    rate: float  # multiplies the learning rate
+    gradient: float = 1.0  # multiplies the clipped gradient and the weight decay
+    betas: float | None = None  # Adam's betas are raised to this power, and its epsilon is divided by the root
+
+    @property
+    def effective_rate(self) -> float:
+        return self.rate * self.gradient
+
+
+def apply_rule(rule: str, scale: float, gain: float, schedule: float) -> Scaling:
+    """The scaling for a batch `scale` times the reference, when the schedule stands at `schedule`."""
+    match rule:
+        case "linear":  # Goyal et al. 2017
+            return Scaling(schedule * scale)
+        case "root":  # Krizhevsky 2014; Hoffer et al. 2017
+            return Scaling(schedule * math.sqrt(scale))
+        case "linear-momentum":  # each gradient stays in the momentum with the weight it entered with
+            return Scaling(schedule, gradient=scale)
+        case "adascale":  # Johnson et al. 2020
+            return Scaling(schedule * gain)
+        case "adam":  # Malladi et al. 2022; Marek et al. 2025
+            return Scaling(schedule * math.sqrt(scale), betas=scale)
+    return Scaling(schedule)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Warm-up and decay, with all lengths in one unit."""
+
+    kind: str = "constant"
+    warmup: float = 0
+    length: float = math.inf
+    milestones: tuple[float, ...] = ()
+    factor: float = 0.1
+
+    def at(self, progress: float, stride: float) -> float:
+        """The multiplier for a step that starts at `progress` and covers `stride`."""
+        warm = min(1.0, (progress + stride) / self.warmup) if self.warmup else 1.0
+        return warm * self.decay(progress)
+
+    def decay(self, progress: float) -> float:
+        if self.kind == "step":
+            return self.factor ** sum(progress >= milestone for milestone in self.milestones)
+        if self.kind == "constant" or progress <= self.warmup:
+            return 1.0
+        done = 1.0 if progress >= self.length else (progress - self.warmup) / (self.length - self.warmup)
+        return (1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done

@@ -1,0 +1,105 @@
+"""Traces made from a few numbers."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from vbtrain.errors import InputError
+from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.recipe import Extent
+from vbtrain.schedule.rules import Schedule
+from vbtrain.schedule.trace import MAX_ROWS, Trace
+
+Run = tuple[int, int]  # a batch size, and how many steps keep it
+
+
+def stages(parts: Sequence[tuple[int, Duration]], extent: Extent) -> Trace:
+    """Each size for its own length."""
+    runs = []
+    for size, length in parts:
+        amount, in_steps = _measure(length, extent)
+        runs.append((size, math.ceil(amount if in_steps else amount / size)))
+    return _trace(runs)
+
+
+def ramp(start: int, end: int, over: Duration, multiple: int, extent: Extent) -> Trace:
+    """A straight line against steps or samples, whichever `over` counts. The last step has the size `end`."""
+    amount, in_steps = _measure(over, extent)
+    last = amount - (1 if in_steps else end)
+
+    def size_at(done: float) -> int:
+        if done >= last:
+            return end
+        size = round((start + (end - start) * done / last) / multiple) * multiple
+        return min(max(size, min(start, end)), max(start, end)) if done else start
+
+    return _trace(_follow(size_at, amount, in_steps, max(start, end)))
+
+
+def doubling(start: int, end: int, every: Duration, extent: Extent) -> Trace:
+    if end < start:
+        raise InputError(f"A doubling batch cannot fall from {start} to {end}. Swap `start` and `end`.")
+    sizes = itertools.takewhile(lambda size: size < end, (start << power for power in itertools.count()))
+    return stages([(size, every) for size in (*sizes, end)], extent)
+
+
+def fit(trace: Trace, length: Duration, extent: Extent) -> Trace:
+    """Cut an endless trace at a length."""
+    amount, in_steps = _measure(length, extent)
+    steps = int(amount) if in_steps else trace.steps_to_reach(math.ceil(amount))
+    _require_short(steps)
+    rows = np.arange(steps)
+    return Trace(trace.sizes[rows % trace.rows if trace.end == "repeat" else np.minimum(rows, trace.rows - 1)])
+
+
+def in_place_of_decay(schedule: Schedule, reference: int, largest: int) -> Trace:
+    """The batch `reference / decay`: Smith et al. 2018 under the rule `linear`, and Seesaw under `root`."""
+
+    def size_at(samples: float) -> int:
+        return round(reference / max(schedule.decay(samples), reference / largest))
+
+    return _trace(_follow(size_at, schedule.length, False, largest))
+
+
+def _measure(length: Duration, extent: Extent) -> tuple[float, bool]:
+    """The length in steps or in samples, and whether it is steps."""
+    if not length:
+        raise InputError(f"A length of '{length}' makes no step. Give a positive one.")
+    if length.unit == "epochs":
+        if not extent.size:
+            raise InputError(f"'{length}' needs the size of the data set. Give it, or use steps or samples.")
+        return length.amount * extent.size, False
+    if length.unit == "tokens":
+        if not extent.tokens_per_sample:
+            raise InputError(f"'{length}' needs the tokens per sample. Give them, or use steps or samples.")
+        return length.amount / extent.tokens_per_sample, False
+    return length.amount, length.unit == "steps"
+
+
+def _follow(size_at: Callable[[float], int], amount: float, in_steps: bool, largest: int) -> Iterator[Run]:
+    """Runs of a size that only rises or only falls. Each run's end is found by search, not step by step."""
+    _require_short(amount if in_steps else amount / largest)
+    done = 0
+    while done < amount:
+        size = size_at(done)
+        stride = 1 if in_steps else size
+        steps, jump = 1, 1
+        while jump:
+            probe = done + (steps + jump - 1) * stride
+            same = probe < amount and size_at(probe) == size
+            steps, jump = (steps + jump, jump * 2) if same else (steps, jump // 2)
+        yield size, steps
+        done += steps * stride
+
+
+def _trace(runs: Iterable[Run]) -> Trace:
+    sizes, steps = zip(*runs, strict=True)
+    _require_short(sum(steps))
+    return Trace(np.repeat(sizes, steps))
+
+
+def _require_short(steps: float) -> None:
+    if steps > MAX_ROWS:
+        raise InputError(f"That makes more than {MAX_ROWS:,} steps. Shorten it, and use `trace_end: hold` or `repeat`.")

@@ -1,0 +1,90 @@
+"""CSV files as people and spreadsheets save them: any usual delimiter, titles, comments and empty rows."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+
+from vbtrain.errors import InputError
+from vbtrain.files import read_text
+from vbtrain.schedule.trace import MAX_BATCH, MAX_ROWS
+
+MAX_BYTES = 512 << 20
+_HEAD_ROWS = 100
+_SHOWN_PROBLEMS = 20
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
+
+Row = tuple[int, list[str]]  # a line number and its cells
+
+
+class Table:
+    def __init__(self, path: Path, what: str) -> None:
+        self.path = path
+        self._text = read_text(path, what, MAX_BYTES)
+        if max(self._text.count("\n"), self._text.count("\r")) > MAX_ROWS + _HEAD_ROWS:
+            raise InputError(f"{path}: a {what} may have at most {MAX_ROWS:,} rows. Use `trace_end: repeat` or `hold`.")
+        self._delimiter = _find_delimiter(self._text[:20_000])
+        self._problems: list[str] = []
+        self.head = list(itertools.islice(self.rows(), _HEAD_ROWS))
+
+    def rows(self, after: int = 0) -> Iterator[Row]:
+        """The rows below line `after` that are neither empty nor comments."""
+        reader = csv.reader(io.StringIO(self._text, newline=None), delimiter=self._delimiter, skipinitialspace=True)
+        try:
+            for cells in reader:
+                content = "".join(cells).strip()
+                if content and content[0] != "#" and reader.line_num > after:
+                    yield reader.line_num, cells
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {reader.line_num}: not CSV ({error}). Check its quotes.") from None
+
+    def complain(self, line: int, problem: object) -> None:
+        """Note a bad row. Reading goes on, so that the user can mend several at once."""
+        self._problems.append(f"{self.path}, line {line}: {problem}")
+        if len(self._problems) == _SHOWN_PROBLEMS:
+            raise InputError("\n".join([*self._problems, "The rows below these were not checked."]))
+
+    def raise_complaints(self) -> None:
+        if self._problems:
+            raise InputError("\n".join(self._problems))
+
+
+def _find_delimiter(sample: str) -> str:
+    lines = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in sample.splitlines() if line.strip()]
+    for delimiter in "\t;|,":
+        if 2 * sum(delimiter in line for line in lines) > len(lines):
+            return delimiter
+    spaced = sum(bool(re.fullmatch(r"\d+ +\d+", line)) for line in lines)
+    return " " if 2 * spaced >= len(lines) and re.search(r"(?im)^ *step +batch", sample) else ","
+
+
+def column_name(cell: str) -> str:
+    """`Batch Size (samples)` and `batch_size` are the same name."""
+    return re.sub(r"\(.*\)|\[.*\]|[^a-z0-9]", "", cell.lower())
+
+
+def parse_count(cell: str) -> int:
+    """A whole number that is not negative. Raises ValueError with the cause and the fix."""
+    text = cell.strip().removeprefix("'")
+    shown = f"'{text[:40]}'"
+    if not text:
+        raise ValueError("the value is missing. Fill it in or delete the row.")
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+        plain = re.sub("[.,]", "", text)
+        raise ValueError(f"{shown} is ambiguous: a fraction, or {plain} with a separator? Write a plain whole number.")
+    if re.fullmatch(r"\d{1,3}([\s_'\u2019]\d{3})+([.,]0+)?|\d{1,3}(,\d{3})+(\.0+)?", text):
+        text = re.sub(r"[\s_'\u2019]|,(?=\d{3})", "", text)
+    text = text.replace(",", ".")
+    if not _NUMBER.fullmatch(text):
+        raise ValueError(f"{shown} is not a number. Write a whole number or delete the row.")
+    value = Decimal(text)
+    if value < 0:
+        raise ValueError(f"{shown} is negative. Write a positive number, or 0 for a pause.")
+    if value > MAX_BATCH:
+        raise ValueError(f"{shown} is above the limit of {MAX_BATCH}.")
+    if value != int(value):
+        raise ValueError(f"{shown} is not a whole number. Round it.")
+    return int(value)

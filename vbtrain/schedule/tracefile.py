@@ -1,0 +1,105 @@
+"""Read and write the CSV form of a trace."""
+
+import itertools
+import re
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from vbtrain.errors import InputError
+from vbtrain.schedule.availability import find_availability_columns
+from vbtrain.schedule.table import Row, Table, column_name, parse_count
+from vbtrain.schedule.trace import Trace
+
+HEADER = "step,batchsize\n"
+_NAMES = ({"batchsize", "batchsizes", "globalbatchsize", "globalbatch"}, {"batch", "bs", "size"})
+
+
+def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
+    """The trace in a file, and warnings about it."""
+    table = Table(path, "trace")
+    warnings: list[str] = []
+    header_line, column, width = _find_header(table) or _without_header(table, warnings)
+    sizes, lines, pauses = array("q"), array("q"), array("q")
+    known: dict[str, int] = {}  # traces repeat a few values, so each spelling is parsed once
+    for line, cells in table.rows(after=header_line):
+        if len(cells) > width and "".join(cells[width:]).strip():
+            table.complain(line, f"{len(cells)} values where {width} fit. Remove any commas inside numbers.")
+            continue
+        cell = cells[column] if column < len(cells) else ""
+        size = known.get(cell)
+        if size is None:
+            try:
+                size = known[cell] = int(cell) if len(cell) < 10 and cell.isdecimal() else parse_count(cell)
+            except ValueError as problem:
+                table.complain(line, problem)
+                continue
+        if size:
+            sizes.append(size)
+            lines.append(line)
+        else:
+            pauses.append(line)
+    table.raise_complaints()
+    if not sizes:
+        raise InputError(f"{path}: there is no batch size above 0. Write one per row under a `batchsize` header.")
+    if pauses:
+        warnings.append(f"{path}: dropped {len(pauses)} row(s) of 0 as pauses, the first on line {pauses[0]}.")
+    return Trace(np.frombuffer(sizes, np.int64), end, str(path), lines), warnings
+
+
+def trace_lines(trace: Trace) -> Iterator[str]:
+    yield HEADER
+    for step, size in enumerate(trace.sizes.tolist(), 1):
+        yield f"{step},{size}\n"
+
+
+def _find_header(table: Table) -> tuple[int, int, int] | None:
+    """The header's line, the column of the batch size, and the number of columns."""
+    for names in _NAMES:
+        for line, cells in reversed(list(itertools.takewhile(_is_text, table.head))):
+            matches = [index for index, cell in enumerate(cells) if column_name(cell) in names]
+            if len(matches) > 1:
+                raise InputError(f"{table.path}, line {line}: two columns hold a batch size. Keep one.")
+            if matches:
+                return line, matches[0], len(cells)
+    if find_availability_columns(table):
+        raise InputError(
+            f"{table.path}: this is an availability trace (times and device counts), not batch sizes. Convert it: "
+            "vbtrain trace convert FILE --samples-per-device N --seconds-per-step S"
+        )
+    return None
+
+
+def _without_header(table: Table, warnings: list[str]) -> tuple[int, int, int]:
+    titles = list(itertools.takewhile(_is_text, table.head))
+    body = table.head[len(titles) :]
+    last_title = titles[-1][0] if titles else 0
+    columns = sorted({index for _, cells in body for index, cell in enumerate(cells) if cell.strip()})
+    if len(columns) > 1 and (titles or len(columns) > 2 or not _counts_steps(body, *columns)):
+        line, cells = titles[-1] if titles else next(row for row in body if len(row[1]) > 1)
+        raise InputError(
+            f"{table.path}, line {line}: cannot tell which of {cells[:8]} is the batch size. "
+            "Name its column `batchsize` in a header row, and write numbers without separators."
+        )
+    if titles:
+        warnings.append(f"{table.path}: no column is named `batchsize`; took line {last_title} as a title.")
+    column = columns[-1] if columns else 0
+    return last_title, column, column + 1
+
+
+def _is_text(row: Row) -> bool:
+    first = next(cell.strip() for cell in row[1] if cell.strip())
+    return not re.fullmatch(r"[-+'.]?\d\S*|(?i:nan|inf)|[\d\s.,]+", first)
+
+
+def _counts_steps(rows: list[Row], step_column: int, size_column: int) -> bool:
+    """Whether a first column without a name is a step counter, and not the thousands of `1,024`."""
+    try:
+        steps = [int(cells[step_column]) for _, cells in rows]
+        padded = any(re.match(r"0\d", cells[size_column]) for _, cells in rows)
+    except (ValueError, IndexError):
+        return False
+    counts = all(b in (a + 1, steps[0]) for a, b in itertools.pairwise(steps))
+    return counts and not padded and steps[:2] in ([0], [0, 1], [1, 2])

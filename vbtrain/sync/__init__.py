@@ -1,0 +1,1 @@
+"""How workers combine their work: one protocol, and three backends that speak it."""

@@ -1,0 +1,1 @@
+"""Hierarchical all-reduce, with the optimizer sharded or not."""

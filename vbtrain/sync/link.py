@@ -1,0 +1,125 @@
+"""Collectives built on one primitive, the exchange of tensors with chosen peers."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vbtrain.schedule.plan import part
+
+_FRAME = 1024  # most tallies fit one frame, and so one round trip
+
+
+@dataclass
+class Traffic:
+    bytes: int = 0
+    messages: int = 0
+
+    def count(self, size: int, messages: int = 1) -> None:
+        self.bytes += size
+        self.messages += messages
+
+
+class Wire:
+    """The form in which floating-point values travel. This one changes their type, if given one."""
+
+    def __init__(self, dtype: torch.dtype | None = None) -> None:
+        self.dtype = dtype
+
+    def encode(self, values: Tensor) -> Tensor:
+        return values.to(self.dtype or values.dtype)
+
+    def blank(self, values: Tensor) -> Tensor:
+        """Room for the encoding of a tensor like `values`."""
+        return torch.empty_like(values, dtype=self.dtype)
+
+    def decode(self, message: Tensor) -> Tensor:
+        return message
+
+
+PLAIN = Wire()
+
+
+class Link(ABC):
+    """Connections among `size` members. A sum is made by one member and copied, so all get the same bits."""
+
+    def __init__(self, rank: int, size: int, traffic: Traffic) -> None:
+        self.rank, self.size, self.traffic = rank, size, traffic
+        self.others = [peer for peer in range(size) if peer != rank]
+        self.reducers: Sequence[int] = range(size)  # the members that sum a slice in `all_reduce`
+
+    @abstractmethod
+    def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
+        """Start moving contiguous CPU tensors. The result waits for them, and raises PeerLost if that fails."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+        self.start_exchange(sends, receives)()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every member's JSON value, by rank."""
+        payload = json.dumps(value, separators=(",", ":")).encode()
+        message = len(payload).to_bytes(8, "little") + payload
+        frames = {peer: torch.empty(_FRAME, dtype=torch.uint8) for peer in self.others}
+        self.exchange(dict.fromkeys(self.others, as_tensor(message[:_FRAME].ljust(_FRAME))), frames)
+        heads = {peer: frame.numpy().tobytes() for peer, frame in frames.items()}
+        missing = {peer: 8 + int.from_bytes(head[:8], "little") - _FRAME for peer, head in heads.items()}
+        tails = {peer: torch.empty(size, dtype=torch.uint8) for peer, size in missing.items() if size > 0}
+        if tails or len(message) > _FRAME:
+            self.exchange(dict.fromkeys(self.others, as_tensor(message[_FRAME:])) if message[_FRAME:] else {}, tails)
+        texts = {
+            peer: head[8:] + (tails[peer].numpy().tobytes() if peer in tails else b"") for peer, head in heads.items()
+        }
+        return [json.loads(texts.get(peer, payload)) for peer in range(self.size)]
+
+    def reduce_scatter(self, slices: Mapping[int, Tensor], wire: Wire = PLAIN) -> None:
+        """Add everyone's `slices[owner]` into the owner's. Gloo's own reduce-scatter sends twice as much."""
+        slices = {owner: values for owner, values in slices.items() if values.numel()}
+        own = slices.get(self.rank)
+        inbox = {peer: wire.blank(own) for peer in self.others} if own is not None else {}
+        self.exchange({peer: wire.encode(values) for peer, values in slices.items() if peer != self.rank}, inbox)
+        for message in inbox.values():
+            slices[self.rank].add_(wire.decode(message))
+
+    def all_gather(self, slices: Mapping[int, Tensor], wire: Wire = PLAIN) -> None:
+        """Copy each owner's slice to everyone. The owner keeps what the others decode."""
+        slices = {owner: values for owner, values in slices.items() if values.numel()}
+        messages = {
+            owner: values if wire is PLAIN else wire.encode(values) if owner == self.rank else wire.blank(values)
+            for owner, values in slices.items()
+        }
+        sends = dict.fromkeys(self.others, messages[self.rank]) if self.rank in messages else {}
+        self.exchange(sends, {owner: message for owner, message in messages.items() if owner != self.rank})
+        if wire is not PLAIN:
+            for owner, message in messages.items():
+                slices[owner].copy_(wire.decode(message))
+
+    def all_reduce(self, values: Tensor, wire: Wire = PLAIN) -> None:
+        if self.others:
+            spans = [part(range(len(values)), len(self.reducers), index) for index in range(len(self.reducers))]
+            slices = {owner: values[span.start : span.stop] for owner, span in zip(self.reducers, spans, strict=True)}
+            self.reduce_scatter(slices, wire)
+            self.all_gather(slices, wire)
+
+    def reduce(self, values: Tensor, wire: Wire = PLAIN) -> None:
+        """Sum onto member 0."""
+        self.reduce_scatter({0: values}, wire)
+
+    def broadcast(self, values: Tensor, wire: Wire = PLAIN) -> None:
+        """Copy from member 0."""
+        self.all_gather({0: values}, wire)
+
+
+def as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """The tensor's values in logical order, on the CPU."""
+    return tensor.detach().cpu().contiguous().flatten().as_strided([tensor.numel()], [1]).view(torch.uint8)

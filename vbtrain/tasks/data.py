@@ -1,0 +1,132 @@
+"""Built-in data sets."""
+
+import os
+from functools import partial
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from vbtrain.errors import InputError, suggest
+from vbtrain.schedule.order import permute
+from vbtrain.tasks.catalog import CATALOG, DATA_NAMES, Facts
+from vbtrain.tasks.imagefiles import read_split
+from vbtrain.tasks.text import text
+from vbtrain.tasks.usercode import call_builtin
+
+_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+class Images(Dataset[tuple[Tensor, Tensor]]):
+    """Bytes in memory, normalised and augmented a batch at a time."""
+
+    def __init__(self, pixels: NDArray[np.uint8], labels: NDArray[Any], facts: Facts, augment: bool) -> None:
+        self._pixels, self._labels = pixels, labels.astype(np.int64)
+        self._facts, self._augment, self.classes = facts, augment, facts.classes
+        mean, std = (np.array(values, np.float32)[:, None, None] for values in (facts.mean, facts.std))
+        self._scale, self._shift = 1 / (facts.white * std), -mean / std
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        seed = np.array([int(torch.randint(1 << 62, ())) if self._augment else 0], np.uint64)
+        images, labels = self.get_batch(np.array([index]), seed)
+        return images[0], labels[0]
+
+    def get_batch(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> list[Tensor]:
+        pixels = self._pixels[indices]
+        images = (self._shift_and_flip(pixels, seeds) if self._augment else pixels).astype(np.float32, order="C")
+        images *= self._scale
+        images += self._shift
+        return [torch.from_numpy(images), torch.from_numpy(self._labels[indices])]
+
+    def _shift_and_flip(self, pixels: NDArray[np.uint8], seeds: NDArray[np.uint64]) -> NDArray[np.uint8]:
+        margin = max(1, pixels.shape[2] // 8)
+        padded = np.pad(pixels, ((0, 0), (0, 0), (margin, margin), (margin, margin)))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, pixels.shape[2:], axis=(2, 3))
+        top, left, flip, _ = seeds.astype("<u8").view("<u2").reshape(-1, 4).T
+        crops = windows[np.arange(len(pixels)), :, top % (2 * margin + 1), left % (2 * margin + 1)]
+        return np.where((flip % 2 * self._facts.flips)[:, None, None, None], crops[..., ::-1], crops)
+
+
+def digits(split: str, augment: bool = False) -> Images:
+    """Alpaydin and Kaynak 1998; see digits.txt. The 80/20 split is the same in every run."""
+    facts = CATALOG["digits"]
+    with resources.as_file(resources.files("vbtrain.tasks") / "digits.csv.gz") as path:
+        rows = np.loadtxt(path, np.uint8, delimiter=",")
+    rows = rows[permute(np.arange(len(rows)), len(rows), seed=0, epoch=0)]
+    rows = rows[: facts.train_size] if split == "train" else rows[facts.train_size :]
+    return Images(rows[:, :-1].reshape(-1, *facts.shape), rows[:, -1], facts, augment and split == "train")
+
+
+def _downloadable(
+    name: str, split: str, root: str | None = None, augment: bool = False, download: bool = True
+) -> Images:
+    folder = Path(root) if root else _default_root(name)
+    return Images(*read_split(name, folder, split == "train", download), CATALOG[name], augment and split == "train")
+
+
+def _default_root(name: str) -> Path:
+    packaged = Path("/usr/share/datasets") / name
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vbtrain" / name
+    return packaged if packaged.is_dir() else cache
+
+
+def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool = False) -> Dataset[Any] | None:
+    """root/train/<class>/ and root/val/<class>/, or root/<class>/ with no validation."""
+    from torchvision import datasets, transforms
+
+    train = Path(root, "train") if Path(root, "train").is_dir() else Path(root)
+    held_out = [Path(root, name) for name in ("val", "valid", "validation", "test") if train != Path(root)]
+    folder = train if split == "train" else next(filter(Path.is_dir, held_out), None)
+    if folder is None:
+        return None
+    if augment and split == "train":
+        crop = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
+    else:
+        crop = [transforms.Resize(size * 8 // 7), transforms.CenterCrop(size)]
+    transform = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(*_IMAGENET)])
+    try:
+        images, numbers = datasets.ImageFolder(folder, transform), datasets.folder.find_classes(train)[1]
+    except OSError as error:
+        raise InputError(f"{folder} needs a folder of images for each class: {error}") from None
+    for name in sorted(set(images.classes) - set(numbers)):
+        raise InputError(f"{folder / name} is a class that {train} lacks.")
+    images.target_transform = [numbers[name] for name in images.classes].__getitem__  # some classes may be absent
+    return images
+
+
+def check_name(name: str) -> None:
+    if name not in DATA_NAMES:
+        raise InputError(f"unknown data set '{name}'. {suggest(name, DATA_NAMES)} Your own is file.py:function.")
+
+
+def build_data(name: str, split: str, arguments: dict[str, Any]) -> Any:
+    check_name(name)
+    named: dict[str, Any] = {"digits": digits, "image-folder": image_folder, "text": text}
+    return call_builtin(named.get(name) or partial(_downloadable, name), split, **arguments)
+
+
+def stand_in(name: str) -> Images:
+    """Blank images of a built-in data set's size, for planning before its download."""
+    facts = CATALOG[name]
+    blank = np.broadcast_to(np.uint8(0), (facts.train_size, *facts.shape))
+    return Images(blank, np.zeros(facts.train_size), facts, augment=False)
+
+
+def count_classes(dataset: Any) -> int | None:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if (classes := getattr(dataset, "classes", None)) is not None:
+        return classes if isinstance(classes, int) else len(classes)
+    targets = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else getattr(dataset, "targets", None)
+    if targets is None and len(dataset) <= 10_000:
+        targets = [int(torch.as_tensor(dataset[index][1]).max()) for index in range(len(dataset))]
+    return None if targets is None else int(torch.as_tensor(targets).max()) + 1

@@ -1,0 +1,37 @@
+"""The built-in loss, and the check of what a loss returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vbtrain.errors import InputError
+
+IGNORED = -100
+Loss = Callable[[nn.Module, Any], Any]
+
+
+def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Classes may be the last dimension, as in a language model, or the second, as in a segmenter."""
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        raise InputError("The loss `cross-entropy` takes (inputs, targets) samples. For others, set `loss: file.py:f`.")
+    inputs, targets = batch
+    output = model(inputs)
+    logits = getattr(output, "logits", output)
+    if logits.shape[:-1] == targets.shape and (logits.dim() < 4 or logits.shape[2:] != targets.shape[1:]):
+        logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)
+    total = nn.functional.cross_entropy(logits, targets.long(), ignore_index=IGNORED, reduction="sum")
+    with torch.no_grad():
+        return total, (targets != IGNORED).sum(), {"accuracy": (logits.max(1).indices == targets).sum()}
+
+
+def unpack(result: Any) -> tuple[Tensor, int | Tensor, Mapping[str, Any]]:
+    if isinstance(result, tuple | list) and len(result) in (2, 3) and isinstance(result[0], Tensor):
+        total, count, *more = result
+        if total.numel() == 1 and all(isinstance(metrics, Mapping) for metrics in more):
+            return total, count, more[0] if more else {}
+    raise InputError(
+        "A loss returns (the SUM of the losses as a tensor, how many were summed), and may add a dictionary of "
+        f"further sums. This one returned a {type(result).__name__} of another form."
+    )

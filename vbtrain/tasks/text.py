@@ -1,0 +1,77 @@
+"""Text as bytes, or token ids from a memory-mapped file."""
+
+import sysconfig
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, PositiveInt
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from vbtrain.errors import InputError
+
+_SCAN_LIMIT = 1 << 28  # bytes of token ids that may be read to find the vocabulary
+
+
+class Windows(Dataset[tuple[Tensor, Tensor]]):
+    """Consecutive stretches of tokens, each with the next token of every place as its targets."""
+
+    def __init__(self, tokens: NDArray[Any], context: int, vocabulary: int) -> None:
+        self._tokens, self.tokens_per_sample, self.classes = tokens, context, vocabulary
+
+    def __len__(self) -> int:
+        return max(0, len(self._tokens) - 1) // self.tokens_per_sample
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.get_batch(np.array([index]), None)
+        return inputs[0], targets[0]
+
+    def get_batch(self, indices: NDArray[np.int64], seeds: object) -> list[Tensor]:
+        context = self.tokens_per_sample
+        rows = np.asarray(self._tokens[indices[:, None] * context + np.arange(context + 1)], np.int64)
+        if rows.max() >= self.classes or rows.min() < 0:
+            raise InputError(f"The data has token ids outside 0 to {self.classes - 1}. Check `vocab` and `dtype`.")
+        return [torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(rows[:, 1:].copy())]
+
+
+def text(
+    split: str,
+    path: str | None = None,
+    context: PositiveInt = 128,
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None,
+    vocab: PositiveInt | None = None,
+    val_path: str | None = None,
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02,
+) -> Windows | None:
+    """Without a `path`, the text is the source of Python's standard library."""
+    tokens = _open(Path(path), dtype) if path else _standard_library()
+    if vocab is None:
+        if tokens.itemsize > 1 and tokens.nbytes > _SCAN_LIMIT:
+            raise InputError(f"{path} is too large to search for its highest token id. Give `vocab`.")
+        vocab = 256 if tokens.itemsize == 1 else int(tokens.max()) + 1
+    edge = len(tokens) - (0 if val_path else int(len(tokens) * val_fraction))
+    if split == "val":
+        return Windows(_open(Path(val_path), dtype) if val_path else tokens[edge:], context, vocab) or None
+    if edge <= context:
+        raise InputError(f"{path} has {edge} tokens to train on; one sample needs {context + 1}. Lower `context`.")
+    return Windows(tokens[:edge], context, vocab)
+
+
+def _open(path: Path, dtype: str | None) -> NDArray[Any]:
+    if path.suffix == ".bin" and dtype is None:
+        raise InputError(f"{path} does not say how wide its token ids are. Give `dtype`, such as uint16.")
+    try:
+        tokens = np.load(path, mmap_mode="r") if path.suffix == ".npy" else np.memmap(path, dtype or "uint8", "r")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as text or token ids: {error}.") from None
+    if tokens.dtype.kind not in "iu" or tokens.ndim != 1:
+        raise InputError(f"{path} holds {tokens.dtype} of shape {tokens.shape}. Save one row of whole numbers.")
+    return tokens
+
+
+def _standard_library() -> NDArray[np.uint8]:
+    files = sorted(Path(sysconfig.get_paths()["stdlib"]).glob("*.py"))
+    return np.frombuffer(b"\n".join(file.read_bytes() for file in files), np.uint8)
