@@ -2,7 +2,7 @@
 
 import typer
 
-from vbtrain.cli import project, traces, training
+from vbtrain.cli import project, results, traces, training
 from vbtrain.cli.console import reporting_errors
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
 )
 for command in (
     *(training.run, training.resume, training.verify),
+    *(results.compare, results.report),
     *(traces.validate_trace, project.init, project.schema),
 ):
     app.command()(reporting_errors(command))

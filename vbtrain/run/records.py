@@ -22,7 +22,7 @@ from vbtrain.run.folder import RunFolder, strict_json
 from vbtrain.run.job import TRACE_TENSOR, Emit, Job
 from vbtrain.sync.link import raw_bytes
 
-_PROGRESS_SECONDS = 0.2
+_PROGRESS_SECONDS, _TRAFFIC_SECONDS = 0.2, 5.0
 
 
 class Records:
@@ -35,7 +35,8 @@ class Records:
         self._best: float | None = None
         if job.config.checkpoint.best and (folder.checkpoints / "best" / NAME).exists():
             self._best = read_manifest(folder.checkpoints / "best").run["last_eval"].get(job.config.checkpoint.best)
-        self._shown_at, self._members = 0.0, None
+        self._shown_at = self._metered_at = 0.0
+        self._members: list[str] | None = None
         self._board: Any = None
         if job.config.log.tensorboard and self._first:
             from torch.utils.tensorboard import SummaryWriter
@@ -55,6 +56,10 @@ class Records:
         self._folder.log_batches(course.position.step, course.batch_of)
         if self._job.record_hashes:
             self._log_hashes()
+        # Traffic differs with the workers, so it stays out of the metrics, which do not.
+        if time.monotonic() - self._metered_at > _TRAFFIC_SECONDS or course.finished:
+            self._metered_at = time.monotonic()
+            self._folder.log_event("traffic", course.position.step, bytes_sent=self._state.backend.traffic.bytes)
         if time.monotonic() - self._shown_at > _PROGRESS_SECONDS or course.finished:
             self._shown_at = time.monotonic()
             self._emit("progress", rows[-1] | {"done": course.completion, "epochs": course.epochs, "members": members})

@@ -72,7 +72,6 @@ class Replica(Protocol):
 class Backend:
     """One step is `begin`, the micro-batches, `reduce`, the update and `mix`."""
 
-    name = "single"
     replicas_equal = True  # false: each worker updates from its own gradient, and tallies stay local
     elastic = False  # whether the members may change from step to step
     overlaps = False  # whether `send` is worth calling during the backward pass

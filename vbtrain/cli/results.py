@@ -1,0 +1,66 @@
+"""The commands that weigh runs against each other: compare and report."""
+
+import math
+import statistics
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vbtrain.cli.console import out, print_table, say
+from vbtrain.cli.training import ConfigPath, listening_display
+
+_COLUMNS = {
+    "accuracy %": ("val_accuracy", 100, ".2f"),
+    "loss": ("val_loss", 1, ".4f"),
+    "steps": ("steps", 1, ",.0f"),
+    "samples": ("samples", 1, ",.0f"),
+    "seconds": ("total_seconds", 1, ".1f"),
+    "bytes": ("bytes_sent", 1, ".3g"),
+}
+
+
+def compare(
+    config: ConfigPath,
+    grid: Annotated[list[str], typer.Argument(metavar="KEY=A,B,C ...", help="Every combination is run.")],
+) -> None:
+    """Run a grid of settings, and print the mean and standard deviation over seeds."""
+    from vbtrain.launch.grid import make_grid, run_cell
+    from vbtrain.report.page import write_report
+
+    listening_display()
+    cells, folder = make_grid(config, grid)
+    groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    keys = [key for key in cells[0].choices if key != "seed"]
+    for number, cell in enumerate(cells, 1):
+        say("note", f"Run {number} of {len(cells)}: {cell.label}")
+        with listening_display() as display:
+            groups.setdefault(tuple(cell.choices[key] for key in keys), []).append(run_cell(cell, display))
+    print_table([*keys, "runs", *_COLUMNS], [[*choices, *_cells(summaries)] for choices, summaries in groups.items()])
+    if runs := [cell.job.output for cell in cells if (cell.job.output / "metrics.jsonl").exists()]:
+        write_report(runs, folder / "report.html")
+        out.print(f"Report: {folder / 'report.html'}", soft_wrap=True)
+    if all(summary["status"] == "failed" for summaries in groups.values() for summary in summaries):
+        raise typer.Exit(1)
+
+
+def _cells(summaries: list[dict[str, Any]]) -> list[str]:
+    finished = [summary for summary in summaries if summary["status"] == "finished"]
+    failed = len(summaries) - len(finished)
+    cells = [f"{len(summaries)}" + (f" ({failed} failed)" if failed else "")]
+    for key, factor, form in _COLUMNS.values():
+        values = [factor * summary[key] for summary in finished if summary[key] is not None and math.isfinite(summary[key])]
+        spread = f" ± {statistics.stdev(values):{form}}" if len(set(values)) > 1 else ""
+        cells.append(f"{statistics.fmean(values):{form}}{spread}" if values else "-")
+    return cells
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN ...", help="Run folders, finished or not.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("report.html"),
+) -> None:
+    """Write one HTML file with the plots of one or more runs."""
+    from vbtrain.report.page import write_report
+
+    write_report(runs, output)
+    out.print(f"Wrote {output}", soft_wrap=True)

@@ -1,0 +1,83 @@
+"""A grid of runs that goes on where it was interrupted."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vbtrain.config import yamlfile
+from vbtrain.errors import InputError, Interrupted
+from vbtrain.launch.start import start
+from vbtrain.run.folder import RunFolder
+from vbtrain.run.job import Emit, Job, new_job
+
+MAX_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class Cell:
+    choices: dict[str, str]  # of the keys that vary
+    job: Job
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.choices.items())
+
+
+def make_grid(config: Path, arguments: Sequence[str]) -> tuple[list[Cell], Path]:
+    """Every cell is checked here, before the first one runs. Also returns the folder that holds them."""
+    axes: dict[str, list[Any]] = {}
+    folder = None
+    for argument in arguments:
+        key, equals, values = argument.partition("=")
+        if not (key and equals and values) or key in axes:
+            raise InputError(f"'{argument}' is not KEY=A,B,C with a new key. Write it like lr.rule=root,linear.")
+        if key == "output":
+            folder = Path(values)
+        else:
+            parsed = yamlfile.parse(f"[{values}]", f"the argument '{argument}'")[0]
+            axes[key] = list({json.dumps(value): value for value in parsed}.values())
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"That grid has {count:,} runs, and the limit is {MAX_RUNS:,}. Use fewer values.")
+    cells = []
+    for values in itertools.product(*axes.values()):
+        chosen = dict(zip(axes, values, strict=True))
+        job = new_job(config, [f"{key}={json.dumps(value)}" for key, value in chosen.items()])
+        folder = folder or Path(job.config.output or f"runs/compare-{config.stem}")
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in chosen.items()}
+        choices = {key: text for key, text in texts.items() if len(axes[key]) > 1}
+        cells.append(Cell(choices, replace(job, output=folder / _folder_name(choices, job), resume=True)))
+    from vbtrain.run.preflight import check_job, local_workers
+
+    for cell in cells:
+        check_job(replace(cell.job, resume=False), local_workers(cell.job.config), local_workers(cell.job.config))
+    return cells, cells[0].job.output.parent
+
+
+def _folder_name(choices: dict[str, str], job: Job) -> str:
+    """It ends in a hash of the settings, so that an edited config never reuses an old result."""
+    settings = json.dumps([job.config.to_plain(), job.trace and job.trace.digest()])
+    words = "_".join(f"{key.rpartition('.')[2]}={value.rpartition('/')[2]}" for key, value in choices.items())
+    return f"{re.sub(r'[^A-Za-z0-9=._-]+', '-', words)[:100] or 'run'}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
+
+
+def run_cell(cell: Cell, emit: Emit) -> dict[str, Any]:
+    """The cell's summary. A run that has finished or diverged is not run again; one that failed otherwise is."""
+    folder = RunFolder(cell.job.output)
+    if folder.summary.exists():
+        summary = json.loads(folder.summary.read_text())
+        if summary["status"] == "finished" or "not finite" in summary.get("error", ""):
+            return summary
+    ending = start(cell.job, emit)
+    if ending.signal:
+        raise Interrupted(ending.signal)
+    if ending.kind == "refused":
+        raise InputError(ending.message)
+    if ending.kind != "done":
+        emit("warning", f"{cell.label}: {ending.message}")
+    return ending.summary or {"status": "failed"}

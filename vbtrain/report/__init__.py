@@ -1,0 +1,1 @@
+"""The HTML report. It reads run folders and imports no torch."""

@@ -1,0 +1,31 @@
+"""One self-contained HTML file: the template, Plotly and the runs' data."""
+
+import json
+import os
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+from plotly.offline import get_plotlyjs
+
+from vbtrain.errors import InputError
+from vbtrain.files import write_text
+from vbtrain.report.series import read_run
+
+
+def write_report(folders: Sequence[Path], output: Path) -> None:
+    if output.is_dir() or (output.exists() and output.suffix not in (".html", ".htm")):
+        raise InputError(f"{output} exists and is not an HTML file. Choose another --output.")
+    paths = list(dict.fromkeys(map(os.path.abspath, folders)))
+    common = os.path.commonpath([os.path.dirname(path) for path in paths])
+    runs = [read_run(Path(os.path.relpath(path))) | {"name": os.path.relpath(path, common)} for path in paths]
+    configs = [run.pop("config") for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    differing = [key for key in keys if len({config.get(key) for config in configs}) > 1]
+    for run, config in zip(runs, configs, strict=True):
+        run["settings"] = [config.get(key, "") for key in differing]
+    data = json.dumps({"runs": runs, "keys": differing}).replace("<", "\\u003c")  # so that no text can end the script
+    template = (resources.files("vbtrain.report") / "page.html").read_text(encoding="utf-8")
+    head, middle, tail = template.split("/*INSERT*/")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_text(output, head + get_plotlyjs() + middle + data + tail)

@@ -1,0 +1,1 @@
+"""Decentralised training: each worker updates its own replica and mixes it with its neighbours."""
