@@ -49,7 +49,9 @@ def _cells(summaries: list[dict[str, Any]]) -> list[str]:
     failed = len(summaries) - len(finished)
     cells = [f"{len(summaries)}" + (f" ({failed} failed)" if failed else "")]
     for key, factor, form in _COLUMNS.values():
-        values = [factor * summary[key] for summary in finished if summary[key] is not None and math.isfinite(summary[key])]
+        values = [
+            factor * summary[key] for summary in finished if summary[key] is not None and math.isfinite(summary[key])
+        ]
         spread = f" ± {statistics.stdev(values):{form}}" if len(set(values)) > 1 else ""
         cells.append(f"{statistics.fmean(values):{form}}{spread}" if values else "-")
     return cells

@@ -61,7 +61,7 @@ class Spike(Section):
 class AdaptiveBatch(Section):
     min: Count
     max: Count
-    factor: Positive = 1.0
+    factor: Positive = 2.0
     """The batch as a multiple of the noise scale: higher takes fewer steps, lower takes fewer samples."""
     goal: Literal["noise", "goodput"] = "noise"
 

@@ -50,7 +50,7 @@ def parse_override(text: str) -> tuple[tuple[str, ...], Any]:
     key = tuple(dotted.strip().split("."))
     if not equals or not all(key):
         raise InputError(f"'{text}' is not KEY=VALUE. Write it like lr.rule=linear or \"stop=5 epochs\".")
-    return key, value if key == ("output",) else yamlfile.parse(value, f"the override '{text}'")[0]
+    return key, value if key == ("output",) and value != "null" else yamlfile.parse(value, f"the override '{text}'")[0]
 
 
 def _unshared(value: Any) -> Any:

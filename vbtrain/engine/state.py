@@ -25,7 +25,7 @@ from vbtrain.engine.sums import Sums
 from vbtrain.engine.updater import Updater
 from vbtrain.errors import InputError
 from vbtrain.schedule.course import Course
-from vbtrain.sync.link import as_tensor
+from vbtrain.sync.link import as_tensor, raw_bytes
 from vbtrain.sync.protocol import Backend, Snapshot
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,10 @@ class State:
         return self.facts.settings
 
     def checksum(self) -> str:
-        return f"{zlib.crc32(self.backend.weights.cpu().numpy().data):08x}"
+        checksum = zlib.crc32(repr(self.sums.exponents).encode())
+        for tensor in (*self.parameters, *self.float_buffers()):
+            checksum = zlib.crc32(raw_bytes(tensor).numpy().data, checksum)
+        return f"{checksum:08x}"
 
     def lend_gradients(self, used: int) -> None:
         for index, (parameter, slot) in enumerate(zip(self.parameters, self.sums.layout.slots, strict=False)):

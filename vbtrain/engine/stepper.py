@@ -59,6 +59,7 @@ class Stepper:
         for warning in course.recipe.warnings(course.lengths, self._cut if self._backend.needs.noise else None):
             log.warning(warning)
         self._state.facts.add(**{"data size": extent.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
+        self._backend.ready()
         if extent.size:
             batches = Batches(data, self._settings.seed, shuffle is not False, collate)
             if loaders:
@@ -122,6 +123,7 @@ class Stepper:
             finally:
                 self._in_micro_batch = False
         self._collector.end_micro_batch(len(positions))
+        self._backend.pulse()
         self._watch.lap("compute")
 
     def backward(

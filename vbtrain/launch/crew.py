@@ -1,10 +1,10 @@
 """The worker processes of one launcher: started by fork, heard through pipes, and never left behind."""
 
+import ctypes
 import mmap
 import multiprocessing
 import os
 import signal
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ class Worker:
         self.ending: Ending | None = None
         self.started = False
         self._stopped_since: float | None = None
-        self._pulse = mmap.mmap(-1, 8)
+        self._pulse = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
         arguments = (job, take_post, theirs, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
@@ -59,11 +59,11 @@ class Worker:
         emit("ending", work(job, lambda: take_post(emit, self._beat)))
 
     def _beat(self) -> None:
-        struct.pack_into("d", self._pulse, 0, time.monotonic())
+        self._pulse.value = time.monotonic()
 
     @property
     def quiet_seconds(self) -> float:
-        return time.monotonic() - struct.unpack_from("d", self._pulse)[0] if self.started else 0.0
+        return time.monotonic() - self._pulse.value if self.started else 0.0
 
     def hear(self) -> Iterator[tuple[str, Any]]:
         """Yield the events that are waiting, and notice an end or a freeze."""

@@ -63,7 +63,9 @@ def _folder_name(choices: dict[str, str], job: Job) -> str:
     """It ends in a hash of the settings, so that an edited config never reuses an old result."""
     settings = json.dumps([job.config.to_plain(), job.trace and job.trace.digest()])
     words = "_".join(f"{key.rpartition('.')[2]}={value.rpartition('/')[2]}" for key, value in choices.items())
-    return f"{re.sub(r'[^A-Za-z0-9=._-]+', '-', words)[:100] or 'run'}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
+    return (
+        f"{re.sub(r'[^A-Za-z0-9=._-]+', '-', words)[:100] or 'run'}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
+    )
 
 
 def run_cell(cell: Cell, emit: Emit) -> dict[str, Any]:

@@ -45,7 +45,9 @@ def read_run(path: Path) -> dict[str, Any]:
         "loss": curve(*_means(steps, train["loss"])),
         **{name: curve(*_extremes(steps, train[name])) for name in ("batch_size", "lr", "gain", "noise_scale")},
         **{
-            name: curve(*_extremes(*np.array([(row["step"], row.get(name)) for row in evaluations], float).reshape(-1, 2).T))
+            name: curve(
+                *_extremes(*np.array([(row["step"], row.get(name)) for row in evaluations], float).reshape(-1, 2).T)
+            )
             for name in ("val_loss", "val_accuracy")
         },
         "throughput": curve(steps[edges[1:]], throughput),
@@ -89,7 +91,9 @@ def _read_metrics(path: Path) -> tuple[dict[str, Column], list[dict[str, Any]]]:
 def _buckets(steps: Column, values: Column) -> list[tuple[Column, Column]]:
     kept = np.isfinite(values)
     count = min(POINTS, int(kept.sum()))
-    return list(zip(np.array_split(steps[kept], count), np.array_split(values[kept], count), strict=True)) if count else []
+    return (
+        list(zip(np.array_split(steps[kept], count), np.array_split(values[kept], count), strict=True)) if count else []
+    )
 
 
 def _means(steps: Column, values: Column) -> tuple[list[float], list[float]]:
@@ -99,7 +103,9 @@ def _means(steps: Column, values: Column) -> tuple[list[float], list[float]]:
 
 def _extremes(steps: Column, values: Column) -> tuple[list[float], list[float]]:
     """The lowest and highest point of each bucket, so that no spike is lost."""
-    points = {at[index]: part[index] for at, part in _buckets(steps, values) for index in (part.argmin(), part.argmax(), -1)}
+    points = {
+        at[index]: part[index] for at, part in _buckets(steps, values) for index in (part.argmin(), part.argmax(), -1)
+    }
     return sorted(points), [points[step] for step in sorted(points)]
 
 
@@ -117,4 +123,8 @@ def _read_config(path: Path) -> dict[str, str]:
         else:
             yield prefix, value if isinstance(value, str) else json.dumps(value)
 
-    return dict(flatten("", yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))[0])) if path.exists() else {}
+    return (
+        dict(flatten("", yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))[0]))
+        if path.exists()
+        else {}
+    )

@@ -181,6 +181,10 @@ class Loop:
             )
         return tallies[-1].votes
 
+    def _sign_of_life(self) -> None:
+        self.beat()
+        self._backend.pulse()
+
     def _evaluate_if_due(self) -> None:
         if not self.eval_due or self.signal:
             return
@@ -188,7 +192,7 @@ class Loop:
             micro = self._backend.team.gather(self._stepper.largest or self.job.config.batch.micro)
             with self.engine.consensus() as about_replicas:
                 metrics, self.signal = evaluate(
-                    self.task, self.job.config, self._backend.team, min(micro), self.stopper, self.beat
+                    self.task, self.job.config, self._backend.team, min(micro), self.stopper, self._sign_of_life
                 )
                 best = not self.signal and self.records.evaluated(metrics | about_replicas)
             if best:

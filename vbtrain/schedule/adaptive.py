@@ -15,7 +15,7 @@ class Adaptive:
 
     min: int
     max: int
-    factor: float = 1.0
+    factor: float = 2.0
     goal: str = "noise"
 
     def __post_init__(self) -> None:

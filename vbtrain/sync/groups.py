@@ -58,10 +58,12 @@ def nccl_backend(store: dist.Store, rank: int, size: int, timeout: float) -> Any
 
 class GlooLink(Link):
     def __init__(self, backend: Any, traffic: Traffic, timeout: float) -> None:
-        super().__init__(backend.rank(), backend.size(), traffic)
-        self._backend, self._timeout = backend, timedelta(seconds=timeout)
+        super().__init__(backend.rank(), backend.size(), traffic, timeout)
+        self._backend = backend
 
     def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
+        if self._backend is None:
+            raise PeerLost("The link is closed.")
         with peers_may_fail():
             works = [self._backend.recv([tensor], peer, 0) for peer, tensor in receives.items()]
             works += [self._backend.send([tensor], peer, 0) for peer, tensor in sends.items()]
@@ -71,7 +73,7 @@ class GlooLink(Link):
             try:
                 with peers_may_fail():
                     for index in range(len(works)):
-                        works[index].wait(self._timeout)
+                        works[index].wait(timedelta(seconds=self.timeout))
             finally:
                 works.clear()  # a traceback that held one would keep the sockets open
 

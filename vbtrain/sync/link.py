@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vbtrain.errors import PeerLost
 from vbtrain.schedule.plan import part
 
+_LONGEST_VALUE = 256 << 20
 _FRAME = 1024  # most tallies fit one frame, and so one round trip
 
 
@@ -47,8 +49,8 @@ PLAIN = Wire()
 class Link(ABC):
     """Connections among `size` members. A sum is made by one member and copied, so all get the same bits."""
 
-    def __init__(self, rank: int, size: int, traffic: Traffic) -> None:
-        self.rank, self.size, self.traffic = rank, size, traffic
+    def __init__(self, rank: int, size: int, traffic: Traffic, timeout: float) -> None:
+        self.rank, self.size, self.traffic, self.timeout = rank, size, traffic, timeout
         self.others = [peer for peer in range(size) if peer != rank]
         self.reducers: Sequence[int] = range(size)  # the members that sum a slice in `all_reduce`
 
@@ -64,19 +66,27 @@ class Link(ABC):
 
     def gather(self, value: Any) -> list[Any]:
         """Every member's JSON value, by rank."""
+        values = self.swap(value, self.others, self.others) | {self.rank: json.loads(json.dumps(value))}
+        return [values[peer] for peer in range(self.size)]
+
+    def swap(self, value: Any, targets: Sequence[int], sources: Sequence[int]) -> dict[int, Any]:
+        """Send a JSON value to some members, and receive one from each of some."""
         payload = json.dumps(value, separators=(",", ":")).encode()
         message = len(payload).to_bytes(8, "little") + payload
-        frames = {peer: torch.empty(_FRAME, dtype=torch.uint8) for peer in self.others}
-        self.exchange(dict.fromkeys(self.others, as_tensor(message[:_FRAME].ljust(_FRAME))), frames)
-        heads = {peer: frame.numpy().tobytes() for peer, frame in frames.items()}
-        missing = {peer: 8 + int.from_bytes(head[:8], "little") - _FRAME for peer, head in heads.items()}
+        frames = {peer: torch.empty(_FRAME, dtype=torch.uint8) for peer in sources}
+        self.exchange(dict.fromkeys(targets, as_tensor(message[:_FRAME].ljust(_FRAME))), frames)
+        texts = {peer: frame.numpy().tobytes() for peer, frame in frames.items()}
+        missing = {peer: 8 + int.from_bytes(text[:8], "little") - _FRAME for peer, text in texts.items()}
+        if max(missing.values(), default=0) > _LONGEST_VALUE:
+            raise PeerLost("A member announced an oversized message.")
         tails = {peer: torch.empty(size, dtype=torch.uint8) for peer, size in missing.items() if size > 0}
         if tails or len(message) > _FRAME:
-            self.exchange(dict.fromkeys(self.others, as_tensor(message[_FRAME:])) if message[_FRAME:] else {}, tails)
-        texts = {
-            peer: head[8:] + (tails[peer].numpy().tobytes() if peer in tails else b"") for peer, head in heads.items()
-        }
-        return [json.loads(texts.get(peer, payload)) for peer in range(self.size)]
+            self.exchange(dict.fromkeys(targets, as_tensor(message[_FRAME:])) if message[_FRAME:] else {}, tails)
+            texts |= {peer: texts[peer] + tail.numpy().tobytes() for peer, tail in tails.items()}
+        try:
+            return {peer: json.loads(text[8:]) for peer, text in texts.items()}
+        except (ValueError, RecursionError):
+            raise PeerLost("A member sent a malformed message.") from None
 
     def reduce_scatter(self, slices: Mapping[int, Tensor], wire: Wire = PLAIN) -> None:
         """Add everyone's `slices[owner]` into the owner's. Gloo's own reduce-scatter sends twice as much."""

@@ -105,6 +105,12 @@ class Backend:
     def attach(self, replica: Replica) -> None:
         self.replica = replica
 
+    def ready(self) -> None:
+        """The data is known, and with it the replica's whole identity."""
+
+    def pulse(self) -> None:
+        """This worker has made progress within a step."""
+
     def begin(self) -> Seat:
         """This worker's seat for the next step. The replica may be brought forward first."""
         return Seat(self.team.rank, self.team.size)

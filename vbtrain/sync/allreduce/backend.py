@@ -27,7 +27,6 @@ class AllReduce(Backend):
     it is on across hosts and on CUDA; within a CPU host, moving data would only take cores from computing.
     """
 
-
     def __init__(self, *, overlap: bool | None = None) -> None:
         self._overlap = overlap
         self._route: SharedRoute | LinkedRoute | None = None

@@ -103,7 +103,9 @@ class Gossip(Backend):
 
     def agree(self, tallies: list[Tally]) -> list[Tally]:
         # Only what the log needs travels: beside a compressed round, whole tallies would be large.
-        rows = [[each.count, {name: from_fixed(total) for name, total in each.sums.items()}, each.votes] for each in tallies]
+        rows = [
+            [each.count, {name: from_fixed(total) for name, total in each.sums.items()}, each.votes] for each in tallies
+        ]
         pace = (time.monotonic() - self._agreed_at) / len(tallies)
         paces, all_rows = zip(*self.team.gather([pace, rows]), strict=True)
         self._stretch = max(1, min(int(_AGREE_SECONDS / max(paces)), 4 * self._stretch, _AGREE_STEPS))
@@ -136,9 +138,13 @@ class Gossip(Backend):
         neighbours, own = self.mixer._topology.neighbours(self.team.rank), self.weights.cpu()
         received = {source: torch.empty_like(own) for source in neighbours.sources}
         self.mixer._link.exchange(dict.fromkeys(neighbours.targets, own), received)
-        gap = max(self.team.gather(max((float((theirs - own).abs().max()) for theirs in received.values()), default=0.0)))
+        gap = max(
+            self.team.gather(max((float((theirs - own).abs().max()) for theirs in received.values()), default=0.0))
+        )
         if gap >= self._method.theta:
-            log.warning(f"Replicas are further apart than theta ({self._method.theta}). Raise `theta`, or lower the learning rate.")
+            log.warning(
+                f"Replicas are further apart than theta ({self._method.theta}). Raise `theta`, or lower the learning rate."
+            )
         return {"neighbour_gap": gap}
 
     def state(self) -> dict[str, Tensor]:

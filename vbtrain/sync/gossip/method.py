@@ -32,7 +32,9 @@ class Method:
             if name != "compressor" or not isinstance(self.compressor, compressors.Sign):  # the default may stand
                 raise InputError(f"The algorithm `{algorithm}` has no `{name}`. Remove it.")
         if topology in DIRECTED and algorithm != "simple":
-            raise InputError(f"`{algorithm}` needs the same neighbours both ways, which `{topology}` lacks. Use `simple`.")
+            raise InputError(
+                f"`{algorithm}` needs the same neighbours both ways, which `{topology}` lacks. Use `simple`."
+            )
         if algorithm == "average" and topology not in ("ring", "complete"):
             raise InputError("`average` is an all-reduce among all workers and follows no topology. Remove `topology`.")
         self.algorithm, self._shape, self._rate = algorithm, "complete" if algorithm == "average" else topology, rate

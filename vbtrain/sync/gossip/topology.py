@@ -49,7 +49,9 @@ class Topology:
     def require_stable(self, rate: float) -> None:
         if self.size > 1 and (rate <= 0 or (rate > 1 and self.gap(rate) < 1e-9)):
             limit = "at most 1" if self.directed else f"below {2 / (1 - np.linalg.eigvalsh(self.matrices[0])[0]):.4g}"
-            raise InputError(f"The rate {rate} is unstable on this topology of {self.size}. Use `auto`, or one {limit}.")
+            raise InputError(
+                f"The rate {rate} is unstable on this topology of {self.size}. Use `auto`, or one {limit}."
+            )
 
 
 def _named(name: str, size: int) -> list[Matrix]:

@@ -1,0 +1,114 @@
+"""How a peer reaches its swarm, and the checks on that. Nothing here imports hivemind."""
+
+import hashlib
+import importlib.util
+import ipaddress
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vbtrain.errors import InputError, require_choice
+
+SECRET_VARIABLE = "VBTRAIN_SWARM_SECRET"
+_ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/\d+(/p2p/\w+/p2p-circuit)?/p2p/[1-9A-HJ-NP-Za-km-z]{40,}")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, option: str) -> "Endpoint":
+        match = re.fullmatch(r"\[(.+)\](?::(\d+))?|([^:]+)(?::(\d+))?", text)
+        endpoint = cls(match[1] or match[3], int(match[2] or match[4] or 0)) if match else cls(text, 0)
+        if endpoint.port > 65535 or not (
+            endpoint.ip or (option == "announce" and re.fullmatch(r"[\w.-]+", endpoint.host))
+        ):
+            raise InputError(f"`{option}` takes an IP address with an optional port, like 10.0.0.5:4001, not '{text}'.")
+        return endpoint
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        try:
+            return ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
+        except ValueError:
+            return None
+
+    @property
+    def loopback(self) -> bool:
+        return bool(self.ip and self.ip.is_loopback)
+
+    def multiaddr(self) -> str:
+        return f"/ip{self.ip.version}/{self.ip}/tcp/{self.port}" if self.ip else f"/dns/{self.host}/tcp/{self.port}"
+
+
+def host_of(address: str) -> Endpoint:
+    return Endpoint(address.split("/")[2], int(address.split("/")[4]))
+
+
+@dataclass(frozen=True)
+class SwarmOptions:
+    """docs/swarm.md describes each."""
+
+    swarm: str = "vbtrain"
+    peers: Sequence[str] = ()
+    listen: str = "127.0.0.1"
+    announce: str | None = None
+    min_peers: int = 1
+    timeout: float = 30.0
+    patience: float = 3600.0
+    transport: str = "gloo"
+    client: bool = False
+    compression: str = "none"
+    identity: str | None = None
+    relays: Sequence[str] = ()
+    relay: bool = False
+    port_mapping: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("transport", self.transport, ("gloo", "p2p"))
+        require_choice("compression", self.compression, ("none", "fp16", "8bit"))
+        if not importlib.util.find_spec("hivemind"):
+            raise InputError(
+                "The dht backend needs hivemind. Install the extra: pip install '.[dht]' in vbtrain's folder."
+            )
+        if isinstance(self.peers, str):
+            object.__setattr__(self, "peers", [self.peers])
+        for address in (*self.peers, *self.relays):
+            if not _ADDRESS.fullmatch(address):
+                raise InputError(
+                    f"'{address}' is not a peer's address. Copy one from a member's peer.txt: /ip4/.../p2p/..."
+                )
+        listen = Endpoint.parse(self.listen, "listen")
+        if self.announce and not (Endpoint.parse(self.announce, "announce").port or listen.port):
+            raise InputError("An announced address needs a fixed port. Give one in `listen`, like 0.0.0.0:4001.")
+        exposed = not listen.loopback or self.announce or self.relays or self.relay or self.port_mapping
+        remote = [address for address in self.peers if not host_of(address).loopback]
+        if (exposed or remote) and not os.environ.get(SECRET_VARIABLE):
+            raise InputError(
+                f"A swarm beyond loopback needs a secret. Set {SECRET_VARIABLE} to the same long text on every peer."
+            )
+        if remote and listen.loopback and not (self.client or self.relays or self.announce):
+            raise InputError(
+                "Peers on other machines cannot reach one that listens on loopback. Set `listen` to this machine's address."
+            )
+        self._check_firewall_options()
+
+    def _check_firewall_options(self) -> None:
+        given = [name for name in ("client", "relays", "relay", "port_mapping") if getattr(self, name)]
+        if given and self.transport != "p2p":
+            raise InputError(f"Under gloo every peer must reach every other, so `{given[0]}` needs `transport: p2p`.")
+        if self.client and not self.peers:
+            raise InputError("A swarm of clients alone cannot train. Name a peer that accepts connections in `peers`.")
+        if self.client and (len(given) > 1 or self.announce):
+            raise InputError("A client accepts no connections, so it takes no `announce`, relay or port mapping.")
+        if self.relay and self.relays:
+            raise InputError("A peer that needs `relays` cannot serve as a `relay`. Choose one.")
+
+    def key(self) -> bytes:
+        """Signs records and streams. It is slow to derive, which makes guessing the secret slow too."""
+        return hashlib.scrypt(
+            os.environb.get(SECRET_VARIABLE.encode(), b""), salt=b"vbtrain swarm", n=1 << 14, r=8, p=1
+        )
