@@ -4,12 +4,13 @@ import itertools
 import re
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from vbtrain.errors import InputError
-from vbtrain.schedule.availability import find_availability_columns
+from vbtrain.schedule.availability import find_availability_columns, read_availability
 from vbtrain.schedule.table import Row, Table, column_name, parse_count
 from vbtrain.schedule.trace import Trace
 
@@ -65,8 +66,12 @@ def _find_header(table: Table) -> tuple[int, int, int] | None:
             if matches:
                 return line, matches[0], len(cells)
     if find_availability_columns(table):
+        extent = ""
+        with suppress(InputError):
+            _, devices = read_availability(table.path)
+            extent = f" of {len(devices):,} rows, {min(devices)} to {max(devices)} devices"
         raise InputError(
-            f"{table.path}: this is an availability trace (times and device counts), not batch sizes. Convert it: "
+            f"{table.path}: this is an availability trace{extent}, and holds no batch sizes. Convert it: "
             "vbtrain trace convert FILE --samples-per-device N --seconds-per-step S"
         )
     return None

@@ -1,0 +1,195 @@
+"""Start vbtrain commands and groups of ranks as real processes.
+
+They are forked from a server that has imported torch once, which saves each of them several seconds.
+"""
+
+import ctypes
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+_CLONE_NEWNET = 0x40000000
+
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["vbtrain.launch.supervisor", "vbtrain.launch.nodes", "vbtrain.sync.dht.node", "pytest"])
+
+
+def enter_namespace(name: str | None) -> None:
+    if name:
+        with open(f"/run/netns/{name}") as handle:
+            if ctypes.CDLL(None).setns(handle.fileno(), _CLONE_NEWNET):
+                raise OSError(f"cannot enter the namespace {name}")
+
+
+def _command_main(arguments: list[str], cwd: Path, env: dict[str, str], namespace: str | None, logs: list[str]) -> None:
+    from vbtrain.cli.app import main
+
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.update(env)
+    tempfile.tempdir = None
+    enter_namespace(namespace)
+    for descriptor, path in enumerate(logs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.argv = ["vbtrain", *arguments]
+    main()
+
+
+class Command:
+    """A running `vbtrain ...`."""
+
+    def __init__(self, *arguments: object, cwd: Path, env: dict[str, str] | None = None, namespace: str | None = None):
+        self._logs = [tempfile.NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
+        settings = (list(map(str, arguments)), cwd, env or {}, namespace, [log.name for log in self._logs])
+        self._process = context.Process(target=_command_main, args=settings)
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def stdout(self) -> str:
+        return Path(self._logs[0].name).read_text()
+
+    @property
+    def stderr(self) -> str:
+        return Path(self._logs[1].name).read_text()
+
+    @property
+    def status(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self, expect: int | None = 0, timeout: float = 200) -> "Command":
+        self._process.join(timeout)
+        if self.status is None:
+            self.kill()
+            raise TimeoutError(f"still running after {timeout} s:\n{self.stderr}")
+        if expect is not None and self.status != expect:
+            raise AssertionError(f"exit status {self.status}, not {expect}:\n{self.stdout}{self.stderr}")
+        return self
+
+    def workers(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            children = psutil.Process(self.pid).children()
+            return sorted((child for child in children if child.status() != psutil.STATUS_ZOMBIE), key=lambda c: c.pid)
+        return []
+
+    def signal_all(self, number: int) -> None:
+        """As a terminal or a scheduler does: to the launcher's whole process group."""
+        if self.status is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
+    def kill(self) -> None:
+        if self.status is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self._process.join(30)
+
+
+def _rank_main(function: Callable, arguments: tuple, rank: int, seats: list[tuple], store: str, pipe: Any) -> None:
+    import torch
+    import torch.distributed as dist
+
+    from vbtrain.processes import die_with_parent
+    from vbtrain.sync.team import Team
+
+    class Seated(Team):
+        siblings = 0
+
+        def sibling(self) -> Team:
+            """The same workers on new connections, since an engine closes those that it is given."""
+            self.siblings += 1
+            return Team(
+                dist.PrefixStore(str(self.siblings), self.store), rank, self.size, str(host), address, self.timeout
+            )
+
+    die_with_parent()
+    torch.set_num_threads(1)
+    try:
+        host, namespace, address = seats[rank]
+        enter_namespace(namespace)
+        team = Seated(dist.FileStore(store, -1), rank, len(seats), str(host), address, timeout=120)
+        pipe.send_bytes(pickle.dumps((True, function(team, *arguments))))
+    except BaseException:
+        pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+    pipe.poll(300)  # a rank that has finished must not look dead to one that has not
+
+
+def on_ranks(
+    function: Callable, hosts: int | Sequence[int], *arguments: Any, network: Any = None, timeout: float = 280
+):
+    """Call `function(team, *arguments)` on each rank and return the results. `hosts` has each host's size."""
+    sizes = [hosts] if isinstance(hosts, int) else hosts
+    seats = [
+        (host, network.names[host], network.address(host)) if network else (host, None, "127.0.0.1")
+        for host, size in enumerate(sizes)
+        for _ in range(size)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [context.Pipe() for _ in seats]
+        processes = [
+            context.Process(target=_rank_main, args=(function, arguments, rank, seats, f"{folder}/store", theirs))
+            for rank, (_, theirs) in enumerate(pipes)
+        ]
+        results, waiting = {}, {ours: rank for rank, (ours, _) in enumerate(pipes)}
+        try:
+            for process, (_, theirs) in zip(processes, pipes, strict=True):
+                process.start()
+                theirs.close()
+            while waiting:
+                ready = wait(list(waiting), timeout)
+                if not ready:
+                    raise TimeoutError(f"ranks {sorted(waiting.values())} did not finish")
+                rank = waiting.pop(ready[0])
+                succeeded, results[rank] = pickle.loads(ready[0].recv_bytes())
+                if not succeeded:
+                    raise AssertionError(f"rank {rank} failed:\n{results[rank]}")
+        finally:
+            for process in processes:
+                if process.pid:
+                    process.kill()
+                    process.join(30)
+    return [results[rank] for rank in range(len(seats))]
+
+
+def wait_until(condition: Callable[[], Any], what: str, timeout: float = 120, pause: float = 0.02) -> Any:
+    deadline = time.monotonic() + timeout
+    while not (found := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(pause)
+    return found
+
+
+def processes_in(folder: Path) -> list[psutil.Process]:
+    """Everything that a command starts inherits its working folder."""
+    found = psutil.process_iter(["cwd", "status"])
+    return [each for each in found if each.info["cwd"] == str(folder) and each.info["status"] != psutil.STATUS_ZOMBIE]
+
+
+def rows(run: Path, kind: str = "train", file: str = "metrics.jsonl") -> list[dict]:
+    text = (run / file).read_text() if (run / file).exists() else ""
+    return [row for row in map(json.loads, text.split("\n")[:-1]) if row["kind"] == kind]
+
+
+def last_step(run: Path) -> int:
+    with suppress(OSError, IndexError, ValueError):
+        return int((run / "trace.csv").read_bytes().split(b"\n")[-2].split(b",")[0])
+    return 0
+
+
+def summary(run: Path) -> dict:
+    return json.loads((run / "summary.json").read_text())

@@ -1,0 +1,57 @@
+import pytest
+import torch
+import yaml
+
+from lab import network, workload
+from lab.processes import Command, processes_in, wait_until
+
+torch.set_num_threads(1)
+
+
+class Project:
+    """A folder in which commands run."""
+
+    def __init__(self, path):
+        self.path, self.commands = path, []
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def write(self, config, name="config.yaml"):
+        (self.path / name).write_text(config if isinstance(config, str) else yaml.safe_dump(config))
+
+    def start(self, *arguments, **how):
+        self.commands.append(Command(*arguments, cwd=self.path, **how))
+        return self.commands[-1]
+
+    def vbtrain(self, *arguments, status=0, **how):
+        command = self.start(*arguments, **how).wait(status)
+        assert "Traceback" not in command.stderr
+        return command
+
+    def run(self, output, *overrides, **how):
+        return self.vbtrain("run", "config.yaml", f"output={output}", *overrides, **how)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Every test that starts a command also checks that no process outlives it."""
+    made = Project(tmp_path)
+    yield made
+    for command in made.commands:
+        command.kill()
+    wait_until(lambda: not processes_in(tmp_path), "every process to end", 30)
+
+
+@pytest.fixture
+def hard(project):
+    """A project whose config has everything that could make two runs differ."""
+    project.write(workload.config(12))
+    return project
+
+
+@pytest.fixture
+def namespaces():
+    if not network.available():
+        pytest.skip("network namespaces need root and iproute2")
+    return network.Network
