@@ -24,8 +24,9 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 _CLONE_NEWNET = 0x40000000
 
+PRELOADED = ["vbtrain.launch.supervisor", "vbtrain.launch.nodes", "vbtrain.sync.dht.node"]
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["vbtrain.launch.supervisor", "vbtrain.launch.nodes", "vbtrain.sync.dht.node", "pytest"])
+context.set_forkserver_preload(PRELOADED)
 
 
 def enter_namespace(name: str | None) -> None:

@@ -64,7 +64,8 @@ def test_the_wheel_holds_all_that_init_and_run_need(project):
         capture_output=True,
     )
     zipfile.ZipFile(next(project.path.glob("*.whl"))).extractall(project / "site")
-    script = 'v="$0 -m vbtrain"; $0 -c "import vbtrain; print(vbtrain.__file__)" && $v init && $v run config.yaml stop=5 output=run && $v report run'
+    script = 'v="$0 -m vbtrain"; $0 -c "import vbtrain; print(vbtrain.__file__)"'
+    script += " && $v init && $v run config.yaml stop=5 output=run && $v report run"
     env = os.environ | {"PYTHONPATH": str(project / "site")}
     shown = subprocess.run(
         ["sh", "-c", script, sys.executable], cwd=project.path, env=env, check=True, capture_output=True, text=True

@@ -53,11 +53,11 @@ def test_a_resume_says_what_the_bits_depend_on(hard):
 
 
 def test_an_adaptive_run_is_exact_and_its_trace_replays(hard):
-    adaptive = ["batch.adaptive={min: 8, max: 64}", "stop=500 samples"]
+    adaptive = ["batch.adaptive={min: 8, max: 64}", "stop=500 samples", "lr.warmup=50 samples"]
     hard.run("adaptive", *adaptive, "workers=2", "--stop-after", 15)
     hard.vbtrain("resume", "adaptive", "workers=3", "data.loaders=1")
     hard.run("unbroken", *adaptive)
-    hard.run("replay", "batch.trace=adaptive/trace.csv", "stop=500 samples")
+    hard.run("replay", "batch.trace=adaptive/trace.csv", *adaptive[1:])
     assert hash_of(hard / "adaptive") == hash_of(hard / "unbroken") == hash_of(hard / "replay")
     assert len({row["batch_size"] for row in rows(hard / "adaptive")}) > 2
     hard.run("goodput", *adaptive, "batch.adaptive.goal=goodput", "workers=2")

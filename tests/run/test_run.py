@@ -229,14 +229,9 @@ def test_compile_does_not_recompile_for_each_batch_size(project):
     spy = "import torch\nfrom torch._dynamo.utils import counters\nfrom vbtrain.tasks.losses import cross_entropy\n"
     spy += "def loss(model, batch):\n    total, count, _ = cross_entropy(model, batch)\n"
     spy += "    return total, count, {'graphs': counters['stats']['unique_graphs'] * count}\n"
-    spy += (
-        "class Net(torch.nn.Linear):\n    def forward(self, x):\n        return super().forward(x.flatten(1)).relu()\n"
-    )
     spy += "torch.compiler.set_stance(force_backend='aot_eager')\n"  # the same graphs, without a C++ compiler
     project.write(spy, "spy.py")
-    project.run(
-        "run", "compile=true", "loss=spy.py:loss", "model={name: spy.py:Net, args: {in_features: 64, out_features: 10}}"
-    )
+    project.run("run", "compile=true", "loss=spy.py:loss")
     assert {row["graphs"] for row in rows(project / "run")} == {1}
 
 

@@ -1,6 +1,7 @@
 """Terminal output. Markup is off everywhere, so users' text stays text."""
 
 import functools
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -63,8 +64,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def print_plot(sizes: Any, width: int = 64, height: int = 5) -> None:
     """Each column shows the largest batch of its steps, so that no spike is lost."""
     edges = [column * len(sizes) // width for column in range(width + 1)]
-    peaks = [int(sizes[start : max(stop, start + 1)].max()) for start, stop in zip(edges, edges[1:], strict=False)]
-    top, bars = max(peaks), _BARS if out.encoding.startswith("utf") else " ....::::#"[:9]
+    peaks = [int(sizes[start : max(stop, start + 1)].max()) for start, stop in itertools.pairwise(edges)]
+    top, bars = max(peaks), _BARS if out.encoding.startswith("utf") else " ....:::#"
     for row in reversed(range(height)):
         eighths = [min(8, max(0, max(1, round(peak / top * height * 8)) - row * 8)) for peak in peaks]
         label = f"{top}" if row == height - 1 else "0" if row == 0 else ""

@@ -68,7 +68,8 @@ class Display:
         since = f", from step {run['step']:,}" if run["step"] else ""
         say(
             "note",
-            f"Training {model} ({run['parameters']:,} parameters) on {data} {workers} ({run['device']}, {run['backend']}){since}.",
+            f"Training {model} ({run['parameters']:,} parameters) on {data} {workers} "
+            f"({run['device']}, {run['backend']}){since}.",
         )
         if err.is_terminal and not self._live:
             self._live = Live(

@@ -77,7 +77,7 @@ def _extent(config: "Config", size: int | None, epoch_end: str | None = None, to
 
     known, context = CATALOG.get(config.data.name), config.data.args.get("context", 128)
     tokens = tokens or (context if config.data.name == "text" and isinstance(context, int) else None)
-    return Extent(size or (known and known.train_size), (epoch_end or config.data.epoch_end) == "drop", tokens)
+    return Extent(size or (known.train_size if known else None), (epoch_end or config.data.epoch_end) == "drop", tokens)
 
 
 def _write(trace: "Trace", output: Path | None) -> None:
@@ -192,7 +192,7 @@ def spike(
 @reporting_errors
 def grow(
     config: Annotated[Path, typer.Argument(help="A config with a decaying schedule.")],
-    largest: Annotated[int | None, typer.Option("--max", min=1, max=_LARGEST, help="Default: 16 times the reference.")] = None,
+    largest: Annotated[int | None, typer.Option("--max", min=1, max=_LARGEST, help="Default: 16 x the start.")] = None,
     output: Output = None, dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
 ) -> None:  # fmt: skip
     """Grow the batch in place of a config's decay: Smith et al. under the rule linear, Seesaw under root."""
@@ -210,9 +210,7 @@ def grow(
     lengths, reference = recipe.lengths(extent), recipe.reference
     schedule = lengths.schedule
     if lengths.in_tokens or schedule.length == float("inf"):
-        raise InputError(
-            f"{config}: the run's length in samples is not known. Give --tokens-per-sample or `stop` in samples."
-        )
+        raise InputError(f"{config}: the run's length is not known. Give --tokens-per-sample, or `stop` in samples.")
     _write(in_place_of_decay(schedule, reference, max(largest or 16 * reference, reference)), output)
     say("note", f"Run it with lr.schedule=constant lr.milestones=[] lr.reference_batch={reference} stop=null.")
 

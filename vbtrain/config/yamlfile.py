@@ -91,7 +91,8 @@ def _check_size(text: str, source: str) -> None:
             excess = (
                 f"aliases expand to over {MAX_NODES:,} values" if nodes > MAX_NODES else f"nested over {MAX_DEPTH} deep"
             )
-            raise InputError(f"{source}, line {event.start_mark.line + 1}: {excess}. Simplify the config.")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise InputError(f"{source}, line {line}: {excess}. Simplify the config.")
 
 
 def _find_lines(node: yaml.Node, path: Key, lines: dict[Key, int], source: str) -> None:

@@ -37,7 +37,8 @@ class Batches:
         indices = sample_indices(positions, len(self.dataset), self.seed, self.shuffle)
         dataset = self.dataset
         while type(dataset) is Subset:
-            dataset, indices = dataset.dataset, np.array([int(dataset.indices[index]) for index in indices.tolist()])
+            indices = np.array([int(dataset.indices[index]) for index in indices.tolist()])
+            dataset = dataset.dataset
         if self.collate is None and type(dataset) is TensorDataset:
             rows = torch.from_numpy(indices)
             return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]

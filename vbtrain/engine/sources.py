@@ -1,18 +1,16 @@
 """Where a step's micro-batches come from: a data set with a length, read directly or by loader processes."""
 
 import itertools
-import os
-import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from vbtrain.engine.batches import Batches
+from vbtrain.engine.loaders import Loader
 from vbtrain.errors import InputError, UsageError, require_choice
-from vbtrain.processes import die_with_parent
 from vbtrain.schedule.course import Course
 from vbtrain.schedule.plan import Position, Seat, part
 from vbtrain.schedule.recipe import Extent
@@ -77,21 +75,10 @@ class PrefetchingSource(DatasetSource):
 
     def __init__(self, batches: Batches, course: Course, cut: Cut, loaders: int, timeout: float) -> None:
         super().__init__(batches, course, cut)
-        self._orders = _Orders()
-        self._expected: Iterator[range] = iter(())
-        self._arriving: Iterator[Any] = iter(())
-        with warnings.catch_warnings(action="ignore"):  # about having more loaders than cores
-            self._loader: Any = DataLoader(
-                batches,  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=self._orders,
-                num_workers=loaders,
-                collate_fn=_unchanged,
-                timeout=timeout,
-                worker_init_fn=_leave_process_group,
-                generator=torch.Generator(),  # or it would draw from the global one
-                persistent_workers=True,
-            )
+        self._loaders = [Loader(batches, timeout) for _ in range(loaders)]
+        self._turns = itertools.cycle(self._loaders)
+        self._upcoming: Iterator[range] = iter(())
+        self._ordered: dict[range, Future[list[Any]]] = {}
 
     def plan(self, batch: int, seat: Seat) -> Work:
         self._seat, self._work = seat, super().plan(batch, seat)
@@ -101,13 +88,15 @@ class PrefetchingSource(DatasetSource):
     def fetch(self, positions: range) -> Any:
         if positions not in self._planned:  # cut smaller after running out of memory
             return super().fetch(positions)
-        if next(self._expected, None) != positions:
+        if next(iter(self._ordered), None) != positions:
+            for order in self._ordered.values():
+                order.cancel()
             forecast = self._forecast(self._course.position, self._work, self._seat)
-            self._expected, self._orders.upcoming = itertools.tee(itertools.dropwhile(positions.__ne__, forecast))
-            next(self._expected)
-            with warnings.catch_warnings(action="ignore"):
-                self._arriving = iter(self._loader)
-        return next(self._arriving)
+            self._ordered, self._upcoming = {}, itertools.dropwhile(positions.__ne__, forecast)
+        for upcoming in itertools.islice(self._upcoming, 2 * len(self._loaders) + 1 - len(self._ordered)):
+            self._ordered[upcoming] = next(self._turns).order(upcoming)
+        fetched = self._ordered.pop(positions).result()
+        return fetched[0] if fetched else super().fetch(positions)
 
     def _forecast(self, position: Position, work: Work, seat: Seat) -> Iterator[range]:
         course, idle_steps = self._course, 0
@@ -121,21 +110,5 @@ class PrefetchingSource(DatasetSource):
             work = plan_work(position, position.span(batch, course.drop_at), seat, self._cut)
 
     def close(self) -> None:
-        self._loader, self._arriving = None, iter(())  # dropping the iterator ends its processes
-
-
-class _Orders:
-    upcoming: Iterator[range] = iter(())
-
-    def __iter__(self) -> Iterator[range]:
-        return self.upcoming
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _leave_process_group(_: int) -> None:
-    """torchrun and terminals signal a whole group, and a graceful stop still needs its loaders."""
-    die_with_parent()
-    os.setsid()
+        while self._loaders:
+            self._loaders.pop().close()

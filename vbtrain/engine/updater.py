@@ -50,7 +50,7 @@ class Updater:
         self._parameter_count = len(sums.layout.slots) - len(buffers.sizes)
 
     def backward_scale(self, batch: int) -> float:
-        """Losses are sums, so the scale is divided by a power of two near the batch to keep it valid as that changes."""
+        """Losses are sums, so dividing by a power of two near the batch keeps the scale valid as that changes."""
         return self.loss_scale.value / (1 << (batch.bit_length() - 1)) if self.loss_scale else 1.0
 
     @torch.no_grad()

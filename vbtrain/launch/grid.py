@@ -45,8 +45,8 @@ def make_grid(config: Path, arguments: Sequence[str]) -> tuple[list[Cell], Path]
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise InputError(f"That grid has {count:,} runs, and the limit is {MAX_RUNS:,}. Use fewer values.")
     cells = []
-    for values in itertools.product(*axes.values()):
-        chosen = dict(zip(axes, values, strict=True))
+    for combination in itertools.product(*axes.values()):
+        chosen = dict(zip(axes, combination, strict=True))
         job = new_job(config, [f"{key}={json.dumps(value)}" for key, value in chosen.items()])
         folder = folder or Path(job.config.output or f"runs/compare-{config.stem}")
         texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in chosen.items()}

@@ -69,7 +69,8 @@ class Supervisor:
         self._restarts += 1
         if self._restarts <= self.job.config.restarts:
             log.warning(
-                f"{ending.message} Going on from the last checkpoint ({self._restarts} of {self.job.config.restarts} restarts)."
+                f"{ending.message} Going on from the last checkpoint "
+                f"({self._restarts} of {self.job.config.restarts} restarts)."
             )
         return self._restarts <= self.job.config.restarts
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from plotly.offline import get_plotlyjs
 
@@ -18,7 +19,9 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
         raise InputError(f"{output} exists and is not an HTML file. Choose another --output.")
     paths = list(dict.fromkeys(map(os.path.abspath, folders)))
     common = os.path.commonpath([os.path.dirname(path) for path in paths])
-    runs = [read_run(Path(os.path.relpath(path))) | {"name": os.path.relpath(path, common)} for path in paths]
+    runs: list[dict[str, Any]] = [
+        read_run(Path(os.path.relpath(path))) | {"name": os.path.relpath(path, common)} for path in paths
+    ]
     configs = [run.pop("config") for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
     differing = [key for key in keys if len({config.get(key) for config in configs}) > 1]

@@ -19,7 +19,9 @@ def optimizer_class(name: str) -> type[optim.Optimizer]:
         if not (inspect.isclass(kind) and issubclass(kind, optim.Optimizer)):
             raise InputError(f"{name} is not a subclass of torch.optim.Optimizer.")
         return kind
-    classes = {key.lower(): kind for key, kind in vars(optim).items() if inspect.isclass(kind) and key != "Optimizer"}
+    classes: dict[str, Any] = {
+        key.lower(): kind for key, kind in vars(optim).items() if inspect.isclass(kind) and key != "Optimizer"
+    }
     if name.lower() not in classes:
         raise InputError(f"unknown optimizer '{name}'. {suggest(name, classes)}")
     return classes[name.lower()]

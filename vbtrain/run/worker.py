@@ -111,7 +111,7 @@ def _build(job: Job, post: Post) -> tuple[Task, Engine, Job]:
         torch.cuda.set_device(device)
     task, recipe, optimizer = prepare(job, device)
     if config.compile:
-        task.model.compile(dynamic=True)
+        _compile(task.model)
     backend = make_backend(config)
     if post.prepare_backend:
         post.prepare_backend(backend)
@@ -119,7 +119,7 @@ def _build(job: Job, post: Post) -> tuple[Task, Engine, Job]:
         task.model,
         optimizer,
         recipe.batches,
-        stop=config.stop and str(config.stop),
+        stop=str(config.stop) if config.stop else None,
         **config.lr.model_dump(),
         **vars(engine_settings(config)),
         backend=backend,
@@ -132,6 +132,14 @@ def _build(job: Job, post: Post) -> tuple[Task, Engine, Job]:
     if config.exact:
         filled.threads = torch.get_num_threads()
     return task, engine, replace(job, config=filled)
+
+
+def _compile(model: torch.nn.Module) -> None:
+    """Compiling `forward` keeps the names in the state_dict, and unlike `model.compile()` works on a Sequential."""
+    from torch.fx.experimental import _config as shapes
+
+    shapes.use_duck_shape = False  # or a batch that happens to equal another dimension is tied to it
+    model.forward = torch.compile(model.forward, dynamic=True)  # type: ignore[method-assign]
 
 
 def _train(

@@ -42,7 +42,10 @@ class Duration:
         return cls(int(amount) if whole else float(amount), unit)
 
     def __str__(self) -> str:
-        return f"{self.amount} {self.unit.removesuffix('s') if self.amount == 1 else self.unit}"
+        amount, unit = self.amount, self.unit
+        if unit == "seconds" and amount % 60 == 0:
+            amount, unit = (amount // 3600, "hours") if amount % 3600 == 0 else (amount // 60, "minutes")
+        return f"{amount} {unit.removesuffix('s') if amount == 1 else unit}"
 
     def __bool__(self) -> bool:
         return self.amount > 0

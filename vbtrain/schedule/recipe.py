@@ -103,8 +103,10 @@ class Recipe:
         if trace and not in_tokens and not (self.own_clock and self.stop):
             if steps is None and stop < math.inf:
                 steps = trace.steps_to_reach(math.ceil(stop))
+            elif steps:
+                length = trace.samples_before(steps)
             if trace.steps:
-                length, steps = min(stop, trace.total), min(steps or trace.steps, trace.steps)
+                length, steps = min(length, trace.total), min(steps or trace.steps, trace.steps)
         warmup = measure(self.warmup) if self.warmup else 0
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
         return Lengths(Schedule(self.schedule, warmup, length, milestones, self.factor), stop, in_tokens, steps)
@@ -152,7 +154,7 @@ class Recipe:
                 found.append(self.short_trace_warning())
         if noise_cut and largest and noise_cut(largest) < 2:
             found.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")
-        if lengths.schedule.warmup >= lengths.schedule.length:
+        if self.decays and lengths.schedule.warmup >= lengths.schedule.length:
             found.append(f"The warm-up of {self.warmup} lasts the whole run, so the rate never decays.")
         return found
 

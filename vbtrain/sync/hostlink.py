@@ -14,6 +14,7 @@ from collections.abc import Callable
 from torch.distributed import Store
 
 from vbtrain.errors import PeerLost
+from vbtrain.sockets import limit_waits, receive_message, send_message
 from vbtrain.sync.groups import peers_may_fail
 
 _SPIN_SECONDS = 0.003  # waking a sleeping core costs more than a short wait for a peer
@@ -22,17 +23,13 @@ _SPIN_SECONDS = 0.003  # waking a sleeping core costs more than a short wait for
 class HostLink:
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size = rank, size
-        timeval = struct.pack("ll", int(timeout), int(timeout % 1 * 1e6))
         self._spin = size <= len(os.sched_getaffinity(0))
         self._sockets: list[socket.socket] = []
         with peers_may_fail():
             if size > 1:
                 self._sockets = self._join(store) if rank else self._accept(store, timeout)
         for connection in self._sockets:
-            # The kernel's own limits leave MSG_DONTWAIT usable, which Python's timeouts do not.
-            connection.setblocking(True)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+            limit_waits(connection, timeout)
 
     def _accept(self, store: Store, timeout: float) -> list[socket.socket]:
         members: dict[int, socket.socket] = {}
@@ -62,11 +59,11 @@ class HostLink:
         """The leader turns everyone's message into one answer, which all return."""
         try:
             if self.rank:
-                self._send(self._sockets[0], message)
+                send_message(self._sockets[0], message)
                 return self._receive(self._sockets[0])
             answer = on_leader([message, *map(self._receive, self._sockets)])
             for connection in self._sockets:
-                self._send(connection, answer)
+                send_message(connection, answer)
             return answer
         except BlockingIOError:
             raise PeerLost("Another worker on this host did not answer within `sync.timeout`.") from None
@@ -90,10 +87,6 @@ class HostLink:
         for connection in self._sockets:
             connection.close()
 
-    @staticmethod
-    def _send(connection: socket.socket, message: bytes) -> None:
-        connection.sendall(len(message).to_bytes(4, "little") + message)
-
     def _receive(self, connection: socket.socket) -> bytes:
         if self._spin and threading.current_thread() is threading.main_thread():
             until = time.perf_counter() + _SPIN_SECONDS
@@ -103,14 +96,4 @@ class HostLink:
                     break
                 except BlockingIOError:
                     os.sched_yield()
-        return _read(connection, int.from_bytes(_read(connection, 4), "little"))
-
-
-def _read(connection: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        chunk = connection.recv(size - len(data), socket.MSG_WAITALL)
-        if not chunk:
-            raise ConnectionResetError
-        data += chunk
-    return data
+        return receive_message(connection)

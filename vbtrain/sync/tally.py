@@ -49,7 +49,8 @@ class Tally:
     def merge(cls, packed: Iterable[dict[str, Any]]) -> "Tally":
         total = cls(overhead=math.inf)
         for fields in packed:
-            other = cls(**fields | {"used": int(fields["used"], 16), "late": int(fields["late"], 16)})
+            masks: dict[str, Any] = {name: int(fields[name], 16) for name in ("used", "late")}
+            other = cls(**fields | masks)
             total.samples += other.samples
             total.count += other.count
             total.micro_batches += other.micro_batches

@@ -118,7 +118,7 @@ def _read_cifar(path: Path) -> Arrays:
     for opcode, argument, _ in pickletools.genops(path.read_bytes()):
         if isinstance(argument, str | bytes | bytearray):
             content = argument.encode("latin-1", "replace") if isinstance(argument, str) else bytes(argument)
-            in_labels = content in (b"labels", b"fine_labels")
+            in_labels = content in (b"labels", b"fine_labels") or (in_labels and not labels)
             pixels = max(pixels, content, key=len)
         elif in_labels and opcode.name == "BININT1":
             labels.append(argument)

@@ -14,7 +14,7 @@ from vbtrain.sync.dht.options import SECRET_VARIABLE, SwarmOptions
 from vbtrain.sync.link import Link, Traffic
 
 if TYPE_CHECKING:
-    from vbtrain.sync.dht.directory import Directory
+    pass
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,8 @@ class Circle:
                 reducer_seen = now
             elif now - reducer_seen > self._options.timeout:
                 raise TrainingError(
-                    "Only clients are left, and a swarm of clients alone cannot train. Start a peer that accepts connections, and resume with its address in sync.peers."
+                    "Only clients are left, and a swarm of clients alone cannot train. Start a peer that "
+                    "accepts connections, and resume with its address in sync.peers."
                 )
             if not said and now - started > 1 and len(live) + 1 < self._options.min_peers:
                 log.info(f"Waiting for peers: {len(live) + 1} here, and min_peers is {self._options.min_peers}.")

@@ -59,7 +59,11 @@ class Directory:
 
     async def _publish(self) -> float:
         with self.membership() as membership:
-            entry = {"record": asdict(membership.publish()), "notes": dict(self.notes), "identity": self.identity}
+            entry: dict[str, Any] = {
+                "record": asdict(membership.publish()),
+                "notes": dict(self.notes),
+                "identity": self.identity,
+            }
         entry |= {"peer_id": self.node.peer_id, "addresses": self.node.addresses}
         name, client = membership.own.name, self.node.options.client
         await self.node.dht.store(self._key, json.dumps(entry), time.time() + _EXPIRY, name, exclude_self=client)

@@ -91,9 +91,7 @@ class SwarmOptions:
                 f"A swarm beyond loopback needs a secret. Set {SECRET_VARIABLE} to the same long text on every peer."
             )
         if remote and listen.loopback and not (self.client or self.relays or self.announce):
-            raise InputError(
-                "Peers on other machines cannot reach one that listens on loopback. Set `listen` to this machine's address."
-            )
+            raise InputError("Other machines cannot reach a peer on loopback. Set `listen` to this machine's address.")
         self._check_firewall_options()
 
     def _check_firewall_options(self) -> None:

@@ -143,7 +143,7 @@ class Gossip(Backend):
         )
         if gap >= self._method.theta:
             log.warning(
-                f"Replicas are further apart than theta ({self._method.theta}). Raise `theta`, or lower the learning rate."
+                f"Replicas are further apart than theta ({self._method.theta}). Raise it, or lower optimizer.lr."
             )
         return {"neighbour_gap": gap}
 

@@ -123,7 +123,7 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 def make_compressor(given: str | Mapping[str, Any]) -> Compressor:
     kinds: dict[str, Any] = {"identity": Identity, "sign": Sign, "top-k": TopK, "random-k": RandomK, "svd": SVD}
-    options = {"name": given} if isinstance(given, str) else dict(given)
+    options: dict[str, Any] = {"name": given} if isinstance(given, str) else dict(given)
     name = options.pop("name", "sign")
     require_choice("compressor", name, kinds)
     for option in sorted(options.keys() - getattr(kinds[name], "__dataclass_fields__", {}).keys()):

@@ -1,0 +1,53 @@
+"""Run benchmarks and print their tables. Those on links need root, for network namespaces."""
+
+import argparse
+import os
+import platform
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from lab import network, processes
+from lab.bench import gossip, growth, links, sharding, speed, swarm
+
+BENCHMARKS = {
+    **{name: speed.against_peers(name) for name in speed.WORKLOADS},
+    "startup": speed.startup,
+    "shared-memory": links.shared_memory,
+    "sharding": sharding.against_zero,
+    "growth": growth.growth,
+    "input": growth.large_inputs,
+    "gossip": gossip.operators,
+    "gossip-cnn": gossip.operators_on_the_cnn,
+    "swarm-round": swarm.rounds,
+    "swarm-shares": swarm.shares,
+    "swarm-p2p": swarm.p2p_steps,
+}
+ON_LINKS = {"hosts": links.two_hosts, "wire": links.wire, "model": links.step_model, "gossip-links": gossip.slow_links}
+
+
+def main() -> None:
+    known = BENCHMARKS | ON_LINKS
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(known)}")
+    names = parser.parse_args().names or list(known)
+    if unknown := set(names) - set(known):
+        parser.error(f"unknown benchmark {min(unknown)}; choose from {', '.join(known)}")
+    peers = ["accelerate", "fairscale.optim", "lightning", "torchvision"] if set(names) & set(speed.WORKLOADS) else []
+    processes.context.set_forkserver_preload([*processes.PRELOADED, *peers])
+    print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, torch {metadata.version('torch')}")
+    for name in names:
+        print(f"\n## {name}\n", flush=True)
+        if name in ON_LINKS and not network.available():
+            print("Skipped: network namespaces need root and iproute2.")
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            for number, row in enumerate(known[name](Path(folder).resolve())):
+                print(
+                    "| " + " | ".join(map(str, row)) + " |" + ("" if number else "\n" + "|---" * len(row) + "|"),
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The gossip operators on configs/gossip.yaml: 8 workers on a ring."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from lab.network import Network
+from lab.processes import ROOT, Command, rows, summary, wait_until
+
+CONFIG = ROOT / "configs/gossip.yaml"
+METHODS = {
+    "all-reduce": "{backend: all-reduce}",
+    "simple": "{backend: gossip, algorithm: simple}",
+    "Choco, sign": "{backend: gossip, algorithm: choco}",
+    "Choco, top 1%": "{backend: gossip, algorithm: choco, compressor: top-k}",
+    "PowerGossip, rank 1": "{backend: gossip, algorithm: power}",
+    "DeepSqueeze, sign": "{backend: gossip, algorithm: deepsqueeze}",
+    "Moniqua": "{backend: gossip, algorithm: moniqua}",
+}
+
+
+def operators(folder: Path, *overrides: str) -> Iterator[list]:
+    yield ["operator", "accuracy %", "MB from each worker", "seconds"]
+    for number, (name, sync) in enumerate(METHODS.items()):
+        Command("run", CONFIG, f"output={number}", f"sync={sync}", "eval.every=1 hour", *overrides, cwd=folder).wait(
+            timeout=900
+        )
+        facts = summary(folder / str(number))
+        yield [
+            name,
+            f"{100 * facts['val_accuracy']:.2f}",
+            f"{facts['bytes_sent'] / 1e6:,.1f}",
+            f"{facts['total_seconds']:.0f}",
+        ]
+
+
+def operators_on_the_cnn(folder: Path) -> Iterator[list]:
+    return operators(folder, "model={name: cnn}", "stop=1 epoch", "optimizer.lr=0.05", "lr.warmup=20")
+
+
+def slow_links(folder: Path) -> Iterator[list]:
+    """Eight nodes, each run from the command line in a namespace of its own."""
+    yield ["50 Mbit/s", "steps to 86%", "seconds to 86%", "bytes_sent / interface counters"]
+    for number, name in enumerate(("Choco, sign", "all-reduce")):
+        run = folder / str(number)
+        with Network(8, "50mbit") as network:
+            words = ["run", CONFIG, f"output={run}", f"sync={METHODS[name]}", "workers=1", "threads=1", "eval.every=50"]
+            words += ["--nodes", 8, "--rendezvous", f"{network.address(0)}:29400"]
+            nodes = [Command(*words, cwd=folder, namespace=namespace) for namespace in network.names]
+            try:
+                reached = wait_until(
+                    lambda run=run: [row for row in rows(run, "eval") if row["val_accuracy"] >= 0.86], "86%", 900, 0.5
+                )
+                nodes[0].workers()[0].terminate()
+                for node in nodes:
+                    node.wait(None)
+            finally:
+                for node in nodes:
+                    node.kill()
+            counted = sum(map(network.bytes_sent, range(8))) / 8
+        step = reached[0]["step"]
+        yield [name, step, f"{rows(run)[step - 1]['seconds']:.1f}", f"{summary(run)['bytes_sent'] / counted:.3f}"]
