@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -60,8 +61,8 @@ def model() -> nn.Module:
 
 
 def loss(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int]:
-    if os.path.exists("slow") and model.training:
-        time.sleep(float(Path("slow").read_text()))
+    with suppress(OSError, ValueError):  # there is no such file, or it is being rewritten
+        time.sleep(float(Path("slow").read_text()) * model.training)
     if os.path.exists(order := f"die-{os.getppid()}"):
         countdown = int(Path(order).read_text())
         os.remove(order)

@@ -168,6 +168,7 @@ def test_more_misuse(tmp_path):
     with pytest.raises(InputError, match="not known beforehand"):
         engine.count_steps(dataset())
     (tmp_path / "notes.txt").touch()
+    (tmp_path / "manifest.json").touch()
     with pytest.raises(InputError, match="not a checkpoint"):
         engine.save(tmp_path)
     engine.save(tmp_path / "saved")

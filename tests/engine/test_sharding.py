@@ -141,3 +141,16 @@ def test_refusals(kind, options, message):
     model = network(FLOAT)
     with pytest.raises(InputError, match=message):
         Engine(model, kind(model.parameters()), 8, **options)
+
+
+def large_sums(team):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    options = {"micro": 100_000, "gradient_dtype": "fp16", "group": team}
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 1.0), [200_000], **options)
+    train(engine, model, torch.utils.data.TensorDataset(torch.ones(9, 1)), lambda model, batch: model(batch[0]).sum())
+    return model.weight.item()
+
+
+def test_an_fp16_wire_carries_the_sums_of_a_large_batch():
+    assert on_ranks(large_sums, (1, 1)) == pytest.approx([-1, -1], rel=1e-3)

@@ -238,3 +238,10 @@ def with_optimizer(team, kind):
     model = network()
     train(Engine(model, kind(model.parameters()), oracle.TRACE, rule="constant", group=team), model, dataset())
     return weights(model)
+
+
+def test_exact_mode_with_two_parameters_that_get_one_gradient_tensor():
+    model = nn.ModuleList([Vector(1.0, 1.0), Vector(1.0, 1.0)])
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 0.1), [1], exact=True)
+    train(engine, model, dataset(), lambda model, _: ((model[0].x[None] + model[1].x[None]) * torch.ones(1, 2)).sum())
+    assert weights(model).tolist() == approx([0.9] * 4)

@@ -167,3 +167,19 @@ def test_a_full_disk_costs_only_the_steps_since_the_last_checkpoint(project, nam
         subprocess.run(["umount", "--lazy", disk], check=True)
     project.vbtrain("resume", "run")
     assert_same_as_unbroken(project)
+
+
+def test_torchrun_restarts_only_the_run_that_it_began(project):
+    def attempt(number, *overrides, **how):
+        """One worker, with the environment that torchrun would give it."""
+        (project / f"launch/attempt_{number}/0").mkdir(parents=True, exist_ok=True)
+        env = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "FAULT": "SIGTERM:all:9"}
+        env |= {"TORCHELASTIC_ERROR_FILE": str(project / f"launch/attempt_{number}/0/error.json")}
+        return project.vbtrain(
+            "run", "config.yaml", *overrides, env=env | {"TORCHELASTIC_RESTART_COUNT": str(number)}, **how
+        )
+
+    project.run("old")
+    assert "already holds a run" in attempt(1, "output=old", status=2).stderr
+    attempt(0, status=143)
+    assert "from step 5" in attempt(1, status=143).stderr and len(list(project.path.glob("runs/*"))) == 1

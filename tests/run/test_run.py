@@ -253,3 +253,10 @@ def test_the_gpt_config_learns_and_counts_tokens(project):
     facts = summary(project / "run")
     assert facts["tokens"] == 64 * facts["samples"] >= 30_000
     assert facts["val_perplexity"] == approx(math.exp(facts["val_loss"])) and facts["val_perplexity"] < 100
+
+
+def test_resuming_a_finished_run_logs_its_last_evaluation_once(project):
+    for _ in range(2):
+        project.run("step-decay", "--resume", "stop=4", "checkpoint.every=2")
+    project.vbtrain("resume", "step-decay")
+    assert [row["step"] for row in rows(project / "step-decay", "eval")] == [4]

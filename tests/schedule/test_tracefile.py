@@ -50,6 +50,8 @@ def test_one_row_and_a_pause(file):
         ("1,024\n2,048\n", "cannot tell"),
         ("step,loss\n0,4\n", "cannot tell"),
         ("step,batchsize\n0,\n", "line 2: the value is missing"),
+        ("step\n1\n2\n", "cannot tell"),
+        ("batchsize\n8\n#DIV/0!\n", "line 3"),
         ("12x\n8\n", "line 1"),
         ("batchsize\n1e999\n", "limit"),
         ("batchsize\n", "no batch size"),
@@ -84,3 +86,8 @@ def test_availability_is_held_until_the_next_row(file, times):
 def test_bad_availability(file, row, message):
     with pytest.raises(InputError, match=f"line 3.*{message}"):
         read_availability(file(f"time,gpus\n50,1\n{row}\n"))
+
+
+def test_a_spreadsheets_day_numbers_are_not_taken_for_seconds(file):
+    with pytest.raises(InputError, match="ISO dates"):
+        read_availability(file("time,gpus\n44694.375,4\n44694.3757,2\n"))

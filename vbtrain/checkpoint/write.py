@@ -55,8 +55,8 @@ class Writer:
     def start(self, folder: Path, part: Part, header: dict[str, Any], then: Callable[[], None] | None = None) -> None:
         """Copy the part and return. All workers call this; `then` runs on the first after the commit."""
         self.wait()
-        if folder.exists() and not (folder / NAME).exists() and (folder.is_file() or any(folder.iterdir())):
-            raise InputError(f"{folder} exists and is not a checkpoint. Save under another name.")
+        if folder.is_file() or {*folder.glob("*")} - {folder / NAME, *folder.glob("part-*.safetensors")}:
+            raise InputError(f"{folder} holds something that is not a checkpoint. Save under another name.")
         copies = {name: replace(entry, data=_copy(entry.data)) for name, entry in part.entries.items()}
         token = self._team.gather(secrets.token_hex(4))[0]
         self._writing = self._pool.submit(self._write, folder, token, replace(part, entries=copies), header, then)

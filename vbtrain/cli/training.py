@@ -39,7 +39,9 @@ def run(
     from vbtrain.run.job import new_job
 
     display, meeting = listening_display(), Meeting.parse(nodes, rendezvous)
-    several = bool(meeting and meeting.most > 1) or (under_torchrun() and os.environ.get("GROUP_WORLD_SIZE") != "1")
+    several = bool(meeting and meeting.most > 1) or (
+        under_torchrun() and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+    )
     job = new_job(config, overrides or [], resume=resume, stop_after=stop_after, shared=several)
     if dry_run:
         _show_plan(job, meeting.most if meeting else 1)
@@ -107,7 +109,7 @@ def _train(job: "Job", display: Display, meeting: "Meeting | None") -> None:
     with display:
         ending = start(job, display, meeting)
     if ending.summary:
-        print_summary(ending.summary, job.output)
+        print_summary(ending.summary, ending.output)
     elif ending.message:
         say("warning" if ending.kind == "done" else "error", ending.message)
     raise typer.Exit(ending.exit_status)

@@ -10,6 +10,7 @@ from vbtrain.engine.sources import Work
 from vbtrain.errors import UsageError
 from vbtrain.schedule.plan import part
 
+Enter = Callable[[tuple[int, ...], range], AbstractContextManager[Any]]  # from a seed's key and positions to a batch
 PHASES = ("data", "compute", "sync", "update")
 
 
@@ -58,13 +59,11 @@ class Report(dict[str, Any]):
 class Step:
     """Iterating over a step yields this worker's micro-batches. There may be none."""
 
-    def __init__(
-        self, number: int, work: Work, largest: int | None, enter: Callable[[int, range], AbstractContextManager[Any]]
-    ) -> None:
+    def __init__(self, number: int, work: Work, largest: int | None, enter: Enter) -> None:
         self.number, self.batch_size = number, len(work.span)
         self._work = work
         self._pieces = [
-            (index, part(positions, pieces, piece))
+            ((index, piece) if piece else (index,), part(positions, pieces, piece))
             for index, positions in work.own
             for pieces in [-(-len(positions) // largest) if largest else 1]
             for piece in range(pieces)
@@ -84,8 +83,8 @@ class Step:
         self._started = True
         return self._iterator
 
-    def _iterate(self, enter: Callable[[int, range], AbstractContextManager[Any]]) -> Generator[Any, None, None]:
-        for index, positions in self._pieces:
-            with enter(index, positions) as batch:
+    def _iterate(self, enter: Enter) -> Generator[Any, None, None]:
+        for key, positions in self._pieces:
+            with enter(key, positions) as batch:
                 self._yielded += 1
                 yield batch

@@ -45,6 +45,7 @@ class Stepper:
         self._tries = 0
         self._busy_mark = self._overhead_mark = 0.0
         self.largest: int | None = None  # below `micro`, once this worker has run out of memory
+        self.trusts_loss = False  # to be zero where it counts nothing, so that a GPU's count can be read later
         self.votes: list[str] = []  # go out with the next tally
         self.tally = Tally()  # of the last step
 
@@ -82,6 +83,7 @@ class Stepper:
         if self._addresses != [parameter.data_ptr() for parameter in self._state.parameters]:
             raise UsageError("The model was moved or cast after the engine was made. Do that before.")
         self._watch.restart()
+        self._busy_mark, self._overhead_mark = self._watch.busy, self._watch.overhead
         try:
             while not course.finished:
                 self._watch.lap(None)
@@ -106,9 +108,9 @@ class Stepper:
             source.close()
 
     @contextmanager
-    def _micro_batch(self, index: int, positions: range) -> Iterator[Any]:
+    def _micro_batch(self, key: tuple[int, ...], positions: range) -> Iterator[Any]:
         batch = to_device(self._source.fetch(positions), self._device)
-        seed_everything(derive_seed("model", self._settings.seed, self._course.position.step, index), self._device)
+        seed_everything(derive_seed("model", self._settings.seed, self._course.position.step, *key), self._device)
         self._watch.lap("data")
         with ExitStack() as self._forward:
             if self._autocast:
@@ -126,22 +128,21 @@ class Stepper:
         self._backend.pulse()
         self._watch.lap("compute")
 
-    def backward(
-        self, loss: Tensor, count: int | Tensor, gradient: Tensor | None, metrics: Mapping[str, Number]
-    ) -> None:
+    def backward(self, loss: Tensor, count: Number, gradient: Tensor | None, metrics: Mapping[str, Number]) -> None:
         step = self._step
         if step is None or not self._in_micro_batch:
             raise UsageError("Call engine.backward() inside `for batch in step`, once for each micro-batch.")
         if not isinstance(loss, Tensor) or (gradient is None and loss.numel() != 1):
             raise UsageError("The loss must be a tensor with one value: the SUM over the micro-batch.")
-        if not (isinstance(count, Tensor) and count.is_cuda) and (count < 0 or count != int(count)):
+        unread = self.trusts_loss and isinstance(count, Tensor) and count.is_cuda
+        if not unread and not ((count := float(count)) >= 0 and count.is_integer()):
             raise UsageError(f"The count says how many losses were summed, so it cannot be {count}.")
         if reserved := metrics.keys() & _ROW_FIELDS:
             raise UsageError(f"'{min(reserved)}' is already a field of the metrics. Give yours another name.")
         self._forward.close()
         self._backend.wait()
         self._backwards += 1
-        if not (isinstance(count, Tensor) and count.is_cuda) and count == 0:
+        if not unread and count == 0:
             return  # a mean over nothing is NaN, and must not reach the sums
         sums = {name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()}
         if gradient is None:

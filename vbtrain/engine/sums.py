@@ -89,8 +89,8 @@ class ExactSums(Sums):
         low, high = torch.aminmax(flat)  # both are NaN if any element is
         largest = torch.maximum(-low, high)
         self._largest[index] = torch.maximum(self._largest[index], largest) if index in self._largest else largest
-        _scale(term, 1.0, self._shifts[index])
-        super().add(index, term)
+        # Not in place: autograd may give two parameters one tensor as their gradient.
+        super().add(index, _scaled(term, 1.0, self._shifts[index], torch.empty_like(term)))
 
     def peaks(self) -> list[int]:
         peaks = [_ZERO] * len(self.exponents)
@@ -113,15 +113,15 @@ class ExactSums(Sums):
             for stretch in stretches:
                 start, stop = max(slot.span.start, stretch.start), min(slot.span.stop, stretch.stop)
                 if start < stop:
-                    _scale(self.means[start:stop].copy_(self.flat[start:stop]), factor, -shift)
+                    means = self.means[start:stop].copy_(self.flat[start:stop])
+                    _scaled(means, factor, -shift, means)
 
     def square_norm(self, stretches: Sequence[slice]) -> Fixed:
         return exact_square_norm([self.means[stretch] for stretch in stretches])
 
 
-def _scale(values: Tensor, factor: float, shift: int) -> None:
+def _scaled(values: Tensor, factor: float, shift: int, out: Tensor) -> Tensor:
     """Multiply by factor * 2**shift, in stages where that number is outside float32's range."""
     stage = max(-80, min(80, shift))
-    values.mul_(math.ldexp(factor, stage))
-    if stage != shift:
-        _scale(values, 1.0, shift - stage)
+    torch.mul(values, math.ldexp(factor, stage), out=out)
+    return out if stage == shift else _scaled(out, 1.0, shift - stage, out)

@@ -44,6 +44,8 @@ class Updater:
         self._course, self._backend, self._sums, self._buffers = course, backend, sums, buffers
         self._optimizer, self._clip_norm = optimizer, clip_norm
         self.loss_scale = LossScale() if backend.needs.fp16 else None
+        if backend.needs.gradient_wire == torch.float16:  # sums outgrow it too; a low start skips no step to find out
+            self.loss_scale = self.loss_scale or LossScale(16.0)
         buckets = sums.layout.buckets
         self._owned = _joined([bucket.owned(backend.shard, backend.shards) for bucket in buckets if bucket.sharded])
         self._buffer_stretch = [bucket.whole for bucket in buckets if not bucket.sharded]

@@ -17,6 +17,7 @@ class Ending:
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
     signal: int | None = None
+    output: Path = Path()
 
     @property
     def exit_status(self) -> int:

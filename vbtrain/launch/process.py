@@ -29,4 +29,4 @@ def work(job: Job, take_post: Callable[[], Post]) -> Ending:
         summary, signal = run_worker(job, take_post())
     except BaseException as error:
         return ending_of(error)
-    return Ending("done", summary=summary, signal=signal)
+    return Ending("done", summary=summary, signal=signal, output=job.output)

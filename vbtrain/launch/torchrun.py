@@ -3,9 +3,12 @@
 import os
 import time
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-from vbtrain.errors import InputError
-from vbtrain.launch.ending import Ending
+from vbtrain.errors import InputError, PeerLost
+from vbtrain.files import write_text
+from vbtrain.launch.ending import Ending, ending_of
 from vbtrain.launch.logs import forward_logs
 from vbtrain.launch.process import work
 from vbtrain.processes import die_with_parent
@@ -13,7 +16,7 @@ from vbtrain.run.folder import RunFolder
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import check_job
 from vbtrain.run.worker import Post
-from vbtrain.sync.team import Team, find_team
+from vbtrain.sync.team import find_team
 
 
 def run_under_torchrun(job: Job, emit: Emit) -> Ending:
@@ -23,27 +26,31 @@ def run_under_torchrun(job: Job, emit: Emit) -> Ending:
     if job.config.sync.backend == "dht":
         raise InputError("A swarm's peers come and go singly, and torchrun would end them all. Use `workers: N`.")
     first = os.environ["RANK"] == "0"
-    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local_rank, on_host = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     forward_logs(emit, first)
     job = check_job(job, on_host, int(os.environ["WORLD_SIZE"]))
-    team: Team | None = None
+    try:
+        team = find_team(timeout=job.config.sync.timeout.amount)
+        note = _launch_note()
+        begun = [path for path in team.gather(note.read_text() if note and note.exists() else None) if path]
+        if job.config.output is None:  # its default name holds the time, which differs among workers and restarts
+            job = replace(job, output=Path(team.gather(begun[0] if begun else str(job.output))[0]))
+    except PeerLost as error:
+        return ending_of(error)
     started = False
 
     def relay(kind: str, content: object) -> None:
         nonlocal started
-        started |= kind == "started"
+        if kind == "started":
+            started = True
+            if note and local_rank == 0:
+                write_text(note, str(job.output))
         if first or kind == "warning":
             emit(kind, content)
 
-    def take_post() -> Post:
-        nonlocal team
-        team = find_team(timeout=job.config.sync.timeout.amount)
-        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        return Post(team, int(os.environ.get("LOCAL_RANK", 0)), on_host, relay, lambda: None, restarted)
-
-    ending = work(job, take_post)
-    if ending.summary or team is None:
-        return ending if first or team is None else Ending("done", signal=ending.signal)
+    ending = work(job, lambda: Post(team, local_rank, on_host, relay, lambda: None, restarted=bool(begun)))
+    if ending.summary:
+        return ending if first else Ending("done", signal=ending.signal)
     speaks = True
     with suppress(RuntimeError):
         if ending.kind == "lost":
@@ -54,3 +61,9 @@ def run_under_torchrun(job: Job, emit: Emit) -> Ending:
     elif started:
         RunFolder(job.output).mark_ended("stopped" if ending.kind == "done" else "failed", ending.message)
     return ending if speaks else Ending(ending.kind, signal=ending.signal)
+
+
+def _launch_note() -> Path | None:
+    """A file in the folder that torchrun makes for one launch. It tells restarted workers which run they had begun."""
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # <launch>/attempt_N/<rank>/error.json
+    return error_file.parents[2] / "vbtrain-output" if error_file.parent.parent.name.startswith("attempt_") else None

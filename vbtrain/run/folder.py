@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.errors import InputError
-from vbtrain.files import write_text
+from vbtrain.files import flush_to_disk, write_text
 from vbtrain.schedule.tracefile import HEADER
 
 log = logging.getLogger(__name__)
@@ -86,9 +86,9 @@ class RunFolder:
                 with suppress(OSError):
                     self.path.rmdir()
 
-    def open(self, step: int, config_text: str, origin: "RunFolder | None") -> None:
-        """Prepare to log the steps after `step`. A new folder inherits the logs of its `origin`."""
-        if origin and not self.holds_run:
+    def open(self, step: int, evaluated: bool, config_text: str, origin: "RunFolder | None") -> None:
+        """Prepare to log what follows `step`. A new folder inherits the logs of its `origin`."""
+        if origin and not self.metrics.exists():
             for source, target in ((origin.metrics, self.metrics), (origin.events, self.events)):
                 if source.exists():
                     shutil.copyfile(source, target)
@@ -96,8 +96,8 @@ class RunFolder:
         write_text(self.config, config_text)
         self.summary.unlink(missing_ok=True)
         self._set_aside_checkpoints_after(step)
-        _cut_after(self.metrics, step, lambda line: json.loads(line)["step"])
-        self.traced_steps = _cut_after(self.trace, step, lambda line: int(line.split(b",")[0]))
+        _cut_after(self.metrics, step + evaluated / 2, _place_in_metrics)
+        self.traced_steps = int(_cut_after(self.trace, step, lambda line: int(line.split(b",")[0])))
         self._trace = self.trace.open("ab", buffering=0)
         if not self.traced_steps:
             _append(self._trace, HEADER)
@@ -126,7 +126,8 @@ class RunFolder:
             file.write(strict_json({"kind": kind, "step": step, **fields}))
 
     def flush_logs(self) -> None:
-        os.fsync(self._metrics.fileno())
+        if self.metrics.exists():
+            flush_to_disk(self.metrics)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_text(self.summary, strict_json(summary, indent=2))
@@ -158,11 +159,16 @@ def _append(file: BinaryIO, text: str) -> None:
         data = data[file.write(data) :]
 
 
-def _cut_after(path: Path, step: int, step_of: Callable[[bytes], int]) -> int:
+def _place_in_metrics(line: bytes) -> float:
+    row = json.loads(line)
+    return row["step"] + (row["kind"] == "eval") / 2
+
+
+def _cut_after(path: Path, step: float, step_of: Callable[[bytes], float]) -> float:
     """Drop the rows after `step` and any torn one, reading from the end. Returns the last step that is left."""
     if not path.exists() or not path.stat().st_size:
         return 0
-    last = 0
+    last = 0.0
     with path.open("r+b") as file:
         with mmap.mmap(file.fileno(), 0) as data:
             end = data.rfind(b"\n") + 1

@@ -49,7 +49,8 @@ def new_job(
 
 def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = None) -> Job:
     """`path` is a checkpoint or a run folder."""
-    named = path.name.startswith("step-") or (path / NAME).exists()
+    named = path.absolute().parent.name == "checkpoints" and path.name.startswith("step-")
+    named |= (path / NAME).exists()
     if not path.is_dir():
         raise InputError(f"{path} is not a folder. Name a run folder, or a checkpoint in its checkpoints/.")
     if named:

@@ -20,7 +20,7 @@ from vbtrain.run.task import Task
 from vbtrain.schedule.course import Course
 from vbtrain.schedule.duration import Duration
 from vbtrain.sync.tally import Tally
-from vbtrain.tasks.losses import unpack
+from vbtrain.tasks.losses import cross_entropy, unpack
 
 MOST_SKIPS = 20
 
@@ -67,6 +67,7 @@ class Loop:
         self._stepper, self._course = self.engine._stepper, self.engine._state.course
         self._backend = self.engine._state.backend
         self._unagreed: list[tuple[Report, Tally]] = []
+        self._stepper.trusts_loss = self.task.loss is cross_entropy
         self._skips = 0
         self.signal: int | None = None
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -154,18 +155,19 @@ def _train(
     steps = engine.steps(
         task.train, shuffle=data.shuffle, epoch_end=data.epoch_end, collate=task.collate, loaders=data.loaders
     )
+    records = Records(job, engine, folder, resumed, post.emit)
+    if resumed and not team.gather(folder.holds_run)[0]:  # before its logs, or a kill would leave it nothing to resume
+        records.checkpoint(resumed.run["eval_due"])
+        engine._writer.wait()
     if team.rank == 0:
-        origin = RunFolder(resumed.folder.absolute().parents[1]) if resumed else None
-        folder.open(engine.step, yamlfile.dump(job.config.to_plain()), origin)
-        folder.log_event(
-            "restart" if post.restarted else "resume" if resumed else "start", engine.step, workers=team.size
-        )
+        home = resumed.folder.resolve().parent if resumed else Path()
+        origin = RunFolder(home.parent) if home.name == "checkpoints" else None
+        evaluated = records.last_eval.get("step") == engine.step
+        folder.open(engine.step, evaluated, yamlfile.dump(job.config.to_plain()), origin)
+        kind = "restart" if post.restarted else "resume" if resumed else "start"
+        folder.log_event(kind, engine.step, workers=team.size)
     post.stopper = Stopper(team)
     team.gather(None)
-    records = Records(job, engine, folder, resumed, post.emit)
-    if resumed:
-        records.checkpoint(resumed.run["eval_due"])  # a new folder needs one of its own to restart from
-        engine._writer.wait()
     post.emit("started", _headline(job.config, task, engine) | {"output": str(folder.path)})
     loop = Loop(
         job, task, engine, records, post.stopper, post.emit, post.beat, bool(resumed and resumed.run["eval_due"])

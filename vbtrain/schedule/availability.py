@@ -53,6 +53,8 @@ def read_availability(path: Path) -> tuple[list[float], list[int]]:
     table.raise_complaints()
     if len(times) < 2:
         raise InputError(f"{path}: needs at least two rows, as each count holds until the next time.")
+    if 30_000 < times[0] < 60_000 and np.median(np.diff(times)) < 1:
+        raise InputError(f"{path}: times like {times[0]} look like a spreadsheet's days. Save them as ISO dates.")
     return times, devices
 
 
@@ -79,6 +81,8 @@ def _parse_time(text: str) -> float:
         except ValueError:
             raise ValueError(f"'{text[:40]}' is not a time. Write seconds, or 2022-05-13T09:34:24.") from None
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    if not math.isfinite(seconds) or abs(seconds) > _LATEST_EPOCH_SECOND:
+    if not math.isfinite(seconds):
+        raise ValueError("the time is missing. Fill it in or delete the row.")
+    if abs(seconds) > _LATEST_EPOCH_SECOND:
         raise ValueError(f"'{text[:40]}' is too large for seconds. If it is in milliseconds, divide by 1000.")
     return seconds

@@ -16,6 +16,7 @@ MAX_BYTES = 512 << 20
 _HEAD_ROWS = 100
 _SHOWN_PROBLEMS = 20
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 
 Row = tuple[int, list[str]]  # a line number and its cells
 
@@ -36,7 +37,8 @@ class Table:
         try:
             for cells in reader:
                 content = "".join(cells).strip()
-                if content and content[0] != "#" and reader.line_num > after:
+                comment = content[:1] == "#" and not _SPREADSHEET_ERROR.match(content)
+                if content and not comment and reader.line_num > after:
                     yield reader.line_num, cells
         except csv.Error as error:
             raise InputError(f"{self.path}, line {reader.line_num}: not CSV ({error}). Check its quotes.") from None

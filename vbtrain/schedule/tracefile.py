@@ -82,7 +82,8 @@ def _without_header(table: Table, warnings: list[str]) -> tuple[int, int, int]:
     body = table.head[len(titles) :]
     last_title = titles[-1][0] if titles else 0
     columns = sorted({index for _, cells in body for index, cell in enumerate(cells) if cell.strip()})
-    if len(columns) > 1 and (titles or len(columns) > 2 or not _counts_steps(body, *columns)):
+    labels_only = bool(titles) and column_name("".join(titles[-1][1])) in ("step", "steps", "epoch", "index")
+    if labels_only or (len(columns) > 1 and (titles or len(columns) > 2 or not _counts_steps(body, *columns))):
         line, cells = titles[-1] if titles else next(row for row in body if len(row[1]) > 1)
         raise InputError(
             f"{table.path}, line {line}: cannot tell which of {cells[:8]} is the batch size. "

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import socket
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -122,5 +123,6 @@ class NativeLink(GlooLink):
 
     def close(self) -> None:
         if self._backend is not None:
-            self._backend.shutdown()
+            # After an error, collectives that the others never joined would keep a shutdown waiting.
+            self._backend.abort() if sys.exception() else self._backend.shutdown()
         super().close()

@@ -53,10 +53,12 @@ class Method:
             return float(self._rate)
         if self.algorithm == "average":
             return 1.0
+        if self.algorithm == "power":
+            return min(1.07 * topology.fastest_rate(), (topology.fastest_rate() + topology.rate_limit()) / 2)
         plain, compressor, choco = min(1.0, topology.fastest_rate()), self.compressor, self.algorithm == "choco"
         if self.algorithm == "moniqua":
             return 0.3 * plain
-        if self.algorithm in ("simple", "power") or isinstance(compressor, compressors.Identity):
+        if self.algorithm == "simple" or isinstance(compressor, compressors.Identity):
             return plain
         if isinstance(compressor, compressors.Sign):
             return (0.8 if choco else 0.15) * plain

@@ -46,9 +46,13 @@ class Topology:
         eigenvalues = np.linalg.eigvalsh(self.matrices[0])
         return float(2 / (2 - eigenvalues[-2] - eigenvalues[0]))
 
+    def rate_limit(self) -> float:
+        """Of a symmetric matrix: the rate at which mixing stops converging."""
+        return float(2 / (1 - np.linalg.eigvalsh(self.matrices[0])[0])) if self.size > 1 else math.inf
+
     def require_stable(self, rate: float) -> None:
         if self.size > 1 and (rate <= 0 or (rate > 1 and self.gap(rate) < 1e-9)):
-            limit = "at most 1" if self.directed else f"below {2 / (1 - np.linalg.eigvalsh(self.matrices[0])[0]):.4g}"
+            limit = "at most 1" if self.directed else f"below {self.rate_limit():.4g}"
             raise InputError(
                 f"The rate {rate} is unstable on this topology of {self.size}. Use `auto`, or one {limit}."
             )
