@@ -29,7 +29,7 @@ class Interrupted(Exception):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of an error message about a misspelt name."""
-    known = sorted(choices)
+    known = sorted(set(choices))
     close = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."
 

@@ -260,3 +260,12 @@ def test_resuming_a_finished_run_logs_its_last_evaluation_once(project):
         project.run("step-decay", "--resume", "stop=4", "checkpoint.every=2")
     project.vbtrain("resume", "step-decay")
     assert [row["step"] for row in rows(project / "step-decay", "eval")] == [4]
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_again(project):
+    project.run("run")
+    before = (project / "run/config.yaml").read_text()
+    assert "no step to take" in project.vbtrain("resume", "run", "seed=1").stderr
+    shutil.rmtree(project / "run/checkpoints")
+    assert "no checkpoint" in project.vbtrain("resume", "run", status=2).stderr
+    assert len(rows(project / "run")) == 7 and (project / "run/config.yaml").read_text() == before

@@ -73,6 +73,12 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(folder, content)
 
 
+def read_whole(folder: Path) -> Manifest:
+    manifest = read_manifest(folder)
+    manifest.verify()
+    return manifest
+
+
 def step_folder(checkpoints: Path, step: int) -> Path:
     return checkpoints / f"step-{step:08d}"
 
@@ -88,10 +94,7 @@ def newest_whole(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
     folders = list(list_steps(checkpoints).values())
     for folder in reversed(folders):
         try:
-            manifest = read_manifest(folder)
-            if verify:
-                manifest.verify()
-            return manifest
+            return read_whole(folder) if verify else read_manifest(folder)
         except Damaged as damage:
             if verify:
                 log.warning(f"{damage} Passing over it.")

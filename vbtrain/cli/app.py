@@ -21,5 +21,18 @@ for command in (
 app.add_typer(traces.app, name="trace")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"vbtrain {metadata.version('vbtrain')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(_: bool = typer.Option(False, "--version", callback=_show_version, help="Print the version.")) -> None:
+    pass
+
+
 def main() -> None:
     app(prog_name="vbtrain")

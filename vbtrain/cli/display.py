@@ -49,7 +49,7 @@ class Display:
         elif kind == "started":
             self._start(content)
         elif kind == "eval":
-            self._eval = f"step {content['step']:,}: {describe_metrics(content)}"
+            self._eval = f"step {content['step']:,}: {describe_metrics(content) or 'val_loss is not finite'}"
             if not self._live:
                 say(kind, self._eval)
         elif kind == "progress":

@@ -12,7 +12,7 @@ from vbtrain.cli.training import ConfigPath, listening_display
 
 _COLUMNS = {
     "accuracy %": ("val_accuracy", 100, ".2f"),
-    "loss": ("val_loss", 1, ".4f"),
+    "val loss": ("val_loss", 1, ".4f"),
     "steps": ("steps", 1, ",.0f"),
     "samples": ("samples", 1, ",.0f"),
     "seconds": ("total_seconds", 1, ".1f"),
@@ -58,11 +58,14 @@ def _cells(summaries: list[dict[str, Any]]) -> list[str]:
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN ...", help="Run folders, finished or not.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN ...", help="Run folders, finished or not, or folders of them.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("report.html"),
 ) -> None:
     """Write one HTML file with the plots of one or more runs."""
     from vbtrain.report.page import write_report
 
-    write_report(runs, output)
+    inside = [sorted(file.parent for file in run.glob("*/metrics.jsonl")) for run in runs]
+    write_report([each for run, found in zip(runs, inside, strict=True) for each in found or [run]], output)
     out.print(f"Wrote {output}", soft_wrap=True)

@@ -26,7 +26,7 @@ _LARGEST = 2**31 - 1
 Size = Annotated[int, typer.Option(min=1, max=_LARGEST)]
 Length = Annotated[str, typer.Option(metavar="LENGTH")]
 Total = Annotated[str | None, typer.Option("--length", metavar="LENGTH", help="Of the whole trace.")]
-Multiple = Annotated[int, typer.Option(min=1, help="Round sizes to a multiple of this.")]
+Multiple = Annotated[int, typer.Option(min=1, help="Round the sizes between the ends to a multiple of this.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")]
 DatasetSize = Annotated[int | None, typer.Option(min=1, help="Samples in an epoch.")]
 Tokens = Annotated[int | None, typer.Option(min=1, help="For lengths in tokens.")]

@@ -28,6 +28,7 @@ class Places:
         for length in range(len(key), 0, -1):
             if key[:length] in self.overrides:
                 return f"the override '{self.overrides[key[:length]]}'"
+        for length in range(len(key), 0, -1):
             if key[:length] in self.lines:
                 return f"{self.source}, line {self.lines[key[:length]]}"
         return self.source

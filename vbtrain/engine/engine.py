@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
-from vbtrain.checkpoint.manifest import read_manifest
+from vbtrain.checkpoint.manifest import newest_whole, read_whole
 from vbtrain.checkpoint.write import Writer, displaced
 from vbtrain.engine.batches import Collate
 from vbtrain.engine.settings import Settings
@@ -188,13 +188,12 @@ class Engine:
             self._state.backend.team.gather(None)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Go on from a checkpoint folder, whatever workers and shards wrote it."""
+        """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""
         self._stepper.require_between_steps("load")
         folder = Path(path)
         if not folder.exists() and displaced(folder).exists():  # a kill came while it was being replaced
             folder = displaced(folder)
-        manifest = read_manifest(folder)
-        manifest.verify()
+        manifest = newest_whole(folder / "checkpoints") or read_whole(folder)
         self._state.load(manifest, hyperparameters=True)
 
     def close(self) -> None:

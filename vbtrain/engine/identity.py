@@ -26,7 +26,6 @@ class Identity:
             {key: value for key, value in group.items() if isinstance(value, bool | int | float | tuple)}
             for group in optimizer.param_groups
         ]
-        trace = recipe.trace
         self.settings: dict[str, Any] = {}
         self.environment = _environment(model, device) if settings["exact"] else {}
         self._earlier: dict[str, Any] = {}
@@ -34,7 +33,7 @@ class Identity:
             model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
             optimizer=type(optimizer).__name__,
             **{f"optimizer {key}": [group.get(key) for group in groups] for key in groups[0]},
-            trace=f"{trace.rows} rows, {trace.total} samples ({trace.digest()})" if trace else recipe.batches,
+            batch=recipe.batches,
             **{
                 key: getattr(recipe, key)
                 for key in ("rule", "reference", "schedule", "warmup", "factor", "clock", "stop")

@@ -61,7 +61,7 @@ def make_grid(config: Path, arguments: Sequence[str]) -> tuple[list[Cell], Path]
 
 def _folder_name(choices: dict[str, str], job: Job) -> str:
     """It ends in a hash of the settings, so that an edited config never reuses an old result."""
-    settings = json.dumps([job.config.to_plain(), job.trace and job.trace.digest()])
+    settings = json.dumps([job.config.to_plain(), str(job.trace)])
     words = "_".join(f"{key.rpartition('.')[2]}={value.rpartition('/')[2]}" for key, value in choices.items())
     return (
         f"{re.sub(r'[^A-Za-z0-9=._-]+', '-', words)[:100] or 'run'}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"

@@ -86,14 +86,13 @@ class RunFolder:
                 with suppress(OSError):
                     self.path.rmdir()
 
-    def open(self, step: int, evaluated: bool, config_text: str, origin: "RunFolder | None") -> None:
+    def open(self, step: int, evaluated: bool, origin: "RunFolder | None") -> None:
         """Prepare to log what follows `step`. A new folder inherits the logs of its `origin`."""
         if origin and not self.metrics.exists():
             for source, target in ((origin.metrics, self.metrics), (origin.events, self.events)):
                 if source.exists():
                     shutil.copyfile(source, target)
         self._metrics = self.metrics.open("ab", buffering=0)
-        write_text(self.config, config_text)
         self.summary.unlink(missing_ok=True)
         self._set_aside_checkpoints_after(step)
         _cut_after(self.metrics, step + evaluated / 2, _place_in_metrics)

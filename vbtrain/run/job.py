@@ -60,7 +60,7 @@ def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = N
     else:
         home = RunFolder(Path(os.path.normpath(path / "..")) if path.name == "checkpoints" else path)
         manifest = newest_whole(home.checkpoints, verify=False)
-    if manifest is None:
+    if manifest is None:  # killed before its first save
         if not (home and home.holds_run and home.config.exists()):
             raise InputError(f"{path} holds no run. Start one with `vbtrain run CONFIG`.")
         config, places = load_config(home.config, overrides)

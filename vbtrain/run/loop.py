@@ -178,7 +178,7 @@ class Loop:
             raise TrainingError(
                 f"The gradient was not finite in {self._skips} steps in a row, up to step {self.engine.step}. "
                 "Lower optimizer.lr, add lr.warmup or optimizer.clip_norm, or look for NaN in the data. "
-                "The checkpoints from before are kept."
+                "Any checkpoints from before are kept."
             )
         return tallies[-1].votes
 

@@ -132,6 +132,7 @@ class Records:
         summary |= {"tokens": course.tokens} if course.counts_tokens(backend.replicas_equal) else {}
         summary |= {"val_loss": None, "val_accuracy": None, "val_step": self.last_eval.get("step")}
         summary |= {key: value for key, value in self.last_eval.items() if key.startswith("val_")}
+        self._engine._writer.wait()  # a model never stands without its checkpoint
         with backend.consensus():
             if self._first:
                 summary["weights_sha256"] = weights_sha256(state.model)
@@ -140,7 +141,6 @@ class Records:
         summary |= {"seconds": {phase: round(seconds, 6) for phase, seconds in watch.phases.items()}}
         summary |= {"total_seconds": round(watch.seconds, 6), "workers": len(sent), "threads": torch.get_num_threads()}
         summary["samples_per_second"] = round(course.position.samples / (watch.busy + watch.overhead or math.inf), 1)
-        self._engine._writer.wait()
         if self._first:
             self._folder.write_summary(summary)
             if self._board:

@@ -1,6 +1,7 @@
 """One worker's run, from claiming the folder to the summary."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 
 import torch
 
-from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest
+from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest, read_whole
 from vbtrain.config import yamlfile
 from vbtrain.config.recipe import make_recipe, read_configured_trace
 from vbtrain.config.schema import Config
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import InputError, differences
+from vbtrain.files import write_text
 from vbtrain.run.folder import RunFolder
 from vbtrain.run.job import Emit, Job, saved_trace
 from vbtrain.run.loop import Loop
@@ -76,12 +78,16 @@ def _claim(job: Job, folder: RunFolder, post: Post) -> Manifest | None:
         token = folder.claim(patience=60 if post.restarted else 2)  # a node that was cut off lets go by itself
         if job.checkpoint:
             folder.require_free(job.resume or job.checkpoint.resolve().parent == folder.checkpoints.resolve())
-            manifest: Manifest | None = read_manifest(job.checkpoint)
-            assert manifest is not None
-            manifest.verify()
+            manifest: Manifest | None = read_whole(job.checkpoint)
         else:
             folder.require_free(job.resume)
             manifest = newest_whole(folder.checkpoints)
+            if manifest is None and folder.model.exists():
+                raise InputError(
+                    f"{folder.path} has a model but no checkpoint. To train on from it, use model.weights."
+                )
+            if manifest is None and folder.holds_run and not post.restarted:
+                log.warning(f"{folder.path} has no checkpoint yet, so the run starts again from step 0.")
         choice = [token, manifest and manifest.folder.name]
     token, name = post.team.gather(choice)[0]
     if not all(post.team.gather(folder.shows(token))):
@@ -163,7 +169,12 @@ def _train(
         home = resumed.folder.resolve().parent if resumed else Path()
         origin = RunFolder(home.parent) if home.name == "checkpoints" else None
         evaluated = records.last_eval.get("step") == engine.step
-        folder.open(engine.step, evaluated, yamlfile.dump(job.config.to_plain()), origin)
+        folder.open(engine.step, evaluated, origin)
+        idle = engine._state.course.finished or engine.step >= (job.stop_after or math.inf)
+        if idle:
+            log.info(f"The run is already at step {engine.step:,}, and has no step to take.")
+        if not (idle and folder.config.exists()):
+            write_text(folder.config, yamlfile.dump(job.config.to_plain()))
         kind = "restart" if post.restarted else "resume" if resumed else "start"
         folder.log_event(kind, engine.step, workers=team.size)
     post.stopper = Stopper(team)

@@ -155,7 +155,7 @@ class Recipe:
         if noise_cut and largest and noise_cut(largest) < 2:
             found.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")
         if self.decays and lengths.schedule.warmup >= lengths.schedule.length:
-            found.append(f"The warm-up of {self.warmup} lasts the whole run, so the rate never decays.")
+            found.append(f"The warm-up of {self.warmup} lasts the whole run, so the rate stays below its peak.")
         return found
 
     def short_trace_warning(self) -> str:

@@ -69,11 +69,13 @@ def _measure(length: Duration, extent: Extent) -> tuple[float, bool]:
         raise InputError(f"A length of '{length}' makes no step. Give a positive one.")
     if length.unit == "epochs":
         if not extent.size:
-            raise InputError(f"'{length}' needs the size of the data set. Give it, or use steps or samples.")
+            raise InputError(
+                f"'{length}' needs the size of the data set. Give --dataset-size, or use steps or samples."
+            )
         return length.amount * extent.size, False
     if length.unit == "tokens":
         if not extent.tokens_per_sample:
-            raise InputError(f"'{length}' needs the tokens per sample. Give them, or use steps or samples.")
+            raise InputError(f"'{length}' needs --tokens-per-sample, or data with `tokens_per_sample`. Or use samples.")
         return length.amount / extent.tokens_per_sample, False
     return length.amount, length.unit == "steps"
 

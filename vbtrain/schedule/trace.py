@@ -88,5 +88,9 @@ class Trace:
             return f"{self.source}, line {self.lines[row]} (step {row + 1})"
         return self.source if len(self.sizes) == 1 else f"{self.source}, step {row + 1}"
 
-    def digest(self) -> str:
-        return hashlib.sha256(self.sizes.tobytes() + self.end.encode()).hexdigest()[:16]
+    def __str__(self) -> str:
+        """Equal for equal traces, wherever they came from."""
+        if self.rows == 1 and self.end != "stop":
+            return f"always {self.total}"
+        digest = hashlib.sha256(self.sizes.tobytes() + self.end.encode()).hexdigest()[:12]
+        return f"a trace of {self.rows} steps and {self.total} samples ({digest})"

@@ -57,7 +57,7 @@ class Gossip(Backend):
             "`gradient_dtype`: it sends weights, and no gradients": needs.gradient_wire,
         }
         for what in filter(refusals.get, refusals):
-            raise InputError(f"Gossip cannot have {what}. Remove it, or use all-reduce.")
+            raise InputError(f"Gossip cannot have {what}. Turn it off, or use all-reduce.")
         if workers:
             self._method.topology(workers)
 

@@ -61,9 +61,9 @@ class Method:
         if self.algorithm == "simple" or isinstance(compressor, compressors.Identity):
             return plain
         if isinstance(compressor, compressors.Sign):
-            return (0.8 if choco else 0.15) * plain
+            return (0.8 if choco else 0.25) * plain
         if isinstance(compressor, compressors.TopK):
-            return (0.8 * math.sqrt(compressor.ratio) if choco else 0.5 * compressor.ratio) * plain
+            return (0.65 * math.sqrt(compressor.ratio) if choco else 0.5 * compressor.ratio) * plain
         if isinstance(compressor, compressors.RandomK):
             return (0.8 if choco else 0.1) * compressor.ratio * plain
         return (0.1 if choco else 0.01) * plain
