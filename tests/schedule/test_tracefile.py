@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from vbtrain.errors import InputError
@@ -91,3 +93,22 @@ def test_bad_availability(file, row, message):
 def test_a_spreadsheets_day_numbers_are_not_taken_for_seconds(file):
     with pytest.raises(InputError, match="ISO dates"):
         read_availability(file("time,gpus\n44694.375,4\n44694.3757,2\n"))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_plain_file_reads_as_it_does_with_a_comment_that_forces_the_slow_way(tmp_path, seed):
+    chance, path = random.Random(seed), tmp_path / "trace.csv"
+    delimiter, newline = chance.choice(",;\t|"), chance.choice(["\n", "\r\n", "\r"])
+    odd = ["0", "", "007", f"1{delimiter}024", str(2**31), str(2**70), f"5{newline}"]
+    sizes = [chance.choice(odd) if chance.random() < 0.1 else chance.randint(1, 999) for _ in range(8)]
+    lines = [f"step{delimiter}batchsize", *(f"{step}{delimiter}{size}" for step, size in enumerate(sizes))]
+
+    def outcome(*more):
+        path.write_bytes(newline.join([*lines, *more]).encode())
+        try:
+            trace, warnings = read_trace(path)
+        except InputError as error:
+            return str(error)
+        return trace.sizes.tolist(), trace.lines.tolist(), warnings
+
+    assert outcome() == outcome("# the end")

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vbtrain.errors import InputError
 from vbtrain.files import read_text
 from vbtrain.schedule.trace import MAX_BATCH, MAX_ROWS
@@ -42,6 +45,20 @@ class Table:
                     yield reader.line_num, cells
         except csv.Error as error:
             raise InputError(f"{self.path}, line {reader.line_num}: not CSV ({error}). Check its quotes.") from None
+
+    def plain_counts(self, after: int, width: int) -> NDArray[np.int64] | None:
+        """All lines below line `after` at once, if they hold `width` counts each and nothing else, as long files do."""
+        file = io.StringIO(self._text, newline=None)
+        for _ in range(after):
+            file.readline()
+        body = file.read().rstrip("\n")
+        if not re.fullmatch(rf"[0-9][0-9\n{self._delimiter}]*", body) or "\n\n" in body:
+            return None
+        try:
+            counts = np.loadtxt(io.BytesIO(body.encode()), np.int64, delimiter=self._delimiter, ndmin=2)
+        except ValueError:
+            return None
+        return counts if counts.shape[1] == width and counts.max() <= MAX_BATCH else None
 
     def complain(self, line: int, problem: object) -> None:
         """Note a bad row. Reading goes on, so that the user can mend several at once."""

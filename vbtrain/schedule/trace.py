@@ -21,7 +21,7 @@ class Trace:
         sizes: Sequence[int] | NDArray[np.integer],
         end: str = "stop",
         source: str = "the trace",
-        lines: Sequence[int] | None = None,
+        lines: NDArray[np.int64] | None = None,
     ) -> None:
         require_choice("trace_end", end, ENDS)
         given = np.asarray(sizes)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vbtrain.errors import InputError
 from vbtrain.schedule.availability import find_availability_columns, read_availability
@@ -23,7 +24,20 @@ def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
     table = Table(path, "trace")
     warnings: list[str] = []
     header_line, column, width = _find_header(table) or _without_header(table, warnings)
-    sizes, lines, pauses = array("q"), array("q"), array("q")
+    if (counts := table.plain_counts(header_line, width)) is not None:
+        sizes, lines = counts[:, column], np.arange(len(counts)) + header_line + 1
+    else:
+        sizes, lines = _read_rows(table, header_line, column, width)
+    if not sizes.any():
+        raise InputError(f"{path}: there is no batch size above 0. Write one per row under a `batchsize` header.")
+    if len(pauses := lines[sizes == 0]):
+        warnings.append(f"{path}: dropped {len(pauses)} row(s) of 0 as pauses, the first on line {pauses[0]}.")
+    return Trace(sizes[sizes > 0], end, str(path), lines[sizes > 0]), warnings
+
+
+def _read_rows(table: Table, header_line: int, column: int, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The sizes and their lines, from a file with any of the things that people put in one."""
+    sizes, lines = array("q"), array("q")
     known: dict[str, int] = {}  # traces repeat a few values, so each spelling is parsed once
     for line, cells in table.rows(after=header_line):
         if len(cells) > width and "".join(cells[width:]).strip():
@@ -37,17 +51,10 @@ def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
             except ValueError as problem:
                 table.complain(line, problem)
                 continue
-        if size:
-            sizes.append(size)
-            lines.append(line)
-        else:
-            pauses.append(line)
+        sizes.append(size)
+        lines.append(line)
     table.raise_complaints()
-    if not sizes:
-        raise InputError(f"{path}: there is no batch size above 0. Write one per row under a `batchsize` header.")
-    if pauses:
-        warnings.append(f"{path}: dropped {len(pauses)} row(s) of 0 as pauses, the first on line {pauses[0]}.")
-    return Trace(np.frombuffer(sizes, np.int64), end, str(path), lines), warnings
+    return np.array(sizes, np.int64), np.array(lines, np.int64)
 
 
 def trace_lines(trace: Trace) -> Iterator[str]:
