@@ -13,7 +13,11 @@ from torch.testing import assert_close
 
 from lab.processes import ROOT, rows, summary
 from tests.support import faulty, oracle
+from vbtrain.config.load import load_config
+from vbtrain.run.rehearsal import rehearse
+from vbtrain.run.task import Task
 from vbtrain.tasks import data, models
+from vbtrain.tasks.losses import cross_entropy
 
 DIGITS = {
     "model": "mlp",
@@ -153,6 +157,15 @@ def test_evaluation_counts_each_sample_once(project):
         "stop=1",
     )
     assert summary(project / "run")["val_accuracy"] == 0.2
+
+
+@pytest.mark.parametrize(("channels", "side", "reordered"), [(4, 16, True), (256, 2, False)])
+def test_channels_last_is_chosen_where_outputs_outweigh_weights(project, channels, side, reordered):
+    model = torch.nn.Sequential(torch.nn.Conv2d(channels, 10, 3, padding=1), torch.nn.AdaptiveAvgPool2d(1))
+    samples = [(torch.randn(channels, side, side), torch.zeros(1, 1).long())] * 2
+    config, _ = load_config(project / "config.yaml", [])
+    rehearse(Task(model, samples, None, None, cross_entropy, None, torch.device("cpu")), config, None)
+    assert model[0].weight.is_contiguous(memory_format=torch.channels_last) == reordered
 
 
 def test_a_model_that_channels_last_would_break_still_trains(project):

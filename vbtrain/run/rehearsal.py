@@ -1,6 +1,6 @@
 """Trial passes before training: they fill in lazy layers, choose the memory format and try a batch of one."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import torch
@@ -14,9 +14,13 @@ from vbtrain.run.task import Task
 from vbtrain.schedule.recipe import Recipe
 from vbtrain.tasks.losses import unpack
 
+# On a CPU, channels_last saves reordering the activations and costs more in reordering the weights. Sizes decide,
+# not a stopwatch, because the format changes the bits. ResNet-18 and VGG-11 lost 5 to 10% below this ratio.
+_WORTH_REORDERING = 0.3
+
 
 def rehearse(task: Task, config: Config, recipe: Recipe) -> None:
-    model, samples = task.model, min(2, config.batch.micro)
+    model = task.model
     if any(map(nn.parameter.is_lazy, model.parameters())):
         _try_pass(task, config.seed, 2)
     if any(isinstance(module, _BatchNorm) for module in model.modules()):
@@ -29,9 +33,20 @@ def rehearse(task: Task, config: Config, recipe: Recipe) -> None:
         _set_memory_format(model, torch.channels_last)
         if config.model.channels_last == "auto":
             with suppress(Exception):  # `.view` after a convolution, usually; any other error returns in step 1
-                _try_pass(task, config.seed, samples)
-                return
+                if _outputs_per_weight(task, config) >= _WORTH_REORDERING or task.device.type != "cpu":
+                    return
             _set_memory_format(model, torch.contiguous_format)
+
+
+def _outputs_per_weight(task: Task, config: Config) -> float:
+    """How many values the convolutions put out in a micro-batch for each of their weights, by a trial pass."""
+    convolutions = [module for module in task.model.modules() if isinstance(module, nn.Conv2d)]
+    samples, outputs = min(2, config.batch.micro), []
+    with ExitStack() as hooks:
+        for module in convolutions:
+            hooks.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output.numel())))
+        _try_pass(task, config.seed, samples)
+    return sum(outputs) / samples * config.batch.micro / sum(module.weight.numel() for module in convolutions)
 
 
 def _set_memory_format(model: nn.Module, memory_format: torch.memory_format) -> None:
