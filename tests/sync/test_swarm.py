@@ -190,6 +190,25 @@ def test_a_client_behind_a_firewall_trains_and_only_gloo_shows_gradients(project
     assert (gradient in captured) == (transport == "gloo")
 
 
+def test_a_peer_behind_a_firewall_is_reached_through_a_relay(hard, namespaces):
+    if not shutil.which("nft"):
+        pytest.skip("needs nftables")
+    hard.run("alone")
+    with namespaces(3) as network, chaos.Swarm(hard.path, "sync.transport=p2p", "sync.min_peers=3") as swarm:
+        network.drop_inbound(1)
+        network.drop_inbound(2)
+        known = ["sync.listen=0.0.0.0:4001", f"sync.announce={network.address(0)}", "sync.identity=peer.key"]
+        relay = swarm.add(*known, "sync.relay=true", env=SECRET, namespace=network.names[0])
+        wait_until((relay / "peer.txt").exists, "the relay")
+        address = (relay / "peer.txt").read_text().strip()
+        swarm.add(f"sync.relays=[{address}]", env=SECRET, namespace=network.names[1])
+        swarm.add("sync.client=true", f"sync.peers={address}", env=SECRET, namespace=network.names[2])
+        assert swarm.finish() == {summary(hard / "alone")["weights_sha256"]}
+        hard.run("again", "sync.backend=dht", *known, "--stop-after", 1, env=SECRET, namespace=network.names[0])
+    assert address.startswith(f"/ip4/{network.address(0)}/tcp/4001/")
+    assert (hard / "again/peer.txt").read_text().strip() == address
+
+
 def averaged(team, compression):
     """Ranks 2 and 3 are clients, with no connection between them."""
     values = torch.randn(40_000, generator=torch.Generator().manual_seed(team.rank))

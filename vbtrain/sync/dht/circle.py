@@ -5,16 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from vbtrain.errors import InputError, PeerLost, TrainingError, differences
 from vbtrain.processes import in_thread
 from vbtrain.sync.dht.membership import Group
 from vbtrain.sync.dht.options import SECRET_VARIABLE, SwarmOptions
 from vbtrain.sync.link import Link, Traffic
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger(__name__)
 

@@ -30,6 +30,7 @@ T = TypeVar("T")
 # Runs until our end of its input closes, which happens however this process ends. It then cleans up after us.
 _JANITOR = 'trap "" TERM INT HUP USR1; read daemon; read ended; [ -n "$ended" ] || kill -9 $daemon; rm -rf -- "$0"'
 _DIGEST = 32
+_P2P_CODE = b"\xa5\x03"  # of /p2p/ in a binary multiaddress
 
 
 class Signatures(RecordValidatorBase):
@@ -53,6 +54,16 @@ class Signatures(RecordValidatorBase):
         valid = hmac.compare_digest(record.value[-_DIGEST:], self._sign(record, record.value[:-_DIGEST]))
         self.rejected += not valid
         return valid
+
+
+def _route(address: str) -> Any:
+    """An address without the id at its end. hivemind would encode a relay's id in a form that its daemon rejects."""
+    host, *ids = address.split("/p2p/")
+    if len(ids) == 1:
+        return Multiaddr(host)
+    relay = PeerID.from_base58(ids[0].removesuffix("/p2p-circuit")).to_bytes()
+    hop = _P2P_CODE + bytes([len(relay)]) + relay + Multiaddr("/p2p-circuit").to_bytes()
+    return Multiaddr(Multiaddr(host).to_bytes() + hop)
 
 
 class Node:
@@ -98,7 +109,9 @@ class Node:
             def _make_process_args(*args: Any, **kwargs: Any) -> list[str]:
                 # A session of its own keeps Ctrl-C from ending the daemon before this peer has left in good order.
                 detached = ["setsid"] if shutil.which("setsid") else []
-                return [*detached, *P2P._make_process_args(*args, **kwargs, relayService=options.relay)]
+                # With discovery on, it looks for more relays for minutes before it uses the ones that it was given.
+                relaying = {"relayService": options.relay, "relayDiscovery": False}
+                return [*detached, *P2P._make_process_args(*args, **kwargs, **relaying)]
 
         self.p2p = await Daemon.create(
             host_maddrs=None if options.client else [listen.multiaddr()],
@@ -140,7 +153,7 @@ class Node:
     async def dial(self, addresses: list[str]) -> Any:
         """Connect to the one peer that has these addresses, and return its id."""
         peer = PeerID.from_base58(addresses[0].rpartition("/")[2])
-        await self.p2p._client.connect(peer, [Multiaddr(address.rpartition("/p2p/")[0]) for address in addresses])
+        await self.p2p._client.connect(peer, [_route(address) for address in addresses])
         return peer
 
     async def contact(self, addresses: list[str]) -> bool:
