@@ -1,6 +1,7 @@
 """Whether cost grows with the length of a run, and how long large inputs take."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -34,6 +35,7 @@ def growth(folder: Path) -> Iterator[list]:
         "model": {"name": "mlp", "args": {"classes": 2, "hidden": 8}},
         "data": "billion.py:data",
         "batch": "trace.csv",
+        "threads": 1,
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     command, memory = Command("run", "config.yaml", "output=long", "--stop-after", 103_000, cwd=folder), {}
@@ -72,6 +74,7 @@ def _move_to(run: Path, step: int) -> None:
     for name, row in (("metrics.jsonl", '{"kind": "train", "step": %d}\n'), ("trace.csv", "%d,2\n")):
         with (run / name).open("a") as file:
             file.writelines(row % number for number in range(6, step + 1))
+    os.sync()  # or the next checkpoint would pay for flushing these logs
 
 
 def large_inputs(folder: Path) -> Iterator[list]:

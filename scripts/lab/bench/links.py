@@ -100,11 +100,11 @@ def swarm(team: Any) -> Swarm:
 
 
 def wire(_: Path) -> Iterator[list]:
-    yield ["2.1M parameters, 2 shards on 2 hosts, 400 Mbit/s", "MB a step at the interface", "ms a step"]
+    yield ["2.1M parameters, 2 shards on 2 hosts, 200 Mbit/s", "MB a step at the interface", "ms a step"]
     for dtype in ("fp32", "bf16"):
         for name, backend in (("no overlap", in_turn), ("overlap", overlapped)):
             options = {"shards": 2, "gradient_dtype": dtype, "parameter_dtype": dtype}
-            with Network(2, "400mbit") as network:
+            with Network(2, "200mbit") as network:
                 seconds, _ = on_ranks(
                     step_seconds, (1, 1), (512,) * 9 + (10,), 2048, backend, options, network=network
                 )[0]

@@ -1,6 +1,7 @@
 """Memory and step time of a sharded AdamW on 4 workers, against DDP with ZeroRedundancyOptimizer."""
 
 import statistics
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ def measure(team: Any, ours: bool) -> tuple[float, int, float]:
         engine = Engine(model, torch.optim.AdamW(model.parameters()), 64, shards="all", group=team.sibling())
         step, state = engine_steps(engine, model, data), engine._state.optimizer.state
     else:
+        warnings.simplefilter("ignore")
         start_gloo(team)
         wrapped = torch.nn.parallel.DistributedDataParallel(model, **rivals.DDP_OPTIONS)
         zero = ZeroRedundancyOptimizer(

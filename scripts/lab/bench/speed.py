@@ -37,7 +37,7 @@ WORKLOADS = {
         {"model": f"{OWN}:resnet18", "data": f"{OWN}:noise"},
         10,
         {},
-        [*RIVALS, *TUNED, "limit channels_last"],
+        [*RIVALS, *TUNED, "limit"],
     ),
     "gpt": (
         {"model": "gpt", "data": {"name": "text", "args": {"context": 64}}, "batch": {"size": 16, "micro": 8}}

@@ -1,5 +1,6 @@
 """The swarm against hivemind's own averager and optimizer, and with peers of unequal speed."""
 
+import multiprocessing
 import os
 import statistics
 import time
@@ -34,6 +35,7 @@ def announce(team: Any, address: object) -> None:
 def their_dht(team: Any, folder: Path) -> Any:
     import hivemind
 
+    multiprocessing.set_start_method("fork", force=True)  # its processes cannot be pickled
     os.chdir(folder)
     peers = [team.store.get("address").decode()] if team.rank else None
     dht = hivemind.DHT(
