@@ -1,5 +1,6 @@
 """Swarms of real processes."""
 
+import asyncio
 import json
 import shlex
 import shutil
@@ -256,12 +257,14 @@ def pestered(team):
                 await stranger.dial([averager.address]), PROTOCOL
             )
             writer.write(b"\xff" * 64)
-            await stranger.contact([averager.address])
             stranger.signatures._key = b"another key"
-            await stranger.dht.store("vbtrain/vbtrain", json.dumps({"record": 1}), time.time() + 60, "junk")
+            while not averager._circle.directory.node.signatures.rejected:  # a DHT call is given up after a second
+                await stranger.contact([averager.address])
+                await stranger.dht.store("vbtrain/vbtrain", json.dumps({"record": 1}), time.time() + 60, "junk")
+                await asyncio.sleep(0.05)
             return await reader.read()
 
-        assert stranger.call(pester(), 30) == b"" and averager._circle.directory.node.signatures.rejected
+        assert stranger.call(pester(), 30) == b""
         stranger.close()
     team.gather(None)
     averager.average()

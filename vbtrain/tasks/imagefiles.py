@@ -114,7 +114,8 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
 
 def _read_cifar(path: Path) -> Arrays:
     """CIFAR is published as pickles. Listing their opcodes finds the pixels and labels, and runs nothing."""
-    pixels, labels, in_labels = b"", [], False
+    pixels, in_labels = b"", False
+    labels: list[int | None] = []
     for opcode, argument, _ in pickletools.genops(path.read_bytes()):
         if isinstance(argument, str | bytes | bytearray):
             content = argument.encode("latin-1", "replace") if isinstance(argument, str) else bytes(argument)

@@ -1,5 +1,6 @@
 """The gossip operators on configs/gossip.yaml: 8 workers on a ring."""
 
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from lab.network import Network
 from lab.processes import ROOT, Command, rows, summary, wait_until
 
 CONFIG = ROOT / "configs/gossip.yaml"
+EVALUATE_EVERY = 50
 METHODS = {
     "all-reduce": "{backend: all-reduce}",
     "simple": "{backend: gossip, algorithm: simple}",
@@ -39,12 +41,12 @@ def operators_on_the_cnn(folder: Path) -> Iterator[list]:
 
 def slow_links(folder: Path) -> Iterator[list]:
     """Eight nodes, each run from the command line in a namespace of its own."""
-    yield ["50 Mbit/s", "steps to 86%", "seconds to 86%", "bytes_sent / interface counters"]
+    yield ["50 Mbit/s", "steps to 86%", "seconds", "without evaluations", "bytes_sent / interface counters"]
     for number, name in enumerate(("Choco, sign", "all-reduce")):
         run = folder / str(number)
         with Network(8, "50mbit") as network:
-            words = ["run", CONFIG, f"output={run}", f"sync={METHODS[name]}", "workers=1", "threads=1", "eval.every=50"]
-            words += ["--nodes", 8, "--rendezvous", f"{network.address(0)}:29400"]
+            words = ["run", CONFIG, f"output={run}", f"sync={METHODS[name]}", "workers=1", "threads=1"]
+            words += [f"eval.every={EVALUATE_EVERY}", "--nodes", 8, "--rendezvous", f"{network.address(0)}:29400"]
             nodes = [Command(*words, cwd=folder, namespace=namespace) for namespace in network.names]
             try:
                 reached = wait_until(
@@ -58,4 +60,8 @@ def slow_links(folder: Path) -> Iterator[list]:
                     node.kill()
             counted = sum(map(network.bytes_sent, range(8))) / 8
         step = reached[0]["step"]
-        yield [name, step, f"{rows(run)[step - 1]['seconds']:.1f}", f"{summary(run)['bytes_sent'] / counted:.3f}"]
+        clock = [0.0, *(row["seconds"] for row in rows(run)[:step])]
+        # An evaluation of the mean model needs an uncompressed all-reduce, and is timed with the step that follows it.
+        plain = [clock[done + 1] - clock[done] for done in range(step) if done % EVALUATE_EVERY]
+        times = f"{clock[-1]:.1f}", f"{step * statistics.fmean(plain):.1f}"
+        yield [name, step, *times, f"{summary(run)['bytes_sent'] / counted:.3f}"]
