@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from vbtrain.report.page import write_report
 from vbtrain.report.series import POINTS, read_run
 
 
@@ -59,3 +60,16 @@ def test_a_long_run_in_progress_is_thinned_without_losing_a_spike(tmp_path):
         "status": "in progress",
         "steps": 50_000,
     }
+
+
+def test_paths_that_differ_are_shown_from_their_common_folder(tmp_path):
+    for name, trace in (("a", "/data/traces/ramp.csv"), ("b", "/data/spot.csv")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.yaml").write_text(f"seed: 1\nbatch: {{trace: {trace}}}")
+        (tmp_path / name / "metrics.jsonl").write_text(
+            '{"kind": "train", "step": 1, "batch_size": 8, "samples": 8, "loss": 1, "lr": 1, "seconds": 1}\n'
+        )
+    write_report([tmp_path / "a", tmp_path / "b"], tmp_path / "page.html")
+    data = json.loads(re.search(r'id="data">(.*)</script>', (tmp_path / "page.html").read_text())[1])
+    assert data["keys"] == ["batch.trace"]
+    assert [run["settings"] for run in data["runs"]] == [["traces/ramp.csv"], ["spot.csv"]]

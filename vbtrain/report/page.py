@@ -25,10 +25,18 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     configs = [run.pop("config") for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
     differing = [key for key in keys if len({config.get(key) for config in configs}) > 1]
-    for run, config in zip(runs, configs, strict=True):
-        run["settings"] = [config.get(key, "") for key in differing]
+    columns = [_without_common_folder([config.get(key, "") for config in configs]) for key in differing]
+    for number, run in enumerate(runs):
+        run["settings"] = [column[number] for column in columns]
     data = json.dumps({"runs": runs, "keys": differing}).replace("<", "\\u003c")  # so that no text can end the script
     template = (resources.files("vbtrain.report") / "page.html").read_text(encoding="utf-8")
     head, middle, tail = template.split("/*INSERT*/")
     output.parent.mkdir(parents=True, exist_ok=True)
     write_text(output, head + get_plotlyjs() + middle + data + tail)
+
+
+def _without_common_folder(values: list[str]) -> list[str]:
+    """A run's config holds absolute paths, of which only the part that differs is worth reading."""
+    paths = [value for value in values if os.path.isabs(value)]
+    common = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
+    return [os.path.relpath(value, common) if value in paths else value for value in values]
