@@ -1,6 +1,7 @@
 """Samples a second of vbtrain's command line and of its rivals, on 2 workers, in interleaved rounds."""
 
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ from lab.bench import rivals
 from lab.bench.common import spread
 from lab.processes import Command, last_step, on_ranks, rows, wait_until
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+ROUNDS = int(os.environ.get("ROUNDS", 11))
 OWN = Path(__file__).with_name("own.py")
 RIVALS = ["DDP", "Accelerate", "Lightning"]
 TUNED = [f"{rival} channels_last" for rival in RIVALS]
@@ -73,12 +74,15 @@ def against_peers(name: str) -> Callable[[Path], Iterator[list]]:
         (folder / "changing.csv").write_text(
             "\n".join(str(256 + sign * gap) for gap in (3, 77, 40, 121, 18, 99, 55, 128) for sign in (1, -1))
         )
-        results = defaultdict(list)
-        for _ in range(ROUNDS):
-            for label, overrides in {"": [], **variants}.items():
-                results[f"vbtrain {label}".strip()].append(vbtrain(folder, overrides, warm, warm + timed))
-            for rival in others:
-                results[rival].append(on_ranks(rivals.run, 2, rival, folder / "config.yaml", [], warm, warm + timed)[0])
+        own = {f"vbtrain {label}".strip(): overrides for label, overrides in {"": [], **variants}.items()}
+        results = {label: [] for label in [*own, *others]}
+        for number in range(ROUNDS):
+            for label in random.Random(number).sample(list(results), len(results)):  # so that no place favours one
+                results[label].append(
+                    vbtrain(folder, own[label], warm, warm + timed)
+                    if label in own
+                    else on_ranks(rivals.run, 2, label, folder / "config.yaml", [], warm, warm + timed)[0]
+                )
         ours, our_loss = map(statistics.median, zip(*results["vbtrain"], strict=True))
         yield ["trainer", "samples/s: median (range)", "vbtrain / this", "loss"]
         for label, found in results.items():
