@@ -1,10 +1,10 @@
 """Whether cost grows with the length of a run, and how long large inputs take."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -55,9 +55,12 @@ def growth(folder: Path) -> Iterator[list]:
     for step in (5, FAR):
         Command("run", "config.yaml", f"output={step}", "--stop-after", 5, cwd=folder).wait()
         _move_to(folder / str(step), step)
-        started = time.perf_counter()
-        Command("resume", step, "--stop-after", step + 1, cwd=folder).wait()
-        yield [f"{step:,}", "", "", f"{time.perf_counter() - started:.2f}"]
+        yield [f"{step:,}", "", "", f"{_resume_seconds(folder, step):.2f}"]
+
+
+def _resume_seconds(folder: Path, step: int) -> float:
+    stops = itertools.count(step + 1)
+    return median_seconds(lambda: Command("resume", step, "--stop-after", next(stops), cwd=folder).wait(), 7)
 
 
 def _move_to(run: Path, step: int) -> None:
