@@ -18,9 +18,9 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     if output.is_dir() or (output.exists() and output.suffix not in (".html", ".htm")):
         raise InputError(f"{output} exists and is not an HTML file. Choose another --output.")
     paths = list(dict.fromkeys(map(os.path.abspath, folders)))
-    common = os.path.commonpath([os.path.dirname(path) for path in paths])
     runs: list[dict[str, Any]] = [
-        read_run(Path(os.path.relpath(path))) | {"name": os.path.relpath(path, common)} for path in paths
+        read_run(Path(os.path.relpath(path))) | {"name": name}
+        for path, name in zip(paths, _without_common_folder(paths), strict=True)
     ]
     configs = [run.pop("config") for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
@@ -36,7 +36,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
 
 
 def _without_common_folder(values: list[str]) -> list[str]:
-    """A run's config holds absolute paths, of which only the part that differs is worth reading."""
+    """Of absolute paths, only the part that differs is worth reading. Other values stay as they are."""
     paths = [value for value in values if os.path.isabs(value)]
     common = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
     return [os.path.relpath(value, common) if value in paths else value for value in values]
