@@ -264,7 +264,7 @@ def pestered(team):
                 await asyncio.sleep(0.05)
             return await reader.read()
 
-        assert stranger.call(pester(), 30) == b""
+        assert stranger.call(pester(), 30) == b"" and averager._circle.directory.node.signatures.rejected
         stranger.close()
     team.gather(None)
     averager.average()
