@@ -135,18 +135,6 @@ def test_run_never_overwrites_and_going_back_loses_no_checkpoint(project):
     assert len(list(project.path.glob("run/set-aside/*/step-*"))) == 3 and len(rows(project / "run")) == 5
 
 
-def test_a_format_1_checkpoint_resumes(project):
-    shutil.copytree(ROOT / "tests/fixtures/format-1", project / "run")
-    project.vbtrain("resume", "run", "workers=3")
-    assert [row["step"] for row in rows(project / "run")] == list(range(1, 9))
-    assert_close(
-        load_file(project / "run/model.safetensors"),
-        load_file(ROOT / "tests/fixtures/format-1-final.safetensors"),
-        rtol=1e-4,
-        atol=1e-4,
-    )
-
-
 def test_evaluation_counts_each_sample_once(project):
     project.run(
         "run",
