@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from lab.processes import ROOT, rows
 from vbtrain.config import batch, schema, sync
-from vbtrain.config.fields import Section
+from vbtrain.fields import Section
 
 
 def test_the_plain_script_and_its_vbtrain_version_give_the_same_weights():

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from vbtrain.errors import InputError, TrainingError, UsageError
 
 if TYPE_CHECKING:
+    from vbtrain.comm.allreduce.reducer import AllReduce
     from vbtrain.engine.engine import Engine
     from vbtrain.engine.step import Report, Step
+    from vbtrain.membership.swarm.averager import SwarmAverager
+    from vbtrain.membership.swarm.membership import Swarm
     from vbtrain.schedule.adaptive import Adaptive, Timed
-    from vbtrain.sync.allreduce.backend import AllReduce
-    from vbtrain.sync.dht.averager import SwarmAverager
-    from vbtrain.sync.dht.backend import Swarm
-    from vbtrain.sync.gossip.backend import Gossip
-    from vbtrain.sync.gossip.mixer import Mixer
+    from vbtrain.strategies.gossip.mixer import Mixer
+    from vbtrain.strategies.gossip.strategy import Gossip
 
 __all__ = [
     "Adaptive",
@@ -34,14 +34,14 @@ __all__ = [
 # Imported at first use, so that commands which need no torch start at once.
 _MODULES = {
     "Adaptive": "schedule.adaptive",
-    "AllReduce": "sync.allreduce.backend",
+    "AllReduce": "comm.allreduce.reducer",
     "Engine": "engine.engine",
-    "Gossip": "sync.gossip.backend",
-    "Mixer": "sync.gossip.mixer",
+    "Gossip": "strategies.gossip.strategy",
+    "Mixer": "strategies.gossip.mixer",
     "Report": "engine.step",
     "Step": "engine.step",
-    "Swarm": "sync.dht.backend",
-    "SwarmAverager": "sync.dht.averager",
+    "Swarm": "membership.swarm.membership",
+    "SwarmAverager": "membership.swarm.averager",
     "Timed": "schedule.adaptive",
 }
 

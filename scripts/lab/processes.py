@@ -24,7 +24,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 _CLONE_NEWNET = 0x40000000
 
-PRELOADED = ["vbtrain.launch.supervisor", "vbtrain.launch.nodes", "vbtrain.sync.dht.node"]
+PRELOADED = ["vbtrain.launch.supervisor", "vbtrain.launch.nodes", "vbtrain.membership.swarm.node"]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(PRELOADED)
 
@@ -104,8 +104,8 @@ def _rank_main(function: Callable, arguments: tuple, rank: int, seats: list[tupl
     import torch
     import torch.distributed as dist
 
+    from vbtrain.comm.group import Team
     from vbtrain.processes import die_with_parent
-    from vbtrain.sync.team import Team
 
     class Seated(Team):
         siblings = 0

@@ -73,7 +73,7 @@ def loss(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int
 
 def _die_in_exchange(countdown: int) -> None:
     """A round is four exchanges. In the chosen one, only one of the other members gets its message."""
-    from vbtrain.sync.link import Link
+    from vbtrain.comm.communicator import Link
 
     exchange = Link.exchange
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from lab.processes import ROOT, rows, summary
 from tests.support import faulty, oracle
 from vbtrain.config.load import load_config
-from vbtrain.run.rehearsal import rehearse
+from vbtrain.run.probe import rehearse
 from vbtrain.run.task import Task
 from vbtrain.tasks import data, models
 from vbtrain.tasks.losses import cross_entropy

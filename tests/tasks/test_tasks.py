@@ -12,7 +12,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from vbtrain.engine.batches import Batches
+from vbtrain.data.batches import Batches
 from vbtrain.errors import InputError
 from vbtrain.tasks.data import build_data, count_classes
 from vbtrain.tasks.losses import cross_entropy

@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vbtrain.checkpoint.manifest import NAME, file_digest, remove, seal
+from vbtrain.comm.gloo import peers_may_fail
+from vbtrain.comm.group import Team
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import flush_to_disk
-from vbtrain.sync.groups import peers_may_fail
-from vbtrain.sync.team import Team
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from vbtrain.errors import InputError
 
 if TYPE_CHECKING:
     from vbtrain.config.schema import Config
+    from vbtrain.schedule.config import Extent
     from vbtrain.schedule.duration import Duration
-    from vbtrain.schedule.recipe import Extent
     from vbtrain.schedule.trace import Trace
 
 app = typer.Typer(help="Make a trace, or convert an availability log.", no_args_is_help=True)
@@ -41,10 +41,10 @@ def validate_trace(
 ) -> None:
     """Check a trace and describe it."""
     from vbtrain.config.load import load_config
-    from vbtrain.config.recipe import make_recipe
+    from vbtrain.config.schedule import make_recipe
     from vbtrain.errors import require_choice
-    from vbtrain.run.outlook import describe_batches, outlook, trace_facts
-    from vbtrain.schedule.recipe import Extent
+    from vbtrain.run.plan_summary import describe_batches, outlook, trace_facts
+    from vbtrain.schedule.config import Extent
     from vbtrain.schedule.tracefile import read_trace
 
     loaded, places = load_config(config) if config else (None, None)
@@ -72,7 +72,7 @@ def validate_trace(
 
 
 def _extent(config: "Config", size: int | None, epoch_end: str | None = None, tokens: int | None = None) -> "Extent":
-    from vbtrain.schedule.recipe import Extent
+    from vbtrain.schedule.config import Extent
     from vbtrain.tasks.catalog import CATALOG
 
     known, context = CATALOG.get(config.data.name), config.data.args.get("context", 128)
@@ -101,7 +101,7 @@ def _write_shape(
     from pydantic import ValidationError
 
     from vbtrain.config.batch import SHAPES, Batch
-    from vbtrain.schedule.recipe import Extent
+    from vbtrain.schedule.config import Extent
     from vbtrain.schedule.shapes import fit
 
     extent = Extent(size, tokens_per_sample=tokens)
@@ -197,7 +197,7 @@ def grow(
 ) -> None:  # fmt: skip
     """Grow the batch in place of a config's decay: Smith et al. under the rule linear, Seesaw under root."""
     from vbtrain.config.load import load_config
-    from vbtrain.config.recipe import make_recipe, read_configured_trace
+    from vbtrain.config.schedule import make_recipe, read_configured_trace
     from vbtrain.schedule.shapes import in_place_of_decay
 
     loaded, places = load_config(config)

@@ -116,7 +116,7 @@ def _train(job: "Job", display: Display, meeting: "Meeting | None") -> None:
 
 
 def _show_plan(job: "Job", nodes: int) -> None:
-    from vbtrain.launch.ending import ending_of
+    from vbtrain.launch.result import ending_of
     from vbtrain.run.plan import plan
     from vbtrain.run.preflight import check_job, local_workers
 

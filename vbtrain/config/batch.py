@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from vbtrain.config.fields import Count, Length, Positive, Section
 from vbtrain.errors import InputError
+from vbtrain.fields import Count, Length, Positive, Section
 from vbtrain.schedule import shapes
-from vbtrain.schedule.recipe import Extent
+from vbtrain.schedule.config import Extent
 from vbtrain.schedule.trace import Trace
 
 

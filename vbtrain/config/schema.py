@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from vbtrain.config.batch import SHAPES, SOURCES, Batch
-from vbtrain.config.fields import (
+from vbtrain.config.sync import AllReduceSync, Sync
+from vbtrain.fields import (
     Auto,
     Count,
     Dtype,
@@ -18,7 +19,6 @@ from vbtrain.config.fields import (
     Whole,
     default,
 )
-from vbtrain.config.sync import AllReduceSync, Sync
 
 
 class Model(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vbtrain.config.fields import Auto, Count, Positive, Seconds, Section, Texts, Whole, default
+from vbtrain.fields import Auto, Count, Positive, Seconds, Section, Texts, Whole, default
 
 
 class AllReduceSync(Section):

@@ -15,21 +15,21 @@ from torch.utils.data import Dataset
 
 from vbtrain.checkpoint.manifest import newest_whole, read_whole
 from vbtrain.checkpoint.write import Writer, displaced
-from vbtrain.engine.batches import Collate
-from vbtrain.engine.settings import Settings
+from vbtrain.comm.allreduce.reducer import AllReduce
+from vbtrain.comm.group import Team
+from vbtrain.comm.reducer import Backend
+from vbtrain.data.batches import Collate
+from vbtrain.data.sources import extent_of
+from vbtrain.engine.options import Settings
 from vbtrain.engine.setup import assemble
-from vbtrain.engine.sources import extent_of
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.stepper import Stepper
 from vbtrain.errors import InputError
 from vbtrain.schedule.adaptive import Adaptive, Timed
+from vbtrain.schedule.config import Recipe
 from vbtrain.schedule.duration import Duration
-from vbtrain.schedule.recipe import Recipe
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
-from vbtrain.sync.allreduce.backend import AllReduce
-from vbtrain.sync.protocol import Backend
-from vbtrain.sync.team import Team
 
 log = logging.getLogger(__name__)
 

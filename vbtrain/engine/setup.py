@@ -8,21 +8,21 @@ import torch
 from torch import Tensor, nn, optim
 from torch.distributed import ProcessGroup
 
-from vbtrain.engine.buffers import Buffers
-from vbtrain.engine.collector import Collector
-from vbtrain.engine.identity import Identity
-from vbtrain.engine.layout import Layout, matching
-from vbtrain.engine.optimizer import ShardedOptimizer, check_optimizer, is_elementwise
-from vbtrain.engine.settings import Settings, narrow_dtype
+from vbtrain.comm.communicator import raw_bytes
+from vbtrain.comm.group import Team
+from vbtrain.comm.reducer import Backend
+from vbtrain.engine.fingerprint import Identity
+from vbtrain.engine.options import Settings, narrow_dtype
 from vbtrain.engine.state import State
-from vbtrain.engine.sums import ExactSums, Sums
 from vbtrain.engine.updater import Updater
 from vbtrain.errors import InputError, UsageError
-from vbtrain.schedule.course import Course
-from vbtrain.schedule.recipe import Recipe
-from vbtrain.sync.link import raw_bytes
-from vbtrain.sync.protocol import Backend
-from vbtrain.sync.team import Team
+from vbtrain.optim.sharded import ShardedOptimizer, check_optimizer, is_elementwise
+from vbtrain.params.accumulator import Collector
+from vbtrain.params.buffers import Buffers
+from vbtrain.params.gradients import ExactSums, Sums
+from vbtrain.params.layout import Layout, matching
+from vbtrain.schedule.config import Recipe
+from vbtrain.schedule.progress import Course
 
 
 def assemble(

@@ -16,17 +16,17 @@ from vbtrain.checkpoint import jsonable
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.write import Entry, Part
-from vbtrain.engine.buffers import Buffers
-from vbtrain.engine.identity import Identity
-from vbtrain.engine.optimizer import Piece, ShardedOptimizer
-from vbtrain.engine.precision import LossScale
+from vbtrain.comm.communicator import as_tensor, raw_bytes
+from vbtrain.comm.reducer import Backend, Snapshot
+from vbtrain.engine.fingerprint import Identity
 from vbtrain.engine.step import Stopwatch
-from vbtrain.engine.sums import Sums
 from vbtrain.engine.updater import Updater
 from vbtrain.errors import InputError
-from vbtrain.schedule.course import Course
-from vbtrain.sync.link import as_tensor, raw_bytes
-from vbtrain.sync.protocol import Backend, Snapshot
+from vbtrain.optim.loss_scale import LossScale
+from vbtrain.optim.sharded import Piece, ShardedOptimizer
+from vbtrain.params.buffers import Buffers
+from vbtrain.params.gradients import Sums
+from vbtrain.schedule.progress import Course
 
 log = logging.getLogger(__name__)
 

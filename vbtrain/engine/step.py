@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from vbtrain.engine.sources import Work
+from vbtrain.data.sources import Work
 from vbtrain.errors import UsageError
 from vbtrain.schedule.plan import part
 

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from vbtrain.engine.arrival import AwaitWeights
-from vbtrain.engine.batches import Batches, Collate, seed_everything, to_device
-from vbtrain.engine.collector import Collector, Number
-from vbtrain.engine.settings import Settings, narrow_dtype
-from vbtrain.engine.sources import DatasetSource, PrefetchingSource, Source, extent_of
+from vbtrain.comm.stats import REDO, Tally
+from vbtrain.data.batches import Batches, Collate, seed_everything, to_device
+from vbtrain.data.sources import DatasetSource, PrefetchingSource, Source, extent_of
+from vbtrain.data.stream import StreamSource
+from vbtrain.engine.options import Settings, narrow_dtype
 from vbtrain.engine.state import State
 from vbtrain.engine.step import Report, Step
-from vbtrain.engine.stream import StreamSource
 from vbtrain.engine.updater import Reduced
 from vbtrain.errors import InputError, TrainingError, UsageError
+from vbtrain.params.accumulator import Collector, Number
+from vbtrain.params.arrival import AwaitWeights
 from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.plan import count_micro_batches
-from vbtrain.sync.tally import REDO, Tally
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vbtrain.engine.buffers import Buffers
-from vbtrain.engine.optimizer import ShardedOptimizer
-from vbtrain.engine.precision import LossScale
-from vbtrain.engine.sums import Sums
-from vbtrain.schedule.course import Course
+from vbtrain.comm.reducer import Backend
+from vbtrain.comm.stats import REDO, Tally, from_fixed
+from vbtrain.optim.loss_scale import LossScale
+from vbtrain.optim.sharded import ShardedOptimizer
+from vbtrain.params.buffers import Buffers
+from vbtrain.params.gradients import Sums
 from vbtrain.schedule.noise import estimate
-from vbtrain.sync.protocol import Backend
-from vbtrain.sync.tally import REDO, Tally, from_fixed
+from vbtrain.schedule.progress import Course
 
 NOT_FINITE = "not finite"  # in a tally's votes: the gradient was not finite
 

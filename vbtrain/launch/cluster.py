@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from vbtrain.launch.ending import Ending
+from vbtrain.launch.result import Ending
 
 
 @dataclass(frozen=True)

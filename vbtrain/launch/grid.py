@@ -13,8 +13,8 @@ from typing import Any
 from vbtrain.config import yamlfile
 from vbtrain.errors import InputError, Interrupted
 from vbtrain.launch.start import start
-from vbtrain.run.folder import RunFolder
 from vbtrain.run.job import Emit, Job, new_job
+from vbtrain.trainer.folder import RunFolder
 
 MAX_RUNS = 1000
 

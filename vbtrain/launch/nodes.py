@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousError
 
+from vbtrain.comm.gloo import address_towards
 from vbtrain.errors import Interrupted, TrainingError
 from vbtrain.launch import rendezvous
 from vbtrain.launch.cluster import Cluster, Round
-from vbtrain.launch.ending import Ending
+from vbtrain.launch.result import Ending
 from vbtrain.processes import REGROUP_SIGNAL, in_thread
-from vbtrain.sync.groups import address_towards
 
 log = logging.getLogger(__name__)
 

@@ -10,25 +10,25 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from vbtrain.comm.group import DEFAULT_TIMEOUT, Team
+from vbtrain.comm.reducer import Backend
 from vbtrain.config.sync import SwarmSync
 from vbtrain.errors import Interrupted, PeerLost
 from vbtrain.files import write_text
 from vbtrain.launch.cluster import Round
-from vbtrain.launch.crew import Worker
-from vbtrain.launch.ending import Ending
+from vbtrain.launch.result import Ending
 from vbtrain.launch.supervisor import Supervisor
+from vbtrain.launch.worker_process import Worker
+from vbtrain.membership.swarm.membership import Swarm
+from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint
+from vbtrain.membership.swarm.session import Owner
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import Post
-from vbtrain.sync.dht.backend import Swarm
-from vbtrain.sync.dht.circle import Owner
-from vbtrain.sync.dht.options import SECRET_VARIABLE, Endpoint
-from vbtrain.sync.protocol import Backend
-from vbtrain.sync.team import DEFAULT_TIMEOUT, Team
 
 
 class PeerSupervisor(Supervisor):
     def supervise(self) -> Ending:
-        importlib.import_module("vbtrain.sync.dht.node")  # once, for all peers and their replacements
+        importlib.import_module("vbtrain.membership.swarm.node")  # once, for all peers and their replacements
         formation = self.cluster.join(self.count, lambda: self.signal)
         self.workers = [self._start(formation, index, False) for index in range(self.count)]
         patience = max(DEFAULT_TIMEOUT, self.job.config.sync.timeout.amount)

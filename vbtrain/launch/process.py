@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from vbtrain.launch.ending import Ending, ending_of
+from vbtrain.launch.result import Ending, ending_of
 from vbtrain.run.job import Job
 from vbtrain.run.worker import Post, run_worker
 

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from vbtrain.errors import InputError, Interrupted
-from vbtrain.launch.ending import Ending
+from vbtrain.launch.result import Ending
 from vbtrain.processes import under_torchrun
-from vbtrain.run.folder import RunFolder
 from vbtrain.run.job import Emit, Job
+from vbtrain.trainer.folder import RunFolder
 
 
 @dataclass(frozen=True)

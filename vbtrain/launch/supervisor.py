@@ -11,14 +11,14 @@ from types import FrameType
 import torch
 import torch._dynamo  # every optimizer imports it; here that happens once for all workers
 
+from vbtrain.comm.group import Team
 from vbtrain.launch.cluster import Cluster, Round
-from vbtrain.launch.crew import Worker, listen
-from vbtrain.launch.ending import Ending
+from vbtrain.launch.result import Ending
+from vbtrain.launch.worker_process import Worker, listen
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
-from vbtrain.run.folder import RunFolder
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import Post
-from vbtrain.sync.team import Team
+from vbtrain.trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from vbtrain.comm.group import find_team
 from vbtrain.errors import InputError, PeerLost
 from vbtrain.files import write_text
-from vbtrain.launch.ending import Ending, ending_of
 from vbtrain.launch.logs import forward_logs
 from vbtrain.launch.process import work
+from vbtrain.launch.result import Ending, ending_of
 from vbtrain.processes import die_with_parent
-from vbtrain.run.folder import RunFolder
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import check_job
 from vbtrain.run.worker import Post
-from vbtrain.sync.team import find_team
+from vbtrain.trainer.folder import RunFolder
 
 
 def run_under_torchrun(job: Job, emit: Emit) -> Ending:

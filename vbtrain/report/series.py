@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from vbtrain.config import yamlfile
 from vbtrain.errors import InputError
 from vbtrain.files import read_text
-from vbtrain.run.folder import RunFolder
+from vbtrain.trainer.folder import RunFolder
 
 POINTS = 1000
 _AXES = ("step", "samples", "seconds")

@@ -13,11 +13,11 @@ from vbtrain.checkpoint.manifest import NAME, Manifest, newest_whole, read_manif
 from vbtrain.config.batch import SOURCES
 from vbtrain.config.explain import Places
 from vbtrain.config.load import load_config, make_config
-from vbtrain.config.recipe import read_configured_trace
+from vbtrain.config.schedule import read_configured_trace
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError
-from vbtrain.run.folder import RunFolder
 from vbtrain.schedule.trace import Trace
+from vbtrain.trainer.folder import RunFolder
 
 Emit = Callable[[str, Any], None]  # tells the user: "started", "progress", "eval", "warning" or "note", with JSON
 TRACE_TENSOR = "run/trace"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, optim
 
 from vbtrain.config.schema import Optimizer
-from vbtrain.engine.layout import matching
 from vbtrain.errors import InputError, suggest
+from vbtrain.params.layout import matching
 from vbtrain.tasks.usercode import check_arguments, load_function
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from vbtrain.engine.optimizer import is_elementwise
+from vbtrain.optim.sharded import is_elementwise
 from vbtrain.run.job import Job
-from vbtrain.run.outlook import describe_batches, outlook
+from vbtrain.run.plan_summary import describe_batches, outlook
 from vbtrain.run.preflight import count_gpus, engine_settings, make_backend, thread_count
 from vbtrain.run.worker import prepare
 from vbtrain.schedule.trace import Trace

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
+from vbtrain.comm.allreduce.reducer import AllReduce
+from vbtrain.comm.reducer import Backend
 from vbtrain.config.batch import SHAPES
-from vbtrain.config.recipe import make_recipe
+from vbtrain.config.schedule import make_recipe
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
-from vbtrain.engine.optimizer import check_optimizer, is_elementwise
-from vbtrain.engine.settings import Settings
+from vbtrain.engine.options import Settings
 from vbtrain.errors import InputError, suggest
+from vbtrain.optim.sharded import check_optimizer, is_elementwise
 from vbtrain.run import optimizers
 from vbtrain.run.job import Job
-from vbtrain.schedule.recipe import Extent
+from vbtrain.schedule.config import Extent
 from vbtrain.schedule.trace import Trace
-from vbtrain.sync.allreduce.backend import AllReduce
-from vbtrain.sync.protocol import Backend
 from vbtrain.tasks import data, models
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,10 @@ def make_backend(config: Config) -> Backend:
         return AllReduce(overlap=None if sync.overlap == "auto" else sync.overlap)
     options = sync.model_dump(exclude={"backend", "timeout", "patience"}, exclude_none=True)
     if isinstance(sync, GossipSync):
-        from vbtrain.sync.gossip.backend import Gossip
+        from vbtrain.strategies.gossip.strategy import Gossip
 
         return Gossip(**options)
-    from vbtrain.sync.dht.backend import Swarm
+    from vbtrain.membership.swarm.membership import Swarm
 
     return Swarm(**options, timeout=sync.timeout.amount, patience=sync.patience.amount)
 

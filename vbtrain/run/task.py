@@ -10,12 +10,12 @@ from torch import nn
 
 from vbtrain.config.explain import Places
 from vbtrain.config.schema import Config
-from vbtrain.engine.batches import Batches, Collate, seed_everything
-from vbtrain.engine.layout import matching
-from vbtrain.engine.sources import extent_of
+from vbtrain.data.batches import Batches, Collate, seed_everything
+from vbtrain.data.sources import extent_of
 from vbtrain.errors import InputError
+from vbtrain.params.layout import matching
+from vbtrain.schedule.config import Extent
 from vbtrain.schedule.order import derive_seed
-from vbtrain.schedule.recipe import Extent
 from vbtrain.tasks import data, losses, models
 from vbtrain.tasks.catalog import CATALOG
 from vbtrain.tasks.imagefiles import NotDownloaded

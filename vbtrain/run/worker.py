@@ -10,24 +10,24 @@ from typing import Any
 import torch
 
 from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest, read_whole
+from vbtrain.comm.group import Team
+from vbtrain.comm.reducer import Backend
 from vbtrain.config import yamlfile
-from vbtrain.config.recipe import make_recipe, read_configured_trace
+from vbtrain.config.schedule import make_recipe, read_configured_trace
 from vbtrain.config.schema import Config
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import InputError, differences
 from vbtrain.files import write_text
-from vbtrain.run.folder import RunFolder
 from vbtrain.run.job import Emit, Job, saved_trace
-from vbtrain.run.loop import Loop
 from vbtrain.run.optimizers import build_optimizer
 from vbtrain.run.preflight import count_gpus, engine_settings, make_backend, thread_count
-from vbtrain.run.records import Records
-from vbtrain.run.rehearsal import rehearse
-from vbtrain.run.stopping import Stopper
+from vbtrain.run.probe import rehearse
 from vbtrain.run.task import Task, build_task
-from vbtrain.schedule.recipe import Recipe
-from vbtrain.sync.protocol import Backend
-from vbtrain.sync.team import Team
+from vbtrain.schedule.config import Recipe
+from vbtrain.trainer.callbacks.logger import Records
+from vbtrain.trainer.callbacks.signals import Stopper
+from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.trainer import Loop
 
 log = logging.getLogger(__name__)
 

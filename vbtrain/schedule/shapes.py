@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from vbtrain.errors import InputError
+from vbtrain.schedule.config import Extent
 from vbtrain.schedule.duration import Duration
-from vbtrain.schedule.recipe import Extent
 from vbtrain.schedule.rules import Schedule
 from vbtrain.schedule.trace import MAX_ROWS, Trace
 

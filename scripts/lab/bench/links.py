@@ -13,7 +13,7 @@ from lab.bench.common import engine_steps, median_seconds, start_gloo
 from lab.network import Network
 from lab.processes import on_ranks
 from vbtrain import AllReduce, Engine, Gossip, Swarm
-from vbtrain.sync.tally import Tally
+from vbtrain.comm.stats import Tally
 
 
 def bare_engine(megabytes: float, **options: Any) -> Engine:

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lab.bench.common import start_gloo
 from vbtrain.config.load import load_config
-from vbtrain.engine.batches import Batches
+from vbtrain.data.batches import Batches
 from vbtrain.launch.process import keep_freed_memory
 from vbtrain.run.optimizers import arguments_of, optimizer_class
 from vbtrain.run.task import build_task

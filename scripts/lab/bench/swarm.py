@@ -15,8 +15,8 @@ from lab.bench.common import engine_steps, median_seconds
 from lab.bench.links import bare_engine
 from lab.processes import on_ranks, processes_in
 from vbtrain import Engine, Swarm
+from vbtrain.comm.stats import Tally
 from vbtrain.launch.process import keep_freed_memory
-from vbtrain.sync.tally import Tally
 
 # With the group's size known, hivemind starts a round as soon as all have come.
 TUNED = {"target_group_size": 3, "min_group_size": 3, "request_timeout": 0.5}

@@ -1,0 +1,1 @@
+"""Moving tensors and small messages among workers."""

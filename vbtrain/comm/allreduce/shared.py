@@ -1,0 +1,95 @@
+"""Summing within a CPU host through shared memory."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vbtrain.comm.communicator import Link, Wire
+from vbtrain.comm.group import Team
+from vbtrain.comm.reducer import Bucket
+from vbtrain.schedule.plan import part
+
+FOLDER = "/dev/shm"
+_CHUNK = 1 << 17  # elements that stay in cache between being summed and being handed out
+
+
+def map_shared(team: Team, size: int) -> Tensor | None:
+    """Zeroed bytes that this host's workers all see, or None if there is no room.
+
+    The file never has a name, so it goes with the last worker however that ends.
+    """
+    descriptor = None
+    if team.rank == team.local[0]:
+        try:
+            with tempfile.TemporaryFile(dir=FOLDER) as file:
+                os.posix_fallocate(file.fileno(), 0, size)  # fails now, and not with SIGBUS at the first touch
+                descriptor = os.dup(file.fileno())
+        except OSError:
+            pass
+    descriptor = team.host_link.share_file(descriptor)
+    if descriptor is None:
+        return None
+    try:
+        return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+    finally:
+        os.close(descriptor)
+
+
+class SharedRoute:
+    """Each worker sums one piece of every bucket, and the shards of a group update one copy of the weights.
+
+    The number of shards divides every host's size, so weights never cross hosts.
+    """
+
+    def __init__(self, team: Team, shards: int, sums: Sequence[Tensor], leaders: Link | None) -> None:
+        self._team, self._shards, self._sums, self._leaders = team, shards, sums, leaders
+        self._rank, self._size = team.host_link.rank, team.host_link.size
+        self._barrier = team.host_link.barrier
+        self.shard = self._rank % shards
+
+    def reduce(self, buckets: Sequence[tuple[Bucket, Wire]], ready: bool) -> None:
+        """With `ready`, the caller knows that every worker has finished writing these buckets."""
+        across_hosts = len(self._team.hosts) > 1
+        if not ready:
+            self._barrier()
+        for bucket, _ in buckets:
+            self._sum_piece(bucket, onto_leader=across_hosts)
+        self._barrier()
+        if not across_hosts:
+            return
+        if self._leaders:
+            for bucket, wire in buckets:
+                self._leaders.all_reduce(self._sums[0][bucket.whole], wire)
+                for rank in range(1, self._size):
+                    owned = bucket.owned(rank % self._shards, self._shards)
+                    self._sums[rank][owned].copy_(self._sums[0][owned])
+        self._barrier()
+
+    def _sum_piece(self, bucket: Bucket, onto_leader: bool) -> None:
+        shards = self._shards if bucket.sharded else 1
+        owned = bucket.owned(self._rank % shards, shards)
+        piece = part(range(owned.start, owned.stop), self._size // shards, self._rank // shards)
+        owners = [0] if onto_leader else list(range(self._rank % shards, self._size, shards))
+        for start in range(piece.start, piece.stop, _CHUNK):
+            chunks = [sums[start : min(start + _CHUNK, piece.stop)] for sums in self._sums]
+            total = chunks[owners[0]]
+            for chunk in chunks:
+                if chunk is not total:
+                    total.add_(chunk)
+            for owner in owners[1:]:
+                chunks[owner].copy_(total)
+        moves = self._size - 1 + len(owners) - 1
+        self._team.traffic.count(len(piece) * self._sums[0].element_size() * moves, moves)
+
+    def spread(self, buckets: Sequence[Bucket]) -> None:
+        first = self._rank - self.shard
+        for bucket in buckets:
+            for shard in range(self._shards):
+                if shard != self.shard:
+                    owned = bucket.owned(shard, self._shards)
+                    self._sums[self._rank][owned].copy_(self._sums[first + shard][owned])
+        self._barrier()

@@ -1,0 +1,45 @@
+"""From a config to the recipe of batches and rates."""
+
+import logging
+from pathlib import Path
+
+from vbtrain.config.batch import SHAPES
+from vbtrain.config.explain import Places
+from vbtrain.config.schema import Config
+from vbtrain.schedule.adaptive import Adaptive, Timed
+from vbtrain.schedule.config import Extent, Recipe
+from vbtrain.schedule.trace import Trace
+from vbtrain.schedule.tracefile import read_trace
+
+log = logging.getLogger(__name__)
+
+
+def read_configured_trace(config: Config) -> Trace | None:
+    if config.batch.trace is None:
+        return None
+    trace, warnings = read_trace(Path(config.batch.trace), config.batch.trace_end or "stop")
+    for warning in warnings:
+        log.warning(warning)
+    return trace
+
+
+def make_recipe(config: Config, places: Places, trace: Trace | None, extent: Extent) -> Recipe:
+    """`trace` is the one from the config's file, if it names one."""
+    batch, lr = config.batch, config.lr
+    batches: Trace | Adaptive | Timed
+    with places.blame(f"batch.{batch.source}"):
+        if trace:
+            batches = trace
+        elif batch.source in SHAPES:
+            batches = batch.make_shape(extent)
+        elif batch.adaptive:
+            batches = Adaptive(**batch.adaptive.model_dump())
+        else:
+            batches = Timed(batch.seconds) if batch.seconds else Trace.constant(batch.size or 0)
+    if config.stop is None and not (isinstance(batches, Trace) and batches.steps):
+        raise places.error("batch", "this batch never ends by itself. Add `stop`, like `stop: 10 epochs`.")
+    with places.blame("lr"):
+        return Recipe(
+            batches, lr.rule, lr.reference_batch, lr.schedule, lr.warmup, tuple(lr.milestones), lr.factor, lr.clock,
+            config.stop,
+        )  # fmt: skip

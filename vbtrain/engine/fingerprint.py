@@ -1,0 +1,72 @@
+"""What a run's result depends on. A resume warns when it changes, and a swarm turns away a peer that differs."""
+
+import hashlib
+import json
+import logging
+import platform
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn, optim
+
+from vbtrain.errors import differences
+from vbtrain.schedule.config import Recipe
+
+log = logging.getLogger(__name__)
+
+
+class Identity:
+    def __init__(
+        self, model: nn.Module, optimizer: optim.Optimizer, recipe: Recipe, device: torch.device, **settings: Any
+    ) -> None:
+        tensors = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+        size = sum(parameter.numel() for parameter in model.parameters())
+        groups = [
+            {key: value for key, value in group.items() if isinstance(value, bool | int | float | tuple)}
+            for group in optimizer.param_groups
+        ]
+        self.settings: dict[str, Any] = {}
+        self.environment = _environment(model, device) if settings["exact"] else {}
+        self._earlier: dict[str, Any] = {}
+        self.add(
+            model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
+            optimizer=type(optimizer).__name__,
+            **{f"optimizer {key}": [group.get(key) for group in groups] for key in groups[0]},
+            batch=recipe.batches,
+            **{
+                key: getattr(recipe, key)
+                for key in ("rule", "reference", "schedule", "warmup", "factor", "clock", "stop")
+            },
+            milestones=list(map(str, recipe.milestones)),
+            **settings,
+        )
+
+    def add(self, **settings: Any) -> None:
+        self.settings |= json.loads(json.dumps(settings, default=str))
+        self.compare_with(self._earlier)
+
+    def state(self) -> dict[str, Any]:
+        return self._earlier | self.settings | self.environment
+
+    def compare_with(self, earlier: dict[str, Any]) -> None:
+        """Facts about the data are known later than the rest, and are compared then."""
+        now = self.settings | self.environment
+        if changed := differences(earlier, now, "in the checkpoint", "now"):
+            log.warning(f"The result will differ from that of an unbroken run: {changed}.")
+        self._earlier = {key: value for key, value in earlier.items() if key not in now}
+
+
+def _environment(model: nn.Module, device: torch.device) -> dict[str, Any]:
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        "threads": torch.get_num_threads(),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "memory format": _digest([parameter.stride() for parameter in model.parameters()]),
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]

@@ -1,0 +1,114 @@
+"""The worker processes of one launcher: started by fork, heard through pipes, and never left behind."""
+
+import ctypes
+import mmap
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from vbtrain.launch.logs import forward_logs
+from vbtrain.launch.process import work
+from vbtrain.launch.result import Ending
+from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS, die_with_parent
+from vbtrain.run.job import Emit, Job
+from vbtrain.run.worker import Post
+
+TakePost = Callable[[Emit, Callable[[], None]], Post]
+
+FROZEN_SECONDS = 10.0
+_SIGNALS = (*STOP_SIGNALS, REGROUP_SIGNAL)
+
+
+class Worker:
+    """Forking after torch is imported makes a start or restart take a fraction of a second."""
+
+    def __init__(self, name: str, job: Job, take_post: TakePost, audible: bool) -> None:
+        self.name, self.audible = name, audible
+        self.ending: Ending | None = None
+        self.started = False
+        self._stopped_since: float | None = None
+        self._pulse = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
+        self.pipe, theirs = multiprocessing.Pipe(duplex=False)
+        arguments = (job, take_post, theirs, os.getpid())
+        self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until the child has dropped the launcher's handlers
+        try:
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        theirs.close()
+
+    def _main(self, job: Job, take_post: TakePost, pipe: Connection, launcher: int) -> None:
+        die_with_parent(launcher)
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        lock = threading.Lock()
+
+        def emit(kind: str, content: Any) -> None:
+            with lock:
+                pipe.send((kind, content))
+
+        forward_logs(emit, self.audible)
+        emit("ending", work(job, lambda: take_post(emit, self._beat)))
+
+    def _beat(self) -> None:
+        self._pulse.value = time.monotonic()
+
+    @property
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self._pulse.value if self.started else 0.0
+
+    def hear(self) -> Iterator[tuple[str, Any]]:
+        """Yield the events that are waiting, and notice an end or a freeze."""
+        status = self._process.exitcode
+        with suppress(EOFError, OSError):
+            while self.ending is None and self.pipe.poll():
+                kind, content = self.pipe.recv()
+                if kind == "ending":
+                    self.ending = content
+                    return
+                if kind == "started":
+                    self.started = True
+                    self._beat()
+                yield kind, content
+        if self.ending is None and status is not None:
+            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            stopped = -status in _SIGNALS  # before it had anything to save
+            self.ending = Ending("done", signal=-status) if stopped else Ending("lost", f"{self.name} {cause}.")
+        elif self.ending is None and self._frozen():
+            self.ending = Ending("lost", f"{self.name} has been frozen for {FROZEN_SECONDS:.0f} s.")
+
+    def _frozen(self) -> bool:
+        with suppress(ChildProcessError):
+            if os.waitid(os.P_PID, self._process.pid or 0, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+                self._stopped_since = self._stopped_since or time.monotonic()
+                return time.monotonic() - self._stopped_since > FROZEN_SECONDS
+        self._stopped_since = None
+        return False
+
+    def signal(self, number: int) -> None:
+        if self._process.exitcode is None:
+            os.kill(self._process.pid or 0, number)
+
+    def end(self, patience: float = 0) -> None:
+        self._process.join(patience)
+        self._process.kill()
+        self._process.join(30)
+        self.pipe.close()
+
+
+def listen(workers: list[Worker], emit: Emit) -> None:
+    """Wait a moment for news, and pass on the events."""
+    running = [worker for worker in workers if worker.ending is None]
+    wait([worker.pipe for worker in running], timeout=0.1)
+    for worker in running:
+        for kind, content in worker.hear():
+            if worker.audible or kind == "warning":
+                emit(kind, content)

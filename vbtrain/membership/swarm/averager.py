@@ -1,0 +1,98 @@
+"""The swarm's weighted averaging on a list of tensors, without an engine."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vbtrain.comm.communicator import Traffic
+from vbtrain.comm.thread import Courier, Errand
+from vbtrain.errors import InputError, PeerLost, TrainingError, UsageError
+from vbtrain.membership.swarm.membership import make_wire
+from vbtrain.membership.swarm.options import SwarmOptions
+from vbtrain.membership.swarm.session import Circle, Owner
+from vbtrain.membership.swarm.transaction import sum_and_vote
+
+_MOST_TRIES = 50
+
+
+class SwarmAverager:
+    """Replaces `tensors` by their weighted mean over the peers that take part in a round.
+
+    >>> averager = SwarmAverager(tensors, "my-swarm", peers=[address], min_peers=2)
+    >>> averager.average(weight=32)                          # blocking
+    >>> averager.start(weight=32); other_work(); averager.wait()
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], swarm: str = "vbtrain", **options: Any) -> None:
+        self._tensors = list(tensors)
+        if not self._tensors or not all(tensor.is_floating_point() for tensor in self._tensors):
+            raise InputError("Averaging needs at least one tensor, and only floating-point ones.")
+        settings, self._sizes = SwarmOptions(swarm, **options), [tensor.numel() for tensor in self._tensors]
+        dtype = torch.promote_types(self._tensors[0].dtype, torch.float32)
+        identity = {"tensors": f"{len(self._sizes)} with {sum(self._sizes)} values of {dtype}"}
+        self._circle = Circle(settings, identity, Traffic(), Owner())
+        self._wire, self._flat = make_wire(settings.compression), torch.empty(sum(self._sizes), dtype=dtype)
+        self._courier = Courier(self._tensors[0].device)
+        self._errand: Errand | None = None
+        self._regroup, self._total = True, 0.0
+
+    @property
+    def address(self) -> str | None:
+        """What another peer puts in `peers`."""
+        return self._circle.address
+
+    def average(self, weight: float = 1.0) -> float:
+        """Returns the sum of the weights. If that is 0, the tensors stay as they are."""
+        self._require_idle(weight)
+        self._round(weight)
+        return self._write_back()
+
+    def start(self, weight: float = 1.0) -> None:
+        """Begin a round in the background. The tensors may be read, but not written, until `wait`."""
+        self._require_idle(weight)
+        self._errand = self._courier.start(lambda: self._round(weight))
+
+    def wait(self) -> float:
+        errand, self._errand = self._errand, None
+        if errand is None:
+            raise UsageError("No round is under way. Call start() first.")
+        errand.wait()
+        return self._write_back()
+
+    def close(self) -> None:
+        self._courier.close()
+        self._circle.close()
+
+    def _require_idle(self, weight: float) -> None:
+        if self._errand:
+            raise UsageError("A round is still under way. Call wait() first.")
+        if not weight >= 0:
+            raise InputError(f"A weight is 0 or more, not {weight}.")
+
+    @torch.no_grad()
+    def _round(self, weight: float) -> None:
+        circle = self._circle
+        for _ in range(_MOST_TRIES):
+            if self._regroup:
+                circle.enter()
+            self._regroup = True
+            with suppress(PeerLost):
+                weights, regroups = zip(*circle.gather_when_ready([weight, circle.should_regroup()]), strict=True)
+                self._total = sum(weights)
+                for tensor, part in zip(self._tensors, self._flat.split(self._sizes), strict=True):
+                    part.view(tensor.shape).copy_(tensor)
+                self._flat.mul_(weight / self._total if self._total else 0)
+                if circle.link:
+                    sum_and_vote(circle.link, [(self._flat, self._wire)])
+                self._regroup = any(regroups)
+                return
+        raise TrainingError(f"No round was completed in {_MOST_TRIES} tries.")
+
+    @torch.no_grad()
+    def _write_back(self) -> float:
+        for tensor, part in zip(self._tensors, self._flat.split(self._sizes), strict=True) if self._total else ():
+            tensor.copy_(part.view(tensor.shape))
+        return self._total

@@ -1,0 +1,53 @@
+"""hivemind's compressors as wire forms. Each chunk has its own scale, which also carries any NaN or infinity."""
+
+import math
+import warnings
+
+import numpy as np
+import torch
+from hivemind.compression import CompressionInfo, Float16Compression, Uniform8BitQuantization
+from torch import Tensor
+
+from vbtrain.comm.communicator import Wire
+
+_CHUNK = 1 << 15  # layers differ in scale, so no chunk should span many
+
+
+class CompressedWire(Wire):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._half = name == "fp16"
+
+    def _size(self, values: int) -> int:
+        return 4 + (2 * values if self._half else 4 * 256 + values)
+
+    def blank(self, values: Tensor) -> Tensor:
+        return torch.empty(sum(self._size(len(chunk)) for chunk in values.split(_CHUNK)), dtype=torch.uint8)
+
+    def encode(self, values: Tensor) -> Tensor:
+        parts = []
+        for chunk in values.float().split(_CHUNK):
+            scale = float(chunk.abs().max())
+            usable = 0 < scale < math.inf
+            parts += [
+                np.float32(scale).tobytes(),
+                self._compress(chunk / scale) if usable else bytes(self._size(len(chunk)) - 4),
+            ]
+        return torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+
+    def _compress(self, chunk: Tensor) -> bytes:
+        if self._half:
+            return bytes(Float16Compression().compress(chunk, CompressionInfo.from_tensor(chunk), True).buffer)
+        if chunk.min() == chunk.max():  # the quantiser divides by the spread
+            return np.full(256, float(chunk[0]), np.float32).tobytes() + bytes(len(chunk))
+        with warnings.catch_warnings(action="ignore"):
+            indices, codebook = Uniform8BitQuantization().quantize(chunk)
+        return bytes(codebook.tobytes() + indices.tobytes())
+
+    def decode(self, message: Tensor) -> Tensor:
+        chunks = []
+        for part in message.split(self._size(_CHUNK)):
+            data = part.numpy()
+            values = data[4:].view(np.float16) if self._half else data[4:1028].view(np.float32).take(data[1028:])
+            chunks.append(torch.from_numpy(values.astype(np.float32)).mul_(float(data[:4].view(np.float32)[0])))
+        return torch.cat(chunks)

@@ -1,0 +1,209 @@
+"""This peer's place in a swarm: being let in, waiting for a group, and the link to that group."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from vbtrain.comm.communicator import Link, Traffic
+from vbtrain.errors import InputError, PeerLost, TrainingError, differences
+from vbtrain.membership.swarm.matchmaking import Group
+from vbtrain.membership.swarm.options import SECRET_VARIABLE, SwarmOptions
+from vbtrain.processes import in_thread
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_CONNECT_SECONDS = 10.0
+_FIRST_TRIES = 5
+
+
+class Owner:
+    """The program that runs a peer. The command line has more to say than this default."""
+
+    expected = 0  # peers that are about to come, and are worth a wait before the first step
+    resuming = False  # whether to go on alone if none of `peers` answers
+
+    def contacts(self) -> list[str]:
+        """Addresses that may lead to members, beside `peers`."""
+        return []
+
+    def listening(self, address: str | None) -> None:
+        """The peer has been let in. A client has no address."""
+
+    def met(self, addresses: Sequence[str]) -> None:
+        """A group has formed with these peers."""
+
+    def waiting(self) -> None:
+        """Called often in every wait. It may raise, to end the wait."""
+
+
+class Circle:
+    def __init__(self, options: SwarmOptions, identity: dict[str, Any], traffic: Traffic, owner: Owner) -> None:
+        # hivemind is an extra, and takes a second to import.
+        from vbtrain.membership.swarm.node import Node  # isort: skip
+        from vbtrain.membership.swarm.directory import Directory
+        from vbtrain.membership.swarm.gloo import connect_gloo
+        from vbtrain.membership.swarm.streams import Streams
+
+        self._options, self._traffic, self._owner = options, traffic, owner
+        identity = identity | {"transport": options.transport, "compression": options.compression, "protocol": 1}
+        hints = owner.contacts()
+        self.directory: Directory = Directory(Node(options), identity, [*hints, *options.peers])
+        self.link: Link | None = None  # None while seeking, and in a group of one
+        self.names: list[str] = []  # of the group's members by rank; empty while seeking
+        self.rank = 0
+        self._ever_seated = False
+        try:
+            self._connect = (
+                Streams(self.directory).connect if options.transport == "p2p" else partial(connect_gloo, self.directory)
+            )
+            if options.peers or hints:
+                self._knock()
+            owner.listening(self.address)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def address(self) -> str | None:
+        return next(iter(self.directory.node.addresses), None)
+
+    def _knock(self) -> None:
+        """Wait until a peer like this one is seen, or say why none is."""
+        directory, options = self.directory, self._options
+        optional = self._owner.resuming or not options.peers
+        started = time.monotonic()
+        while (waited := time.monotonic() - started) < (5 if optional else max(options.timeout, 10)):
+            self._owner.waiting()
+            entries = [entry for entry in list(directory.entries.values()) if not entry["record"].gone]
+            entries = [entry for entry in entries if entry["record"].ticket] or entries
+            if any(entry["identity"] == directory.identity for entry in entries):
+                return
+            if entries and (entries[0]["record"].ticket or waited > 3):
+                changed = differences(entries[0]["identity"], directory.identity, "in the swarm", "here")
+                raise InputError(
+                    f"The swarm '{options.swarm}' turned this peer away: {changed}. Use the members' config."
+                )
+            if directory.node.signatures.rejected and waited > 2:
+                raise InputError(
+                    f"The swarm '{options.swarm}' has another secret. Set {SECRET_VARIABLE} to its members'."
+                )
+            time.sleep(0.02)
+        if not optional and directory.reached:
+            raise InputError(
+                f"The peer answered, but knows no swarm '{options.swarm}'. Check `swarm`, {SECRET_VARIABLE}, and that "
+                "this machine's clock is right."
+            )
+        if not optional:
+            raise TrainingError(
+                f"No peer answers at {', '.join(options.peers)}. Check that one is running and can be reached, or "
+                "start a new swarm with sync.peers=[]."
+            )
+        log.warning("No earlier member answers, so this peer starts the swarm again from its own state.")
+
+    def enter(self) -> None:
+        """Leave any group, and wait for the next."""
+        self.drop()
+        started, failures, said = time.monotonic(), 0, False
+        reducer_seen = started
+        while (now := time.monotonic()) - started < self._options.patience:
+            self.pulse()
+            self._owner.waiting()
+            expected = self._owner.expected if not self._ever_seated and now - started < 30 else 0
+            with self.directory.membership() as membership:
+                group, live = membership.decide(expected, self._options.timeout), membership.live
+                name = membership.own.name
+            if group:
+                try:
+                    return self._take_seat(group, name)
+                except PeerLost as error:
+                    failures += 1
+                    if failures == _FIRST_TRIES and not self._ever_seated:  # or it would hold up the others for ever
+                        raise TrainingError(
+                            f"This peer sees the swarm but cannot connect to its members ({error}). Behind a "
+                            "firewall, use `transport: p2p` with `client: true`."
+                        ) from None
+                    self.drop()
+            if not (self._options.client and all(record.client for record in live.values())):
+                reducer_seen = now
+            elif now - reducer_seen > self._options.timeout:
+                raise TrainingError(
+                    "Only clients are left, and a swarm of clients alone cannot train. Start a peer that "
+                    "accepts connections, and resume with its address in sync.peers."
+                )
+            if not said and now - started > 1 and len(live) + 1 < self._options.min_peers:
+                log.info(f"Waiting for peers: {len(live) + 1} here, and min_peers is {self._options.min_peers}.")
+                said = True
+            time.sleep(0.01)
+        raise TrainingError(
+            f"No group of {self._options.min_peers} peer(s) formed within `patience`. Resume when more are up."
+        )
+
+    def _take_seat(self, group: Group, name: str) -> None:
+        directory, names = self.directory, [member for member, _ in group]
+        directory.hurry()
+        if len(group) > 1:
+            deadline = time.monotonic() + _CONNECT_SECONDS
+
+            def wanted() -> bool:
+                with directory.membership() as membership:
+                    return membership.own.group == group and membership.can_form() and time.monotonic() < deadline
+
+            self.link = self._await(
+                in_thread(partial(self._connect, group, names.index(name), self._traffic, wanted)), wanted
+            )
+        self.names, self.rank, self._ever_seated, directory.urgent = names, names.index(name), True, False
+        self._owner.met(
+            [each for other in names if other != name for each in directory.entries[other]["addresses"][:1]]
+        )
+
+    def gather_when_ready(self, value: Any) -> list[Any]:
+        """A gather that waits for members as long as they make progress. It touches no memory of the caller's."""
+        link = self.link
+        if link is None:
+            return [value]
+
+        def holds() -> bool:
+            with self.directory.membership() as membership:
+                return membership.holds(self._options.timeout)
+
+        link.timeout = self._options.patience
+        values = self._await(in_thread(partial(link.gather, value)), holds)
+        link.timeout = self._options.timeout
+        return values
+
+    def _await(self, future: Future[T], worthwhile: Callable[[], bool]) -> T:
+        while worthwhile() or future.done():
+            try:
+                return future.result(0.05)
+            except TimeoutError:
+                self.pulse()
+                self._owner.waiting()
+        raise PeerLost("A member has left or stopped answering.")
+
+    def pulse(self) -> None:
+        with self.directory.membership() as membership:
+            membership.pulse()
+
+    def should_regroup(self) -> bool:
+        with self.directory.membership() as membership:
+            return membership.should_regroup()
+
+    def drop(self) -> None:
+        """Close the link at once, or the others would wait out their timeout, and ask for a new group."""
+        if self.link:
+            self.link.close()
+        self.link, self.names = None, []
+        with self.directory.membership() as membership:
+            if not membership.own.seeking:
+                membership.seek(time.monotonic())
+            self.directory.notes = {}
+        self.directory.hurry()
+
+    def close(self) -> None:
+        if self.link:
+            self.link.close()
+        self.directory.close()

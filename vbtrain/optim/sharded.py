@@ -1,0 +1,228 @@
+"""Runs the user's stock torch optimizer on this worker's slices of the parameters."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from vbtrain.comm.reducer import Backend
+from vbtrain.errors import InputError, UsageError
+from vbtrain.params.layout import Layout, Slot
+from vbtrain.schedule.rules import Scaling
+
+# Those whose update of one element reads no other element. A subclass may, so types are compared exactly.
+ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+_FUSED = (optim.SGD, optim.Adam, optim.AdamW)
+_COUNTERS = ("step", "eta", "mu", "mu_product")
+
+
+def is_elementwise(kind: type) -> bool:
+    return kind in ELEMENTWISE or getattr(kind, "elementwise", False) is True
+
+
+def check_optimizer(kind: type, rule: str, shards: int | str, narrow_state: bool) -> None:
+    name = kind.__name__
+    if issubclass(kind, optim.LBFGS | optim.SparseAdam):
+        raise InputError(f"{name} needs a closure or sparse gradients, and a step has neither. Use another optimizer.")
+    if rule == "linear-momentum" and not issubclass(kind, optim.SGD):
+        raise InputError(f"The rule `linear-momentum` is for SGD, not {name}. Use `root` or `adam`.")
+    if rule == "adam" and kind not in (optim.Adam, optim.AdamW):
+        raise InputError(f"The rule `adam` is for Adam and AdamW, not {name}. Use `root`.")
+    if not is_elementwise(kind) and (shards not in ("auto", 1) or narrow_state):
+        raise InputError(f"{name} is not elementwise, so its state cannot be sharded or narrowed. Use `shards: 1`.")
+
+
+@dataclass
+class Piece:
+    """The part of one parameter that this worker updates: all of it in its own shape, or a flat slice."""
+
+    index: int
+    slot: Slot
+    start: int | None  # within the parameter; None for all of it
+    weights: Tensor  # what the model computes with
+    master: Tensor  # what the optimizer updates: the same, unless the parameter wire is narrow
+    gradient: Tensor
+    narrow: bool
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This piece of a tensor that has the parameter's shape."""
+        return whole if self.start is None else self.slot.flatten(whole)[self.start : self.start + len(self.master)]
+
+    def is_moment(self, key: str, value: object) -> bool:
+        """Whether an entry of the optimizer's state has one value for each element."""
+        return isinstance(value, Tensor) and value.shape == self.master.shape and key not in _COUNTERS
+
+
+class ShardedOptimizer:
+    """The user's groups keep their values. Each update swaps in copies, with that step's rate and our pieces."""
+
+    def __init__(
+        self,
+        optimizer: optim.Optimizer,
+        parameters: Sequence[Tensor],
+        layout: Layout,
+        backend: Backend,
+        gradients: Tensor,
+        state_dtype: torch.dtype | None,
+    ) -> None:
+        self.optimizer, self._state_dtype = optimizer, state_dtype
+        self._rounding = backend.needs.parameter_wire
+        self.pieces = list(_pieces(parameters, layout, backend, gradients))
+        group_of = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        self._groups, self._group_count = [group_of[id(p)] for p in parameters], len(optimizer.param_groups)
+        # Fused kernels round differently at the ends of a slice, which exact mode cannot have.
+        self._fuse = type(optimizer) in _FUSED and not backend.needs.exact
+        self._exact = backend.needs.exact
+        # For each parameter: updates so far, and the products of the betas that they used.
+        self.history: list[tuple[int, float, float]] = [(0, 1.0, 1.0)] * len(parameters)
+        self._stepping = False
+        self._hooks = [optimizer.register_step_pre_hook(self._refuse_step)]
+        self._own_state: dict[Tensor, Any] | None = None
+        existing = {index: dict(optimizer.state.get(p, {})) for index, p in enumerate(parameters)}
+        if backend.shards > 1 or self._rounding:
+            self._own_state = defaultdict(dict)
+            optimizer.state.clear()
+            self._hooks.append(optimizer.register_state_dict_pre_hook(_refuse_state_dict))
+        for piece in self.pieces:
+            state = existing[piece.index]
+            moments = {
+                key for key, v in state.items() if key not in _COUNTERS and getattr(v, "shape", 0) == piece.slot.shape
+            }
+            self.set_state(piece, state, moments)
+
+    @property
+    def state(self) -> dict[Tensor, Any]:
+        return self.optimizer.state if self._own_state is None else self._own_state
+
+    def set_state(self, piece: Piece, values: Mapping[str, Any], moments: set[str]) -> None:
+        """Take this piece's share of a whole parameter's state."""
+        state = {}
+        for key, value in values.items():
+            if key in moments:
+                dtype = self._state_dtype if piece.narrow else None
+                value = torch.empty_like(piece.master, dtype=dtype).copy_(piece.cut(value))
+            elif isinstance(value, Tensor):
+                on_host = key == "step" and not self._is_fused(self.optimizer.param_groups[self._groups[piece.index]])
+                value = value.to("cpu" if on_host else piece.master.device, copy=True)
+            state[key] = value
+        self.state.pop(piece.master, None)
+        if state:
+            self.state[piece.master] = state
+
+    def _is_fused(self, group: dict[str, Any]) -> bool:
+        free = self._fuse and group.get("fused") is None and group.get("foreach") is None
+        return not self._exact and (free or bool(group.get("fused")))
+
+    @torch.no_grad()
+    def step(self, used: int, scaling: Scaling) -> None:
+        """Update the parameters whose bit is set in `used`."""
+        if len(self.optimizer.param_groups) != self._group_count:
+            raise UsageError("The optimizer has a new parameter group. Create the engine after the last one is added.")
+        pieces = [piece for piece in self.pieces if used >> piece.index & 1]
+        if self._state_dtype and pieces:
+            for piece in pieces:  # one at a time, so that the state is never all wide
+                self._convert_state(piece, piece.master.dtype)
+                self._step([piece], scaling)
+                self._convert_state(piece, self._state_dtype)
+        else:
+            self._step(pieces, scaling)
+        self.publish(pieces)
+        betas = [_betas(group, scaling) for group in self.optimizer.param_groups]
+        for index, (updates, first, second) in enumerate(self.history):
+            if used >> index & 1:
+                beta1, beta2 = betas[self._groups[index]]
+                self.history[index] = (updates + 1, first * beta1, second * beta2)
+
+    def publish(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            if piece.master is not piece.weights:
+                piece.weights.copy_(piece.master.to(self._rounding))
+
+    def _convert_state(self, piece: Piece, dtype: torch.dtype) -> None:
+        state = self.state.get(piece.master, {}) if piece.narrow else {}
+        state.update({key: value.to(dtype) for key, value in state.items() if piece.is_moment(key, value)})
+
+    def _step(self, pieces: Sequence[Piece], scaling: Scaling) -> None:
+        optimizer, state = self.optimizer, self.state
+        # Parameters with different pasts cannot share a call: fused SGD and the folded bias correction assume one.
+        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        for piece in pieces:
+            piece.master.grad = piece.gradient.to(piece.master.device)
+            past = self.history[piece.index] if scaling.betas else None
+            alike[self._groups[piece.index], past, bool(state.get(piece.master))].append(piece.master)
+        theirs = optimizer.param_groups, optimizer.state
+        groups = [
+            self._group(theirs[0][number], past, scaling) | {"params": m} for (number, past, _), m in alike.items()
+        ]
+        optimizer.param_groups, optimizer.state, self._stepping = groups, state, True  # type: ignore[assignment]
+        try:
+            optimizer.step()
+        finally:
+            optimizer.param_groups, optimizer.state = theirs
+            self._stepping = False
+            for piece in pieces:
+                piece.master.grad = None
+        for (number, _, _), group in zip(alike, groups, strict=True):  # some optimizers count in their groups
+            theirs[0][number].update({key: value for key, value in group.items() if key not in _OURS})
+
+    def _group(self, given: dict[str, Any], past: tuple[int, float, float] | None, scaling: Scaling) -> dict[str, Any]:
+        group = given | {"lr": float(given["lr"]) * scaling.rate}
+        if "fused" in group:
+            group["fused"] = self._is_fused(given) or None
+        if scaling.gradient != 1:
+            group["weight_decay"] = given["weight_decay"] * scaling.gradient
+        if scaling.betas and past:
+            # torch corrects for beta**t, but the betas have varied. The difference folds into the rate and epsilon.
+            updates, first, second = past
+            beta1, beta2 = group["betas"] = _betas(given, scaling)
+            root = math.sqrt((1 - second * beta2) / (1 - beta2 ** (updates + 1)))
+            fold = root * (1 - beta1 ** (updates + 1)) / (1 - first * beta1)
+            group["lr"] *= fold
+            group["eps"] = given["eps"] / math.sqrt(scaling.betas) * root
+            if given.get("decoupled_weight_decay"):
+                group["weight_decay"] = given["weight_decay"] / fold
+        return group
+
+    def _refuse_step(self, *_: object) -> None:
+        if not self._stepping:
+            raise UsageError("engine.update() steps the optimizer. Remove the call to optimizer.step().")
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+_OURS = ("params", "lr", "fused", "weight_decay", "betas", "eps")
+
+
+def _betas(group: dict[str, Any], scaling: Scaling) -> tuple[float, float]:
+    beta1, beta2 = (float(beta) ** (scaling.betas or 1) for beta in group.get("betas", (1, 1))[:2])
+    return beta1, beta2
+
+
+def _refuse_state_dict(_: optim.Optimizer) -> None:
+    raise UsageError("The engine holds the optimizer's state in shards. Use engine.save(), or pass shards=1.")
+
+
+def _pieces(parameters: Sequence[Tensor], layout: Layout, backend: Backend, gradients: Tensor) -> Iterator[Piece]:
+    for index, (parameter, slot) in enumerate(zip(parameters, layout.slots, strict=False)):
+        if not slot.span:
+            continue
+        bucket = layout.buckets[slot.bucket]
+        owned = bucket.owned(backend.shard, backend.shards)
+        start, stop = max(owned.start, slot.span.start), min(owned.stop, slot.span.stop)
+        if backend.shards == 1:
+            offset, weights, gradient = None, parameter, slot.view(gradients)
+        elif start < stop:
+            offset, weights, gradient = start - slot.span.start, backend.weights[start:stop], gradients[start:stop]
+        else:
+            continue
+        master = weights.detach().clone() if backend.needs.parameter_wire and bucket.narrow else weights
+        yield Piece(index, slot, offset, weights, master, gradient, bucket.narrow)

@@ -1,0 +1,34 @@
+"""Lets a forward pass begin while updated weights are still arriving."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from vbtrain.comm.reducer import Backend, Bucket
+
+
+class AwaitWeights(TorchFunctionMode):
+    """Waits for a parameter's bucket when an operation first touches it.
+
+    Module hooks would miss a weight that is read outside its own module, as tied and attention weights are.
+    """
+
+    def __init__(self, backend: Backend, buckets: dict[int, Bucket]) -> None:
+        """`buckets` is keyed by the `id` of each parameter."""
+        super().__init__()
+        self._backend, self._buckets = backend, buckets
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self._await([*args, *(kwargs or {}).values()])
+        return func(*args, **(kwargs or {}))
+
+    def _await(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if isinstance(value, Tensor) and id(value) in self._buckets:
+                self._backend.wait(self._buckets[id(value)])
+            elif isinstance(value, list | tuple):
+                self._await(value)

@@ -1,0 +1,104 @@
+"""Where each trained parameter lies in the flat buffers."""
+
+import fnmatch
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vbtrain.comm.reducer import Bucket
+from vbtrain.errors import InputError
+
+# Shards begin on a BLOCK and tensors on an ALIGN, so an element meets the same vector lane, and the same
+# neighbours in a norm, in every layout.
+BLOCK = 256
+ALIGN = 64
+_BUCKET_ELEMENTS = (1 << 16, 1 << 23)
+_BUCKETS = 8
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    span: range
+    bucket: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The dimensions as they lie in memory, outermost first."""
+        return memory_order(self.strides)
+
+    def flat(self, buffer: Tensor) -> Tensor:
+        return buffer[self.span.start : self.span.stop]
+
+    def view(self, buffer: Tensor) -> Tensor:
+        return self.flat(buffer).as_strided(self.shape, self.strides)
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        """A tensor of this shape, in the order of the flat buffer."""
+        return tensor.permute(self.order).reshape(-1)
+
+
+class Layout:
+    """Parameters first, in buckets that divide among `shards`; then one bucket for the model's buffers."""
+
+    def __init__(self, parameters: dict[str, Tensor], wide: set[str], buffer_sizes: Sequence[int], shards: int) -> None:
+        self.buckets: list[Bucket] = []
+        self._end = 0
+        total = sum(parameter.numel() for parameter in parameters.values())
+        target = min(max(total // _BUCKETS, _BUCKET_ELEMENTS[0]), _BUCKET_ELEMENTS[1])
+        slots = {}
+        for narrow in (False, True):
+            for name, parameter in parameters.items():
+                if (name not in wide) == narrow:
+                    slots[name] = self._place(name, tuple(parameter.shape), _dense_strides(parameter))
+                    if self._end - self._start >= target:
+                        self._close(shards, narrow=narrow)
+            self._close(shards, narrow=narrow)
+        self.weights_size = self._end
+        self.slots = [slots[name] for name in parameters]
+        self.slots += [self._place("", (size,), (1,)) for size in buffer_sizes]
+        self._close(1, narrow=False, sharded=False)
+        self.size = self._end
+
+    @property
+    def _start(self) -> int:
+        return self.buckets[-1].span.stop if self.buckets else 0
+
+    def _place(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Slot:
+        size = math.prod(shape)
+        start, self._end = self._end, self._end + _round_up(size, ALIGN)
+        return Slot(name, range(start, start + size), len(self.buckets), shape, strides)
+
+    def _close(self, shards: int, *, narrow: bool, sharded: bool = True) -> None:
+        if self._end > self._start:
+            self._end = self._start + _round_up(self._end - self._start, BLOCK * shards)
+            self.buckets.append(Bucket(range(self._start, self._end), sharded, narrow))
+
+
+def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
+def matching(names: Iterable[str], patterns: Sequence[str], option: str) -> set[str]:
+    """Names that match a shell-style pattern as a whole, or in a run of their dotted parts."""
+    names, found = list(names), set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        hits = {name for name in names if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not hits:
+            raise InputError(f"`{option}`: '{pattern}' matches no parameter. Names are like {', '.join(names[:4])}.")
+        found |= hits
+    return found
+
+
+def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The tensor's own strides where they leave no gaps, which keeps `channels_last`."""
+    dense = tensor.permute(memory_order(tensor.stride())).is_contiguous()
+    return tensor.stride() if dense else tensor.contiguous().stride()
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,46 @@
+"""Squared norms that neither overflow nor vanish, and a form that does not depend on the sharding."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vbtrain.comm.stats import POINT, Fixed
+from vbtrain.params.layout import BLOCK, memory_order
+
+_CHUNK = 1 << 17
+
+
+def square_norm(tensors: Sequence[Tensor]) -> float | Tensor:
+    """On CUDA the result is a tensor, so that the host need not wait for it."""
+    if tensors and tensors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64)).square().sum()
+    total = 0.0
+    for tensor in tensors:
+        flat = tensor if tensor.dim() == 1 else tensor.permute(memory_order(tensor.stride())).reshape(-1)
+        for chunk in flat.split(_CHUNK) if len(flat) > _CHUNK else [flat]:
+            square = float(torch.dot(chunk, chunk))
+            if not 1e-25 < square < math.inf:
+                square = float(chunk.double().square_().sum())
+            total += square
+    return total
+
+
+def exact_square_norm(slices: Sequence[Tensor]) -> Fixed:
+    """Each block is summed by one fixed tree of elementwise additions, and the blocks as integers."""
+    blocks = []
+    for values in slices:
+        for chunk in values.split(_CHUNK):
+            squares = chunk.view(-1, BLOCK).to(torch.float64, copy=True).square_()
+            while (half := squares.shape[1] // 2) > 0:
+                squares = squares[:, :half] + squares[:, half:]
+            blocks.append(squares[:, 0])
+    sums = torch.cat(blocks).cpu().numpy()
+    if not np.isfinite(sums).all():
+        return math.nan
+    mantissas, exponents = np.frexp(sums)
+    by_shift = np.zeros(2 * POINT, np.int64)
+    np.add.at(by_shift, np.clip(exponents + POINT - 32, 0, 2 * POINT - 1), np.ldexp(mantissas, 32).astype(np.int64))
+    return sum(int(by_shift[shift]) << int(shift) for shift in np.flatnonzero(by_shift))

@@ -1,0 +1,89 @@
+"""What a trace holds, and what a config would make of it. Nothing here imports torch."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from vbtrain.config.schema import Config
+from vbtrain.schedule import shapes
+from vbtrain.schedule.adaptive import Adaptive
+from vbtrain.schedule.config import Extent, Lengths, Recipe
+from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.plan import count_micro_batches
+from vbtrain.schedule.rules import apply_rule
+from vbtrain.schedule.trace import MAX_ROWS, Trace
+
+_SHOWN_EPOCHS = 100
+
+
+def trace_facts(trace: Trace, extent: Extent) -> dict[str, Any]:
+    sizes = trace.sizes
+    facts: dict[str, Any] = {
+        "steps": trace.rows,
+        "samples": trace.total,
+        "min": int(sizes.min()),
+        "max": int(sizes.max()),
+    }
+    facts |= {"changes": int(np.count_nonzero(np.diff(sizes))), "epochs": None}
+    if extent.size and extent.drop:
+        lengths = np.diff([0, *Trace(sizes, source=trace.source, lines=trace.lines).epoch_ends(extent.size)])
+        facts |= {"epochs": len(lengths), "epoch_steps": lengths[:_SHOWN_EPOCHS].tolist()}
+    elif extent.size:
+        facts["epochs"] = round(trace.total / extent.size, 4)
+    return facts
+
+
+def outlook(
+    config: Config, recipe: Recipe, extent: Extent, workers: int, lr: float
+) -> tuple[dict[str, Any], Trace | None]:
+    """Facts about the steps that the run would take, and those steps. On AdaScale's clock, the most it can take."""
+    lengths = recipe.lengths(extent)
+    noise = recipe.rule == "adascale" or config.log.noise_scale or isinstance(recipe.batches, Adaptive)
+
+    def cut(batch: int) -> int:
+        return count_micro_batches(batch, config.batch.micro, workers, exact=config.exact, noise=noise)
+
+    facts: dict[str, Any] = {"warnings": recipe.warnings(lengths, cut if noise else None)}
+    trace = recipe.trace
+    if trace is None or (lengths.steps or 0) > MAX_ROWS:
+        return facts, None
+    if lengths.steps and lengths.steps != trace.rows:
+        trace = shapes.fit(trace, Duration(lengths.steps, "steps"), extent)
+    sizes, counts = np.unique(trace.sizes, return_counts=True)
+    idle = np.array([max(0, workers - cut(size)) for size in sizes.tolist()])
+    facts |= trace_facts(trace, extent) | {"workers": workers, "idle_steps": int(counts[idle > 0].sum())}
+    facts["most_idle_workers"] = int(idle.max())
+    facts["min_lr"], facts["max_lr"] = (lr * factor for factor in _rate_range(recipe, lengths, trace))
+    return facts, trace
+
+
+def _rate_range(recipe: Recipe, lengths: Lengths, trace: Trace) -> tuple[float, float]:
+    """The schedule rises and then falls, so each size has its extremes at its first and last step or at the top."""
+    sizes, top = trace.sizes, min(trace.steps_within(int(lengths.schedule.warmup)), trace.rows)
+    steps: set[int] = set()
+    for stretch in (np.arange(top), np.arange(top, trace.rows)):
+        for ordered in (stretch, stretch[::-1]):
+            steps.update(ordered[np.unique(sizes[ordered], return_index=True)[1]].tolist())
+    factors = []
+    for step in steps:
+        batch = int(sizes[step])
+        scale = batch / recipe.reference
+        scheduled = 1.0 if lengths.in_tokens else lengths.schedule.at(trace.samples_before(step), batch)
+        factors += [apply_rule(recipe.rule, scale, gain, scheduled).effective_rate for gain in (1.0, scale)]
+    return min(factors), max(factors)
+
+
+def describe_batches(facts: dict[str, Any]) -> dict[str, str]:
+    if "steps" not in facts:
+        return {}
+    lines = {"steps": f"{facts['steps']:,}", "samples": f"{facts['samples']:,}"}
+    lines |= {"range": f"{facts['min']} to {facts['max']}", "changes": f"{facts['changes']:,}"}
+    if facts["epochs"] is not None:
+        first = ", ".join(map(str, itertools.islice(facts.get("epoch_steps", ()), 5)))
+        lines["epochs"] = f"{facts['epochs']:g}" + (f", the first of {first} steps" if first else "")
+    if "workers" in facts:
+        idle = f"up to {facts['most_idle_workers']} of {facts['workers']}, in {facts['idle_steps']:,} steps"
+        lines["idle workers"] = idle if facts["idle_steps"] else "none"
+        lines["rates"] = f"{facts['min_lr']:.4g} to {facts['max_lr']:.4g}"
+    return lines

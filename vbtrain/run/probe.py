@@ -1,0 +1,91 @@
+"""Trial passes before training: they fill in lazy layers, choose the memory format and try a batch of one."""
+
+from contextlib import ExitStack, suppress
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from vbtrain.config.schema import Config
+from vbtrain.data.batches import Batches, seed_everything, to_device
+from vbtrain.errors import InputError
+from vbtrain.run.task import Task
+from vbtrain.schedule.config import Recipe
+from vbtrain.tasks.losses import unpack
+
+# On a CPU, channels_last saves reordering the activations and costs more in reordering the weights. Sizes decide,
+# not a stopwatch, because the format changes the bits. ResNet-18 and VGG-11 lost 5 to 10% below this ratio.
+_WORTH_REORDERING = 0.3
+
+
+def rehearse(task: Task, config: Config, recipe: Recipe) -> None:
+    model = task.model
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        _try_pass(task, config.seed, 2)
+    if any(isinstance(module, _BatchNorm) for module in model.modules()):
+        _check_single_samples(task, config, recipe)
+    wanted = config.model.channels_last
+    if wanted == "auto":  # on CUDA it pays only with tensor cores
+        convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
+        wanted = convolves and (task.device.type == "cpu" or config.precision != "fp32")
+    if wanted:
+        _set_memory_format(model, torch.channels_last)
+        if config.model.channels_last == "auto":
+            with suppress(Exception):  # `.view` after a convolution, usually; any other error returns in step 1
+                if _outputs_per_weight(task, config) >= _WORTH_REORDERING or task.device.type != "cpu":
+                    return
+            _set_memory_format(model, torch.contiguous_format)
+
+
+def _outputs_per_weight(task: Task, config: Config) -> float:
+    """How many values the convolutions put out in a micro-batch for each of their weights, by a trial pass."""
+    convolutions = [module for module in task.model.modules() if isinstance(module, nn.Conv2d)]
+    samples, outputs = min(2, config.batch.micro), []
+    with ExitStack() as hooks:
+        for module in convolutions:
+            hooks.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output.numel())))
+        _try_pass(task, config.seed, samples)
+    return sum(outputs) / samples * config.batch.micro / sum(module.weight.numel() for module in convolutions)
+
+
+def _set_memory_format(model: nn.Module, memory_format: torch.memory_format) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            module.weight.data = torch.empty_like(module.weight, memory_format=memory_format).copy_(module.weight.data)
+
+
+def _try_pass(task: Task, seed: int, samples: int) -> None:
+    """Forward and backward, leaving no mark on the model."""
+    before = {name: buffer.clone() for name, buffer in task.model.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    batch = to_device(Batches(task.train, seed, False, task.collate)[range(samples)], task.device)
+    seed_everything(seed, task.device)
+    try:
+        total, _, _ = unpack(task.loss(task.model, batch))
+        if total.requires_grad:
+            total.backward()
+    finally:
+        task.model.zero_grad()
+        for name, buffer in task.model.named_buffers():
+            if name in before:
+                buffer.copy_(before[name])
+
+
+def _check_single_samples(task: Task, config: Config, recipe: Recipe) -> None:
+    micro, trace = config.batch.micro, recipe.trace
+    if trace:
+        sizes = trace.sizes[: recipe.lengths(task.extent).steps]
+        rows = np.flatnonzero(sizes // -(-sizes // micro) == 1)
+        where = f"{trace.locate(int(rows[0]))}: a batch of {sizes[rows[0]]}" if len(rows) else None
+    else:
+        where = f"batch.micro: {micro}" if micro <= 2 else None
+    try:
+        if where:
+            _try_pass(task, config.seed, 1)
+    except ValueError as error:
+        if "more than 1 value" not in str(error):
+            raise
+        raise InputError(
+            f"{where} puts a single sample in a forward pass, which this model's BatchNorm cannot take. "
+            "Use batches of at least 2 with a `micro` of at least 3, or another normalisation."
+        ) from None

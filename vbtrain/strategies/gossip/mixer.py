@@ -1,0 +1,95 @@
+"""Gossip on a list of tensors, with or without an engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from vbtrain.comm.group import Team, find_team
+from vbtrain.comm.thread import Courier, Errand
+from vbtrain.errors import InputError, UsageError
+from vbtrain.strategies.gossip.method import Method
+from vbtrain.strategies.gossip.topology import Edges
+
+
+class Mixer:
+    """Mixes `tensors` in place with those of neighbouring workers. The options are those of the gossip config.
+
+    >>> mixer = Mixer(list(model.parameters()), "choco", compressor="sign")
+    >>> mixer.mix()                                  # one round, blocking
+    >>> mixer.start(); read_only_work(); mixer.wait()   # the same, while messages travel
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        algorithm: str = "simple",
+        *,
+        topology: str | Edges = "ring",
+        rate: float | str = "auto",
+        seed: int = 0,
+        group: ProcessGroup | Team | None = None,
+        **options: Any,
+    ) -> None:
+        self._tensors = list(tensors)
+        if not self._tensors or not all(tensor.is_floating_point() for tensor in self._tensors):
+            raise InputError("Gossip needs at least one tensor, and only floating-point ones.")
+        method = Method(algorithm, topology, rate, options)
+        self._team = team = group if isinstance(group, Team) else find_team(group)
+        self._topology = method.topology(team.size)
+        dtype = torch.float64 if self._tensors[0].dtype == torch.float64 else torch.float32
+        shapes = [tuple(tensor.shape) for tensor in self._tensors]
+        self._operators = method.operators(shapes, dtype, team.rank, self._topology, seed) if team.size > 1 else []
+        self._vectors = [torch.empty(operator.place.length, dtype=dtype) for _, operator in self._operators]
+        self._copies = [
+            (self._tensors[index], view)
+            for (indices, operator), vector in zip(self._operators, self._vectors, strict=True)
+            for index, view in zip(indices, operator.place.split(vector), strict=True)
+        ]
+        self._link = team.link("gossip", range(team.size))
+        self._courier = Courier(self._tensors[0].device)
+        self._errand: Errand | None = None
+        self.rounds = 0
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._team.traffic.bytes
+
+    def mix(self) -> None:
+        self._require_idle()
+        self._exchange()
+        self._write_back()
+
+    def start(self) -> None:
+        """Begin a round in the background. The tensors may be read, but not written, until `wait`."""
+        self._require_idle()
+        self._errand = self._courier.start(self._exchange)
+
+    def wait(self) -> None:
+        errand, self._errand = self._errand, None
+        if errand:
+            errand.wait()
+            self._write_back()
+
+    def close(self) -> None:
+        self._courier.close()
+        self._team.close()
+
+    def _require_idle(self) -> None:
+        if self._errand:
+            raise UsageError("A round is still under way. Call wait() first.")
+
+    @torch.no_grad()
+    def _exchange(self) -> None:
+        for tensor, copy in self._copies:
+            copy.copy_(tensor)
+        for (_, operator), vector in zip(self._operators, self._vectors, strict=True):
+            operator.mix(vector, self._link, self.rounds)
+
+    @torch.no_grad()
+    def _write_back(self) -> None:
+        for tensor, copy in self._copies:
+            tensor.copy_(copy)
+        self.rounds += 1

@@ -1,0 +1,93 @@
+"""PowerGossip (Vogels, Karimireddy and Jaggi 2020): each edge runs a power iteration on its replicas' difference."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vbtrain.comm.communicator import Link
+from vbtrain.errors import InputError
+from vbtrain.schedule.order import derive_seed
+from vbtrain.strategies.gossip.compressors import matrix_shape
+from vbtrain.strategies.gossip.operators import Operator, Place
+
+
+@dataclass(frozen=True)
+class PowerOptions:
+    rank: int = 1
+    iterations: int = 1
+    warm_start: bool = True
+    shared_randomness: bool = False  # all edges draw the same vectors
+    sign_vectors: bool = False
+
+    def __post_init__(self) -> None:
+        if self.rank < 1 or self.iterations < 1:
+            raise InputError("PowerGossip's `rank` and `iterations` are at least 1.")
+        if self.sign_vectors and self.rank > 1:
+            raise InputError("Vectors of signs are not orthogonal to each other. Use `sign_vectors` with `rank: 1`.")
+
+
+class Power(Operator):
+    def __init__(self, place: Place, options: PowerOptions) -> None:
+        super().__init__(place)
+        self._options, self._weights = options, self._neighbours(0).sources
+        self._shapes = [matrix_shape(shape) for shape in place.shapes]
+        self._ranks = [min(options.rank, *shape) for shape in self._shapes]
+        # Both ends of an edge hold the same block. Zeros stand for one that is yet to be drawn.
+        self.state = {
+            f"{peer}/{index}": torch.zeros(max(shape), rank, dtype=place.dtype)
+            for peer in self._weights
+            for index, (shape, rank) in enumerate(zip(self._shapes, self._ranks, strict=True))
+        }
+
+    def message_bytes(self) -> float:
+        values = sum(rank * sum(shape) / 2 for shape, rank in zip(self._shapes, self._ranks, strict=True))
+        return self._options.iterations * values * self.place.dtype.itemsize
+
+    def mix(self, x: Tensor, link: Link, turn: int) -> None:
+        matrices = [part.view(shape) for part, shape in zip(self.place.split(x), self._shapes, strict=True)]
+        for iteration in range(turn * self._options.iterations, (turn + 1) * self._options.iterations):
+            self._iterate([matrix.T if iteration % 2 else matrix for matrix in matrices], link, iteration)
+
+    def _iterate(self, matrices: list[Tensor], link: Link, iteration: int) -> None:
+        blocks = {
+            peer: [self._block(peer, index, matrix.shape[1], iteration) for index, matrix in enumerate(matrices)]
+            for peer in self._weights
+        }
+        sent = {
+            peer: torch.cat([(matrix @ block).view(-1) for matrix, block in zip(matrices, own, strict=True)])
+            for peer, own in blocks.items()
+        }
+        received = {peer: torch.empty_like(message) for peer, message in sent.items()}
+        link.exchange(sent, received)
+        sizes = [len(matrix) * rank for matrix, rank in zip(matrices, self._ranks, strict=True)]
+        for peer, weight in self._weights.items():
+            for index, towards_peer in enumerate(received[peer].sub_(sent[peer]).split(sizes)):
+                projected = towards_peer.view(len(matrices[index]), -1)
+                matrices[index].addmm_(projected, blocks[peer][index].T, alpha=self.place.rate * weight)
+                kept = self.state[f"{peer}/{index}"].zero_()
+                if self._options.warm_start:
+                    kept[: len(projected)] = projected if self.place.rank < peer else -projected
+
+    def _block(self, peer: int, index: int, length: int, iteration: int) -> Tensor:
+        """The edge's block with orthonormal columns. A zero or dependent column is drawn afresh, or it stays dead."""
+        block = self.state[f"{peer}/{index}"][:length].numpy().astype(np.float64)
+        for column in range(block.shape[1]):
+            earlier, vector, draws = block[:, :column], block[:, column], 0
+            while True:
+                before = math.sqrt(np.square(vector).sum())
+                vector = vector - earlier @ (vector @ earlier) if column else vector
+                after = math.sqrt(np.square(vector).sum())
+                if after > 1e-4 * before:
+                    break
+                vector, draws = self.draw(peer, length, index, iteration, column, draws), draws + 1
+            block[:, column] = vector / after
+        if self._options.sign_vectors:
+            block = np.where(block < 0, -1, 1) / math.sqrt(length)
+        return torch.from_numpy(block).to(self.place.dtype)
+
+    def draw(self, peer: int, length: int, *key: int) -> np.ndarray:
+        edge = () if self._options.shared_randomness else sorted((self.place.rank, peer))
+        return np.random.default_rng(derive_seed("power", self.place.seed, *edge, *key)).standard_normal(length)

@@ -1,1 +1,0 @@
-"""How workers combine their work: one protocol, and three backends that speak it."""
