@@ -100,30 +100,30 @@ class Command:
         self._process.join(30)
 
 
-def _rank_main(function: Callable, arguments: tuple, rank: int, seats: list[tuple], store: str, pipe: Any) -> None:
+def _rank_main(function: Callable, arguments: tuple, rank: int, places: list[tuple], store: str, pipe: Any) -> None:
     import torch
     import torch.distributed as dist
 
-    from vbtrain.comm.group import Team
+    from vbtrain.comm.group import WorkerGroup
     from vbtrain.processes import die_with_parent
 
-    class Seated(Team):
+    class ReusableGroup(WorkerGroup):
         siblings = 0
 
-        def sibling(self) -> Team:
+        def sibling(self) -> WorkerGroup:
             """The same workers on new connections, since an engine closes those that it is given."""
             self.siblings += 1
-            return Team(
+            return WorkerGroup(
                 dist.PrefixStore(str(self.siblings), self.store), rank, self.size, str(host), address, self.timeout
             )
 
     die_with_parent()
     torch.set_num_threads(1)
     try:
-        host, namespace, address = seats[rank]
+        host, namespace, address = places[rank]
         enter_namespace(namespace)
-        team = Seated(dist.FileStore(store, -1), rank, len(seats), str(host), address, timeout=120)
-        pipe.send_bytes(pickle.dumps((True, function(team, *arguments))))
+        group = ReusableGroup(dist.FileStore(store, -1), rank, len(places), str(host), address, timeout=120)
+        pipe.send_bytes(pickle.dumps((True, function(group, *arguments))))
     except BaseException:
         pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
     pipe.poll(300)  # a rank that has finished must not look dead to one that has not
@@ -134,15 +134,15 @@ def on_ranks(
 ):
     """Call `function(team, *arguments)` on each rank and return the results. `hosts` has each host's size."""
     sizes = [hosts] if isinstance(hosts, int) else hosts
-    seats = [
+    places = [
         (host, network.names[host], network.address(host)) if network else (host, None, "127.0.0.1")
         for host, size in enumerate(sizes)
         for _ in range(size)
     ]
     with tempfile.TemporaryDirectory() as folder:
-        pipes = [context.Pipe() for _ in seats]
+        pipes = [context.Pipe() for _ in places]
         processes = [
-            context.Process(target=_rank_main, args=(function, arguments, rank, seats, f"{folder}/store", theirs))
+            context.Process(target=_rank_main, args=(function, arguments, rank, places, f"{folder}/store", theirs))
             for rank, (_, theirs) in enumerate(pipes)
         ]
         results, waiting = {}, {ours: rank for rank, (ours, _) in enumerate(pipes)}
@@ -163,7 +163,7 @@ def on_ranks(
                 if process.pid:
                     process.kill()
                     process.join(30)
-    return [results[rank] for rank in range(len(seats))]
+    return [results[rank] for rank in range(len(places))]
 
 
 def wait_until(condition: Callable[[], Any], what: str, timeout: float = 120, pause: float = 0.02) -> Any:

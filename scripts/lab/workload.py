@@ -73,17 +73,17 @@ def loss(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int
 
 def _die_in_exchange(countdown: int) -> None:
     """A round is four exchanges. In the chosen one, only one of the other members gets its message."""
-    from vbtrain.comm.communicator import Link
+    from vbtrain.comm.communicator import Communicator
 
-    exchange = Link.exchange
+    exchange = Communicator.exchange
 
-    def last_words(link: Link, sends: dict, receives: dict) -> None:
+    def last_words(comm: Communicator, sends: dict, receives: dict) -> None:
         nonlocal countdown
         if countdown == 0:
-            exchange(link, dict(list(sends.items())[:1]), {})
+            exchange(comm, dict(list(sends.items())[:1]), {})
             os.kill(os.getppid(), signal.SIGKILL)  # the launcher, or it would replace this peer
             os.kill(os.getpid(), signal.SIGKILL)
         countdown -= 1
-        exchange(link, sends, receives)
+        exchange(comm, sends, receives)
 
-    Link.exchange = last_words
+    Communicator.exchange = last_words

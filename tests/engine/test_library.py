@@ -22,11 +22,11 @@ SCHEDULERS = {
 }
 
 
-def scheduled(team, name, path):
+def scheduled(group, name, path):
     for resumed in (False, True):
         model = network()
         optimizer = sgd(model)
-        with Engine(model, optimizer, TRACE, rule="constant", group=team.sibling()) as engine:
+        with Engine(model, optimizer, TRACE, rule="constant", group=group.sibling()) as engine:
             engine.scheduler = SCHEDULERS[name](optimizer, engine.count_steps(dataset()))
             if resumed:
                 engine.load(path)
@@ -48,9 +48,9 @@ def test_a_scheduler_advances_once_an_update_and_is_saved(tmp_path, name):
     assert_close(on_ranks(scheduled, 2, name, tmp_path / "saved")[1], weights(model))
 
 
-def edited(team):
+def edited(group):
     model = network()
-    engine = Engine(model, sgd(model), TRACE, rule="constant", group=team)
+    engine = Engine(model, sgd(model), TRACE, rule="constant", group=group)
     samples = [{"x": x, "y": y} for x, y in dataset()]
     for step in engine.steps(samples, shuffle=False):
         for batch in step:
@@ -70,10 +70,10 @@ def test_gradients_can_be_edited_before_the_update(hosts):
     assert_close(on_ranks(edited, hosts)[-1], plain(model, sgd(model), dataset(), TRACE, clip=0.3))
 
 
-def in_a_process_group(team):
-    dist.init_process_group("gloo", store=dist.PrefixStore("own", team.store), rank=team.rank, world_size=team.size)
-    group, model = dist.new_group([0, 2]), network()
-    if team.rank == 1:
+def in_a_process_group(group):
+    dist.init_process_group("gloo", store=dist.PrefixStore("own", group.store), rank=group.rank, world_size=group.size)
+    process_group, model = dist.new_group([0, 2]), network()
+    if group.rank == 1:
         with pytest.raises(UsageError, match="DDP"):
             wrapped = torch.nn.parallel.DistributedDataParallel(
                 model, process_group=dist.new_group([1], use_local_synchronization=True)
@@ -81,8 +81,8 @@ def in_a_process_group(team):
             Engine(wrapped, sgd(model), 8)
         return None
     with torch.no_grad():
-        model[0].weight += team.rank  # the first worker's weights must win
-    engine = Engine(model, sgd(model), TRACE, rule="constant", group=group)
+        model[0].weight += group.rank  # the first worker's weights must win
+    engine = Engine(model, sgd(model), TRACE, rule="constant", group=process_group)
     train(engine, model, dataset())
     return engine.workers, weights(model)
 
@@ -92,17 +92,19 @@ def test_a_process_group(monkeypatch):
     assert_close(on_ranks(in_a_process_group, 3)[2], (2, plain(model, sgd(model), dataset(), TRACE)))
 
 
-def streamed(team, streams, shared, path):
+def streamed(group, streams, shared, path):
     """Stops after step 2 and resumes in a new engine. Returns the items of each step."""
     steps = []
     for resumed in (False, True):
         model = torch.nn.Linear(1, 1)
         with Engine(
-            model, torch.optim.SGD(model.parameters()), [4, 8, 5], trace_end="hold", micro=3, group=team.sibling()
+            model, torch.optim.SGD(model.parameters()), [4, 8, 5], trace_end="hold", micro=3, group=group.sibling()
         ) as engine:
             if resumed:
                 engine.load(path)
-            for step in itertools.islice(engine.steps(iter(streams[team.rank]), shared=shared), None if resumed else 2):
+            for step in itertools.islice(
+                engine.steps(iter(streams[group.rank]), shared=shared), None if resumed else 2
+            ):
                 steps.append([])
                 for batch in step:
                     steps[-1] += batch.tolist()

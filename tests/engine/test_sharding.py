@@ -14,11 +14,11 @@ FLOAT = torch.float32
 WIDTH = 12_000  # enough for several buckets
 
 
-def sharded(team, options, load=None, save=None, until=None):
+def sharded(group, options, load=None, save=None, until=None):
     model = network(FLOAT, WIDTH)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, eps=1e-4)
     options = {"rule": "constant", "micro": 5, "clip_norm": 2.0} | options
-    with Engine(model, optimizer, TRACE, group=team.sibling(), **options) as engine:
+    with Engine(model, optimizer, TRACE, group=group.sibling(), **options) as engine:
         if load:
             engine.load(load)
         train(engine, model, dataset(FLOAT), until=until)
@@ -28,8 +28,8 @@ def sharded(team, options, load=None, save=None, until=None):
     return weights(model), sum(moment.nbytes for moment in moments)
 
 
-def every_layout(team, options):
-    return {shards: sharded(team, options | {"shards": shards}) for shards in range(1, 5) if team.size % shards == 0}
+def every_layout(group, options):
+    return {shards: sharded(group, options | {"shards": shards}) for shards in range(1, 5) if group.size % shards == 0}
 
 
 LAYOUTS = [1, 2, 3, 4, (2, 2), (1, 3), (1, 1)]
@@ -67,11 +67,11 @@ def test_exact_mode_has_one_result_in_every_layout_and_across_resharding(tmp_pat
     assert_close(*(dict(Reader(read_manifest(tmp_path / name))) for name in ("3", "1")), rtol=0, atol=0)
 
 
-def tiny_updates(team, keep):
+def tiny_updates(group, keep):
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.ones_(model.weight)
     options = {"precision": "bf16", "parameter_dtype": "bfloat16", "shards": "all", "keep_fp32": keep}
-    engine = Engine(model, torch.optim.SGD(model.parameters(), 1e-4), 4, stop=300, group=team.sibling(), **options)
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 1e-4), 4, stop=300, group=group.sibling(), **options)
     values = []
     for step in engine.steps(torch.ones(4, 1)):
         for batch in step:
@@ -88,13 +88,13 @@ def test_updates_too_small_for_bf16_add_up():
     assert on_ranks(tiny_updates, (1, 1), ["weight"]) == [pytest.approx((0.9999, 0.97), rel=1e-5)] * 2
 
 
-def overflow_in_step_two(team):
+def overflow_in_step_two(group):
     model = network(FLOAT)
-    engine = Engine(model, adamw(model), [8, 4, 8], micro=4, precision="fp16", rule="adascale", group=team)
+    engine = Engine(model, adamw(model), [8, 4, 8], micro=4, precision="fp16", rule="adascale", group=group)
     engine._state.updater.loss_scale.value = 256.0
 
     def loss(model, batch):
-        return summed_loss(model, batch) * (torch.inf if engine.step == 1 and team.rank == 1 else 1)
+        return summed_loss(model, batch) * (torch.inf if engine.step == 1 and group.rank == 1 else 1)
 
     reports = train(engine, model, dataset(FLOAT), loss)
     assert reports[0].noise_scale == reports[1].noise_scale
@@ -107,9 +107,9 @@ def test_one_overflow_skips_the_step_everywhere_and_halves_the_scale_once():
     assert all(found.equal(results[0][1]) and found.isfinite().all() for _, found in results)
 
 
-def traffic(team, options):
+def traffic(group, options):
     model = network(FLOAT, WIDTH)
-    engine = Engine(model, torch.optim.SGD(model.parameters(), 1e-3), [8] * 3, group=team.sibling(), **options)
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 1e-3), [8] * 3, group=group.sibling(), **options)
     train(engine, model, dataset(FLOAT))
     return engine._state.backend.traffic.bytes, weights(model)
 
@@ -143,10 +143,10 @@ def test_refusals(kind, options, message):
         Engine(model, kind(model.parameters()), 8, **options)
 
 
-def large_sums(team):
+def large_sums(group):
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
-    options = {"micro": 100_000, "gradient_dtype": "fp16", "group": team}
+    options = {"micro": 100_000, "gradient_dtype": "fp16", "group": group}
     engine = Engine(model, torch.optim.SGD(model.parameters(), 1.0), [200_000], **options)
     train(engine, model, torch.utils.data.TensorDataset(torch.ones(9, 1)), lambda model, batch: model(batch[0]).sum())
     return model.weight.item()

@@ -22,10 +22,10 @@ class Vector(nn.Module):
         self.x = nn.Parameter(torch.tensor(values, dtype=dtype))
 
 
-def every_rule(team):
+def every_rule(group):
     for rule in oracle.RULES:
         assert_close(
-            oracle.with_engine(team.sibling(), rule), oracle.by_formula(rule, team.size), rtol=1e-9, atol=1e-10
+            oracle.with_engine(group.sibling(), rule), oracle.by_formula(rule, group.size), rtol=1e-9, atol=1e-10
         )
 
 
@@ -54,10 +54,10 @@ def test_golden_trajectories(rule, expected):
     assert found == approx(expected, rel=1e-10)
 
 
-def adamw_steps(team):
+def adamw_steps(group):
     model, found = Vector(1.0, -2.0, 3.0), []
     engine = Engine(
-        model, torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.01), [4, 4], shards="all", group=team
+        model, torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.01), [4, 4], shards="all", group=group
     )
     for step, gradient in zip(
         engine.steps(range(4)), torch.tensor([[0.1, -0.2, 0.3], [0.3, 0.1, 0]], dtype=torch.float64), strict=True
@@ -74,11 +74,11 @@ def test_golden_adamw():
     assert on_ranks(adamw_steps, 2) == [approx(expected, rel=1e-10)] * 2
 
 
-def weighted_step(team, pairs, exact):
+def weighted_step(group, pairs, exact):
     """Each micro-batch is one (count, mean gradient). Returns the step's gradient and its report."""
     model = Vector(0.0)
     engine = Engine(
-        model, torch.optim.SGD(model.parameters(), 1.0), [len(pairs)], micro=1, exact=exact, group=team.sibling()
+        model, torch.optim.SGD(model.parameters(), 1.0), [len(pairs)], micro=1, exact=exact, group=group.sibling()
     )
     for step in engine.steps(pairs, shuffle=False, collate=lambda items: items[0]):
         for count, mean in step:
@@ -87,18 +87,18 @@ def weighted_step(team, pairs, exact):
     return -model.x.item(), report.get("skipped", False)
 
 
-def weighted_cases(team):
+def weighted_cases(group):
     for exact in (False, True):
         assert (
-            weighted_step(team, [(2, 1.0), (6, 3.0)], exact)
-            == weighted_step(team, [(6, 3.0), (2, 1.0)], exact)
+            weighted_step(group, [(2, 1.0), (6, 3.0)], exact)
+            == weighted_step(group, [(6, 3.0), (2, 1.0)], exact)
             == (2.5, False)
         )
-        assert weighted_step(team, [(1, 100.0), (99, 0.0)], exact) == (1, False)
-        assert weighted_step(team, [(4, 2.0), (0, torch.nan)], exact) == (2, False)
-        assert weighted_step(team, [(0, torch.nan), (0, torch.nan)], exact) == (0, True)
-        assert weighted_step(team, [(4, 2.0), (4, torch.nan)], exact) == (0, True)
-        assert weighted_step(team, [(4, torch.inf), (4, 2.0)], exact) == (0, True)
+        assert weighted_step(group, [(1, 100.0), (99, 0.0)], exact) == (1, False)
+        assert weighted_step(group, [(4, 2.0), (0, torch.nan)], exact) == (2, False)
+        assert weighted_step(group, [(0, torch.nan), (0, torch.nan)], exact) == (0, True)
+        assert weighted_step(group, [(4, 2.0), (4, torch.nan)], exact) == (0, True)
+        assert weighted_step(group, [(4, torch.inf), (4, 2.0)], exact) == (0, True)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -106,10 +106,10 @@ def test_gradients_are_weighted_by_count(workers):
     on_ranks(weighted_cases, workers)
 
 
-def batch_norm_statistics(team):
+def batch_norm_statistics(group):
     model = nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3)).double()
     model.register_buffer("mask", torch.tensor([-torch.inf, 0.1]))
-    train(Engine(model, torch.optim.SGD(model.parameters(), 0.1), [5], micro=3, group=team), model, dataset())
+    train(Engine(model, torch.optim.SGD(model.parameters(), 0.1), [5], micro=3, group=group), model, dataset())
     return model.state_dict()
 
 
@@ -142,7 +142,7 @@ class Awkward(nn.Module):
         return nn.functional.linear(hidden, self.last.weight)[:, :3]
 
 
-def awkward(team, options, overlap):
+def awkward(group, options, overlap):
     model = Awkward()
     optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=0.1)
     engine = Engine(
@@ -152,7 +152,7 @@ def awkward(team, options, overlap):
         micro=4,
         rule="constant",
         backend=AllReduce(overlap=overlap),
-        group=team,
+        group=group,
         **options,
     )
     train(engine, model, dataset())
@@ -210,9 +210,9 @@ class Recorded(torch.utils.data.Dataset):
         return index
 
 
-def prefetched(team, path):
+def prefetched(group, path):
     model, steps = Vector(0.0), []
-    engine = Engine(model, torch.optim.SGD(model.parameters(), 0.1), [4, 8, 3], micro=3, group=team)
+    engine = Engine(model, torch.optim.SGD(model.parameters(), 0.1), [4, 8, 3], micro=3, group=group)
     for step in engine.steps(Recorded(path), loaders=2):
         steps.append([])
         for batch in step:
@@ -234,9 +234,9 @@ def test_other_optimizers(name):
     assert_close(on_ranks(with_optimizer, 2, kind)[1], plain(model, kind(model.parameters()), dataset(), oracle.TRACE))
 
 
-def with_optimizer(team, kind):
+def with_optimizer(group, kind):
     model = network()
-    train(Engine(model, kind(model.parameters()), oracle.TRACE, rule="constant", group=team), model, dataset())
+    train(Engine(model, kind(model.parameters()), oracle.TRACE, rule="constant", group=group), model, dataset())
     return weights(model)
 
 

@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from vbtrain.membership.swarm.matchmaking import Membership, Record
+from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
 
 TICK, TIMEOUT, STORM, CALM = 0.1, 5.0, 60.0, 45.0
 
 
 class Peer:
     def __init__(self, name, min_peers, now):
-        self.name, self.membership = name, Membership(Record(name), min_peers)
+        self.name, self.membership = name, Matchmaker(Record(name), min_peers)
         self.frozen_until, self.side, self.since, self.linked = 0.0, 0, now, False
         self.history = ()  # the group that committed each step: it stands for the weights
         self.membership.seek(now)
@@ -99,7 +99,7 @@ def test_after_any_storm_there_is_one_group_and_one_model(seed):
 
 
 def test_a_newcomer_waits_for_a_group_at_work_and_clients_alone_form_none():
-    newcomer, working = Membership(Record("a"), 1), Record("b", ticket=1, group=(("b", 1),))
+    newcomer, working = Matchmaker(Record("a"), 1), Record("b", ticket=1, group=(("b", 1),))
     newcomer.seek(0)
     for second in range(20):
         newcomer.observe([Record("b", False, second + 1, second, 1, working.group)], second)
@@ -107,7 +107,7 @@ def test_a_newcomer_waits_for_a_group_at_work_and_clients_alone_form_none():
     newcomer.observe([Record("b", beat=99, ticket=2)], 20)
     assert newcomer.decide() == (("a", 1), ("b", 2))
 
-    client = Membership(Record("a", client=True), 1)
+    client = Matchmaker(Record("a", client=True), 1)
     client.seek(0)
     client.observe([Record("b", client=True, beat=1, ticket=1)], 1)
     assert not client.decide()

@@ -21,7 +21,7 @@ from tests.support import faulty
 from vbtrain import SwarmAverager
 from vbtrain.comm.communicator import Traffic
 from vbtrain.errors import PeerLost
-from vbtrain.membership.swarm.streams import StreamLink
+from vbtrain.membership.swarm.streams import StreamCommunicator
 
 SECRET = {"VBTRAIN_SWARM_SECRET": "correct horse battery staple"}
 
@@ -210,24 +210,24 @@ def test_a_peer_behind_a_firewall_is_reached_through_a_relay(hard, namespaces):
     assert (hard / "again/peer.txt").read_text().strip() == address
 
 
-def averaged(team, compression):
+def averaged(group, compression):
     """Ranks 2 and 3 are clients, with no connection between them."""
-    values = torch.randn(40_000, generator=torch.Generator().manual_seed(team.rank))
+    values = torch.randn(40_000, generator=torch.Generator().manual_seed(group.rank))
     tensors = [values[:-1].view(3, -1), values[-1]]
-    peers = [team.store.get("address").decode()] if team.rank else []
+    peers = [group.store.get("address").decode()] if group.rank else []
     averager = SwarmAverager(
-        tensors, peers=peers, min_peers=4, transport="p2p", client=team.rank > 1, compression=compression
+        tensors, peers=peers, min_peers=4, transport="p2p", client=group.rank > 1, compression=compression
     )
-    if team.rank == 0:
-        team.store.set("address", averager.address)
-    averager.start(weight=team.rank)
+    if group.rank == 0:
+        group.store.set("address", averager.address)
+    averager.start(weight=group.rank)
     assert averager.wait() == 6
     result = values.clone()
     assert averager.average(0) == 0 and values.equal(result)
-    values[7] = torch.inf if team.rank == 3 else 0
+    values[7] = torch.inf if group.rank == 3 else 0
     averager.average()
     assert not values.isfinite().all()
-    team.gather(None)
+    group.gather(None)
     averager.close()
     return result
 
@@ -239,17 +239,17 @@ def test_weighted_averaging_alone_gives_everyone_the_same_bits(compression, erro
     assert (first - expected).norm() / expected.norm() < error and all(first.equal(other) for other in others)
 
 
-def pestered(team):
+def pestered(group):
     from vbtrain.membership.swarm.node import Node
     from vbtrain.membership.swarm.options import SwarmOptions
     from vbtrain.membership.swarm.streams import PROTOCOL
 
-    value = torch.tensor([float(team.rank)])
+    value = torch.tensor([float(group.rank)])
     averager = SwarmAverager(
-        [value], peers=[team.store.get("address").decode()] if team.rank else [], min_peers=2, transport="p2p"
+        [value], peers=[group.store.get("address").decode()] if group.rank else [], min_peers=2, transport="p2p"
     )
-    if team.rank == 0:
-        team.store.set("address", averager.address)
+    if group.rank == 0:
+        group.store.set("address", averager.address)
         stranger = Node(SwarmOptions())
 
         async def pester():
@@ -258,17 +258,17 @@ def pestered(team):
             )
             writer.write(b"\xff" * 64)
             stranger.signatures._key = b"another key"
-            while not averager._circle.directory.node.signatures.rejected:  # a DHT call is given up after a second
+            while not averager._session.directory.node.signatures.rejected:  # a DHT call is given up after a second
                 await stranger.contact([averager.address])
                 await stranger.dht.store("vbtrain/vbtrain", json.dumps({"record": 1}), time.time() + 60, "junk")
                 await asyncio.sleep(0.05)
             return await reader.read()
 
-        assert stranger.call(pester(), 30) == b"" and averager._circle.directory.node.signatures.rejected
+        assert stranger.call(pester(), 30) == b"" and averager._session.directory.node.signatures.rejected
         stranger.close()
-    team.gather(None)
+    group.gather(None)
     averager.average()
-    team.gather(None)
+    group.gather(None)
     averager.close()
     return value.item()
 
@@ -291,4 +291,4 @@ def test_a_malformed_message_voids_the_round(message):
     ours, theirs = socket.socketpair()
     theirs.sendall(message)
     with ours, theirs, pytest.raises(PeerLost, match=r"malformed|oversized"):
-        StreamLink(0, [False, False], {1: ours}, Traffic(), 5).gather(None)
+        StreamCommunicator(0, [False, False], {1: ours}, Traffic(), 5).gather(None)

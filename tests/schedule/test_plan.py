@@ -6,7 +6,7 @@ import pytest
 
 from vbtrain.errors import InputError
 from vbtrain.schedule.order import derive_seed, permute, sample_indices
-from vbtrain.schedule.plan import Position, Seat, count_micro_batches, part, shares_by_speed
+from vbtrain.schedule.plan import Position, RankAssignment, count_micro_batches, part, shares_by_speed
 from vbtrain.schedule.trace import Trace
 
 
@@ -20,7 +20,7 @@ def test_golden_epochs_and_shares():
         position = position.after(span, 1)
     assert starts == [0, 32, 48, 100, 124, 132, 200]
     counts = [count_micro_batches(size, 8, 3, exact=True, noise=False) for size in (32, 16, 40)]
-    assert [[len(Seat(rank, 3).share(k, position)) for rank in range(3)] for k in counts] == [
+    assert [[len(RankAssignment(rank, 3).share(k, position)) for rank in range(3)] for k in counts] == [
         [2, 1, 1],
         [1, 1, 0],
         [2, 2, 1],
@@ -46,13 +46,19 @@ def test_any_batch_is_cut_and_dealt_whole():
         )
         assert sizes[-1] >= 2 or count == -(-batch // micro)
         how = chance.choice([{}, {"rotate": True}, {"speeds": tuple(chance.uniform(1, 9) for _ in range(workers))}])
-        shares = [Seat(rank, workers, **how).share(count, Position(micro_batches=batch)) for rank in range(workers)]
+        shares = [
+            RankAssignment(rank, workers, **how).share(count, Position(micro_batches=batch)) for rank in range(workers)
+        ]
         assert sorted(itertools.chain(*shares)) == list(range(count))
 
 
 def test_shares_follow_speed_and_rotation_starves_nobody():
     assert shares_by_speed(32, (300.0, 100.0)) == [24, 8]
-    assert [list(Seat(1, 3, rotate=True).share(1, Position(micro_batches=done))) for done in range(3)] == [[], [0], []]
+    assert [list(RankAssignment(1, 3, rotate=True).share(1, Position(micro_batches=done))) for done in range(3)] == [
+        [],
+        [0],
+        [],
+    ]
 
 
 @pytest.mark.parametrize("end", ["stop", "hold", "repeat"])

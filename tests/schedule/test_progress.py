@@ -8,10 +8,10 @@ from pytest import approx
 from vbtrain.errors import InputError
 from vbtrain.schedule import shapes
 from vbtrain.schedule.adaptive import Adaptive, Pace, goodput, step_seconds
-from vbtrain.schedule.config import Extent, Recipe
+from vbtrain.schedule.config import DatasetInfo, ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.noise import Noise, estimate
-from vbtrain.schedule.progress import Course
+from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.rules import Schedule, apply_rule
 from vbtrain.schedule.trace import Trace
 
@@ -19,18 +19,18 @@ D = Duration.parse
 GAMMA = [(1, 2), (3, 0), (-1, 2), (1, 4)]
 
 
-def course_of(batches, size=100, drop=False, tokens=None, **recipe):
-    course = Course(Recipe(batches, **recipe))
-    course.bind(Extent(size, drop, tokens))
-    return course
+def progress_of(batches, size=100, drop=False, tokens=None, **schedule_config):
+    progress = Progress(ScheduleConfig(batches, **schedule_config))
+    progress.bind(DatasetInfo(size, drop, tokens))
+    return progress
 
 
-def walk(course):
+def walk(progress):
     rates = []
-    while not course.finished:
-        batch = course.next_batch(0, 1)
-        rates.append(course.scaling(batch, batch).effective_rate)
-        course.advance(course.position.span(batch, course.drop_at), 1, batch, True)
+    while not progress.finished:
+        batch = progress.next_batch(0, 1)
+        rates.append(progress.scaling(batch, batch).effective_rate)
+        progress.advance(progress.position.span(batch, progress.drop_at), 1, batch, True)
     return rates
 
 
@@ -49,7 +49,7 @@ def test_golden_rates():
 
 
 def test_golden_adascale():
-    course = course_of(Trace.constant(32), rule="adascale")
+    progress = progress_of(Trace.constant(32), rule="adascale")
     for gradients, sizes, variance, signal, gain, clock in [
         (GAMMA, [32] * 4, 170.666666667, 3.66666666667, 1.8, 1.8),
         ([(2, 0), (0, 1)], [32, 32], 140.404094348, 2.44281263907, 1.47314872582, 3.27314872582),
@@ -59,9 +59,14 @@ def test_golden_adascale():
     ]:
         batch = sum(sizes)
         if len(sizes) > 1:
-            course.observe_noise(*estimates(gradients, sizes), batch, batch)
-        course.advance(range(batch), len(sizes), batch, True)
-        found = (course.noise.variance, course.noise.signal, course.gain(batch, batch), course.progress)
+            progress.observe_noise(*estimates(gradients, sizes), batch, batch)
+        progress.advance(range(batch), len(sizes), batch, True)
+        found = (
+            progress.noise.variance,
+            progress.noise.signal,
+            progress.gain(batch, batch),
+            progress.schedule_position,
+        )
         assert found == approx((variance, signal, gain, clock), rel=1e-10)
 
 
@@ -93,13 +98,19 @@ def test_golden_goodput():
 
 
 def test_cosine_ends_with_the_last_sample():
-    rates = walk(course_of(Trace([10, 10, 30, 50]), rule="constant", schedule="cosine"))
+    rates = walk(progress_of(Trace([10, 10, 30, 50]), rule="constant", schedule="cosine"))
     assert rates == approx([(1 + math.cos(math.pi * seen / 100)) / 2 for seen in (0, 10, 20, 50)])
 
 
 def test_warm_up_and_milestones_are_counted_through_the_trace():
-    recipe = {"rule": "constant", "schedule": "step", "warmup": D(2), "milestones": (D(3), D("1 epoch")), "factor": 0.5}
-    assert walk(course_of(Trace([10, 30, 20, 40, 5]), **recipe)) == [0.25, 1, 1, 0.5, 0.25]
+    schedule_config = {
+        "rule": "constant",
+        "schedule": "step",
+        "warmup": D(2),
+        "milestones": (D(3), D("1 epoch")),
+        "factor": 0.5,
+    }
+    assert walk(progress_of(Trace([10, 30, 20, 40, 5]), **schedule_config)) == [0.25, 1, 1, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(
@@ -114,19 +125,19 @@ def test_warm_up_and_milestones_are_counted_through_the_trace():
     ],
 )
 def test_stops(stop, drop, steps):
-    assert len(walk(course_of(Trace.constant(30), drop=drop, tokens=10, stop=D(stop)))) == steps
+    assert len(walk(progress_of(Trace.constant(30), drop=drop, tokens=10, stop=D(stop)))) == steps
 
 
 def test_adascale_stops_on_its_own_clock_and_a_skip_moves_only_the_position():
-    course = course_of(Trace.constant(40), rule="adascale", reference_batch=10, stop=D("2 epochs"))
-    course.noise.observe(1, 0, 4)  # all noise, so the gain is the whole scale of 4
-    course.advance(range(40), 2, 40, updated=False)
-    assert (course.position.step, course.updates, course.progress) == (1, 0, 0)
-    assert len(walk(course)) == 5
+    progress = progress_of(Trace.constant(40), rule="adascale", reference_batch=10, stop=D("2 epochs"))
+    progress.noise.observe(1, 0, 4)  # all noise, so the gain is the whole scale of 4
+    progress.advance(range(40), 2, 40, updated=False)
+    assert (progress.position.step, progress.updates, progress.schedule_position) == (1, 0, 0)
+    assert len(walk(progress)) == 5
 
 
 def test_state_survives_json():
-    first, second = (course_of(Adaptive(8, 64), stop=D("1000 samples")) for _ in range(2))
+    first, second = (progress_of(Adaptive(8, 64), stop=D("1000 samples")) for _ in range(2))
     first.observe_noise(30, 1, 8, 8)
     first.advance(range(8), 2, 8, True)
     second.load_state(json.loads(json.dumps(first.state(), allow_nan=False)))
@@ -136,11 +147,11 @@ def test_state_survives_json():
 
 
 def test_warnings():
-    course = course_of(Trace([128, 2048]), rule="linear", stop=D(3))
-    spike, short = course.recipe.warnings(course.lengths)
+    progress = progress_of(Trace([128, 2048]), rule="linear", stop=D(3))
+    spike, short = progress.config.warnings(progress.lengths)
     assert "by 16 at batch 2048" in spike and "ends before" in short
-    course = course_of(Trace([8, 8]), rule="adascale")
-    assert "never measured" in course.recipe.warnings(course.lengths, lambda batch: 1)[0]
+    progress = progress_of(Trace([8, 8]), rule="adascale")
+    assert "never measured" in progress.config.warnings(progress.lengths, lambda batch: 1)[0]
 
 
 @pytest.mark.parametrize(
@@ -152,9 +163,9 @@ def test_warnings():
         {"batches": Trace([8]), "schedule": "step"},
     ],
 )
-def test_recipes_that_cannot_work(recipe):
+def test_recipes_that_cannot_work(schedule_config):
     with pytest.raises(InputError):
-        course_of(**recipe)
+        progress_of(**schedule_config)
 
 
 @pytest.mark.parametrize("text", ["-1", "1.5 steps", "3 epocs", "10 minutes", "soon", "1e99"])
@@ -164,12 +175,12 @@ def test_bad_durations(text):
 
 
 def test_shapes():
-    extent = Extent(100, tokens_per_sample=10)
-    assert shapes.ramp(10, 50, D(5), 1, extent).sizes.tolist() == [10, 20, 30, 40, 50]
-    assert shapes.ramp(10, 40, D("1 epoch"), 10, extent).sizes.tolist() == [10, 20, 20, 40, 40]
-    assert shapes.doubling(10, 30, D("400 tokens"), extent).sizes.tolist() == [10] * 4 + [20] * 2 + [30] * 2
-    assert shapes.fit(Trace([1, 2], "repeat"), D("7 samples"), extent).sizes.tolist() == [1, 2, 1, 2, 1]
+    data_info = DatasetInfo(100, tokens_per_sample=10)
+    assert shapes.ramp(10, 50, D(5), 1, data_info).sizes.tolist() == [10, 20, 30, 40, 50]
+    assert shapes.ramp(10, 40, D("1 epoch"), 10, data_info).sizes.tolist() == [10, 20, 20, 40, 40]
+    assert shapes.doubling(10, 30, D("400 tokens"), data_info).sizes.tolist() == [10] * 4 + [20] * 2 + [30] * 2
+    assert shapes.fit(Trace([1, 2], "repeat"), D("7 samples"), data_info).sizes.tolist() == [1, 2, 1, 2, 1]
     halving = Schedule("step", length=120, milestones=(40, 80), factor=0.5)
     assert shapes.in_place_of_decay(halving, 10, 1000).sizes.tolist() == [10] * 4 + [20] * 2 + [40]
     with pytest.raises(InputError, match="more than"):
-        shapes.ramp(1, 2, D("1e15 samples"), 1, extent)
+        shapes.ramp(1, 2, D("1e15 samples"), 1, data_info)

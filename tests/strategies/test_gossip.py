@@ -60,21 +60,21 @@ def test_golden_topologies(name, size, row, gap, rate):
     assert (topology.gap(), topology.fastest_rate()) == approx((gap, rate), rel=1e-10)
 
 
-def mixed(team, starts, rounds, algorithm, prepare=None, **options):
-    x, found = torch.tensor(starts[team.rank], dtype=torch.float64), []
-    mixer = Mixer([x], algorithm, group=team.sibling(), **options)
+def mixed(group, starts, rounds, algorithm, prepare=None, **options):
+    x, found = torch.tensor(starts[group.rank], dtype=torch.float64), []
+    mixer = Mixer([x], algorithm, group=group.sibling(), **options)
     if prepare:
         prepare(mixer._operators[0][1])
     for _ in range(rounds):
         mixer.mix()
         found.append(x.tolist())
-    return np.array(team.gather(found)).swapaxes(0, 1)
+    return np.array(group.gather(found)).swapaxes(0, 1)
 
 
-def golden_pair(team):
+def golden_pair(group):
     def check(expected, starts, algorithm, **options):
         assert_close(
-            mixed(team, starts, len(expected), algorithm, topology="complete", **options), np.array(expected, float)
+            mixed(group, starts, len(expected), algorithm, topology="complete", **options), np.array(expected, float)
         )
 
     def dither(value):
@@ -93,9 +93,9 @@ def golden_pair(team):
     check([[[10], [10.2]]], [[10], [10.2]], "moniqua", rate=1, prepare=dither(0.9))
 
 
-def golden_ring(team):
+def golden_ring(group):
     for rate, expected in ((1, [4, 4 / 3, 8 / 3, 4]), (0.5, [4, 2 / 3, 4 / 3, 6])):
-        assert mixed(team, [4, 0, 0, 8], 1, "simple", rate=rate)[0] == approx(expected)
+        assert mixed(group, [4, 0, 0, 8], 1, "simple", rate=rate)[0] == approx(expected)
 
 
 def test_golden_mixing():
@@ -103,17 +103,17 @@ def test_golden_mixing():
     on_ranks(golden_ring, 4)
 
 
-def mean_and_consensus(team):
+def mean_and_consensus(group):
     for algorithm, options in METHODS + ROUGH:
-        generator = torch.Generator().manual_seed(team.rank)
+        generator = torch.Generator().manual_seed(group.rank)
         tensors = [torch.rand(shape, generator=generator, dtype=torch.float64) for shape in ((4, 3, 2), (5,), ())]
-        mixer, history = Mixer(tensors, algorithm, group=team.sibling(), **options), []
+        mixer, history = Mixer(tensors, algorithm, group=group.sibling(), **options), []
         for rounds in (0, 1, 149):
             for _ in range(rounds):
                 mixer.start()
                 mixer.wait()
             history.append(
-                torch.tensor(team.gather(torch.cat([each.view(-1) for each in tensors]).tolist()), dtype=torch.float64)
+                torch.tensor(group.gather(torch.cat([each.view(-1) for each in tensors]).tolist()), dtype=torch.float64)
             )
         for later in history[1:]:
             assert_close(later.mean(0), history[0].mean(0), msg=f"{algorithm} {options} moved the mean")
@@ -126,18 +126,18 @@ def test_every_operator_keeps_the_mean_and_reaches_consensus():
     on_ranks(mean_and_consensus, 4)
 
 
-def special_cases(team):
+def special_cases(group):
     for algorithm, options in METHODS[7:] + ROUGH:
         equal = [[[0.5, -1.25], [3.0, 2.0]]] * 3
         if "random-k" not in str(options):  # whose workers draw different positions
-            assert_close(mixed(team, equal, 3, algorithm, **options)[-1], np.array(equal))
-    expectation = mixed(team, [[0.0] * 20_000, [0.0] * 20_000, [0.18] * 20_000], 1, "moniqua", rate=1)[0].mean(1)
+            assert_close(mixed(group, equal, 3, algorithm, **options)[-1], np.array(equal))
+    expectation = mixed(group, [[0.0] * 20_000, [0.0] * 20_000, [0.18] * 20_000], 1, "moniqua", rate=1)[0].mean(1)
     assert expectation == approx([0.06] * 3, abs=0.003)
 
     matrix = torch.ones(4, 5)
-    mixer = Mixer([matrix], "power", group=team.sibling())
+    mixer = Mixer([matrix], "power", group=group.sibling())
     for turn in range(100):
-        matrix += turn == 5 and team.rank == 0
+        matrix += turn == 5 and group.rank == 0
         mixer.mix()
     assert_close(matrix, torch.full((4, 5), 4 / 3))
     operator = mixer._operators[0][1]
@@ -156,7 +156,7 @@ def special_cases(team):
         ("power", {"iterations": 2}, 4 * 110),
         ("simple", {}, 4000),
     ]:
-        mixer = Mixer([torch.randn(10, 100) / 100], algorithm, group=team.sibling(), **options)
+        mixer = Mixer([torch.randn(10, 100) / 100], algorithm, group=group.sibling(), **options)
         mixer.mix()
         assert mixer.bytes_sent == 2 * expected == mixer._operators[0][1].bytes_per_round()
 
@@ -181,10 +181,10 @@ def test_compressors_match_their_definitions():
 TRACE = [12, 7, 1, 13, 2, 30]
 
 
-def gossiped(team, options, rule="constant", until=None, save=None, load=None):
+def gossiped(group, options, rule="constant", until=None, save=None, load=None):
     model = network()
     with Engine(
-        model, sgd(model), TRACE, micro=4, rule=rule, backend=Gossip(**options), group=team.sibling()
+        model, sgd(model), TRACE, micro=4, rule=rule, backend=Gossip(**options), group=group.sibling()
     ) as engine:
         if load:
             engine.load(load)
@@ -249,14 +249,14 @@ def test_the_same_workers_resume_to_the_same_bits_and_others_from_the_mean(tmp_p
     assert_close(on_ranks(gossiped, 1, options, "constant", 3, None, path)[0][0], mean)
 
 
-def without_collectives(team):
+def without_collectives(group):
     model = network()
-    engine = Engine(model, sgd(model), TRACE, backend=Gossip("choco"), group=team)
-    team.gather = engine._state.backend.mixer._link.all_reduce = None
+    engine = Engine(model, sgd(model), TRACE, backend=Gossip("choco"), group=group)
+    group.gather = engine._state.backend.mixer._comm.all_reduce = None
     steps = engine.steps(dataset())
     next(steps)
-    engine._state.backend.mixer._errand.wait()  # the round ends before any gradient is computed
-    return team.traffic.messages
+    engine._state.backend.mixer._pending_op.wait()  # the round ends before any gradient is computed
+    return group.traffic.messages
 
 
 def test_overlapped_messages_travel_before_the_backward_pass_and_only_to_neighbours():

@@ -73,9 +73,9 @@ def plain(model, optimizer, data, trace, loss=summed_loss, clip=None):
     return weights(model)
 
 
-def with_engine(team, rule):
+def with_engine(group, rule):
     model = network()
-    options = {"schedule": "cosine", "warmup": "20 samples", "clip_norm": 0.8, "clock": "samples", "group": team}
+    options = {"schedule": "cosine", "warmup": "20 samples", "clip_norm": 0.8, "clock": "samples", "group": group}
     with vbtrain.Engine(
         model, (adamw if rule == "adam" else sgd)(model), TRACE, micro=MICRO, rule=rule, **options
     ) as engine:
@@ -132,10 +132,10 @@ def _gain(model, batch, workers, averages):
     return (variance / TRACE[0] + signal) / (variance / size + signal)
 
 
-def check_every_rule(team, workers):
+def check_every_rule(group, workers):
     for rule in RULES:
         torch.testing.assert_close(
-            with_engine(team, rule),
+            with_engine(group, rule),
             by_formula(rule, workers),
             rtol=1e-9,
             atol=1e-10,

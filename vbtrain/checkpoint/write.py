@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vbtrain.checkpoint.manifest import NAME, file_digest, remove, seal
 from vbtrain.comm.gloo import peers_may_fail
-from vbtrain.comm.group import Team
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import flush_to_disk
 
@@ -47,8 +47,8 @@ def displaced(folder: Path) -> Path:
 
 
 class Writer:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, group: WorkerGroup) -> None:
+        self._group = group
         self._pool = ThreadPoolExecutor(1, "vbtrain-checkpoint")
         self._writing: Future[None] | None = None
 
@@ -58,7 +58,7 @@ class Writer:
         if folder.is_file() or {*folder.glob("*")} - {folder / NAME, *folder.glob("part-*.safetensors")}:
             raise InputError(f"{folder} holds something that is not a checkpoint. Save under another name.")
         copies = {name: replace(entry, data=_copy(entry.data)) for name, entry in part.entries.items()}
-        token = self._team.gather(secrets.token_hex(4))[0]
+        token = self._group.gather(secrets.token_hex(4))[0]
         self._writing = self._pool.submit(self._write, folder, token, replace(part, entries=copies), header, then)
 
     def wait(self) -> None:
@@ -66,7 +66,7 @@ class Writer:
         writing, self._writing = self._writing, None
         try:
             if writing:
-                writing.result(self._team.timeout)
+                writing.result(self._group.timeout)
         except TimeoutError:
             raise TrainingError("The disk did not take a checkpoint within `sync.timeout`.") from None
 
@@ -78,12 +78,12 @@ class Writer:
         self, folder: Path, token: str, part: Part, header: dict[str, Any], then: Callable[[], None] | None
     ) -> None:
         scratch = folder.with_name(f".{folder.name}.tmp-{token}")
-        rank, receipt = self._team.rank, None
+        rank, receipt = self._group.rank, None
         try:
             try:
                 receipt = _write_part(scratch / f"part-{rank:05d}.safetensors", part)
             finally:
-                self._team.store.set(f"saved/{token}/{rank}", json.dumps(receipt))
+                self._group.store.set(f"saved/{token}/{rank}", json.dumps(receipt))
             if rank == 0:
                 _commit(scratch, folder, header | _index(self._collect(token), part.per_replica))
                 if then:
@@ -97,8 +97,8 @@ class Writer:
                 shutil.rmtree(scratch, ignore_errors=True)
 
     def _collect(self, token: str) -> list[dict[str, Any]]:
-        store, keys = self._team.store, [f"saved/{token}/{rank}" for rank in range(self._team.size)]
-        deadline = time.monotonic() + self._team.timeout
+        store, keys = self._group.store, [f"saved/{token}/{rank}" for rank in range(self._group.size)]
+        deadline = time.monotonic() + self._group.timeout
         with peers_may_fail():
             while not store.check(keys):  # a blocking wait would hold the store against other threads
                 if time.monotonic() > deadline:

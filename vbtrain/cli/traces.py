@@ -12,7 +12,7 @@ from vbtrain.errors import InputError
 
 if TYPE_CHECKING:
     from vbtrain.config.schema import Config
-    from vbtrain.schedule.config import Extent
+    from vbtrain.schedule.config import DatasetInfo
     from vbtrain.schedule.duration import Duration
     from vbtrain.schedule.trace import Trace
 
@@ -41,23 +41,27 @@ def validate_trace(
 ) -> None:
     """Check a trace and describe it."""
     from vbtrain.config.load import load_config
-    from vbtrain.config.schedule import make_recipe
+    from vbtrain.config.schedule import make_schedule_config
     from vbtrain.errors import require_choice
-    from vbtrain.run.plan_summary import describe_batches, outlook, trace_facts
-    from vbtrain.schedule.config import Extent
+    from vbtrain.run.plan_summary import describe_batches, plan_summary, trace_facts
+    from vbtrain.schedule.config import DatasetInfo
     from vbtrain.schedule.tracefile import read_trace
 
-    loaded, places = load_config(config) if config else (None, None)
+    loaded, locations = load_config(config) if config else (None, None)
     require_choice("--epoch-end", epoch_end or "carry", ("carry", "drop"))
     trace, warnings = read_trace(path, (loaded and loaded.batch.trace_end) or "stop")
-    extent = _extent(loaded, dataset_size, epoch_end) if loaded else Extent(dataset_size, epoch_end == "drop")
-    facts = trace_facts(trace, extent)
-    if loaded and places:
+    data_info = (
+        _data_info(loaded, dataset_size, epoch_end) if loaded else DatasetInfo(dataset_size, epoch_end == "drop")
+    )
+    facts = trace_facts(trace, data_info)
+    if loaded and locations:
         try:
-            recipe = make_recipe(loaded, places, trace, extent)
-            found, _ = outlook(loaded, recipe, extent, loaded.workers or 1, loaded.optimizer.lr or 1e-3)
+            schedule_config = make_schedule_config(loaded, locations, trace, data_info)
+            found, _ = plan_summary(
+                loaded, schedule_config, data_info, loaded.workers or 1, loaded.optimizer.lr or 1e-3
+            )
         except InputError:
-            if extent.size:
+            if data_info.size:
                 raise
             found = {"warnings": ["The rates depend on the size of the data set. Give it with --dataset-size."]}
         warnings += found.pop("warnings")
@@ -71,13 +75,17 @@ def validate_trace(
         say("warning", warning)
 
 
-def _extent(config: "Config", size: int | None, epoch_end: str | None = None, tokens: int | None = None) -> "Extent":
-    from vbtrain.schedule.config import Extent
+def _data_info(
+    config: "Config", size: int | None, epoch_end: str | None = None, tokens: int | None = None
+) -> "DatasetInfo":
+    from vbtrain.schedule.config import DatasetInfo
     from vbtrain.tasks.catalog import CATALOG
 
     known, context = CATALOG.get(config.data.name), config.data.args.get("context", 128)
     tokens = tokens or (context if config.data.name == "text" and isinstance(context, int) else None)
-    return Extent(size or (known.train_size if known else None), (epoch_end or config.data.epoch_end) == "drop", tokens)
+    return DatasetInfo(
+        size or (known.train_size if known else None), (epoch_end or config.data.epoch_end) == "drop", tokens
+    )
 
 
 def _write(trace: "Trace", output: Path | None) -> None:
@@ -101,15 +109,15 @@ def _write_shape(
     from pydantic import ValidationError
 
     from vbtrain.config.batch import SHAPES, Batch
-    from vbtrain.schedule.config import Extent
+    from vbtrain.schedule.config import DatasetInfo
     from vbtrain.schedule.shapes import fit
 
-    extent = Extent(size, tokens_per_sample=tokens)
+    data_info = DatasetInfo(size, tokens_per_sample=tokens)
     try:
-        trace = Batch(**shape, trace_end=SHAPES[next(iter(shape))]).make_shape(extent)  # type: ignore[arg-type]
+        trace = Batch(**shape, trace_end=SHAPES[next(iter(shape))]).make_shape(data_info)  # type: ignore[arg-type]
     except ValidationError as error:
         raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-    _write(fit(trace, _duration(length), extent) if length else trace, output)
+    _write(fit(trace, _duration(length), data_info) if length else trace, output)
 
 
 def _duration(text: str) -> "Duration":
@@ -197,17 +205,19 @@ def grow(
 ) -> None:  # fmt: skip
     """Grow the batch in place of a config's decay: Smith et al. under the rule linear, Seesaw under root."""
     from vbtrain.config.load import load_config
-    from vbtrain.config.schedule import make_recipe, read_configured_trace
+    from vbtrain.config.schedule import make_schedule_config, read_configured_trace
     from vbtrain.schedule.shapes import in_place_of_decay
 
-    loaded, places = load_config(config)
-    extent = _extent(loaded, dataset_size, "carry", tokens_per_sample)
+    loaded, locations = load_config(config)
+    data_info = _data_info(loaded, dataset_size, "carry", tokens_per_sample)
     if loaded.lr.schedule == "constant":
-        raise places.error("lr.schedule", "there is no decay to replace. Use cosine, linear or step.")
-    recipe = make_recipe(loaded, places, read_configured_trace(loaded), extent)
-    if extent.size is None and any(d and d.unit == "epochs" for d in (recipe.stop, recipe.warmup, *recipe.milestones)):
+        raise locations.error("lr.schedule", "there is no decay to replace. Use cosine, linear or step.")
+    schedule_config = make_schedule_config(loaded, locations, read_configured_trace(loaded), data_info)
+    if data_info.size is None and any(
+        d and d.unit == "epochs" for d in (schedule_config.stop, schedule_config.warmup, *schedule_config.milestones)
+    ):
         raise InputError(f"{config} counts in epochs of a size that is not known here. Give --dataset-size.")
-    lengths, reference = recipe.lengths(extent), recipe.reference
+    lengths, reference = schedule_config.lengths(data_info), schedule_config.reference
     schedule = lengths.schedule
     if lengths.in_tokens or schedule.length == float("inf"):
         raise InputError(f"{config}: the run's length is not known. Give --tokens-per-sample, or `stop` in samples.")

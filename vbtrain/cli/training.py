@@ -12,7 +12,7 @@ from vbtrain.errors import InputError, TrainingError
 from vbtrain.processes import under_torchrun
 
 if TYPE_CHECKING:
-    from vbtrain.launch.start import Meeting
+    from vbtrain.launch.start import RendezvousOptions
     from vbtrain.run.job import Job
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
@@ -35,10 +35,10 @@ def run(
     rendezvous: Rendezvous = None,
 ) -> None:
     """Train from a config."""
-    from vbtrain.launch.start import Meeting
+    from vbtrain.launch.start import RendezvousOptions
     from vbtrain.run.job import new_job
 
-    display, meeting = listening_display(), Meeting.parse(nodes, rendezvous)
+    display, meeting = listening_display(), RendezvousOptions.parse(nodes, rendezvous)
     several = bool(meeting and meeting.most > 1) or (
         under_torchrun() and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
     )
@@ -57,10 +57,10 @@ def resume(
     rendezvous: Rendezvous = None,
 ) -> None:
     """Continue a run, with any number of workers."""
-    from vbtrain.launch.start import Meeting
+    from vbtrain.launch.start import RendezvousOptions
     from vbtrain.run.job import resumed_job
 
-    display, meeting = listening_display(), Meeting.parse(nodes, rendezvous)
+    display, meeting = listening_display(), RendezvousOptions.parse(nodes, rendezvous)
     _train(resumed_job(checkpoint, overrides or [], stop_after), display, meeting)
 
 
@@ -103,20 +103,20 @@ def listening_display(quiet: bool = False) -> Display:
     return display
 
 
-def _train(job: "Job", display: Display, meeting: "Meeting | None") -> None:
+def _train(job: "Job", display: Display, meeting: "RendezvousOptions | None") -> None:
     from vbtrain.launch.start import start
 
     with display:
-        ending = start(job, display, meeting)
-    if ending.summary:
-        print_summary(ending.summary, ending.output)
-    elif ending.message:
-        say("warning" if ending.kind == "done" else "error", ending.message)
-    raise typer.Exit(ending.exit_status)
+        result = start(job, display, meeting)
+    if result.summary:
+        print_summary(result.summary, result.output)
+    elif result.message:
+        say("warning" if result.kind == "done" else "error", result.message)
+    raise typer.Exit(result.exit_status)
 
 
 def _show_plan(job: "Job", nodes: int) -> None:
-    from vbtrain.launch.result import ending_of
+    from vbtrain.launch.result import result_of
     from vbtrain.run.plan import plan
     from vbtrain.run.preflight import check_job, local_workers
 
@@ -126,7 +126,7 @@ def _show_plan(job: "Job", nodes: int) -> None:
     except InputError:
         raise
     except Exception as error:  # in the user's own code
-        raise TrainingError(ending_of(error).message) from None
+        raise TrainingError(result_of(error).message) from None
     print_lines(lines)
     if trace:
         print_plot(trace.sizes)

@@ -26,7 +26,7 @@ class Traffic:
         self.messages += messages
 
 
-class Wire:
+class Codec:
     """The form in which floating-point values travel. This one changes their type, if given one."""
 
     def __init__(self, dtype: torch.dtype | None = None) -> None:
@@ -43,10 +43,10 @@ class Wire:
         return message
 
 
-PLAIN = Wire()
+PLAIN = Codec()
 
 
-class Link(ABC):
+class Communicator(ABC):
     """Connections among `size` members. A sum is made by one member and copied, so all get the same bits."""
 
     def __init__(self, rank: int, size: int, traffic: Traffic, timeout: float) -> None:
@@ -88,42 +88,42 @@ class Link(ABC):
         except (ValueError, RecursionError):
             raise PeerLost("A member sent a malformed message.") from None
 
-    def reduce_scatter(self, slices: Mapping[int, Tensor], wire: Wire = PLAIN) -> None:
+    def reduce_scatter(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
         """Add everyone's `slices[owner]` into the owner's. Gloo's own reduce-scatter sends twice as much."""
         slices = {owner: values for owner, values in slices.items() if values.numel()}
         own = slices.get(self.rank)
-        inbox = {peer: wire.blank(own) for peer in self.others} if own is not None else {}
-        self.exchange({peer: wire.encode(values) for peer, values in slices.items() if peer != self.rank}, inbox)
+        inbox = {peer: codec.blank(own) for peer in self.others} if own is not None else {}
+        self.exchange({peer: codec.encode(values) for peer, values in slices.items() if peer != self.rank}, inbox)
         for message in inbox.values():
-            slices[self.rank].add_(wire.decode(message))
+            slices[self.rank].add_(codec.decode(message))
 
-    def all_gather(self, slices: Mapping[int, Tensor], wire: Wire = PLAIN) -> None:
+    def all_gather(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
         """Copy each owner's slice to everyone. The owner keeps what the others decode."""
         slices = {owner: values for owner, values in slices.items() if values.numel()}
         messages = {
-            owner: values if wire is PLAIN else wire.encode(values) if owner == self.rank else wire.blank(values)
+            owner: values if codec is PLAIN else codec.encode(values) if owner == self.rank else codec.blank(values)
             for owner, values in slices.items()
         }
         sends = dict.fromkeys(self.others, messages[self.rank]) if self.rank in messages else {}
         self.exchange(sends, {owner: message for owner, message in messages.items() if owner != self.rank})
-        if wire is not PLAIN:
+        if codec is not PLAIN:
             for owner, message in messages.items():
-                slices[owner].copy_(wire.decode(message))
+                slices[owner].copy_(codec.decode(message))
 
-    def all_reduce(self, values: Tensor, wire: Wire = PLAIN) -> None:
+    def all_reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
         if self.others:
             spans = [part(range(len(values)), len(self.reducers), index) for index in range(len(self.reducers))]
             slices = {owner: values[span.start : span.stop] for owner, span in zip(self.reducers, spans, strict=True)}
-            self.reduce_scatter(slices, wire)
-            self.all_gather(slices, wire)
+            self.reduce_scatter(slices, codec)
+            self.all_gather(slices, codec)
 
-    def reduce(self, values: Tensor, wire: Wire = PLAIN) -> None:
+    def reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
         """Sum onto member 0."""
-        self.reduce_scatter({0: values}, wire)
+        self.reduce_scatter({0: values}, codec)
 
-    def broadcast(self, values: Tensor, wire: Wire = PLAIN) -> None:
+    def broadcast(self, values: Tensor, codec: Codec = PLAIN) -> None:
         """Copy from member 0."""
-        self.all_gather({0: values}, wire)
+        self.all_gather({0: values}, codec)
 
 
 def as_tensor(data: bytes) -> Tensor:

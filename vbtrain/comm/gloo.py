@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from vbtrain.comm.communicator import PLAIN, Link, Traffic, Wire
+from vbtrain.comm.communicator import PLAIN, Codec, Communicator, Traffic
 from vbtrain.errors import PeerLost
 
 
@@ -57,7 +57,7 @@ def nccl_backend(store: dist.Store, rank: int, size: int, timeout: float) -> Any
         return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-class GlooLink(Link):
+class GlooCommunicator(Communicator):
     def __init__(self, backend: Any, traffic: Traffic, timeout: float) -> None:
         super().__init__(backend.rank(), backend.size(), traffic, timeout)
         self._backend = backend
@@ -84,34 +84,34 @@ class GlooLink(Link):
         self._backend = None
 
 
-class NativeLink(GlooLink):
+class NcclCommunicator(GlooCommunicator):
     """The backend's own collectives, which is how NCCL is fast. Traffic is counted as that of a ring."""
 
-    def reduce_scatter(self, slices: Mapping[int, Tensor], wire: Wire = PLAIN) -> None:
-        messages = [wire.encode(slices[owner]) for owner in range(self.size)]
-        total = wire.blank(slices[self.rank])
+    def reduce_scatter(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
+        messages = [codec.encode(slices[owner]) for owner in range(self.size)]
+        total = codec.blank(slices[self.rank])
         self._run(lambda: self._backend.reduce_scatter([total], [messages]), total.nbytes * (self.size - 1))
         slices[self.rank].copy_(total)
 
-    def all_gather(self, slices: Mapping[int, Tensor], wire: Wire = PLAIN) -> None:
-        own = wire.encode(slices[self.rank])
-        messages = [wire.blank(slices[owner]) for owner in range(self.size)]
+    def all_gather(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
+        own = codec.encode(slices[self.rank])
+        messages = [codec.blank(slices[owner]) for owner in range(self.size)]
         self._run(lambda: self._backend.allgather([messages], [own]), own.nbytes * (self.size - 1))
         for owner, message in enumerate(messages):
             slices[owner].copy_(message)
 
-    def all_reduce(self, values: Tensor, wire: Wire = PLAIN) -> None:
-        self._in_place(values, wire, lambda message: self._backend.allreduce([message]), 2)
+    def all_reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
+        self._in_place(values, codec, lambda message: self._backend.allreduce([message]), 2)
 
-    def reduce(self, values: Tensor, wire: Wire = PLAIN) -> None:
-        self._in_place(values, wire, lambda message: self._backend.reduce(message, 0), 1)
+    def reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
+        self._in_place(values, codec, lambda message: self._backend.reduce(message, 0), 1)
 
-    def broadcast(self, values: Tensor, wire: Wire = PLAIN) -> None:
-        self._in_place(values, wire, lambda message: self._backend.broadcast(message, 0), 1)
+    def broadcast(self, values: Tensor, codec: Codec = PLAIN) -> None:
+        self._in_place(values, codec, lambda message: self._backend.broadcast(message, 0), 1)
 
-    def _in_place(self, values: Tensor, wire: Wire, start: Callable[[Tensor], Any], passes: int) -> None:
+    def _in_place(self, values: Tensor, codec: Codec, start: Callable[[Tensor], Any], passes: int) -> None:
         if self.others:
-            message = wire.encode(values)
+            message = codec.encode(values)
             self._run(lambda: start(message), passes * message.nbytes * (self.size - 1) // self.size)
             if message is not values:
                 values.copy_(message)

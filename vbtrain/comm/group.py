@@ -11,17 +11,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from vbtrain.comm.communicator import Link, Traffic
+from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.comm.gloo import (
-    GlooLink,
-    NativeLink,
+    GlooCommunicator,
+    NcclCommunicator,
     address_towards,
     gloo_backend,
     is_loopback,
     nccl_backend,
     peers_may_fail,
 )
-from vbtrain.comm.host import HostLink
+from vbtrain.comm.host import HostCommunicator
 from vbtrain.errors import UsageError
 from vbtrain.processes import under_torchrun
 
@@ -29,7 +29,7 @@ DEFAULT_TIMEOUT = 600.0
 CPU = torch.device("cpu")
 
 
-class Team:
+class WorkerGroup:
     def __init__(
         self,
         store: dist.Store | None = None,
@@ -43,7 +43,7 @@ class Team:
         self.store = store or dist.HashStore()
         self.rank, self.size, self.timeout = rank, size, timeout
         self.traffic = Traffic()
-        self._links: list[Link] = []
+        self._communicators: list[Communicator] = []
         with peers_may_fail():
             self.store.set_timeout(timedelta(seconds=timeout))
             self.store.set(f"worker/{rank}", json.dumps([host, address]))
@@ -59,25 +59,31 @@ class Team:
         if len(self.hosts) == 1:
             self._address = "127.0.0.1"
         host_store = dist.PrefixStore(f"host/{self.local[0]}", self.store)
-        self.host_link = HostLink(host_store, self.local.index(rank), len(self.local), timeout)
-        self._across = self.link("agree", self.leaders) if rank in self.leaders and len(self.hosts) > 1 else None
+        self.host_comm = HostCommunicator(host_store, self.local.index(rank), len(self.local), timeout)
+        self._across = (
+            self.communicator("agree", self.leaders) if rank in self.leaders and len(self.hosts) > 1 else None
+        )
 
-    def link(self, name: str, ranks: Sequence[int], device: torch.device = CPU) -> Link:
+    def communicator(self, name: str, ranks: Sequence[int], device: torch.device = CPU) -> Communicator:
         """Connect some workers, this one among them. Only they take part."""
         store = dist.PrefixStore(f"link/{name}/{ranks[0]}", self.store)
         rank, size = ranks.index(self.rank), len(ranks)
         if device.type == "cuda":
-            link: Link = NativeLink(nccl_backend(store, rank, size, self.timeout), self.traffic, self.timeout)
+            comm: Communicator = NcclCommunicator(
+                nccl_backend(store, rank, size, self.timeout), self.traffic, self.timeout
+            )
         else:
-            link = GlooLink(gloo_backend(store, rank, size, self._address, self.timeout), self.traffic, self.timeout)
-        self._links.append(link)
-        return link
+            comm = GlooCommunicator(
+                gloo_backend(store, rank, size, self._address, self.timeout), self.traffic, self.timeout
+            )
+        self._communicators.append(comm)
+        return comm
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's JSON value, by rank. Only leaders speak across hosts."""
         if self.size == 1:
             return [value]
-        return json.loads(self.host_link.combine(json.dumps(value).encode(), self._join_hosts))
+        return json.loads(self.host_comm.combine(json.dumps(value).encode(), self._join_hosts))
 
     def _join_hosts(self, messages: list[bytes]) -> bytes:
         joined = b"[" + b",".join(messages) + b"]"
@@ -88,22 +94,24 @@ class Team:
         return json.dumps([by_rank[rank] for rank in range(self.size)]).encode()
 
     def close(self) -> None:
-        self.host_link.close()
-        for link in self._links:
-            link.close()
+        self.host_comm.close()
+        for comm in self._communicators:
+            comm.close()
 
 
 _launch_store: dist.Store | None = None
 
 
-def find_team(group: dist.ProcessGroup | None = None, timeout: float = DEFAULT_TIMEOUT) -> Team:
+def find_group(process_group: dist.ProcessGroup | None = None, timeout: float = DEFAULT_TIMEOUT) -> WorkerGroup:
     """The workers of a process group, else of the default group, else of torchrun's launch, else this one alone."""
     global _launch_store
-    if group is not None or dist.is_initialized():
-        rank, size = dist.get_rank(group), dist.get_world_size(group)
+    if process_group is not None or dist.is_initialized():
+        rank, size = dist.get_rank(process_group), dist.get_world_size(process_group)
         if rank < 0:
             raise UsageError("This process is not in the process group. Create the engine on its members only.")
-        store = dist.distributed_c10d._get_process_group_store(group or dist.distributed_c10d._get_default_group())
+        store = dist.distributed_c10d._get_process_group_store(
+            process_group or dist.distributed_c10d._get_default_group()
+        )
     elif under_torchrun():
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if _launch_store is None:
@@ -111,8 +119,8 @@ def find_team(group: dist.ProcessGroup | None = None, timeout: float = DEFAULT_T
                 _launch_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), _launch_store)
     else:
-        return Team(timeout=timeout)
+        return WorkerGroup(timeout=timeout)
     host = f"{socket.gethostname()}/{os.stat('/proc/self/ns/net').st_ino}/{os.environ.get('GROUP_RANK')}"
     address = address_towards(os.environ.get("MASTER_ADDR") or socket.gethostname())
     number = store.add(f"vbtrain/teams/{rank}", 1)  # a program may build several engines
-    return Team(dist.PrefixStore(f"vbtrain/{number}", store), rank, size, host, address, timeout)
+    return WorkerGroup(dist.PrefixStore(f"vbtrain/{number}", store), rank, size, host, address, timeout)

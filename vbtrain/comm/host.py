@@ -20,7 +20,7 @@ from vbtrain.sockets import limit_waits, receive_message, send_message
 _SPIN_SECONDS = 0.003  # waking a sleeping core costs more than a short wait for a peer
 
 
-class HostLink:
+class HostCommunicator:
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size = rank, size
         self._spin = size <= len(os.sched_getaffinity(0))

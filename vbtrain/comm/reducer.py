@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vbtrain.comm.communicator import Traffic
-from vbtrain.comm.group import Team, find_team
-from vbtrain.comm.stats import Tally
+from vbtrain.comm.group import WorkerGroup, find_group
+from vbtrain.comm.stats import StepStats
 from vbtrain.errors import InputError
-from vbtrain.schedule.plan import Seat, part
+from vbtrain.schedule.plan import RankAssignment, part
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Bucket:
 
     span: range
     sharded: bool = True  # false for the model's buffers, whose sums every worker needs
-    narrow: bool = True  # whether narrow wire types apply
+    low_precision: bool = True  # whether narrow wire types apply
 
     def owned(self, shard: int, shards: int) -> slice:
         owned = part(self.span, shards, shard) if self.sharded else self.span
@@ -34,7 +34,7 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     """What a run asks for, before any memory is laid out. A backend refuses what it cannot give."""
 
     device: torch.device
@@ -43,8 +43,8 @@ class Needs:
     fp16: bool = False
     noise: bool = False
     timed: bool = False
-    gradient_wire: torch.dtype | None = None
-    parameter_wire: torch.dtype | None = None
+    gradient_dtype: torch.dtype | None = None
+    parameter_dtype: torch.dtype | None = None
 
 
 @dataclass
@@ -76,30 +76,30 @@ class Backend:
     elastic = False  # whether the members may change from step to step
     overlaps = False  # whether `send` is worth calling during the backward pass
     shards, shard = 1, 0
-    team: Team
+    group: WorkerGroup
 
-    def check(self, needs: Needs, workers: int | None) -> None:
+    def check(self, requirements: Requirements, workers: int | None) -> None:
         """Refuse what this backend cannot give, without speaking to anyone. The workers may not be known yet."""
-        if needs.timed:
+        if requirements.timed:
             raise InputError("A batch set by seconds needs the dht backend, which measures its members' speeds.")
 
-    def find_team(self, group: ProcessGroup | None) -> Team:
-        return find_team(group)
+    def find_group(self, process_group: ProcessGroup | None) -> WorkerGroup:
+        return find_group(process_group)
 
-    def connect(self, team: Team, needs: Needs) -> int:
+    def connect(self, group: WorkerGroup, requirements: Requirements) -> int:
         """Return the most shards there may be."""
-        self.team, self.needs = team, needs
+        self.group, self.requirements = group, requirements
         return 1
 
     @property
     def traffic(self) -> Traffic:
-        return self.team.traffic
+        return self.group.traffic
 
     def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
         """Return zeroed flat buffers like these meta tensors, and settle `shards` and `shard`."""
         self.buckets = list(buckets)
-        self.weights = torch.zeros_like(weights, device=self.needs.device)
-        self.sums = torch.zeros_like(sums, device=self.needs.device)
+        self.weights = torch.zeros_like(weights, device=self.requirements.device)
+        self.sums = torch.zeros_like(sums, device=self.requirements.device)
         return self.weights, self.sums
 
     def attach(self, replica: Replica) -> None:
@@ -111,16 +111,16 @@ class Backend:
     def pulse(self) -> None:
         """This worker has made progress within a step."""
 
-    def begin(self) -> Seat:
+    def begin(self) -> RankAssignment:
         """This worker's seat for the next step. The replica may be brought forward first."""
-        return Seat(self.team.rank, self.team.size)
+        return RankAssignment(self.group.rank, self.group.size)
 
     def send(self, bucket: Bucket) -> None:
         """Start summing a bucket. Called for all of them, in the same order on all workers, if `overlaps`."""
 
-    def reduce(self, tally: Tally) -> Tally:
+    def reduce(self, stats: StepStats) -> StepStats:
         """Leave the sums in this worker's slices, and return everyone's tally. A REDO vote in it voids the step."""
-        return tally
+        return stats
 
     def spread(self) -> None:
         """After `reduce`: fetch the sums of the other shards too."""
@@ -132,9 +132,9 @@ class Backend:
         """Whether the step just done ends a stretch whose tallies `agree` must now merge."""
         return True
 
-    def agree(self, tallies: list[Tally]) -> list[Tally]:
+    def agree(self, all_stats: list[StepStats]) -> list[StepStats]:
         """Everyone's tallies for the steps since the last call, from what `reduce` returned for them."""
-        return tallies
+        return all_stats
 
     def pending(self) -> Sequence[Bucket]:
         """The buckets whose weights are still on their way."""
@@ -149,7 +149,7 @@ class Backend:
         self.wait()
         yield {}
 
-    def describe(self, needs: Needs, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
+    def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         """Lines for the plan of a dry run."""
         return {}
 
@@ -162,9 +162,9 @@ class Backend:
         return {}
 
     def close(self) -> None:
-        self.team.close()
+        self.group.close()
 
 
-def refuse_sharding(backend: str, needs: Needs, reason: str) -> None:
-    if needs.shards not in ("auto", 1) or needs.parameter_wire:
+def refuse_sharding(backend: str, requirements: Requirements, reason: str) -> None:
+    if requirements.shards not in ("auto", 1) or requirements.parameter_dtype:
         raise InputError(f"The {backend} backend cannot shard the optimizer, as {reason}. Use `shards: 1`.")

@@ -22,7 +22,7 @@ def from_fixed(value: Fixed) -> float:
 
 
 @dataclass
-class Tally:
+class StepStats:
     samples: int = 0
     count: int = 0  # what the loss summed over: samples or tokens
     micro_batches: int = 0  # those with a count above 0
@@ -46,7 +46,7 @@ class Tally:
         return packed | {"used": f"{self.used:x}", "late": f"{self.late:x}"}
 
     @classmethod
-    def merge(cls, packed: Iterable[dict[str, Any]]) -> "Tally":
+    def merge(cls, packed: Iterable[dict[str, Any]]) -> "StepStats":
         total = cls(overhead=math.inf)
         for fields in packed:
             masks: dict[str, Any] = {name: int(fields[name], 16) for name in ("used", "late")}

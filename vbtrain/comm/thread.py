@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 
-class Errand:
+class PendingOp:
     def __init__(self, future: Future[torch.cuda.Event | None]) -> None:
         self._future = future
 
@@ -17,13 +17,13 @@ class Errand:
             finished.wait()
 
 
-class Courier:
+class CommThread:
     def __init__(self, device: torch.device) -> None:
         threads = torch.get_num_threads()
         self._pool = ThreadPoolExecutor(1, "vbtrain-courier", torch.set_num_threads, (threads,))
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def start(self, work: Callable[[], object]) -> Errand:
+    def start(self, work: Callable[[], object]) -> PendingOp:
         stream = self._stream
         ready = torch.cuda.current_stream(stream.device).record_event() if stream else None
 
@@ -37,7 +37,7 @@ class Courier:
                 work()
                 return stream.record_event()
 
-        return Errand(self._pool.submit(run))
+        return PendingOp(self._pool.submit(run))
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from vbtrain.errors import InputError
 from vbtrain.fields import Count, Length, Positive, Section
 from vbtrain.schedule import shapes
-from vbtrain.schedule.config import Extent
+from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.trace import Trace
 
 
@@ -19,8 +19,8 @@ class Ramp(Section):
     over: Length
     multiple: Count = 1
 
-    def make(self, extent: Extent) -> Trace:
-        return shapes.ramp(self.start, self.end, self.over, self.multiple, extent)
+    def make(self, data_info: DatasetInfo) -> Trace:
+        return shapes.ramp(self.start, self.end, self.over, self.multiple, data_info)
 
 
 class Doubling(Section):
@@ -30,8 +30,8 @@ class Doubling(Section):
     end: Count
     every: Length
 
-    def make(self, extent: Extent) -> Trace:
-        return shapes.doubling(self.start, self.end, self.every, extent)
+    def make(self, data_info: DatasetInfo) -> Trace:
+        return shapes.doubling(self.start, self.end, self.every, data_info)
 
 
 class Sawtooth(Section):
@@ -42,8 +42,8 @@ class Sawtooth(Section):
     period: Length
     multiple: Count = 1
 
-    def make(self, extent: Extent) -> Trace:
-        return shapes.ramp(self.low, self.high, self.period, self.multiple, extent)
+    def make(self, data_info: DatasetInfo) -> Trace:
+        return shapes.ramp(self.low, self.high, self.period, self.multiple, data_info)
 
 
 class Spike(Section):
@@ -54,8 +54,8 @@ class Spike(Section):
     gap: Length
     width: Length
 
-    def make(self, extent: Extent) -> Trace:
-        return shapes.stages([(self.base, self.gap), (self.peak, self.width)], extent)
+    def make(self, data_info: DatasetInfo) -> Trace:
+        return shapes.stages([(self.base, self.gap), (self.peak, self.width)], data_info)
 
 
 class AdaptiveBatch(Section):
@@ -101,6 +101,6 @@ class Batch(Section):
     def source(self) -> str:
         return next(name for name in SOURCES if getattr(self, name) is not None)
 
-    def make_shape(self, extent: Extent) -> Trace:
-        shape = shapes.stages(self.steps, extent) if self.steps else getattr(self, self.source).make(extent)
+    def make_shape(self, data_info: DatasetInfo) -> Trace:
+        shape = shapes.stages(self.steps, data_info) if self.steps else getattr(self, self.source).make(data_info)
         return Trace(shape.sizes, self.trace_end or "stop", f"batch.{self.source}")

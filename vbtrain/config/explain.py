@@ -17,7 +17,7 @@ _SHOWN = 10
 
 
 @dataclass
-class Places:
+class ConfigLocations:
     """Where each key was set."""
 
     source: str
@@ -45,12 +45,12 @@ class Places:
             raise self.error(dotted, error) from None
 
 
-def explain(error: ValidationError, places: Places) -> InputError:
+def explain(error: ValidationError, locations: ConfigLocations) -> InputError:
     found: dict[Key, list[Any]] = {}
     for problem in error.errors():
         found.setdefault(_walk(problem["loc"])[0], []).append(problem)
     messages = [
-        f"{places.find(key)}: {'.'.join(map(str, key))}: {_describe(key, problems)}"
+        f"{locations.find(key)}: {'.'.join(map(str, key))}: {_describe(key, problems)}"
         for key, problems in sorted(found.items(), key=lambda item: item[1][0]["type"] == "missing")
     ]
     return InputError("\n".join(messages[:_SHOWN]))

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from vbtrain.config import yamlfile
 from vbtrain.config.batch import SHAPES, SOURCES
-from vbtrain.config.explain import Places, explain
+from vbtrain.config.explain import ConfigLocations, explain
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import SECTIONS
 from vbtrain.errors import InputError
@@ -21,28 +21,30 @@ _FUNCTIONS = ("loss", "model.name", "data.name", "data.collate", "optimizer.name
 _PATH_ARGUMENTS = ("root", "path", "val_path")
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> tuple[Config, Places]:
+def load_config(path: Path, overrides: Sequence[str] = ()) -> tuple[Config, ConfigLocations]:
     raw, lines = yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))
     if not isinstance(raw, dict):
         raise InputError(f"{path}: a config is a set of keys, with `model`, `data` and `batch`. See `vbtrain init`.")
-    return make_config(raw, overrides, Places(str(path), lines), path.absolute().parent)
+    return make_config(raw, overrides, ConfigLocations(str(path), lines), path.absolute().parent)
 
 
-def make_config(raw: dict[str, Any], overrides: Sequence[str], places: Places, folder: Path) -> tuple[Config, Places]:
+def make_config(
+    raw: dict[str, Any], overrides: Sequence[str], locations: ConfigLocations, folder: Path
+) -> tuple[Config, ConfigLocations]:
     raw = _expand_shorthand(_unshared(raw))
     _anchor_paths(raw, folder)
     for override in overrides:
         key, value = parse_override(override)
         _override(raw, key, value, override)
-        places.overrides[key] = override
+        locations.overrides[key] = override
     raw = _expand_shorthand(raw)
     _anchor_paths(raw, Path.cwd())
     if isinstance(raw.get("sync"), dict):
         raw["sync"].setdefault("backend", "all-reduce")
     try:
-        return Config.model_validate(raw), places
+        return Config.model_validate(raw), locations
     except ValidationError as error:
-        raise explain(error, places) from None
+        raise explain(error, locations) from None
 
 
 def parse_override(text: str) -> tuple[tuple[str, ...], Any]:

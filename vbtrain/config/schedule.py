@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 
 from vbtrain.config.batch import SHAPES
-from vbtrain.config.explain import Places
+from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
 from vbtrain.schedule.adaptive import Adaptive, Timed
-from vbtrain.schedule.config import Extent, Recipe
+from vbtrain.schedule.config import DatasetInfo, ScheduleConfig
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
 
@@ -23,23 +23,25 @@ def read_configured_trace(config: Config) -> Trace | None:
     return trace
 
 
-def make_recipe(config: Config, places: Places, trace: Trace | None, extent: Extent) -> Recipe:
+def make_schedule_config(
+    config: Config, locations: ConfigLocations, trace: Trace | None, data_info: DatasetInfo
+) -> ScheduleConfig:
     """`trace` is the one from the config's file, if it names one."""
     batch, lr = config.batch, config.lr
     batches: Trace | Adaptive | Timed
-    with places.blame(f"batch.{batch.source}"):
+    with locations.blame(f"batch.{batch.source}"):
         if trace:
             batches = trace
         elif batch.source in SHAPES:
-            batches = batch.make_shape(extent)
+            batches = batch.make_shape(data_info)
         elif batch.adaptive:
             batches = Adaptive(**batch.adaptive.model_dump())
         else:
             batches = Timed(batch.seconds) if batch.seconds else Trace.constant(batch.size or 0)
     if config.stop is None and not (isinstance(batches, Trace) and batches.steps):
-        raise places.error("batch", "this batch never ends by itself. Add `stop`, like `stop: 10 epochs`.")
-    with places.blame("lr"):
-        return Recipe(
+        raise locations.error("batch", "this batch never ends by itself. Add `stop`, like `stop: 10 epochs`.")
+    with locations.blame("lr"):
+        return ScheduleConfig(
             batches, lr.rule, lr.reference_batch, lr.schedule, lr.warmup, tuple(lr.milestones), lr.factor, lr.clock,
             config.stop,
         )  # fmt: skip

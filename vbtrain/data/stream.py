@@ -6,62 +6,62 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from vbtrain.comm.group import Team
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Collate
-from vbtrain.data.sources import Cut, Work, plan_work
+from vbtrain.data.sources import Cut, StepPlan, plan_step
 from vbtrain.errors import InputError
-from vbtrain.schedule.plan import Seat, part
-from vbtrain.schedule.progress import Course
+from vbtrain.schedule.plan import RankAssignment, part
+from vbtrain.schedule.progress import Progress
 
 
 class StreamSource:
     """With a `team`, each of its workers has a stream of its own. Without, all read the same and keep a share."""
 
     def __init__(
-        self, items: Iterable[Any], collate: Collate | None, course: Course, cut: Cut, team: Team | None
+        self, items: Iterable[Any], collate: Collate | None, progress: Progress, cut: Cut, group: WorkerGroup | None
     ) -> None:
         self.items = items
         self._iterator, self._collate = iter(items), collate or default_collate
-        self._course, self._cut, self._team = course, cut, team
-        self._streams, self._own = (team.size, team.rank) if team else (1, 0)
+        self._progress, self._cut, self._group = progress, cut, group
+        self._streams, self._own = (group.size, group.rank) if group else (1, 0)
         self._held: list[Any] = []  # kept until a later step begins, as this one may be redone
         self._held_from = 0
         self._first_position = 0
         self._found: list[int] = []
 
-    def plan(self, batch: int, seat: Seat) -> Work | None:
-        course, position = self._course, self._course.position
-        course.stream_read = course.stream_read or [0] * self._streams
-        if len(course.stream_read) != self._streams:
-            raise InputError(f"This run has read {len(course.stream_read)} stream(s). Resume with as many workers.")
-        self._found = self._share_out(batch, self._team) if self._team else [self._hold(batch)]
+    def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
+        progress, position = self._progress, self._progress.position
+        progress.stream_read = progress.stream_read or [0] * self._streams
+        if len(progress.stream_read) != self._streams:
+            raise InputError(f"This run has read {len(progress.stream_read)} stream(s). Resume with as many workers.")
+        self._found = self._share_out(batch, self._group) if self._group else [self._hold(batch)]
         if not any(self._found):
-            course.stream_read = []
+            progress.stream_read = []
             return None
         span = position.span(sum(self._found), None)
         self._first_position = span.start + sum(self._found[: self._own])
-        if self._team is None:
-            return plan_work(position, span, seat, self._cut)
+        if self._group is None:
+            return plan_step(position, span, assignment, self._cut)
         counts = [self._cut(found, 1) for found in self._found]
         own, before = range(self._first_position, self._first_position + self._found[self._own]), counts[: self._own]
         pieces = [(sum(before) + index, part(own, counts[self._own], index)) for index in range(counts[self._own])]
-        return Work(span, sum(counts), pieces)
+        return StepPlan(span, sum(counts), pieces)
 
-    def _share_out(self, batch: int, team: Team) -> list[int]:
+    def _share_out(self, batch: int, group: WorkerGroup) -> list[int]:
         """How many items each worker gives. Those with more make up for streams that have ended."""
-        found, running = [0] * team.size, list(range(team.size))
-        turn = self._course.position.samples
+        found, running = [0] * group.size, list(range(group.size))
+        turn = self._progress.position.samples
         while running and (missing := batch - sum(found)):
             wanted = list(found)
             for index, rank in enumerate(running):
                 wanted[rank] += len(part(range(missing), len(running), (index - turn) % len(running)))
-            found = team.gather(self._hold(wanted[team.rank]))
+            found = group.gather(self._hold(wanted[group.rank]))
             running = [rank for rank in running if found[rank] == wanted[rank]]
         return found
 
     def _hold(self, count: int) -> int:
         """Have the next `count` unused items at hand, and say how many there are."""
-        passed = self._course.stream_read[self._own] - self._held_from
+        passed = self._progress.stream_read[self._own] - self._held_from
         if passed < 0:
             raise InputError("A stream cannot go back. Call engine.steps() again, with a fresh one.")
         for _ in itertools.islice(self._iterator, max(0, passed - len(self._held))):
@@ -74,8 +74,8 @@ class StreamSource:
         return self._collate(self._held[positions.start - self._first_position : positions.stop - self._first_position])
 
     def commit(self) -> None:
-        self._course.stream_read = [
-            read + found for read, found in zip(self._course.stream_read, self._found, strict=True)
+        self._progress.stream_read = [
+            read + found for read, found in zip(self._progress.stream_read, self._found, strict=True)
         ]
 
     def close(self) -> None:

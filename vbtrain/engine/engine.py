@@ -16,17 +16,17 @@ from torch.utils.data import Dataset
 from vbtrain.checkpoint.manifest import newest_whole, read_whole
 from vbtrain.checkpoint.write import Writer, displaced
 from vbtrain.comm.allreduce.reducer import AllReduce
-from vbtrain.comm.group import Team
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Backend
 from vbtrain.data.batches import Collate
-from vbtrain.data.sources import extent_of
-from vbtrain.engine.options import Settings
+from vbtrain.data.sources import describe_dataset
+from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.setup import assemble
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.stepper import Stepper
 from vbtrain.errors import InputError
 from vbtrain.schedule.adaptive import Adaptive, Timed
-from vbtrain.schedule.config import Recipe
+from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
@@ -79,9 +79,9 @@ class Engine:
         keep_fp32: Sequence[str] = (),
         no_overlap: Sequence[str] = (),
         backend: Backend | None = None,
-        group: ProcessGroup | Team | None = None,
+        group: ProcessGroup | WorkerGroup | None = None,
     ) -> None:
-        recipe = Recipe(
+        schedule_config = ScheduleConfig(
             _batches(trace, trace_end),
             rule,
             reference_batch,
@@ -92,13 +92,13 @@ class Engine:
             clock,
             None if stop is None else Duration.parse(stop),
         )
-        settings = Settings(
+        settings = EngineOptions(
             micro, clip_norm, noise_scale, seed, exact, threads, precision, shards,
             state_dtype, gradient_dtype, parameter_dtype, keep_fp32, no_overlap,
         )  # fmt: skip
-        self._state, collector = assemble(model, optimizer, recipe, settings, backend or AllReduce(), group)
-        self._stepper = Stepper(self._state, collector, settings)
-        self._writer = Writer(self._state.backend.team)
+        self._state, accumulator = assemble(model, optimizer, schedule_config, settings, backend or AllReduce(), group)
+        self._stepper = Stepper(self._state, accumulator, settings)
+        self._writer = Writer(self._state.backend.group)
         self.scheduler = scheduler
 
     @property
@@ -113,11 +113,11 @@ class Engine:
     @property
     def rank(self) -> int:
         """This worker's number among those launched together."""
-        return self._state.backend.team.rank
+        return self._state.backend.group.rank
 
     @property
     def workers(self) -> int:
-        return self._state.backend.team.size
+        return self._state.backend.group.size
 
     @property
     def step(self) -> int:
@@ -126,7 +126,7 @@ class Engine:
 
     def count_steps(self, data: Dataset[Any] | Iterable[Any] | None = None, *, epoch_end: str = "carry") -> int:
         """How many steps the whole run has. `data` is needed where `stop` is in epochs."""
-        steps = self._state.course.recipe.lengths(extent_of(data, epoch_end)).steps
+        steps = self._state.progress.config.lengths(describe_dataset(data, epoch_end)).steps
         if steps is None:
             raise InputError("The number of steps is not known beforehand. Give `stop` in steps, or a trace that ends.")
         return steps
@@ -185,7 +185,7 @@ class Engine:
         self._writer.start(Path(path), self._state.part(), {"step": self.step, "run": {}})
         if wait:
             self._writer.wait()
-            self._state.backend.team.gather(None)
+            self._state.backend.group.gather(None)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""

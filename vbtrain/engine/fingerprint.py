@@ -11,14 +11,19 @@ import torch
 from torch import nn, optim
 
 from vbtrain.errors import differences
-from vbtrain.schedule.config import Recipe
+from vbtrain.schedule.config import ScheduleConfig
 
 log = logging.getLogger(__name__)
 
 
-class Identity:
+class Fingerprint:
     def __init__(
-        self, model: nn.Module, optimizer: optim.Optimizer, recipe: Recipe, device: torch.device, **settings: Any
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        schedule_config: ScheduleConfig,
+        device: torch.device,
+        **settings: Any,
     ) -> None:
         tensors = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
         size = sum(parameter.numel() for parameter in model.parameters())
@@ -33,12 +38,12 @@ class Identity:
             model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
             optimizer=type(optimizer).__name__,
             **{f"optimizer {key}": [group.get(key) for group in groups] for key in groups[0]},
-            batch=recipe.batches,
+            batch=schedule_config.batches,
             **{
-                key: getattr(recipe, key)
+                key: getattr(schedule_config, key)
                 for key in ("rule", "reference", "schedule", "warmup", "factor", "clock", "stop")
             },
-            milestones=list(map(str, recipe.milestones)),
+            milestones=list(map(str, schedule_config.milestones)),
             **settings,
         )
 

@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
-from vbtrain.comm.reducer import Needs
+from vbtrain.comm.reducer import Requirements
 from vbtrain.dtypes import TORCH_NAMES, dtype_name
 from vbtrain.errors import InputError
 from vbtrain.schedule.adaptive import Adaptive, Timed
-from vbtrain.schedule.config import Recipe
+from vbtrain.schedule.config import ScheduleConfig
 
 
-def narrow_dtype(spelling: object) -> torch.dtype | None:
+def low_precision_dtype(spelling: object) -> torch.dtype | None:
     """None for float32, which leaves things as they are."""
     name = dtype_name(spelling)
     return None if name == "fp32" else getattr(torch, TORCH_NAMES[name])
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineOptions:
     micro: int
     clip_norm: float | None
     noise_scale: bool
@@ -42,27 +42,27 @@ class Settings:
             raise InputError(f"`clip_norm` is a positive number or None, not {self.clip_norm!r}.")
         if self.shards not in ("auto", "all") and not (isinstance(self.shards, int) and self.shards > 0):
             raise InputError(f"`shards` is 'auto', 'all' or a positive whole number, not {self.shards!r}.")
-        if self.exact and narrow_dtype(self.gradient_dtype):
+        if self.exact and low_precision_dtype(self.gradient_dtype):
             raise InputError(
                 "`exact` sums whole numbers, which a narrow `gradient_dtype` would round. Drop one of them."
             )
 
-    def needs(self, recipe: Recipe, device: torch.device, elementwise: bool) -> Needs:
-        batches = recipe.batches
+    def requirements(self, schedule_config: ScheduleConfig, device: torch.device, elementwise: bool) -> Requirements:
+        batches = schedule_config.batches
         if isinstance(batches, Adaptive) and self.exact and batches.min <= self.micro:
             raise InputError(
                 "An adaptive batch measures noise between micro-batches, and exact mode cuts by `micro` alone. "
                 f"Set `micro` below the smallest batch, {batches.min}."
             )
-        return Needs(
+        return Requirements(
             device,
             self.shards if elementwise else 1,
             exact=self.exact,
             fp16=dtype_name(self.precision) == "fp16",
-            noise=self.noise_scale or recipe.rule == "adascale" or isinstance(batches, Adaptive),
+            noise=self.noise_scale or schedule_config.rule == "adascale" or isinstance(batches, Adaptive),
             timed=isinstance(batches, Timed),
-            gradient_wire=narrow_dtype(self.gradient_dtype),
-            parameter_wire=narrow_dtype(self.parameter_dtype),
+            gradient_dtype=low_precision_dtype(self.gradient_dtype),
+            parameter_dtype=low_precision_dtype(self.parameter_dtype),
         )
 
     def facts(self) -> dict[str, Any]:

@@ -9,59 +9,63 @@ from torch import Tensor, nn, optim
 from torch.distributed import ProcessGroup
 
 from vbtrain.comm.communicator import raw_bytes
-from vbtrain.comm.group import Team
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Backend
-from vbtrain.engine.fingerprint import Identity
-from vbtrain.engine.options import Settings, narrow_dtype
+from vbtrain.engine.fingerprint import Fingerprint
+from vbtrain.engine.options import EngineOptions, low_precision_dtype
 from vbtrain.engine.state import State
 from vbtrain.engine.updater import Updater
 from vbtrain.errors import InputError, UsageError
 from vbtrain.optim.sharded import ShardedOptimizer, check_optimizer, is_elementwise
-from vbtrain.params.accumulator import Collector
+from vbtrain.params.accumulator import GradAccumulator
 from vbtrain.params.buffers import Buffers
-from vbtrain.params.gradients import ExactSums, Sums
+from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout, matching
-from vbtrain.schedule.config import Recipe
-from vbtrain.schedule.progress import Course
+from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.progress import Progress
 
 
 def assemble(
     model: nn.Module,
     optimizer: optim.Optimizer,
-    recipe: Recipe,
-    settings: Settings,
+    schedule_config: ScheduleConfig,
+    settings: EngineOptions,
     backend: Backend,
-    group: ProcessGroup | Team | None,
-) -> tuple[State, Collector]:
+    process_group: ProcessGroup | WorkerGroup | None,
+) -> tuple[State, GradAccumulator]:
     named = trained_parameters(model, optimizer)
     parameters = list(named.values())
-    device, dtype, state_dtype = parameters[0].device, parameters[0].dtype, narrow_dtype(settings.state_dtype)
-    needs = settings.needs(recipe, device, is_elementwise(type(optimizer)))
-    check_optimizer(type(optimizer), recipe.rule, settings.shards, bool(state_dtype or needs.parameter_wire))
-    wide = matching(named, settings.keep_fp32, "keep_fp32")
+    device, dtype, state_dtype = parameters[0].device, parameters[0].dtype, low_precision_dtype(settings.state_dtype)
+    requirements = settings.requirements(schedule_config, device, is_elementwise(type(optimizer)))
+    check_optimizer(
+        type(optimizer), schedule_config.rule, settings.shards, bool(state_dtype or requirements.parameter_dtype)
+    )
+    fp32 = matching(named, settings.keep_fp32, "keep_fp32")
     held_back = matching(named, settings.no_overlap, "no_overlap")
-    backend.check(needs, None)
+    backend.check(requirements, None)
     fix_arithmetic(device, settings.exact, settings.threads)
 
-    most_shards = backend.connect(group if isinstance(group, Team) else backend.find_team(group), needs)
-    copy_first_model(model, backend.team)
+    most_shards = backend.connect(
+        process_group if isinstance(process_group, WorkerGroup) else backend.find_group(process_group), requirements
+    )
+    copy_first_model(model, backend.group)
     buffers = Buffers(model, dtype, singly=settings.exact)
-    layout = Layout(named, wide, buffers.sizes, most_shards)
+    layout = Layout(named, fp32, buffers.sizes, most_shards)
     sums = flatten(parameters, layout, backend)
     sharded = ShardedOptimizer(optimizer, parameters, layout, backend, sums.means, state_dtype)
-    backend.team.gather(None)  # everyone has taken master weights from what may be shared memory
+    backend.group.gather(None)  # everyone has taken master weights from what may be shared memory
     with torch.no_grad():
-        for bucket in layout.buckets if needs.parameter_wire else ():
-            if bucket.narrow:
-                backend.weights[bucket.whole] = backend.weights[bucket.whole].to(needs.parameter_wire)
+        for bucket in layout.buckets if requirements.parameter_dtype else ():
+            if bucket.low_precision:
+                backend.weights[bucket.whole] = backend.weights[bucket.whole].to(requirements.parameter_dtype)
 
-    course = Course(recipe)
-    updater = Updater(course, backend, sums, buffers, sharded, settings.clip_norm)
-    identity = Identity(model, optimizer, recipe, device, **settings.facts())
-    state = State(model, parameters, buffers, sums, sharded, updater, course, backend, identity)
+    progress = Progress(schedule_config)
+    updater = Updater(progress, backend, sums, buffers, sharded, settings.clip_norm)
+    identity = Fingerprint(model, optimizer, schedule_config, device, **settings.facts())
+    state = State(model, parameters, buffers, sums, sharded, updater, progress, backend, identity)
     backend.attach(state)
     waiting = {index for index, name in enumerate(named) if name in held_back}
-    return state, Collector(parameters, buffers, sums, backend, waiting)
+    return state, GradAccumulator(parameters, buffers, sums, backend, waiting)
 
 
 def trained_parameters(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Tensor]:
@@ -98,31 +102,31 @@ def fix_arithmetic(device: torch.device, exact: bool, threads: int | None) -> No
 
 
 @torch.no_grad()
-def copy_first_model(model: nn.Module, team: Team) -> None:
+def copy_first_model(model: nn.Module, group: WorkerGroup) -> None:
     """Start all workers from the first one's weights. Equal seeds make this a comparison of checksums."""
-    if team.size == 1:
+    if group.size == 1:
         return
     tensors = [*model.parameters(), *model.buffers()]
     checksum = 0
     for tensor in tensors:
         checksum = zlib.crc32(raw_bytes(tensor).numpy().data, checksum)
     shapes = zlib.crc32(repr([tensor.shape for tensor in tensors]).encode())
-    checksums, structures = zip(*team.gather([checksum, shapes]), strict=True)
+    checksums, structures = zip(*group.gather([checksum, shapes]), strict=True)
     if len(set(structures)) > 1:
         raise InputError("The workers have built different models. Give them the same config and code.")
     if len(set(checksums)) > 1:
-        link = team.link("start", range(team.size))
+        comm = group.communicator("start", range(group.size))
         for tensor in filter(Tensor.numel, tensors):
             data = raw_bytes(tensor).clone()
-            link.broadcast(data)
+            comm.broadcast(data)
             tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
-        link.close()
+        comm.close()
 
 
 @torch.no_grad()
-def flatten(parameters: Sequence[Tensor], layout: Layout, backend: Backend) -> Sums:
+def flatten(parameters: Sequence[Tensor], layout: Layout, backend: Backend) -> GradBuffer:
     """Make each parameter a view of the backend's flat weights, and return the sums that go with them."""
-    dtype, exact = parameters[0].dtype, backend.needs.exact
+    dtype, exact = parameters[0].dtype, backend.requirements.exact
     weights, flat = backend.allocate(
         layout.buckets,
         torch.empty(layout.weights_size, dtype=dtype, device="meta"),
@@ -131,4 +135,4 @@ def flatten(parameters: Sequence[Tensor], layout: Layout, backend: Backend) -> S
     for parameter, slot in zip(parameters, layout.slots, strict=False):
         parameter.data = slot.view(weights).copy_(parameter)
         parameter.grad = None
-    return (ExactSums if exact else Sums)(layout, flat, dtype)
+    return (ExactGradBuffer if exact else GradBuffer)(layout, flat, dtype)

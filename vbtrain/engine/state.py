@@ -18,15 +18,15 @@ from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.write import Entry, Part
 from vbtrain.comm.communicator import as_tensor, raw_bytes
 from vbtrain.comm.reducer import Backend, Snapshot
-from vbtrain.engine.fingerprint import Identity
+from vbtrain.engine.fingerprint import Fingerprint
 from vbtrain.engine.step import Stopwatch
 from vbtrain.engine.updater import Updater
 from vbtrain.errors import InputError
 from vbtrain.optim.loss_scale import LossScale
-from vbtrain.optim.sharded import Piece, ShardedOptimizer
+from vbtrain.optim.sharded import ParamShard, ShardedOptimizer
 from vbtrain.params.buffers import Buffers
-from vbtrain.params.gradients import Sums
-from vbtrain.schedule.progress import Course
+from vbtrain.params.gradients import GradBuffer
+from vbtrain.schedule.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +36,18 @@ class State:
     model: nn.Module
     parameters: list[Tensor]
     buffers: Buffers
-    sums: Sums
+    sums: GradBuffer
     optimizer: ShardedOptimizer
     updater: Updater
-    course: Course
+    progress: Progress
     backend: Backend
-    facts: Identity
+    facts: Fingerprint
     scheduler: LRScheduler | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def step(self) -> int:
-        return self.course.position.step
+        return self.progress.position.step
 
     def float_buffers(self) -> list[Tensor]:
         return self.buffers.floats()
@@ -85,25 +85,25 @@ class State:
 
     def part(self) -> Part:
         """What this worker writes. Of equal copies of a shard, the first is written."""
-        backend, team = self.backend, self.backend.team
+        backend, group = self.backend, self.backend.group
         backend.wait()
-        shards, sent, messages = zip(*team.gather([backend.shard, *vars(backend.traffic).values()]), strict=True)
-        values = self._values() | {"traffic": [sum(sent) // team.size, sum(messages) // team.size]}
+        shards, sent, messages = zip(*group.gather([backend.shard, *vars(backend.traffic).values()]), strict=True)
+        values = self._values() | {"traffic": [sum(sent) // group.size, sum(messages) // group.size]}
         if not backend.replicas_equal:
             own = {f"backend/{name}": Entry(tensor) for name, tensor in backend.state().items()}
             return Part(self._entries(True) | own, values, per_replica=True)
-        return Part(self._entries(team.rank == 0) if shards.index(backend.shard) == team.rank else {}, values)
+        return Part(self._entries(group.rank == 0) if shards.index(backend.shard) == group.rank else {}, values)
 
     def load(self, manifest: Manifest, hyperparameters: bool) -> None:
-        backend, team = self.backend, self.backend.team
+        backend, group = self.backend, self.backend.group
         replicas = len(manifest.content["states"]) if manifest.content["per_replica"] else None
-        own = not backend.replicas_equal and replicas == team.size
+        own = not backend.replicas_equal and replicas == group.size
         if replicas and replicas > 1 and not own:
             log.warning(f"The checkpoint holds {replicas} gossip replicas; this run goes on from their mean.")
-        reader = Reader(manifest, team.rank if own else None)
+        reader = Reader(manifest, group.rank if own else None)
         self._check_fit(manifest, reader)
         backend.wait()
-        team.gather(None)  # weights may be shared, and someone may still be reading them
+        group.gather(None)  # weights may be shared, and someone may still be reading them
         self._restore(reader.state, reader, hyperparameters)
         for name, tensor in backend.state().items() if own else ():
             if f"backend/{name}" in reader and (saved := reader[f"backend/{name}"]).shape == tensor.shape:
@@ -111,7 +111,7 @@ class State:
         self.stopwatch.seconds, self.stopwatch.phases = reader.state["seconds"], reader.state["phases"]
         backend.traffic.bytes, backend.traffic.messages = reader.state["traffic"]
         self.facts.compare_with(reader.state["identity"])
-        team.gather(None)
+        group.gather(None)
 
     def _untrained(self) -> dict[str, Any]:
         """Buffers, frozen parameters and whatever else modules put in their `state_dict`."""
@@ -125,7 +125,7 @@ class State:
         optimizer = self.optimizer.optimizer
         groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
         return {
-            "course": self.course.state(),
+            "course": self.progress.state(),
             "identity": self.facts.state(),
             "optimizer": type(optimizer).__name__,
             "groups": jsonable.encode(groups),
@@ -167,7 +167,7 @@ class State:
 
     @torch.no_grad()
     def _restore(self, values: dict[str, Any], tensors: Mapping[str, Tensor], hyperparameters: bool) -> None:
-        self.course.load_state(values["course"])
+        self.progress.load_state(values["course"])
         self._restore_weights(tensors)
         untrained = {key: tensors[f"model/{key}"] for key in self._untrained() if f"model/{key}" in tensors}
         self.model.load_state_dict(untrained | jsonable.decode(values["extra_state"]), strict=False)
@@ -192,7 +192,9 @@ class State:
         for index, (parameter, slot) in enumerate(zip(self.parameters, layout.slots, strict=False)):
             if slot.span:
                 whole = tensors[f"model/{slot.name}"]
-                rounding = self.backend.needs.parameter_wire if layout.buckets[slot.bucket].narrow else None
+                rounding = (
+                    self.backend.requirements.parameter_dtype if layout.buckets[slot.bucket].low_precision else None
+                )
                 parameter.copy_(whole.to(rounding or whole.dtype))
                 if rounding and index in pieces:
                     pieces[index].master.copy_(pieces[index].cut(whole))
@@ -212,5 +214,5 @@ class State:
             self.optimizer.set_state(piece, values, {key for kind, key, _ in labels if kind == "moment"})
 
 
-def _entry(piece: Piece, data: Tensor) -> Entry:
+def _entry(piece: ParamShard, data: Tensor) -> Entry:
     return Entry(data) if piece.start is None else Entry(data, piece.slot.shape, piece.slot.order, piece.start)

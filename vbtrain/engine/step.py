@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-from vbtrain.data.sources import Work
+from vbtrain.data.sources import StepPlan
 from vbtrain.errors import UsageError
 from vbtrain.schedule.plan import part
 
@@ -59,12 +59,12 @@ class Report(dict[str, Any]):
 class Step:
     """Iterating over a step yields this worker's micro-batches. There may be none."""
 
-    def __init__(self, number: int, work: Work, largest: int | None, enter: Enter) -> None:
-        self.number, self.batch_size = number, len(work.span)
-        self._work = work
+    def __init__(self, number: int, plan: StepPlan, largest: int | None, enter: Enter) -> None:
+        self.number, self.batch_size = number, len(plan.span)
+        self._plan = plan
         self._pieces = [
             ((index, piece) if piece else (index,), part(positions, pieces, piece))
-            for index, positions in work.own
+            for index, positions in plan.own
             for pieces in [-(-len(positions) // largest) if largest else 1]
             for piece in range(pieces)
         ]

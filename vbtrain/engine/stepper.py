@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from vbtrain.comm.stats import REDO, Tally
+from vbtrain.comm.stats import REDO, StepStats
 from vbtrain.data.batches import Batches, Collate, seed_everything, to_device
-from vbtrain.data.sources import DatasetSource, PrefetchingSource, Source, extent_of
+from vbtrain.data.sources import DatasetSource, PrefetchingSource, Source, describe_dataset
 from vbtrain.data.stream import StreamSource
-from vbtrain.engine.options import Settings, narrow_dtype
+from vbtrain.engine.options import EngineOptions, low_precision_dtype
 from vbtrain.engine.state import State
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.updater import Reduced
 from vbtrain.errors import InputError, TrainingError, UsageError
-from vbtrain.params.accumulator import Collector, Number
+from vbtrain.params.accumulator import GradAccumulator, Number
 from vbtrain.params.arrival import AwaitWeights
 from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.plan import count_micro_batches
@@ -31,10 +31,10 @@ _ROW_FIELDS = {"kind", "step", "batch_size", "samples", "tokens", "loss", "lr", 
 
 
 class Stepper:
-    def __init__(self, state: State, collector: Collector, settings: Settings) -> None:
-        self._state, self._collector, self._settings = state, collector, settings
-        self._backend, self._course, self._watch = state.backend, state.course, state.stopwatch
-        self._device, self._autocast = state.backend.needs.device, narrow_dtype(settings.precision)
+    def __init__(self, state: State, accumulator: GradAccumulator, settings: EngineOptions) -> None:
+        self._state, self._accumulator, self._settings = state, accumulator, settings
+        self._backend, self._progress, self._watch = state.backend, state.progress, state.stopwatch
+        self._device, self._autocast = state.backend.requirements.device, low_precision_dtype(settings.precision)
         layout = state.sums.layout
         self._buckets = {id(p): layout.buckets[s.bucket] for p, s in zip(state.parameters, layout.slots, strict=False)}
         self._addresses = [parameter.data_ptr() for parameter in state.parameters]
@@ -47,60 +47,68 @@ class Stepper:
         self.largest: int | None = None  # below `micro`, once this worker has run out of memory
         self.trusts_loss = False  # to be zero where it counts nothing, so that a GPU's count can be read later
         self.votes: list[str] = []  # go out with the next tally
-        self.tally = Tally()  # of the last step
+        self.stats = StepStats()  # of the last step
 
     def open(
         self, data: Any, shuffle: bool | None, epoch_end: str, collate: Collate | None, loaders: int, shared: bool
     ) -> Source:
         self.require_between_steps("steps")
-        course, team, extent = self._course, self._backend.team, extent_of(data, epoch_end)
-        course.bind(extent)
-        if course.lengths.in_tokens and not self._backend.replicas_equal:
+        progress, group, data_info = self._progress, self._backend.group, describe_dataset(data, epoch_end)
+        progress.bind(data_info)
+        if progress.lengths.in_tokens and not self._backend.replicas_equal:
             raise InputError("Gossip workers do not know each other's token counts. Give durations in samples.")
-        for warning in course.recipe.warnings(course.lengths, self._cut if self._backend.needs.noise else None):
+        for warning in progress.config.warnings(
+            progress.lengths, self._cut if self._backend.requirements.noise else None
+        ):
             log.warning(warning)
-        self._state.facts.add(**{"data size": extent.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
+        self._state.facts.add(**{"data size": data_info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
         self._backend.ready()
-        if extent.size:
+        if data_info.size:
             batches = Batches(data, self._settings.seed, shuffle is not False, collate)
             if loaders:
-                return PrefetchingSource(batches, course, self._cut, loaders, team.timeout)
-            return DatasetSource(batches, course, self._cut)
+                return PrefetchingSource(batches, progress, self._cut, loaders, group.timeout)
+            return DatasetSource(batches, progress, self._cut)
         if shuffle or loaders:
             raise InputError("A stream is read in order by the worker itself. Drop `shuffle` and `loaders`.")
-        if not shared and (self._backend.elastic or (self._settings.exact and team.size > 1)):
+        if not shared and (self._backend.elastic or (self._settings.exact and group.size > 1)):
             raise InputError("Exact mode and swarms need every worker to read the same stream. Pass shared=True.")
-        if not (self._stream and self._stream.items is data and course.stream_read):
-            self._stream = StreamSource(data, collate, course, self._cut, None if shared or team.size == 1 else team)
+        if not (self._stream and self._stream.items is data and progress.stream_read):
+            self._stream = StreamSource(
+                data, collate, progress, self._cut, None if shared or group.size == 1 else group
+            )
         return self._stream
 
     def _cut(self, batch: int, workers: int | None = None) -> int:
-        needs, workers = self._backend.needs, workers or self._backend.team.size
-        return count_micro_batches(batch, self._settings.micro, workers, exact=needs.exact, noise=needs.noise)
+        requirements, workers = self._backend.requirements, workers or self._backend.group.size
+        return count_micro_batches(
+            batch, self._settings.micro, workers, exact=requirements.exact, noise=requirements.noise
+        )
 
     def steps(self, source: Source) -> Iterator[Step]:
-        course, self._source = self._course, source
+        progress, self._source = self._progress, source
         if self._addresses != [parameter.data_ptr() for parameter in self._state.parameters]:
             raise UsageError("The model was moved or cast after the engine was made. Do that before.")
         self._watch.restart()
         self._busy_mark, self._overhead_mark = self._watch.busy, self._watch.overhead
         try:
-            while not course.finished:
+            while not progress.finished:
                 self._watch.lap(None)
-                seat = self._backend.begin()
+                assignment = self._backend.begin()
                 self._watch.lap("sync")
-                if course.finished:  # a swarm may have brought this peer to the end
+                if progress.finished:  # a swarm may have brought this peer to the end
                     break
-                work = source.plan(course.next_batch(sum(seat.speeds), self._settings.micro * seat.size), seat)
-                if work is None:
+                plan = source.plan(
+                    progress.next_batch(sum(assignment.speeds), self._settings.micro * assignment.size), assignment
+                )
+                if plan is None:
                     return
-                self._collector.begin(work.micro_batches)
-                self._step, self._backwards = Step(course.position.step + 1, work, self.largest, self._micro_batch), 0
+                self._accumulator.begin(plan.micro_batches)
+                self._step, self._backwards = Step(progress.position.step + 1, plan, self.largest, self._micro_batch), 0
                 yield self._step
                 if self._step is not None:
                     raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
-            if course.recipe.own_clock and course.recipe.stop and course.completion < 1:
-                log.warning(course.recipe.short_trace_warning())
+            if progress.config.own_clock and progress.config.stop and progress.completion < 1:
+                log.warning(progress.config.short_trace_warning())
         finally:
             if self._step is not None and not self._reduced:  # the loop was left between two updates
                 self.abandon()
@@ -110,13 +118,13 @@ class Stepper:
     @contextmanager
     def _micro_batch(self, key: tuple[int, ...], positions: range) -> Iterator[Any]:
         batch = to_device(self._source.fetch(positions), self._device)
-        seed_everything(derive_seed("model", self._settings.seed, self._course.position.step, *key), self._device)
+        seed_everything(derive_seed("model", self._settings.seed, self._progress.position.step, *key), self._device)
         self._watch.lap("data")
         with ExitStack() as self._forward:
             if self._autocast:
                 self._forward.enter_context(torch.autocast(self._device.type, self._autocast))
             if self._backend.pending():
-                for bucket in self._collector.waiting_buckets:
+                for bucket in self._accumulator.waiting_buckets:
                     self._backend.wait(bucket)
                 self._forward.enter_context(AwaitWeights(self._backend, self._buckets))
             self._in_micro_batch = True
@@ -124,7 +132,7 @@ class Stepper:
                 yield batch
             finally:
                 self._in_micro_batch = False
-        self._collector.end_micro_batch(len(positions))
+        self._accumulator.end_micro_batch(len(positions))
         self._backend.pulse()
         self._watch.lap("compute")
 
@@ -149,13 +157,13 @@ class Stepper:
             sums["loss"] = loss.detach()
         if (scale := self._state.updater.backward_scale(step.batch_size)) != 1:
             loss, gradient = (loss.float() * scale, None) if gradient is None else (loss, gradient * scale)
-        self._collector.backward(loss, gradient, count, sums, last=step._yielded == len(step))
+        self._accumulator.backward(loss, gradient, count, sums, last=step._yielded == len(step))
 
     def abandon(self) -> None:
         """Give up this try at the step, on all workers. `update` must still be called."""
         if self._step is not None:
             self._step._iterator.close()
-        self._collector.abandon()
+        self._accumulator.abandon()
         self.votes.append(REDO)
 
     def reduce(self, whole: bool) -> Reduced:
@@ -169,14 +177,14 @@ class Stepper:
                 raise UsageError("Go through all of `for batch in step` first; engine.update() comes after that loop.")
             if len(step) and not self._backwards:
                 raise UsageError("This step has no gradient. Call engine.backward(loss, count), not loss.backward().")
-        tally = self._collector.finish()
+        stats = self._accumulator.finish()
         watch.lap("compute")
-        tally.votes, self.votes = self.votes, []
-        tally.busy, self._busy_mark = watch.busy - self._busy_mark, watch.busy
-        tally.overhead, self._overhead_mark = watch.overhead - self._overhead_mark, watch.overhead
-        self.tally = self._backend.reduce(tally)
+        stats.votes, self.votes = self.votes, []
+        stats.busy, self._busy_mark = watch.busy - self._busy_mark, watch.busy
+        stats.overhead, self._overhead_mark = watch.overhead - self._overhead_mark, watch.overhead
+        self.stats = self._backend.reduce(stats)
         watch.lap("sync")
-        self._reduced = self._state.updater.average(self.tally, step.batch_size, whole)
+        self._reduced = self._state.updater.average(self.stats, step.batch_size, whole)
         if whole and self._reduced.usable:
             self._state.lend_gradients(self._reduced.used)
         return self._reduced
@@ -185,37 +193,37 @@ class Stepper:
         """Weights may still be arriving when this returns; the next micro-batch waits for those it needs."""
         reduced = self.reduce(whole=False)
         assert self._step is not None
-        work, course, tally = self._step._work, self._course, reduced.tally
+        plan, progress, stats = self._step._plan, self._progress, reduced.stats
         self._step = self._reduced = None
-        report = Report(kind="train", step=course.position.step + 1, batch_size=reduced.batch)
-        report.update(samples=course.position.samples, loss=math.nan, lr=math.nan)
-        if REDO in tally.votes:
-            self._try_again(tally)
+        report = Report(kind="train", step=progress.position.step + 1, batch_size=reduced.batch)
+        report.update(samples=progress.position.samples, loss=math.nan, lr=math.nan)
+        if REDO in stats.votes:
+            self._try_again(stats)
             report.committed = False
         else:
             if reduced.whole and reduced.usable:
                 reduced.used = self._state.take_back_gradients()
-            report.update(self._state.updater.update(reduced), **tally.means())
+            report.update(self._state.updater.update(reduced), **stats.means())
             # Gossip replicas keep one schedule, even where one of them skips its update.
             updated = reduced.usable or not self._backend.replicas_equal
-            course.advance(work.span, work.micro_batches, tally.count, updated)
-            course.pace.observe(tally.busy / reduced.batch, tally.overhead)
+            progress.advance(plan.span, plan.micro_batches, stats.count, updated)
+            progress.pace.observe(stats.busy / reduced.batch, stats.overhead)
             self._source.commit()
             if updated and (scheduler := self._state.scheduler):
                 scheduler.step(*[report["loss"]] if isinstance(scheduler, ReduceLROnPlateau) else [])
             self._watch.lap("update")
             self._backend.mix()
-            self._tries, report["samples"] = 0, course.position.samples
-            if course.counts_tokens(self._backend.replicas_equal):
-                report["tokens"] = course.tokens
+            self._tries, report["samples"] = 0, progress.position.samples
+            if progress.counts_tokens(self._backend.replicas_equal):
+                report["tokens"] = progress.tokens
             if not reduced.usable:
                 report["skipped"] = True
         self._watch.lap("sync")
         report.update(self._backend.report(), seconds=round(self._watch.seconds, 6))
         return report
 
-    def _try_again(self, tally: Tally) -> None:
-        self._collector.hold_back(tally.late)
+    def _try_again(self, stats: StepStats) -> None:
+        self._accumulator.hold_back(stats.late)
         self._tries += 1
         if self._tries == _MOST_TRIES:
             raise TrainingError(f"Step {self._state.step + 1} did not commit in {_MOST_TRIES} tries.")
@@ -225,6 +233,6 @@ class Stepper:
             raise UsageError(f"Call engine.{action}() between steps, after engine.update().")
 
     def close(self) -> None:
-        self._collector.close()
+        self._accumulator.close()
         self._state.optimizer.close()
         self._backend.close()

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from vbtrain.comm.reducer import Backend
-from vbtrain.comm.stats import REDO, Tally, from_fixed
+from vbtrain.comm.stats import REDO, StepStats, from_fixed
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.sharded import ShardedOptimizer
 from vbtrain.params.buffers import Buffers
-from vbtrain.params.gradients import Sums
+from vbtrain.params.gradients import GradBuffer
 from vbtrain.schedule.noise import estimate
-from vbtrain.schedule.progress import Course
+from vbtrain.schedule.progress import Progress
 
 NOT_FINITE = "not finite"  # in a tally's votes: the gradient was not finite
 
@@ -23,7 +23,7 @@ NOT_FINITE = "not finite"  # in a tally's votes: the gradient was not finite
 class Reduced:
     """A step whose gradient is known."""
 
-    tally: Tally
+    stats: StepStats
     batch: int
     usable: bool = False
     used: int = 0
@@ -34,17 +34,19 @@ class Reduced:
 class Updater:
     def __init__(
         self,
-        course: Course,
+        progress: Progress,
         backend: Backend,
-        sums: Sums,
+        sums: GradBuffer,
         buffers: Buffers,
         optimizer: ShardedOptimizer,
         clip_norm: float | None,
     ) -> None:
-        self._course, self._backend, self._sums, self._buffers = course, backend, sums, buffers
+        self._progress, self._backend, self._sums, self._buffers = progress, backend, sums, buffers
         self._optimizer, self._clip_norm = optimizer, clip_norm
-        self.loss_scale = LossScale() if backend.needs.fp16 else None
-        if backend.needs.gradient_wire == torch.float16:  # sums outgrow it too; a low start skips no step to find out
+        self.loss_scale = LossScale() if backend.requirements.fp16 else None
+        if (
+            backend.requirements.gradient_dtype == torch.float16
+        ):  # sums outgrow it too; a low start skips no step to find out
             self.loss_scale = self.loss_scale or LossScale(16.0)
         buckets = sums.layout.buckets
         self._owned = _joined([bucket.owned(backend.shard, backend.shards) for bucket in buckets if bucket.sharded])
@@ -56,28 +58,28 @@ class Updater:
         return self.loss_scale.value / (1 << (batch.bit_length() - 1)) if self.loss_scale else 1.0
 
     @torch.no_grad()
-    def average(self, tally: Tally, batch: int, whole: bool) -> Reduced:
+    def average(self, stats: StepStats, batch: int, whole: bool) -> Reduced:
         """Turn the reduced sums into the mean gradient."""
-        backend, sums, reduced = self._backend, self._sums, Reduced(tally, batch, whole=whole)
-        finite = sums.finite(tally.peaks)
-        if REDO not in tally.votes and (tally.late or (finite and not sums.fit(tally.peaks))):
-            tally.votes.append(REDO)
-        if REDO in tally.votes or (backend.replicas_equal and not tally.count):
+        backend, sums, reduced = self._backend, self._sums, Reduced(stats, batch, whole=whole)
+        finite = sums.finite(stats.peaks)
+        if REDO not in stats.votes and (stats.late or (finite and not sums.fit(stats.peaks))):
+            stats.votes.append(REDO)
+        if REDO in stats.votes or (backend.replicas_equal and not stats.count):
             return reduced
         if finite:
-            factor, reduced.used = 1 / (max(tally.count, 1) * self.backward_scale(batch)), tally.used
+            factor, reduced.used = 1 / (max(stats.count, 1) * self.backward_scale(batch)), stats.used
             if not backend.replicas_equal:  # weight the local mean so that the replicas' mean follows the whole batch
-                factor *= backend.team.size * tally.samples / batch
+                factor *= backend.group.size * stats.samples / batch
                 reduced.used = (1 << self._parameter_count) - 1
             if whole:
                 backend.spread()
             sums.divide([slice(0, sums.layout.weights_size)] if whole else self._owned, factor)
-            if not backend.needs.exact or backend.needs.noise or self._clip_norm:
+            if not backend.requirements.exact or backend.requirements.noise or self._clip_norm:
                 reduced.square_norm = self._square_norm()
                 finite = math.isfinite(reduced.square_norm)
         reduced.usable = finite
         if not finite:
-            tally.votes.append(NOT_FINITE)
+            stats.votes.append(NOT_FINITE)
         return reduced
 
     def _square_norm(self) -> float:
@@ -85,22 +87,22 @@ class Updater:
         own = self._sums.square_norm(self._owned)
         if backend.shards == 1:
             return from_fixed(own)
-        return from_fixed(sum(dict(backend.team.gather([backend.shard, own])).values()))  # each shard counts once
+        return from_fixed(sum(dict(backend.group.gather([backend.shard, own])).values()))  # each shard counts once
 
     @torch.no_grad()
     def update(self, reduced: Reduced) -> dict[str, Any]:
         """Apply the step if it is usable, and return its fields for the metrics."""
-        course, tally, batch = self._course, reduced.tally, reduced.batch
-        if reduced.usable and self._backend.needs.noise and tally.micro_batches > 1:
-            squares = from_fixed(tally.squares) / self.backward_scale(batch) ** 2
-            estimates = estimate(squares, reduced.square_norm or 0.0, tally.count, tally.micro_batches)
-            course.observe_noise(*estimates, batch, tally.count)
-        scaling = course.scaling(batch, tally.count)
+        progress, stats, batch = self._progress, reduced.stats, reduced.batch
+        if reduced.usable and self._backend.requirements.noise and stats.micro_batches > 1:
+            squares = from_fixed(stats.squares) / self.backward_scale(batch) ** 2
+            estimates = estimate(squares, reduced.square_norm or 0.0, stats.count, stats.micro_batches)
+            progress.observe_noise(*estimates, batch, stats.count)
+        scaling = progress.scaling(batch, stats.count)
         fields: dict[str, Any] = {"lr": float(self._optimizer.optimizer.param_groups[0]["lr"]) * scaling.effective_rate}
-        if course.recipe.rule == "adascale":
-            fields["gain"] = course.gain(batch, tally.count)
-        if self._backend.needs.noise:
-            fields["noise_scale"] = course.noise_scale
+        if progress.config.rule == "adascale":
+            fields["gain"] = progress.gain(batch, stats.count)
+        if self._backend.requirements.noise:
+            fields["noise_scale"] = progress.noise_scale
         if reduced.usable:
             factor = scaling.gradient
             if self._clip_norm:
@@ -109,12 +111,12 @@ class Updater:
             for stretch in self._owned if factor != 1 else ():
                 self._sums.means[stretch].mul_(factor)
             self._optimizer.step(reduced.used, scaling)
-            if self._buffer_stretch and tally.samples:
-                self._sums.divide(self._buffer_stretch, 1 / tally.samples)
+            if self._buffer_stretch and stats.samples:
+                self._sums.divide(self._buffer_stretch, 1 / stats.samples)
                 self._buffers.apply(self._buffer_changes())
         if self.loss_scale:
             fields["loss_scale"] = self.loss_scale.value
-            if tally.count:
+            if stats.count:
                 self.loss_scale.update(reduced.usable)
         return fields
 

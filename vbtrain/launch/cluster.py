@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from vbtrain.launch.result import Ending
+from vbtrain.launch.result import ExitResult
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Cluster:
     def announce_leaving(self) -> None:
         """This launcher got a signal."""
 
-    def conclude(self, ending: Ending, signalled: bool) -> Ending:
+    def conclude(self, result: ExitResult, signalled: bool) -> ExitResult:
         """The round's ending for this node, given what the others did. 'regroup' asks for another round."""
-        return ending
+        return result
 
     def close(self) -> None:
         pass

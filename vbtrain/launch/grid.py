@@ -75,11 +75,11 @@ def run_cell(cell: Cell, emit: Emit) -> dict[str, Any]:
         summary = json.loads(folder.summary.read_text())
         if summary["status"] == "finished" or "not finite" in summary.get("error", ""):
             return summary
-    ending = start(cell.job, emit)
-    if ending.signal:
-        raise Interrupted(ending.signal)
-    if ending.kind == "refused":
-        raise InputError(ending.message)
-    if ending.kind != "done":
-        emit("warning", f"{cell.label}: {ending.message}")
-    return ending.summary or {"status": "failed"}
+    result = start(cell.job, emit)
+    if result.signal:
+        raise Interrupted(result.signal)
+    if result.kind == "refused":
+        raise InputError(result.message)
+    if result.kind != "done":
+        emit("warning", f"{cell.label}: {result.message}")
+    return result.summary or {"status": "failed"}

@@ -17,7 +17,7 @@ from vbtrain.comm.gloo import address_towards
 from vbtrain.errors import Interrupted, TrainingError
 from vbtrain.launch import rendezvous
 from vbtrain.launch.cluster import Cluster, Round
-from vbtrain.launch.result import Ending
+from vbtrain.launch.result import ExitResult
 from vbtrain.processes import REGROUP_SIGNAL, in_thread
 
 log = logging.getLogger(__name__)
@@ -95,36 +95,38 @@ class Nodes(Cluster):
     def announce_leaving(self) -> None:
         _bounded(lambda: self._round.set("leaving", "host" if self._serving else "node"))
 
-    def conclude(self, ending: Ending, signalled: bool) -> Ending:
-        if ending.kind in ("refused", "failed"):
-            _bounded(lambda: self._round.set("error", json.dumps([ending.kind, ending.message])))
-            return ending
+    def conclude(self, result: ExitResult, signalled: bool) -> ExitResult:
+        if result.kind in ("refused", "failed"):
+            _bounded(lambda: self._round.set("error", json.dumps([result.kind, result.message])))
+            return result
         notes = _bounded(
             lambda: {key: self._round.get(key) for key in ("error", "leaving") if self._round.check([key])}
         )
-        if ending.kind == "done":
+        if result.kind == "done":
             spare = notes and notes.get("leaving") == b"node" and self._size > self._limits[0] and not signalled
-            if ending.signal == REGROUP_SIGNAL or (ending.signal and spare):
-                return Ending("regroup", "The nodes have changed; going on from the checkpoint.")
-            return ending
+            if result.signal == REGROUP_SIGNAL or (result.signal and spare):
+                return ExitResult("regroup", "The nodes have changed; going on from the checkpoint.")
+            return result
         if notes is None:
             self.owns_folder = False  # the other nodes may be going on without this one
-            return Ending("failed", f"Lost contact with {self._host}:{self._port}. Start this node again to rejoin.")
+            return ExitResult(
+                "failed", f"Lost contact with {self._host}:{self._port}. Start this node again to rejoin."
+            )
         if "error" in notes:
             kind, message = json.loads(notes["error"])
-            return Ending(kind, f"On another node: {message}")
-        if ending.message.startswith("Worker"):  # one of ours, which counts as a restart
-            return ending
-        return self._regroup_unless_stuck(ending)
+            return ExitResult(kind, f"On another node: {message}")
+        if result.message.startswith("Worker"):  # one of ours, which counts as a restart
+            return result
+        return self._regroup_unless_stuck(result)
 
-    def _regroup_unless_stuck(self, ending: Ending) -> Ending:
+    def _regroup_unless_stuck(self, result: ExitResult) -> ExitResult:
         """Nodes may come and go without limit; rounds that fail with all nodes present count as restarts."""
         deadline = time.monotonic() + _SILENCE_SECONDS + 2
         while self.news() != "lost":
             if time.monotonic() > deadline:
-                return ending
+                return result
             time.sleep(0.1)
-        return Ending("regroup", "A node was lost or is restarting; going on from the last checkpoint.")
+        return ExitResult("regroup", "A node was lost or is restarting; going on from the last checkpoint.")
 
     def close(self) -> None:
         if self._handler is None or not hasattr(self, "_round"):

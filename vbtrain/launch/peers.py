@@ -10,74 +10,76 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from vbtrain.comm.group import DEFAULT_TIMEOUT, Team
+from vbtrain.comm.group import DEFAULT_TIMEOUT, WorkerGroup
 from vbtrain.comm.reducer import Backend
 from vbtrain.config.sync import SwarmSync
 from vbtrain.errors import Interrupted, PeerLost
 from vbtrain.files import write_text
 from vbtrain.launch.cluster import Round
-from vbtrain.launch.result import Ending
+from vbtrain.launch.result import ExitResult
 from vbtrain.launch.supervisor import Supervisor
 from vbtrain.launch.worker_process import Worker
 from vbtrain.membership.swarm.membership import Swarm
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint
-from vbtrain.membership.swarm.session import Owner
+from vbtrain.membership.swarm.session import PeerHooks
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.worker import Post
+from vbtrain.run.worker import WorkerContext
 
 
 class PeerSupervisor(Supervisor):
-    def supervise(self) -> Ending:
+    def supervise(self) -> ExitResult:
         importlib.import_module("vbtrain.membership.swarm.node")  # once, for all peers and their replacements
         formation = self.cluster.join(self.count, lambda: self.signal)
         self.workers = [self._start(formation, index, False) for index in range(self.count)]
         patience = max(DEFAULT_TIMEOUT, self.job.config.sync.timeout.amount)
-        while not all(worker.ending for worker in self.workers):
+        while not all(worker.result for worker in self.workers):
             self.listen()
             for index, worker in enumerate(self.workers):
-                if worker.ending is None and (self.overdue() or worker.quiet_seconds > patience):
-                    worker.ending = Ending("lost", f"{worker.name} has stopped making progress.")
-                ending = worker.ending
-                if ending and ending.kind == "lost" and not self.signal and self.may_restart(ending):
+                if worker.result is None and (self.overdue() or worker.quiet_seconds > patience):
+                    worker.result = ExitResult("lost", f"{worker.name} has stopped making progress.")
+                result = worker.result
+                if result and result.kind == "lost" and not self.signal and self.may_restart(result):
                     worker.end()
                     self.workers[index] = self._start(formation, index, worker.started or self.started)
-                elif ending and ending.kind != "done" and not self.signal:
-                    return ending
-        first = self.workers[0].ending
-        return first if first and first.kind == "done" else Ending("done", signal=self.signal)
+                elif result and result.kind != "done" and not self.signal:
+                    return result
+        first = self.workers[0].result
+        return first if first and first.kind == "done" else ExitResult("done", signal=self.signal)
 
     def _start(self, formation: Round, index: int, restarted: bool) -> Worker:
         job = self.job
         if index:
             job = replace(job, output=job.output / "peers" / str(index), resume=True)
-        return Worker(f"Peer {index}", job, partial(self._take_peer_post, formation, job, index, restarted), index == 0)
+        return Worker(
+            f"Peer {index}", job, partial(self._make_peer_context, formation, job, index, restarted), index == 0
+        )
 
-    def _take_peer_post(
+    def _make_peer_context(
         self, formation: Round, job: Job, index: int, restarted: bool, emit: Emit, beat: Callable[[], None]
-    ) -> Post:
+    ) -> WorkerContext:
         store = formation.open_store()
         deadline = time.monotonic() + DEFAULT_TIMEOUT
         while index and not store.check(["address/0"]):  # until then the run may be refused, and must leave no trace
             if time.monotonic() > deadline:
                 raise PeerLost("The first peer did not start.")
             time.sleep(0.02)
-        post = Post(Team(), index, self.count, emit, beat, restarted)
-        post.prepare_backend = _LocalPeer(job, post, store).adopt
-        return post
+        context = WorkerContext(WorkerGroup(), index, self.count, emit, beat, restarted)
+        context.prepare_backend = _LocalPeer(job, context, store).adopt
+        return context
 
 
-class _LocalPeer(Owner):
-    def __init__(self, job: Job, post: Post, store: dist.Store) -> None:
-        self._job, self._post, self._store = job, post, store
+class _LocalPeer(PeerHooks):
+    def __init__(self, job: Job, context: WorkerContext, store: dist.Store) -> None:
+        self._job, self._context, self._store = job, context, store
         self._asked_at = 0.0
         self._members = job.output / "members.txt"
-        self.expected = 0 if post.restarted else post.local_size
-        self.resuming = post.restarted or bool(job.checkpoint) or (job.output / "metrics.jsonl").exists()
+        self.expected = 0 if context.restarted else context.local_size
+        self.resuming = context.restarted or bool(job.checkpoint) or (job.output / "metrics.jsonl").exists()
 
     def adopt(self, backend: Backend) -> None:
         """Peers after the first take the next ports, and key files of their own."""
         assert isinstance(backend, Swarm)
-        backend.owner, options, index = self, backend.options, self._post.local_rank
+        backend.hooks, options, index = self, backend.options, self._context.local_rank
 
         def shifted(text: str, option: str) -> str:
             endpoint = Endpoint.parse(text, option)
@@ -93,27 +95,27 @@ class _LocalPeer(Owner):
 
     def contacts(self) -> list[str]:
         """A peer that starts again must find its old swarm, even if it was the one that founded it."""
-        keys = [f"address/{index}" for index in range(self._post.local_size) if index != self._post.local_rank]
+        keys = [f"address/{index}" for index in range(self._context.local_size) if index != self._context.local_rank]
         siblings = [self._store.get(key).decode() for key in keys if self._store.check([key])]
         return [*(self._members.read_text().split() if self._members.exists() else ()), *filter(None, siblings)]
 
     def listening(self, address: str | None) -> None:
-        self._store.set(f"address/{self._post.local_rank}", address or "")
+        self._store.set(f"address/{self._context.local_rank}", address or "")
         if address:
             write_text(self._job.output / "peer.txt", address + "\n")
-            self._post.emit("note", f"To add a peer: {self._join_command(address)}")
+            self._context.emit("note", f"To add a peer: {self._join_command(address)}")
 
     def _join_command(self, address: str) -> str:
-        sync, places = self._job.config.sync, self._job.places
+        sync, locations = self._job.config.sync, self._job.locations
         assert isinstance(sync, SwarmSync)
         own = [
             ("output",),
             ("workers",),
             *(("sync", key) for key in ("peers", "listen", "announce", "identity", "relay")),
         ]
-        from_file = Path(places.source).is_file()
-        words = ["vbtrain", "run", places.source if from_file else str(self._job.output / "config.yaml")]
-        words += [text for key, text in places.overrides.items() if key not in own and from_file]
+        from_file = Path(locations.source).is_file()
+        words = ["vbtrain", "run", locations.source if from_file else str(self._job.output / "config.yaml")]
+        words += [text for key, text in locations.overrides.items() if key not in own and from_file]
         listen = Endpoint.parse(sync.listen, "listen")
         words += [f"sync.peers={address}", "workers=1"]
         words += (
@@ -122,7 +124,7 @@ class _LocalPeer(Owner):
             else []
         )
         words += [f"sync.{key}=null" for key in ("announce", "identity") if getattr(sync, key)]
-        words += ["output=null"] if ("output",) in places.lines else []
+        words += ["output=null"] if ("output",) in locations.lines else []
         return shlex.join(words) + ("" if listen.loopback else f"  # with {SECRET_VARIABLE} set")
 
     def met(self, addresses: Sequence[str]) -> None:
@@ -130,9 +132,9 @@ class _LocalPeer(Owner):
             write_text(self._members, "".join(f"{address}\n" for address in addresses))
 
     def waiting(self) -> None:
-        self._post.beat()
-        if self._post.stopper and self._post.stopper.number and self._overdue():
-            raise Interrupted(self._post.stopper.number)
+        self._context.beat()
+        if self._context.stopper and self._context.stopper.number and self._overdue():
+            raise Interrupted(self._context.stopper.number)
 
     def _overdue(self) -> bool:
         """A step that is nearly done is worth a moment."""

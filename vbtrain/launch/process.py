@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from vbtrain.launch.result import Ending, ending_of
+from vbtrain.launch.result import ExitResult, result_of
 from vbtrain.run.job import Job
-from vbtrain.run.worker import Post, run_worker
+from vbtrain.run.worker import WorkerContext, run_worker
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -22,11 +22,11 @@ def keep_freed_memory() -> None:
             libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
-def work(job: Job, take_post: Callable[[], Post]) -> Ending:
+def work(job: Job, make_context: Callable[[], WorkerContext]) -> ExitResult:
     keep_freed_memory()
     gc.freeze()  # a full collection would walk everything that torch imported
     try:
-        summary, signal = run_worker(job, take_post())
+        summary, signal = run_worker(job, make_context())
     except BaseException as error:
-        return ending_of(error)
-    return Ending("done", summary=summary, signal=signal, output=job.output)
+        return result_of(error)
+    return ExitResult("done", summary=summary, signal=signal, output=job.output)

@@ -12,7 +12,7 @@ _OUR_CODE = str(Path(vbtrain.__file__).parent) + "/"
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitResult:
     kind: str  # done; refused (bad input); failed; lost (worth another try)
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
@@ -26,20 +26,22 @@ class Ending:
         return 2 if self.kind == "refused" else 1
 
 
-def ending_of(error: BaseException) -> Ending:
+def result_of(error: BaseException) -> ExitResult:
     if isinstance(error, Interrupted):
-        return Ending(
+        return ExitResult(
             "done", "The step in hand could not be finished. Resume from the last checkpoint.", signal=error.signal
         )
     if isinstance(error, InputError | UsageError):
-        return Ending("refused", str(error))
+        return ExitResult("refused", str(error))
     if isinstance(error, TrainingError):
-        return Ending("lost" if isinstance(error, PeerLost) else "failed", str(error))
+        return ExitResult("lost" if isinstance(error, PeerLost) else "failed", str(error))
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [
         frame for frame in frames if not frame.filename.startswith(_OUR_CODE) and "importlib" not in frame.filename
     ]
     if isinstance(error, OSError) and all("/pathlib" in frame.filename for frame in theirs):
-        return Ending("failed", f"Cannot write the run's files: {error}. Checkpoints are whole; make room and resume.")
+        return ExitResult(
+            "failed", f"Cannot write the run's files: {error}. Checkpoints are whole; make room and resume."
+        )
     last_line = "".join(traceback.format_exception_only(error)).rstrip()
-    return Ending("failed", f"{last_line}\n{''.join(traceback.format_list(theirs or frames)).rstrip()}")
+    return ExitResult("failed", f"{last_line}\n{''.join(traceback.format_list(theirs or frames)).rstrip()}")

@@ -4,21 +4,21 @@ import re
 from dataclasses import dataclass
 
 from vbtrain.errors import InputError, Interrupted
-from vbtrain.launch.result import Ending
+from vbtrain.launch.result import ExitResult
 from vbtrain.processes import under_torchrun
 from vbtrain.run.job import Emit, Job
 from vbtrain.trainer.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RendezvousOptions:
     fewest: int
     most: int
     host: str
     port: int
 
     @classmethod
-    def parse(cls, nodes: str | None, rendezvous: str | None) -> "Meeting | None":
+    def parse(cls, nodes: str | None, rendezvous: str | None) -> "RendezvousOptions | None":
         if nodes is None and rendezvous is None:
             return None
         counts = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", nodes or "")
@@ -30,7 +30,7 @@ class Meeting:
         return cls(int(counts[1]), int(counts[2] or counts[1]), address[1], int(address[2]))
 
 
-def start(job: Job, emit: Emit, meeting: Meeting | None = None) -> Ending:
+def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> ExitResult:
     swarm = job.config.sync.backend == "dht"
     if meeting and (swarm or under_torchrun()):
         other = "a swarm finds its peers through sync.peers" if swarm else "torchrun has made this launch"
@@ -53,4 +53,4 @@ def start(job: Job, emit: Emit, meeting: Meeting | None = None) -> Ending:
     try:
         return (PeerSupervisor if swarm else Supervisor)(job, workers, emit, cluster).run()
     except Interrupted as interruption:  # while waiting for other nodes
-        return Ending("done", signal=interruption.signal)
+        return ExitResult("done", signal=interruption.signal)

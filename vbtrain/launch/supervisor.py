@@ -11,13 +11,13 @@ from types import FrameType
 import torch
 import torch._dynamo  # every optimizer imports it; here that happens once for all workers
 
-from vbtrain.comm.group import Team
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.launch.cluster import Cluster, Round
-from vbtrain.launch.result import Ending
+from vbtrain.launch.result import ExitResult
 from vbtrain.launch.worker_process import Worker, listen
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.worker import Post
+from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -35,79 +35,83 @@ class Supervisor:
         self._give_up_at = float("inf")
         self._restarts = 0
 
-    def run(self) -> Ending:
+    def run(self) -> ExitResult:
         torch.set_num_threads(1)  # a thread pool would not survive the fork
         with self._catching_signals():
             try:
-                ending = self.supervise()
+                result = self.supervise()
             finally:
                 for worker in self.workers:
-                    worker.end(patience=5 if worker.ending and worker.ending.summary else 0)
+                    worker.end(patience=5 if worker.result and worker.result.summary else 0)
                 self.cluster.close()
-        if self.started and not ending.summary and self.workers[0].audible and self.cluster.owns_folder:
-            RunFolder(self.job.output).mark_ended("stopped" if ending.kind == "done" else "failed", ending.message)
-        return ending
+        if self.started and not result.summary and self.workers[0].audible and self.cluster.owns_folder:
+            RunFolder(self.job.output).mark_ended("stopped" if result.kind == "done" else "failed", result.message)
+        return result
 
-    def supervise(self) -> Ending:
+    def supervise(self) -> ExitResult:
         while True:
             formation = self.cluster.join(self.count, lambda: self.signal)
             self.workers = []
             for local in range(self.count):
-                take_post = partial(self._take_post, formation, local, self.started)
-                self.workers.append(Worker(f"Worker {formation.first_rank + local}", self.job, take_post, local == 0))
-            ending = self.cluster.conclude(self._watch(), bool(self.signal))
-            if self.signal and ending.kind in ("lost", "regroup"):
-                return Ending("done", ending.message, signal=self.signal)
-            if ending.kind == "regroup":
-                log.warning(ending.message)
-            elif ending.kind != "lost" or not self.may_restart(ending):
-                return ending
+                make_context = partial(self._make_context, formation, local, self.started)
+                self.workers.append(
+                    Worker(f"Worker {formation.first_rank + local}", self.job, make_context, local == 0)
+                )
+            result = self.cluster.conclude(self._watch(), bool(self.signal))
+            if self.signal and result.kind in ("lost", "regroup"):
+                return ExitResult("done", result.message, signal=self.signal)
+            if result.kind == "regroup":
+                log.warning(result.message)
+            elif result.kind != "lost" or not self.may_restart(result):
+                return result
             for worker in self.workers:
                 worker.end()
 
-    def may_restart(self, ending: Ending) -> bool:
+    def may_restart(self, result: ExitResult) -> bool:
         self._restarts += 1
         if self._restarts <= self.job.config.restarts:
             log.warning(
-                f"{ending.message} Going on from the last checkpoint "
+                f"{result.message} Going on from the last checkpoint "
                 f"({self._restarts} of {self.job.config.restarts} restarts)."
             )
         return self._restarts <= self.job.config.restarts
 
-    def _take_post(self, formation: Round, local: int, restarted: bool, emit: Emit, beat: Callable[[], None]) -> Post:
+    def _make_context(
+        self, formation: Round, local: int, restarted: bool, emit: Emit, beat: Callable[[], None]
+    ) -> WorkerContext:
         rank, host, timeout = (
             formation.first_rank + local,
             str(formation.first_rank),
             self.job.config.sync.timeout.amount,
         )
-        team = Team(formation.open_store(), rank, formation.size, host, formation.address, timeout)
-        return Post(team, local, self.count, emit, beat, restarted)
+        group = WorkerGroup(formation.open_store(), rank, formation.size, host, formation.address, timeout)
+        return WorkerContext(group, local, self.count, emit, beat, restarted)
 
-    def _watch(self) -> Ending:
+    def _watch(self) -> ExitResult:
         """Until all workers are done, or one is not and the others have had a moment to say why."""
         deadline, timeout, regrouping = float("inf"), self.job.config.sync.timeout.amount, False
-        verdict: Ending | None = None
-        while not all(worker.ending for worker in self.workers) and time.monotonic() < deadline:
+        verdict: ExitResult | None = None
+        while not all(worker.result for worker in self.workers) and time.monotonic() < deadline:
             self.listen()
             news = self.cluster.news()
             if news == "joining" and not regrouping and all(worker.started for worker in self.workers):
                 regrouping = True
                 self._pass_on(REGROUP_SIGNAL)
             if news == "lost":
-                verdict = Ending("lost", "Another node is gone.")
+                verdict = ExitResult("lost", "Another node is gone.")
             elif self.overdue():
-                verdict = Ending("lost", "The workers did not stop in time and were killed.")
+                verdict = ExitResult("lost", "The workers did not stop in time and were killed.")
             elif min(worker.quiet_seconds for worker in self.workers) > timeout + 5:
-                verdict = Ending("lost", f"No worker has made progress within `sync.timeout` ({timeout:g} s).")
-            if verdict or any(worker.ending and not worker.ending.summary for worker in self.workers):
+                verdict = ExitResult("lost", f"No worker has made progress within `sync.timeout` ({timeout:g} s).")
+            if verdict or any(worker.result and not worker.result.summary for worker in self.workers):
                 deadline = min(deadline, time.monotonic() + _LAST_WORDS_SECONDS)
-        endings = [worker.ending for worker in self.workers if worker.ending]
-        if verdict and len(endings) < len(self.workers):
-            endings.append(verdict)
+        results = [worker.result for worker in self.workers if worker.result]
+        if verdict and len(results) < len(self.workers):
+            results.append(verdict)
         for worker in self.workers:
-            if worker.ending is None:
+            if worker.result is None:
                 worker.end()
-        return min(endings, key=_blame)
+        return min(results, key=_blame)
 
     def listen(self) -> None:
         listen(self.workers, self.emit)
@@ -124,7 +128,7 @@ class Supervisor:
 
     def _pass_on(self, number: int) -> None:
         for worker in self.workers:
-            if worker.ending is None:
+            if worker.result is None:
                 worker.signal(number)
 
     @contextmanager
@@ -142,10 +146,10 @@ class Supervisor:
                 signal.signal(number, handler)
 
 
-def _blame(ending: Ending) -> int:
+def _blame(result: ExitResult) -> int:
     """Causes before their effects: a worker that lost its peer says the least."""
-    if ending.kind in ("refused", "failed"):
+    if result.kind in ("refused", "failed"):
         return 0
-    if ending.kind == "done":
-        return 4 if ending.summary else 1
-    return 2 if ending.message.startswith("Worker") else 3
+    if result.kind == "done":
+        return 4 if result.summary else 1
+    return 2 if result.message.startswith("Worker") else 3

@@ -6,20 +6,20 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from vbtrain.comm.group import find_team
+from vbtrain.comm.group import find_group
 from vbtrain.errors import InputError, PeerLost
 from vbtrain.files import write_text
 from vbtrain.launch.logs import forward_logs
 from vbtrain.launch.process import work
-from vbtrain.launch.result import Ending, ending_of
+from vbtrain.launch.result import ExitResult, result_of
 from vbtrain.processes import die_with_parent
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import check_job
-from vbtrain.run.worker import Post
+from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.folder import RunFolder
 
 
-def run_under_torchrun(job: Job, emit: Emit) -> Ending:
+def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     """An error that several workers meet is returned with its message by one of them."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
@@ -30,13 +30,13 @@ def run_under_torchrun(job: Job, emit: Emit) -> Ending:
     forward_logs(emit, first)
     job = check_job(job, on_host, int(os.environ["WORLD_SIZE"]))
     try:
-        team = find_team(timeout=job.config.sync.timeout.amount)
+        group = find_group(timeout=job.config.sync.timeout.amount)
         note = _launch_note()
-        begun = [path for path in team.gather(note.read_text() if note and note.exists() else None) if path]
+        begun = [path for path in group.gather(note.read_text() if note and note.exists() else None) if path]
         if job.config.output is None:  # its default name holds the time, which differs among workers and restarts
-            job = replace(job, output=Path(team.gather(begun[0] if begun else str(job.output))[0]))
+            job = replace(job, output=Path(group.gather(begun[0] if begun else str(job.output))[0]))
     except PeerLost as error:
-        return ending_of(error)
+        return result_of(error)
     started = False
 
     def relay(kind: str, content: object) -> None:
@@ -48,19 +48,19 @@ def run_under_torchrun(job: Job, emit: Emit) -> Ending:
         if first or kind == "warning":
             emit(kind, content)
 
-    ending = work(job, lambda: Post(team, local_rank, on_host, relay, lambda: None, restarted=bool(begun)))
-    if ending.summary:
-        return ending if first else Ending("done", signal=ending.signal)
+    result = work(job, lambda: WorkerContext(group, local_rank, on_host, relay, lambda: None, restarted=bool(begun)))
+    if result.summary:
+        return result if first else ExitResult("done", signal=result.signal)
     speaks = True
     with suppress(RuntimeError):
-        if ending.kind == "lost":
+        if result.kind == "lost":
             time.sleep(0.5)  # let the worker with the cause be first
-        speaks = team.store.add("errors", 1) == 1
+        speaks = group.store.add("errors", 1) == 1
     if not speaks:
         time.sleep(1)  # torchrun kills the speaker as soon as anyone exits
     elif started:
-        RunFolder(job.output).mark_ended("stopped" if ending.kind == "done" else "failed", ending.message)
-    return ending if speaks else Ending(ending.kind, signal=ending.signal)
+        RunFolder(job.output).mark_ended("stopped" if result.kind == "done" else "failed", result.message)
+    return result if speaks else ExitResult(result.kind, signal=result.signal)
 
 
 def _launch_note() -> Path | None:

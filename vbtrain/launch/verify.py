@@ -53,12 +53,12 @@ def _run(job: Job, output: Path, workers: int, steps: int, emit: Emit) -> tuple[
         config.sync = AllReduceSync()
     if isinstance(config.optimizer.shards, int) and workers % config.optimizer.shards:
         config.optimizer.shards = "all"
-    ending = start(replace(job, config=config, output=output, resume=True, stop_after=steps, record_hashes=True), emit)
-    if ending.signal:
-        raise Interrupted(ending.signal)
-    if ending.kind != "done":
-        raise (InputError if ending.kind == "refused" else TrainingError)(ending.message)
-    return ending.summary["steps"], ending.summary["weights_sha256"]
+    result = start(replace(job, config=config, output=output, resume=True, stop_after=steps, record_hashes=True), emit)
+    if result.signal:
+        raise Interrupted(result.signal)
+    if result.kind != "done":
+        raise (InputError if result.kind == "refused" else TrainingError)(result.message)
+    return result.summary["steps"], result.summary["weights_sha256"]
 
 
 def _compare(reference: Path, other: Path) -> tuple[float, tuple[int, str] | None]:

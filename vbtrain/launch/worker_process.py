@@ -14,12 +14,12 @@ from typing import Any
 
 from vbtrain.launch.logs import forward_logs
 from vbtrain.launch.process import work
-from vbtrain.launch.result import Ending
+from vbtrain.launch.result import ExitResult
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS, die_with_parent
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.worker import Post
+from vbtrain.run.worker import WorkerContext
 
-TakePost = Callable[[Emit, Callable[[], None]], Post]
+MakeContext = Callable[[Emit, Callable[[], None]], WorkerContext]
 
 FROZEN_SECONDS = 10.0
 _SIGNALS = (*STOP_SIGNALS, REGROUP_SIGNAL)
@@ -28,14 +28,14 @@ _SIGNALS = (*STOP_SIGNALS, REGROUP_SIGNAL)
 class Worker:
     """Forking after torch is imported makes a start or restart take a fraction of a second."""
 
-    def __init__(self, name: str, job: Job, take_post: TakePost, audible: bool) -> None:
+    def __init__(self, name: str, job: Job, make_context: MakeContext, audible: bool) -> None:
         self.name, self.audible = name, audible
-        self.ending: Ending | None = None
+        self.result: ExitResult | None = None
         self.started = False
         self._stopped_since: float | None = None
         self._pulse = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
-        arguments = (job, take_post, theirs, os.getpid())
+        arguments = (job, make_context, theirs, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until the child has dropped the launcher's handlers
         try:
@@ -44,7 +44,7 @@ class Worker:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         theirs.close()
 
-    def _main(self, job: Job, take_post: TakePost, pipe: Connection, launcher: int) -> None:
+    def _main(self, job: Job, make_context: MakeContext, pipe: Connection, launcher: int) -> None:
         die_with_parent(launcher)
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
@@ -56,7 +56,7 @@ class Worker:
                 pipe.send((kind, content))
 
         forward_logs(emit, self.audible)
-        emit("ending", work(job, lambda: take_post(emit, self._beat)))
+        emit("ending", work(job, lambda: make_context(emit, self._beat)))
 
     def _beat(self) -> None:
         self._pulse.value = time.monotonic()
@@ -69,21 +69,21 @@ class Worker:
         """Yield the events that are waiting, and notice an end or a freeze."""
         status = self._process.exitcode
         with suppress(EOFError, OSError):
-            while self.ending is None and self.pipe.poll():
+            while self.result is None and self.pipe.poll():
                 kind, content = self.pipe.recv()
                 if kind == "ending":
-                    self.ending = content
+                    self.result = content
                     return
                 if kind == "started":
                     self.started = True
                     self._beat()
                 yield kind, content
-        if self.ending is None and status is not None:
+        if self.result is None and status is not None:
             cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             stopped = -status in _SIGNALS  # before it had anything to save
-            self.ending = Ending("done", signal=-status) if stopped else Ending("lost", f"{self.name} {cause}.")
-        elif self.ending is None and self._frozen():
-            self.ending = Ending("lost", f"{self.name} has been frozen for {FROZEN_SECONDS:.0f} s.")
+            self.result = ExitResult("done", signal=-status) if stopped else ExitResult("lost", f"{self.name} {cause}.")
+        elif self.result is None and self._frozen():
+            self.result = ExitResult("lost", f"{self.name} has been frozen for {FROZEN_SECONDS:.0f} s.")
 
     def _frozen(self) -> bool:
         with suppress(ChildProcessError):
@@ -106,7 +106,7 @@ class Worker:
 
 def listen(workers: list[Worker], emit: Emit) -> None:
     """Wait a moment for news, and pass on the events."""
-    running = [worker for worker in workers if worker.ending is None]
+    running = [worker for worker in workers if worker.result is None]
     wait([worker.pipe for worker in running], timeout=0.1)
     for worker in running:
         for kind, content in worker.hear():

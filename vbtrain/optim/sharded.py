@@ -27,7 +27,7 @@ def is_elementwise(kind: type) -> bool:
     return kind in ELEMENTWISE or getattr(kind, "elementwise", False) is True
 
 
-def check_optimizer(kind: type, rule: str, shards: int | str, narrow_state: bool) -> None:
+def check_optimizer(kind: type, rule: str, shards: int | str, low_precision_state: bool) -> None:
     name = kind.__name__
     if issubclass(kind, optim.LBFGS | optim.SparseAdam):
         raise InputError(f"{name} needs a closure or sparse gradients, and a step has neither. Use another optimizer.")
@@ -35,12 +35,12 @@ def check_optimizer(kind: type, rule: str, shards: int | str, narrow_state: bool
         raise InputError(f"The rule `linear-momentum` is for SGD, not {name}. Use `root` or `adam`.")
     if rule == "adam" and kind not in (optim.Adam, optim.AdamW):
         raise InputError(f"The rule `adam` is for Adam and AdamW, not {name}. Use `root`.")
-    if not is_elementwise(kind) and (shards not in ("auto", 1) or narrow_state):
+    if not is_elementwise(kind) and (shards not in ("auto", 1) or low_precision_state):
         raise InputError(f"{name} is not elementwise, so its state cannot be sharded or narrowed. Use `shards: 1`.")
 
 
 @dataclass
-class Piece:
+class ParamShard:
     """The part of one parameter that this worker updates: all of it in its own shape, or a flat slice."""
 
     index: int
@@ -49,7 +49,7 @@ class Piece:
     weights: Tensor  # what the model computes with
     master: Tensor  # what the optimizer updates: the same, unless the parameter wire is narrow
     gradient: Tensor
-    narrow: bool
+    low_precision: bool
 
     def cut(self, whole: Tensor) -> Tensor:
         """This piece of a tensor that has the parameter's shape."""
@@ -73,13 +73,13 @@ class ShardedOptimizer:
         state_dtype: torch.dtype | None,
     ) -> None:
         self.optimizer, self._state_dtype = optimizer, state_dtype
-        self._rounding = backend.needs.parameter_wire
+        self._rounding = backend.requirements.parameter_dtype
         self.pieces = list(_pieces(parameters, layout, backend, gradients))
         group_of = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._groups, self._group_count = [group_of[id(p)] for p in parameters], len(optimizer.param_groups)
         # Fused kernels round differently at the ends of a slice, which exact mode cannot have.
-        self._fuse = type(optimizer) in _FUSED and not backend.needs.exact
-        self._exact = backend.needs.exact
+        self._fuse = type(optimizer) in _FUSED and not backend.requirements.exact
+        self._exact = backend.requirements.exact
         # For each parameter: updates so far, and the products of the betas that they used.
         self.history: list[tuple[int, float, float]] = [(0, 1.0, 1.0)] * len(parameters)
         self._stepping = False
@@ -101,12 +101,12 @@ class ShardedOptimizer:
     def state(self) -> dict[Tensor, Any]:
         return self.optimizer.state if self._own_state is None else self._own_state
 
-    def set_state(self, piece: Piece, values: Mapping[str, Any], moments: set[str]) -> None:
+    def set_state(self, piece: ParamShard, values: Mapping[str, Any], moments: set[str]) -> None:
         """Take this piece's share of a whole parameter's state."""
         state = {}
         for key, value in values.items():
             if key in moments:
-                dtype = self._state_dtype if piece.narrow else None
+                dtype = self._state_dtype if piece.low_precision else None
                 value = torch.empty_like(piece.master, dtype=dtype).copy_(piece.cut(value))
             elif isinstance(value, Tensor):
                 on_host = key == "step" and not self._is_fused(self.optimizer.param_groups[self._groups[piece.index]])
@@ -140,16 +140,16 @@ class ShardedOptimizer:
                 beta1, beta2 = betas[self._groups[index]]
                 self.history[index] = (updates + 1, first * beta1, second * beta2)
 
-    def publish(self, pieces: Sequence[Piece]) -> None:
+    def publish(self, pieces: Sequence[ParamShard]) -> None:
         for piece in pieces:
             if piece.master is not piece.weights:
                 piece.weights.copy_(piece.master.to(self._rounding))
 
-    def _convert_state(self, piece: Piece, dtype: torch.dtype) -> None:
-        state = self.state.get(piece.master, {}) if piece.narrow else {}
+    def _convert_state(self, piece: ParamShard, dtype: torch.dtype) -> None:
+        state = self.state.get(piece.master, {}) if piece.low_precision else {}
         state.update({key: value.to(dtype) for key, value in state.items() if piece.is_moment(key, value)})
 
-    def _step(self, pieces: Sequence[Piece], scaling: Scaling) -> None:
+    def _step(self, pieces: Sequence[ParamShard], scaling: Scaling) -> None:
         optimizer, state = self.optimizer, self.state
         # Parameters with different pasts cannot share a call: fused SGD and the folded bias correction assume one.
         alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
@@ -211,7 +211,7 @@ def _refuse_state_dict(_: optim.Optimizer) -> None:
     raise UsageError("The engine holds the optimizer's state in shards. Use engine.save(), or pass shards=1.")
 
 
-def _pieces(parameters: Sequence[Tensor], layout: Layout, backend: Backend, gradients: Tensor) -> Iterator[Piece]:
+def _pieces(parameters: Sequence[Tensor], layout: Layout, backend: Backend, gradients: Tensor) -> Iterator[ParamShard]:
     for index, (parameter, slot) in enumerate(zip(parameters, layout.slots, strict=False)):
         if not slot.span:
             continue
@@ -224,5 +224,5 @@ def _pieces(parameters: Sequence[Tensor], layout: Layout, backend: Backend, grad
             offset, weights, gradient = start - slot.span.start, backend.weights[start:stop], gradients[start:stop]
         else:
             continue
-        master = weights.detach().clone() if backend.needs.parameter_wire and bucket.narrow else weights
-        yield Piece(index, slot, offset, weights, master, gradient, bucket.narrow)
+        master = weights.detach().clone() if backend.requirements.parameter_dtype and bucket.low_precision else weights
+        yield ParamShard(index, slot, offset, weights, master, gradient, bucket.low_precision)

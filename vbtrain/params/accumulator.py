@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from vbtrain.comm.reducer import Backend
-from vbtrain.comm.stats import Tally, to_fixed
+from vbtrain.comm.stats import StepStats, to_fixed
 from vbtrain.params.buffers import Buffers
-from vbtrain.params.gradients import Sums
+from vbtrain.params.gradients import GradBuffer
 from vbtrain.params.norms import square_norm
 
 Number = float | Tensor  # tensors are read once, at the end of the step, so that a GPU never waits for the host
 
 
-class Collector:
+class GradAccumulator:
     def __init__(
-        self, parameters: Sequence[Tensor], buffers: Buffers, sums: Sums, backend: Backend, held_back: set[int]
+        self, parameters: Sequence[Tensor], buffers: Buffers, sums: GradBuffer, backend: Backend, held_back: set[int]
     ) -> None:
         """The buckets of the parameters in `held_back` never leave before the backward pass has ended."""
         self._parameters, self._buffers, self._sums, self._backend = parameters, buffers, sums, backend
@@ -26,7 +26,7 @@ class Collector:
         for index, slot in enumerate(sums.layout.slots):
             self._members[slot.bucket].append(index)
         # A micro-batch's norm and its rounding need its finished gradient, which a hook may see in several parts.
-        eager = not (backend.needs.exact or backend.needs.noise)
+        eager = not (backend.requirements.exact or backend.requirements.noise)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index, parameter in enumerate(parameters if eager else ())
@@ -45,7 +45,7 @@ class Collector:
     def begin(self, micro_batches: int) -> None:
         self._sums.begin(micro_batches)
         self._buffers.remember()
-        self._tally = Tally()
+        self._stats = StepStats()
         self._records: list[tuple[Number, Number, Mapping[str, Number]]] = []
         self._sent = 0
         self._missing: list[set[int]] | None = None
@@ -63,7 +63,7 @@ class Collector:
         finally:
             self._in_backward = False
         waiting = [(index, p.grad) for index, p in enumerate(self._parameters) if p.grad is not None]
-        squares = square_norm([_dense(grad) for _, grad in waiting]) if self._backend.needs.noise else 0.0
+        squares = square_norm([_dense(grad) for _, grad in waiting]) if self._backend.requirements.noise else 0.0
         self._records.append((count, squares, metrics))
         for index, _ in waiting:
             self._take(index)
@@ -77,9 +77,9 @@ class Collector:
         gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
-        self._tally.used |= 1 << index
+        self._stats.used |= 1 << index
         if self._sent and bucket in self._order[: self._sent]:
-            self._tally.late |= 1 << index
+            self._stats.late |= 1 << index
             return
         self._sums.add(index, _dense(gradient).detach())
         if self._missing is not None:
@@ -95,7 +95,7 @@ class Collector:
 
     @torch.no_grad()
     def end_micro_batch(self, samples: int) -> None:
-        self._tally.samples += samples
+        self._stats.samples += samples
         for index, change in enumerate(self._buffers.take_changes(samples), len(self._parameters)):
             self._sums.add(index, change)
 
@@ -107,20 +107,20 @@ class Collector:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def finish(self) -> Tally:
+    def finish(self) -> StepStats:
         """Send what is left, and return this worker's tally."""
         while self._sent < len(self._order):
             self._send_next()
-        tally = self._tally
-        tally.peaks = self._sums.peaks()
+        stats = self._stats
+        stats.peaks = self._sums.peaks()
         for count, squares, metrics in self._records:
             if counted := int(count):
-                tally.count += counted
-                tally.micro_batches += 1
-                tally.squares += to_fixed(float(squares) / counted)
+                stats.count += counted
+                stats.micro_batches += 1
+                stats.squares += to_fixed(float(squares) / counted)
                 for name, value in metrics.items():
-                    tally.add(name, float(value))
-        return tally
+                    stats.add(name, float(value))
+        return stats
 
     def hold_back(self, late: int) -> None:
         """Reentrant checkpointing can give a parameter a second gradient. From now on its bucket waits."""

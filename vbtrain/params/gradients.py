@@ -11,7 +11,7 @@ from vbtrain.params.layout import Layout
 from vbtrain.params.norms import exact_square_norm, square_norm
 
 
-class Sums:
+class GradBuffer:
     """Floating-point sums. A slot's first term is copied in, so nothing is zeroed between steps."""
 
     def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
@@ -62,7 +62,7 @@ _ZERO, _NOT_FINITE = -9999, 9999
 _GROWTH, _SHRINKAGE = 10, 12  # powers of two by which a tensor may differ from the step before
 
 
-class ExactSums(Sums):
+class ExactGradBuffer(GradBuffer):
     """Sums of int64, which are the same in any order.
 
     Each tensor's unit follows from its largest element in the step before, which all workers know. With K

@@ -45,23 +45,23 @@ class Slot:
 class Layout:
     """Parameters first, in buckets that divide among `shards`; then one bucket for the model's buffers."""
 
-    def __init__(self, parameters: dict[str, Tensor], wide: set[str], buffer_sizes: Sequence[int], shards: int) -> None:
+    def __init__(self, parameters: dict[str, Tensor], fp32: set[str], buffer_sizes: Sequence[int], shards: int) -> None:
         self.buckets: list[Bucket] = []
         self._end = 0
         total = sum(parameter.numel() for parameter in parameters.values())
         target = min(max(total // _BUCKETS, _BUCKET_ELEMENTS[0]), _BUCKET_ELEMENTS[1])
         slots = {}
-        for narrow in (False, True):
+        for low_precision in (False, True):
             for name, parameter in parameters.items():
-                if (name not in wide) == narrow:
+                if (name not in fp32) == low_precision:
                     slots[name] = self._place(name, tuple(parameter.shape), _dense_strides(parameter))
                     if self._end - self._start >= target:
-                        self._close(shards, narrow=narrow)
-            self._close(shards, narrow=narrow)
+                        self._close(shards, low_precision=low_precision)
+            self._close(shards, low_precision=low_precision)
         self.weights_size = self._end
         self.slots = [slots[name] for name in parameters]
         self.slots += [self._place("", (size,), (1,)) for size in buffer_sizes]
-        self._close(1, narrow=False, sharded=False)
+        self._close(1, low_precision=False, sharded=False)
         self.size = self._end
 
     @property
@@ -73,10 +73,10 @@ class Layout:
         start, self._end = self._end, self._end + _round_up(size, ALIGN)
         return Slot(name, range(start, start + size), len(self.buckets), shape, strides)
 
-    def _close(self, shards: int, *, narrow: bool, sharded: bool = True) -> None:
+    def _close(self, shards: int, *, low_precision: bool, sharded: bool = True) -> None:
         if self._end > self._start:
             self._end = self._start + _round_up(self._end - self._start, BLOCK * shards)
-            self.buckets.append(Bucket(range(self._start, self._end), sharded, narrow))
+            self.buckets.append(Bucket(range(self._start, self._end), sharded, low_precision))
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from vbtrain.checkpoint.manifest import NAME, Manifest, newest_whole, read_manifest
 from vbtrain.config.batch import SOURCES
-from vbtrain.config.explain import Places
+from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import load_config, make_config
 from vbtrain.config.schedule import read_configured_trace
 from vbtrain.config.schema import Config
@@ -26,7 +26,7 @@ TRACE_TENSOR = "run/trace"
 @dataclass(frozen=True)
 class Job:
     config: Config
-    places: Places
+    locations: ConfigLocations
     output: Path
     trace: Trace | None = None  # None with `batch.trace` set: take the copy in the checkpoint
     resume: bool = False  # go on from the output's newest checkpoint, if it has one
@@ -39,12 +39,12 @@ def new_job(
     path: Path, overrides: Sequence[str], *, resume: bool = False, stop_after: int | None = None, shared: bool = False
 ) -> Job:
     """`shared` says that other launchers must arrive at the same folder."""
-    config, places = load_config(path, overrides)
+    config, locations = load_config(path, overrides)
     if config.output is None and (resume or shared):
         why = "--resume" if resume else "A run on several nodes"
         raise InputError(f"{why} needs a fixed folder. Set `output` in {path}, or add output=runs/NAME.")
     output = Path(config.output).expanduser() if config.output else _fresh_folder(path.stem)
-    return Job(config, places, output, read_configured_trace(config), resume, stop_after=stop_after)
+    return Job(config, locations, output, read_configured_trace(config), resume, stop_after=stop_after)
 
 
 def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = None) -> Job:
@@ -63,18 +63,18 @@ def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = N
     if manifest is None:  # killed before its first save
         if not (home and home.holds_run and home.config.exists()):
             raise InputError(f"{path} holds no run. Start one with `vbtrain run CONFIG`.")
-        config, places = load_config(home.config, overrides)
+        config, locations = load_config(home.config, overrides)
     elif "config" not in manifest.run:
         raise InputError(f"{path} was written by the library and has no config. Open it with engine.load().")
     else:
-        places = Places(f"the config in {manifest.folder}")
-        config, places = make_config(manifest.run["config"], overrides, places, Path.cwd())
+        locations = ConfigLocations(f"the config in {manifest.folder}")
+        config, locations = make_config(manifest.run["config"], overrides, locations, Path.cwd())
     output = Path(config.output).expanduser() if config.output else home.path if home else _fresh_folder(path.name)
     if manifest and home and not named and output.resolve() != home.path.resolve():
         manifest, named = newest_whole(home.checkpoints), True
-    new_batch = any(key[0] == "batch" and (key[1:] or ("trace",))[0] in SOURCES for key in places.overrides)
+    new_batch = any(key[0] == "batch" and (key[1:] or ("trace",))[0] in SOURCES for key in locations.overrides)
     trace = read_configured_trace(config) if new_batch or manifest is None else None
-    return Job(config, places, output, trace, not named, manifest.folder if manifest and named else None, stop_after)
+    return Job(config, locations, output, trace, not named, manifest.folder if manifest and named else None, stop_after)
 
 
 def saved_trace(manifest: Manifest, config: Config) -> Trace:

@@ -4,7 +4,7 @@ import torch
 
 from vbtrain.optim.sharded import is_elementwise
 from vbtrain.run.job import Job
-from vbtrain.run.plan_summary import describe_batches, outlook
+from vbtrain.run.plan_summary import describe_batches, plan_summary
 from vbtrain.run.preflight import count_gpus, engine_settings, make_backend, thread_count
 from vbtrain.run.worker import prepare
 from vbtrain.schedule.trace import Trace
@@ -13,24 +13,25 @@ from vbtrain.schedule.trace import Trace
 def plan(job: Job, workers: int) -> tuple[dict[str, str], Trace | None, list[str]]:
     """Labelled lines, the batches of the run where they are known, and warnings."""
     config = job.config
-    task, recipe, optimizer = prepare(job, torch.device("cpu"), download=False)
+    task, schedule_config, optimizer = prepare(job, torch.device("cpu"), download=False)
     trained = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
-    needs = engine_settings(config).needs(recipe, task.device, is_elementwise(type(optimizer)))
-    facts, trace = outlook(config, recipe, task.extent, workers, optimizer.param_groups[0]["lr"])
+    requirements = engine_settings(config).requirements(schedule_config, task.device, is_elementwise(type(optimizer)))
+    facts, trace = plan_summary(config, schedule_config, task.data_info, workers, optimizer.param_groups[0]["lr"])
     device = "cuda" if count_gpus(config) else "cpu"
     lines = {
         "output": str(job.output),
         "model": f"{config.model.name}, {sum(parameter.numel() for parameter in trained):,} trained parameters",
-        "data": f"{config.data.name}, {task.extent.size:,} samples; {len(task.val or ()):,} to validate",
+        "data": f"{config.data.name}, {task.data_info.size:,} samples; {len(task.val or ()):,} to validate",
         "workers": f"{workers} on {device}, {thread_count(config, workers)} thread(s) each",
         "arithmetic": config.precision + (", exact" if config.exact else ""),
         "batch": f"{config.batch.source}, in micro-batches of at most {config.batch.micro}",
         **describe_batches(facts),
         "stop": str(config.stop or "at the end of the trace"),
         "optimizer": f"{type(optimizer).__name__}, {len(optimizer.param_groups)} group(s)",
-        "rule": f"{recipe.rule} from batch {recipe.reference}; {recipe.schedule} schedule; warm-up {config.lr.warmup}",
+        "rule": f"{config.lr.rule} from batch {schedule_config.reference}; {config.lr.schedule} schedule; "
+        f"warm-up {config.lr.warmup}",
         "backend": config.sync.backend,
-        **make_backend(config).describe(needs, workers, trained),
+        **make_backend(config).describe(requirements, workers, trained),
         "evaluation": f"every {config.eval.every}",
         "checkpoints": f"every {config.checkpoint.every}, keeping {config.checkpoint.keep}",
     }

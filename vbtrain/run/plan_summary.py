@@ -8,7 +8,7 @@ import numpy as np
 from vbtrain.config.schema import Config
 from vbtrain.schedule import shapes
 from vbtrain.schedule.adaptive import Adaptive
-from vbtrain.schedule.config import Extent, Lengths, Recipe
+from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.plan import count_micro_batches
 from vbtrain.schedule.rules import apply_rule
@@ -17,7 +17,7 @@ from vbtrain.schedule.trace import MAX_ROWS, Trace
 _SHOWN_EPOCHS = 100
 
 
-def trace_facts(trace: Trace, extent: Extent) -> dict[str, Any]:
+def trace_facts(trace: Trace, data_info: DatasetInfo) -> dict[str, Any]:
     sizes = trace.sizes
     facts: dict[str, Any] = {
         "steps": trace.rows,
@@ -26,39 +26,41 @@ def trace_facts(trace: Trace, extent: Extent) -> dict[str, Any]:
         "max": int(sizes.max()),
     }
     facts |= {"changes": int(np.count_nonzero(np.diff(sizes))), "epochs": None}
-    if extent.size and extent.drop:
-        lengths = np.diff([0, *Trace(sizes, source=trace.source, lines=trace.lines).epoch_ends(extent.size)])
+    if data_info.size and data_info.drop:
+        lengths = np.diff([0, *Trace(sizes, source=trace.source, lines=trace.lines).epoch_ends(data_info.size)])
         facts |= {"epochs": len(lengths), "epoch_steps": lengths[:_SHOWN_EPOCHS].tolist()}
-    elif extent.size:
-        facts["epochs"] = round(trace.total / extent.size, 4)
+    elif data_info.size:
+        facts["epochs"] = round(trace.total / data_info.size, 4)
     return facts
 
 
-def outlook(
-    config: Config, recipe: Recipe, extent: Extent, workers: int, lr: float
+def plan_summary(
+    config: Config, schedule_config: ScheduleConfig, data_info: DatasetInfo, workers: int, lr: float
 ) -> tuple[dict[str, Any], Trace | None]:
     """Facts about the steps that the run would take, and those steps. On AdaScale's clock, the most it can take."""
-    lengths = recipe.lengths(extent)
-    noise = recipe.rule == "adascale" or config.log.noise_scale or isinstance(recipe.batches, Adaptive)
+    lengths = schedule_config.lengths(data_info)
+    noise = (
+        schedule_config.rule == "adascale" or config.log.noise_scale or isinstance(schedule_config.batches, Adaptive)
+    )
 
     def cut(batch: int) -> int:
         return count_micro_batches(batch, config.batch.micro, workers, exact=config.exact, noise=noise)
 
-    facts: dict[str, Any] = {"warnings": recipe.warnings(lengths, cut if noise else None)}
-    trace = recipe.trace
+    facts: dict[str, Any] = {"warnings": schedule_config.warnings(lengths, cut if noise else None)}
+    trace = schedule_config.trace
     if trace is None or (lengths.steps or 0) > MAX_ROWS:
         return facts, None
     if lengths.steps and lengths.steps != trace.rows:
-        trace = shapes.fit(trace, Duration(lengths.steps, "steps"), extent)
+        trace = shapes.fit(trace, Duration(lengths.steps, "steps"), data_info)
     sizes, counts = np.unique(trace.sizes, return_counts=True)
     idle = np.array([max(0, workers - cut(size)) for size in sizes.tolist()])
-    facts |= trace_facts(trace, extent) | {"workers": workers, "idle_steps": int(counts[idle > 0].sum())}
+    facts |= trace_facts(trace, data_info) | {"workers": workers, "idle_steps": int(counts[idle > 0].sum())}
     facts["most_idle_workers"] = int(idle.max())
-    facts["min_lr"], facts["max_lr"] = (lr * factor for factor in _rate_range(recipe, lengths, trace))
+    facts["min_lr"], facts["max_lr"] = (lr * factor for factor in _rate_range(schedule_config, lengths, trace))
     return facts, trace
 
 
-def _rate_range(recipe: Recipe, lengths: Lengths, trace: Trace) -> tuple[float, float]:
+def _rate_range(schedule_config: ScheduleConfig, lengths: Lengths, trace: Trace) -> tuple[float, float]:
     """The schedule rises and then falls, so each size has its extremes at its first and last step or at the top."""
     sizes, top = trace.sizes, min(trace.steps_within(int(lengths.schedule.warmup)), trace.rows)
     steps: set[int] = set()
@@ -68,9 +70,9 @@ def _rate_range(recipe: Recipe, lengths: Lengths, trace: Trace) -> tuple[float, 
     factors = []
     for step in steps:
         batch = int(sizes[step])
-        scale = batch / recipe.reference
+        scale = batch / schedule_config.reference
         scheduled = 1.0 if lengths.in_tokens else lengths.schedule.at(trace.samples_before(step), batch)
-        factors += [apply_rule(recipe.rule, scale, gain, scheduled).effective_rate for gain in (1.0, scale)]
+        factors += [apply_rule(schedule_config.rule, scale, gain, scheduled).effective_rate for gain in (1.0, scale)]
     return min(factors), max(factors)
 
 

@@ -12,15 +12,15 @@ import torch
 from vbtrain.comm.allreduce.reducer import AllReduce
 from vbtrain.comm.reducer import Backend
 from vbtrain.config.batch import SHAPES
-from vbtrain.config.schedule import make_recipe
+from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
-from vbtrain.engine.options import Settings
+from vbtrain.engine.options import EngineOptions
 from vbtrain.errors import InputError, suggest
 from vbtrain.optim.sharded import check_optimizer, is_elementwise
 from vbtrain.run import optimizers
 from vbtrain.run.job import Job
-from vbtrain.schedule.config import Extent
+from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.trace import Trace
 from vbtrain.tasks import data, models
 
@@ -42,10 +42,10 @@ def thread_count(config: Config, workers_on_host: int) -> int:
     return 1 if config.exact else max(1, len(os.sched_getaffinity(0)) // workers_on_host)
 
 
-def engine_settings(config: Config) -> Settings:
+def engine_settings(config: Config) -> EngineOptions:
     values: dict[str, Any] = vars(config) | vars(config.optimizer) | vars(config.log)
     values |= {"micro": config.batch.micro, "threads": None if config.threads == "auto" else config.threads}
-    return Settings(**{field.name: values[field.name] for field in fields(Settings)})
+    return EngineOptions(**{field.name: values[field.name] for field in fields(EngineOptions)})
 
 
 def make_backend(config: Config) -> Backend:
@@ -64,17 +64,19 @@ def make_backend(config: Config) -> Backend:
 
 def check_job(job: Job, on_host: int, workers: int | None) -> Job:
     """`workers` is their number over all hosts, where that is known. Returns the job, fitted to it if resumed."""
-    config, places = job.config, job.places
+    config, locations = job.config, job.locations
     gpus = count_gpus(config)
     if config.device == "cuda" and not gpus:
-        raise places.error("device", "this machine has no usable GPU. Use `cpu` or `auto`.")
+        raise locations.error("device", "this machine has no usable GPU. Use `cpu` or `auto`.")
     if 0 < gpus < on_host and config.sync.backend == "all-reduce":
-        raise places.error("workers", f"NCCL needs a GPU for each, and there are {gpus}. Use fewer, or `device: cpu`.")
+        raise locations.error(
+            "workers", f"NCCL needs a GPU for each, and there are {gpus}. Use fewer, or `device: cpu`."
+        )
     _check_names(job)
     shards = config.optimizer.shards
     if workers and isinstance(shards, int) and workers % shards:
-        if not (job.resume or job.checkpoint) or ("optimizer", "shards") in places.overrides:
-            raise places.error("optimizer.shards", f"{shards} shards do not divide {workers} workers. Use `all`.")
+        if not (job.resume or job.checkpoint) or ("optimizer", "shards") in locations.overrides:
+            raise locations.error("optimizer.shards", f"{shards} shards do not divide {workers} workers. Use `all`.")
         log.warning(f"{shards} shards do not divide {workers} workers, so the optimizer is sharded over all.")
         config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"shards": "all"})})
         job = replace(job, config=config)
@@ -82,20 +84,22 @@ def check_job(job: Job, on_host: int, workers: int | None) -> Job:
     # A shape is only made once the data is known; for these checks any trace with its end will do.
     pending = config.batch.source in ("trace", *SHAPES) and job.trace is None
     trace = Trace([1], config.batch.trace_end or "stop") if pending else job.trace
-    recipe = make_recipe(config, places, trace, Extent())
-    with places.blame("exact"):
-        needs = engine_settings(config).needs(recipe, torch.device("cuda" if gpus else "cpu"), elementwise)
-    with places.blame("sync"):
-        make_backend(config).check(needs, workers)
+    schedule_config = make_schedule_config(config, locations, trace, DatasetInfo())
+    with locations.blame("exact"):
+        requirements = engine_settings(config).requirements(
+            schedule_config, torch.device("cuda" if gpus else "cpu"), elementwise
+        )
+    with locations.blame("sync"):
+        make_backend(config).check(requirements, workers)
     return job
 
 
 def _check_names(job: Job) -> None:
-    config, places = job.config, job.places
+    config, locations = job.config, job.locations
     named = {"model.name": config.model.name, "data.name": config.data.name, "loss": config.loss}
     for key, name in (named | {"data.collate": config.data.collate or ":"}).items():
         file, colon, _ = name.rpartition(":")
-        with places.blame(key):
+        with locations.blame(key):
             if file.endswith(".py") and not Path(file).is_file():
                 raise InputError(f"there is no file {file}. Paths in a config are relative to its folder.")
             if colon:
@@ -108,7 +112,9 @@ def _check_names(job: Job) -> None:
                 built_in = suggest(name, ["cross-entropy"]) if key == "loss" else ""
                 raise InputError(f"'{name}' is not known. {built_in} Your own is file.py:function.")
     if config.log.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise places.error("log.tensorboard", "TensorBoard is not installed. Install the extra vbtrain[tensorboard].")
+        raise locations.error(
+            "log.tensorboard", "TensorBoard is not installed. Install the extra vbtrain[tensorboard]."
+        )
 
 
 def _check_optimizer(job: Job) -> bool:
@@ -116,14 +122,14 @@ def _check_optimizer(job: Job) -> bool:
     section = job.config.optimizer
     if ":" in section.name:
         return True
-    with job.places.blame("optimizer.name"):
+    with job.locations.blame("optimizer.name"):
         kind = optimizers.optimizer_class(section.name)
-        narrow = section.state_dtype != "fp32" or section.parameter_dtype != "fp32"
-        check_optimizer(kind, job.config.lr.rule, section.shards, narrow)
+        low_precision = section.state_dtype != "fp32" or section.parameter_dtype != "fp32"
+        check_optimizer(kind, job.config.lr.rule, section.shards, low_precision)
     for name, part in (("optimizer", section), *(("optimizer.groups", group) for group in section.groups)):
         for key, value in optimizers.arguments_of(part).items():
-            with job.places.blame(f"{name}.{key}"):
+            with job.locations.blame(f"{name}.{key}"):
                 optimizers.check_argument(kind, key, value)
-        with job.places.blame(name):
+        with job.locations.blame(name):
             optimizers.try_out(kind, optimizers.arguments_of(section) | optimizers.arguments_of(part))
     return is_elementwise(kind)

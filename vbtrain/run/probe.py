@@ -11,7 +11,7 @@ from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, seed_everything, to_device
 from vbtrain.errors import InputError
 from vbtrain.run.task import Task
-from vbtrain.schedule.config import Recipe
+from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.tasks.losses import unpack
 
 # On a CPU, channels_last saves reordering the activations and costs more in reordering the weights. Sizes decide,
@@ -19,12 +19,12 @@ from vbtrain.tasks.losses import unpack
 _WORTH_REORDERING = 0.3
 
 
-def rehearse(task: Task, config: Config, recipe: Recipe) -> None:
+def probe_model(task: Task, config: Config, schedule_config: ScheduleConfig) -> None:
     model = task.model
     if any(map(nn.parameter.is_lazy, model.parameters())):
         _try_pass(task, config.seed, 2)
     if any(isinstance(module, _BatchNorm) for module in model.modules()):
-        _check_single_samples(task, config, recipe)
+        _check_single_samples(task, config, schedule_config)
     wanted = config.model.channels_last
     if wanted == "auto":  # on CUDA it pays only with tensor cores
         convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
@@ -71,10 +71,10 @@ def _try_pass(task: Task, seed: int, samples: int) -> None:
                 buffer.copy_(before[name])
 
 
-def _check_single_samples(task: Task, config: Config, recipe: Recipe) -> None:
-    micro, trace = config.batch.micro, recipe.trace
+def _check_single_samples(task: Task, config: Config, schedule_config: ScheduleConfig) -> None:
+    micro, trace = config.batch.micro, schedule_config.trace
     if trace:
-        sizes = trace.sizes[: recipe.lengths(task.extent).steps]
+        sizes = trace.sizes[: schedule_config.lengths(task.data_info).steps]
         rows = np.flatnonzero(sizes // -(-sizes // micro) == 1)
         where = f"{trace.locate(int(rows[0]))}: a batch of {sizes[rows[0]]}" if len(rows) else None
     else:

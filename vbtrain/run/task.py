@@ -8,13 +8,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from vbtrain.config.explain import Places
+from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, Collate, seed_everything
-from vbtrain.data.sources import extent_of
+from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import InputError
 from vbtrain.params.layout import matching
-from vbtrain.schedule.config import Extent
+from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, losses, models
 from vbtrain.tasks.catalog import CATALOG
@@ -29,33 +29,35 @@ class Task:
     val: Any
     collate: Collate | None
     loss: losses.Loss
-    extent: Extent
+    data_info: DatasetInfo
     device: torch.device
 
 
-def build_task(config: Config, places: Places, device: torch.device, download: bool = True) -> Task:
-    with places.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
+def build_task(config: Config, locations: ConfigLocations, device: torch.device, download: bool = True) -> Task:
+    with locations.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
         train, val = (_build_split(config, split, download) for split in ("train", "val"))
         if train is None:
             raise InputError("the function returned None for the split 'train'.")
-        extent = extent_of(train, config.data.epoch_end)
-        if extent.size is None or (val is not None and not hasattr(val, "__len__")):
+        data_info = describe_dataset(train, config.data.epoch_end)
+        if data_info.size is None or (val is not None and not hasattr(val, "__len__")):
             raise InputError("a data set needs `__len__` and `__getitem__`. For a stream, use vbtrain.Engine.")
-    with places.blame("data.collate"):
+    with locations.blame("data.collate"):
         collate = load_function(config.data.collate) if config.data.collate else None
-    with places.blame("loss"):
+    with locations.blame("loss"):
         loss = losses.cross_entropy if config.loss == "cross-entropy" else load_function(config.loss)
         check_arguments(loss, 2, {})
-    with places.blame("model"):
+    with locations.blame("model"):
         model = _build_model(config, train, collate)
     if config.model.weights:
-        with places.blame("model.weights"):
+        with locations.blame("model.weights"):
             _load_weights(model, config.model.weights)
-    with places.blame("model.freeze"):
+    with locations.blame("model.freeze"):
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name in matching(parameters, config.model.freeze, "freeze"):
             parameters[name].requires_grad_(False)
-    return Task(model.to(device), train, val if val is not None and len(val) else None, collate, loss, extent, device)
+    return Task(
+        model.to(device), train, val if val is not None and len(val) else None, collate, loss, data_info, device
+    )
 
 
 def _build_split(config: Config, split: str, download: bool) -> Any:

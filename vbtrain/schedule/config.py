@@ -15,7 +15,7 @@ _RISKY_SCALE = 8
 
 
 @dataclass(frozen=True)
-class Extent:
+class DatasetInfo:
     """What durations need to know of the data. A stream has no size."""
 
     size: int | None = None
@@ -34,7 +34,7 @@ class Lengths:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ScheduleConfig:
     batches: Trace | Adaptive | Timed
     rule: str = "root"
     reference_batch: int | None = None
@@ -77,16 +77,16 @@ class Recipe:
             return int(self.batches.sizes[0])
         return self.batches.min if isinstance(self.batches, Adaptive) else 1
 
-    def lengths(self, extent: Extent) -> Lengths:
+    def lengths(self, data_info: DatasetInfo) -> Lengths:
         trace = self.trace
-        if extent.drop:
-            if not (trace and extent.size):
+        if data_info.drop:
+            if not (trace and data_info.size):
                 raise InputError("`epoch_end: drop` needs a trace and a data set of known length. Use `carry`.")
-            trace.require_within(extent.size)
+            trace.require_within(data_info.size)
         # A run without a trace can still stop after a number of steps, if no decay depends on it.
         by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
         given = [d for d in (self.warmup, None if by_steps else self.stop, *self.milestones) if d]
-        in_tokens = not extent.tokens_per_sample and any(d.unit == "tokens" for d in given)
+        in_tokens = not data_info.tokens_per_sample and any(d.unit == "tokens" for d in given)
         if in_tokens and (self.own_clock or any(d.unit != "tokens" for d in given) or (self.decays and not self.stop)):
             raise InputError(
                 "This data set has no `tokens_per_sample`, so tokens cannot be turned into samples. Give `stop`, "
@@ -94,7 +94,7 @@ class Recipe:
             )
 
         def measure(duration: Duration) -> float:
-            return duration.amount if in_tokens else self._in_samples(duration, extent)
+            return duration.amount if in_tokens else self._in_samples(duration, data_info)
 
         stop = measure(self.stop) if self.stop and not by_steps else math.inf
         length, steps = stop, None
@@ -111,27 +111,27 @@ class Recipe:
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
         return Lengths(Schedule(self.schedule, warmup, length, milestones, self.factor), stop, in_tokens, steps)
 
-    def _in_samples(self, duration: Duration, extent: Extent) -> float:
+    def _in_samples(self, duration: Duration, data_info: DatasetInfo) -> float:
         amount, trace = duration.amount, self.trace
         if duration.unit == "samples":
             return amount
         if duration.unit == "tokens":
-            return amount / (extent.tokens_per_sample or 1)
+            return amount / (data_info.tokens_per_sample or 1)
         if duration.unit == "steps":
             if self.own_clock:
                 return amount * self.reference
             if trace is None:
                 raise InputError(f"Without a trace '{duration}' has no known length. Give it in samples or epochs.")
             return trace.samples_before(int(amount))
-        if extent.size is None:
+        if data_info.size is None:
             raise InputError(f"A stream has no epochs, so '{duration}' has no length. Give it in steps or samples.")
         if self.own_clock:
-            return amount * (extent.size // self.reference * self.reference or extent.size)
-        if not (extent.drop and trace):
-            return round(amount * extent.size, 6)
-        ends = [0, *itertools.islice(trace.epoch_ends(extent.size), math.ceil(amount))]
+            return amount * (data_info.size // self.reference * self.reference or data_info.size)
+        if not (data_info.drop and trace):
+            return round(amount * data_info.size, 6)
+        ends = [0, *itertools.islice(trace.epoch_ends(data_info.size), math.ceil(amount))]
         if len(ends) <= math.ceil(amount):  # the trace ends first
-            return amount * extent.size
+            return amount * data_info.size
         before, after = trace.samples_before(ends[-2]), trace.samples_before(ends[-1])
         return before + (amount - (len(ends) - 2)) * (after - before)
 

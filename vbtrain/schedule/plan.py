@@ -40,7 +40,7 @@ def part(span: range, parts: int, index: int) -> range:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankAssignment:
     """A worker's place in one step."""
 
     rank: int = 0

@@ -6,24 +6,24 @@ from dataclasses import asdict
 from typing import Any
 
 from vbtrain.schedule.adaptive import Adaptive, Pace, Timed
-from vbtrain.schedule.config import Extent, Lengths, Recipe
+from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
 from vbtrain.schedule.noise import Noise
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.rules import Scaling, Schedule, apply_rule
 
 
-class Course:
+class Progress:
     """Three clocks: `position` moves with every step, `updates` and `progress` only with an update."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.extent = Extent()
+    def __init__(self, config: ScheduleConfig) -> None:
+        self.config = config
+        self.data_info = DatasetInfo()
         self.lengths = Lengths(Schedule())
         self.position = Position()
         self.tokens = 0
         self.stream_read: list[int] = []  # items taken from the current stream: one count, or one for each worker
         self.updates = 0
-        self.progress = 0.0  # in the unit of `lengths`, or in baseline steps on AdaScale's clock
+        self.schedule_position = 0.0  # in the unit of `lengths`, or in baseline steps on AdaScale's clock
         self.noise = Noise()
         self.pace = Pace()
         self.noise_scale = math.nan  # in samples
@@ -31,41 +31,41 @@ class Course:
         self._bound = False
         self._chosen: list[list[int]] = []  # without a trace: [first step, batch] at each change
 
-    def bind(self, extent: Extent) -> None:
-        self.extent, self.lengths = extent, self.recipe.lengths(extent)
+    def bind(self, data_info: DatasetInfo) -> None:
+        self.data_info, self.lengths = data_info, self.config.lengths(data_info)
         self._bound = True
         self._set_clock()
 
     @property
     def drop_at(self) -> int | None:
-        return self.extent.size if self.extent.drop else None
+        return self.data_info.size if self.data_info.drop else None
 
     @property
     def completion(self) -> float:
         """The part of the run that is done, or 0 if it has no known end."""
         if self.lengths.steps:
             return self.position.step / self.lengths.steps
-        if self.recipe.own_clock:
-            return self.progress * self.recipe.reference / self.lengths.stop
+        if self.config.own_clock:
+            return self.schedule_position * self.config.reference / self.lengths.stop
         return (self.tokens if self.lengths.in_tokens else self.position.samples) / self.lengths.stop
 
     @property
     def finished(self) -> bool:
-        trace = self.recipe.trace
+        trace = self.config.trace
         return self.completion >= 1 or (trace is not None and trace.size(self.position.step) is None)
 
     @property
     def epochs(self) -> float:
         """Epochs done. Under `drop` an epoch is over as soon as the next step does not fit it."""
-        upcoming = self.recipe.trace.size(self.position.step) if self.recipe.trace else None
-        return self.position.span(upcoming or 1, self.drop_at).start / (self.extent.size or math.inf)
+        upcoming = self.config.trace.size(self.position.step) if self.config.trace else None
+        return self.position.span(upcoming or 1, self.drop_at).start / (self.data_info.size or math.inf)
 
     def counts_tokens(self, counts_are_global: bool) -> bool:
         """Whether `tokens` is the whole run's, and says more than the samples do."""
-        return bool(self.extent.tokens_per_sample) or (counts_are_global and self.tokens != self.position.samples)
+        return bool(self.data_info.tokens_per_sample) or (counts_are_global and self.tokens != self.position.samples)
 
     def next_batch(self, samples_per_second: float, micro: int) -> int:
-        batches, step = self.recipe.batches, self.position.step
+        batches, step = self.config.batches, self.position.step
         if isinstance(batches, Timed):
             return max(2, round(batches.seconds * samples_per_second)) if samples_per_second else micro
         if isinstance(batches, Adaptive):
@@ -75,40 +75,40 @@ class Course:
 
     def batch_of(self, step: int) -> int:
         """The batch that an earlier step, counted from 0, has used."""
-        if self.recipe.trace:
-            return self.recipe.trace.size(step) or 0
+        if self.config.trace:
+            return self.config.trace.size(step) or 0
         return self._chosen[max(0, bisect.bisect_right(self._chosen, step, key=lambda change: change[0]) - 1)][1]
 
     def observe_noise(self, variance: float, signal: float, batch: int, count: int) -> None:
-        self.noise.observe(variance, signal, batch / self.recipe.reference)
+        self.noise.observe(variance, signal, batch / self.config.reference)
         self.noise_scale = self.noise.scale * batch / count
 
     def gain(self, batch: int, count: int) -> float:
         """Noise is measured in what the loss counts, so the baseline is converted at this step's own ratio."""
         count = count or batch
-        return self.noise.gain(self.recipe.reference * count / batch, count)
+        return self.noise.gain(self.config.reference * count / batch, count)
 
     def scaling(self, batch: int, count: int) -> Scaling:
-        recipe, schedule = self.recipe, self.lengths.schedule
-        if recipe.own_clock:
-            scheduled = schedule.at(math.floor(self.progress) * recipe.reference, recipe.reference)
+        config, schedule = self.config, self.lengths.schedule
+        if config.own_clock:
+            scheduled = schedule.at(math.floor(self.schedule_position) * config.reference, config.reference)
         else:
-            scheduled = schedule.at(self.progress, count if self.lengths.in_tokens else batch)
-        gain = self.gain(batch, count) if recipe.rule == "adascale" else 1.0
-        return apply_rule(recipe.rule, batch / recipe.reference, gain, scheduled)
+            scheduled = schedule.at(self.schedule_position, count if self.lengths.in_tokens else batch)
+        gain = self.gain(batch, count) if config.rule == "adascale" else 1.0
+        return apply_rule(config.rule, batch / config.reference, gain, scheduled)
 
     def advance(self, span: range, micro_batches: int, count: int, updated: bool) -> None:
         batch = len(span)
-        if self.recipe.trace is None and (not self._chosen or self._chosen[-1][1] != batch):
+        if self.config.trace is None and (not self._chosen or self._chosen[-1][1] != batch):
             self._chosen.append([self.position.step, batch])
         self.position = self.position.after(span, micro_batches)
-        self.tokens += batch * self.extent.tokens_per_sample if self.extent.tokens_per_sample else count
+        self.tokens += batch * self.data_info.tokens_per_sample if self.data_info.tokens_per_sample else count
         if updated:
             self.updates += 1
-            if self.recipe.own_clock:
-                self.progress += self.gain(batch, count)
+            if self.config.own_clock:
+                self.schedule_position += self.gain(batch, count)
             else:
-                self.progress += count if self.lengths.in_tokens else batch
+                self.schedule_position += count if self.lengths.in_tokens else batch
 
     def state(self) -> dict[str, Any]:
         return {
@@ -116,7 +116,7 @@ class Course:
             "tokens": self.tokens,
             "stream_read": list(self.stream_read),
             "updates": self.updates,
-            "progress": self.progress,
+            "progress": self.schedule_position,
             "clock": self._clock,
             "noise": asdict(self.noise),
             "noise_scale": repr(self.noise_scale),
@@ -126,7 +126,7 @@ class Course:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.position = Position(**state["position"])
-        self.tokens, self.updates, self.progress = state["tokens"], state["updates"], state["progress"]
+        self.tokens, self.updates, self.schedule_position = state["tokens"], state["updates"], state["progress"]
         self.noise, self.pace = Noise(**state["noise"]), Pace(**state["pace"])
         self.noise_scale, self._chosen = float(state["noise_scale"]), state["chosen"]
         self._clock, self.stream_read = state["clock"], state["stream_read"]
@@ -134,8 +134,8 @@ class Course:
             self._set_clock()
 
     def _set_clock(self) -> None:
-        clock = "adascale" if self.recipe.own_clock else "tokens" if self.lengths.in_tokens else "samples"
+        clock = "adascale" if self.config.own_clock else "tokens" if self.lengths.in_tokens else "samples"
         if clock != self._clock:  # progress on another clock means nothing on this one; what was seen does
             seen = self.tokens if clock == "tokens" else self.position.samples
-            self.progress = seen / self.recipe.reference if self.recipe.own_clock else seen
+            self.schedule_position = seen / self.config.reference if self.config.own_clock else seen
         self._clock = clock

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from vbtrain.errors import InputError
-from vbtrain.schedule.config import Extent
+from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.rules import Schedule
 from vbtrain.schedule.trace import MAX_ROWS, Trace
@@ -15,18 +15,18 @@ from vbtrain.schedule.trace import MAX_ROWS, Trace
 Run = tuple[int, int]  # a batch size, and how many steps keep it
 
 
-def stages(parts: Sequence[tuple[int, Duration]], extent: Extent) -> Trace:
+def stages(parts: Sequence[tuple[int, Duration]], data_info: DatasetInfo) -> Trace:
     """Each size for its own length."""
     runs = []
     for size, length in parts:
-        amount, in_steps = _measure(length, extent)
+        amount, in_steps = _measure(length, data_info)
         runs.append((size, math.ceil(amount if in_steps else amount / size)))
     return _trace(runs)
 
 
-def ramp(start: int, end: int, over: Duration, multiple: int, extent: Extent) -> Trace:
+def ramp(start: int, end: int, over: Duration, multiple: int, data_info: DatasetInfo) -> Trace:
     """A straight line against steps or samples, whichever `over` counts. The last step has the size `end`."""
-    amount, in_steps = _measure(over, extent)
+    amount, in_steps = _measure(over, data_info)
     last = amount - (1 if in_steps else end)
 
     def size_at(done: float) -> int:
@@ -38,16 +38,16 @@ def ramp(start: int, end: int, over: Duration, multiple: int, extent: Extent) ->
     return _trace(_follow(size_at, amount, in_steps, max(start, end)))
 
 
-def doubling(start: int, end: int, every: Duration, extent: Extent) -> Trace:
+def doubling(start: int, end: int, every: Duration, data_info: DatasetInfo) -> Trace:
     if end < start:
         raise InputError(f"A doubling batch cannot fall from {start} to {end}. Swap `start` and `end`.")
     sizes = itertools.takewhile(lambda size: size < end, (start << power for power in itertools.count()))
-    return stages([(size, every) for size in (*sizes, end)], extent)
+    return stages([(size, every) for size in (*sizes, end)], data_info)
 
 
-def fit(trace: Trace, length: Duration, extent: Extent) -> Trace:
+def fit(trace: Trace, length: Duration, data_info: DatasetInfo) -> Trace:
     """Cut an endless trace at a length."""
-    amount, in_steps = _measure(length, extent)
+    amount, in_steps = _measure(length, data_info)
     steps = int(amount) if in_steps else trace.steps_to_reach(math.ceil(amount))
     _require_short(steps)
     rows = np.arange(steps)
@@ -63,20 +63,20 @@ def in_place_of_decay(schedule: Schedule, reference: int, largest: int) -> Trace
     return _trace(_follow(size_at, schedule.length, False, largest))
 
 
-def _measure(length: Duration, extent: Extent) -> tuple[float, bool]:
+def _measure(length: Duration, data_info: DatasetInfo) -> tuple[float, bool]:
     """The length in steps or in samples, and whether it is steps."""
     if not length:
         raise InputError(f"A length of '{length}' makes no step. Give a positive one.")
     if length.unit == "epochs":
-        if not extent.size:
+        if not data_info.size:
             raise InputError(
                 f"'{length}' needs the size of the data set. Give --dataset-size, or use steps or samples."
             )
-        return length.amount * extent.size, False
+        return length.amount * data_info.size, False
     if length.unit == "tokens":
-        if not extent.tokens_per_sample:
+        if not data_info.tokens_per_sample:
             raise InputError(f"'{length}' needs --tokens-per-sample, or data with `tokens_per_sample`. Or use samples.")
-        return length.amount / extent.tokens_per_sample, False
+        return length.amount / data_info.tokens_per_sample, False
     return length.amount, length.unit == "steps"
 
 

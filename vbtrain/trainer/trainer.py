@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vbtrain.comm.stats import Tally
+from vbtrain.comm.stats import StepStats
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.updater import NOT_FINITE
@@ -16,11 +16,11 @@ from vbtrain.errors import Interrupted, TrainingError
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.task import Task
 from vbtrain.schedule.duration import Duration
-from vbtrain.schedule.progress import Course
+from vbtrain.schedule.progress import Progress
 from vbtrain.tasks.losses import cross_entropy, unpack
 from vbtrain.trainer.callbacks.evaluate import evaluate
 from vbtrain.trainer.callbacks.logger import Records
-from vbtrain.trainer.callbacks.signals import Dropped, Stopper
+from vbtrain.trainer.callbacks.signals import StepCancelled, Stopper
 
 MOST_SKIPS = 20
 
@@ -28,14 +28,14 @@ MOST_SKIPS = 20
 class Timer:
     """Says when an interval has passed. Clocks differ among workers, so time is put to a vote."""
 
-    def __init__(self, name: str, every: Duration, course: Course) -> None:
-        self._name, self._every, self._course = name, every, course
+    def __init__(self, name: str, every: Duration, progress: Progress) -> None:
+        self._name, self._every, self._progress = name, every, progress
         self._since, self._passed = time.monotonic(), self._intervals()
 
     def _intervals(self) -> int:
-        course = self._course
-        counts = {"steps": course.position.step, "samples": course.position.samples, "tokens": course.tokens}
-        done = course.epochs if self._every.unit == "epochs" else counts.get(self._every.unit, 0)
+        progress = self._progress
+        counts = {"steps": progress.position.step, "samples": progress.position.samples, "tokens": progress.tokens}
+        done = progress.epochs if self._every.unit == "epochs" else counts.get(self._every.unit, 0)
         return math.floor(done / self._every.amount + 1e-9)
 
     def votes(self) -> list[str]:
@@ -64,18 +64,18 @@ class Loop:
     eval_due: bool
 
     def __post_init__(self) -> None:
-        self._stepper, self._course = self.engine._stepper, self.engine._state.course
+        self._stepper, self._progress = self.engine._stepper, self.engine._state.progress
         self._backend = self.engine._state.backend
-        self._unagreed: list[tuple[Report, Tally]] = []
+        self._unagreed: list[tuple[Report, StepStats]] = []
         self._stepper.trusts_loss = self.task.loss is cross_entropy
         self._skips = 0
         self.signal: int | None = None
 
     def run(self, steps: Iterator[Step]) -> dict[str, Any]:
         """Train until the end, `stop_after` or a signal. Returns the summary."""
-        config, course = self.job.config, self._course
-        self._eval_timer = Timer("eval", config.eval.every, course)
-        self._save_timer = Timer("save", config.checkpoint.every, course)
+        config, progress = self.job.config, self._progress
+        self._eval_timer = Timer("eval", config.eval.every, progress)
+        self._save_timer = Timer("save", config.checkpoint.every, progress)
         self._evaluate_if_due()
         try:
             for step in () if self._must_stop() else steps:
@@ -91,13 +91,13 @@ class Loop:
             if self._backend.elastic and not self._skips:  # a peer's state is its own, and whole between steps
                 self.records.checkpoint()
             raise
-        self.eval_due |= course.finished and self.records.last_eval.get("step") != self.engine.step
+        self.eval_due |= progress.finished and self.records.last_eval.get("step") != self.engine.step
         self._evaluate_if_due()
         self.records.checkpoint(self.eval_due)
-        return self.records.finish("finished" if course.finished and not self.signal else "stopped")
+        return self.records.finish("finished" if progress.finished and not self.signal else "stopped")
 
     def _must_stop(self) -> bool:
-        return bool(self.signal) or (self._at_stop_after() and not self._course.finished)
+        return bool(self.signal) or (self._at_stop_after() and not self._progress.finished)
 
     def _at_stop_after(self) -> bool:
         return self.job.stop_after is not None and self.engine.step >= self.job.stop_after
@@ -109,7 +109,7 @@ class Loop:
                     total, count, metrics = unpack(self.task.loss(self.task.model, batch))
                     self.engine.backward(total, count, metrics=metrics)
                     self.beat()
-        except Dropped:
+        except StepCancelled:
             if not self._backend.replicas_equal:  # gossip's neighbours may be past this step already
                 raise Interrupted(self.stopper.number or 0) from None
             self._stepper.abandon()
@@ -144,11 +144,11 @@ class Loop:
         self.beat()
         self.engine._writer.check()
         if not report.committed:
-            self.signal = Stopper.agreed(self._stepper.tally.votes) if backend.replicas_equal else None
+            self.signal = Stopper.agreed(self._stepper.stats.votes) if backend.replicas_equal else None
             return
-        self._unagreed.append((report, self._stepper.tally))
+        self._unagreed.append((report, self._stepper.stats))
         due = self._eval_timer.counted_out() or self._save_timer.counted_out()
-        if not (due or backend.should_agree() or self._course.finished or self._at_stop_after()):
+        if not (due or backend.should_agree() or self._progress.finished or self._at_stop_after()):
             return
         votes = self._agree()
         self.signal = Stopper.agreed(votes)
@@ -160,10 +160,10 @@ class Loop:
     def _agree(self) -> list[str]:
         """Log the steps since the last agreement, and return the latest votes."""
         (reports, own), self._unagreed = zip(*self._unagreed, strict=True), []
-        tallies = self._backend.agree(list(own))
-        for report, tally in zip(reports, tallies, strict=True):
-            report.update(tally.means())
-            if NOT_FINITE not in tally.votes:
+        all_stats = self._backend.agree(list(own))
+        for report, stats in zip(reports, all_stats, strict=True):
+            report.update(stats.means())
+            if NOT_FINITE not in stats.votes:
                 self._skips = 0
                 continue
             report["skipped"] = True
@@ -174,13 +174,13 @@ class Loop:
                         "warning", f"Step {report['step']} had a gradient that is not finite, and made no update."
                     )
         self.records.train(list(reports))
-        if self._skips >= MOST_SKIPS or (self._course.finished and self._skips >= max(3, self.engine.step / 2)):
+        if self._skips >= MOST_SKIPS or (self._progress.finished and self._skips >= max(3, self.engine.step / 2)):
             raise TrainingError(
                 f"The gradient was not finite in {self._skips} steps in a row, up to step {self.engine.step}. "
                 "Lower optimizer.lr, add lr.warmup or optimizer.clip_norm, or look for NaN in the data. "
                 "Any checkpoints from before are kept."
             )
-        return tallies[-1].votes
+        return all_stats[-1].votes
 
     def _sign_of_life(self) -> None:
         self.beat()
@@ -190,10 +190,10 @@ class Loop:
         if not self.eval_due or self.signal:
             return
         if self.task.val is not None:
-            micro = self._backend.team.gather(self._stepper.largest or self.job.config.batch.micro)
+            micro = self._backend.group.gather(self._stepper.largest or self.job.config.batch.micro)
             with self.engine.consensus() as about_replicas:
                 metrics, self.signal = evaluate(
-                    self.task, self.job.config, self._backend.team, min(micro), self.stopper, self._sign_of_life
+                    self.task, self.job.config, self._backend.group, min(micro), self.stopper, self._sign_of_life
                 )
                 best = not self.signal and self.records.evaluated(metrics | about_replicas)
             if best:

@@ -20,14 +20,21 @@ def median_seconds(work: Callable[[], Any], repeats: int, between: Callable[[], 
     return statistics.median(times[1:])
 
 
-def start_gloo(team: Any, interface: str = "lo") -> None:
+def start_gloo(group: Any, interface: str = "lo") -> None:
     import os
 
     import torch.distributed as dist
 
-    os.environ |= {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1", "WORLD_SIZE": str(team.size)}
-    os.environ |= {"RANK": str(team.rank), "LOCAL_RANK": str(team.rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
-    dist.init_process_group("gloo", store=dist.PrefixStore("torch", team.store), rank=team.rank, world_size=team.size)
+    os.environ |= {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1", "WORLD_SIZE": str(group.size)}
+    os.environ |= {
+        "RANK": str(group.rank),
+        "LOCAL_RANK": str(group.rank),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "1",
+    }
+    dist.init_process_group(
+        "gloo", store=dist.PrefixStore("torch", group.store), rank=group.rank, world_size=group.size
+    )
 
 
 def engine_steps(engine: Any, model: Any, data: Any) -> Callable[[], None]:

@@ -13,7 +13,7 @@ from lab.bench.common import engine_steps, median_seconds, start_gloo
 from lab.network import Network
 from lab.processes import on_ranks
 from vbtrain import AllReduce, Engine, Gossip, Swarm
-from vbtrain.comm.stats import Tally
+from vbtrain.comm.stats import StepStats
 
 
 def bare_engine(megabytes: float, **options: Any) -> Engine:
@@ -22,15 +22,15 @@ def bare_engine(megabytes: float, **options: Any) -> Engine:
     return Engine(model, torch.optim.SGD(model.parameters()), 8, **options)
 
 
-def all_reduce_seconds(team: Any, megabytes: int, ours: bool, repeats: int, interface: str = "lo") -> float:
+def all_reduce_seconds(group: Any, megabytes: int, ours: bool, repeats: int, interface: str = "lo") -> float:
     if ours:
         backend = bare_engine(
-            megabytes, shards=1, backend=AllReduce(overlap=False), group=team.sibling()
+            megabytes, shards=1, backend=AllReduce(overlap=False), group=group.sibling()
         )._state.backend
-        return median_seconds(lambda: backend.reduce(Tally()), repeats, lambda: team.gather(None))
-    start_gloo(team, interface)
+        return median_seconds(lambda: backend.reduce(StepStats()), repeats, lambda: group.gather(None))
+    start_gloo(group, interface)
     values = torch.zeros(megabytes * 250_000)
-    return median_seconds(lambda: dist.all_reduce(values), repeats, lambda: team.gather(None))
+    return median_seconds(lambda: dist.all_reduce(values), repeats, lambda: group.gather(None))
 
 
 def shared_memory(_: Path) -> Iterator[list]:
@@ -49,28 +49,28 @@ def two_hosts(_: Path) -> Iterator[list]:
 
 
 def step_seconds(
-    team: Any, widths: tuple[int, ...], batch: int, make_backend: Any, options: dict
+    group: Any, widths: tuple[int, ...], batch: int, make_backend: Any, options: dict
 ) -> tuple[float, float]:
     """The median step, and the bytes that this worker sent in each."""
     torch.manual_seed(0)
-    model, backend = own.mlp(widths), make_backend(team)
-    group = None if backend.elastic else team.sibling()
+    model, backend = own.mlp(widths), make_backend(group)
+    group = None if backend.elastic else group.sibling()
     with Engine(
         model,
         torch.optim.SGD(model.parameters()),
         batch,
-        micro=batch // team.size,
+        micro=batch // group.size,
         backend=backend,
         group=group,
         **options,
     ) as engine:
         step = engine_steps(engine, model, own.noise("train", widths[:1]))
-        if backend.elastic and team.rank == 0:
-            team.store.set("address", backend.address)
+        if backend.elastic and group.rank == 0:
+            group.store.set("address", backend.address)
         step()
         seconds = median_seconds(step, 8)
         backend.wait()
-        team.gather(None)
+        group.gather(None)
         return seconds, backend.traffic.bytes / 10
 
 
@@ -90,12 +90,12 @@ def sign_gossip(_: Any) -> Gossip:
     return Gossip("choco", overlap=False)
 
 
-def swarm(team: Any) -> Swarm:
+def swarm(group: Any) -> Swarm:
     os.environ["VBTRAIN_SWARM_SECRET"] = "benchmark"
     return Swarm(
-        peers=[team.store.get("address").decode()] if team.rank else [],
-        listen=Network.address(team.rank),
-        min_peers=team.size,
+        peers=[group.store.get("address").decode()] if group.rank else [],
+        listen=Network.address(group.rank),
+        min_peers=group.size,
     )
 
 

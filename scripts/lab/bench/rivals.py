@@ -28,31 +28,31 @@ def mean_loss(model: Any, batch: Any) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
 
 
-def run(team: Any, rival: str, path: Path, overrides: list[str], warm: int, steps: int) -> tuple[float, float]:
+def run(group: Any, rival: str, path: Path, overrides: list[str], warm: int, steps: int) -> tuple[float, float]:
     """Returns samples a second after `warm` steps, and the mean loss over those steps."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    config, places = load_config(path, overrides)
-    task, size, micro = build_task(config, places, torch.device("cpu")), config.batch.size, config.batch.micro
+    config, locations = load_config(path, overrides)
+    task, size, micro = build_task(config, locations, torch.device("cpu")), config.batch.size, config.batch.micro
     if "channels_last" in rival:
         task.model.to(memory_format=torch.channels_last)
     optimizer = optimizer_class(config.optimizer.name)(
         task.model.parameters(), **arguments_of(config.optimizer), fused=True
     )
-    source, each, marks = Batches(task.train, config.seed, True), size // micro // team.size, []
+    source, each, marks = Batches(task.train, config.seed, True), size // micro // group.size, []
 
     def batches() -> Iterator[Any]:
         for number in range(steps * each):
             if number == warm * each:
                 marks.append(time.perf_counter())
-            start = (number * team.size + team.rank) * micro
+            start = (number * group.size + group.rank) * micro
             yield source[range(start, start + micro)]
         marks.append(time.perf_counter())
 
-    start_gloo(team)
+    start_gloo(group)
     losses = TRAINERS[rival.split()[0]](task.model, optimizer, batches(), each)
-    loss = statistics.fmean(team.gather(float(torch.stack(losses[warm * each :]).mean())))
-    return (steps - warm) * size / max(team.gather(marks[1] - marks[0])), loss
+    loss = statistics.fmean(group.gather(float(torch.stack(losses[warm * each :]).mean())))
+    return (steps - warm) * size / max(group.gather(marks[1] - marks[0])), loss
 
 
 def limit(model: Any, _: Any, batches: Iterator[Any], each: int) -> list[torch.Tensor]:

@@ -19,17 +19,17 @@ from vbtrain.launch.process import keep_freed_memory
 WIDTHS = (2048,) * 13 + (10,)
 
 
-def measure(team: Any, ours: bool) -> tuple[float, int, float]:
+def measure(group: Any, ours: bool) -> tuple[float, int, float]:
     torch.manual_seed(0)
     model, data = own.mlp(WIDTHS), own.noise("train", (2048,))
     whole = 2 * sum(parameter.nbytes for parameter in model.parameters())
     if ours:
         keep_freed_memory()
-        engine = Engine(model, torch.optim.AdamW(model.parameters()), 64, shards="all", group=team.sibling())
+        engine = Engine(model, torch.optim.AdamW(model.parameters()), 64, shards="all", group=group.sibling())
         step, state = engine_steps(engine, model, data), engine._state.optimizer.state
     else:
         warnings.simplefilter("ignore")
-        start_gloo(team)
+        start_gloo(group)
         wrapped = torch.nn.parallel.DistributedDataParallel(model, **rivals.DDP_OPTIONS)
         zero = ZeroRedundancyOptimizer(
             model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, fused=True
@@ -43,7 +43,7 @@ def measure(team: Any, ours: bool) -> tuple[float, int, float]:
 
     step()
     seconds = median_seconds(step, 5)
-    team.gather(None)
+    group.gather(None)
     memory = psutil.Process().memory_full_info().pss
     return seconds, memory, sum(value.nbytes for entry in state.values() for value in entry.values()) / (whole / 4)
 

@@ -15,33 +15,33 @@ from lab.bench.common import engine_steps, median_seconds
 from lab.bench.links import bare_engine
 from lab.processes import on_ranks, processes_in
 from vbtrain import Engine, Swarm
-from vbtrain.comm.stats import Tally
+from vbtrain.comm.stats import StepStats
 from vbtrain.launch.process import keep_freed_memory
 
 # With the group's size known, hivemind starts a round as soon as all have come.
 TUNED = {"target_group_size": 3, "min_group_size": 3, "request_timeout": 0.5}
 
 
-def our_backend(team: Any, **options: Any) -> Swarm:
+def our_backend(group: Any, **options: Any) -> Swarm:
     keep_freed_memory()
-    return Swarm(peers=[team.store.get("address").decode()] if team.rank else [], min_peers=team.size, **options)
+    return Swarm(peers=[group.store.get("address").decode()] if group.rank else [], min_peers=group.size, **options)
 
 
-def announce(team: Any, address: object) -> None:
-    if team.rank == 0:
-        team.store.set("address", str(address))
+def announce(group: Any, address: object) -> None:
+    if group.rank == 0:
+        group.store.set("address", str(address))
 
 
-def their_dht(team: Any, folder: Path) -> Any:
+def their_dht(group: Any, folder: Path) -> Any:
     import hivemind
 
     multiprocessing.set_start_method("fork", force=True)  # its processes cannot be pickled
     os.chdir(folder)
-    peers = [team.store.get("address").decode()] if team.rank else None
+    peers = [group.store.get("address").decode()] if group.rank else None
     dht = hivemind.DHT(
         peers, start=True, host_maddrs=["/ip4/127.0.0.1/tcp/0"], nat_port_map=False, auto_nat=False, use_relay=False
     )
-    announce(team, dht.get_visible_maddrs()[0])
+    announce(group, dht.get_visible_maddrs()[0])
     return dht
 
 
@@ -54,25 +54,25 @@ def on_hivemind(function: Any, folder: Path, *arguments: Any) -> float:
             process.kill()
 
 
-def our_round(team: Any, megabytes: int, transport: str) -> float:
-    backend = our_backend(team, transport=transport)
+def our_round(group: Any, megabytes: int, transport: str) -> float:
+    backend = our_backend(group, transport=transport)
     with bare_engine(megabytes, backend=backend) as engine:
         engine.steps(range(8))
-        announce(team, backend.address)
+        announce(group, backend.address)
         backend.begin()
-        seconds = median_seconds(lambda: backend.reduce(Tally()), 20, lambda: team.gather(None))
-        team.gather(None)
+        seconds = median_seconds(lambda: backend.reduce(StepStats()), 20, lambda: group.gather(None))
+        group.gather(None)
     return seconds
 
 
-def their_round(team: Any, folder: Path, megabytes: int) -> float:
+def their_round(group: Any, folder: Path, megabytes: int) -> float:
     import hivemind
 
-    tensors, dht = [torch.zeros(megabytes * 250_000)], their_dht(team, folder)
+    tensors, dht = [torch.zeros(megabytes * 250_000)], their_dht(group, folder)
     averager = hivemind.DecentralizedAverager(
         tensors, dht, start=True, prefix="bench", min_matchmaking_time=1.0, **TUNED
     )
-    return median_seconds(lambda: averager.step(timeout=60), 10, lambda: team.gather(None))
+    return median_seconds(lambda: averager.step(timeout=60), 10, lambda: group.gather(None))
 
 
 def rounds(folder: Path) -> Iterator[list]:
@@ -83,21 +83,21 @@ def rounds(folder: Path) -> Iterator[list]:
         yield [f"{megabytes} MB", *(f"{1000 * seconds:.1f}" for seconds in (gloo, p2p, theirs)), f"{theirs / gloo:.1f}"]
 
 
-def throughput(team: Any, slowdowns: tuple[int, ...]) -> float:
+def throughput(group: Any, slowdowns: tuple[int, ...]) -> float:
     """A slow peer sleeps after each micro-batch, for a multiple of the time that it took."""
     torch.manual_seed(0)
-    model, backend, marks = own.cnn().to(memory_format=torch.channels_last), our_backend(team), []
+    model, backend, marks = own.cnn().to(memory_format=torch.channels_last), our_backend(group), []
     with Engine(model, torch.optim.SGD(model.parameters()), [1024] * 16, backend=backend) as engine:
         steps = engine.steps(own.noise("train", (1, 28, 28)))
-        announce(team, backend.address)
+        announce(group, backend.address)
         for step in steps:
             started = time.perf_counter()
             for batch in step:
                 engine.backward(rivals.mean_loss(model, batch) * len(batch[1]), len(batch[1]))
-                time.sleep((time.perf_counter() - started) * (slowdowns[team.rank] - 1))
+                time.sleep((time.perf_counter() - started) * (slowdowns[group.rank] - 1))
                 started = time.perf_counter()
             marks.append(engine.update().seconds)
-        team.gather(None)
+        group.gather(None)
     return 1024 * 12 / (marks[-1] - marks[-13])
 
 
@@ -108,24 +108,24 @@ def shares(_: Path) -> Iterator[list]:
     yield [f"{fast:,.0f}", f"{slow:,.0f}", f"{pair:,.0f}", f"{pair / (fast + slow):.0%}"]
 
 
-def our_step(team: Any, compression: str) -> float:
+def our_step(group: Any, compression: str) -> float:
     torch.manual_seed(0)
-    model, backend = own.mlp(), our_backend(team, transport="p2p", compression=compression)
+    model, backend = own.mlp(), our_backend(group, transport="p2p", compression=compression)
     with Engine(model, torch.optim.SGD(model.parameters(), 0.01, 0.9), 384, backend=backend) as engine:
         step = engine_steps(engine, model, own.noise("train", (784,)))
-        announce(team, backend.address)
+        announce(group, backend.address)
         seconds = median_seconds(step, 20)
-        team.gather(None)
+        group.gather(None)
     return seconds
 
 
-def their_step(team: Any, folder: Path) -> float:
+def their_step(group: Any, folder: Path) -> float:
     import hivemind
 
     torch.manual_seed(0)
     model, batch = own.mlp(), own.noise("train", (784,))[:32]
     optimizer = hivemind.Optimizer(
-        dht=their_dht(team, folder),
+        dht=their_dht(group, folder),
         run_id="bench",
         target_batch_size=384,
         batch_size_per_step=32,
@@ -144,7 +144,7 @@ def their_step(team: Any, folder: Path) -> float:
             optimizer.step()
             optimizer.zero_grad()
 
-    team.gather(None)
+    group.gather(None)
     return median_seconds(step, 10)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vbtrain.comm.communicator import Link, Wire
-from vbtrain.comm.group import Team
+from vbtrain.comm.communicator import Codec, Communicator
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Bucket
 from vbtrain.schedule.plan import part
 
@@ -17,20 +17,20 @@ FOLDER = "/dev/shm"
 _CHUNK = 1 << 17  # elements that stay in cache between being summed and being handed out
 
 
-def map_shared(team: Team, size: int) -> Tensor | None:
+def map_shared(group: WorkerGroup, size: int) -> Tensor | None:
     """Zeroed bytes that this host's workers all see, or None if there is no room.
 
     The file never has a name, so it goes with the last worker however that ends.
     """
     descriptor = None
-    if team.rank == team.local[0]:
+    if group.rank == group.local[0]:
         try:
             with tempfile.TemporaryFile(dir=FOLDER) as file:
                 os.posix_fallocate(file.fileno(), 0, size)  # fails now, and not with SIGBUS at the first touch
                 descriptor = os.dup(file.fileno())
         except OSError:
             pass
-    descriptor = team.host_link.share_file(descriptor)
+    descriptor = group.host_comm.share_file(descriptor)
     if descriptor is None:
         return None
     try:
@@ -39,21 +39,21 @@ def map_shared(team: Team, size: int) -> Tensor | None:
         os.close(descriptor)
 
 
-class SharedRoute:
+class SharedMemoryRoute:
     """Each worker sums one piece of every bucket, and the shards of a group update one copy of the weights.
 
     The number of shards divides every host's size, so weights never cross hosts.
     """
 
-    def __init__(self, team: Team, shards: int, sums: Sequence[Tensor], leaders: Link | None) -> None:
-        self._team, self._shards, self._sums, self._leaders = team, shards, sums, leaders
-        self._rank, self._size = team.host_link.rank, team.host_link.size
-        self._barrier = team.host_link.barrier
+    def __init__(self, group: WorkerGroup, shards: int, sums: Sequence[Tensor], leaders: Communicator | None) -> None:
+        self._group, self._shards, self._sums, self._leaders = group, shards, sums, leaders
+        self._rank, self._size = group.host_comm.rank, group.host_comm.size
+        self._barrier = group.host_comm.barrier
         self.shard = self._rank % shards
 
-    def reduce(self, buckets: Sequence[tuple[Bucket, Wire]], ready: bool) -> None:
+    def reduce(self, buckets: Sequence[tuple[Bucket, Codec]], ready: bool) -> None:
         """With `ready`, the caller knows that every worker has finished writing these buckets."""
-        across_hosts = len(self._team.hosts) > 1
+        across_hosts = len(self._group.hosts) > 1
         if not ready:
             self._barrier()
         for bucket, _ in buckets:
@@ -62,8 +62,8 @@ class SharedRoute:
         if not across_hosts:
             return
         if self._leaders:
-            for bucket, wire in buckets:
-                self._leaders.all_reduce(self._sums[0][bucket.whole], wire)
+            for bucket, codec in buckets:
+                self._leaders.all_reduce(self._sums[0][bucket.whole], codec)
                 for rank in range(1, self._size):
                     owned = bucket.owned(rank % self._shards, self._shards)
                     self._sums[rank][owned].copy_(self._sums[0][owned])
@@ -83,7 +83,7 @@ class SharedRoute:
             for owner in owners[1:]:
                 chunks[owner].copy_(total)
         moves = self._size - 1 + len(owners) - 1
-        self._team.traffic.count(len(piece) * self._sums[0].element_size() * moves, moves)
+        self._group.traffic.count(len(piece) * self._sums[0].element_size() * moves, moves)
 
     def spread(self, buckets: Sequence[Bucket]) -> None:
         first = self._rank - self.shard

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from vbtrain.comm.communicator import Traffic
-from vbtrain.comm.thread import Courier, Errand
+from vbtrain.comm.thread import CommThread, PendingOp
 from vbtrain.errors import InputError, PeerLost, TrainingError, UsageError
-from vbtrain.membership.swarm.membership import make_wire
+from vbtrain.membership.swarm.membership import make_codec
 from vbtrain.membership.swarm.options import SwarmOptions
-from vbtrain.membership.swarm.session import Circle, Owner
+from vbtrain.membership.swarm.session import PeerHooks, SwarmSession
 from vbtrain.membership.swarm.transaction import sum_and_vote
 
 _MOST_TRIES = 50
@@ -33,16 +33,16 @@ class SwarmAverager:
         settings, self._sizes = SwarmOptions(swarm, **options), [tensor.numel() for tensor in self._tensors]
         dtype = torch.promote_types(self._tensors[0].dtype, torch.float32)
         identity = {"tensors": f"{len(self._sizes)} with {sum(self._sizes)} values of {dtype}"}
-        self._circle = Circle(settings, identity, Traffic(), Owner())
-        self._wire, self._flat = make_wire(settings.compression), torch.empty(sum(self._sizes), dtype=dtype)
-        self._courier = Courier(self._tensors[0].device)
-        self._errand: Errand | None = None
+        self._session = SwarmSession(settings, identity, Traffic(), PeerHooks())
+        self._codec, self._flat = make_codec(settings.compression), torch.empty(sum(self._sizes), dtype=dtype)
+        self._comm_thread = CommThread(self._tensors[0].device)
+        self._pending_op: PendingOp | None = None
         self._regroup, self._total = True, 0.0
 
     @property
     def address(self) -> str | None:
         """What another peer puts in `peers`."""
-        return self._circle.address
+        return self._session.address
 
     def average(self, weight: float = 1.0) -> float:
         """Returns the sum of the weights. If that is 0, the tensors stay as they are."""
@@ -53,40 +53,40 @@ class SwarmAverager:
     def start(self, weight: float = 1.0) -> None:
         """Begin a round in the background. The tensors may be read, but not written, until `wait`."""
         self._require_idle(weight)
-        self._errand = self._courier.start(lambda: self._round(weight))
+        self._pending_op = self._comm_thread.start(lambda: self._round(weight))
 
     def wait(self) -> float:
-        errand, self._errand = self._errand, None
-        if errand is None:
+        pending_op, self._pending_op = self._pending_op, None
+        if pending_op is None:
             raise UsageError("No round is under way. Call start() first.")
-        errand.wait()
+        pending_op.wait()
         return self._write_back()
 
     def close(self) -> None:
-        self._courier.close()
-        self._circle.close()
+        self._comm_thread.close()
+        self._session.close()
 
     def _require_idle(self, weight: float) -> None:
-        if self._errand:
+        if self._pending_op:
             raise UsageError("A round is still under way. Call wait() first.")
         if not weight >= 0:
             raise InputError(f"A weight is 0 or more, not {weight}.")
 
     @torch.no_grad()
     def _round(self, weight: float) -> None:
-        circle = self._circle
+        session = self._session
         for _ in range(_MOST_TRIES):
             if self._regroup:
-                circle.enter()
+                session.enter()
             self._regroup = True
             with suppress(PeerLost):
-                weights, regroups = zip(*circle.gather_when_ready([weight, circle.should_regroup()]), strict=True)
+                weights, regroups = zip(*session.gather_when_ready([weight, session.should_regroup()]), strict=True)
                 self._total = sum(weights)
                 for tensor, part in zip(self._tensors, self._flat.split(self._sizes), strict=True):
                     part.view(tensor.shape).copy_(tensor)
                 self._flat.mul_(weight / self._total if self._total else 0)
-                if circle.link:
-                    sum_and_vote(circle.link, [(self._flat, self._wire)])
+                if session.comm:
+                    sum_and_vote(session.comm, [(self._flat, self._codec)])
                 self._regroup = any(regroups)
                 return
         raise TrainingError(f"No round was completed in {_MOST_TRIES} tries.")

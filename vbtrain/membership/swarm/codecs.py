@@ -8,12 +8,12 @@ import torch
 from hivemind.compression import CompressionInfo, Float16Compression, Uniform8BitQuantization
 from torch import Tensor
 
-from vbtrain.comm.communicator import Wire
+from vbtrain.comm.communicator import Codec
 
 _CHUNK = 1 << 15  # layers differ in scale, so no chunk should span many
 
 
-class CompressedWire(Wire):
+class CompressedCodec(Codec):
     def __init__(self, name: str) -> None:
         super().__init__()
         self._half = name == "fp16"

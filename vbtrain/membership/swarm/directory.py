@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from vbtrain.membership.swarm.matchmaking import Membership, Record
+from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
 from vbtrain.membership.swarm.node import Node
 
 _EXPIRY = 60.0  # also how far the peers' clocks may differ
@@ -22,7 +22,7 @@ class Directory:
     def __init__(self, node: Node, identity: dict[str, Any], contacts: Sequence[str]) -> None:
         self.node, self.identity = node, identity
         self._lock = threading.RLock()
-        self._membership = Membership(Record(secrets.token_hex(4), node.options.client), node.options.min_peers)
+        self._matchmaker = Matchmaker(Record(secrets.token_hex(4), node.options.client), node.options.min_peers)
         self.notes: dict[str, str] = {}  # published beside the record, for building the group's link
         self.entries: dict[str, dict[str, Any]] = {}  # the latest of every other peer, whatever its identity
         self.contacts = {address.rpartition("/")[2]: [address] for address in contacts}
@@ -36,9 +36,9 @@ class Directory:
         ]
 
     @contextmanager
-    def membership(self) -> Iterator[Membership]:
+    def matchmaker(self) -> Iterator[Matchmaker]:
         with self._lock:
-            yield self._membership
+            yield self._matchmaker
 
     def hurry(self) -> None:
         """The record has changed: publish and poll now, and keep polling often."""
@@ -58,14 +58,14 @@ class Directory:
                     await wake.wait()
 
     async def _publish(self) -> float:
-        with self.membership() as membership:
+        with self.matchmaker() as matchmaker:
             entry: dict[str, Any] = {
-                "record": asdict(membership.publish()),
+                "record": asdict(matchmaker.publish()),
                 "notes": dict(self.notes),
                 "identity": self.identity,
             }
         entry |= {"peer_id": self.node.peer_id, "addresses": self.node.addresses}
-        name, client = membership.own.name, self.node.options.client
+        name, client = matchmaker.own.name, self.node.options.client
         await self.node.dht.store(self._key, json.dumps(entry), time.time() + _EXPIRY, name, exclude_self=client)
         return _CALM / 4 if self.urgent else _CALM
 
@@ -73,18 +73,18 @@ class Directory:
         asked_at = time.monotonic()
         found = await self.node.dht.get(self._key, latest=True)
         entries = [json.loads(item.value) for item in found.value.values()] if found else []
-        with self.membership() as membership:
+        with self.matchmaker() as matchmaker:
             for entry in entries:
                 fields = entry["record"]
                 record = entry["record"] = Record(**fields | {"group": tuple(map(tuple, fields["group"]))})
                 known = self.entries.get(record.name)
-                if record.name != membership.own.name and (not known or record.beat > known["record"].beat):
+                if record.name != matchmaker.own.name and (not known or record.beat > known["record"].beat):
                     self.entries[record.name] = entry
                     self.contacts.pop(entry["peer_id"], None)
                     if entry["addresses"] and not record.gone:
                         self.contacts[entry["peer_id"]] = entry["addresses"]
-            membership.observe((entry["record"] for entry in entries if entry["identity"] == self.identity), asked_at)
-            waited_long = membership.own.seeking and membership.sought_for > 10
+            matchmaker.observe((entry["record"] for entry in entries if entry["identity"] == self.identity), asked_at)
+            waited_long = matchmaker.own.seeking and matchmaker.sought_for > 10
         return _URGENT if self.urgent and not waited_long else _CALM
 
     async def _reconnect(self) -> float:
@@ -99,8 +99,8 @@ class Directory:
         return 2.0 if self.reached else 0.3
 
     def close(self) -> None:
-        with self.membership() as membership:
-            membership.leave()
+        with self.matchmaker() as matchmaker:
+            matchmaker.leave()
         with suppress(Exception):
             self.node.call(self._publish(), 1.5)
         self.node.close()

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from vbtrain.comm.communicator import Link, Traffic
-from vbtrain.comm.gloo import GlooLink, address_towards, gloo_backend
+from vbtrain.comm.communicator import Communicator, Traffic
+from vbtrain.comm.gloo import GlooCommunicator, address_towards, gloo_backend
 from vbtrain.errors import PeerLost
 from vbtrain.membership.swarm.directory import Directory
 from vbtrain.membership.swarm.matchmaking import Group
@@ -23,8 +23,8 @@ class _RecordStore(dist.Store):
 
     def set(self, key: str, value: Any) -> None:
         self._own[key] = base64.b64encode(value.encode() if isinstance(value, str) else value).decode()
-        with self._directory.membership() as membership:
-            if membership.own.group == self._group:
+        with self._directory.matchmaker() as matchmaker:
+            if matchmaker.own.group == self._group:
                 self._directory.notes = dict(self._own)
         self._directory.hurry()
 
@@ -45,14 +45,16 @@ class _RecordStore(dist.Store):
             self.get(key)
 
 
-def connect_gloo(directory: Directory, group: Group, rank: int, traffic: Traffic, wanted: Callable[[], bool]) -> Link:
+def connect_gloo(
+    directory: Directory, group: Group, rank: int, traffic: Traffic, wanted: Callable[[], bool]
+) -> Communicator:
     options = directory.node.options
     store = _RecordStore(directory, group, wanted)
-    link = GlooLink(
+    comm = GlooCommunicator(
         gloo_backend(store, rank, len(group), _own_address(directory), options.timeout), traffic, options.timeout
     )
-    link.store = store  # type: ignore[attr-defined]  # gloo holds only the C++ half of it
-    return link
+    comm.store = store  # type: ignore[attr-defined]  # gloo holds only the C++ half of it
+    return comm
 
 
 def _own_address(directory: Directory) -> str:

@@ -38,7 +38,7 @@ class _Sighting:
     idle: float = 0.0
 
 
-class Membership:
+class Matchmaker:
     def __init__(self, own: Record, min_peers: int) -> None:
         self.own, self._min_peers = own, min_peers
         self._seen: dict[str, _Sighting] = {}

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from vbtrain.comm.communicator import Link, Traffic
+from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.errors import InputError, PeerLost, TrainingError, differences
 from vbtrain.membership.swarm.matchmaking import Group
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, SwarmOptions
@@ -20,7 +20,7 @@ _CONNECT_SECONDS = 10.0
 _FIRST_TRIES = 5
 
 
-class Owner:
+class PeerHooks:
     """The program that runs a peer. The command line has more to say than this default."""
 
     expected = 0  # peers that are about to come, and are worth a wait before the first step
@@ -40,29 +40,29 @@ class Owner:
         """Called often in every wait. It may raise, to end the wait."""
 
 
-class Circle:
-    def __init__(self, options: SwarmOptions, identity: dict[str, Any], traffic: Traffic, owner: Owner) -> None:
+class SwarmSession:
+    def __init__(self, options: SwarmOptions, identity: dict[str, Any], traffic: Traffic, hooks: PeerHooks) -> None:
         # hivemind is an extra, and takes a second to import.
         from vbtrain.membership.swarm.node import Node  # isort: skip
         from vbtrain.membership.swarm.directory import Directory
         from vbtrain.membership.swarm.gloo import connect_gloo
         from vbtrain.membership.swarm.streams import Streams
 
-        self._options, self._traffic, self._owner = options, traffic, owner
+        self._options, self._traffic, self._hooks = options, traffic, hooks
         identity = identity | {"transport": options.transport, "compression": options.compression, "protocol": 1}
-        hints = owner.contacts()
+        hints = hooks.contacts()
         self.directory: Directory = Directory(Node(options), identity, [*hints, *options.peers])
-        self.link: Link | None = None  # None while seeking, and in a group of one
+        self.comm: Communicator | None = None  # None while seeking, and in a group of one
         self.names: list[str] = []  # of the group's members by rank; empty while seeking
         self.rank = 0
-        self._ever_seated = False
+        self._ever_joined = False
         try:
             self._connect = (
                 Streams(self.directory).connect if options.transport == "p2p" else partial(connect_gloo, self.directory)
             )
             if options.peers or hints:
-                self._knock()
-            owner.listening(self.address)
+                self._await_admission()
+            hooks.listening(self.address)
         except BaseException:
             self.close()
             raise
@@ -71,13 +71,13 @@ class Circle:
     def address(self) -> str | None:
         return next(iter(self.directory.node.addresses), None)
 
-    def _knock(self) -> None:
+    def _await_admission(self) -> None:
         """Wait until a peer like this one is seen, or say why none is."""
         directory, options = self.directory, self._options
-        optional = self._owner.resuming or not options.peers
+        optional = self._hooks.resuming or not options.peers
         started = time.monotonic()
         while (waited := time.monotonic() - started) < (5 if optional else max(options.timeout, 10)):
-            self._owner.waiting()
+            self._hooks.waiting()
             entries = [entry for entry in list(directory.entries.values()) if not entry["record"].gone]
             entries = [entry for entry in entries if entry["record"].ticket] or entries
             if any(entry["identity"] == directory.identity for entry in entries):
@@ -111,17 +111,17 @@ class Circle:
         reducer_seen = started
         while (now := time.monotonic()) - started < self._options.patience:
             self.pulse()
-            self._owner.waiting()
-            expected = self._owner.expected if not self._ever_seated and now - started < 30 else 0
-            with self.directory.membership() as membership:
-                group, live = membership.decide(expected, self._options.timeout), membership.live
-                name = membership.own.name
+            self._hooks.waiting()
+            expected = self._hooks.expected if not self._ever_joined and now - started < 30 else 0
+            with self.directory.matchmaker() as matchmaker:
+                group, live = matchmaker.decide(expected, self._options.timeout), matchmaker.live
+                name = matchmaker.own.name
             if group:
                 try:
-                    return self._take_seat(group, name)
+                    return self._join_group(group, name)
                 except PeerLost as error:
                     failures += 1
-                    if failures == _FIRST_TRIES and not self._ever_seated:  # or it would hold up the others for ever
+                    if failures == _FIRST_TRIES and not self._ever_joined:  # or it would hold up the others for ever
                         raise TrainingError(
                             f"This peer sees the swarm but cannot connect to its members ({error}). Behind a "
                             "firewall, use `transport: p2p` with `client: true`."
@@ -142,37 +142,37 @@ class Circle:
             f"No group of {self._options.min_peers} peer(s) formed within `patience`. Resume when more are up."
         )
 
-    def _take_seat(self, group: Group, name: str) -> None:
+    def _join_group(self, group: Group, name: str) -> None:
         directory, names = self.directory, [member for member, _ in group]
         directory.hurry()
         if len(group) > 1:
             deadline = time.monotonic() + _CONNECT_SECONDS
 
             def wanted() -> bool:
-                with directory.membership() as membership:
-                    return membership.own.group == group and membership.can_form() and time.monotonic() < deadline
+                with directory.matchmaker() as matchmaker:
+                    return matchmaker.own.group == group and matchmaker.can_form() and time.monotonic() < deadline
 
-            self.link = self._await(
+            self.comm = self._await(
                 in_thread(partial(self._connect, group, names.index(name), self._traffic, wanted)), wanted
             )
-        self.names, self.rank, self._ever_seated, directory.urgent = names, names.index(name), True, False
-        self._owner.met(
+        self.names, self.rank, self._ever_joined, directory.urgent = names, names.index(name), True, False
+        self._hooks.met(
             [each for other in names if other != name for each in directory.entries[other]["addresses"][:1]]
         )
 
     def gather_when_ready(self, value: Any) -> list[Any]:
         """A gather that waits for members as long as they make progress. It touches no memory of the caller's."""
-        link = self.link
-        if link is None:
+        comm = self.comm
+        if comm is None:
             return [value]
 
         def holds() -> bool:
-            with self.directory.membership() as membership:
-                return membership.holds(self._options.timeout)
+            with self.directory.matchmaker() as matchmaker:
+                return matchmaker.holds(self._options.timeout)
 
-        link.timeout = self._options.patience
-        values = self._await(in_thread(partial(link.gather, value)), holds)
-        link.timeout = self._options.timeout
+        comm.timeout = self._options.patience
+        values = self._await(in_thread(partial(comm.gather, value)), holds)
+        comm.timeout = self._options.timeout
         return values
 
     def _await(self, future: Future[T], worthwhile: Callable[[], bool]) -> T:
@@ -181,29 +181,29 @@ class Circle:
                 return future.result(0.05)
             except TimeoutError:
                 self.pulse()
-                self._owner.waiting()
+                self._hooks.waiting()
         raise PeerLost("A member has left or stopped answering.")
 
     def pulse(self) -> None:
-        with self.directory.membership() as membership:
-            membership.pulse()
+        with self.directory.matchmaker() as matchmaker:
+            matchmaker.pulse()
 
     def should_regroup(self) -> bool:
-        with self.directory.membership() as membership:
-            return membership.should_regroup()
+        with self.directory.matchmaker() as matchmaker:
+            return matchmaker.should_regroup()
 
     def drop(self) -> None:
         """Close the link at once, or the others would wait out their timeout, and ask for a new group."""
-        if self.link:
-            self.link.close()
-        self.link, self.names = None, []
-        with self.directory.membership() as membership:
-            if not membership.own.seeking:
-                membership.seek(time.monotonic())
+        if self.comm:
+            self.comm.close()
+        self.comm, self.names = None, []
+        with self.directory.matchmaker() as matchmaker:
+            if not matchmaker.own.seeking:
+                matchmaker.seek(time.monotonic())
             self.directory.notes = {}
         self.directory.hurry()
 
     def close(self) -> None:
-        if self.link:
-            self.link.close()
+        if self.comm:
+            self.comm.close()
         self.directory.close()

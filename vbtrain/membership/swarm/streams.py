@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vbtrain.comm.communicator import Link, Traffic
+from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.errors import PeerLost
 from vbtrain.membership.swarm.directory import Directory
 from vbtrain.membership.swarm.matchmaking import Group
@@ -24,7 +24,7 @@ _HEADER = struct.Struct("<QQ")  # a message's number on its stream, and its leng
 _HELLO = 64
 
 
-class StreamLink(Link):
+class StreamCommunicator(Communicator):
     """Clients have streams to the reducers only. Each message must be the very one that its receiver expects."""
 
     def __init__(
@@ -142,7 +142,7 @@ class Streams:
         connection.sendall(self._hello(label, self._node.peer_id, entry["peer_id"]))
         return connection
 
-    def connect(self, group: Group, rank: int, traffic: Traffic, wanted: Callable[[], bool]) -> Link:
+    def connect(self, group: Group, rank: int, traffic: Traffic, wanted: Callable[[], bool]) -> Communicator:
         """Clients call the reducers; between two reducers, the lower rank calls."""
         options, label = self._node.options, hashlib.sha256(repr(group).encode()).digest()
         entries = {peer: self._directory.entries[name] for peer, (name, _) in enumerate(group) if peer != rank}
@@ -168,7 +168,7 @@ class Streams:
             raise PeerLost(f"Could not open a stream to a member: {error!r}") from None
         for stale in list(self._accepted):
             self._accepted.pop(stale).close()
-        return StreamLink(rank, clients, sockets, traffic, options.timeout)
+        return StreamCommunicator(rank, clients, sockets, traffic, options.timeout)
 
 
 def _detach(writer: asyncio.StreamWriter) -> socket.socket:

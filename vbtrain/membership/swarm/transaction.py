@@ -9,54 +9,56 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from vbtrain.comm.communicator import Link, Wire, raw_bytes
+from vbtrain.comm.communicator import Codec, Communicator, raw_bytes
 from vbtrain.comm.reducer import Replica, Snapshot
 from vbtrain.errors import PeerLost
 
 
-def sum_and_vote(link: Link, parts: Sequence[tuple[Tensor, Wire]]) -> None:
+def sum_and_vote(comm: Communicator, parts: Sequence[tuple[Tensor, Codec]]) -> None:
     """Raises PeerLost unless the sums may be used. The tensors are spoilt then."""
-    for values, wire in parts:
+    for values, codec in parts:
         on_cpu = values.cpu()
-        link.all_reduce(on_cpu, wire)
+        comm.all_reduce(on_cpu, codec)
         if on_cpu is not values:
             values.copy_(on_cpu)
-    link.gather(True)
+    comm.gather(True)
 
 
-def catch_up(link: Link, replica: Replica, standings: Sequence[Sequence[object]], pulse: Callable[[], None]) -> None:
+def catch_up(
+    comm: Communicator, replica: Replica, standings: Sequence[Sequence[object]], pulse: Callable[[], None]
+) -> None:
     """`standings` holds each member's step and checksum. All take the state of the most advanced."""
-    source = max(range(link.size), key=lambda rank: (standings[rank][0], rank in link.reducers, -rank))
-    behind = [rank for rank in range(link.size) if standings[rank] != standings[source]]
-    hub = source if source in link.reducers else link.reducers[0]  # two clients have no connection
+    source = max(range(comm.size), key=lambda rank: (standings[rank][0], rank in comm.reducers, -rank))
+    behind = [rank for rank in range(comm.size) if standings[rank] != standings[source]]
+    hub = source if source in comm.reducers else comm.reducers[0]  # two clients have no connection
     for sender, receivers in (
         (source, [rank for rank in behind if rank == hub]),
         (hub, [r for r in behind if r != hub]),
     ):
-        if link.rank == sender and receivers:
-            _send(link, replica.export(), receivers, pulse)
-        elif link.rank in receivers:
-            replica.adopt(_receive(link, sender, pulse))
+        if comm.rank == sender and receivers:
+            _send(comm, replica.export(), receivers, pulse)
+        elif comm.rank in receivers:
+            replica.adopt(_receive(comm, sender, pulse))
 
 
-def _send(link: Link, snapshot: Snapshot, receivers: list[int], pulse: Callable[[], None]) -> None:
+def _send(comm: Communicator, snapshot: Snapshot, receivers: list[int], pulse: Callable[[], None]) -> None:
     index = {
         name: [str(tensor.dtype).removeprefix("torch."), tensor.shape] for name, tensor in snapshot.tensors.items()
     }
-    link.swap([snapshot.state, index], receivers, [])
+    comm.swap([snapshot.state, index], receivers, [])
     for tensor in filter(Tensor.numel, snapshot.tensors.values()):
-        link.exchange(dict.fromkeys(receivers, raw_bytes(tensor)), {})
+        comm.exchange(dict.fromkeys(receivers, raw_bytes(tensor)), {})
         pulse()
 
 
-def _receive(link: Link, sender: int, pulse: Callable[[], None]) -> Snapshot:
+def _receive(comm: Communicator, sender: int, pulse: Callable[[], None]) -> Snapshot:
     """Nothing is adopted until all of it has come."""
     try:
-        state, index = link.swap(None, [], [sender])[sender]
+        state, index = comm.swap(None, [], [sender])[sender]
         tensors = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, (dtype, shape) in index.items()}
     except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise PeerLost(f"A member's state did not arrive whole: {error}") from None
     for tensor in filter(Tensor.numel, tensors.values()):
-        link.exchange({}, {sender: tensor.view(-1).view(torch.uint8)})
+        comm.exchange({}, {sender: tensor.view(-1).view(torch.uint8)})
         pulse()
     return Snapshot(state, tensors)

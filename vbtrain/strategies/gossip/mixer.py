@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vbtrain.comm.group import Team, find_team
-from vbtrain.comm.thread import Courier, Errand
+from vbtrain.comm.group import WorkerGroup, find_group
+from vbtrain.comm.thread import CommThread, PendingOp
 from vbtrain.errors import InputError, UsageError
 from vbtrain.strategies.gossip.method import Method
 from vbtrain.strategies.gossip.topology import Edges
@@ -30,32 +30,32 @@ class Mixer:
         topology: str | Edges = "ring",
         rate: float | str = "auto",
         seed: int = 0,
-        group: ProcessGroup | Team | None = None,
+        group: ProcessGroup | WorkerGroup | None = None,
         **options: Any,
     ) -> None:
         self._tensors = list(tensors)
         if not self._tensors or not all(tensor.is_floating_point() for tensor in self._tensors):
             raise InputError("Gossip needs at least one tensor, and only floating-point ones.")
         method = Method(algorithm, topology, rate, options)
-        self._team = team = group if isinstance(group, Team) else find_team(group)
-        self._topology = method.topology(team.size)
+        self._group = group = group if isinstance(group, WorkerGroup) else find_group(group)
+        self._topology = method.topology(group.size)
         dtype = torch.float64 if self._tensors[0].dtype == torch.float64 else torch.float32
         shapes = [tuple(tensor.shape) for tensor in self._tensors]
-        self._operators = method.operators(shapes, dtype, team.rank, self._topology, seed) if team.size > 1 else []
+        self._operators = method.operators(shapes, dtype, group.rank, self._topology, seed) if group.size > 1 else []
         self._vectors = [torch.empty(operator.place.length, dtype=dtype) for _, operator in self._operators]
         self._copies = [
             (self._tensors[index], view)
             for (indices, operator), vector in zip(self._operators, self._vectors, strict=True)
             for index, view in zip(indices, operator.place.split(vector), strict=True)
         ]
-        self._link = team.link("gossip", range(team.size))
-        self._courier = Courier(self._tensors[0].device)
-        self._errand: Errand | None = None
+        self._comm = group.communicator("gossip", range(group.size))
+        self._comm_thread = CommThread(self._tensors[0].device)
+        self._pending_op: PendingOp | None = None
         self.rounds = 0
 
     @property
     def bytes_sent(self) -> int:
-        return self._team.traffic.bytes
+        return self._group.traffic.bytes
 
     def mix(self) -> None:
         self._require_idle()
@@ -65,20 +65,20 @@ class Mixer:
     def start(self) -> None:
         """Begin a round in the background. The tensors may be read, but not written, until `wait`."""
         self._require_idle()
-        self._errand = self._courier.start(self._exchange)
+        self._pending_op = self._comm_thread.start(self._exchange)
 
     def wait(self) -> None:
-        errand, self._errand = self._errand, None
-        if errand:
-            errand.wait()
+        pending_op, self._pending_op = self._pending_op, None
+        if pending_op:
+            pending_op.wait()
             self._write_back()
 
     def close(self) -> None:
-        self._courier.close()
-        self._team.close()
+        self._comm_thread.close()
+        self._group.close()
 
     def _require_idle(self) -> None:
-        if self._errand:
+        if self._pending_op:
             raise UsageError("A round is still under way. Call wait() first.")
 
     @torch.no_grad()
@@ -86,7 +86,7 @@ class Mixer:
         for tensor, copy in self._copies:
             copy.copy_(tensor)
         for (_, operator), vector in zip(self._operators, self._vectors, strict=True):
-            operator.mix(vector, self._link, self.rounds)
+            operator.mix(vector, self._comm, self.rounds)
 
     @torch.no_grad()
     def _write_back(self) -> None:

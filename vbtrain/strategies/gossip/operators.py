@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vbtrain.comm.communicator import Link
+from vbtrain.comm.communicator import Communicator
 from vbtrain.schedule.order import derive_seed
 from vbtrain.strategies.gossip.compressors import Array, Compressor
 from vbtrain.strategies.gossip.topology import Neighbours, Topology
@@ -41,7 +41,7 @@ class Operator(ABC):
         self.state: dict[str, Tensor] = {}
 
     @abstractmethod
-    def mix(self, x: Tensor, link: Link, turn: int) -> None:
+    def mix(self, x: Tensor, comm: Communicator, turn: int) -> None:
         """`turn` counts the rounds before this one."""
 
     def message_bytes(self) -> float:
@@ -55,25 +55,25 @@ class Operator(ABC):
         return self.place.topology.neighbours(self.place.rank, turn)
 
     @staticmethod
-    def _swap(message: Tensor, neighbours: Neighbours, link: Link) -> dict[int, Tensor]:
+    def _swap(message: Tensor, neighbours: Neighbours, comm: Communicator) -> dict[int, Tensor]:
         received = {source: torch.empty_like(message) for source in neighbours.sources}
-        link.exchange(dict.fromkeys(neighbours.targets, message), received)
+        comm.exchange(dict.fromkeys(neighbours.targets, message), received)
         return received
 
 
 class Simple(Operator):
-    def mix(self, x: Tensor, link: Link, turn: int) -> None:
+    def mix(self, x: Tensor, comm: Communicator, turn: int) -> None:
         neighbours = self._neighbours(turn)
-        differences = {source: theirs.sub_(x) for source, theirs in self._swap(x, neighbours, link).items()}
+        differences = {source: theirs.sub_(x) for source, theirs in self._swap(x, neighbours, comm).items()}
         for source, difference in differences.items():
             x.add_(difference, alpha=self.place.rate * neighbours.sources[source])
 
 
 class Average(Operator):
-    def mix(self, x: Tensor, link: Link, turn: int) -> None:
+    def mix(self, x: Tensor, comm: Communicator, turn: int) -> None:
         total = x.clone()
-        link.all_reduce(total)
-        x.lerp_(total.div_(link.size), self.place.rate)
+        comm.all_reduce(total)
+        x.lerp_(total.div_(comm.size), self.place.rate)
 
     def bytes_per_round(self) -> float:
         return 2 * self.message_bytes() * (1 - 1 / self.place.topology.size)
@@ -112,11 +112,11 @@ class Choco(_Compressed):
     def __init__(self, place: Place, compressor: Compressor) -> None:
         super().__init__(place, compressor, "public", "neighbourhood")
 
-    def mix(self, x: Tensor, link: Link, turn: int) -> None:
+    def mix(self, x: Tensor, comm: Communicator, turn: int) -> None:
         neighbours, rank = self._neighbours(turn), self.place.rank
         public, neighbourhood = self.state["public"], self.state["neighbourhood"]
         message = self._encode(x - public, turn)
-        received = self._swap(message, neighbours, link)
+        received = self._swap(message, neighbours, comm)
         self._add_decoded(public, message, rank, turn, 1.0)
         self._add_decoded(neighbourhood, message, rank, turn, neighbours.own_weight)
         for source, theirs in received.items():
@@ -130,10 +130,10 @@ class DeepSqueeze(_Compressed):
     def __init__(self, place: Place, compressor: Compressor) -> None:
         super().__init__(place, compressor, "error")
 
-    def mix(self, x: Tensor, link: Link, turn: int) -> None:
+    def mix(self, x: Tensor, comm: Communicator, turn: int) -> None:
         neighbours, rank, rate = self._neighbours(turn), self.place.rank, self.place.rate
         message = self._encode(self.state["error"].add_(x), turn)
-        received = self._swap(message, neighbours, link)
+        received = self._swap(message, neighbours, comm)
         self._add_decoded(self.state["error"], message, rank, turn, -1.0)
         self._add_decoded(x, message, rank, turn, rate * (neighbours.own_weight - 1))
         for source, theirs in received.items():
@@ -157,12 +157,12 @@ class Moniqua(Operator):
         generator = np.random.default_rng(derive_seed("dither", self.place.seed, turn))
         return torch.from_numpy(generator.random(self.place.length, np.float32))
 
-    def mix(self, x: Tensor, link: Link, turn: int) -> None:
+    def mix(self, x: Tensor, comm: Communicator, turn: int) -> None:
         # In units of a third of the range, a code is the position plus 1.5, rounded at random, modulo 3.
         neighbours, unit = self._neighbours(turn), 2 * self.theta
         position = _wrap(x / unit).add_(1.5)
         codes = (position + self.dither(turn)).floor_().clamp_(0, 3)
-        received = self._swap(_pack_codes(codes), neighbours, link)
+        received = self._swap(_pack_codes(codes), neighbours, comm)
         own = codes.sub_(position)
         for source, message in received.items():
             theirs = torch.from_numpy(self._CODES.take(message.numpy(), axis=0)).view(-1)[: len(x)]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vbtrain.comm.communicator import Link
+from vbtrain.comm.communicator import Communicator
 from vbtrain.errors import InputError
 from vbtrain.schedule.order import derive_seed
 from vbtrain.strategies.gossip.compressors import matrix_shape
@@ -46,12 +46,12 @@ class Power(Operator):
         values = sum(rank * sum(shape) / 2 for shape, rank in zip(self._shapes, self._ranks, strict=True))
         return self._options.iterations * values * self.place.dtype.itemsize
 
-    def mix(self, x: Tensor, link: Link, turn: int) -> None:
+    def mix(self, x: Tensor, comm: Communicator, turn: int) -> None:
         matrices = [part.view(shape) for part, shape in zip(self.place.split(x), self._shapes, strict=True)]
         for iteration in range(turn * self._options.iterations, (turn + 1) * self._options.iterations):
-            self._iterate([matrix.T if iteration % 2 else matrix for matrix in matrices], link, iteration)
+            self._iterate([matrix.T if iteration % 2 else matrix for matrix in matrices], comm, iteration)
 
-    def _iterate(self, matrices: list[Tensor], link: Link, iteration: int) -> None:
+    def _iterate(self, matrices: list[Tensor], comm: Communicator, iteration: int) -> None:
         blocks = {
             peer: [self._block(peer, index, matrix.shape[1], iteration) for index, matrix in enumerate(matrices)]
             for peer in self._weights
@@ -61,7 +61,7 @@ class Power(Operator):
             for peer, own in blocks.items()
         }
         received = {peer: torch.empty_like(message) for peer, message in sent.items()}
-        link.exchange(sent, received)
+        comm.exchange(sent, received)
         sizes = [len(matrix) * rank for matrix, rank in zip(matrices, self._ranks, strict=True)]
         for peer, weight in self._weights.items():
             for index, towards_peer in enumerate(received[peer].sub_(sent[peer]).split(sizes)):

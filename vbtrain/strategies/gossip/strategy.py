@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vbtrain.comm.reducer import Backend, Needs, Replica, refuse_sharding
-from vbtrain.comm.stats import REDO, Tally, from_fixed, to_fixed
+from vbtrain.comm.reducer import Backend, Replica, Requirements, refuse_sharding
+from vbtrain.comm.stats import REDO, StepStats, from_fixed, to_fixed
 from vbtrain.errors import InputError
-from vbtrain.schedule.plan import Seat
+from vbtrain.schedule.plan import RankAssignment
 from vbtrain.strategies.gossip.method import Method
 from vbtrain.strategies.gossip.mixer import Mixer
 from vbtrain.strategies.gossip.topology import Edges
@@ -47,21 +47,21 @@ class Gossip(Backend):
         self._overlap, self._every = overlap, every
         self._agreed_at, self._stretch, self._steps_since = time.monotonic(), 1, 0
 
-    def check(self, needs: Needs, workers: int | None) -> None:
-        super().check(needs, workers)
-        refuse_sharding("gossip", needs, "each worker has its own weights and moments")
+    def check(self, requirements: Requirements, workers: int | None) -> None:
+        super().check(requirements, workers)
+        refuse_sharding("gossip", requirements, "each worker has its own weights and moments")
         refusals = {
-            "`exact`: replicas differ by design, so the result depends on the workers": needs.exact,
-            "fp16: its loss scale needs all workers to agree in every step; bf16 works": needs.fp16,
-            "AdaScale, an adaptive batch or the noise scale: they need the mean gradient in every step": needs.noise,
-            "`gradient_dtype`: it sends weights, and no gradients": needs.gradient_wire,
+            "`exact`: replicas differ by design, so the result depends on the workers": requirements.exact,
+            "fp16: its loss scale needs all workers to agree in every step; bf16 works": requirements.fp16,
+            "AdaScale, an adaptive batch or the noise scale: they need each mean gradient": requirements.noise,
+            "`gradient_dtype`: it sends weights, and no gradients": requirements.gradient_dtype,
         }
         for what in filter(refusals.get, refusals):
             raise InputError(f"Gossip cannot have {what}. Turn it off, or use all-reduce.")
         if workers:
             self._method.topology(workers)
 
-    def describe(self, needs: Needs, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
+    def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         topology, shapes = self._method.topology(workers), [tuple(parameter.shape) for parameter in parameters]
         sent = sum(
             operator.bytes_per_round()
@@ -78,20 +78,20 @@ class Gossip(Backend):
     def attach(self, replica: Replica) -> None:
         super().attach(replica)
         options: Any = self._options
-        self.mixer = Mixer(replica.parameters, **options, seed=replica.identity()["seed"], group=self.team)
+        self.mixer = Mixer(replica.parameters, **options, seed=replica.identity()["seed"], group=self.group)
 
-    def begin(self) -> Seat:
-        if self.mixer._errand is None:  # else this is a second try at the step, and its round is under way
+    def begin(self) -> RankAssignment:
+        if self.mixer._pending_op is None:  # else this is a second try at the step, and its round is under way
             self._due = (self.replica.step + 1) % self._every == 0
             self.mixer.rounds = self.replica.step // self._every
             if self._due and self._overlap:
                 self.mixer.start()
-        return Seat(self.team.rank, self.team.size, rotate=True)
+        return RankAssignment(self.group.rank, self.group.size, rotate=True)
 
-    def reduce(self, tally: Tally) -> Tally:
-        if REDO not in tally.votes:
+    def reduce(self, stats: StepStats) -> StepStats:
+        if REDO not in stats.votes:
             self.mixer.wait()
-        return tally
+        return stats
 
     def mix(self) -> None:
         self._steps_since += 1
@@ -101,18 +101,19 @@ class Gossip(Backend):
     def should_agree(self) -> bool:
         return self._steps_since >= self._stretch
 
-    def agree(self, tallies: list[Tally]) -> list[Tally]:
+    def agree(self, all_stats: list[StepStats]) -> list[StepStats]:
         # Only what the log needs travels: beside a compressed round, whole tallies would be large.
         rows = [
-            [each.count, {name: from_fixed(total) for name, total in each.sums.items()}, each.votes] for each in tallies
+            [each.count, {name: from_fixed(total) for name, total in each.sums.items()}, each.votes]
+            for each in all_stats
         ]
-        pace = (time.monotonic() - self._agreed_at) / len(tallies)
-        paces, all_rows = zip(*self.team.gather([pace, rows]), strict=True)
+        pace = (time.monotonic() - self._agreed_at) / len(all_stats)
+        paces, all_rows = zip(*self.group.gather([pace, rows]), strict=True)
         self._stretch = max(1, min(int(_AGREE_SECONDS / max(paces)), 4 * self._stretch, _AGREE_STEPS))
         self._agreed_at, self._steps_since = time.monotonic(), 0
         return [
-            Tally.merge(
-                Tally(count=count, sums={name: to_fixed(total) for name, total in sums.items()}, votes=votes).pack()
+            StepStats.merge(
+                StepStats(count=count, sums={name: to_fixed(total) for name, total in sums.items()}, votes=votes).pack()
                 for count, sums, votes in step
             )
             for step in zip(*all_rows, strict=True)
@@ -125,21 +126,21 @@ class Gossip(Backend):
         own = [tensor.clone() for tensor in tensors]
         mean = torch.cat([tensor.reshape(-1).to("cpu", self.weights.dtype) for tensor in own])
         metrics = self._check_theta() if self._method.algorithm == "moniqua" else {}
-        self.mixer._link.all_reduce(mean)
-        _fill(tensors, mean.div_(self.team.size).split([tensor.numel() for tensor in tensors]))
+        self.mixer._comm.all_reduce(mean)
+        _fill(tensors, mean.div_(self.group.size).split([tensor.numel() for tensor in tensors]))
         distance = float((own[0] - self.weights).double().square().sum())
         try:
-            yield metrics | {"consensus_distance": sum(self.team.gather(distance)) / self.team.size}
+            yield metrics | {"consensus_distance": sum(self.group.gather(distance)) / self.group.size}
         finally:
             _fill(tensors, own)
 
     def _check_theta(self) -> dict[str, float]:
         """Moniqua decodes wrongly, with no other sign of it, once neighbours are further apart than theta."""
-        neighbours, own = self.mixer._topology.neighbours(self.team.rank), self.weights.cpu()
+        neighbours, own = self.mixer._topology.neighbours(self.group.rank), self.weights.cpu()
         received = {source: torch.empty_like(own) for source in neighbours.sources}
-        self.mixer._link.exchange(dict.fromkeys(neighbours.targets, own), received)
+        self.mixer._comm.exchange(dict.fromkeys(neighbours.targets, own), received)
         gap = max(
-            self.team.gather(max((float((theirs - own).abs().max()) for theirs in received.values()), default=0.0))
+            self.group.gather(max((float((theirs - own).abs().max()) for theirs in received.values()), default=0.0))
         )
         if gap >= self._method.theta:
             log.warning(

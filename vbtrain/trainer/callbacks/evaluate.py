@@ -6,45 +6,45 @@ from contextlib import nullcontext
 
 import torch
 
-from vbtrain.comm.group import Team
-from vbtrain.comm.stats import Tally
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.stats import StepStats
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, seed_everything, to_device
-from vbtrain.engine.options import narrow_dtype
+from vbtrain.engine.options import low_precision_dtype
 from vbtrain.run.task import Task
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks.losses import unpack
-from vbtrain.trainer.callbacks.signals import Dropped, Stopper
+from vbtrain.trainer.callbacks.signals import StepCancelled, Stopper
 
 
 def evaluate(
-    task: Task, config: Config, team: Team, micro: int, stopper: Stopper, beat: Callable[[], None]
+    task: Task, config: Config, group: WorkerGroup, micro: int, stopper: Stopper, beat: Callable[[], None]
 ) -> tuple[dict[str, float], int | None]:
     """The `val_` metrics; or nothing, and the signal that cut the evaluation short."""
     batches, size = Batches(task.val, derive_seed("val", config.seed), False, task.collate), len(task.val)
     modes = {module: module.training for module in task.model.modules()}
-    dtype, tally = narrow_dtype(config.precision), Tally()
+    dtype, stats = low_precision_dtype(config.precision), StepStats()
     task.model.eval()
     try:
         with stopper.droppable(0), torch.no_grad(), torch.autocast(task.device.type, dtype) if dtype else nullcontext():
-            for start in range(team.rank * micro, size, team.size * micro):
+            for start in range(group.rank * micro, size, group.size * micro):
                 batch = to_device(batches[range(start, min(start + micro, size))], task.device)
                 seed_everything(derive_seed("val", config.seed, start), task.device)
                 total, count, metrics = unpack(task.loss(task.model, batch))
                 if int(count):
-                    tally.count += int(count)
+                    stats.count += int(count)
                     for name, value in {"loss": total, **metrics}.items():
-                        tally.add(name, float(value))
+                        stats.add(name, float(value))
                 beat()
-    except Dropped:
-        tally.votes = stopper.votes()
+    except StepCancelled:
+        stats.votes = stopper.votes()
     finally:
         for module, training in modes.items():
             module.training = training
-    tally = Tally.merge(team.gather(tally.pack()))
-    if number := Stopper.agreed(tally.votes):
+    stats = StepStats.merge(group.gather(stats.pack()))
+    if number := Stopper.agreed(stats.votes):
         return {}, number
-    means = {"loss": math.nan, "accuracy": math.nan} | tally.means()
-    if tally.count != size or task.extent.tokens_per_sample:
+    means = {"loss": math.nan, "accuracy": math.nan} | stats.means()
+    if stats.count != size or task.data_info.tokens_per_sample:
         means.setdefault("perplexity", math.exp(means["loss"]) if means["loss"] < 700 else math.inf)
     return {f"val_{name}": value for name, value in means.items()}, None

@@ -46,23 +46,25 @@ class Records:
     def train(self, rows: list[dict[str, Any]]) -> None:
         if not self._first:
             return
-        course = self._state.course
+        progress = self._state.progress
         for row in rows:
             members = row.pop("members", None)
             if members and list(members) != self._members:
                 self._members = list(members)
                 self._folder.log_event("members", row["step"], members=self._members)
             self._log(row)
-        self._folder.log_batches(course.position.step, course.batch_of)
+        self._folder.log_batches(progress.position.step, progress.batch_of)
         if self._job.record_hashes:
             self._log_hashes()
         # Traffic differs with the workers, so it stays out of the metrics, which do not.
-        if time.monotonic() - self._metered_at > _TRAFFIC_SECONDS or course.finished:
+        if time.monotonic() - self._metered_at > _TRAFFIC_SECONDS or progress.finished:
             self._metered_at = time.monotonic()
-            self._folder.log_event("traffic", course.position.step, bytes_sent=self._state.backend.traffic.bytes)
-        if time.monotonic() - self._shown_at > _PROGRESS_SECONDS or course.finished:
+            self._folder.log_event("traffic", progress.position.step, bytes_sent=self._state.backend.traffic.bytes)
+        if time.monotonic() - self._shown_at > _PROGRESS_SECONDS or progress.finished:
             self._shown_at = time.monotonic()
-            self._emit("progress", rows[-1] | {"done": course.completion, "epochs": course.epochs, "members": members})
+            self._emit(
+                "progress", rows[-1] | {"done": progress.completion, "epochs": progress.epochs, "members": members}
+            )
 
     def _log(self, row: dict[str, Any]) -> None:
         self._folder.log(row)
@@ -80,7 +82,7 @@ class Records:
 
     def evaluated(self, metrics: dict[str, float]) -> bool:
         """Log an evaluation while the model is the one that it measured. Returns whether it is the best so far."""
-        position = self._state.course.position
+        position = self._state.progress.position
         row = {"kind": "eval", "step": position.step, "samples": position.samples, **metrics}
         self.last_eval = json.loads(strict_json(row))
         if self._first:
@@ -90,7 +92,7 @@ class Records:
         if not section.best:
             return False
         if section.best not in metrics:
-            raise self._job.places.error(
+            raise self._job.locations.error(
                 "checkpoint.best", f"there is no such metric. {suggest(section.best, metrics)}"
             )
         value, higher = metrics[section.best], section.best_is == "max"
@@ -126,10 +128,10 @@ class Records:
 
     def finish(self, status: str) -> dict[str, Any]:
         state, backend = self._state, self._state.backend
-        sent, messages = zip(*backend.team.gather(list(vars(backend.traffic).values())), strict=True)
-        course, watch = state.course, state.stopwatch
-        summary = {"status": status, "steps": state.step, "samples": course.position.samples}
-        summary |= {"tokens": course.tokens} if course.counts_tokens(backend.replicas_equal) else {}
+        sent, messages = zip(*backend.group.gather(list(vars(backend.traffic).values())), strict=True)
+        progress, watch = state.progress, state.stopwatch
+        summary = {"status": status, "steps": state.step, "samples": progress.position.samples}
+        summary |= {"tokens": progress.tokens} if progress.counts_tokens(backend.replicas_equal) else {}
         summary |= {"val_loss": None, "val_accuracy": None, "val_step": self.last_eval.get("step")}
         summary |= {key: value for key, value in self.last_eval.items() if key.startswith("val_")}
         self._engine._writer.wait()  # a model never stands without its checkpoint
@@ -140,12 +142,12 @@ class Records:
         summary |= {"bytes_sent": sum(sent) // len(sent), "messages_sent": sum(messages) // len(sent)}
         summary |= {"seconds": {phase: round(seconds, 6) for phase, seconds in watch.phases.items()}}
         summary |= {"total_seconds": round(watch.seconds, 6), "workers": len(sent), "threads": torch.get_num_threads()}
-        summary["samples_per_second"] = round(course.position.samples / (watch.busy + watch.overhead or math.inf), 1)
+        summary["samples_per_second"] = round(progress.position.samples / (watch.busy + watch.overhead or math.inf), 1)
         if self._first:
             self._folder.write_summary(summary)
             if self._board:
                 self._board.close()
-        backend.team.gather(None)  # under torchrun, the first worker to exit ends the others
+        backend.group.gather(None)  # under torchrun, the first worker to exit ends the others
         return summary
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 
 from vbtrain import comm
-from vbtrain.comm.group import Team
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 
 GRACE_SECONDS = 8.0  # for the step in hand, which leaves most of torchrun's 30 s for saving
@@ -18,14 +18,14 @@ _VOTE = "stop "
 _SYNC_CODE = str(Path(comm.__file__).parent)
 
 
-class Dropped(BaseException):
+class StepCancelled(BaseException):
     """Raised in the user's code when a stop cannot wait for it. It is no Exception, so that none swallows it."""
 
 
 class Stopper:
-    def __init__(self, team: Team) -> None:
+    def __init__(self, group: WorkerGroup) -> None:
         self.number: int | None = None
-        self._store = team.store
+        self._store = group.store
         self._grace: float | None = None  # set while the main thread may be interrupted
         self._done = threading.Event()
         for number in (*STOP_SIGNALS, REGROUP_SIGNAL):
@@ -61,7 +61,7 @@ class Stopper:
         sending = any(caller.f_code.co_filename.startswith(_SYNC_CODE) for caller, _ in traceback.walk_stack(frame))
         if self._grace is not None and not sending:
             self._grace = None
-            raise Dropped
+            raise StepCancelled
 
     def _watch(self) -> None:
         """Workers that are deep in a long step learn of the stop through the store."""
