@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, Any
 from vbtrain.errors import InputError, TrainingError, UsageError
 
 if TYPE_CHECKING:
-    from vbtrain.comm.allreduce.reducer import AllReduce
+    from vbtrain.backends import AllReduce, Gossip, Swarm
     from vbtrain.engine.engine import Engine
     from vbtrain.engine.step import Report, Step
     from vbtrain.membership.swarm.averager import SwarmAverager
-    from vbtrain.membership.swarm.membership import Swarm
     from vbtrain.schedule.adaptive import Adaptive, Timed
     from vbtrain.strategies.gossip.mixer import Mixer
-    from vbtrain.strategies.gossip.strategy import Gossip
+    from vbtrain.trainer.callback import Callback
+    from vbtrain.trainer.trainer import Trainer
 
 __all__ = [
     "Adaptive",
     "AllReduce",
+    "Callback",
     "Engine",
     "Gossip",
     "InputError",
@@ -27,6 +28,7 @@ __all__ = [
     "Swarm",
     "SwarmAverager",
     "Timed",
+    "Trainer",
     "TrainingError",
     "UsageError",
 ]
@@ -34,15 +36,17 @@ __all__ = [
 # Imported at first use, so that commands which need no torch start at once.
 _MODULES = {
     "Adaptive": "schedule.adaptive",
-    "AllReduce": "comm.allreduce.reducer",
+    "AllReduce": "backends",
+    "Callback": "trainer.callback",
     "Engine": "engine.engine",
-    "Gossip": "strategies.gossip.strategy",
+    "Gossip": "backends",
     "Mixer": "strategies.gossip.mixer",
     "Report": "engine.step",
     "Step": "engine.step",
-    "Swarm": "membership.swarm.membership",
+    "Swarm": "backends",
     "SwarmAverager": "membership.swarm.averager",
     "Timed": "schedule.adaptive",
+    "Trainer": "trainer.trainer",
 }
 
 

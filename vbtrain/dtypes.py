@@ -1,8 +1,12 @@
-"""The usual spellings of the three floating-point types. Nothing here imports torch."""
+"""The usual spellings of the three floating-point types."""
+
+from typing import TYPE_CHECKING
 
 from vbtrain.errors import InputError
 
-TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+if TYPE_CHECKING:
+    import torch
+
 _SPELLINGS = {
     "fp32": ("fp32", "float32", "float", "f32", "32", "32-true", "single", "full"),
     "bf16": ("bf16", "bfloat16", "bf16-mixed"),
@@ -16,3 +20,10 @@ def dtype_name(spelling: object) -> str:
         if text in spellings:
             return name
     raise InputError(f"'{spelling}' is not a floating-point type. Use fp32, bf16 or fp16.")
+
+
+def low_precision_dtype(spelling: object) -> "torch.dtype | None":
+    """None for float32, which leaves things as they are."""
+    import torch  # not above, since configs are read without it
+
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(dtype_name(spelling))

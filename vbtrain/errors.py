@@ -3,9 +3,20 @@
 import difflib
 from collections.abc import Iterable, Mapping
 
+# The command line shows only the first worker's log, as all say the same. A record with this `extra` is an exception.
+OWN_NEWS = {"own_news": True}
+
 
 class InputError(ValueError):
     """A config, trace, checkpoint or argument cannot be used. The command line exits with 2."""
+
+
+class OptionError(InputError):
+    """The value of one option cannot be used. The command line adds where that key was set."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+        self.key, self.problem = key, problem
 
 
 class TrainingError(RuntimeError):
@@ -18,6 +29,10 @@ class UsageError(RuntimeError):
 
 class PeerLost(TrainingError):
     """Another worker died or stopped answering. The cause, if there is one, is that worker's to report."""
+
+
+class Diverged(TrainingError):
+    """The gradient is no longer finite. Trying again would give the same."""
 
 
 class Interrupted(Exception):

@@ -1,14 +1,22 @@
-"""The kinds of value that config keys take."""
+"""The kinds of value that options take.
 
+An option is declared once, in a plain dataclass with these annotations. The library builds that dataclass, and the
+config's section inherits from it, which makes pydantic check the YAML against the same declaration.
+"""
+
+import dataclasses
+from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from vbtrain.dtypes import dtype_name
-from vbtrain.errors import InputError
+from vbtrain.errors import InputError, require_choice
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.trace import MAX_BATCH
+
+T = TypeVar("T")
 
 
 class Section(BaseModel):
@@ -51,6 +59,24 @@ Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 Auto = Literal["auto"]
 
 
-def default(text: str) -> Any:
-    """A duration's default, written as a user would."""
-    return Field(default=text)
+def default(value: object) -> Any:
+    """A default as a user would write it, such as '10 minutes', whatever type it is parsed into."""
+    return value
+
+
+def values_of(options: Any, declared_in: type) -> dict[str, Any]:
+    """The fields of the dataclass `declared_in`, from an object that inherits them."""
+    return {field.name: getattr(options, field.name) for field in dataclasses.fields(declared_in)}
+
+
+def check_choices(options: Any) -> None:
+    """For the library, where pydantic checks nothing: each field that is one of several words must be so."""
+    for field in dataclasses.fields(options):
+        if get_origin(field.type) is Literal:
+            require_choice(field.name, getattr(options, field.name), get_args(field.type))
+
+
+def take_options(kind: type[T], given: Mapping[str, Any]) -> tuple[T, dict[str, Any]]:
+    """The dataclass `kind` made from its keys in `given`, and the other keys."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{key: given[key] for key in given.keys() & names}), {k: v for k, v in given.items() if k not in names}

@@ -140,7 +140,7 @@ def test_state_survives_json():
     first, second = (progress_of(Adaptive(8, 64), stop=D("1000 samples")) for _ in range(2))
     first.observe_noise(30, 1, 8, 8)
     first.advance(range(8), 2, 8, True)
-    second.load_state(json.loads(json.dumps(first.state(), allow_nan=False)))
+    second.load_state_dict(json.loads(json.dumps(first.state_dict(), allow_nan=False)))
     assert walk(first) == walk(second)
     sizes = [first.batch_of(step) for step in range(first.position.step)]
     assert sizes == sorted(sizes) and sizes[0] == 8 < sizes[-1] <= 60 and max(np.diff(np.log(sizes))) < 0.25

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from vbtrain.errors import InputError
 
 
-def encode(value: Any) -> Any:
+def encode(value: Any, set_aside: Callable[[torch.Tensor], str] | None = None) -> Any:
+    """Tensors are written out in the JSON, unless `set_aside` takes each and returns the name that it is kept under."""
     if isinstance(value, np.generic):
         return encode(value.item())
     if isinstance(value, float) and not math.isfinite(value):
@@ -18,11 +20,14 @@ def encode(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list):
-        return [encode(item) for item in value]
+        return [encode(item, set_aside) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": encode(list(value))}
+        return {"tuple": encode(list(value), set_aside)}
     if isinstance(value, dict):
-        return {"counter" if isinstance(value, Counter) else "dict": [encode(list(item)) for item in value.items()]}
+        kind = "counter" if isinstance(value, Counter) else "dict"
+        return {kind: [encode(list(item), set_aside) for item in value.items()]}
+    if isinstance(value, torch.Tensor) and set_aside:
+        return {"saved": set_aside(value)}
     if isinstance(value, torch.Tensor):
         return {"tensor": [encode(value.tolist()), str(value.dtype).removeprefix("torch.")]}
     raise InputError(
@@ -30,13 +35,26 @@ def encode(value: Any) -> Any:
     )
 
 
-def decode(value: Any) -> Any:
+def split(value: Any, prefix: str) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The JSON of a value, and its tensors under names that begin with `prefix`."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def set_aside(tensor: torch.Tensor) -> str:
+        tensors[name := f"{prefix}/{len(tensors)}"] = tensor
+        return name
+
+    return encode(value, set_aside), tensors
+
+
+def decode(value: Any, tensors: Mapping[str, Any] | None = None) -> Any:
     if isinstance(value, list):
-        return [decode(item) for item in value]
+        return [decode(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
-    content = decode(content)
+    content = decode(content, tensors)
+    if kind == "saved" and tensors is not None:
+        return tensors[content]
     if kind == "tensor":
         return torch.tensor(content[0], dtype=getattr(torch, content[1]))
     if kind == "counter":

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain.errors import InputError
+from vbtrain.files import write_text
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -32,7 +33,7 @@ class Manifest:
 
     @property
     def run(self) -> dict[str, Any]:
-        """What the command line saved beside the engine's state; empty if the library wrote this."""
+        """What a Trainer saved beside the engine's state; empty if `Engine.save` wrote this."""
         return self.content["run"]
 
     def verify(self) -> None:
@@ -77,6 +78,24 @@ def read_whole(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     manifest.verify()
     return manifest
+
+
+def amend_run(folder: Path, changes: dict[str, Any]) -> None:
+    """Change `Manifest.run`, and leave the tensors as they are."""
+    manifest = read_manifest(folder)
+    write_text(folder / NAME, seal(manifest.content | {"run": manifest.run | changes}))
+
+
+def displaced(folder: Path) -> Path:
+    """Where a checkpoint waits while a new one takes its name."""
+    return folder.with_name(f".{folder.name}.old")
+
+
+def restore_displaced(checkpoints: Path) -> None:
+    """Bring back a checkpoint whose replacement was cut short by a kill."""
+    for old in checkpoints.glob(".*.old"):
+        if not (folder := old.with_name(old.stem[1:])).exists():
+            old.rename(folder)
 
 
 def step_folder(checkpoints: Path, step: int) -> Path:

@@ -20,7 +20,7 @@ class Reader(Mapping[str, Tensor]):
             file = f"part-{replica:05d}.safetensors"
             own = {name: [place for place in places if place["file"] == file] for name, places in self._places.items()}
             self._places = {name: places for name, places in own.items() if places}
-        self.state: dict[str, Any] = manifest.content["states"][replica or 0]
+        self.state = _with_later_keys(manifest.content["states"][replica or 0], manifest.content["per_replica"])
 
     def __getitem__(self, name: str) -> Tensor:
         places = sorted(self._places[name], key=lambda place: place.get("start", 0))
@@ -33,7 +33,9 @@ class Reader(Mapping[str, Tensor]):
             return first
         total = first.double()
         for place in places[1:]:
-            total += self._load(name, place)
+            if (other := self._load(name, place)).shape != first.shape:  # in a callback's state, say
+                return first
+            total += other
         return (total / len(places)).to(first.dtype)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
@@ -57,3 +59,8 @@ class Reader(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._places)
+
+
+def _with_later_keys(values: dict[str, Any], per_replica: bool) -> dict[str, Any]:
+    """Fill in what the first release did not write."""
+    return {"callbacks": {}} | values | {"course": {"tokens_known": not per_replica} | values["course"]}

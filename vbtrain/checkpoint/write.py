@@ -4,9 +4,9 @@ import json
 import secrets
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vbtrain.checkpoint.manifest import NAME, file_digest, remove, seal
+from vbtrain.checkpoint.manifest import NAME, displaced, file_digest, remove, seal
 from vbtrain.comm.gloo import peers_may_fail
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
@@ -23,27 +23,35 @@ from vbtrain.files import flush_to_disk
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A whole tensor, or with `shape` a flat slice of one whose dimensions lie in memory in `order`."""
+class TensorSlice:
+    """A flat slice of a tensor whose dimensions lie in memory in `order`."""
 
     data: Tensor
-    shape: tuple[int, ...] | None = None
-    order: tuple[int, ...] = ()
-    start: int = 0
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    start: int
 
 
 @dataclass
 class Part:
-    """What one worker contributes. With `per_replica`, every worker holds its own version of every tensor."""
+    """What one worker writes: a copy of its state, in which the tensors have been set apart from the JSON."""
 
-    entries: dict[str, Entry] = field(default_factory=dict)
-    state: dict[str, Any] = field(default_factory=dict)
-    per_replica: bool = False
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    places: dict[str, dict[str, Any]] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
 
-
-def displaced(folder: Path) -> Path:
-    """Where a checkpoint waits while a new one takes its name."""
-    return folder.with_name(f".{folder.name}.old")
+    @classmethod
+    def copy_of(cls, state: Mapping[str, Any]) -> "Part":
+        part = cls()
+        for name, value in state.items():
+            if isinstance(value, TensorSlice):
+                part.tensors[name] = _copy(value.data)
+                part.places[name] = {"shape": value.shape, "order": value.order, "start": value.start}
+            elif isinstance(value, Tensor):
+                part.tensors[name], part.places[name] = _copy(value), {}
+            else:
+                part.values[name] = value
+        return part
 
 
 class Writer:
@@ -52,14 +60,16 @@ class Writer:
         self._pool = ThreadPoolExecutor(1, "vbtrain-checkpoint")
         self._writing: Future[None] | None = None
 
-    def start(self, folder: Path, part: Part, header: dict[str, Any], then: Callable[[], None] | None = None) -> None:
-        """Copy the part and return. All workers call this; `then` runs on the first after the commit."""
+    def start(
+        self, folder: Path, state: Mapping[str, Any], header: dict[str, Any], then: Callable[[], None] | None = None
+    ) -> None:
+        """Copy this worker's state and return. All workers call this; `then` runs on the first after the commit."""
         self.wait()
         if folder.is_file() or {*folder.glob("*")} - {folder / NAME, *folder.glob("part-*.safetensors")}:
             raise InputError(f"{folder} holds something that is not a checkpoint. Save under another name.")
-        copies = {name: replace(entry, data=_copy(entry.data)) for name, entry in part.entries.items()}
+        part = Part.copy_of(state)
         token = self._group.gather(secrets.token_hex(4))[0]
-        self._writing = self._pool.submit(self._write, folder, token, replace(part, entries=copies), header, then)
+        self._writing = self._pool.submit(self._write, folder, token, part, header, then)
 
     def wait(self) -> None:
         """Wait until this worker's share of the last save is on disk, and raise its error if it had one."""
@@ -85,7 +95,7 @@ class Writer:
             finally:
                 self._group.store.set(f"saved/{token}/{rank}", json.dumps(receipt))
             if rank == 0:
-                _commit(scratch, folder, header | _index(self._collect(token), part.per_replica))
+                _commit(scratch, folder, header | _index(self._collect(token), header["per_replica"]))
                 if then:
                     then()
         except (OSError, SafetensorError) as error:
@@ -117,17 +127,13 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _write_part(path: Path, part: Part) -> dict[str, Any]:
-    if not part.entries:
+    if not part.tensors:
         return {"tensors": {}}
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: entry.data for name, entry in part.entries.items()}, path)
+    save_file(part.tensors, path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes owner-only files, whatever the umask
     flush_to_disk(path)
-    tensors = {
-        name: {} if entry.shape is None else {"shape": entry.shape, "order": entry.order, "start": entry.start}
-        for name, entry in part.entries.items()
-    }
-    return {"file": path.name, "sha256": file_digest(path), "tensors": tensors, "state": part.state}
+    return {"file": path.name, "sha256": file_digest(path), "tensors": part.places, "state": part.values}
 
 
 def _index(receipts: list[dict[str, Any]], per_replica: bool) -> dict[str, Any]:
@@ -137,7 +143,6 @@ def _index(receipts: list[dict[str, Any]], per_replica: bool) -> dict[str, Any]:
             tensors.setdefault(name, []).append({"file": receipt["file"], **place})
     return {
         "files": {receipt["file"]: receipt["sha256"] for receipt in receipts if "file" in receipt},
-        "per_replica": per_replica,
         "states": [receipt["state"] for receipt in (receipts if per_replica else receipts[:1])],
         "tensors": tensors,
     }

@@ -122,7 +122,7 @@ def _show_plan(job: "Job", nodes: int) -> None:
 
     on_host = local_workers(job.config)
     try:
-        lines, trace, warnings = plan(check_job(job, on_host, on_host * nodes), on_host * nodes)
+        lines, trace, warnings = plan(check_job(job, on_host * nodes), on_host, on_host * nodes)
     except InputError:
         raise
     except Exception as error:  # in the user's own code

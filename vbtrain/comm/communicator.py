@@ -13,7 +13,7 @@ from vbtrain.errors import PeerLost
 from vbtrain.schedule.plan import part
 
 _LONGEST_VALUE = 256 << 20
-_FRAME = 1024  # most tallies fit one frame, and so one round trip
+_FRAME = 1024  # most steps' statistics fit one frame, and so one round trip
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Communicator(ABC):
 
     @abstractmethod
     def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
-        """Start moving contiguous CPU tensors. The result waits for them, and raises PeerLost if that fails."""
+        """Start moving contiguous tensors. The result waits for them, and raises PeerLost if that fails."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -4,29 +4,24 @@ import itertools
 import json
 import os
 import socket
-from collections.abc import Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from vbtrain.comm.addresses import address_towards, is_loopback
 from vbtrain.comm.communicator import Communicator, Traffic
-from vbtrain.comm.gloo import (
-    GlooCommunicator,
-    NcclCommunicator,
-    address_towards,
-    gloo_backend,
-    is_loopback,
-    nccl_backend,
-    peers_may_fail,
-)
+from vbtrain.comm.gloo import GlooCommunicator, StagedCommunicator, gloo_backend, peers_may_fail
 from vbtrain.comm.host import HostCommunicator
+from vbtrain.comm.nccl import NcclCommunicator, nccl_backend
 from vbtrain.errors import UsageError
 from vbtrain.processes import under_torchrun
 
 DEFAULT_TIMEOUT = 600.0
-CPU = torch.device("cpu")
 
 
 class WorkerGroup:
@@ -43,7 +38,9 @@ class WorkerGroup:
         self.store = store or dist.HashStore()
         self.rank, self.size, self.timeout = rank, size, timeout
         self.traffic = Traffic()
+        self.accelerators: list[str | None] = [None] * size  # by rank; see `Device.accelerator_id`
         self._communicators: list[Communicator] = []
+        self._names: dict[str, Iterator[int]] = defaultdict(itertools.count)  # a name may be used again
         with peers_may_fail():
             self.store.set_timeout(timedelta(seconds=timeout))
             self.store.set(f"worker/{rank}", json.dumps([host, address]))
@@ -64,20 +61,28 @@ class WorkerGroup:
             self.communicator("agree", self.leaders) if rank in self.leaders and len(self.hosts) > 1 else None
         )
 
-    def communicator(self, name: str, ranks: Sequence[int], device: torch.device = CPU) -> Communicator:
-        """Connect some workers, this one among them. Only they take part."""
-        store = dist.PrefixStore(f"link/{name}/{ranks[0]}", self.store)
-        rank, size = ranks.index(self.rank), len(ranks)
-        if device.type == "cuda":
-            comm: Communicator = NcclCommunicator(
-                nccl_backend(store, rank, size, self.timeout), self.traffic, self.timeout
-            )
+    @property
+    def uses_nccl(self) -> bool:
+        """NCCL needs a GPU of its own for every rank."""
+        return len(set(filter(None, self.accelerators))) == self.size
+
+    def communicator(self, name: str, ranks: Sequence[int], where: torch.device | None = None) -> Communicator:
+        """Connect some workers, this one among them. Only they take part.
+
+        It moves tensors that lie on the host, or with `where` on this worker's device.
+        """
+        store = dist.PrefixStore(f"comm/{name}/{next(self._names[name])}/{ranks[0]}", self.store)
+        place = (store, ranks.index(self.rank), len(ranks), self._address, self.timeout)
+        if where and self.uses_nccl:
+            self._communicators.append(nccl := NcclCommunicator(nccl_backend(*place), self.traffic, self.timeout))
+            nccl.warm_up(where)
         else:
-            comm = GlooCommunicator(
-                gloo_backend(store, rank, size, self._address, self.timeout), self.traffic, self.timeout
-            )
-        self._communicators.append(comm)
-        return comm
+            kind = StagedCommunicator if where and self.accelerators[self.rank] else GlooCommunicator
+            self._communicators.append(kind(gloo_backend(*place), self.traffic, self.timeout))
+        return self._communicators[-1]
+
+    def barrier(self) -> None:
+        self.gather(None)
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's JSON value, by rank. Only leaders speak across hosts."""
@@ -95,6 +100,8 @@ class WorkerGroup:
 
     def close(self) -> None:
         self.host_comm.close()
+        if sys.exception():
+            NcclCommunicator.abort_all([each for each in self._communicators if isinstance(each, NcclCommunicator)])
         for comm in self._communicators:
             comm.close()
 

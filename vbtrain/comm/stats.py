@@ -1,7 +1,7 @@
-"""The small record that travels with the gradients. Merging tallies gives the same bits in any order."""
+"""The small record that travels with the gradients. Merging records gives the same bits in any order."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from typing import Any
 Fixed = int | float
 POINT = 400
 
-REDO = "redo"  # the vote that keeps a step from committing
+Votes = dict[str, int]  # a request by any one worker binds all; of several values for one name, the largest wins
 
 
 def to_fixed(value: float) -> Fixed:
@@ -19,6 +19,14 @@ def to_fixed(value: float) -> Fixed:
 
 def from_fixed(value: Fixed) -> float:
     return math.ldexp(value, -POINT)
+
+
+def merge_votes(ballots: Iterable[Mapping[str, int]]) -> Votes:
+    merged: Votes = {}
+    for ballot in ballots:
+        for name, value in ballot.items():
+            merged[name] = max(value, merged.get(name, value))
+    return merged
 
 
 @dataclass
@@ -33,10 +41,20 @@ class StepStats:
     peaks: list[int] = field(default_factory=list)  # exact mode: the largest binary exponent in each tensor
     busy: float = 0.0  # seconds that the slowest worker computed
     overhead: float = 0.0  # seconds that the last step took beyond that, on the worker that waited least
-    votes: list[str] = field(default_factory=list)
+    redo: bool = False  # nothing commits, and the step is tried again
+    not_finite: bool = False  # the gradient was not, so the update was skipped
+    votes: Votes = field(default_factory=dict)
 
     def add(self, name: str, value: float) -> None:
         self.sums[name] = self.sums.get(name, 0) + to_fixed(value)
+
+    def add_micro_batch(self, count: float, square_norm: float, sums: Mapping[str, float]) -> None:
+        if count:
+            self.count += int(count)
+            self.micro_batches += 1
+            self.squares += to_fixed(square_norm / count)
+            for name, value in sums.items():
+                self.add(name, value)
 
     def means(self) -> dict[str, float]:
         return {name: from_fixed(total) / self.count if self.count else math.nan for name, total in self.sums.items()}
@@ -60,7 +78,9 @@ class StepStats:
             total.peaks = list(map(max, total.peaks or other.peaks, other.peaks or total.peaks))
             total.busy = max(total.busy, other.busy)
             total.overhead = min(total.overhead, other.overhead)
-            total.votes = sorted({*total.votes, *other.votes})
+            total.redo |= other.redo
+            total.not_finite |= other.not_finite
+            total.votes = merge_votes([total.votes, other.votes])
             for name, value in other.sums.items():
                 total.sums[name] = total.sums.get(name, 0) + value
         return total

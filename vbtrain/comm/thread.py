@@ -5,39 +5,35 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from vbtrain.devices.base import Device, Wait
+from vbtrain.errors import TrainingError
+
 
 class PendingOp:
-    def __init__(self, future: Future[torch.cuda.Event | None]) -> None:
-        self._future = future
+    def __init__(self, future: Future[Wait], device: Device) -> None:
+        self._future, self._device = future, device
 
     def wait(self) -> None:
-        """Every errand is bounded by the timeouts of its links."""
-        finished = self._future.result()
-        if finished is not None:
-            finished.wait()
+        """Every operation is bounded by the timeouts of its communicators."""
+        try:
+            self._future.result()()
+        except (RuntimeError, MemoryError) as error:
+            if not self._device.is_out_of_memory(error):
+                raise
+            # This surfaces inside a micro-batch, but redoing the step would leave the others in the collective.
+            raise TrainingError(
+                "Out of memory while exchanging gradients or weights. Resume with a lower batch.micro, "
+                "or with sync.overlap=false."
+            ) from None
 
 
 class CommThread:
-    def __init__(self, device: torch.device) -> None:
-        threads = torch.get_num_threads()
-        self._pool = ThreadPoolExecutor(1, "vbtrain-courier", torch.set_num_threads, (threads,))
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._pool = ThreadPoolExecutor(1, "vbtrain-comm", torch.set_num_threads, (torch.get_num_threads(),))
 
     def start(self, work: Callable[[], object]) -> PendingOp:
-        stream = self._stream
-        ready = torch.cuda.current_stream(stream.device).record_event() if stream else None
-
-        @torch.no_grad()
-        def run() -> torch.cuda.Event | None:
-            if stream is None or ready is None:
-                work()
-                return None
-            with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-                stream.wait_event(ready)
-                work()
-                return stream.record_event()
-
-        return PendingOp(self._pool.submit(run))
+        return PendingOp(self._pool.submit(torch.no_grad()(self._device.on_side_stream(work))), self._device)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from vbtrain.engine.options import BatchOptions
 from vbtrain.errors import InputError
 from vbtrain.fields import Count, Length, Positive, Section
 from vbtrain.schedule import shapes
@@ -70,7 +71,7 @@ SHAPES = {"ramp": "hold", "doubling": "hold", "steps": "hold", "sawtooth": "repe
 SOURCES = ("trace", "size", "adaptive", "seconds", *SHAPES)
 
 
-class Batch(Section):
+class Batch(Section, BatchOptions):
     trace: str | None = None
     """A CSV file with a `batchsize` column."""
     size: Count | None = None
@@ -83,10 +84,6 @@ class Batch(Section):
     """Pairs of a size and its length."""
     sawtooth: Sawtooth | None = None
     spike: Spike | None = None
-    micro: Count = 32
-    """The most samples in one forward pass."""
-    trace_end: Literal["stop", "hold", "repeat"] | None = None
-    """Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

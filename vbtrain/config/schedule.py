@@ -1,4 +1,4 @@
-"""From a config to the recipe of batches and rates."""
+"""From a config to the schedule of batches and rates."""
 
 import logging
 from pathlib import Path
@@ -6,8 +6,9 @@ from pathlib import Path
 from vbtrain.config.batch import SHAPES
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
+from vbtrain.fields import values_of
 from vbtrain.schedule.adaptive import Adaptive, Timed
-from vbtrain.schedule.config import DatasetInfo, ScheduleConfig
+from vbtrain.schedule.config import DatasetInfo, RateOptions, ScheduleConfig
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
 
@@ -27,7 +28,7 @@ def make_schedule_config(
     config: Config, locations: ConfigLocations, trace: Trace | None, data_info: DatasetInfo
 ) -> ScheduleConfig:
     """`trace` is the one from the config's file, if it names one."""
-    batch, lr = config.batch, config.lr
+    batch = config.batch
     batches: Trace | Adaptive | Timed
     with locations.blame(f"batch.{batch.source}"):
         if trace:
@@ -41,7 +42,4 @@ def make_schedule_config(
     if config.stop is None and not (isinstance(batches, Trace) and batches.steps):
         raise locations.error("batch", "this batch never ends by itself. Add `stop`, like `stop: 10 epochs`.")
     with locations.blame("lr"):
-        return ScheduleConfig(
-            batches, lr.rule, lr.reference_batch, lr.schedule, lr.warmup, tuple(lr.milestones), lr.factor, lr.clock,
-            config.stop,
-        )  # fmt: skip
+        return ScheduleConfig(batches, config.stop, **values_of(config.lr, RateOptions))

@@ -6,19 +6,10 @@ from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from vbtrain.config.batch import SHAPES, SOURCES, Batch
 from vbtrain.config.sync import AllReduceSync, Sync
-from vbtrain.fields import (
-    Auto,
-    Count,
-    Dtype,
-    Interval,
-    Length,
-    LengthOrZero,
-    Positive,
-    Section,
-    Texts,
-    Whole,
-    default,
-)
+from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, RunOptions, UpdateOptions
+from vbtrain.fields import Auto, Count, Positive, Section, Texts, Whole, values_of
+from vbtrain.schedule.config import RateOptions
+from vbtrain.trainer.options import CheckpointOptions, EvalOptions
 
 
 class Model(Section):
@@ -51,71 +42,36 @@ class Group(Section):
     match: Texts
 
 
-class Optimizer(Section):
+class Optimizer(Section, UpdateOptions):
     """Any other key is an argument of the optimizer, under its torch name."""
 
     model_config = ConfigDict(extra="allow")
     name: str = "sgd"
     lr: Positive | None = None
     """Valid at lr.reference_batch."""
-    clip_norm: Positive | None = None
     no_decay: Texts = []
     groups: list[Group] = []
-    shards: Literal["auto", "all"] | Count = "auto"
-    state_dtype: Dtype = "fp32"
-    gradient_dtype: Dtype = "fp32"
-    parameter_dtype: Dtype = "fp32"
-    keep_fp32: Texts = []
-    no_overlap: Texts = []
 
 
-class Rate(Section):
-    rule: Literal["constant", "linear", "root", "linear-momentum", "adascale", "adam"] = "root"
-    reference_batch: Count | None = None
-    """Default: the first batch."""
-    schedule: Literal["constant", "cosine", "linear", "step"] = "constant"
-    warmup: LengthOrZero = default("0 steps")
-    milestones: list[Length] = []
-    factor: Positive = 0.1
-    clock: Literal["auto", "samples"] = "auto"
+class Rate(Section, RateOptions):
+    pass
 
 
-class Checkpoint(Section):
-    every: Interval = default("10 minutes")
-    keep: Count = 3
-    best: str | None = None
-    """A validation metric, such as val_loss, whose best checkpoint is kept."""
-    best_is: Literal["auto", "min", "max"] = "auto"
-    """auto: max for a name with `accuracy` in it, else min."""
-
-
-class Eval(Section):
-    every: Interval = default("1 epoch")
-
-
-class Log(Section):
-    noise_scale: bool = False
+class Log(Section, LogOptions):
     tensorboard: bool = False
 
 
-class Config(Section):
+class Config(Section, RunOptions):
     """A vbtrain run."""
 
-    seed: Whole = 0
     output: str | None = None
     """Default: runs/<config name>-<date and time>."""
     workers: Count | None = Field(None, le=1024)
     """Processes on this host. Default: one per GPU, else 1."""
-    threads: Auto | Count = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Dtype = "fp32"
-    exact: bool = False
-    """The same bits on any number of workers."""
     compile: bool = False
     restarts: Whole = 5
     """How often killed or frozen workers are replaced."""
-    stop: Length | None = None
-    """Default: the end of the trace."""
     loss: str = "cross-entropy"
     model: Model
     data: Data
@@ -123,8 +79,8 @@ class Config(Section):
     optimizer: Optimizer = Optimizer()
     lr: Rate = Rate()
     sync: Sync = AllReduceSync()
-    checkpoint: Checkpoint = Checkpoint()
-    eval: Eval = Eval()
+    checkpoint: CheckpointOptions = CheckpointOptions()
+    eval: EvalOptions = EvalOptions()
     log: Log = Log()
 
     @model_validator(mode="after")
@@ -133,10 +89,21 @@ class Config(Section):
             self.batch.trace_end = SHAPES.get(self.batch.source, "stop") if self.stop else "stop"  # type: ignore[assignment]
         return self
 
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(
+            **values_of(self, RunOptions),
+            **values_of(self.batch, BatchOptions),
+            **values_of(self.optimizer, UpdateOptions),
+            **values_of(self.lr, RateOptions),
+            **values_of(self.log, LogOptions),
+        )
+
     def to_plain(self) -> dict[str, Any]:
         """Every key with its value, without `output` and the batch sources that are not in use."""
         plain = self.model_dump(mode="json", exclude={"output"})
         plain["batch"] = {
             key: value for key, value in plain["batch"].items() if value is not None or key not in SOURCES
         }
+        for section, key in (("optimizer", "name"), ("batch", self.batch.source), ("sync", "backend")):
+            plain[section] = {key: None} | plain[section]  # the key that says what the others are about comes first
         return plain

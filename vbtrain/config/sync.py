@@ -4,7 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vbtrain.fields import Auto, Count, Positive, Seconds, Section, Texts, Whole, default
+from vbtrain.fields import Auto, Count, Positive, Seconds, Section, default
+from vbtrain.membership.swarm.options import TrainingSwarmOptions
+from vbtrain.strategies.gossip.options import MixingOptions, RoundOptions
 
 
 class AllReduceSync(Section):
@@ -23,15 +25,8 @@ class Compressor(Section):
     """svd: default 1."""
 
 
-class GossipSync(Section):
+class GossipSync(Section, RoundOptions, MixingOptions):
     backend: Literal["gossip"]
-    algorithm: Literal["simple", "average", "choco", "deepsqueeze", "moniqua", "power"] = "simple"
-    topology: str | list[tuple[Whole, Whole]] = "ring"
-    """ring, torus, complete, exponential, directed-exponential, one-peer, directed-ring, or a list of edges."""
-    overlap: bool = True
-    """false: update first, then mix."""
-    rate: Auto | Positive = "auto"
-    every: Count = 1
     compressor: Compressor | None = None
     """choco and deepsqueeze. Default: sign."""
     only_large: bool | None = None
@@ -46,31 +41,12 @@ class GossipSync(Section):
     timeout: Seconds = default("10 minutes")
 
 
-class SwarmSync(Section):
+class SwarmSync(Section, TrainingSwarmOptions):
     backend: Literal["dht"]
-    swarm: str = Field("vbtrain", min_length=1)
-    """Peers with the same name train together."""
-    peers: Texts = []
-    """The address of any member; empty starts a new swarm."""
-    listen: str = "127.0.0.1"
-    """An IP address of this machine, with an optional :port."""
-    announce: str | None = None
-    """The address, with an optional :port, at which others reach this peer."""
-    min_peers: Count = 1
-    timeout: Seconds = default("30 seconds")
-    patience: Seconds = default("1 hour")
+    # The library takes these two as numbers of seconds.
+    timeout: Seconds = default(f"{TrainingSwarmOptions.timeout} seconds")  # type: ignore[assignment]
+    patience: Seconds = default(f"{TrainingSwarmOptions.patience} seconds")  # type: ignore[assignment]
     """How long to wait for `min_peers` before saving and failing."""
-    accumulate: Literal["device", "cpu"] = "device"
-    transport: Literal["gloo", "p2p"] = "gloo"
-    client: bool = False
-    """p2p only: accept no connections."""
-    compression: Literal["none", "fp16", "8bit"] = "none"
-    identity: str | None = None
-    """A key file, made if missing, that keeps this peer's address the same."""
-    relays: Texts = []
-    relay: bool = False
-    """Serve as a relay for others."""
-    port_mapping: bool = False
 
 
 SECTIONS: dict[str, type[Section]] = {"all-reduce": AllReduceSync, "gossip": GossipSync, "dht": SwarmSync}

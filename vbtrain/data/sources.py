@@ -1,55 +1,55 @@
-"""Where a step's micro-batches come from: a data set with a length, read directly or by loader processes."""
+"""Where micro-batches come from: a data set with a length, read directly or by loader processes, or a stream."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from vbtrain.data.batches import Batches
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.loaders import Loader
+from vbtrain.data.plan import Cut, Source, StepPlan, plan_step
+from vbtrain.data.stream import StreamSource
 from vbtrain.errors import InputError, UsageError, require_choice
 from vbtrain.schedule.config import DatasetInfo
-from vbtrain.schedule.plan import Position, RankAssignment, part
+from vbtrain.schedule.plan import Position, RankAssignment
 from vbtrain.schedule.progress import Progress
 
-Cut = Callable[[int, int], int]  # from a batch and a number of workers to a number of micro-batches
 
-
-@dataclass(frozen=True)
-class StepPlan:
-    """One step, as one worker sees it."""
-
-    span: range  # the whole step's stream positions
-    micro_batches: int  # over all workers
-    own: list[tuple[int, range]]  # this worker's: their numbers and positions
-
-
-def describe_dataset(data: Any, epoch_end: str) -> DatasetInfo:
+def describe_dataset(data: Any, epoch_end: str, split: str = "training") -> DatasetInfo:
     """Anything with a length and an index is a data set; other iterables are streams."""
     require_choice("epoch_end", epoch_end, ("carry", "drop"))
     if isinstance(data, DataLoader):
         raise UsageError("The engine makes the batches. Pass the DataLoader's `dataset`, and `collate` if it has one.")
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
     if indexed and not len(data):
-        raise InputError("The training set is empty.")
+        raise InputError(f"The {split} set is empty.")
     return DatasetInfo(len(data) if indexed else None, epoch_end == "drop", getattr(data, "tokens_per_sample", None))
 
 
-def plan_step(position: Position, span: range, assignment: RankAssignment, cut: Cut) -> StepPlan:
-    count = cut(len(span), assignment.size)
-    return StepPlan(span, count, [(number, part(span, count, number)) for number in assignment.share(count, position)])
+class Sources:
+    """Opens the source for each call of `Engine.steps`. A stream that was left is taken up where it stands."""
 
+    def __init__(self, progress: Progress, group: WorkerGroup, seed: int, cut: Cut) -> None:
+        self._progress, self._group, self._seed, self._cut = progress, group, seed, cut
+        self._stream: StreamSource | None = None
 
-class Source(Protocol):
-    def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
-        """The next step, or None if the data has ended."""
-
-    def fetch(self, positions: range) -> Any: ...
-    def commit(self) -> None: ...
-    def close(self) -> None: ...
+    def open(self, data: Any, shuffle: bool | None, collate: Collate | None, loaders: int, shared: bool) -> Source:
+        progress, group = self._progress, self._group
+        if progress.data_info.size:
+            batches = Batches(data, self._seed, shuffle is not False, collate)
+            if loaders:
+                return PrefetchingSource(batches, progress, self._cut, loaders, group.timeout)
+            return DatasetSource(batches, progress, self._cut)
+        if shuffle or loaders:
+            raise InputError("A stream is read in order by the worker itself. Drop `shuffle` and `loaders`.")
+        if not (self._stream and self._stream.items is data and progress.stream_read):
+            self._stream = StreamSource(
+                data, collate, progress, self._cut, None if shared or group.size == 1 else group
+            )
+        return self._stream
 
 
 class DatasetSource:

@@ -8,14 +8,14 @@ from torch.utils.data import default_collate
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Collate
-from vbtrain.data.sources import Cut, StepPlan, plan_step
+from vbtrain.data.plan import Cut, StepPlan, plan_step
 from vbtrain.errors import InputError
 from vbtrain.schedule.plan import RankAssignment, part
 from vbtrain.schedule.progress import Progress
 
 
 class StreamSource:
-    """With a `team`, each of its workers has a stream of its own. Without, all read the same and keep a share."""
+    """With a `group`, each of its workers has a stream of its own. Without, all read the same and keep a share."""
 
     def __init__(
         self, items: Iterable[Any], collate: Collate | None, progress: Progress, cut: Cut, group: WorkerGroup | None

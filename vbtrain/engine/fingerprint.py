@@ -3,13 +3,13 @@
 import hashlib
 import json
 import logging
-import platform
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn, optim
 
+from vbtrain.devices.base import Device
 from vbtrain.errors import differences
 from vbtrain.schedule.config import ScheduleConfig
 
@@ -22,7 +22,7 @@ class Fingerprint:
         model: nn.Module,
         optimizer: optim.Optimizer,
         schedule_config: ScheduleConfig,
-        device: torch.device,
+        device: Device,
         **settings: Any,
     ) -> None:
         tensors = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
@@ -62,11 +62,10 @@ class Fingerprint:
         self._earlier = {key: value for key, value in earlier.items() if key not in now}
 
 
-def _environment(model: nn.Module, device: torch.device) -> dict[str, Any]:
-    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+def _environment(model: nn.Module, device: Device) -> dict[str, Any]:
     return {
         "threads": torch.get_num_threads(),
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "hardware": device.hardware,
         "torch": str(torch.__version__),
         "numpy": np.__version__,
         "memory format": _digest([parameter.stride() for parameter in model.parameters()]),

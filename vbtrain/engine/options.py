@@ -1,40 +1,54 @@
-"""The engine's options other than the recipe, and the combinations of them that cannot work."""
+"""The engine's options, in groups as the config has them. Nothing here imports torch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import torch
+from pydantic import Field
 
-from vbtrain.comm.reducer import Requirements
-from vbtrain.dtypes import TORCH_NAMES, dtype_name
+from vbtrain.dtypes import dtype_name, low_precision_dtype
 from vbtrain.errors import InputError
+from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Texts, Whole, default, values_of
+from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
-from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.config import RateOptions, ScheduleConfig
+from vbtrain.schedule.trace import Trace
+
+_TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
 
 
-def low_precision_dtype(spelling: object) -> torch.dtype | None:
-    """None for float32, which leaves things as they are."""
-    name = dtype_name(spelling)
-    return None if name == "fp32" else getattr(torch, TORCH_NAMES[name])
+@dataclass(kw_only=True)
+class RunOptions:
+    seed: Whole = 0
+    threads: Auto | Count = "auto"
+    precision: Dtype = "fp32"
+    exact: Annotated[bool, Field(description="The same bits on any number of workers.")] = False
+    stop: Annotated[Length | None, Field(description="Default: the end of the trace.")] = None
 
 
-@dataclass(frozen=True)
-class EngineOptions:
-    micro: int
-    clip_norm: float | None
-    noise_scale: bool
-    seed: int
-    exact: bool
-    threads: int | None
-    precision: str
-    shards: int | str
-    state_dtype: str
-    gradient_dtype: str
-    parameter_dtype: str
-    keep_fp32: Sequence[str]
-    no_overlap: Sequence[str]
+@dataclass(kw_only=True)
+class BatchOptions:
+    micro: Annotated[Count, Field(description="The most samples in one forward pass.")] = 32
+    trace_end: Annotated[Literal["stop", "hold", "repeat"] | None, Field(description=_TRACE_END)] = None
 
+
+@dataclass(kw_only=True)
+class UpdateOptions:
+    clip_norm: Positive | None = None
+    shards: Literal["auto", "all"] | Count = "auto"
+    state_dtype: Dtype = "fp32"
+    gradient_dtype: Dtype = "fp32"
+    parameter_dtype: Dtype = "fp32"
+    keep_fp32: Texts = default(())
+    no_overlap: Texts = default(())
+
+
+@dataclass(kw_only=True)
+class LogOptions:
+    noise_scale: bool = False
+
+
+@dataclass(kw_only=True)
+class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, LogOptions):
     def __post_init__(self) -> None:
         if not isinstance(self.micro, int) or self.micro < 1:
             raise InputError(f"`micro` is a positive whole number, not {self.micro!r}.")
@@ -42,31 +56,35 @@ class EngineOptions:
             raise InputError(f"`clip_norm` is a positive number or None, not {self.clip_norm!r}.")
         if self.shards not in ("auto", "all") and not (isinstance(self.shards, int) and self.shards > 0):
             raise InputError(f"`shards` is 'auto', 'all' or a positive whole number, not {self.shards!r}.")
-        if self.exact and low_precision_dtype(self.gradient_dtype):
+        if self.exact and dtype_name(self.gradient_dtype) != "fp32":
             raise InputError(
-                "`exact` sums whole numbers, which a narrow `gradient_dtype` would round. Drop one of them."
+                "`exact` sums whole numbers, which a 16-bit `gradient_dtype` would round. Drop one of them."
             )
 
-    def requirements(self, schedule_config: ScheduleConfig, device: torch.device, elementwise: bool) -> Requirements:
-        batches = schedule_config.batches
+    def schedule_config(self, batches: Trace | Adaptive | Timed) -> ScheduleConfig:
+        return ScheduleConfig(batches, self.stop, **values_of(self, RateOptions))
+
+    def requirements(self, batches: Trace | Adaptive | Timed, shardable: bool) -> Requirements:
         if isinstance(batches, Adaptive) and self.exact and batches.min <= self.micro:
             raise InputError(
                 "An adaptive batch measures noise between micro-batches, and exact mode cuts by `micro` alone. "
                 f"Set `micro` below the smallest batch, {batches.min}."
             )
         return Requirements(
-            device,
-            self.shards if elementwise else 1,
+            self.shards if shardable else 1,
             exact=self.exact,
             fp16=dtype_name(self.precision) == "fp16",
-            noise=self.noise_scale or schedule_config.rule == "adascale" or isinstance(batches, Adaptive),
+            noise=self.measures_noise(batches),
             timed=isinstance(batches, Timed),
             gradient_dtype=low_precision_dtype(self.gradient_dtype),
             parameter_dtype=low_precision_dtype(self.parameter_dtype),
         )
 
-    def facts(self) -> dict[str, Any]:
-        """The settings that the result depends on."""
+    def measures_noise(self, batches: Trace | Adaptive | Timed) -> bool:
+        return self.noise_scale or self.rule == "adascale" or isinstance(batches, Adaptive)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The options that the result depends on, beside those of the schedule."""
         types = ("precision", "state_dtype", "gradient_dtype", "parameter_dtype")
         return {
             **{name: getattr(self, name) for name in ("micro", "clip_norm", "seed", "exact", "noise_scale")},

@@ -1,71 +1,97 @@
 """Checks the user's model, optimizer and settings, and builds the engine's parts from them."""
 
+import logging
 import os
 import zlib
-from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 from torch.distributed import ProcessGroup
 
+from vbtrain.backends import Backend
 from vbtrain.comm.communicator import raw_bytes
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.comm.reducer import Backend
+from vbtrain.devices import device_for
+from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.fingerprint import Fingerprint
-from vbtrain.engine.options import EngineOptions, low_precision_dtype
-from vbtrain.engine.state import State
-from vbtrain.engine.updater import Updater
+from vbtrain.engine.options import EngineOptions
+from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError, UsageError
+from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.sharded import ShardedOptimizer, check_optimizer, is_elementwise
-from vbtrain.params.accumulator import GradAccumulator
-from vbtrain.params.buffers import Buffers
-from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
-from vbtrain.params.layout import Layout, matching
-from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.params.flat import FlatParameters
+from vbtrain.params.layout import matching
+from vbtrain.requirements import Requirements
+from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.trace import Trace
+from vbtrain.schedule.tracefile import read_trace
+
+log = logging.getLogger(__name__)
 
 
-def assemble(
+def build_state(
     model: nn.Module,
     optimizer: optim.Optimizer,
-    schedule_config: ScheduleConfig,
-    settings: EngineOptions,
+    batches: Trace | Adaptive | Timed,
+    options: EngineOptions,
     backend: Backend,
-    process_group: ProcessGroup | WorkerGroup | None,
-) -> tuple[State, GradAccumulator]:
-    named = trained_parameters(model, optimizer)
-    parameters = list(named.values())
-    device, dtype, state_dtype = parameters[0].device, parameters[0].dtype, low_precision_dtype(settings.state_dtype)
-    requirements = settings.requirements(schedule_config, device, is_elementwise(type(optimizer)))
-    check_optimizer(
-        type(optimizer), schedule_config.rule, settings.shards, bool(state_dtype or requirements.parameter_dtype)
-    )
-    fp32 = matching(named, settings.keep_fp32, "keep_fp32")
-    held_back = matching(named, settings.no_overlap, "no_overlap")
+    group: ProcessGroup | WorkerGroup | None,
+) -> TrainingState:
+    progress, trained = Progress(options.schedule_config(batches)), trained_parameters(model, optimizer)
+    requirements = options.requirements(batches, is_elementwise(type(optimizer)))
+    state_dtype = low_precision_dtype(options.state_dtype)
+    check_optimizer(type(optimizer), options.rule, options.shards, bool(state_dtype or requirements.parameter_dtype))
+    keep_fp32 = matching(trained, options.keep_fp32, "keep_fp32")
+    no_overlap = matching(trained, options.no_overlap, "no_overlap")
     backend.check(requirements, None)
-    fix_arithmetic(device, settings.exact, settings.threads)
 
-    most_shards = backend.connect(
-        process_group if isinstance(process_group, WorkerGroup) else backend.find_group(process_group), requirements
+    device = device_for(next(iter(trained.values())).device)
+    if threads := (None if options.threads == "auto" else options.threads) or int(options.exact):
+        torch.set_num_threads(threads)
+    if options.exact:
+        device.make_deterministic()
+
+    strategy, membership = backend.strategy, backend.membership
+    membership.connect(group, device)
+    reducer = strategy.make_reducer(membership, device, requirements)
+    copy_first_model(model, membership.group)
+    params = FlatParameters(model, trained, reducer, membership.group, requirements, keep_fp32, no_overlap)
+    strategy.attach(params, membership, options.seed)
+    return TrainingState(
+        model,
+        requirements,
+        device,
+        params,
+        strategy,
+        membership,
+        ShardedOptimizer(optimizer, params, requirements, state_dtype),
+        _loss_scale(requirements),
+        progress,
+        Fingerprint(model, optimizer, progress.config, device, **options.fingerprint()),
     )
-    copy_first_model(model, backend.group)
-    buffers = Buffers(model, dtype, singly=settings.exact)
-    layout = Layout(named, fp32, buffers.sizes, most_shards)
-    sums = flatten(parameters, layout, backend)
-    sharded = ShardedOptimizer(optimizer, parameters, layout, backend, sums.means, state_dtype)
-    backend.group.gather(None)  # everyone has taken master weights from what may be shared memory
-    with torch.no_grad():
-        for bucket in layout.buckets if requirements.parameter_dtype else ():
-            if bucket.low_precision:
-                backend.weights[bucket.whole] = backend.weights[bucket.whole].to(requirements.parameter_dtype)
 
-    progress = Progress(schedule_config)
-    updater = Updater(progress, backend, sums, buffers, sharded, settings.clip_norm)
-    identity = Fingerprint(model, optimizer, schedule_config, device, **settings.facts())
-    state = State(model, parameters, buffers, sums, sharded, updater, progress, backend, identity)
-    backend.attach(state)
-    waiting = {index for index, name in enumerate(named) if name in held_back}
-    return state, GradAccumulator(parameters, buffers, sums, backend, waiting)
+
+def read_batches(trace: Any, end: str) -> Trace | Adaptive | Timed:
+    if isinstance(trace, Trace | Adaptive | Timed):
+        return trace
+    if isinstance(trace, int):
+        return Trace.constant(trace)
+    if isinstance(trace, str | os.PathLike):
+        read, warnings = read_trace(Path(trace), end)
+        for warning in warnings:
+            log.warning(warning)
+        return read
+    return Trace(trace, end)
+
+
+def _loss_scale(requirements: Requirements) -> LossScale | None:
+    if requirements.fp16:
+        return LossScale()
+    # Sums can outgrow an fp16 message too. A low start skips no step to find out.
+    return LossScale(16.0) if requirements.gradient_dtype == torch.float16 else None
 
 
 def trained_parameters(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Tensor]:
@@ -92,15 +118,6 @@ def trained_parameters(model: nn.Module, optimizer: optim.Optimizer) -> dict[str
     return found
 
 
-def fix_arithmetic(device: torch.device, exact: bool, threads: int | None) -> None:
-    if threads or exact:
-        torch.set_num_threads(threads or 1)
-    if exact and device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.benchmark = False
-
-
 @torch.no_grad()
 def copy_first_model(model: nn.Module, group: WorkerGroup) -> None:
     """Start all workers from the first one's weights. Equal seeds make this a comparison of checksums."""
@@ -121,18 +138,3 @@ def copy_first_model(model: nn.Module, group: WorkerGroup) -> None:
             comm.broadcast(data)
             tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
         comm.close()
-
-
-@torch.no_grad()
-def flatten(parameters: Sequence[Tensor], layout: Layout, backend: Backend) -> GradBuffer:
-    """Make each parameter a view of the backend's flat weights, and return the sums that go with them."""
-    dtype, exact = parameters[0].dtype, backend.requirements.exact
-    weights, flat = backend.allocate(
-        layout.buckets,
-        torch.empty(layout.weights_size, dtype=dtype, device="meta"),
-        torch.empty(layout.size, dtype=torch.int64 if exact else dtype, device="meta"),
-    )
-    for parameter, slot in zip(parameters, layout.slots, strict=False):
-        parameter.data = slot.view(weights).copy_(parameter)
-        parameter.grad = None
-    return (ExactGradBuffer if exact else GradBuffer)(layout, flat, dtype)

@@ -1,218 +1,178 @@
-"""This worker's training state: what a checkpoint holds, and what a newcomer to a swarm is handed."""
+"""The engine's parts, and their state: what a checkpoint holds, and what a newcomer to a swarm is handed."""
 
-import json
 import logging
-import zlib
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from vbtrain.checkpoint import jsonable
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
-from vbtrain.checkpoint.write import Entry, Part
-from vbtrain.comm.communicator import as_tensor, raw_bytes
-from vbtrain.comm.reducer import Backend, Snapshot
+from vbtrain.checkpoint.write import Writer
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.devices.base import Device
 from vbtrain.engine.fingerprint import Fingerprint
-from vbtrain.engine.step import Stopwatch
-from vbtrain.engine.updater import Updater
+from vbtrain.engine.stopwatch import Stopwatch
 from vbtrain.errors import InputError
+from vbtrain.membership.base import Membership
 from vbtrain.optim.loss_scale import LossScale
-from vbtrain.optim.sharded import ParamShard, ShardedOptimizer
-from vbtrain.params.buffers import Buffers
-from vbtrain.params.gradients import GradBuffer
+from vbtrain.optim.sharded import ShardedOptimizer
+from vbtrain.params.base import Parameters
+from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
+from vbtrain.strategies.base import Strategy
 
 log = logging.getLogger(__name__)
 
 
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 @dataclass
-class State:
+class TrainingState:
     model: nn.Module
-    parameters: list[Tensor]
-    buffers: Buffers
-    sums: GradBuffer
+    requirements: Requirements
+    device: Device
+    params: Parameters
+    strategy: Strategy
+    membership: Membership
     optimizer: ShardedOptimizer
-    updater: Updater
+    loss_scale: LossScale | None
     progress: Progress
-    backend: Backend
-    facts: Fingerprint
+    fingerprint: Fingerprint
     scheduler: LRScheduler | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    loaded: Manifest | None = None  # the checkpoint that this state came from
+
+    def __post_init__(self) -> None:
+        self.writer = Writer(self.group)
+        self._callbacks: Mapping[str, Stateful] = {}
+        self._unclaimed: dict[str, dict[str, Any]] = {}  # callbacks' states that were loaded before the callbacks came
+
+    @property
+    def group(self) -> WorkerGroup:
+        return self.membership.group
 
     @property
     def step(self) -> int:
-        return self.progress.position.step
+        return self.progress.step
 
-    def float_buffers(self) -> list[Tensor]:
-        return self.buffers.floats()
-
-    def identity(self) -> dict[str, Any]:
-        return self.facts.settings
+    def settings(self) -> dict[str, Any]:
+        return self.fingerprint.settings | {"callbacks": self.fingerprint.settings.get("callbacks", [])}
 
     def checksum(self) -> str:
-        checksum = zlib.crc32(repr(self.sums.exponents).encode())
-        for tensor in (*self.parameters, *self.float_buffers()):
-            checksum = zlib.crc32(raw_bytes(tensor).numpy().data, checksum)
-        return f"{checksum:08x}"
+        return self.params.checksum()
 
-    def lend_gradients(self, used: int) -> None:
-        for index, (parameter, slot) in enumerate(zip(self.parameters, self.sums.layout.slots, strict=False)):
-            parameter.grad = slot.view(self.sums.means).to(parameter.device) if used >> index & 1 else None
+    def track(self, callbacks: Mapping[str, Stateful]) -> None:
+        """From now on their state is part of this one."""
+        self._callbacks = callbacks
+        self._restore_callbacks(self._unclaimed)
+        self._unclaimed = {}
 
-    @torch.no_grad()
-    def take_back_gradients(self) -> int:
-        """The user may have replaced or dropped some. Returns a bit for each parameter that has one."""
-        used = 0
-        for index, (parameter, slot) in enumerate(zip(self.parameters, self.sums.layout.slots, strict=False)):
-            if parameter.grad is None:
-                slot.view(self.sums.means).zero_()
-            else:
-                slot.view(self.sums.means).copy_(parameter.grad)
-                used, parameter.grad = used | 1 << index, None
-        return used
+    def untrack(self) -> None:
+        self._callbacks = {}
 
-    def export(self) -> Snapshot:
-        return Snapshot(self._values(), {name: entry.data for name, entry in self._entries(True).items()})
+    def _restore_callbacks(self, states: Mapping[str, dict[str, Any]]) -> None:
+        self._unclaimed = {name: state for name, state in states.items() if name not in self._callbacks}
+        for name, callback in self._callbacks.items():
+            if name in states:
+                callback.load_state_dict(states[name])
 
-    def adopt(self, snapshot: Snapshot) -> None:
-        self._restore(snapshot.state, snapshot.tensors, hyperparameters=True)
+    def callback_states(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"callbacks": {}}
+        for name, values in (self._unclaimed | {n: each.state_dict() for n, each in self._callbacks.items()}).items():
+            try:
+                state["callbacks"][name], tensors = jsonable.split(values, f"callback/{name}")
+            except InputError as error:
+                raise InputError(f"The state of the callback {name}: {error}") from None
+            state |= tensors if self.params.shard == 0 else {}
+        return state
 
-    def part(self) -> Part:
-        """What this worker writes. Of equal copies of a shard, the first is written."""
-        backend, group = self.backend, self.backend.group
-        backend.wait()
-        shards, sent, messages = zip(*group.gather([backend.shard, *vars(backend.traffic).values()]), strict=True)
-        values = self._values() | {"traffic": [sum(sent) // group.size, sum(messages) // group.size]}
-        if not backend.replicas_equal:
-            own = {f"backend/{name}": Entry(tensor) for name, tensor in backend.state().items()}
-            return Part(self._entries(True) | own, values, per_replica=True)
-        return Part(self._entries(group.rank == 0) if shards.index(backend.shard) == group.rank else {}, values)
-
-    def load(self, manifest: Manifest, hyperparameters: bool) -> None:
-        backend, group = self.backend, self.backend.group
-        replicas = len(manifest.content["states"]) if manifest.content["per_replica"] else None
-        own = not backend.replicas_equal and replicas == group.size
-        if replicas and replicas > 1 and not own:
-            log.warning(f"The checkpoint holds {replicas} gossip replicas; this run goes on from their mean.")
-        reader = Reader(manifest, group.rank if own else None)
-        self._check_fit(manifest, reader)
-        backend.wait()
-        group.gather(None)  # weights may be shared, and someone may still be reading them
-        self._restore(reader.state, reader, hyperparameters)
-        for name, tensor in backend.state().items() if own else ():
-            if f"backend/{name}" in reader and (saved := reader[f"backend/{name}"]).shape == tensor.shape:
-                tensor.copy_(saved)
-        self.stopwatch.seconds, self.stopwatch.phases = reader.state["seconds"], reader.state["phases"]
-        backend.traffic.bytes, backend.traffic.messages = reader.state["traffic"]
-        self.facts.compare_with(reader.state["identity"])
-        group.gather(None)
-
-    def _untrained(self) -> dict[str, Any]:
-        """Buffers, frozen parameters and whatever else modules put in their `state_dict`."""
-        trained = set(map(id, self.parameters))
-        return {key: value for key, value in self.model.state_dict(keep_vars=True).items() if id(value) not in trained}
-
-    def _names(self) -> list[str]:
-        return [slot.name for slot in self.sums.layout.slots[: len(self.parameters)]]
-
-    def _values(self) -> dict[str, Any]:
-        optimizer = self.optimizer.optimizer
-        groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values, under the names of docs/checkpoints.md. Of sharded tensors, this worker's slices."""
         return {
-            "course": self.progress.state(),
-            "identity": self.facts.state(),
-            "optimizer": type(optimizer).__name__,
-            "groups": jsonable.encode(groups),
-            "history": dict(zip(self._names(), self.optimizer.history, strict=True)),
+            **self.strategy.state_dict(),  # first, as it may have a round to finish
+            **self.params.state_dict(),
+            **self.optimizer.state_dict(),
+            **self.callback_states(),
+            "course": self.progress.state_dict(),
             "scheduler": jsonable.encode(self.scheduler.state_dict()) if self.scheduler else None,
-            "extra_state": jsonable.encode({k: v for k, v in self._untrained().items() if not isinstance(v, Tensor)}),
-            "exponents": list(self.sums.exponents),
-            "loss_scale": asdict(self.updater.loss_scale) if self.updater.loss_scale else None,
-            "seconds": self.stopwatch.seconds,
-            "phases": dict(self.stopwatch.phases),
+            "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
         }
 
-    def _entries(self, with_untrained: bool) -> dict[str, Entry]:
-        untrained = self._untrained() if with_untrained else {}
-        entries = {f"model/{key}": Entry(value) for key, value in untrained.items() if isinstance(value, Tensor)}
-        for piece in self.optimizer.pieces:
-            name = piece.slot.name
-            entries[f"model/{name}"] = _entry(piece, piece.master)
-            for key, value in self.optimizer.state.get(piece.master, {}).items():
-                if piece.is_moment(key, value):
-                    entries[f"moment/{key}/{name}"] = _entry(piece, value)
-                elif not piece.start and isinstance(value, Tensor):
-                    entries[f"tensor/{key}/{name}"] = Entry(value)
-                elif not piece.start:
-                    entries[f"json/{key}/{name}"] = Entry(as_tensor(json.dumps(jsonable.encode(value)).encode()))
-        return entries
+    def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool = True, own: bool = True) -> None:
+        """Without `hyperparameters` the optimizer keeps its present ones. `own`: the state is of this very replica."""
+        if state["scheduler"] is not None and self.scheduler is None:
+            raise InputError("This state includes a learning-rate scheduler. Give the engine one before loading.")
+        if own:
+            self.strategy.load_state_dict(state)
+        self.progress.load_state_dict(state["course"])
+        self.params.load_state_dict(state)
+        self.optimizer.load_state_dict(state, hyperparameters)
+        if self.scheduler and state["scheduler"] is not None:
+            self.scheduler.load_state_dict(jsonable.decode(state["scheduler"]))
+        if self.loss_scale and state["loss_scale"]:
+            self.loss_scale = LossScale(**state["loss_scale"])
+        self._restore_callbacks({name: jsonable.decode(values, state) for name, values in state["callbacks"].items()})
+
+    def save(
+        self,
+        folder: Path,
+        run: dict[str, Any],
+        run_tensors: Mapping[str, Tensor] | None = None,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        """Start writing a checkpoint, on all workers. Of those that hold equal copies of a shard, the first writes."""
+        group, held = self.group, [self.strategy.replica, self.params.shard]
+        self.params.wait()
+        holders, sent, messages = zip(*group.gather([held, group.traffic.bytes, group.traffic.messages]), strict=True)
+        state = self.state_dict()  # on all workers, since a callback's may be a collective
+        state |= self.stopwatch.state_dict() | {"identity": self.fingerprint.state()}
+        state["traffic"] = [sum(sent) // group.size, sum(messages) // group.size]
+        if group.rank == 0:
+            state |= run_tensors or {}
+        header = {"step": self.step, "run": run, "per_replica": self.strategy.replicas > 1}
+        self.writer.start(folder, state if holders.index(held) == group.rank else {}, header, then)
+
+    def load(self, manifest: Manifest, hyperparameters: bool) -> None:
+        replicas = len(manifest.content["states"])
+        own = replicas == self.strategy.replicas
+        if replicas > 1 and not own:
+            log.warning(f"The checkpoint holds {replicas} gossip replicas; this run goes on from their mean.")
+        reader = Reader(manifest, self.strategy.replica if own and replicas > 1 else None)
+        self._check_fit(manifest, reader)
+        self.params.wait()
+        self.group.barrier()  # weights may be shared, and someone may still be reading them
+        self.load_state_dict(ChainMap(reader.state, reader), hyperparameters, own)  # type: ignore[arg-type]
+        self.stopwatch.load_state_dict(reader.state)
+        self.group.traffic.bytes, self.group.traffic.messages = reader.state["traffic"]
+        self.fingerprint.compare_with(reader.state["identity"])
+        self.loaded = manifest
+        self.group.barrier()
 
     def _check_fit(self, manifest: Manifest, reader: Reader) -> None:
         saved, ours = reader.state["optimizer"], type(self.optimizer.optimizer).__name__
         if saved != ours:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
-        shapes = dict(zip(self._names(), self.parameters, strict=True)) | self._untrained()
-        for name, value in shapes.items():
+        trained = set(map(id, self.params.trained.values()))
+        others = {name: each for name, each in self.model.state_dict(keep_vars=True).items() if id(each) not in trained}
+        for name, value in (self.params.trained | others).items():
             if isinstance(value, Tensor) and value.numel() and reader.shape(f"model/{name}") != tuple(value.shape):
                 raise InputError(
                     f"{manifest.folder} is of another model: it has no '{name}' of shape {tuple(value.shape)}. "
                     "Resume with the model that wrote it."
                 )
 
-    @torch.no_grad()
-    def _restore(self, values: dict[str, Any], tensors: Mapping[str, Tensor], hyperparameters: bool) -> None:
-        self.progress.load_state(values["course"])
-        self._restore_weights(tensors)
-        untrained = {key: tensors[f"model/{key}"] for key in self._untrained() if f"model/{key}" in tensors}
-        self.model.load_state_dict(untrained | jsonable.decode(values["extra_state"]), strict=False)
-        if hyperparameters:
-            for group, saved in zip(
-                self.optimizer.optimizer.param_groups, jsonable.decode(values["groups"]), strict=False
-            ):
-                group.update(saved)
-        self._restore_moments(tensors)
-        self.optimizer.history = [tuple(values["history"].get(name, (0, 1.0, 1.0))) for name in self._names()]
-        if values["scheduler"] is not None:
-            if self.scheduler is None:
-                raise InputError("This state includes a learning-rate scheduler. Give the engine one before loading.")
-            self.scheduler.load_state_dict(jsonable.decode(values["scheduler"]))
-        if len(values["exponents"]) == len(self.sums.exponents):
-            self.sums.exponents = values["exponents"]
-        if self.updater.loss_scale and values["loss_scale"]:
-            self.updater.loss_scale = LossScale(**values["loss_scale"])
-
-    def _restore_weights(self, tensors: Mapping[str, Tensor]) -> None:
-        layout, pieces = self.sums.layout, {piece.index: piece for piece in self.optimizer.pieces}
-        for index, (parameter, slot) in enumerate(zip(self.parameters, layout.slots, strict=False)):
-            if slot.span:
-                whole = tensors[f"model/{slot.name}"]
-                rounding = (
-                    self.backend.requirements.parameter_dtype if layout.buckets[slot.bucket].low_precision else None
-                )
-                parameter.copy_(whole.to(rounding or whole.dtype))
-                if rounding and index in pieces:
-                    pieces[index].master.copy_(pieces[index].cut(whole))
-
-    def _restore_moments(self, tensors: Mapping[str, Tensor]) -> None:
-        saved = defaultdict(list)
-        for label in tensors:
-            if label.startswith(("moment/", "tensor/", "json/")):
-                kind, key, name = label.split("/", 2)
-                saved[name].append((kind, key, label))
-        for piece in self.optimizer.pieces:
-            labels = saved[piece.slot.name]
-            values = {
-                key: jsonable.decode(json.loads(tensors[label].numpy().tobytes())) if kind == "json" else tensors[label]
-                for kind, key, label in labels
-            }
-            self.optimizer.set_state(piece, values, {key for kind, key, _ in labels if kind == "moment"})
-
-
-def _entry(piece: ParamShard, data: Tensor) -> Entry:
-    return Entry(data) if piece.start is None else Entry(data, piece.slot.shape, piece.slot.order, piece.start)
+    def close(self) -> None:
+        try:
+            self.writer.wait()
+        finally:
+            for part in (self.optimizer, self.params, self.strategy, self.membership):
+                part.close()

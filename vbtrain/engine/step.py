@@ -1,44 +1,16 @@
-"""One step as the user's loop sees it: its micro-batches, and then its report."""
+"""One step as the user's loop sees it, and what the engine notes of it meanwhile."""
 
-import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from vbtrain.data.sources import StepPlan
+from vbtrain.comm.stats import StepStats
+from vbtrain.data.plan import Source, StepPlan
+from vbtrain.devices.base import Device, Number
 from vbtrain.errors import UsageError
-from vbtrain.schedule.plan import part
 
-Enter = Callable[[tuple[int, ...], range], AbstractContextManager[Any]]  # from a seed's key and positions to a batch
-PHASES = ("data", "compute", "sync", "update")
-
-
-@dataclass
-class Stopwatch:
-    """Seconds by phase. Each `lap` books the time since the one before."""
-
-    phases: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
-    seconds: float = 0.0
-    _mark: float = field(default_factory=time.perf_counter)
-
-    def restart(self) -> None:
-        self._mark = time.perf_counter()
-
-    def lap(self, phase: str | None) -> None:
-        now = time.perf_counter()
-        lap, self._mark = now - self._mark, now
-        self.seconds += lap
-        if phase:
-            self.phases[phase] += lap
-
-    @property
-    def busy(self) -> float:
-        return self.phases["data"] + self.phases["compute"]
-
-    @property
-    def overhead(self) -> float:
-        return self.phases["sync"] + self.phases["update"]
+ROW_FIELDS = {"kind", "step", "batch_size", "samples", "tokens", "loss", "lr", "seconds", "skipped", "gain"}
 
 
 class Report(dict[str, Any]):
@@ -59,32 +31,55 @@ class Report(dict[str, Any]):
 class Step:
     """Iterating over a step yields this worker's micro-batches. There may be none."""
 
-    def __init__(self, number: int, plan: StepPlan, largest: int | None, enter: Enter) -> None:
-        self.number, self.batch_size = number, len(plan.span)
-        self._plan = plan
-        self._pieces = [
-            ((index, piece) if piece else (index,), part(positions, pieces, piece))
-            for index, positions in plan.own
-            for pieces in [-(-len(positions) // largest) if largest else 1]
-            for piece in range(pieces)
-        ]
-        self._yielded = 0
-        self._iterator = self._iterate(enter)
-        self._started = False
+    def __init__(self, number: int, batch_size: int, sizes: list[int], batches: Iterator[Any]) -> None:
+        self.number, self.batch_size, self.micro_batch_sizes = number, batch_size, sizes
+        self._batches: Iterator[Any] | None = batches
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return len(self.micro_batch_sizes)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._started:
+        batches, self._batches = self._batches, None
+        if batches is None:
             raise UsageError(
                 "A step's micro-batches can be iterated once. Call engine.update() and take the next step."
             )
-        self._started = True
-        return self._iterator
+        return batches
 
-    def _iterate(self, enter: Enter) -> Generator[Any, None, None]:
-        for key, positions in self._pieces:
-            with enter(key, positions) as batch:
-                self._yielded += 1
-                yield batch
+
+@dataclass
+class Attempt:
+    """One try at a step, on this worker."""
+
+    source: Source
+    plan: StepPlan
+    micro_batches: list[tuple[tuple[int, ...], range]]  # the key of each one's seed, and its positions
+    batches: Generator[Any, None, None] = field(init=False)
+    begun: int = 0  # micro-batches handed to the user's loop
+    forward: ExitStack | None = None  # the contexts of the forward pass, within a micro-batch
+    backward_calls: int = 0
+    stats: StepStats = field(default_factory=StepStats)  # this worker's, and after the reduction its replica's
+    reduced: bool = False
+    usable: bool = False  # there is a finite mean gradient
+    exposed: bool = False  # that gradient is in `.grad`, where the user may edit it
+    square_norm: float = 0.0
+    _unread: list[tuple[Number, Number, Mapping[str, Number]]] = field(default_factory=list)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.plan.span)
+
+    def record(self, count: Number, square_norm: Number, sums: Mapping[str, Number]) -> None:
+        """Tensors are kept as they are, so that a GPU never waits for the host within a step."""
+        self._unread.append((count, square_norm, sums))
+
+    def read_records(self, device: Device) -> None:
+        numbers = iter(device.read([n for count, norm, sums in self._unread for n in (count, norm, *sums.values())]))
+        for _, _, sums in self._unread:
+            self.stats.add_micro_batch(next(numbers), next(numbers), {name: next(numbers) for name in sums})
+
+    def require_complete(self) -> None:
+        if self.begun < len(self.micro_batches) or self.forward:
+            raise UsageError("Go through all of `for batch in step` first; engine.update() comes after that loop.")
+        if self.micro_batches and not self.backward_calls:
+            raise UsageError("This step has no gradient. Call engine.backward(loss, count), not loss.backward().")

@@ -6,11 +6,15 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from vbtrain.config import yamlfile
+from vbtrain.config.schema import Config
 from vbtrain.errors import InputError, Interrupted
 from vbtrain.launch.start import start
 from vbtrain.run.job import Emit, Job, new_job
@@ -51,21 +55,35 @@ def make_grid(config: Path, arguments: Sequence[str]) -> tuple[list[Cell], Path]
         folder = folder or Path(job.config.output or f"runs/compare-{config.stem}")
         texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in chosen.items()}
         choices = {key: text for key, text in texts.items() if len(axes[key]) > 1}
-        cells.append(Cell(choices, replace(job, output=folder / _folder_name(choices, job), resume=True)))
+        cells.append(Cell(choices, replace(job, output=_run_folder(folder, choices, job), resume=True)))
     from vbtrain.run.preflight import check_job, local_workers
 
     for cell in cells:
-        check_job(replace(cell.job, resume=False), local_workers(cell.job.config), local_workers(cell.job.config))
+        check_job(replace(cell.job, resume=False), local_workers(cell.job.config))
     return cells, cells[0].job.output.parent
 
 
-def _folder_name(choices: dict[str, str], job: Job) -> str:
-    """It ends in a hash of the settings, so that an edited config never reuses an old result."""
-    settings = json.dumps([job.config.to_plain(), str(job.trace)])
+def _run_folder(grid: Path, choices: dict[str, str], job: Job) -> Path:
+    """Its name ends in a hash of the settings, so that an edited config never reuses an old result."""
     words = "_".join(f"{key.rpartition('.')[2]}={value.rpartition('/')[2]}" for key, value in choices.items())
-    return (
-        f"{re.sub(r'[^A-Za-z0-9=._-]+', '-', words)[:100] or 'run'}-{hashlib.sha256(settings.encode()).hexdigest()[:6]}"
-    )
+    stem, settings = re.sub(r"[^A-Za-z0-9=._-]+", "-", words)[:100] or "run", job.config.to_plain()
+
+    def folder_for(settings: dict[str, Any]) -> Path:
+        return grid / f"{stem}-{hashlib.sha256(json.dumps([settings, str(job.trace)]).encode()).hexdigest()[:6]}"
+
+    # An earlier release had fewer keys, in another order. Its config.yaml shows which.
+    for saved in sorted(grid.glob(f"{stem}-*/config.yaml")):
+        with suppress(InputError, ValidationError):
+            earlier = _arranged(settings, like=yamlfile.parse(saved.read_text("utf-8"), str(saved))[0])
+            if folder_for(earlier) == saved.parent and Config.model_validate(earlier).to_plain() == settings:
+                return saved.parent
+    return folder_for(settings)
+
+
+def _arranged(value: Any, like: Any) -> Any:
+    if isinstance(value, dict) and isinstance(like, dict):
+        return {key: _arranged(value[key], like[key]) for key in like if key in value}
+    return value
 
 
 def run_cell(cell: Cell, emit: Emit) -> dict[str, Any]:
@@ -73,7 +91,7 @@ def run_cell(cell: Cell, emit: Emit) -> dict[str, Any]:
     folder = RunFolder(cell.job.output)
     if folder.summary.exists():
         summary = json.loads(folder.summary.read_text())
-        if summary["status"] == "finished" or "not finite" in summary.get("error", ""):
+        if summary["status"] == "finished" or summary.get("diverged"):
             return summary
     result = start(cell.job, emit)
     if result.signal:

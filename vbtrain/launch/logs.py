@@ -2,6 +2,7 @@
 
 import logging
 
+from vbtrain.errors import OWN_NEWS
 from vbtrain.run.job import Emit
 
 
@@ -16,6 +17,7 @@ class _Forward(logging.Handler):
 
 def forward_logs(emit: Emit, audible: bool = True) -> None:
     """Workers all say the same, so only the first is `audible`."""
-    logger = logging.getLogger("vbtrain")
-    logger.handlers, logger.propagate = [_Forward(emit)], False
-    logger.setLevel(logging.INFO if audible else logging.ERROR)
+    logger, handler = logging.getLogger("vbtrain"), _Forward(emit)
+    handler.addFilter(lambda record: audible or OWN_NEWS.keys() <= vars(record).keys())
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)

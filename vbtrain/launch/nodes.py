@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousError
 
-from vbtrain.comm.gloo import address_towards
+from vbtrain.comm.addresses import address_towards
 from vbtrain.errors import Interrupted, TrainingError
 from vbtrain.launch import rendezvous
 from vbtrain.launch.cluster import Cluster, Round
@@ -115,7 +115,7 @@ class Nodes(Cluster):
         if "error" in notes:
             kind, message = json.loads(notes["error"])
             return ExitResult(kind, f"On another node: {message}")
-        if result.message.startswith("Worker"):  # one of ours, which counts as a restart
+        if result.died_here:  # which counts as a restart
             return result
         return self._regroup_unless_stuck(result)
 

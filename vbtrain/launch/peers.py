@@ -1,6 +1,7 @@
 """Local peers of a swarm. Each has a run folder of its own, and is replaced alone."""
 
 import importlib
+import logging
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -10,25 +11,30 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from vbtrain.backends import Backend, Swarm
 from vbtrain.comm.group import DEFAULT_TIMEOUT, WorkerGroup
-from vbtrain.comm.reducer import Backend
 from vbtrain.config.sync import SwarmSync
-from vbtrain.errors import Interrupted, PeerLost
+from vbtrain.devices.placement import sharing_note
+from vbtrain.errors import PeerLost
 from vbtrain.files import write_text
 from vbtrain.launch.cluster import Round
 from vbtrain.launch.result import ExitResult
 from vbtrain.launch.supervisor import Supervisor
 from vbtrain.launch.worker_process import Worker
-from vbtrain.membership.swarm.membership import Swarm
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint
 from vbtrain.membership.swarm.session import PeerHooks
 from vbtrain.run.job import Emit, Job
+from vbtrain.run.preflight import count_gpus
 from vbtrain.run.worker import WorkerContext
+
+log = logging.getLogger(__name__)
 
 
 class PeerSupervisor(Supervisor):
     def supervise(self) -> ExitResult:
         importlib.import_module("vbtrain.membership.swarm.node")  # once, for all peers and their replacements
+        if 0 < (gpus := count_gpus(self.job.config)) < self.count:
+            log.info(sharing_note(self.count, gpus))
         formation = self.cluster.join(self.count, lambda: self.signal)
         self.workers = [self._start(formation, index, False) for index in range(self.count)]
         patience = max(DEFAULT_TIMEOUT, self.job.config.sync.timeout.amount)
@@ -71,7 +77,6 @@ class PeerSupervisor(Supervisor):
 class _LocalPeer(PeerHooks):
     def __init__(self, job: Job, context: WorkerContext, store: dist.Store) -> None:
         self._job, self._context, self._store = job, context, store
-        self._asked_at = 0.0
         self._members = job.output / "members.txt"
         self.expected = 0 if context.restarted else context.local_size
         self.resuming = context.restarted or bool(job.checkpoint) or (job.output / "metrics.jsonl").exists()
@@ -79,14 +84,15 @@ class _LocalPeer(PeerHooks):
     def adopt(self, backend: Backend) -> None:
         """Peers after the first take the next ports, and key files of their own."""
         assert isinstance(backend, Swarm)
-        backend.hooks, options, index = self, backend.options, self._context.local_rank
+        membership, index = backend.membership, self._context.local_rank
+        membership.hooks, options = self, membership.options
 
         def shifted(text: str, option: str) -> str:
             endpoint = Endpoint.parse(text, option)
             return f"[{endpoint.host}]:{endpoint.port + index}" if endpoint.port else text
 
         if index:
-            backend.options = replace(
+            membership.options = replace(
                 options,
                 listen=shifted(options.listen, "listen"),
                 announce=options.announce and shifted(options.announce, "announce"),
@@ -133,10 +139,3 @@ class _LocalPeer(PeerHooks):
 
     def waiting(self) -> None:
         self._context.beat()
-        if self._context.stopper and self._context.stopper.number and self._overdue():
-            raise Interrupted(self._context.stopper.number)
-
-    def _overdue(self) -> bool:
-        """A step that is nearly done is worth a moment."""
-        self._asked_at = self._asked_at or time.monotonic()
-        return time.monotonic() - self._asked_at > 2

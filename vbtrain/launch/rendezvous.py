@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous as elastic
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 
-from vbtrain.comm.gloo import is_loopback
+from vbtrain.comm.addresses import is_loopback
 from vbtrain.errors import InputError, TrainingError
 
 HEARTBEAT_SECONDS, MISSED_HEARTBEATS = 1, 10

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import vbtrain
-from vbtrain.errors import InputError, Interrupted, PeerLost, TrainingError, UsageError
+from vbtrain.errors import Diverged, InputError, Interrupted, PeerLost, TrainingError, UsageError
+from vbtrain.trainer.folder import RunFolder
 
 _OUR_CODE = str(Path(vbtrain.__file__).parent) + "/"
 
@@ -18,12 +19,18 @@ class ExitResult:
     summary: dict[str, Any] = field(default_factory=dict)
     signal: int | None = None
     output: Path = Path()
+    died_here: bool = False  # one of this launcher's workers died or froze, as opposed to losing a peer
+    diverged: bool = False
 
     @property
     def exit_status(self) -> int:
         if self.kind == "done":
             return 128 + self.signal if self.signal else 0
         return 2 if self.kind == "refused" else 1
+
+    def write_summary(self, output: Path) -> None:
+        """For a run whose workers could not write their own."""
+        RunFolder(output).mark_ended("stopped" if self.kind == "done" else "failed", self.message, self.diverged)
 
 
 def result_of(error: BaseException) -> ExitResult:
@@ -34,14 +41,13 @@ def result_of(error: BaseException) -> ExitResult:
     if isinstance(error, InputError | UsageError):
         return ExitResult("refused", str(error))
     if isinstance(error, TrainingError):
-        return ExitResult("lost" if isinstance(error, PeerLost) else "failed", str(error))
+        return ExitResult(
+            "lost" if isinstance(error, PeerLost) else "failed", str(error), diverged=isinstance(error, Diverged)
+        )
+    # The user sees the frames of their own code.
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [
         frame for frame in frames if not frame.filename.startswith(_OUR_CODE) and "importlib" not in frame.filename
     ]
-    if isinstance(error, OSError) and all("/pathlib" in frame.filename for frame in theirs):
-        return ExitResult(
-            "failed", f"Cannot write the run's files: {error}. Checkpoints are whole; make room and resume."
-        )
     last_line = "".join(traceback.format_exception_only(error)).rstrip()
     return ExitResult("failed", f"{last_line}\n{''.join(traceback.format_list(theirs or frames)).rstrip()}")

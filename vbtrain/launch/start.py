@@ -48,7 +48,7 @@ def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> Exi
     if under_torchrun():
         return run_under_torchrun(job, emit)
     workers = local_workers(job.config)
-    job = check_job(job, workers, None if meeting else workers)
+    job = check_job(job, None if meeting else workers)
     cluster = Nodes(meeting.fewest, meeting.most, meeting.host, meeting.port) if meeting else None
     try:
         return (PeerSupervisor if swarm else Supervisor)(job, workers, emit, cluster).run()

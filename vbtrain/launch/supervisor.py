@@ -18,7 +18,6 @@ from vbtrain.launch.worker_process import Worker, listen
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext
-from vbtrain.trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ class Supervisor:
                     worker.end(patience=5 if worker.result and worker.result.summary else 0)
                 self.cluster.close()
         if self.started and not result.summary and self.workers[0].audible and self.cluster.owns_folder:
-            RunFolder(self.job.output).mark_ended("stopped" if result.kind == "done" else "failed", result.message)
+            result.write_summary(self.job.output)
         return result
 
     def supervise(self) -> ExitResult:
@@ -152,4 +151,4 @@ def _blame(result: ExitResult) -> int:
         return 0
     if result.kind == "done":
         return 4 if result.summary else 1
-    return 2 if result.message.startswith("Worker") else 3
+    return 2 if result.died_here else 3

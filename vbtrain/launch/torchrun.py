@@ -16,7 +16,6 @@ from vbtrain.processes import die_with_parent
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import check_job
 from vbtrain.run.worker import WorkerContext
-from vbtrain.trainer.folder import RunFolder
 
 
 def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
@@ -28,7 +27,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     first = os.environ["RANK"] == "0"
     local_rank, on_host = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     forward_logs(emit, first)
-    job = check_job(job, on_host, int(os.environ["WORLD_SIZE"]))
+    job = check_job(job, int(os.environ["WORLD_SIZE"]))
     try:
         group = find_group(timeout=job.config.sync.timeout.amount)
         note = _launch_note()
@@ -59,7 +58,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     if not speaks:
         time.sleep(1)  # torchrun kills the speaker as soon as anyone exits
     elif started:
-        RunFolder(job.output).mark_ended("stopped" if result.kind == "done" else "failed", result.message)
+        result.write_summary(job.output)
     return result if speaks else ExitResult(result.kind, signal=result.signal)
 
 

@@ -12,7 +12,7 @@ from vbtrain.config.sync import AllReduceSync
 from vbtrain.errors import InputError, Interrupted, TrainingError
 from vbtrain.launch.start import start
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.preflight import count_gpus, local_workers
+from vbtrain.run.preflight import local_workers
 from vbtrain.schedule.duration import Duration
 
 _NEVER = Duration(10**18, "steps")
@@ -27,8 +27,8 @@ class Trial:
 
 
 def verify(job: Job, steps: int, emit: Emit, on_trial: Callable[[str], None]) -> list[Trial]:
-    several = max(local_workers(job.config), count_gpus(job.config) or 3)
-    other = max(1, several - 1)
+    several = max(local_workers(job.config), 3)  # they share GPUs if they must
+    other = several - 1
     with tempfile.TemporaryDirectory(prefix="vbtrain-verify-") as scratch:
         folders = {name: Path(scratch, name) for name in ("one", "several", "resumed")}
         on_trial("1 worker")

@@ -81,9 +81,12 @@ class Worker:
         if self.result is None and status is not None:
             cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             stopped = -status in _SIGNALS  # before it had anything to save
-            self.result = ExitResult("done", signal=-status) if stopped else ExitResult("lost", f"{self.name} {cause}.")
+            self.result = ExitResult("done", signal=-status) if stopped else self._death(cause)
         elif self.result is None and self._frozen():
-            self.result = ExitResult("lost", f"{self.name} has been frozen for {FROZEN_SECONDS:.0f} s.")
+            self.result = self._death(f"has been frozen for {FROZEN_SECONDS:.0f} s")
+
+    def _death(self, cause: str) -> ExitResult:
+        return ExitResult("lost", f"{self.name} {cause}.", died_here=True)
 
     def _frozen(self) -> bool:
         with suppress(ChildProcessError):

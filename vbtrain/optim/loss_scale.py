@@ -11,6 +11,10 @@ class LossScale:
     value: float = 2.0**16
     good_steps: int = 0
 
+    def factor(self, batch: int) -> float:
+        """Losses are sums, so dividing by a power of two near the batch keeps the scale valid as that changes."""
+        return self.value / (1 << (batch.bit_length() - 1))
+
     def update(self, finite: bool) -> None:
         self.good_steps = (self.good_steps + 1) % _GROW_AFTER if finite else 0
         if not finite:

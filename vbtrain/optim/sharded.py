@@ -1,17 +1,19 @@
 """Runs the user's stock torch optimizer on this worker's slices of the parameters."""
 
+import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from vbtrain.comm.reducer import Backend
+from vbtrain.checkpoint import jsonable
+from vbtrain.comm.communicator import as_tensor
 from vbtrain.errors import InputError, UsageError
-from vbtrain.params.layout import Layout, Slot
+from vbtrain.params.base import Parameters, ParamShard
+from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import Scaling
 
 # Those whose update of one element reads no other element. A subclass may, so types are compared exactly.
@@ -39,82 +41,59 @@ def check_optimizer(kind: type, rule: str, shards: int | str, low_precision_stat
         raise InputError(f"{name} is not elementwise, so its state cannot be sharded or narrowed. Use `shards: 1`.")
 
 
-@dataclass
-class ParamShard:
-    """The part of one parameter that this worker updates: all of it in its own shape, or a flat slice."""
-
-    index: int
-    slot: Slot
-    start: int | None  # within the parameter; None for all of it
-    weights: Tensor  # what the model computes with
-    master: Tensor  # what the optimizer updates: the same, unless the parameter wire is narrow
-    gradient: Tensor
-    low_precision: bool
-
-    def cut(self, whole: Tensor) -> Tensor:
-        """This piece of a tensor that has the parameter's shape."""
-        return whole if self.start is None else self.slot.flatten(whole)[self.start : self.start + len(self.master)]
-
-    def is_moment(self, key: str, value: object) -> bool:
-        """Whether an entry of the optimizer's state has one value for each element."""
-        return isinstance(value, Tensor) and value.shape == self.master.shape and key not in _COUNTERS
-
-
 class ShardedOptimizer:
-    """The user's groups keep their values. Each update swaps in copies, with that step's rate and our pieces."""
+    """The user's groups keep their values. Each update swaps in copies, with that step's rate and our shards."""
 
     def __init__(
         self,
         optimizer: optim.Optimizer,
-        parameters: Sequence[Tensor],
-        layout: Layout,
-        backend: Backend,
-        gradients: Tensor,
+        params: Parameters,
+        requirements: Requirements,
         state_dtype: torch.dtype | None,
     ) -> None:
         self.optimizer, self._state_dtype = optimizer, state_dtype
-        self._rounding = backend.requirements.parameter_dtype
-        self.pieces = list(_pieces(parameters, layout, backend, gradients))
+        self._names, self._shards, parameters = list(params.trained), params.local_shards, list(params.trained.values())
         group_of = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._groups, self._group_count = [group_of[id(p)] for p in parameters], len(optimizer.param_groups)
         # Fused kernels round differently at the ends of a slice, which exact mode cannot have.
-        self._fuse = type(optimizer) in _FUSED and not backend.requirements.exact
-        self._exact = backend.requirements.exact
+        self._fuse = type(optimizer) in _FUSED and not requirements.exact
+        self._exact = requirements.exact
         # For each parameter: updates so far, and the products of the betas that they used.
         self.history: list[tuple[int, float, float]] = [(0, 1.0, 1.0)] * len(parameters)
         self._stepping = False
         self._hooks = [optimizer.register_step_pre_hook(self._refuse_step)]
         self._own_state: dict[Tensor, Any] | None = None
         existing = {index: dict(optimizer.state.get(p, {})) for index, p in enumerate(parameters)}
-        if backend.shards > 1 or self._rounding:
+        if params.shards > 1 or requirements.parameter_dtype:
             self._own_state = defaultdict(dict)
             optimizer.state.clear()
             self._hooks.append(optimizer.register_state_dict_pre_hook(_refuse_state_dict))
-        for piece in self.pieces:
-            state = existing[piece.index]
+        for shard in self._shards:
+            state = existing[shard.index]
             moments = {
-                key for key, v in state.items() if key not in _COUNTERS and getattr(v, "shape", 0) == piece.slot.shape
+                key for key, v in state.items() if key not in _COUNTERS and getattr(v, "shape", 0) == shard.slot.shape
             }
-            self.set_state(piece, state, moments)
+            self._set_state(shard, state, moments)
 
     @property
     def state(self) -> dict[Tensor, Any]:
         return self.optimizer.state if self._own_state is None else self._own_state
 
-    def set_state(self, piece: ParamShard, values: Mapping[str, Any], moments: set[str]) -> None:
-        """Take this piece's share of a whole parameter's state."""
+    def _set_state(self, shard: ParamShard, values: Mapping[str, Any], moments: set[str]) -> None:
+        """Take this shard's share of a whole parameter's state."""
         state = {}
         for key, value in values.items():
             if key in moments:
-                dtype = self._state_dtype if piece.low_precision else None
-                value = torch.empty_like(piece.master, dtype=dtype).copy_(piece.cut(value))
+                dtype = self._state_dtype if shard.low_precision else None
+                value = torch.empty_like(shard.master, dtype=dtype).copy_(shard.cut(value))
             elif isinstance(value, Tensor):
-                on_host = key == "step" and not self._is_fused(self.optimizer.param_groups[self._groups[piece.index]])
-                value = value.to("cpu" if on_host else piece.master.device, copy=True)
+                group = self.optimizer.param_groups[self._groups[shard.index]]
+                on_host = key == "step" and not (self._is_fused(group) or group.get("capturable"))
+                value = value.to("cpu" if on_host else shard.master.device, copy=True)
             state[key] = value
-        self.state.pop(piece.master, None)
+        self.state.pop(shard.master, None)
         if state:
-            self.state[piece.master] = state
+            self.state[shard.master] = state
 
     def _is_fused(self, group: dict[str, Any]) -> bool:
         free = self._fuse and group.get("fused") is None and group.get("foreach") is None
@@ -125,38 +104,32 @@ class ShardedOptimizer:
         """Update the parameters whose bit is set in `used`."""
         if len(self.optimizer.param_groups) != self._group_count:
             raise UsageError("The optimizer has a new parameter group. Create the engine after the last one is added.")
-        pieces = [piece for piece in self.pieces if used >> piece.index & 1]
-        if self._state_dtype and pieces:
-            for piece in pieces:  # one at a time, so that the state is never all wide
-                self._convert_state(piece, piece.master.dtype)
-                self._step([piece], scaling)
-                self._convert_state(piece, self._state_dtype)
+        shards = [shard for shard in self._shards if used >> shard.index & 1]
+        if self._state_dtype and shards:
+            for shard in shards:  # one at a time, so that the state is never all in float32
+                self._convert_state(shard, shard.master.dtype)
+                self._step([shard], scaling)
+                self._convert_state(shard, self._state_dtype)
         else:
-            self._step(pieces, scaling)
-        self.publish(pieces)
+            self._step(shards, scaling)
         betas = [_betas(group, scaling) for group in self.optimizer.param_groups]
         for index, (updates, first, second) in enumerate(self.history):
             if used >> index & 1:
                 beta1, beta2 = betas[self._groups[index]]
                 self.history[index] = (updates + 1, first * beta1, second * beta2)
 
-    def publish(self, pieces: Sequence[ParamShard]) -> None:
-        for piece in pieces:
-            if piece.master is not piece.weights:
-                piece.weights.copy_(piece.master.to(self._rounding))
+    def _convert_state(self, shard: ParamShard, dtype: torch.dtype) -> None:
+        state = self.state.get(shard.master, {}) if shard.low_precision else {}
+        state.update({key: value.to(dtype) for key, value in state.items() if _is_moment(shard, key, value)})
 
-    def _convert_state(self, piece: ParamShard, dtype: torch.dtype) -> None:
-        state = self.state.get(piece.master, {}) if piece.low_precision else {}
-        state.update({key: value.to(dtype) for key, value in state.items() if piece.is_moment(key, value)})
-
-    def _step(self, pieces: Sequence[ParamShard], scaling: Scaling) -> None:
+    def _step(self, shards: Sequence[ParamShard], scaling: Scaling) -> None:
         optimizer, state = self.optimizer, self.state
         # Parameters with different pasts cannot share a call: fused SGD and the folded bias correction assume one.
         alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for piece in pieces:
-            piece.master.grad = piece.gradient.to(piece.master.device)
-            past = self.history[piece.index] if scaling.betas else None
-            alike[self._groups[piece.index], past, bool(state.get(piece.master))].append(piece.master)
+        for shard in shards:
+            shard.master.grad = shard.gradient.to(shard.master.device)
+            past = self.history[shard.index] if scaling.betas else None
+            alike[self._groups[shard.index], past, bool(state.get(shard.master))].append(shard.master)
         theirs = optimizer.param_groups, optimizer.state
         groups = [
             self._group(theirs[0][number], past, scaling) | {"params": m} for (number, past, _), m in alike.items()
@@ -167,8 +140,8 @@ class ShardedOptimizer:
         finally:
             optimizer.param_groups, optimizer.state = theirs
             self._stepping = False
-            for piece in pieces:
-                piece.master.grad = None
+            for shard in shards:
+                shard.master.grad = None
         for (number, _, _), group in zip(alike, groups, strict=True):  # some optimizers count in their groups
             theirs[0][number].update({key: value for key, value in group.items() if key not in _OURS})
 
@@ -194,6 +167,47 @@ class ShardedOptimizer:
         if not self._stepping:
             raise UsageError("engine.update() steps the optimizer. Remove the call to optimizer.step().")
 
+    @property
+    def lr(self) -> float:
+        """The first group's, before the rule and the schedule."""
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def state_dict(self) -> dict[str, Any]:
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
+        state: dict[str, Any] = {
+            "optimizer": type(self.optimizer).__name__,
+            "groups": jsonable.encode(groups),
+            "history": dict(zip(self._names, self.history, strict=True)),
+        }
+        for shard in self._shards:
+            name = shard.slot.name
+            for key, value in self.state.get(shard.master, {}).items():
+                if _is_moment(shard, key, value):
+                    state[f"moment/{key}/{name}"] = shard.for_saving(value)
+                elif not shard.start and isinstance(value, Tensor):
+                    state[f"tensor/{key}/{name}"] = value
+                elif not shard.start:
+                    state[f"json/{key}/{name}"] = as_tensor(json.dumps(jsonable.encode(value)).encode())
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool) -> None:
+        if hyperparameters:
+            for group, saved_group in zip(self.optimizer.param_groups, jsonable.decode(state["groups"]), strict=False):
+                group.update(saved_group)
+        saved = defaultdict(list)
+        for label in state:
+            if label.startswith(("moment/", "tensor/", "json/")):
+                kind, key, name = label.split("/", 2)
+                saved[name].append((kind, key, label))
+        for shard in self._shards:
+            labels = saved[shard.slot.name]
+            values = {
+                key: jsonable.decode(json.loads(state[label].numpy().tobytes())) if kind == "json" else state[label]
+                for kind, key, label in labels
+            }
+            self._set_state(shard, values, {key for kind, key, _ in labels if kind == "moment"})
+        self.history = [tuple(state["history"].get(name, (0, 1.0, 1.0))) for name in self._names]
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -211,18 +225,6 @@ def _refuse_state_dict(_: optim.Optimizer) -> None:
     raise UsageError("The engine holds the optimizer's state in shards. Use engine.save(), or pass shards=1.")
 
 
-def _pieces(parameters: Sequence[Tensor], layout: Layout, backend: Backend, gradients: Tensor) -> Iterator[ParamShard]:
-    for index, (parameter, slot) in enumerate(zip(parameters, layout.slots, strict=False)):
-        if not slot.span:
-            continue
-        bucket = layout.buckets[slot.bucket]
-        owned = bucket.owned(backend.shard, backend.shards)
-        start, stop = max(owned.start, slot.span.start), min(owned.stop, slot.span.stop)
-        if backend.shards == 1:
-            offset, weights, gradient = None, parameter, slot.view(gradients)
-        elif start < stop:
-            offset, weights, gradient = start - slot.span.start, backend.weights[start:stop], gradients[start:stop]
-        else:
-            continue
-        master = weights.detach().clone() if backend.requirements.parameter_dtype and bucket.low_precision else weights
-        yield ParamShard(index, slot, offset, weights, master, gradient, bucket.low_precision)
+def _is_moment(shard: ParamShard, key: str, value: object) -> bool:
+    """Whether an entry of the optimizer's state has one value for each element."""
+    return isinstance(value, Tensor) and value.shape == shard.master.shape and key not in _COUNTERS

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from vbtrain.comm.reducer import Backend, Bucket
+from vbtrain.comm.reducer import Bucket, Reducer
 
 
 class AwaitWeights(TorchFunctionMode):
@@ -15,10 +15,10 @@ class AwaitWeights(TorchFunctionMode):
     Module hooks would miss a weight that is read outside its own module, as tied and attention weights are.
     """
 
-    def __init__(self, backend: Backend, buckets: dict[int, Bucket]) -> None:
+    def __init__(self, reducer: Reducer, buckets: dict[int, Bucket]) -> None:
         """`buckets` is keyed by the `id` of each parameter."""
         super().__init__()
-        self._backend, self._buckets = backend, buckets
+        self._reducer, self._buckets = reducer, buckets
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -29,6 +29,6 @@ class AwaitWeights(TorchFunctionMode):
     def _await(self, values: Sequence[Any]) -> None:
         for value in values:
             if isinstance(value, Tensor) and id(value) in self._buckets:
-                self._backend.wait(self._buckets[id(value)])
+                self._reducer.wait(self._buckets[id(value)])
             elif isinstance(value, list | tuple):
                 self._await(value)

@@ -49,13 +49,13 @@ class GradBuffer:
         """Whether the sums can be used. If not, the next try at the step will fit."""
         return True
 
-    def divide(self, stretches: Sequence[slice], factor: float) -> None:
-        """Fill these stretches of `means` with the sums times `factor`."""
-        for stretch in stretches:
-            self.flat[stretch].mul_(factor)
+    def divide(self, spans: Sequence[slice], factor: float) -> None:
+        """Fill these spans of `means` with the sums times `factor`."""
+        for span in spans:
+            self.flat[span].mul_(factor)
 
-    def square_norm(self, stretches: Sequence[slice]) -> Fixed:
-        return to_fixed(float(square_norm([self.means[stretch] for stretch in stretches])))
+    def square_norm(self, spans: Sequence[slice]) -> Fixed:
+        return to_fixed(float(square_norm([self.means[span] for span in spans])))
 
 
 _ZERO, _NOT_FINITE = -9999, 9999
@@ -108,16 +108,16 @@ class ExactGradBuffer(GradBuffer):
         self.exponents = [old if peak == _ZERO else peak for old, peak in zip(used, peaks, strict=True)]
         return all(-_SHRINKAGE <= new - old <= _GROWTH for old, new in zip(used, self.exponents, strict=True))
 
-    def divide(self, stretches: Sequence[slice], factor: float) -> None:
+    def divide(self, spans: Sequence[slice], factor: float) -> None:
         for slot, shift in zip(self.layout.slots, self._shifts, strict=True):
-            for stretch in stretches:
-                start, stop = max(slot.span.start, stretch.start), min(slot.span.stop, stretch.stop)
+            for span in spans:
+                start, stop = max(slot.span.start, span.start), min(slot.span.stop, span.stop)
                 if start < stop:
                     means = self.means[start:stop].copy_(self.flat[start:stop])
                     _scaled(means, factor, -shift, means)
 
-    def square_norm(self, stretches: Sequence[slice]) -> Fixed:
-        return exact_square_norm([self.means[stretch] for stretch in stretches])
+    def square_norm(self, spans: Sequence[slice]) -> Fixed:
+        return exact_square_norm([self.means[span] for span in spans])
 
 
 def _scaled(values: Tensor, factor: float, shift: int, out: Tensor) -> Tensor:

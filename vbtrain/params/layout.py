@@ -64,6 +64,14 @@ class Layout:
         self._close(1, low_precision=False, sharded=False)
         self.size = self._end
 
+    def owned_by(self, shard: int, shards: int) -> list[slice]:
+        """The slices of the weights that one shard updates, joined where they touch."""
+        slices: list[slice] = []
+        for owned in (bucket.owned(shard, shards) for bucket in self.buckets if bucket.sharded):
+            touches = slices and slices[-1].stop == owned.start
+            slices.append(slice(slices.pop().start, owned.stop) if touches else owned)
+        return slices
+
     @property
     def _start(self) -> int:
         return self.buckets[-1].span.stop if self.buckets else 0

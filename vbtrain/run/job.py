@@ -17,10 +17,9 @@ from vbtrain.config.schedule import read_configured_trace
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError
 from vbtrain.schedule.trace import Trace
-from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
 
 Emit = Callable[[str, Any], None]  # tells the user: "started", "progress", "eval", "warning" or "note", with JSON
-TRACE_TENSOR = "run/trace"
 
 
 @dataclass(frozen=True)

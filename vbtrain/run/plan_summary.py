@@ -7,7 +7,6 @@ import numpy as np
 
 from vbtrain.config.schema import Config
 from vbtrain.schedule import shapes
-from vbtrain.schedule.adaptive import Adaptive
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.plan import count_micro_batches
@@ -39,9 +38,7 @@ def plan_summary(
 ) -> tuple[dict[str, Any], Trace | None]:
     """Facts about the steps that the run would take, and those steps. On AdaScale's clock, the most it can take."""
     lengths = schedule_config.lengths(data_info)
-    noise = (
-        schedule_config.rule == "adascale" or config.log.noise_scale or isinstance(schedule_config.batches, Adaptive)
-    )
+    noise = config.engine_options().measures_noise(schedule_config.batches)
 
     def cut(batch: int) -> int:
         return count_micro_batches(batch, config.batch.micro, workers, exact=config.exact, noise=noise)

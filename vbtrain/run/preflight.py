@@ -3,19 +3,15 @@
 import importlib.util
 import logging
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from vbtrain.comm.allreduce.reducer import AllReduce
-from vbtrain.comm.reducer import Backend
+from vbtrain.backends import AllReduce, Backend, Gossip, Swarm
 from vbtrain.config.batch import SHAPES
 from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
-from vbtrain.engine.options import EngineOptions
+from vbtrain.devices.placement import find_gpus
 from vbtrain.errors import InputError, suggest
 from vbtrain.optim.sharded import check_optimizer, is_elementwise
 from vbtrain.run import optimizers
@@ -28,8 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def count_gpus(config: Config) -> int:
-    """This asks NVML and leaves CUDA uninitialised, so workers can still be forked."""
-    return 0 if config.device == "cpu" else torch.cuda.device_count()
+    return 0 if config.device == "cpu" else find_gpus()[0]
 
 
 def local_workers(config: Config) -> int:
@@ -42,36 +37,20 @@ def thread_count(config: Config, workers_on_host: int) -> int:
     return 1 if config.exact else max(1, len(os.sched_getaffinity(0)) // workers_on_host)
 
 
-def engine_settings(config: Config) -> EngineOptions:
-    values: dict[str, Any] = vars(config) | vars(config.optimizer) | vars(config.log)
-    values |= {"micro": config.batch.micro, "threads": None if config.threads == "auto" else config.threads}
-    return EngineOptions(**{field.name: values[field.name] for field in fields(EngineOptions)})
-
-
 def make_backend(config: Config) -> Backend:
     sync = config.sync
     if isinstance(sync, AllReduceSync):
         return AllReduce(overlap=None if sync.overlap == "auto" else sync.overlap)
     options = sync.model_dump(exclude={"backend", "timeout", "patience"}, exclude_none=True)
     if isinstance(sync, GossipSync):
-        from vbtrain.strategies.gossip.strategy import Gossip
-
         return Gossip(**options)
-    from vbtrain.membership.swarm.membership import Swarm
-
     return Swarm(**options, timeout=sync.timeout.amount, patience=sync.patience.amount)
 
 
-def check_job(job: Job, on_host: int, workers: int | None) -> Job:
+def check_job(job: Job, workers: int | None) -> Job:
     """`workers` is their number over all hosts, where that is known. Returns the job, fitted to it if resumed."""
     config, locations = job.config, job.locations
-    gpus = count_gpus(config)
-    if config.device == "cuda" and not gpus:
-        raise locations.error("device", "this machine has no usable GPU. Use `cpu` or `auto`.")
-    if 0 < gpus < on_host and config.sync.backend == "all-reduce":
-        raise locations.error(
-            "workers", f"NCCL needs a GPU for each, and there are {gpus}. Use fewer, or `device: cpu`."
-        )
+    _check_device(job)
     _check_names(job)
     shards = config.optimizer.shards
     if workers and isinstance(shards, int) and workers % shards:
@@ -86,12 +65,21 @@ def check_job(job: Job, on_host: int, workers: int | None) -> Job:
     trace = Trace([1], config.batch.trace_end or "stop") if pending else job.trace
     schedule_config = make_schedule_config(config, locations, trace, DatasetInfo())
     with locations.blame("exact"):
-        requirements = engine_settings(config).requirements(
-            schedule_config, torch.device("cuda" if gpus else "cpu"), elementwise
-        )
+        requirements = config.engine_options().requirements(schedule_config.batches, elementwise)
     with locations.blame("sync"):
         make_backend(config).check(requirements, workers)
     return job
+
+
+def _check_device(job: Job) -> None:
+    if job.config.device == "cpu" or count_gpus(job.config):
+        return
+    problem = find_gpus()[1]
+    if job.config.device == "cuda":
+        why = f" ({problem})" if problem else ""
+        raise job.locations.error("device", f"this machine has no usable GPU{why}. Use `cpu` or `auto`.")
+    if problem:
+        log.warning(f"This machine has a GPU that torch cannot use ({problem}), so the run is on the CPU.")
 
 
 def _check_names(job: Job) -> None:

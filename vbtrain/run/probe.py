@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from vbtrain.config.schema import Config
-from vbtrain.data.batches import Batches, seed_everything, to_device
+from vbtrain.data.batches import Batches
 from vbtrain.errors import InputError
 from vbtrain.run.task import Task
 from vbtrain.schedule.config import ScheduleConfig
-from vbtrain.tasks.losses import unpack
+from vbtrain.trainer.trial import trial_pass
 
 # On a CPU, channels_last saves reordering the activations and costs more in reordering the weights. Sizes decide,
 # not a stopwatch, because the format changes the bits. ResNet-18 and VGG-11 lost 5 to 10% below this ratio.
@@ -28,12 +28,12 @@ def probe_model(task: Task, config: Config, schedule_config: ScheduleConfig) -> 
     wanted = config.model.channels_last
     if wanted == "auto":  # on CUDA it pays only with tensor cores
         convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-        wanted = convolves and (task.device.type == "cpu" or config.precision != "fp32")
+        wanted = convolves and (task.device.where.type == "cpu" or config.precision != "fp32")
     if wanted:
         _set_memory_format(model, torch.channels_last)
         if config.model.channels_last == "auto":
             with suppress(Exception):  # `.view` after a convolution, usually; any other error returns in step 1
-                if _outputs_per_weight(task, config) >= _WORTH_REORDERING or task.device.type != "cpu":
+                if _outputs_per_weight(task, config) >= _WORTH_REORDERING or task.device.where.type != "cpu":
                     return
             _set_memory_format(model, torch.contiguous_format)
 
@@ -56,19 +56,9 @@ def _set_memory_format(model: nn.Module, memory_format: torch.memory_format) -> 
 
 
 def _try_pass(task: Task, seed: int, samples: int) -> None:
-    """Forward and backward, leaving no mark on the model."""
-    before = {name: buffer.clone() for name, buffer in task.model.named_buffers() if not nn.parameter.is_lazy(buffer)}
-    batch = to_device(Batches(task.train, seed, False, task.collate)[range(samples)], task.device)
-    seed_everything(seed, task.device)
-    try:
-        total, _, _ = unpack(task.loss(task.model, batch))
-        if total.requires_grad:
-            total.backward()
-    finally:
-        task.model.zero_grad()
-        for name, buffer in task.model.named_buffers():
-            if name in before:
-                buffer.copy_(before[name])
+    batch = Batches(task.train, seed, False, task.collate)[range(samples)]
+    task.device.seed(seed)
+    trial_pass(task.model, task.loss, batch, task.device)
 
 
 def _check_single_samples(task: Task, config: Config, schedule_config: ScheduleConfig) -> None:
@@ -79,13 +69,18 @@ def _check_single_samples(task: Task, config: Config, schedule_config: ScheduleC
         where = f"{trace.locate(int(rows[0]))}: a batch of {sizes[rows[0]]}" if len(rows) else None
     else:
         where = f"batch.micro: {micro}" if micro <= 2 else None
-    try:
-        if where:
-            _try_pass(task, config.seed, 1)
-    except ValueError as error:
-        if "more than 1 value" not in str(error):
-            raise
-        raise InputError(
-            f"{where} puts a single sample in a forward pass, which this model's BatchNorm cannot take. "
-            "Use batches of at least 2 with a `micro` of at least 3, or another normalisation."
-        ) from None
+    if where is None:
+        return
+
+    def refuse_single_value(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if module.training and inputs and inputs[0].dim() > 1 and inputs[0].numel() == inputs[0].shape[1]:
+            raise InputError(
+                f"{where} puts a single sample in a forward pass, which this model's BatchNorm cannot take. "
+                "Use batches of at least 2 with a `micro` of at least 3, or another normalisation."
+            )
+
+    with ExitStack() as hooks:
+        for module in task.model.modules():
+            if isinstance(module, _BatchNorm):
+                hooks.enter_context(module.register_forward_pre_hook(refuse_single_value))
+        _try_pass(task, config.seed, 1)

@@ -10,8 +10,9 @@ from torch import nn
 
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
-from vbtrain.data.batches import Batches, Collate, seed_everything
+from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.sources import describe_dataset
+from vbtrain.devices.base import Device, seed_host
 from vbtrain.errors import InputError
 from vbtrain.params.layout import matching
 from vbtrain.schedule.config import DatasetInfo
@@ -30,10 +31,10 @@ class Task:
     collate: Collate | None
     loss: losses.Loss
     data_info: DatasetInfo
-    device: torch.device
+    device: Device
 
 
-def build_task(config: Config, locations: ConfigLocations, device: torch.device, download: bool = True) -> Task:
+def build_task(config: Config, locations: ConfigLocations, device: Device, download: bool = True) -> Task:
     with locations.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
         train, val = (_build_split(config, split, download) for split in ("train", "val"))
         if train is None:
@@ -44,8 +45,7 @@ def build_task(config: Config, locations: ConfigLocations, device: torch.device,
     with locations.blame("data.collate"):
         collate = load_function(config.data.collate) if config.data.collate else None
     with locations.blame("loss"):
-        loss = losses.cross_entropy if config.loss == "cross-entropy" else load_function(config.loss)
-        check_arguments(loss, 2, {})
+        loss = losses.load_loss(config.loss)
     with locations.blame("model"):
         model = _build_model(config, train, collate)
     if config.model.weights:
@@ -55,14 +55,13 @@ def build_task(config: Config, locations: ConfigLocations, device: torch.device,
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name in matching(parameters, config.model.freeze, "freeze"):
             parameters[name].requires_grad_(False)
-    return Task(
-        model.to(device), train, val if val is not None and len(val) else None, collate, loss, data_info, device
-    )
+    val = val if val is not None and len(val) else None
+    return Task(model.to(device.where), train, val, collate, loss, data_info, device)
 
 
 def _build_split(config: Config, split: str, download: bool) -> Any:
     name, arguments = config.data.name, dict(config.data.args)
-    seed_everything(derive_seed("data set", config.seed))  # the same for both splits, so that a random split agrees
+    seed_host(derive_seed("data set", config.seed))  # the same for both splits, so that a random split agrees
     if ":" in name:
         function = load_function(name)
         check_arguments(function, 1, arguments)
@@ -80,7 +79,7 @@ def _build_model(config: Config, train: Any, collate: Collate | None) -> nn.Modu
     if ":" in name:
         function = load_function(name)
         check_arguments(function, 0, arguments)
-        seed_everything(derive_seed("weights", config.seed))
+        seed_host(derive_seed("weights", config.seed))
         model = function(**arguments)
         if not isinstance(model, nn.Module):
             raise InputError(f"the function returned a {type(model).__name__}, not a torch.nn.Module.")
@@ -91,7 +90,7 @@ def _build_model(config: Config, train: Any, collate: Collate | None) -> nn.Modu
     classes = arguments.pop("classes", None) or arguments.pop("num_classes", None) or data.count_classes(train)
     if not isinstance(classes, int) or classes < 1:
         raise InputError("cannot tell how many classes the data has. Give their number as model.args.classes.")
-    seed_everything(derive_seed("weights", config.seed))
+    seed_host(derive_seed("weights", config.seed))
     return models.build_model(name, tuple(sample[0].shape[1:]), classes, arguments)
 
 

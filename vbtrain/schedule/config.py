@@ -4,8 +4,12 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from vbtrain.errors import InputError, require_choice
+from pydantic import Field
+
+from vbtrain.errors import InputError
+from vbtrain.fields import Count, Length, LengthOrZero, Positive, check_choices, default
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule
@@ -25,7 +29,7 @@ class DatasetInfo:
 
 @dataclass(frozen=True)
 class Lengths:
-    """A recipe's durations in one unit: samples, or tokens where only the loss can count them."""
+    """A schedule's durations in one unit: samples, or tokens where only the loss can count them."""
 
     schedule: Schedule
     stop: float = math.inf
@@ -33,22 +37,26 @@ class Lengths:
     steps: int | None = None  # of the whole run, where that is known beforehand
 
 
-@dataclass(frozen=True)
-class ScheduleConfig:
+@dataclass(kw_only=True)
+class RateOptions:
+    rule: Literal[tuple(RULES)] = "root"  # type: ignore[valid-type]
+    reference_batch: Annotated[Count | None, Field(description="Default: the first batch.")] = None
+    schedule: Literal[SCHEDULES] = "constant"  # type: ignore[valid-type]
+    warmup: LengthOrZero = default("0 steps")
+    milestones: list[Length] = default(())
+    factor: Positive = 0.1
+    clock: Literal["auto", "samples"] = "auto"
+
+
+@dataclass
+class ScheduleConfig(RateOptions):
     batches: Trace | Adaptive | Timed
-    rule: str = "root"
-    reference_batch: int | None = None
-    schedule: str = "constant"
-    warmup: Duration | None = None
-    milestones: tuple[Duration, ...] = ()
-    factor: float = 0.1
-    clock: str = "auto"
     stop: Duration | None = None
 
     def __post_init__(self) -> None:
-        require_choice("rule", self.rule, RULES)
-        require_choice("schedule", self.schedule, SCHEDULES)
-        require_choice("clock", self.clock, ("auto", "samples"))
+        self.warmup, self.milestones = Duration.parse(self.warmup), list(map(Duration.parse, self.milestones))
+        self.stop = None if self.stop is None else Duration.parse(self.stop)
+        check_choices(self)
         if (self.schedule == "step") != bool(self.milestones):
             raise InputError("`schedule: step` and `milestones` go together. Give both or neither.")
         if self.decays and self.stop is None and (self.own_clock or not (self.trace and self.trace.steps)):

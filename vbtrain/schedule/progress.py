@@ -1,4 +1,4 @@
-"""A run's way through its recipe: the clocks, the next batch and the rate."""
+"""How far a run has come: the clocks, the next batch and the rate."""
 
 import bisect
 import math
@@ -13,7 +13,7 @@ from vbtrain.schedule.rules import Scaling, Schedule, apply_rule
 
 
 class Progress:
-    """Three clocks: `position` moves with every step, `updates` and `progress` only with an update."""
+    """Three clocks: `position` moves with every step, `updates` and `schedule_position` only with an update."""
 
     def __init__(self, config: ScheduleConfig) -> None:
         self.config = config
@@ -21,13 +21,14 @@ class Progress:
         self.lengths = Lengths(Schedule())
         self.position = Position()
         self.tokens = 0
+        self._tokens_known = True  # false once a step has gone by whose count this worker did not learn
         self.stream_read: list[int] = []  # items taken from the current stream: one count, or one for each worker
         self.updates = 0
         self.schedule_position = 0.0  # in the unit of `lengths`, or in baseline steps on AdaScale's clock
         self.noise = Noise()
         self.pace = Pace()
         self.noise_scale = math.nan  # in samples
-        self._clock: str | None = None  # what `progress` counts
+        self._clock: str | None = None  # what `schedule_position` counts
         self._bound = False
         self._chosen: list[list[int]] = []  # without a trace: [first step, batch] at each change
 
@@ -35,6 +36,18 @@ class Progress:
         self.data_info, self.lengths = data_info, self.config.lengths(data_info)
         self._bound = True
         self._set_clock()
+
+    @property
+    def step(self) -> int:
+        return self.position.step
+
+    @property
+    def samples(self) -> int:
+        return self.position.samples
+
+    @property
+    def total_steps(self) -> int | None:
+        return self.lengths.steps
 
     @property
     def drop_at(self) -> int | None:
@@ -60,9 +73,10 @@ class Progress:
         upcoming = self.config.trace.size(self.position.step) if self.config.trace else None
         return self.position.span(upcoming or 1, self.drop_at).start / (self.data_info.size or math.inf)
 
-    def counts_tokens(self, counts_are_global: bool) -> bool:
+    @property
+    def counts_tokens(self) -> bool:
         """Whether `tokens` is the whole run's, and says more than the samples do."""
-        return bool(self.data_info.tokens_per_sample) or (counts_are_global and self.tokens != self.position.samples)
+        return bool(self.data_info.tokens_per_sample) or (self._tokens_known and self.tokens != self.position.samples)
 
     def next_batch(self, samples_per_second: float, micro: int) -> int:
         batches, step = self.config.batches, self.position.step
@@ -97,8 +111,11 @@ class Progress:
         gain = self.gain(batch, count) if config.rule == "adascale" else 1.0
         return apply_rule(config.rule, batch / config.reference, gain, scheduled)
 
-    def advance(self, span: range, micro_batches: int, count: int, updated: bool) -> None:
+    def advance(self, span: range, micro_batches: int, count: int | None, updated: bool) -> None:
+        """`count` is what the loss counted in the whole batch, or None where only other replicas know some of it."""
         batch = len(span)
+        if count is None:
+            self._tokens_known, count = False, batch
         if self.config.trace is None and (not self._chosen or self._chosen[-1][1] != batch):
             self._chosen.append([self.position.step, batch])
         self.position = self.position.after(span, micro_batches)
@@ -110,10 +127,11 @@ class Progress:
             else:
                 self.schedule_position += count if self.lengths.in_tokens else batch
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {
             "position": asdict(self.position),
             "tokens": self.tokens,
+            "tokens_known": self._tokens_known,
             "stream_read": list(self.stream_read),
             "updates": self.updates,
             "progress": self.schedule_position,
@@ -124,9 +142,10 @@ class Progress:
             "chosen": [list(change) for change in self._chosen],
         }
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position = Position(**state["position"])
         self.tokens, self.updates, self.schedule_position = state["tokens"], state["updates"], state["progress"]
+        self._tokens_known = state["tokens_known"]
         self.noise, self.pace = Noise(**state["noise"]), Pace(**state["pace"])
         self.noise_scale, self._chosen = float(state["noise_scale"]), state["chosen"]
         self._clock, self.stream_read = state["clock"], state["stream_read"]

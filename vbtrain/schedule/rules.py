@@ -1,9 +1,9 @@
 """Learning-rate rules, which adapt one update to its batch, and the schedules under them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-RULES = ("constant", "linear", "root", "linear-momentum", "adascale", "adam")
 SCHEDULES = ("constant", "cosine", "linear", "step")
 
 
@@ -20,20 +20,22 @@ class Scaling:
         return self.rate * self.gradient
 
 
+# Each takes the batch as a multiple of the reference, and AdaScale's gain.
+RULES: dict[str, Callable[[float, float], Scaling]] = {
+    "constant": lambda scale, gain: Scaling(1.0),
+    "linear": lambda scale, gain: Scaling(scale),  # Goyal et al. 2017
+    "root": lambda scale, gain: Scaling(math.sqrt(scale)),  # Krizhevsky 2014; Hoffer et al. 2017
+    # Each gradient stays in the momentum with the weight it entered with: André et al. 2022.
+    "linear-momentum": lambda scale, gain: Scaling(1.0, gradient=scale),
+    "adascale": lambda scale, gain: Scaling(gain),  # Johnson et al. 2020
+    "adam": lambda scale, gain: Scaling(math.sqrt(scale), betas=scale),  # Malladi et al. 2022; Marek et al. 2025
+}
+
+
 def apply_rule(rule: str, scale: float, gain: float, schedule: float) -> Scaling:
     """The scaling for a batch `scale` times the reference, when the schedule stands at `schedule`."""
-    match rule:
-        case "linear":  # Goyal et al. 2017
-            return Scaling(schedule * scale)
-        case "root":  # Krizhevsky 2014; Hoffer et al. 2017
-            return Scaling(schedule * math.sqrt(scale))
-        case "linear-momentum":  # each gradient stays in the momentum with the weight it entered with
-            return Scaling(schedule, gradient=scale)
-        case "adascale":  # Johnson et al. 2020
-            return Scaling(schedule * gain)
-        case "adam":  # Malladi et al. 2022; Marek et al. 2025
-            return Scaling(schedule * math.sqrt(scale), betas=scale)
-    return Scaling(schedule)
+    scaling = RULES[rule](scale, gain)
+    return Scaling(schedule * scaling.rate, scaling.gradient, scaling.betas)
 
 
 @dataclass(frozen=True)

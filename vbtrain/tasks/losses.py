@@ -6,10 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vbtrain.errors import InputError
+from vbtrain.errors import InputError, suggest
+from vbtrain.tasks.usercode import check_arguments, load_function
 
 IGNORED = -100
 Loss = Callable[[nn.Module, Any], Any]
+
+
+def load_loss(loss: Loss | str) -> Loss:
+    if loss == "cross-entropy":
+        return cross_entropy
+    if isinstance(loss, str) and ":" not in loss:
+        raise InputError(f"'{loss}' is not known. {suggest(loss, ['cross-entropy'])} Your own is file.py:function.")
+    function = load_function(loss) if isinstance(loss, str) else loss
+    check_arguments(function, 2, {})
+    return function
 
 
 def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -21,6 +32,8 @@ def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[st
     logits = getattr(output, "logits", output)
     if logits.shape[:-1] == targets.shape and (logits.dim() < 4 or logits.shape[2:] != targets.shape[1:]):
         logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)
+    elif logits.dim() > 2 and not logits.is_cpu:  # CUDA has a deterministic kernel only for two dimensions
+        logits, targets = logits.movedim(1, -1).flatten(0, -2), targets.reshape(-1)
     total = nn.functional.cross_entropy(logits, targets.long(), ignore_index=IGNORED, reduction="sum")
     with torch.no_grad():
         return total, (targets != IGNORED).sum(), {"accuracy": (logits.max(1).indices == targets).sum()}

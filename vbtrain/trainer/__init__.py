@@ -1,1 +1,1 @@
-"""The Trainer: the loop around the engine, its callbacks and the run folder."""
+"""The Trainer, its callbacks and the run folder."""

@@ -10,17 +10,29 @@ import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from vbtrain.checkpoint.manifest import list_steps
-from vbtrain.errors import InputError
+from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import flush_to_disk, write_text
 from vbtrain.schedule.tracefile import HEADER
 
 log = logging.getLogger(__name__)
+
+TRACE_TENSOR = "run/trace"  # in a checkpoint
+
+
+@contextmanager
+def writing_run_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Cannot write the run's files: {error}. Checkpoints are whole; make room and resume."
+        ) from None
 
 
 def strict_json(row: dict[str, Any], indent: int | None = None) -> str:
@@ -35,7 +47,7 @@ class RunFolder:
         self.metrics, self.trace, self.events = path / "metrics.jsonl", path / "trace.csv", path / "events.jsonl"
         self.checkpoints, self.lock = path / "checkpoints", path / ".lock"
         self._lock_file: BinaryIO | None = None
-        self._made = False
+        self._made = self.is_open = False
         self.traced_steps = 0
 
     @property
@@ -53,7 +65,7 @@ class RunFolder:
                 raise InputError(f"A run in {self.path} would overwrite {file.name}. Choose another `output`.")
 
     def claim(self, patience: float) -> str:
-        """Lock the folder until this process ends. Returns a token by which other hosts can tell that they see it."""
+        """Lock the folder until `release`. Returns a token by which other hosts can tell that they see it."""
         deadline = time.monotonic() + patience
         try:
             self._made = not self.path.exists()
@@ -79,13 +91,24 @@ class RunFolder:
             time.sleep(0.1)
         return False
 
-    def leave_if_unused(self) -> None:
-        if self._lock_file and not self.holds_run:
+    def release(self) -> None:
+        """A folder that never came to hold a run is left as it was found."""
+        if self.is_open:
+            self.is_open = False
+            self._metrics.close()
+            self._trace.close()
+        lock, self._lock_file = self._lock_file, None
+        if lock is None:
+            return
+        if not self.holds_run:
             self.lock.unlink(missing_ok=True)
             if self._made:
                 with suppress(OSError):
                     self.path.rmdir()
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a forked process may hold the file too
+        lock.close()
 
+    @writing_run_files()
     def open(self, step: int, evaluated: bool, origin: "RunFolder | None") -> None:
         """Prepare to log what follows `step`. A new folder inherits the logs of its `origin`."""
         if origin and not self.metrics.exists():
@@ -98,6 +121,7 @@ class RunFolder:
         _cut_after(self.metrics, step + evaluated / 2, _place_in_metrics)
         self.traced_steps = int(_cut_after(self.trace, step, lambda line: int(line.split(b",")[0])))
         self._trace = self.trace.open("ab", buffering=0)
+        self.is_open = True
         if not self.traced_steps:
             _append(self._trace, HEADER)
 
@@ -112,14 +136,21 @@ class RunFolder:
                 folder.rename(aside / folder.name)
             log.warning(f"Moved {len(later)} checkpoint(s) later than step {step} to {aside}.")
 
+    @writing_run_files()
+    def write_config(self, text: str) -> None:
+        write_text(self.config, text)
+
+    @writing_run_files()
     def log(self, row: dict[str, Any]) -> None:
         _append(self._metrics, strict_json(row))
 
+    @writing_run_files()
     def log_batches(self, steps: int, batch_of: Callable[[int], int]) -> None:
         """Bring trace.csv up to `steps`, also over steps that a swarm took without this peer."""
         _append(self._trace, "".join(f"{step + 1},{batch_of(step)}\n" for step in range(self.traced_steps, steps)))
         self.traced_steps = steps
 
+    @writing_run_files()
     def log_event(self, kind: str, step: int, **fields: Any) -> None:
         with self.events.open("a") as file:
             file.write(strict_json({"kind": kind, "step": step, **fields}))
@@ -128,20 +159,20 @@ class RunFolder:
         if self.metrics.exists():
             flush_to_disk(self.metrics)
 
+    @writing_run_files()
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_text(self.summary, strict_json(summary, indent=2))
 
-    def mark_ended(self, status: str, error: str | None) -> None:
+    def mark_ended(self, status: str, error: str | None, diverged: bool = False) -> None:
         """The summary of a run whose workers could not write their own."""
-        with suppress(OSError):
+        with suppress(OSError, TrainingError):
             with self.metrics.open("rb") as file:
                 file.seek(max(0, self.metrics.stat().st_size - 65536))
                 lines = [line for line in file.readlines() if line.startswith(b'{"kind": "train"') and b"}\n" in line]
             last = json.loads(lines[-1]) if lines else {"step": 0, "samples": 0}
             unknown = dict.fromkeys(("val_loss", "val_accuracy", "weights_sha256"))
-            self.write_summary(
-                {"status": status, "steps": last["step"], "samples": last["samples"], **unknown, "error": error}
-            )
+            summary = {"status": status, "steps": last["step"], "samples": last["samples"], **unknown, "error": error}
+            self.write_summary(summary | ({"diverged": True} if diverged else {}))
 
 
 def _try_lock(file: BinaryIO) -> bool:

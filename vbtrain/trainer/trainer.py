@@ -1,206 +1,224 @@
-"""The command line's loop around the engine: evaluation, checkpoints, signals, and memory that runs out."""
+"""The loop that the command line runs. All that it does beside taking steps is done by callbacks."""
 
-import math
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import json
+import os
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from vbtrain.comm.stats import StepStats
+from vbtrain.comm.stats import StepStats, merge_votes
 from vbtrain.engine.engine import Engine
-from vbtrain.engine.step import Report, Step
-from vbtrain.engine.updater import NOT_FINITE
-from vbtrain.errors import Interrupted, TrainingError
-from vbtrain.run.job import Emit, Job
-from vbtrain.run.task import Task
-from vbtrain.schedule.duration import Duration
-from vbtrain.schedule.progress import Progress
-from vbtrain.tasks.losses import cross_entropy, unpack
-from vbtrain.trainer.callbacks.evaluate import evaluate
-from vbtrain.trainer.callbacks.logger import Records
-from vbtrain.trainer.callbacks.signals import StepCancelled, Stopper
-
-MOST_SKIPS = 20
+from vbtrain.engine.step import ROW_FIELDS, Report, Step
+from vbtrain.errors import Interrupted, TrainingError, UsageError
+from vbtrain.tasks.losses import Loss, cross_entropy, load_loss, unpack
+from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
+from vbtrain.trainer.claim import Claim
+from vbtrain.trainer.folder import strict_json
+from vbtrain.trainer.options import TrainerOptions
+from vbtrain.trainer.setup import builtin_callbacks, check_arguments, check_kernels, claiming, restore
+from vbtrain.trainer.summary import summarize
 
 
-class Timer:
-    """Says when an interval has passed. Clocks differ among workers, so time is put to a vote."""
+class Trainer:
+    """Trains with `engine` on `train`, and keeps a run folder in `output` as the command line does.
 
-    def __init__(self, name: str, every: Duration, progress: Progress) -> None:
-        self._name, self._every, self._progress = name, every, progress
-        self._since, self._passed = time.monotonic(), self._intervals()
+    >>> trainer = Trainer(engine, loss, train, val, output="runs/a", callbacks=[Mine()])
+    >>> summary = trainer.fit()
 
-    def _intervals(self) -> int:
-        progress = self._progress
-        counts = {"steps": progress.position.step, "samples": progress.position.samples, "tokens": progress.tokens}
-        done = progress.epochs if self._every.unit == "epochs" else counts.get(self._every.unit, 0)
-        return math.floor(done / self._every.amount + 1e-9)
+    `options` are the fields of `TrainerOptions`. docs/library.md describes them.
+    """
 
-    def votes(self) -> list[str]:
-        late = self._every.unit == "seconds" and time.monotonic() - self._since >= self._every.amount
-        return [self._name] if late else []
+    def __init__(
+        self,
+        engine: Engine,
+        loss: Loss | str,
+        train: Any,
+        val: Any = None,
+        output: str | os.PathLike[str] | Claim | None = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        **options: Any,
+    ) -> None:
+        self.engine, self.loss, self.train, self.val = engine, load_loss(loss), train, val
+        self._claim = output if isinstance(output, Claim) else None  # the command line claims the folder earlier
+        self.output = output.folder.path if isinstance(output, Claim) else Path(output).expanduser() if output else None
+        self.callbacks, self.options = list(callbacks), TrainerOptions(**options)
+        self._run, self._stop_wanted, self._ending = RunState(), False, False
+        self._logged: dict[str, float] = {}
+        check_arguments(self)
 
-    def counted_out(self) -> bool:
-        return self._intervals() > self._passed
+    def fit(self) -> dict[str, Any]:
+        """Train until the end, `stop_after`, a request to stop or a signal. Returns the summary."""
+        with ExitStack() as cleanup:
+            claim = self._claim or cleanup.enter_context(claiming(self))
+            steps = self._start(claim, cleanup)
+            try:
+                with closing(steps):
+                    self._take_steps(steps)
+            except (Interrupted, TrainingError) as error:
+                self._handle_alone(error)
+            return self._end(claim)
 
-    def take(self, votes: list[str]) -> bool:
-        due = self._name in votes or self.counted_out()
-        if due:
-            self._since, self._passed = time.monotonic(), self._intervals()
-        return due
+    def request_stop(self) -> None:
+        """Have all workers save and stop after this step. One worker's request is enough."""
+        self._stop_wanted = True
 
+    def log(self, values: Mapping[str, float | Tensor]) -> None:
+        """Add numbers to the row that is written next: this step's, this evaluation's, or at the end the summary."""
+        if reserved := values.keys() & ROW_FIELDS:
+            raise UsageError(f"'{min(reserved)}' is already a field of the metrics. Give yours another name.")
+        try:
+            self._logged |= {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError("trainer.log() takes a dictionary of single numbers.") from None
 
-@dataclass
-class Loop:
-    job: Job
-    task: Task
-    engine: Engine
-    records: Records
-    stopper: Stopper
-    emit: Emit
-    beat: Callable[[], None]  # a sign of life for the launcher
-    eval_due: bool
+    @property
+    def signal(self) -> int | None:
+        """The signal that stopped the run, if one did."""
+        return self._run.signal
 
-    def __post_init__(self) -> None:
-        self._stepper, self._progress = self.engine._stepper, self.engine._state.progress
-        self._backend = self.engine._state.backend
+    @property
+    def ending(self) -> bool:
+        """Whether no further step will be taken. It is the same on all workers."""
+        at_stop_after = self.options.stop_after is not None and self.engine.step >= self.options.stop_after
+        return self._ending or at_stop_after or bool(self.signal) or self._finished
+
+    @property
+    def _finished(self) -> bool:
+        return self.engine.progress.finished or self._run.stream_ended
+
+    def _start(self, claim: Claim | None, cleanup: ExitStack) -> Generator[Step, None, None]:
+        engine, stateful = self.engine, _by_name([each for each in self.callbacks if overrides(each, "state_dict")])
+        engine.state.untrack()
+        engine.state.fingerprint.add(callbacks=sorted(stateful))
+        self._run, self._stop_wanted, self._ending = restore(self, claim), False, False
+        check_kernels(self)
+        steps = engine.steps(self.train, **self.options.for_steps())
+        self._builtins: list[BuiltinCallback] = builtin_callbacks(self, self._run, claim, self._publish_evaluation)
+        self._all = [*self._builtins, *self.callbacks]
         self._unagreed: list[tuple[Report, StepStats]] = []
-        self._stepper.trusts_loss = self.task.loss is cross_entropy
-        self._skips = 0
-        self.signal: int | None = None
+        self._watched = any(overrides(callback, "on_step_end") for callback in self.callbacks)
+        for callback in self._all:
+            cleanup.callback(callback.close)
+        for callback in self._builtins:
+            callback.on_start(self)
+        engine.state.track(stateful)
+        for callback in self.callbacks:
+            callback.on_start(self)
+        engine.state.callback_states()  # a state that cannot be saved should fail now
+        self._hear_stop_requests()
+        return steps
 
-    def run(self, steps: Iterator[Step]) -> dict[str, Any]:
-        """Train until the end, `stop_after` or a signal. Returns the summary."""
-        config, progress = self.job.config, self._progress
-        self._eval_timer = Timer("eval", config.eval.every, progress)
-        self._save_timer = Timer("save", config.checkpoint.every, progress)
-        self._evaluate_if_due()
-        try:
-            for step in () if self._must_stop() else steps:
-                self._compute(step)
-                self._end_step()
-                if self._must_stop():
-                    break
-        except Interrupted as interruption:
-            if not self._backend.elastic:  # only a peer can save without the others
-                raise
-            self.signal = interruption.signal
-        except TrainingError:
-            if self._backend.elastic and not self._skips:  # a peer's state is its own, and whole between steps
-                self.records.checkpoint()
-            raise
-        self.eval_due |= progress.finished and self.records.last_eval.get("step") != self.engine.step
-        self._evaluate_if_due()
-        self.records.checkpoint(self.eval_due)
-        return self.records.finish("finished" if progress.finished and not self.signal else "stopped")
+    def _take_steps(self, steps: Iterator[Step]) -> None:
+        self._between_steps()
+        while not self.ending:
+            if (step := next(steps, None)) is not None:
+                self._take_step(step)
+            else:  # a swarm has brought this peer to the end, or else the data has run out
+                self._run.stream_ended = not self.engine.progress.finished
+                self._synchronize(now=True)
 
-    def _must_stop(self) -> bool:
-        return bool(self.signal) or (self._at_stop_after() and not self._progress.finished)
-
-    def _at_stop_after(self) -> bool:
-        return self.job.stop_after is not None and self.engine.step >= self.job.stop_after
-
-    def _compute(self, step: Step) -> None:
-        try:
-            with self.stopper.droppable():
-                for batch in step:
-                    total, count, metrics = unpack(self.task.loss(self.task.model, batch))
-                    self.engine.backward(total, count, metrics=metrics)
-                    self.beat()
-        except StepCancelled:
-            if not self._backend.replicas_equal:  # gossip's neighbours may be past this step already
-                raise Interrupted(self.stopper.number or 0) from None
-            self._stepper.abandon()
-        except (RuntimeError, MemoryError) as error:
-            if not _out_of_memory(error):
-                raise
-            self._stepper.abandon()
-            self._shrink(step)
-
-    def _shrink(self, step: Step) -> None:
-        failed = max(len(positions) for _, positions in step._pieces)
-        if failed == 1:
-            raise TrainingError(
-                f"Out of memory in step {step.number}, with one sample. Use a smaller model or shard it."
-            )
-        smaller = (failed + 1) // 2
-        if self.job.config.exact:
-            raise TrainingError(
-                f"Out of memory in step {step.number}. Smaller micro-batches would change the bits of an exact run, "
-                f"so it stops here. To go on, resume with batch.micro={smaller}."
-            )
-        self._stepper.largest = smaller
-        self.emit(
-            "warning", f"Worker {self.engine.rank} ran out of memory; its micro-batches are now at most {smaller}."
-        )
-
-    def _end_step(self) -> None:
-        self._stepper.votes += self.stopper.votes() + self._eval_timer.votes() + self._save_timer.votes()
-        report, backend = self._stepper.update(), self._backend
-        if self.job.config.compile:  # compiled code reads weights without a check on their arrival
-            backend.wait()
-        self.beat()
-        self.engine._writer.check()
+    def _take_step(self, step: Step) -> None:
+        engine = self.engine
+        for callback in self._all:
+            callback.on_step_start(self, step)
+        with ExitStack() as guards:
+            for callback in self._builtins:
+                guards.enter_context(callback.around_step(self, step))
+            for batch in step:
+                total, count, metrics = unpack(self.loss(engine.model, batch))
+                engine.backward(total, count, metrics=metrics, zero_if_empty=self.loss is cross_entropy)
+                for callback in self.callbacks:
+                    callback.on_micro_batch_end(self)
+        engine.vote(merge_votes(each.votes() for each in self._builtins) | ({"stop": 1} if self._stop_wanted else {}))
+        report = engine.update(wait=self._watched or not self.options.overlap_forward)
         if not report.committed:
-            self.signal = Stopper.agreed(self._stepper.stats.votes) if backend.replicas_equal else None
+            for callback in self._builtins:
+                callback.on_sync(self, [], engine.last_stats.votes)
             return
-        self._unagreed.append((report, self._stepper.stats))
-        due = self._eval_timer.counted_out() or self._save_timer.counted_out()
-        if not (due or backend.should_agree() or self._progress.finished or self._at_stop_after()):
+        self._unagreed.append((report, engine.last_stats))
+        for callback in self.callbacks:
+            callback.on_step_end(self, report)
+        report.update(self._take_logged())
+        self._synchronize(now=self.ending or any(callback.needs_sync() for callback in self._builtins))
+
+    def _synchronize(self, now: bool) -> None:
+        """Log the steps that the workers have agreed on, and act on their votes. Gossip agrees only now and then."""
+        own = [stats for _, stats in self._unagreed]
+        if not (agreed := own and self.engine.state.strategy.agree(own, now)):
             return
-        votes = self._agree()
-        self.signal = Stopper.agreed(votes)
-        self.eval_due = self._eval_timer.take(votes)
-        self._evaluate_if_due()
-        if self._save_timer.take(votes) and not self._skips:  # or pruning could leave only diverged checkpoints
-            self.records.checkpoint(self.eval_due)
+        steps = [(report, stats) for (report, _), stats in zip(self._unagreed, agreed, strict=True)]
+        for report, stats in steps:
+            report.update(stats.means(), **({"skipped": True} if stats.not_finite else {}))
+            for callback in self._all:
+                callback.on_log(self, report)
+        self._ending |= "stop" in agreed[-1].votes
+        for callback in self._builtins:
+            callback.on_sync(self, steps, agreed[-1].votes)
+        self._unagreed = []
+        if self._watched:
+            self._hear_stop_requests()
+        self._between_steps()
 
-    def _agree(self) -> list[str]:
-        """Log the steps since the last agreement, and return the latest votes."""
-        (reports, own), self._unagreed = zip(*self._unagreed, strict=True), []
-        all_stats = self._backend.agree(list(own))
-        for report, stats in zip(reports, all_stats, strict=True):
-            report.update(stats.means())
-            if NOT_FINITE not in stats.votes:
-                self._skips = 0
-                continue
-            report["skipped"] = True
-            if report.get("loss_scale", 1) <= 1:  # above that, fp16 is still finding its scale
-                self._skips += 1
-                if self._skips == 1 and self.engine.rank == 0:
-                    self.emit(
-                        "warning", f"Step {report['step']} had a gradient that is not finite, and made no update."
-                    )
-        self.records.train(list(reports))
-        if self._skips >= MOST_SKIPS or (self._progress.finished and self._skips >= max(3, self.engine.step / 2)):
-            raise TrainingError(
-                f"The gradient was not finite in {self._skips} steps in a row, up to step {self.engine.step}. "
-                "Lower optimizer.lr, add lr.warmup or optimizer.clip_norm, or look for NaN in the data. "
-                "Any checkpoints from before are kept."
-            )
-        return all_stats[-1].votes
+    def _between_steps(self) -> None:
+        if self.val is not None and self._finished:
+            self._run.eval_due = self._run.last_eval.get("step") != self.engine.step
+        for callback in self._builtins:
+            callback.between_steps(self)
 
-    def _sign_of_life(self) -> None:
-        self.beat()
-        self._backend.pulse()
+    def _hear_stop_requests(self) -> None:
+        """A request made since the step's votes were cast should not cost another step."""
+        self._ending |= any(self.engine.state.group.gather(self._stop_wanted))
 
-    def _evaluate_if_due(self) -> None:
-        if not self.eval_due or self.signal:
-            return
-        if self.task.val is not None:
-            micro = self._backend.group.gather(self._stepper.largest or self.job.config.batch.micro)
-            with self.engine.consensus() as about_replicas:
-                metrics, self.signal = evaluate(
-                    self.task, self.job.config, self._backend.group, min(micro), self.stopper, self._sign_of_life
-                )
-                best = not self.signal and self.records.evaluated(metrics | about_replicas)
-            if best:
-                self.records.checkpoint_best()
-        self.eval_due = bool(self.signal)
+    def _publish_evaluation(self, metrics: dict[str, float]) -> None:
+        for callback in self.callbacks:
+            callback.on_eval_end(self, metrics)
+        progress = self.engine.progress
+        row = {"kind": "eval", "step": progress.step, "samples": progress.samples, **metrics, **self._take_logged()}
+        self._run.last_eval = json.loads(strict_json(row))
+        for callback in self._all:
+            callback.on_log(self, row)
+        self._hear_stop_requests()
+
+    def _take_logged(self) -> dict[str, float]:
+        logged, self._logged = self._logged, {}
+        return logged
+
+    def _handle_alone(self, error: Interrupted | TrainingError) -> None:
+        """A worker on its own, such as a swarm's peer, has a whole state between steps. Others can only give up."""
+        if self.engine.workers > 1 or self._unagreed:
+            raise error
+        if isinstance(error, TrainingError):
+            for callback in self._builtins:
+                with suppress(TrainingError):
+                    callback.on_failure(self)
+            raise error
+        self._run.signal = error.signal
+
+    def _end(self, claim: Claim | None) -> dict[str, Any]:
+        self._between_steps()
+        for callback in self._builtins:
+            callback.on_end(self)
+        status = "finished" if self._finished and not self.signal else "stopped"
+        summary = summarize(self.engine, status, self._run.last_eval, claim.folder.model if claim else None)
+        for callback in self.callbacks:
+            callback.on_end(self)
+        summary |= {name: value for name, value in self._take_logged().items() if name not in summary}
+        if claim and self.engine.rank == 0:
+            claim.folder.write_summary(summary)
+        self.engine.state.group.barrier()  # under torchrun, the first worker to exit ends the others
+        return summary
 
 
-def _out_of_memory(error: BaseException) -> bool:
-    texts = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in texts)
+def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """A state is saved under its class's name, and numbered from the second of a class on."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        seen[name := type(callback).__name__] += 1
+        named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+    return named

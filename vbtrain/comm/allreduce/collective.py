@@ -1,6 +1,7 @@
 """Summing over gloo or NCCL, where workers share no memory."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -10,39 +11,41 @@ from vbtrain.comm.reducer import Bucket
 
 
 class CollectiveRoute:
-    """Unsharded buckets go through the leaders. Sharded ones are scattered in a group, then summed across groups."""
+    """A sharded bucket is reduce-scattered among the shards, and each slice is then summed among its copies."""
 
     def __init__(self, group: WorkerGroup, shards: int, sums: Tensor) -> None:
         self._sums, self._shards, self.shard = sums, shards, group.rank % shards
-        self._one_host = len(group.hosts) == 1
-        self._host = group.communicator("host", group.local, sums.device)
-        leads = group.rank in group.leaders and not self._one_host
-        self._leaders = group.communicator("leaders", group.leaders, sums.device) if leads else None
+        connect = partial(group.communicator, where=sums.device)
+        # NCCL finds the hosts itself and uses all their network cards. Gloo sends less through one leader per host.
+        self._one_level = len(group.hosts) == 1 or group.uses_nccl
+        self._near = connect("near", range(group.size) if self._one_level else group.local)
+        leads = group.rank in group.leaders and not self._one_level
+        self._leaders = connect("leaders", group.leaders) if leads else None
         if shards > 1:
             first = group.rank - self.shard
-            self._group = group.communicator("group", range(first, first + shards), sums.device)
-            self._copies = group.communicator("copies", range(self.shard, group.size, shards), sums.device)
+            self._shard_group = connect("shards", range(first, first + shards))
+            self._copies = connect("copies", range(self.shard, group.size, shards))
 
     def reduce(self, buckets: Sequence[tuple[Bucket, Codec]], ready: bool) -> None:
         for bucket, codec in buckets:
             if bucket.sharded and self._shards > 1:
                 slices = self._slices(self._sums, bucket)
-                self._group.reduce_scatter(slices, codec)
+                self._shard_group.reduce_scatter(slices, codec)
                 self._copies.all_reduce(slices[self.shard], codec)
-            elif self._one_host:
-                self._host.all_reduce(self._sums[bucket.whole], codec)
+            elif self._one_level:
+                self._near.all_reduce(self._sums[bucket.whole], codec)
             else:
-                self._host.reduce(self._sums[bucket.whole], codec)
+                self._near.reduce(self._sums[bucket.whole], codec)
                 if self._leaders:
                     self._leaders.all_reduce(self._sums[bucket.whole], codec)
-                self._host.broadcast(self._sums[bucket.whole], codec)
+                self._near.broadcast(self._sums[bucket.whole], codec)
 
-    def spread(self, buckets: Sequence[Bucket]) -> None:
+    def all_gather_sums(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
-            self.gather(self._sums, bucket, PLAIN)
+            self.all_gather(self._sums, bucket, PLAIN)
 
-    def gather(self, flat: Tensor, bucket: Bucket, codec: Codec) -> None:
-        self._group.all_gather(self._slices(flat, bucket), codec)
+    def all_gather(self, flat: Tensor, bucket: Bucket, codec: Codec) -> None:
+        self._shard_group.all_gather(self._slices(flat, bucket), codec)
 
     def _slices(self, flat: Tensor, bucket: Bucket) -> dict[int, Tensor]:
         return {shard: flat[bucket.owned(shard, self._shards)] for shard in range(self._shards)}

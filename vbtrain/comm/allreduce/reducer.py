@@ -1,4 +1,4 @@
-"""The all-reduce backend: it picks a route for the sums, and decides what overlaps."""
+"""All-reduce within a worker group: it picks a route for the sums, and decides what overlaps."""
 
 import logging
 import math
@@ -12,61 +12,54 @@ from vbtrain.comm.allreduce.collective import CollectiveRoute
 from vbtrain.comm.allreduce.shared import FOLDER, SharedMemoryRoute, map_shared
 from vbtrain.comm.communicator import PLAIN, Codec
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.comm.reducer import Backend, Bucket, Requirements
-from vbtrain.comm.stats import REDO, StepStats
+from vbtrain.comm.reducer import Bucket, Reducer
+from vbtrain.comm.stats import Fixed
 from vbtrain.comm.thread import CommThread, PendingOp
+from vbtrain.devices.base import Device
 from vbtrain.errors import InputError
+from vbtrain.interrupts import uninterruptible
+from vbtrain.requirements import Requirements
 
 log = logging.getLogger(__name__)
 
 
-class AllReduce(Backend):
-    """Sum gradients within each host, then among hosts.
-
-    `overlap` sends buckets during the backward pass and gathers weights during the next forward pass. By default
-    it is on across hosts and on CUDA; within a CPU host, moving data would only take cores from computing.
-    """
-
-    def __init__(self, *, overlap: bool | None = None) -> None:
-        self._overlap = overlap
+class AllReducer(Reducer):
+    def __init__(self, group: WorkerGroup, device: Device, requirements: Requirements, overlap: bool | None) -> None:
+        super().__init__(device)
+        self._group, self._requirements = group, requirements
+        # Within a CPU host, moving data in the background would only take cores from computing.
+        self._overlap = len(group.hosts) > 1 or any(group.accelerators) if overlap is None else overlap
         self._route: SharedMemoryRoute | CollectiveRoute | None = None
-        self._comm_thread: CommThread | None = None
-        self._sent: list[PendingOp] = []
+        self._thread: CommThread | None = None
+        self._reducing: list[PendingOp] = []
         self._arriving: dict[Bucket, PendingOp] = {}
-
-    def connect(self, group: WorkerGroup, requirements: Requirements) -> int:
-        super().connect(group, requirements)
         self._common_size = math.gcd(*map(len, group.hosts))
-        if isinstance(requirements.shards, str):
-            self.shards = group.size if requirements.shards == "all" else self._common_size
-        elif group.size % requirements.shards:
-            raise InputError(
-                f"{requirements.shards} shards do not divide {group.size} workers. Use `shards: all` or `auto`."
-            )
-        else:
-            self.shards = requirements.shards
-        return self.shards
+        shards = requirements.shards
+        if isinstance(shards, str):
+            shards = group.size if shards == "all" else self._common_size
+        elif group.size % shards:
+            raise InputError(f"{shards} shards do not divide {group.size} workers. Use `shards: all` or `auto`.")
+        self.max_shards = self.shards = shards
 
-    def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-        group, device = self.group, self.requirements.device
+    def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor) -> None:
+        group = self._group
         self.buckets = list(buckets)
         if not self._share_memory(weights, sums):
             super().allocate(buckets, weights, sums)
-            if self.requirements.shards == "auto":
+            if self._requirements.shards == "auto":
                 self.shards = 1
             if group.size > 1:
                 self._route = CollectiveRoute(group, self.shards, self.sums)
         if self._route:
             self.shard = self._route.shard
-            if self._overlap or (self._overlap is None and (len(group.hosts) > 1 or device.type == "cuda")):
-                self.overlaps, self._comm_thread = True, CommThread(device)
-        if self.requirements.gradient_dtype and len(group.hosts) == 1 and not isinstance(self._route, CollectiveRoute):
+            if self._overlap:
+                self.overlaps, self._thread = True, CommThread(self.device)
+        if self._requirements.gradient_dtype and len(group.hosts) == 1 and not isinstance(self._route, CollectiveRoute):
             log.warning("Gradients stay in this host's memory, so `gradient_dtype` has no wire to narrow.")
-        return self.weights, self.sums
 
     def _share_memory(self, weights: Tensor, sums: Tensor) -> bool:
-        group, shards = self.group, self.shards
-        if self.requirements.device.type != "cpu" or max(map(len, group.hosts)) == 1 or self._common_size % shards:
+        group, shards = self._group, self.shards
+        if any(group.accelerators) or max(map(len, group.hosts)) == 1 or self._common_size % shards:
             return False
         workers, rank = group.host_comm.size, group.host_comm.rank
         copies = workers // shards if shards > 1 else 0
@@ -85,55 +78,45 @@ class AllReduce(Backend):
         else:
             self.weights = torch.zeros_like(weights, device="cpu")
         leads = group.rank in group.leaders and len(group.hosts) > 1
-        self._route = SharedMemoryRoute(
-            group, shards, all_sums, group.communicator("leaders", group.leaders) if leads else None
-        )
+        leaders = group.communicator("leaders", group.leaders) if leads else None
+        self._route = SharedMemoryRoute(group, shards, all_sums, leaders)
         return True
 
-    def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
-        width = 8 if requirements.exact else (requirements.gradient_dtype or torch.float32).itemsize
-        size = sum(parameter.numel() for parameter in parameters) * width
-        return {"gradient": f"{size:,} bytes a step from each worker", "shards": str(requirements.shards)}
+    def start_reduce(self, bucket: Bucket) -> None:
+        if self._route and self._thread:
+            work = partial(self._route.reduce, self._with_gradient_codec([bucket]), ready=False)
+            self._reducing.append(self._thread.start(work))
 
-    def send(self, bucket: Bucket) -> None:
-        if self._route and self._comm_thread:
-            work = partial(
-                self._route.reduce, [(bucket, _codec(bucket, self.requirements.gradient_dtype))], ready=False
-            )
-            self._sent.append(self._comm_thread.start(work))
-
-    def reduce(self, stats: StepStats) -> StepStats:
-        if self._route is None:
-            return stats
+    def reduce(self) -> None:
         self.wait()
-        sent, self._sent = self._sent, []
-        for pending_op in sent:
-            pending_op.wait()
-        total = StepStats.merge(self.group.gather(stats.pack()))
-        if not sent and REDO not in total.votes:
-            self._route.reduce(
-                [(bucket, _codec(bucket, self.requirements.gradient_dtype)) for bucket in self.buckets], True
-            )
-        return total
+        if self._route and not self.overlaps:
+            self._route.reduce(self._with_gradient_codec(self.buckets), ready=True)
 
-    def spread(self) -> None:
+    def _with_gradient_codec(self, buckets: Sequence[Bucket]) -> list[tuple[Bucket, Codec]]:
+        return [(bucket, _codec(bucket, self._requirements.gradient_dtype)) for bucket in buckets]
+
+    def all_gather_sums(self) -> None:
         if self._route and self.shards > 1:
-            self._route.spread([bucket for bucket in self.buckets if bucket.sharded])
+            self._route.all_gather_sums([bucket for bucket in self.buckets if bucket.sharded])
 
-    def mix(self) -> None:
+    def sum_over_shards(self, value: Fixed) -> Fixed:
+        if self.shards == 1:
+            return value
+        return sum(dict(self._group.gather([self.shard, value])).values())  # copies of a shard count once
+
+    def all_gather_weights(self) -> None:
         if self.shards == 1:
             return
-        if not isinstance(self._route, CollectiveRoute):
-            self.group.host_comm.barrier()
-            self.traffic.count(self.weights.nbytes * (self.shards - 1) // self.shards, self.shards - 1)
+        if not isinstance(self._route, CollectiveRoute):  # the shards have written into one shared copy
+            self._group.host_comm.barrier()
+            self._group.traffic.count(self.weights.nbytes * (self.shards - 1) // self.shards, self.shards - 1)
             return
         for bucket in self.buckets:
             if bucket.sharded:
-                work = partial(
-                    self._route.gather, self.weights, bucket, _codec(bucket, self.requirements.parameter_dtype)
-                )
-                if self._comm_thread:
-                    self._arriving[bucket] = self._comm_thread.start(work)
+                codec = _codec(bucket, self._requirements.parameter_dtype)
+                work = partial(self._route.all_gather, self.weights, bucket, codec)
+                if self._thread:
+                    self._arriving[bucket] = self._thread.start(work)
                 else:
                     work()
 
@@ -141,14 +124,18 @@ class AllReduce(Backend):
         return list(self._arriving)
 
     def wait(self, bucket: Bucket | None = None) -> None:
-        for awaited in self.pending() if bucket is None else [bucket]:
-            if pending_op := self._arriving.pop(awaited, None):
-                pending_op.wait()
+        if not (self._arriving or self._reducing):
+            return
+        with uninterruptible():
+            for awaited in self.pending() if bucket is None else [bucket]:
+                if arrival := self._arriving.pop(awaited, None):
+                    arrival.wait()
+            while bucket is None and self._reducing:
+                self._reducing.pop(0).wait()
 
     def close(self) -> None:
-        if self._comm_thread:
-            self._comm_thread.close()
-        super().close()
+        if self._thread:
+            self._thread.close()
 
 
 def _codec(bucket: Bucket, dtype: torch.dtype | None) -> Codec:

@@ -85,7 +85,7 @@ class SharedMemoryRoute:
         moves = self._size - 1 + len(owners) - 1
         self._group.traffic.count(len(piece) * self._sums[0].element_size() * moves, moves)
 
-    def spread(self, buckets: Sequence[Bucket]) -> None:
+    def all_gather_sums(self, buckets: Sequence[Bucket]) -> None:
         first = self._rank - self.shard
         for bucket in buckets:
             for shard in range(self._shards):

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from vbtrain.comm.communicator import Traffic
 from vbtrain.comm.thread import CommThread, PendingOp
+from vbtrain.devices import device_for
 from vbtrain.errors import InputError, PeerLost, TrainingError, UsageError
-from vbtrain.membership.swarm.membership import make_codec
 from vbtrain.membership.swarm.options import SwarmOptions
+from vbtrain.membership.swarm.reducer import make_codec
 from vbtrain.membership.swarm.session import PeerHooks, SwarmSession
 from vbtrain.membership.swarm.transaction import sum_and_vote
 
@@ -26,16 +27,16 @@ class SwarmAverager:
     >>> averager.start(weight=32); other_work(); averager.wait()
     """
 
-    def __init__(self, tensors: Sequence[Tensor], swarm: str = "vbtrain", **options: Any) -> None:
+    def __init__(self, tensors: Sequence[Tensor], swarm: str = SwarmOptions.swarm, **options: Any) -> None:
         self._tensors = list(tensors)
         if not self._tensors or not all(tensor.is_floating_point() for tensor in self._tensors):
             raise InputError("Averaging needs at least one tensor, and only floating-point ones.")
         settings, self._sizes = SwarmOptions(swarm, **options), [tensor.numel() for tensor in self._tensors]
         dtype = torch.promote_types(self._tensors[0].dtype, torch.float32)
         identity = {"tensors": f"{len(self._sizes)} with {sum(self._sizes)} values of {dtype}"}
-        self._session = SwarmSession(settings, identity, Traffic(), PeerHooks())
+        self._session = SwarmSession(settings, identity, Traffic(), PeerHooks(), lambda: None)
         self._codec, self._flat = make_codec(settings.compression), torch.empty(sum(self._sizes), dtype=dtype)
-        self._comm_thread = CommThread(self._tensors[0].device)
+        self._comm_thread = CommThread(device_for(self._tensors[0].device))
         self._pending_op: PendingOp | None = None
         self._regroup, self._total = True, 0.0
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from vbtrain.comm.addresses import address_towards
 from vbtrain.comm.communicator import Communicator, Traffic
-from vbtrain.comm.gloo import GlooCommunicator, address_towards, gloo_backend
+from vbtrain.comm.gloo import GlooCommunicator, gloo_backend
 from vbtrain.errors import PeerLost
 from vbtrain.membership.swarm.directory import Directory
 from vbtrain.membership.swarm.matchmaking import Group

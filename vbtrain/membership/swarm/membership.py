@@ -1,24 +1,27 @@
-"""The swarm as a backend: a step is a transaction among whoever is there."""
+"""The members are whichever peers are there. A step that loses one is redone, and a newcomer is handed the state."""
 
-import itertools
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vbtrain.comm.communicator import PLAIN, Codec
+from vbtrain.comm.communicator import Codec
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.comm.reducer import Backend, Bucket, Requirements, refuse_sharding
-from vbtrain.comm.stats import REDO, StepStats
-from vbtrain.errors import InputError, PeerLost, require_choice
-from vbtrain.membership.swarm.options import SwarmOptions
+from vbtrain.comm.reducer import Reducer
+from vbtrain.comm.stats import StepStats
+from vbtrain.devices.base import Device
+from vbtrain.errors import InputError, PeerLost
+from vbtrain.interrupts import uninterruptible
+from vbtrain.membership.base import Membership, Replica
+from vbtrain.membership.swarm.options import TrainingSwarmOptions
+from vbtrain.membership.swarm.reducer import SwarmReducer, make_codec
 from vbtrain.membership.swarm.session import PeerHooks, SwarmSession
 from vbtrain.membership.swarm.transaction import catch_up, sum_and_vote
+from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 
 log = logging.getLogger(__name__)
@@ -26,15 +29,9 @@ log = logging.getLogger(__name__)
 _AUDIT_EVERY = 100  # steps between comparisons of checksums, as unlike machines may round an update differently
 
 
-class Swarm(Backend):
-    """Train with every peer of the same `swarm`. The options are those of the dht config, with times in seconds."""
-
-    elastic = True
-
-    def __init__(self, swarm: str = "vbtrain", *, accumulate: str = "device", **options: Any) -> None:
-        require_choice("accumulate", accumulate, ("device", "cpu"))
-        self.options, self._accumulate = SwarmOptions(swarm, **options), accumulate
-        self.hooks = PeerHooks()
+class SwarmMembership(Membership):
+    def __init__(self, options: TrainingSwarmOptions) -> None:
+        self.options, self.hooks = options, PeerHooks()
         self._session: SwarmSession | None = None
         self._speed = 0.0  # samples a second
         self._speeds: list[float] = []
@@ -43,99 +40,98 @@ class Swarm(Backend):
 
     @property
     def address(self) -> str | None:
-        """What another peer puts in `peers`. It is known once `engine.steps()` has been called."""
         return self._session.address if self._session else None
 
-    def check(self, requirements: Requirements, workers: int | None) -> None:
-        refuse_sharding("dht", requirements, "a shard would be lost with its peer")
+    def check(self, requirements: Requirements) -> None:
+        requirements.refuse_sharding("dht", "a shard would be lost with its peer")
         if self.options.compression != "none" and (requirements.exact or requirements.gradient_dtype):
             other = "`exact`, which sums whole numbers" if requirements.exact else "`gradient_dtype`"
             raise InputError(f"`compression` rounds the gradients, and cannot go with {other}. Drop one of them.")
+        if requirements.own_streams:
+            raise InputError("A swarm needs every peer to read the same stream. Pass shared=True.")
 
-    def find_group(self, process_group: ProcessGroup | None) -> WorkerGroup:
-        if process_group is not None:
-            raise InputError("A swarm finds its own members, and takes no process group.")
-        return WorkerGroup()
-
-    def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
         options = self.options
         joins = f"joins {options.peers[0]}" if options.peers else "is started here"
         return {
             "swarm": f"'{options.swarm}' {joins}, over {options.transport}, with at least {options.min_peers} peer(s)"
         }
 
-    def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-        self.buckets, device = list(buckets), self.requirements.device
-        self.weights = torch.zeros_like(weights, device=device)
-        self.sums = torch.zeros_like(sums, device="cpu" if self._accumulate == "cpu" else device)
-        return self.weights, self.sums
+    def connect(self, given: ProcessGroup | WorkerGroup | None, device: Device) -> None:
+        if given is not None and not isinstance(given, WorkerGroup):
+            raise InputError("A swarm finds its own members, and takes no process group.")
+        self.group = given or WorkerGroup()
 
-    def ready(self) -> None:
-        if self._session:
-            return
-        layout = {"layout": [[bucket.span.stop, bucket.low_precision] for bucket in self.buckets][-3:]}
-        self._session = SwarmSession(self.options, self.replica.identity() | layout, self.traffic, self.hooks)
-        low_precision = make_codec(self.options.compression, self.requirements.gradient_dtype)
-        self._parts = []
-        for codec, run in itertools.groupby(
-            self.buckets, lambda bucket: low_precision if bucket.low_precision else PLAIN
-        ):
-            buckets = list(run)
-            self._parts.append((self.sums[buckets[0].span.start : buckets[-1].span.stop], codec))
+    def make_reducer(self, device: Device, requirements: Requirements) -> Reducer:
+        codec = make_codec(self.options.compression, requirements.gradient_dtype)
+        self._reducer = SwarmReducer(device, self.all_reduce, codec, on_host=self.options.accumulate == "cpu")
+        return self._reducer
 
-    def pulse(self) -> None:
-        if self._session:
-            self._session.pulse()
+    def join(self, replica: Replica) -> None:
+        self._replica = replica
+        if self._session is None:
+            settings = replica.settings() | {"gradient size": len(self._reducer.sums)}
+            self._session = SwarmSession(self.options, settings, self.group.traffic, self.hooks, self._waiting)
 
-    def begin(self) -> RankAssignment:
+    def _waiting(self) -> None:
+        self.hooks.waiting()
+        if self.on_wait:
+            self.on_wait()
+
+    def assign(self) -> RankAssignment:
         session = self._session
         assert session
         while self._regroup:
             session.enter()
             with suppress(PeerLost):
-                self._line_up(session)
+                self._catch_up(session)
         known = [speed for speed in self._speeds if speed]
         speeds = tuple(speed or statistics.fmean(known) for speed in self._speeds) if known else ()
         return RankAssignment(session.rank, len(session.names), speeds=speeds)
 
-    def _line_up(self, session: SwarmSession) -> None:
-        before = self.replica.step
-        answers = session.gather_when_ready([[before, self.replica.checksum()], self._speed])
+    def _catch_up(self, session: SwarmSession) -> None:
+        replica, before = self._replica, self._replica.step
+        answers = session.gather_when_ready([[before, replica.checksum()], self._speed])
         if session.comm:
-            catch_up(session.comm, self.replica, [standing for standing, _ in answers], session.pulse)
+            catch_up(session.comm, replica, [standing for standing, _ in answers], session.pulse)
         self._speeds, self._regroup = [speed for _, speed in answers], False
-        fetched = f", fetched from a member (this peer was at {before:,})" if self.replica.step != before else ""
+        fetched = f", fetched from a member (this peer was at {before:,})" if replica.step != before else ""
         if list(self._shares) != session.names or fetched:
-            log.info(f"The swarm has {len(session.names)} member(s) after step {self.replica.step:,}{fetched}.")
+            log.info(f"The swarm has {len(session.names)} member(s) after step {replica.step:,}{fetched}.")
 
-    def reduce(self, stats: StepStats) -> StepStats:
-        """Votes to stop, save or evaluate are each peer's own. Only a vote to redo binds the others."""
-        session, own_votes = self._session, stats.votes
+    def heartbeat(self) -> None:
+        if self._session:
+            with uninterruptible():
+                self._session.pulse()
+
+    def exchange(self, stats: StepStats, sum_tensors: Callable[[], None]) -> StepStats:
+        """Votes to stop, save or evaluate are each peer's own. Only `redo` binds the others."""
+        session, own_votes, stats.votes = self._session, stats.votes, {}
         assert session
-        if REDO not in own_votes:
+        if not stats.redo:
             self._measure(stats)
-        audit = (
-            self.replica.checksum() if session.comm and self.replica.step % _AUDIT_EVERY == _AUDIT_EVERY - 1 else None
-        )
+        audits_now = session.comm and self._replica.step % _AUDIT_EVERY == _AUDIT_EVERY - 1
+        audit = self._replica.checksum() if audits_now else None
         self._regroup = True  # unless the whole round succeeds
         try:
             answers = session.gather_when_ready([stats.pack(), self._speed, audit, session.should_regroup()])
-            all_stats, speeds, audits, regroups = zip(*answers, strict=True)
-            total = StepStats.merge(all_stats)
-            drifted = len(set(audits)) > 1
-            redo = REDO in total.votes or drifted
-            if session.comm and not redo:
-                sum_and_vote(session.comm, self._parts)
+            packed, speeds, audits, regroups = zip(*answers, strict=True)
+            total, drifted = StepStats.merge(packed), len(set(audits)) > 1
+            total.redo |= drifted
+            if not total.redo:
+                sum_tensors()
         except PeerLost:
             session.drop()
-            return StepStats(votes=[*own_votes, REDO])
-        self._speeds, self._regroup = list(speeds), drifted or any(regroups)
-        self._shares = {
-            name: each.get("samples", 0) / max(total.samples, 1)
-            for name, each in zip(session.names, all_stats, strict=True)
-        }
-        total.votes = [*own_votes, REDO] if redo else own_votes
+            return StepStats(redo=True, votes=own_votes)
+        self._speeds, self._regroup, total.votes = list(speeds), drifted or any(regroups), own_votes
+        shares = [each.get("samples", 0) / max(total.samples, 1) for each in packed]
+        self._shares = dict(zip(session.names, shares, strict=True))
         return total
+
+    def all_reduce(self, parts: Sequence[tuple[Tensor, Codec]]) -> None:
+        """Only within `exchange`, which voids the step if this fails."""
+        if self._session and self._session.comm:
+            sum_and_vote(self._session.comm, parts)
 
     def _measure(self, stats: StepStats) -> None:
         if not stats.samples:
@@ -154,11 +150,3 @@ class Swarm(Backend):
         if session:
             session.close()
         super().close()
-
-
-def make_codec(compression: str, dtype: torch.dtype | None = None) -> Codec:
-    if compression == "none":
-        return Codec(dtype) if dtype else PLAIN
-    from vbtrain.membership.swarm.codecs import CompressedCodec
-
-    return CompressedCodec(compression)

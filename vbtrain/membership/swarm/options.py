@@ -5,10 +5,13 @@ import importlib.util
 import ipaddress
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from vbtrain.errors import InputError, require_choice
+from pydantic import Field
+
+from vbtrain.errors import InputError
+from vbtrain.fields import Count, Texts, check_choices, default
 
 SECRET_VARIABLE = "VBTRAIN_SWARM_SECRET"
 _ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/\d+(/p2p/\w+/p2p-circuit)?/p2p/[1-9A-HJ-NP-Za-km-z]{40,}")
@@ -48,34 +51,33 @@ def host_of(address: str) -> Endpoint:
     return Endpoint(address.split("/")[2], int(address.split("/")[4]))
 
 
-@dataclass(frozen=True)
+@dataclass
 class SwarmOptions:
     """docs/swarm.md describes each."""
 
-    swarm: str = "vbtrain"
-    peers: Sequence[str] = ()
-    listen: str = "127.0.0.1"
-    announce: str | None = None
-    min_peers: int = 1
-    timeout: float = 30.0
-    patience: float = 3600.0
-    transport: str = "gloo"
-    client: bool = False
-    compression: str = "none"
-    identity: str | None = None
-    relays: Sequence[str] = ()
-    relay: bool = False
+    swarm: Annotated[str, Field(min_length=1, description="Peers with the same name train together.")] = "vbtrain"
+    peers: Annotated[Texts, Field(description="The address of any member; empty starts a new swarm.")] = default(())
+    listen: Annotated[str, Field(description="An IP address of this machine, with an optional :port.")] = "127.0.0.1"
+    announce: Annotated[str | None, Field(description="The address at which others reach this peer.")] = None
+    min_peers: Count = 1
+    timeout: float = 30
+    patience: float = 3600
+    transport: Literal["gloo", "p2p"] = "gloo"
+    client: Annotated[bool, Field(description="p2p only: accept no connections.")] = False
+    compression: Literal["none", "fp16", "8bit"] = "none"
+    identity: Annotated[str | None, Field(description="A key file that keeps this peer's address the same.")] = None
+    relays: Texts = default(())
+    relay: Annotated[bool, Field(description="Serve as a relay for others.")] = False
     port_mapping: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("transport", self.transport, ("gloo", "p2p"))
-        require_choice("compression", self.compression, ("none", "fp16", "8bit"))
+        check_choices(self)
         if not importlib.util.find_spec("hivemind"):
             raise InputError(
                 "The dht backend needs hivemind. Install the extra: pip install '.[dht]' in vbtrain's folder."
             )
         if isinstance(self.peers, str):
-            object.__setattr__(self, "peers", [self.peers])
+            self.peers = [self.peers]
         for address in (*self.peers, *self.relays):
             if not _ADDRESS.fullmatch(address):
                 raise InputError(
@@ -110,3 +112,10 @@ class SwarmOptions:
         return hashlib.scrypt(
             os.environb.get(SECRET_VARIABLE.encode(), b""), salt=b"vbtrain swarm", n=1 << 14, r=8, p=1
         )
+
+
+@dataclass
+class TrainingSwarmOptions(SwarmOptions):
+    """An engine's swarm also has gradients to keep somewhere."""
+
+    accumulate: Literal["device", "cpu"] = "device"

@@ -1,4 +1,4 @@
-"""This peer's place in a swarm: being let in, waiting for a group, and the link to that group."""
+"""This peer's place in a swarm: being let in, waiting for a group, and the communicator of that group."""
 
 import logging
 import time
@@ -37,11 +37,18 @@ class PeerHooks:
         """A group has formed with these peers."""
 
     def waiting(self) -> None:
-        """Called often in every wait. It may raise, to end the wait."""
+        """Called often in every wait."""
 
 
 class SwarmSession:
-    def __init__(self, options: SwarmOptions, identity: dict[str, Any], traffic: Traffic, hooks: PeerHooks) -> None:
+    def __init__(
+        self,
+        options: SwarmOptions,
+        identity: dict[str, Any],
+        traffic: Traffic,
+        hooks: PeerHooks,
+        on_wait: Callable[[], None],
+    ) -> None:
         # hivemind is an extra, and takes a second to import.
         from vbtrain.membership.swarm.node import Node  # isort: skip
         from vbtrain.membership.swarm.directory import Directory
@@ -49,7 +56,8 @@ class SwarmSession:
         from vbtrain.membership.swarm.streams import Streams
 
         self._options, self._traffic, self._hooks = options, traffic, hooks
-        identity = identity | {"transport": options.transport, "compression": options.compression, "protocol": 1}
+        self._on_wait = on_wait
+        identity = identity | {"transport": options.transport, "compression": options.compression, "protocol": 2}
         hints = hooks.contacts()
         self.directory: Directory = Directory(Node(options), identity, [*hints, *options.peers])
         self.comm: Communicator | None = None  # None while seeking, and in a group of one
@@ -77,7 +85,7 @@ class SwarmSession:
         optional = self._hooks.resuming or not options.peers
         started = time.monotonic()
         while (waited := time.monotonic() - started) < (5 if optional else max(options.timeout, 10)):
-            self._hooks.waiting()
+            self._on_wait()
             entries = [entry for entry in list(directory.entries.values()) if not entry["record"].gone]
             entries = [entry for entry in entries if entry["record"].ticket] or entries
             if any(entry["identity"] == directory.identity for entry in entries):
@@ -111,7 +119,7 @@ class SwarmSession:
         reducer_seen = started
         while (now := time.monotonic()) - started < self._options.patience:
             self.pulse()
-            self._hooks.waiting()
+            self._on_wait()
             expected = self._hooks.expected if not self._ever_joined and now - started < 30 else 0
             with self.directory.matchmaker() as matchmaker:
                 group, live = matchmaker.decide(expected, self._options.timeout), matchmaker.live
@@ -181,7 +189,7 @@ class SwarmSession:
                 return future.result(0.05)
             except TimeoutError:
                 self.pulse()
-                self._hooks.waiting()
+                self._on_wait()
         raise PeerLost("A member has left or stopped answering.")
 
     def pulse(self) -> None:
@@ -193,7 +201,7 @@ class SwarmSession:
             return matchmaker.should_regroup()
 
     def drop(self) -> None:
-        """Close the link at once, or the others would wait out their timeout, and ask for a new group."""
+        """Close the communicator at once, or the others would wait out their timeout, and ask for a new group."""
         if self.comm:
             self.comm.close()
         self.comm, self.names = None, []

@@ -1,17 +1,18 @@
-"""What a group does over its link: bring every member to one state, and sum so that a result is whole or void.
+"""What a group does over its communicator: bring every member to one state, and sum so that a result is whole or void.
 
 A member commits a step once it holds the whole sum and has heard that everyone else does. A failure during that
 vote can still leave some members one step ahead. Both outcomes are right, and `catch_up` settles it.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vbtrain.comm.communicator import Codec, Communicator, raw_bytes
-from vbtrain.comm.reducer import Replica, Snapshot
 from vbtrain.errors import PeerLost
+from vbtrain.membership.base import Replica
 
 
 def sum_and_vote(comm: Communicator, parts: Sequence[tuple[Tensor, Codec]]) -> None:
@@ -36,22 +37,21 @@ def catch_up(
         (hub, [r for r in behind if r != hub]),
     ):
         if comm.rank == sender and receivers:
-            _send(comm, replica.export(), receivers, pulse)
+            _send(comm, replica.state_dict(), receivers, pulse)
         elif comm.rank in receivers:
-            replica.adopt(_receive(comm, sender, pulse))
+            replica.load_state_dict(_receive(comm, sender, pulse))
 
 
-def _send(comm: Communicator, snapshot: Snapshot, receivers: list[int], pulse: Callable[[], None]) -> None:
-    index = {
-        name: [str(tensor.dtype).removeprefix("torch."), tensor.shape] for name, tensor in snapshot.tensors.items()
-    }
-    comm.swap([snapshot.state, index], receivers, [])
-    for tensor in filter(Tensor.numel, snapshot.tensors.values()):
+def _send(comm: Communicator, state: dict[str, Any], receivers: list[int], pulse: Callable[[], None]) -> None:
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    index = {name: [str(tensor.dtype).removeprefix("torch."), tensor.shape] for name, tensor in tensors.items()}
+    comm.swap([{name: value for name, value in state.items() if name not in tensors}, index], receivers, [])
+    for tensor in filter(Tensor.numel, tensors.values()):
         comm.exchange(dict.fromkeys(receivers, raw_bytes(tensor)), {})
         pulse()
 
 
-def _receive(comm: Communicator, sender: int, pulse: Callable[[], None]) -> Snapshot:
+def _receive(comm: Communicator, sender: int, pulse: Callable[[], None]) -> dict[str, Any]:
     """Nothing is adopted until all of it has come."""
     try:
         state, index = comm.swap(None, [], [sender])[sender]
@@ -61,4 +61,4 @@ def _receive(comm: Communicator, sender: int, pulse: Callable[[], None]) -> Snap
     for tensor in filter(Tensor.numel, tensors.values()):
         comm.exchange({}, {sender: tensor.view(-1).view(torch.uint8)})
         pulse()
-    return Snapshot(state, tensors)
+    return state | tensors

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from vbtrain.errors import InputError, require_choice
+from vbtrain.fields import take_options
 from vbtrain.strategies.gossip import compressors, operators
 from vbtrain.strategies.gossip.operators import Operator, Place
+from vbtrain.strategies.gossip.options import MixingOptions
 from vbtrain.strategies.gossip.power import Power, PowerOptions
-from vbtrain.strategies.gossip.topology import DIRECTED, NAMES, Edges, Topology
+from vbtrain.strategies.gossip.topology import DIRECTED, NAMES, Topology
 
 _OPTIONS = {
     "simple": (),
@@ -23,7 +25,9 @@ _OPTIONS = {
 
 
 class Method:
-    def __init__(self, algorithm: str, topology: str | Edges, rate: float | str, options: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        common, options = take_options(MixingOptions, given)
+        algorithm, topology, rate = common.algorithm, common.topology, common.rate
         require_choice("gossip algorithm", algorithm, _OPTIONS)
         if isinstance(topology, str):
             require_choice("topology", topology, NAMES)

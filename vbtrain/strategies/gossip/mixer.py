@@ -9,9 +9,10 @@ from torch.distributed import ProcessGroup
 
 from vbtrain.comm.group import WorkerGroup, find_group
 from vbtrain.comm.thread import CommThread, PendingOp
+from vbtrain.devices import device_for
 from vbtrain.errors import InputError, UsageError
 from vbtrain.strategies.gossip.method import Method
-from vbtrain.strategies.gossip.topology import Edges
+from vbtrain.strategies.gossip.options import MixingOptions
 
 
 class Mixer:
@@ -25,10 +26,8 @@ class Mixer:
     def __init__(
         self,
         tensors: Sequence[Tensor],
-        algorithm: str = "simple",
+        algorithm: str = MixingOptions.algorithm,
         *,
-        topology: str | Edges = "ring",
-        rate: float | str = "auto",
         seed: int = 0,
         group: ProcessGroup | WorkerGroup | None = None,
         **options: Any,
@@ -36,26 +35,34 @@ class Mixer:
         self._tensors = list(tensors)
         if not self._tensors or not all(tensor.is_floating_point() for tensor in self._tensors):
             raise InputError("Gossip needs at least one tensor, and only floating-point ones.")
-        method = Method(algorithm, topology, rate, options)
+        method = Method({"algorithm": algorithm, **options})
         self._group = group = group if isinstance(group, WorkerGroup) else find_group(group)
-        self._topology = method.topology(group.size)
+        self.topology = method.topology(group.size)
         dtype = torch.float64 if self._tensors[0].dtype == torch.float64 else torch.float32
         shapes = [tuple(tensor.shape) for tensor in self._tensors]
-        self._operators = method.operators(shapes, dtype, group.rank, self._topology, seed) if group.size > 1 else []
+        self._operators = method.operators(shapes, dtype, group.rank, self.topology, seed) if group.size > 1 else []
         self._vectors = [torch.empty(operator.place.length, dtype=dtype) for _, operator in self._operators]
         self._copies = [
             (self._tensors[index], view)
             for (indices, operator), vector in zip(self._operators, self._vectors, strict=True)
             for index, view in zip(indices, operator.place.split(vector), strict=True)
         ]
-        self._comm = group.communicator("gossip", range(group.size))
-        self._comm_thread = CommThread(self._tensors[0].device)
+        self.comm = group.communicator("gossip", range(group.size))
+        self._comm_thread = CommThread(device_for(self._tensors[0].device))
         self._pending_op: PendingOp | None = None
         self.rounds = 0
 
     @property
     def bytes_sent(self) -> int:
         return self._group.traffic.bytes
+
+    @property
+    def in_flight(self) -> bool:
+        return self._pending_op is not None
+
+    def state(self) -> dict[str, Tensor]:
+        """What the operators keep from round to round."""
+        return {name: tensor for _, operator in self._operators for name, tensor in operator.state.items()}
 
     def mix(self) -> None:
         self._require_idle()
@@ -86,7 +93,7 @@ class Mixer:
         for tensor, copy in self._copies:
             copy.copy_(tensor)
         for (_, operator), vector in zip(self._operators, self._vectors, strict=True):
-            operator.mix(vector, self._comm, self.rounds)
+            operator.mix(vector, self.comm, self.rounds)
 
     @torch.no_grad()
     def _write_back(self) -> None:

@@ -1,63 +1,52 @@
-"""D-PSGD (Lian et al. 2017) as a backend."""
+"""Decentralised SGD (Lian et al. 2017): every worker is a replica, and mixes its weights with its neighbours'."""
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vbtrain.comm.reducer import Backend, Replica, Requirements, refuse_sharding
-from vbtrain.comm.stats import REDO, StepStats, from_fixed, to_fixed
+from vbtrain.comm.stats import StepStats, Votes, from_fixed, merge_votes
 from vbtrain.errors import InputError
+from vbtrain.fields import take_options
+from vbtrain.membership.base import Membership
+from vbtrain.params.base import Parameters
+from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
+from vbtrain.strategies.base import Outcome, Strategy
 from vbtrain.strategies.gossip.method import Method
 from vbtrain.strategies.gossip.mixer import Mixer
-from vbtrain.strategies.gossip.topology import Edges
+from vbtrain.strategies.gossip.options import RoundOptions
 
 log = logging.getLogger(__name__)
 
 _AGREE_SECONDS, _AGREE_STEPS = 2.0, 100  # workers agree after whichever comes first
 
 
-class Gossip(Backend):
-    """Each worker updates its own replica, and every `every` steps mixes it with its neighbours'.
-
-    With `overlap`, messages travel while the gradient is computed; without, mixing follows the update.
-    """
-
-    replicas_equal = False
-
-    def __init__(
-        self,
-        algorithm: str = "simple",
-        *,
-        topology: str | Edges = "ring",
-        rate: float | str = "auto",
-        overlap: bool = True,
-        every: int = 1,
-        **options: Any,
-    ) -> None:
-        if every < 1:
-            raise InputError(f"`every` counts steps, and cannot be {every}.")
-        self._method = Method(algorithm, topology, rate, options)
-        self._options = {"algorithm": algorithm, "topology": topology, "rate": rate, **options}
-        self._overlap, self._every = overlap, every
-        self._agreed_at, self._stretch, self._steps_since = time.monotonic(), 1, 0
+class GossipStrategy(Strategy):
+    def __init__(self, **options: Any) -> None:
+        self._rounds, self._options = take_options(RoundOptions, options)
+        if self._rounds.every < 1:
+            raise InputError(f"`every` counts steps, and cannot be {self._rounds.every}.")
+        self._method = Method(self._options)
+        self._votes: Votes = {}  # this worker's, until the next agreement
+        self._agreed_at, self._steps_between_agreements = time.monotonic(), 1
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
-        super().check(requirements, workers)
-        refuse_sharding("gossip", requirements, "each worker has its own weights and moments")
+        requirements.refuse_sharding("gossip", "each worker has its own weights and moments")
         refusals = {
             "`exact`: replicas differ by design, so the result depends on the workers": requirements.exact,
             "fp16: its loss scale needs all workers to agree in every step; bf16 works": requirements.fp16,
-            "AdaScale, an adaptive batch or the noise scale: they need each mean gradient": requirements.noise,
+            "AdaScale, an adaptive batch or the noise scale: they need each step's mean gradient": requirements.noise,
             "`gradient_dtype`: it sends weights, and no gradients": requirements.gradient_dtype,
         }
         for what in filter(refusals.get, refusals):
             raise InputError(f"Gossip cannot have {what}. Turn it off, or use all-reduce.")
+        if requirements.token_counts:
+            raise InputError("Gossip workers do not know each other's token counts. Give durations in samples.")
         if workers:
             self._method.topology(workers)
 
@@ -68,96 +57,107 @@ class Gossip(Backend):
             for rank in range(workers)
             for _, operator in self._method.operators(shapes, torch.float32, rank, topology, 0)
         )
-        order = "overlapped" if self._overlap else "sequential"
+        order = "overlapped" if self._rounds.overlap else "sequential"
         return {
             "mixing": f"{self._method.algorithm} at rate {self._method.rate(topology):.4g}, {order}",
             "spectral gap": f"{topology.gap():.4f}",
-            "bytes per step": f"{sent / workers / self._every:,.0f} from each worker",
+            "bytes per step": f"{sent / workers / self._rounds.every:,.0f} from each worker",
         }
 
-    def attach(self, replica: Replica) -> None:
-        super().attach(replica)
-        options: Any = self._options
-        self.mixer = Mixer(replica.parameters, **options, seed=replica.identity()["seed"], group=self.group)
+    def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
+        super().attach(params, membership, seed)
+        self._group = membership.group
+        self.replica, self.replicas = self._group.rank, self._group.size
+        self.mixer = Mixer(list(params.trained.values()), **self._options, seed=seed, group=self._group)
 
-    def begin(self) -> RankAssignment:
-        if self.mixer._pending_op is None:  # else this is a second try at the step, and its round is under way
-            self._due = (self.replica.step + 1) % self._every == 0
-            self.mixer.rounds = self.replica.step // self._every
-            if self._due and self._overlap:
+    def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
+        if not self.mixer.in_flight:  # else this is a second try at the step, and its round is under way
+            self._due = (done + 1) % self._rounds.every == 0
+            self.mixer.rounds = done // self._rounds.every
+            if self._due and self._rounds.overlap:
                 self.mixer.start()
-        return RankAssignment(self.group.rank, self.group.size, rotate=True)
+        return RankAssignment(assignment.rank, assignment.size, rotate=True)
 
     def reduce(self, stats: StepStats) -> StepStats:
-        if REDO not in stats.votes:
+        self._votes, stats.votes = merge_votes([self._votes, stats.votes]), {}
+        if not stats.redo:
             self.mixer.wait()
+        stats.used = (1 << len(self.params.trained)) - 1  # a neighbour may have used what this worker did not
         return stats
 
-    def mix(self) -> None:
-        self._steps_since += 1
-        if self._due and not self._overlap:
+    def gradient_weight(self, stats: StepStats, batch: int) -> float:
+        """The replicas' mean then follows the whole batch. An idle worker steps too, with a gradient of zero."""
+        return self.replicas * stats.samples / batch
+
+    def end_step(self, stats: StepStats, updated: bool) -> Outcome:
+        if self._due and not self._rounds.overlap:
             self.mixer.mix()
+        return Outcome(count=None, updated=True)  # one replica's skipped update must not hold back its schedule
 
-    def should_agree(self) -> bool:
-        return self._steps_since >= self._stretch
-
-    def agree(self, all_stats: list[StepStats]) -> list[StepStats]:
-        # Only what the log needs travels: beside a compressed round, whole tallies would be large.
-        rows = [
-            [each.count, {name: from_fixed(total) for name, total in each.sums.items()}, each.votes]
-            for each in all_stats
-        ]
-        pace = (time.monotonic() - self._agreed_at) / len(all_stats)
-        paces, all_rows = zip(*self.group.gather([pace, rows]), strict=True)
-        self._stretch = max(1, min(int(_AGREE_SECONDS / max(paces)), 4 * self._stretch, _AGREE_STEPS))
-        self._agreed_at, self._steps_since = time.monotonic(), 0
-        return [
-            StepStats.merge(
-                StepStats(count=count, sums={name: to_fixed(total) for name, total in sums.items()}, votes=votes).pack()
-                for count, sums, votes in step
-            )
-            for step in zip(*all_rows, strict=True)
-        ]
+    def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
+        if not now and len(steps) < self._steps_between_agreements:
+            return ()
+        # Only what the log needs travels: beside a compressed round, whole statistics would be large.
+        rows = [[each.count, each.not_finite, {k: from_fixed(v) for k, v in each.sums.items()}] for each in steps]
+        pace = (time.monotonic() - self._agreed_at) / len(steps)
+        paces, ballots, all_rows = zip(*self._group.gather([pace, self._votes, rows]), strict=True)
+        affordable = int(_AGREE_SECONDS / max(paces))
+        self._steps_between_agreements = max(1, min(affordable, 4 * self._steps_between_agreements, _AGREE_STEPS))
+        self._agreed_at, self._votes = time.monotonic(), {}
+        agreed = [_merge_rows(step) for step in zip(*all_rows, strict=True)]
+        agreed[-1].votes = merge_votes(ballots)
+        return agreed
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, float]]:
         self.mixer.wait()
-        tensors = [tensor.detach() for tensor in (self.weights, *self.replica.float_buffers())]
+        weights = self.params.weight_tensors()
+        tensors = [tensor.detach() for tensor in (*weights, *self.params.float_buffers())]
         own = [tensor.clone() for tensor in tensors]
-        mean = torch.cat([tensor.reshape(-1).to("cpu", self.weights.dtype) for tensor in own])
-        metrics = self._check_theta() if self._method.algorithm == "moniqua" else {}
-        self.mixer._comm.all_reduce(mean)
-        _fill(tensors, mean.div_(self.group.size).split([tensor.numel() for tensor in tensors]))
-        distance = float((own[0] - self.weights).double().square().sum())
+        mean = torch.cat([tensor.reshape(-1).to("cpu", weights[0].dtype) for tensor in own])
+        metrics = self._check_theta(weights) if self._method.algorithm == "moniqua" else {}
+        self.mixer.comm.all_reduce(mean)
+        _fill(tensors, mean.div_(self.replicas).split([tensor.numel() for tensor in tensors]))
+        pairs = zip(own, weights, strict=False)
+        distance = sum(float((before - after).double().square().sum()) for before, after in pairs)
         try:
-            yield metrics | {"consensus_distance": sum(self.group.gather(distance)) / self.group.size}
+            yield metrics | {"consensus_distance": sum(self._group.gather(distance)) / self.replicas}
         finally:
             _fill(tensors, own)
 
-    def _check_theta(self) -> dict[str, float]:
+    def _check_theta(self, weights: Sequence[Tensor]) -> dict[str, float]:
         """Moniqua decodes wrongly, with no other sign of it, once neighbours are further apart than theta."""
-        neighbours, own = self.mixer._topology.neighbours(self.group.rank), self.weights.cpu()
+        neighbours = self.mixer.topology.neighbours(self.replica)
+        own = torch.cat([tensor.reshape(-1).cpu() for tensor in weights])
         received = {source: torch.empty_like(own) for source in neighbours.sources}
-        self.mixer._comm.exchange(dict.fromkeys(neighbours.targets, own), received)
-        gap = max(
-            self.group.gather(max((float((theirs - own).abs().max()) for theirs in received.values()), default=0.0))
-        )
+        self.mixer.comm.exchange(dict.fromkeys(neighbours.targets, own), received)
+        gaps = [float((theirs - own).abs().max()) for theirs in received.values()]
+        gap = max(self._group.gather(max(gaps, default=0.0)))
         if gap >= self._method.theta:
             log.warning(
                 f"Replicas are further apart than theta ({self._method.theta}). Raise it, or lower optimizer.lr."
             )
         return {"neighbour_gap": gap}
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Any]:
         self.mixer.wait()
-        return {
-            f"{self._method.algorithm}/{name}": tensor
-            for _, operator in self.mixer._operators
-            for name, tensor in operator.state.items()
-        }
+        return {f"backend/{self._method.algorithm}/{name}": tensor for name, tensor in self.mixer.state().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, tensor in self.state_dict().items():
+            if name in state and (saved := state[name]).shape == tensor.shape:
+                tensor.copy_(saved)
 
     def close(self) -> None:
         self.mixer.close()
+
+
+def _merge_rows(rows: Sequence[list[Any]]) -> StepStats:
+    total = StepStats()
+    for count, not_finite, sums in rows:
+        total.add_micro_batch(count, 0.0, sums)
+        total.not_finite |= not_finite
+    return total
 
 
 def _fill(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:

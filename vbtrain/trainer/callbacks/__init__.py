@@ -1,1 +1,1 @@
-"""The callbacks that every Trainer has."""
+"""What every Trainer does beside taking steps."""

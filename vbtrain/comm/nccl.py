@@ -1,0 +1,103 @@
+"""Communicators on NCCL, for workers that each have a GPU of their own."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vbtrain.comm.addresses import interface_of
+from vbtrain.comm.communicator import PLAIN, Codec
+from vbtrain.comm.gloo import GlooCommunicator, peers_may_fail
+
+
+def nccl_environment(address: str) -> dict[str, str]:
+    """Defaults for variables that the user has not set."""
+    defaults = {
+        # After any error the watchdog would leave a key in the store that aborts every worker of a later restart.
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        # Allocate buffers when connecting, not in the first collective of each kind, at the peak of a step's memory.
+        "NCCL_RUNTIME_CONNECT": "0",
+    }
+    # NCCL would pick its own interface. A program with process groups of its own may span more hosts than we do.
+    if not dist.is_initialized() and (interface := interface_of(address)):
+        defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"
+    return defaults
+
+
+def nccl_backend(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> Any:
+    os.environ.update(nccl_environment(address) | dict(os.environ))
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = timedelta(seconds=timeout)
+    with peers_may_fail():
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+class NcclCommunicator(GlooCommunicator):
+    """The backend's own collectives, which is how NCCL is fast. Traffic is counted as that of a ring."""
+
+    def warm_up(self, where: torch.device) -> None:
+        """NCCL connects in its first collective. A failure should come now, and not look like a micro-batch's."""
+        ones = torch.ones(1, device=where)
+        with peers_may_fail():
+            self._backend.allreduce([ones]).wait()
+            ones.item()
+
+    def reduce_scatter(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
+        messages = [codec.encode(slices[owner]) for owner in range(self.size)]
+        total = codec.blank(slices[self.rank])
+        self._run(lambda: self._backend.reduce_scatter([total], [messages]), total.nbytes * (self.size - 1))
+        slices[self.rank].copy_(total)
+
+    def all_gather(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
+        own = codec.encode(slices[self.rank])
+        messages = [codec.blank(slices[owner]) for owner in range(self.size)]
+        self._run(lambda: self._backend.allgather([messages], [own]), own.nbytes * (self.size - 1))
+        for owner, message in enumerate(messages):
+            slices[owner].copy_(message)
+
+    def all_reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
+        self._in_place(values, codec, lambda message: self._backend.allreduce([message]), 2)
+
+    def reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
+        self._in_place(values, codec, lambda message: self._backend.reduce(message, 0), 1)
+
+    def broadcast(self, values: Tensor, codec: Codec = PLAIN) -> None:
+        self._in_place(values, codec, lambda message: self._backend.broadcast(message, 0), 1)
+
+    def _in_place(self, values: Tensor, codec: Codec, start: Callable[[Tensor], Any], passes: int) -> None:
+        if self.others:
+            message = codec.encode(values)
+            self._run(lambda: start(message), passes * message.nbytes * (self.size - 1) // self.size)
+            if message is not values:
+                values.copy_(message)
+
+    def _run(self, start: Callable[[], Any], sent: int) -> None:
+        with peers_may_fail():
+            start().wait()  # on CUDA this orders the streams and does not block the host
+        self.traffic.count(sent)
+
+    def close(self) -> None:
+        if self._backend is not None:
+            self._backend.shutdown()
+        super().close()
+
+    @classmethod
+    def abort_all(cls, communicators: Sequence["NcclCommunicator"]) -> None:
+        """After an error, a shutdown would wait for collectives that the others never join.
+
+        Aborts made one by one can deadlock among ranks, so they form one NCCL group, as in torch's own abort.
+        """
+        backends = [each._backend for each in communicators if each._backend is not None]
+        for each in communicators:
+            each._backend = None
+        if backends:
+            backends[0]._group_start()
+            try:
+                for backend in backends:
+                    backend.abort()
+            finally:
+                backends[0]._group_end()

@@ -1,0 +1,38 @@
+"""Which GPUs this machine has, found without initialising CUDA, so that workers can still be forked."""
+
+import functools
+import multiprocessing
+
+import torch
+
+_DRIVER_SECONDS = 120
+
+
+@functools.cache
+def find_gpus() -> tuple[int, str | None]:
+    """How many GPUs torch can use, and why not if it cannot use those that are installed."""
+    listed = torch.cuda.device_count()  # from NVML, which also lists GPUs whose driver is too old for this torch
+    problem = _driver_problem() if listed and not torch.cuda.is_initialized() else None
+    return (0 if problem else listed), problem
+
+
+def _driver_problem() -> str | None:
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+
+    def try_driver() -> None:
+        try:
+            torch.cuda.init()
+            theirs.send_bytes(b"")
+        except Exception as error:
+            theirs.send_bytes(str(error).split(". ")[0].encode() or b"CUDA does not start")
+
+    child = multiprocessing.get_context("fork").Process(target=try_driver)
+    child.start()
+    child.join(_DRIVER_SECONDS)
+    child.kill()
+    child.join(5)
+    return (ours.recv_bytes().decode() or None) if ours.poll() else "the driver does not answer"
+
+
+def sharing_note(workers: int, gpus: int) -> str:
+    return f"{workers} workers share {gpus} GPU(s), so what they exchange goes through the host's memory, not NCCL."

@@ -1,0 +1,39 @@
+"""Where a run's time goes."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+PHASES = ("data", "compute", "sync", "update")
+
+
+class Stopwatch:
+    """Seconds by phase. Each `lap` books the time since the one before."""
+
+    def __init__(self) -> None:
+        self.phases, self.seconds = dict.fromkeys(PHASES, 0.0), 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        self._mark, self._split = time.perf_counter(), self._busy_and_overhead()
+
+    def lap(self, phase: str | None) -> None:
+        now = time.perf_counter()
+        lap, self._mark = now - self._mark, now
+        self.seconds += lap
+        if phase:
+            self.phases[phase] += lap
+
+    def split(self) -> tuple[float, float]:
+        """Seconds since the last call: of fetching and computing, and of synchronising and updating."""
+        before, self._split = self._split, self._busy_and_overhead()
+        return self._split[0] - before[0], self._split[1] - before[1]
+
+    def _busy_and_overhead(self) -> tuple[float, float]:
+        return self.phases["data"] + self.phases["compute"], self.phases["sync"] + self.phases["update"]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, "phases": dict(self.phases)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.seconds, self.phases = state["seconds"], dict(state["phases"])

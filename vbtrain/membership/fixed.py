@@ -1,0 +1,51 @@
+"""The members are the workers that were launched together. If one is lost, the launcher starts them all again."""
+
+import logging
+from collections.abc import Callable
+
+from torch.distributed import ProcessGroup
+
+from vbtrain.comm.allreduce.reducer import AllReducer
+from vbtrain.comm.group import WorkerGroup, find_group
+from vbtrain.comm.reducer import Reducer
+from vbtrain.comm.stats import StepStats
+from vbtrain.devices.base import Device
+from vbtrain.devices.placement import sharing_note
+from vbtrain.errors import InputError
+from vbtrain.membership.base import Membership
+from vbtrain.requirements import Requirements
+from vbtrain.schedule.plan import RankAssignment
+
+log = logging.getLogger(__name__)
+
+
+class FixedMembership(Membership):
+    def __init__(self, overlap: bool | None = None) -> None:
+        self._overlap = overlap
+
+    def check(self, requirements: Requirements) -> None:
+        if requirements.timed:
+            raise InputError("A batch set by seconds needs the dht backend, which measures its members' speeds.")
+        if requirements.own_streams and requirements.exact and self.group.size > 1:
+            raise InputError("Exact mode needs every worker to read the same stream. Pass shared=True.")
+
+    def connect(self, given: ProcessGroup | WorkerGroup | None, device: Device) -> None:
+        self.group = given if isinstance(given, WorkerGroup) else find_group(given)
+        self.group.accelerators = self.group.gather(device.accelerator_id)
+        on_gpus = list(filter(None, self.group.accelerators))
+        if len(set(on_gpus)) < len(on_gpus):
+            log.info(sharing_note(len(on_gpus), len(set(on_gpus))))
+
+    def make_reducer(self, device: Device, requirements: Requirements) -> Reducer:
+        return AllReducer(self.group, device, requirements, self._overlap)
+
+    def assign(self) -> RankAssignment:
+        return RankAssignment(self.group.rank, self.group.size)
+
+    def exchange(self, stats: StepStats, sum_tensors: Callable[[], None]) -> StepStats:
+        if self.group.size == 1:
+            return stats
+        total = StepStats.merge(self.group.gather(stats.pack()))
+        if not total.redo:
+            sum_tensors()
+        return total

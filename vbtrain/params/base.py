@@ -1,0 +1,97 @@
+"""The parameters seam: what a step asks of whatever holds the weights and the gradient sums."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from vbtrain.checkpoint.write import TensorSlice
+from vbtrain.comm.stats import StepStats
+from vbtrain.devices.base import Number
+from vbtrain.params.layout import Slot
+
+
+@dataclass
+class ParamShard:
+    """The part of one parameter that this worker updates: all of it in its own shape, or a flat slice."""
+
+    index: int
+    slot: Slot
+    start: int | None  # within the parameter; None for all of it
+    weights: Tensor  # what the model computes with
+    master: Tensor  # what the optimizer updates: the same, unless `parameter_dtype` rounds the weights
+    gradient: Tensor
+    low_precision: bool
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This shard of a tensor that has the parameter's shape."""
+        return whole if self.start is None else self.slot.flatten(whole)[self.start : self.start + len(self.master)]
+
+    def for_saving(self, tensor: Tensor) -> Tensor | TensorSlice:
+        """A tensor like `master`, with its place in the whole parameter."""
+        return tensor if self.start is None else TensorSlice(tensor, self.slot.shape, self.slot.order, self.start)
+
+
+class Parameters(Protocol):
+    """The methods stand in the order in which a step calls them."""
+
+    trained: dict[str, Tensor]  # by name; bit i of a mask of parameters stands for the i-th
+    local_shards: list[ParamShard]  # what this worker's optimizer updates
+    shard: int  # workers with the same number update the same elements
+    shards: int
+
+    def begin_step(self, micro_batches: int) -> None:
+        """`micro_batches` is their number over all workers."""
+
+    def forward_pass(self) -> AbstractContextManager[Any]:
+        """Within the block, the model may read its weights."""
+
+    def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
+        """Add a micro-batch's gradient to the sums. Returns its squared norm, where noise is measured."""
+
+    def end_micro_batch(self, samples: int) -> None: ...
+
+    def abandon(self) -> None:
+        """Undo what a micro-batch that failed has left in the model."""
+
+    def end_backward(self, stats: StepStats) -> None:
+        """This worker has added its last micro-batch. Note in `stats` what the others must know of its sums."""
+
+    def reduce(self) -> None:
+        """Sum over the workers."""
+
+    def accept(self, stats: StepStats) -> bool:
+        """Whether the sums are whole, given everyone's statistics. If not, the next try at the step will be."""
+
+    def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
+        """Multiply the sums into the mean gradient, for this shard or for all. False if it is not finite."""
+
+    def square_norm(self) -> float:
+        """Of the whole mean gradient."""
+
+    def expose_gradients(self, used: int) -> None:
+        """Put the mean gradient in each `.grad`."""
+
+    def take_back_gradients(self) -> int:
+        """The user may have edited, replaced or dropped some. Returns the mask of those that are left."""
+
+    def scale_gradients(self, factor: float) -> None: ...
+
+    def publish(self, used: int, samples: int) -> None:
+        """The optimizer has stepped: pass the master weights on to the model, and move its buffers."""
+
+    def all_gather(self) -> None:
+        """Fetch the weights that other shards have updated. They may arrive in the background, until `wait`."""
+
+    def wait(self) -> None: ...
+
+    def weight_tensors(self) -> Sequence[Tensor]:
+        """Tensors that together hold all trained weights, for a strategy that averages replicas."""
+
+    def float_buffers(self) -> Sequence[Tensor]: ...
+    def checksum(self) -> str: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def close(self) -> None: ...

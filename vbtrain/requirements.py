@@ -1,0 +1,27 @@
+"""What a run asks of its strategy and membership. Each refuses what it cannot give, before any step."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vbtrain.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Requirements:
+    shards: int | str = "auto"
+    exact: bool = False
+    fp16: bool = False
+    noise: bool = False  # the gradient noise scale is measured
+    timed: bool = False  # the batch follows the members' speeds
+    gradient_dtype: "torch.dtype | None" = None  # None for float32
+    parameter_dtype: "torch.dtype | None" = None
+    # These are known only with the data.
+    token_counts: bool = False  # a duration is in tokens, and only the loss can count them
+    own_streams: bool = False  # each worker reads a stream of its own
+
+    def refuse_sharding(self, backend: str, reason: str) -> None:
+        if self.shards not in ("auto", 1) or self.parameter_dtype:
+            raise InputError(f"The {backend} backend cannot shard the optimizer, as {reason}. Use `shards: 1`.")

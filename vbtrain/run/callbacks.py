@@ -1,0 +1,76 @@
+"""The command line's own callbacks."""
+
+import json
+import signal
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from vbtrain.comm.communicator import raw_bytes
+from vbtrain.config.schema import Config
+from vbtrain.engine.step import Report, Step
+from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
+from vbtrain.run.job import Emit
+from vbtrain.trainer.callback import Callback
+from vbtrain.trainer.folder import strict_json
+from vbtrain.trainer.summary import model_tensors
+from vbtrain.trainer.trainer import Trainer
+
+_PROGRESS_SECONDS = 0.2
+
+
+class ReportToLauncher(Callback):
+    """Sends signs of life, and the events that the terminal shows."""
+
+    def __init__(self, config: Config, emit: Emit, beat: Callable[[], None]) -> None:
+        self._config, self._emit, self._beat = config, emit, beat
+        self._shown_at = 0.0
+
+    def on_start(self, trainer: Trainer) -> None:
+        engine, config = trainer.engine, self._config
+        headline = {
+            "model": config.model.name,
+            "data": config.data.name,
+            "parameters": sum(parameter.numel() for parameter in engine.model.parameters()),
+            "workers": engine.workers,
+            "device": engine.state.device.where.type,
+            "backend": config.sync.backend,
+            "step": engine.step,
+            "steps": engine.progress.total_steps,
+            "output": str(trainer.output),
+        }
+        self._emit("started", headline)
+
+    def on_step_start(self, trainer: Trainer, step: Step) -> None:
+        self._beat()
+
+    def on_micro_batch_end(self, trainer: Trainer) -> None:
+        self._beat()
+
+    def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
+        self._beat()
+        progress = trainer.engine.progress
+        if trainer.engine.rank:
+            return
+        if row["kind"] == "eval":
+            self._emit("eval", json.loads(strict_json(row)))
+        elif row["step"] == progress.step and (time.monotonic() - self._shown_at > _PROGRESS_SECONDS or trainer.ending):
+            self._shown_at = time.monotonic()
+            self._emit("progress", {"members": None, **row, "done": progress.completion, "epochs": progress.epochs})
+
+    def close(self) -> None:
+        """The launcher repeats a signal until it has this worker's result."""
+        for number in (*STOP_SIGNALS, REGROUP_SIGNAL):
+            signal.signal(number, signal.SIG_IGN)
+
+
+class WeightHashes(Callback):
+    """For `vbtrain verify`: a checksum of every tensor after every step."""
+
+    def on_step_end(self, trainer: Trainer, report: Report) -> None:
+        if trainer.engine.rank == 0 and trainer.output:
+            tensors = model_tensors(trainer.engine.model)
+            hashes = {name: zlib.crc32(raw_bytes(tensor).numpy().data) for name, tensor in tensors.items()}
+            with (trainer.output / "hashes.jsonl").open("a") as file:
+                file.write(json.dumps({"step": report["step"], "tensors": hashes}) + "\n")

@@ -1,0 +1,80 @@
+"""The strategy seam. Its defaults are those of one model that all workers update together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from vbtrain.comm.reducer import Reducer
+from vbtrain.comm.stats import StepStats
+from vbtrain.devices.base import Device
+from vbtrain.membership.base import Membership
+from vbtrain.params.base import Parameters
+from vbtrain.requirements import Requirements
+from vbtrain.schedule.plan import RankAssignment
+
+
+class Outcome(NamedTuple):
+    """What a committed step means for the schedule, which all replicas keep alike."""
+
+    count: int | None  # what the loss counted in the whole batch; None if this replica does not learn it
+    updated: bool
+
+
+class Strategy:
+    """A replica is a copy of the model with weights of its own. The methods stand in the order of their calls."""
+
+    replica, replicas = 0, 1  # a checkpoint holds each replica's state
+
+    def check(self, requirements: Requirements, workers: int | None) -> None:
+        """Refuse what this strategy cannot give, without speaking to anyone. The workers may not be known yet."""
+
+    def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
+        """Lines for the plan of a dry run."""
+        return {}
+
+    def make_reducer(self, membership: Membership, device: Device, requirements: Requirements) -> Reducer:
+        """Among whom gradients are summed. By default they stay with the worker."""
+        return Reducer(device)
+
+    def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
+        self.params, self.membership = params, membership
+
+    def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
+        """Called before every try at a step, with the number of steps that are done."""
+        return assignment
+
+    def reduce(self, stats: StepStats) -> StepStats:
+        """Sum the gradients of this replica's workers. Returns their statistics, with the votes that all have seen."""
+        raise NotImplementedError
+
+    def gradient_weight(self, stats: StepStats, batch: int) -> float | None:
+        """What multiplies this replica's mean gradient. With None it makes no update."""
+        return 1.0 if stats.count else None
+
+    def end_step(self, stats: StepStats, updated: bool) -> Outcome:
+        """The step has committed, and the optimizer has stepped if `updated`."""
+        return Outcome(stats.count, updated)
+
+    def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
+        """The whole batch's statistics and votes for each step since the last agreement, or nothing to put it off.
+
+        All workers get the same answer. `now` is the same on all, and insists.
+        """
+        return steps
+
+    @contextmanager
+    def consensus(self) -> Iterator[dict[str, float]]:
+        """Within the block the model is the one to evaluate and publish. Yields metrics about it."""
+        yield {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values, under names that begin with `backend/`."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Called only with the state of this very replica, which another strategy may have written."""
+
+    def close(self) -> None:
+        pass

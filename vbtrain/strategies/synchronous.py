@@ -1,0 +1,27 @@
+"""Synchronous data parallelism: one replica, whose workers sum their gradients in every step."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vbtrain.comm.reducer import Reducer
+from vbtrain.comm.stats import StepStats
+from vbtrain.devices.base import Device
+from vbtrain.membership.base import Membership
+from vbtrain.requirements import Requirements
+from vbtrain.strategies.base import Strategy
+
+
+class Synchronous(Strategy):
+    def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
+        width = 8 if requirements.exact else (requirements.gradient_dtype or torch.float32).itemsize
+        size = sum(parameter.numel() for parameter in parameters) * width
+        return {"gradient": f"{size:,} bytes a step from each worker", "shards": str(requirements.shards)}
+
+    def make_reducer(self, membership: Membership, device: Device, requirements: Requirements) -> Reducer:
+        return membership.make_reducer(device, requirements)
+
+    def reduce(self, stats: StepStats) -> StepStats:
+        self.params.wait()  # buckets that left during the backward pass may be using the same connections
+        return self.membership.exchange(stats, self.params.reduce)

@@ -1,0 +1,127 @@
+"""Checkpoints: periodic ones, the last, and the best by a validation metric."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vbtrain.checkpoint.manifest import NAME, amend_run, prune, read_manifest, step_folder
+from vbtrain.comm.stats import StepStats, Votes
+from vbtrain.engine.engine import Engine
+from vbtrain.engine.step import Report, Step
+from vbtrain.errors import OptionError, suggest
+from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
+from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, writing_run_files
+from vbtrain.trainer.interval import Interval
+from vbtrain.trainer.options import CheckpointOptions
+from vbtrain.trainer.summary import save_model
+
+if TYPE_CHECKING:
+    from vbtrain.trainer.trainer import Trainer
+
+Plain = dict[str, Any]
+
+
+class Checkpoints(BuiltinCallback):
+    """A step is saved before it is evaluated, so that an evaluation that fails costs no training."""
+
+    def __init__(
+        self, run: RunState, engine: Engine, folder: RunFolder, options: CheckpointOptions, config: Plain | None
+    ) -> None:
+        self._run, self._engine, self._folder, self._options, self._config = run, engine, folder, options, config
+        self._interval, self._due = Interval("save", options.every, engine.progress), False
+        self._saved_step: int | None = None
+        self._saved_facts = self._facts()
+
+    def _facts(self) -> Plain:
+        return {name: getattr(self._run, name) for name in ("last_eval", "eval_due", "stream_ended")}
+
+    def on_start(self, trainer: "Trainer") -> None:
+        state = self._engine.state
+        here = step_folder(self._folder.checkpoints, state.step).exists()
+        holds_run, here = state.group.gather([self._folder.holds_run, here])[0]
+        if state.loaded and here:
+            self._saved_step = state.step
+        elif state.loaded and not holds_run:  # a branch: before its logs, or a kill would leave it nothing to resume
+            self.save_step()
+            state.writer.wait()
+
+    def on_step_start(self, trainer: "Trainer", step: Step) -> None:
+        self._interval.begin_step()
+        self._engine.state.writer.check()
+
+    def votes(self) -> Votes:
+        return self._interval.votes()
+
+    def needs_sync(self) -> bool:
+        return self._interval.crossed()
+
+    def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
+        self._due = bool(steps) and self._interval.take(votes)
+
+    def between_steps(self, trainer: "Trainer") -> None:
+        if trainer.ending or (self._due and not self._run.diverging):  # or pruning could leave only diverged ones
+            self.save_step()
+        self._due = False
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """Add the last evaluation to the checkpoint that was taken before it."""
+        engine, path = self._engine, step_folder(self._folder.checkpoints, self._engine.step)
+        self.save_step()
+        engine.state.writer.wait()
+        if self._saved_facts == self._facts():
+            return
+        if self._run.stream_ended or any(overrides(callback, "state_dict") for callback in trainer.callbacks):
+            self.save(path)  # more than the manifest has changed
+            engine.state.writer.wait()
+        elif engine.rank == 0:
+            with writing_run_files():
+                amend_run(path, self._facts())
+
+    def on_failure(self, trainer: "Trainer") -> None:
+        if not self._run.diverging and self._engine.step:
+            self.save_step()
+            self._engine.state.writer.wait()
+
+    def save_step(self) -> None:
+        if self._saved_step != self._engine.step:
+            self._saved_step, self._saved_facts = self._engine.step, self._facts()
+            self.save(step_folder(self._folder.checkpoints, self._engine.step))
+
+    def save(self, path: Path) -> None:
+        """With a config and its trace, a checkpoint is all that `vbtrain resume` needs."""
+        trace, run = self._engine.progress.config.trace, self._facts()
+        tensors = {TRACE_TENSOR: torch.from_numpy(trace.sizes).int()} if trace and self._config else {}
+        self._engine.state.save(path, ({"config": self._config} if self._config else {}) | run, tensors, self._prune)
+
+    def _prune(self) -> None:
+        self._folder.flush_logs()
+        prune(self._folder.checkpoints, self._options.keep)
+
+
+class BestCheckpoint(BuiltinCallback):
+    def __init__(self, checkpoints: Checkpoints, folder: RunFolder, options: CheckpointOptions) -> None:
+        self._checkpoints, self._folder, self._path = checkpoints, folder, folder.checkpoints / "best"
+        self._metric, self._improved = options.best or "", False
+        higher = options.best_is == "max" or (options.best_is == "auto" and "accuracy" in self._metric)
+        self._sign = 1 if higher else -1
+        saved = read_manifest(self._path).run["last_eval"] if (self._path / NAME).exists() else {}
+        self._best: float | None = saved.get(self._metric)
+
+    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
+        if row["kind"] != "eval":
+            return
+        metrics = row.keys() - {"kind", "step", "samples"}
+        if self._metric not in metrics:
+            raise OptionError("checkpoint.best", f"there is no such metric. {suggest(self._metric, metrics)}")
+        value = trainer.engine.state.group.gather(row[self._metric])[0]  # a callback's may differ among workers
+        if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > 0):
+            self._best, self._improved = value, True
+            if trainer.engine.rank == 0:
+                save_model(trainer.engine.model, self._folder.path / "best.safetensors")
+
+    def between_steps(self, trainer: "Trainer") -> None:
+        if self._improved:  # only now do replicas have their own weights back
+            self._improved = False
+            self._checkpoints.save(self._path)

@@ -1,0 +1,132 @@
+"""What a Trainer does before its first step: checks, the run folder, the checkpoint, and its own callbacks."""
+
+import importlib.util
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from vbtrain.checkpoint.manifest import newest_whole
+from vbtrain.data.batches import Batches
+from vbtrain.data.sources import describe_dataset
+from vbtrain.dtypes import low_precision_dtype
+from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError
+from vbtrain.schedule.order import derive_seed
+from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState
+from vbtrain.trainer.callbacks.checkpoint import BestCheckpoint, Checkpoints
+from vbtrain.trainer.callbacks.divergence import DivergenceGuard
+from vbtrain.trainer.callbacks.evaluate import Evaluation
+from vbtrain.trainer.callbacks.logger import Logger
+from vbtrain.trainer.callbacks.memory import OutOfMemoryRetry
+from vbtrain.trainer.callbacks.signals import Signals
+from vbtrain.trainer.callbacks.tensorboard import TensorBoard
+from vbtrain.trainer.claim import Claim, claim_folder
+from vbtrain.trainer.interval import Interval
+from vbtrain.trainer.options import CheckpointOptions
+from vbtrain.trainer.trial import trial_pass
+
+if TYPE_CHECKING:
+    from vbtrain.trainer.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def check_arguments(trainer: "Trainer") -> None:
+    options, state = trainer.options, trainer.engine.state
+    for callback in trainer.callbacks:
+        if not isinstance(callback, Callback):
+            raise UsageError(f"`callbacks` takes instances of subclasses of vbtrain.Callback, not {callback!r}.")
+    if trainer.output is None and (
+        options.checkpoint != CheckpointOptions() or options.tensorboard or not isinstance(options.resume, bool)
+    ):
+        raise InputError("`checkpoint`, `resume` and `tensorboard` need a run folder. Give the Trainer an `output`.")
+    if options.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise InputError("TensorBoard is not installed. Install the extra vbtrain[tensorboard].")
+    if trainer.val is not None and not describe_dataset(trainer.val, "carry", "validation").size:
+        raise InputError("The validation set needs `__len__` and `__getitem__`, so that each sample counts once.")
+    if options.checkpoint.best and trainer.val is None:
+        raise OptionError("checkpoint.best", "there is no validation data to judge by. Remove this key.")
+    in_tokens = "tokens" in (options.eval.every.unit, options.checkpoint.every.unit)
+    if in_tokens and not describe_dataset(trainer.train, options.epoch_end).tokens_per_sample:
+        state.strategy.check(replace(state.requirements, token_counts=True), trainer.engine.workers)
+
+
+@contextmanager
+def claiming(trainer: "Trainer") -> Iterator[Claim | None]:
+    """Hold the run folder, and note in it how a run ended that could not write its own summary."""
+    state = trainer.engine.state
+    if trainer.output is None:
+        yield None
+        return
+    claim = claim_folder(trainer.output, state.group, _what_to_resume(trainer, trainer.output))
+    try:
+        yield claim
+    except BaseException as error:
+        if claim.folder.is_open:
+            status = "stopped" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
+            claim.folder.mark_ended(status, str(error) or repr(error), isinstance(error, Diverged))
+        raise
+    finally:
+        with suppress(TrainingError):  # after an error, a save may still be under way
+            state.writer.wait()
+        claim.folder.release()
+
+
+def _what_to_resume(trainer: "Trainer", output: Path) -> bool | Path:
+    resume, loaded = trainer.options.resume, trainer.engine.state.loaded
+    if not isinstance(resume, bool):
+        newest = newest_whole(Path(resume) / "checkpoints")
+        return newest.folder if newest else Path(resume)
+    chosen = loaded and loaded.step == trainer.engine.step
+    if loaded and chosen and loaded.folder.resolve().parent == (output / "checkpoints").resolve():
+        return loaded.folder  # `engine.load` has gone back within this run
+    return resume
+
+
+def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
+    state = trainer.engine.state
+    if state.loaded and state.loaded.step != state.step:  # it has trained since
+        state.loaded = None
+    if claim and (checkpoint := claim.checkpoint):
+        if state.step not in (0, checkpoint.step):
+            log.warning(f"The engine was at step {state.step:,}, and goes on from {checkpoint.folder} instead.")
+        state.load(checkpoint, hyperparameters=state.scheduler is not None)
+    run = state.loaded.run if state.loaded else {}
+    same_run = bool(claim and claim.checkpoint) and trainer.options.resume is True
+    return RunState(run.get("last_eval", {}), run.get("eval_due", False), same_run and run.get("stream_ended", False))
+
+
+def check_kernels(trainer: "Trainer") -> None:
+    """An operation without a deterministic kernel would otherwise end an exact run in its first step."""
+    engine, options = trainer.engine, trainer.options
+    size = describe_dataset(trainer.train, options.epoch_end).size
+    if size and engine.options.exact and torch.are_deterministic_algorithms_enabled():
+        batch = Batches(trainer.train, engine.options.seed, False, options.collate)[range(min(2, engine.options.micro))]
+        trial_pass(
+            engine.model, trainer.loss, batch, engine.state.device, low_precision_dtype(engine.options.precision)
+        )
+
+
+def builtin_callbacks(
+    trainer: "Trainer", run: RunState, claim: Claim | None, publish: Callable[[dict[str, float]], None]
+) -> list[BuiltinCallback]:
+    """The order matters: save, then log, then judge the gradients, then evaluate."""
+    engine, options, signals = trainer.engine, trainer.options, Signals(run)
+    callbacks: list[BuiltinCallback] = [OutOfMemoryRetry()]
+    if claim:
+        callbacks.append(checkpoints := Checkpoints(run, engine, claim.folder, options.checkpoint, options.config))
+    if claim and engine.rank == 0:
+        callbacks.append(Logger(run, claim, options.config))
+        callbacks += [TensorBoard(claim.folder.path / "tensorboard")] if options.tensorboard else []
+    callbacks.append(DivergenceGuard(run))
+    if trainer.val is not None:
+        batches = Batches(trainer.val, derive_seed("val", engine.options.seed), False, options.collate)
+        interval = Interval("eval", options.eval.every, engine.progress)
+        callbacks.append(Evaluation(run, batches, interval, signals, publish))
+    if claim and options.checkpoint.best:
+        callbacks.append(BestCheckpoint(checkpoints, claim.folder, options.checkpoint))
+    return [*callbacks, signals]

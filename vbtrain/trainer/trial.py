@@ -1,0 +1,42 @@
+"""A forward and backward pass before training, which leaves no mark on the model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from vbtrain.devices.base import Device
+from vbtrain.errors import InputError
+from vbtrain.tasks.losses import Loss, unpack
+
+
+def trial_pass(model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: torch.dtype | None = None) -> None:
+    """Where deterministic kernels are demanded, an operation that has none is refused by name."""
+    try:
+        _forward_and_backward(model, loss, batch, device, dtype)
+    except RuntimeError as error:
+        if not torch.are_deterministic_algorithms_enabled() or device.is_out_of_memory(error):
+            raise
+        torch.use_deterministic_algorithms(False)  # torch has no exception type for it, so try without
+        try:
+            _forward_and_backward(model, loss, batch, device, dtype)
+        finally:
+            torch.use_deterministic_algorithms(True)
+        raise InputError(
+            f"`exact` needs deterministic kernels, and on this device {str(error).split(', but you set')[0]}. "
+            "Replace that operation (docs/exact.md lists the usual ones), train on the CPU, or turn `exact` off."
+        ) from None
+
+
+def _forward_and_backward(model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: torch.dtype | None) -> None:
+    before = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    try:
+        with device.autocast(dtype):
+            total, _, _ = unpack(loss(model, device.move(batch)))
+        if total.requires_grad:
+            total.backward()
+    finally:
+        model.zero_grad()
+        for name, buffer in model.named_buffers():
+            if name in before:
+                buffer.copy_(before[name])
