@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vbtrain.errors import InputError, suggest
 from vbtrain.tasks.gpt import GPT
+from vbtrain.tasks.pooling import replace_adaptive_pooling
 from vbtrain.tasks.usercode import call_builtin
 
 Shape = tuple[int, ...]
@@ -126,6 +127,7 @@ def _torchvision_model(name: str, shape: Shape, classes: int, arguments: dict[st
         model = torchvision.models.get_model(name, num_classes=classes, **single_output | arguments).eval()
     except TypeError as error:
         raise InputError(f"{error}. Check `model.args`.") from None
+    replace_adaptive_pooling(model)
     for size in (shape[1:], (32, 32), (64, 64), (96, 96), (224, 224), (299, 299)):
         with model.register_forward_pre_hook(partial(_fit_images, size)), torch.no_grad():
             try:
