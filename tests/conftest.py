@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import yaml
@@ -6,6 +8,10 @@ from lab import network, workload
 from lab.processes import Command, processes_in, wait_until
 
 torch.set_num_threads(1)
+
+# Only the tests in tests/gpu see a GPU, in processes of their own. xdist's workers inherit what is noted here.
+os.environ.setdefault("TESTS_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 class Project:

@@ -5,7 +5,7 @@ config's section inherits from it, which makes pydantic check the YAML against t
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -69,11 +69,11 @@ def values_of(options: Any, declared_in: type) -> dict[str, Any]:
     return {field.name: getattr(options, field.name) for field in dataclasses.fields(declared_in)}
 
 
-def check_choices(options: Any) -> None:
+def check_choices(options: Any, **registries: Iterable[str]) -> None:
     """For the library, where pydantic checks nothing: each field that is one of several words must be so."""
     for field in dataclasses.fields(options):
         if get_origin(field.type) is Literal:
-            require_choice(field.name, getattr(options, field.name), get_args(field.type))
+            require_choice(field.name, getattr(options, field.name), registries.get(field.name, get_args(field.type)))
 
 
 def take_options(kind: type[T], given: Mapping[str, Any]) -> tuple[T, dict[str, Any]]:

@@ -12,7 +12,8 @@ from lab.processes import on_ranks
 from tests.support import oracle
 from vbtrain.comm.allreduce import shared
 from vbtrain.comm.communicator import PLAIN, Codec
-from vbtrain.comm.gloo import NcclCommunicator, gloo_backend
+from vbtrain.comm.gloo import gloo_backend
+from vbtrain.comm.nccl import NcclCommunicator
 from vbtrain.comm.stats import StepStats
 
 

@@ -24,7 +24,7 @@ def sharded(group, options, load=None, save=None, until=None):
         train(engine, model, dataset(FLOAT), until=until)
         if save:
             engine.save(save)
-        moments = [state["exp_avg"] for state in engine._state.optimizer.state.values()]
+        moments = [state["exp_avg"] for state in engine.state.optimizer.state.values()]
     return weights(model), sum(moment.nbytes for moment in moments)
 
 
@@ -91,7 +91,7 @@ def test_updates_too_small_for_bf16_add_up():
 def overflow_in_step_two(group):
     model = network(FLOAT)
     engine = Engine(model, adamw(model), [8, 4, 8], micro=4, precision="fp16", rule="adascale", group=group)
-    engine._state.updater.loss_scale.value = 256.0
+    engine.state.loss_scale.value = 256.0
 
     def loss(model, batch):
         return summed_loss(model, batch) * (torch.inf if engine.step == 1 and group.rank == 1 else 1)
@@ -111,7 +111,7 @@ def traffic(group, options):
     model = network(FLOAT, WIDTH)
     engine = Engine(model, torch.optim.SGD(model.parameters(), 1e-3), [8] * 3, group=group.sibling(), **options)
     train(engine, model, dataset(FLOAT))
-    return engine._state.backend.traffic.bytes, weights(model)
+    return engine.state.group.traffic.bytes, weights(model)
 
 
 @pytest.mark.parametrize(

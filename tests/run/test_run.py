@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from lab.processes import ROOT, rows, summary
 from tests.support import faulty, oracle
 from vbtrain.config.load import load_config
+from vbtrain.devices.base import Device
 from vbtrain.run.probe import probe_model
 from vbtrain.run.task import Task
 from vbtrain.tasks import data, models
@@ -152,7 +153,7 @@ def test_channels_last_is_chosen_where_outputs_outweigh_weights(project, channel
     model = torch.nn.Sequential(torch.nn.Conv2d(channels, 10, 3, padding=1), torch.nn.AdaptiveAvgPool2d(1))
     samples = [(torch.randn(channels, side, side), torch.zeros(1, 1).long())] * 2
     config, _ = load_config(project / "config.yaml", [])
-    probe_model(Task(model, samples, None, None, cross_entropy, None, torch.device("cpu")), config, None)
+    probe_model(Task(model, samples, None, None, cross_entropy, None, Device()), config, None)
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last) == reordered
 
 

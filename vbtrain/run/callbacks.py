@@ -34,7 +34,7 @@ class ReportToLauncher(Callback):
             "data": config.data.name,
             "parameters": sum(parameter.numel() for parameter in engine.model.parameters()),
             "workers": engine.workers,
-            "device": engine.state.device.where.type,
+            "device": next(engine.model.parameters()).device.type,
             "backend": config.sync.backend,
             "step": engine.step,
             "steps": engine.progress.total_steps,

@@ -56,7 +56,7 @@ class ScheduleConfig(RateOptions):
     def __post_init__(self) -> None:
         self.warmup, self.milestones = Duration.parse(self.warmup), list(map(Duration.parse, self.milestones))
         self.stop = None if self.stop is None else Duration.parse(self.stop)
-        check_choices(self)
+        check_choices(self, rule=RULES)
         if (self.schedule == "step") != bool(self.milestones):
             raise InputError("`schedule: step` and `milestones` go together. Give both or neither.")
         if self.decays and self.stop is None and (self.own_clock or not (self.trace and self.trace.steps)):

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +16,8 @@ from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True)
+class Outcome:
     """What a committed step means for the schedule, which all replicas keep alike."""
 
     count: int | None  # what the loss counted in the whole batch; None if this replica does not learn it

@@ -193,16 +193,16 @@ class Trainer:
         if self.engine.workers > 1 or self._unagreed:
             raise error
         if isinstance(error, TrainingError):
-            for callback in self._builtins:
+            for builtin in self._builtins:
                 with suppress(TrainingError):
-                    callback.on_failure(self)
+                    builtin.on_failure(self)
             raise error
         self._run.signal = error.signal
 
     def _end(self, claim: Claim | None) -> dict[str, Any]:
         self._between_steps()
-        for callback in self._builtins:
-            callback.on_end(self)
+        for builtin in self._builtins:
+            builtin.on_end(self)
         status = "finished" if self._finished and not self.signal else "stopped"
         summary = summarize(self.engine, status, self._run.last_eval, claim.folder.model if claim else None)
         for callback in self.callbacks:

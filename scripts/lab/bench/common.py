@@ -46,6 +46,6 @@ def engine_steps(engine: Any, model: Any, data: Any) -> Callable[[], None]:
 
         for inputs, targets in next(steps):
             engine.backward(cross_entropy(model(inputs), targets, reduction="sum"), len(targets))
-        engine._stepper.update()
+        engine.update(wait=False)
 
     return take

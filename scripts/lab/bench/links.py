@@ -17,17 +17,15 @@ from vbtrain.comm.stats import StepStats
 
 
 def bare_engine(megabytes: float, **options: Any) -> Engine:
-    """An engine whose backend is used directly, to time its sums alone."""
+    """An engine whose strategy is used directly, to time its sums alone."""
     model = torch.nn.Linear(int(megabytes * 250_000), 1, bias=False)
     return Engine(model, torch.optim.SGD(model.parameters()), 8, **options)
 
 
 def all_reduce_seconds(group: Any, megabytes: int, ours: bool, repeats: int, interface: str = "lo") -> float:
     if ours:
-        backend = bare_engine(
-            megabytes, shards=1, backend=AllReduce(overlap=False), group=group.sibling()
-        )._state.backend
-        return median_seconds(lambda: backend.reduce(StepStats()), repeats, lambda: group.gather(None))
+        state = bare_engine(megabytes, shards=1, backend=AllReduce(overlap=False), group=group.sibling()).state
+        return median_seconds(lambda: state.strategy.reduce(StepStats()), repeats, lambda: group.gather(None))
     start_gloo(group, interface)
     values = torch.zeros(megabytes * 250_000)
     return median_seconds(lambda: dist.all_reduce(values), repeats, lambda: group.gather(None))

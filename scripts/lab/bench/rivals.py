@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lab.bench.common import start_gloo
 from vbtrain.config.load import load_config
 from vbtrain.data.batches import Batches
+from vbtrain.devices.base import Device
 from vbtrain.launch.process import keep_freed_memory
 from vbtrain.run.optimizers import arguments_of, optimizer_class
 from vbtrain.run.task import build_task
@@ -33,7 +34,7 @@ def run(group: Any, rival: str, path: Path, overrides: list[str], warm: int, ste
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     config, locations = load_config(path, overrides)
-    task, size, micro = build_task(config, locations, torch.device("cpu")), config.batch.size, config.batch.micro
+    task, size, micro = build_task(config, locations, Device()), config.batch.size, config.batch.micro
     if "channels_last" in rival:
         task.model.to(memory_format=torch.channels_last)
     optimizer = optimizer_class(config.optimizer.name)(

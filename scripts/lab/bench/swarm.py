@@ -59,8 +59,8 @@ def our_round(group: Any, megabytes: int, transport: str) -> float:
     with bare_engine(megabytes, backend=backend) as engine:
         engine.steps(range(8))
         announce(group, backend.address)
-        backend.begin()
-        seconds = median_seconds(lambda: backend.reduce(StepStats()), 20, lambda: group.gather(None))
+        backend.membership.assign()
+        seconds = median_seconds(lambda: backend.strategy.reduce(StepStats()), 20, lambda: group.gather(None))
         group.gather(None)
     return seconds
 
