@@ -1,7 +1,6 @@
-"""The examples and the code in the docs."""
+"""The examples."""
 
 import difflib
-import re
 import runpy
 
 import pytest
@@ -10,8 +9,6 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from lab.processes import ROOT, rows
-from vbtrain.config import batch, schema, sync
-from vbtrain.fields import Section
 
 
 def test_the_plain_script_and_its_vbtrain_version_give_the_same_weights():
@@ -19,26 +16,6 @@ def test_the_plain_script_and_its_vbtrain_version_give_the_same_weights():
     assert_close(*(runpy.run_path(str(path))["model"].state_dict() for path in paths))
     changes = difflib.ndiff(*(path.read_text().splitlines() for path in paths))
     assert sum(line.startswith("+ ") and "import" not in line and len(line) > 2 for line in changes) == 5
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        exec(block, names)
-    assert names["engine"].step > 0 and names["report"].loss < 1
-
-
-def test_every_config_key_is_documented():
-    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    sections = {
-        kind
-        for module in (schema, batch, sync)
-        for kind in vars(module).values()
-        if isinstance(kind, type) and issubclass(kind, Section)
-    }
-    assert not [key for kind in sections for key in kind.model_fields if not re.search(rf"[`.{{ ]{key}[`:,}}.]", text)]
 
 
 def test_distilgpt2_learns_on_two_shards_as_on_one_worker_and_transformers_loads_it(project):

@@ -19,8 +19,8 @@ D = Duration.parse
 GAMMA = [(1, 2), (3, 0), (-1, 2), (1, 4)]
 
 
-def progress_of(batches, size=100, drop=False, tokens=None, **schedule_config):
-    progress = Progress(ScheduleConfig(batches, **schedule_config))
+def progress_of(batches, size=100, drop=False, tokens=None, **options):
+    progress = Progress(ScheduleConfig(batches, **options))
     progress.bind(DatasetInfo(size, drop, tokens))
     return progress
 
@@ -103,14 +103,14 @@ def test_cosine_ends_with_the_last_sample():
 
 
 def test_warm_up_and_milestones_are_counted_through_the_trace():
-    schedule_config = {
+    options = {
         "rule": "constant",
         "schedule": "step",
         "warmup": D(2),
         "milestones": (D(3), D("1 epoch")),
         "factor": 0.5,
     }
-    assert walk(progress_of(Trace([10, 30, 20, 40, 5]), **schedule_config)) == [0.25, 1, 1, 0.5, 0.25]
+    assert walk(progress_of(Trace([10, 30, 20, 40, 5]), **options)) == [0.25, 1, 1, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_warnings():
 
 
 @pytest.mark.parametrize(
-    "recipe",
+    "options",
     [
         {"batches": Trace([8]), "rule": "adascale", "schedule": "cosine"},
         {"batches": Adaptive(8, 64), "schedule": "cosine", "stop": D(100)},
@@ -163,9 +163,9 @@ def test_warnings():
         {"batches": Trace([8]), "schedule": "step"},
     ],
 )
-def test_recipes_that_cannot_work(schedule_config):
+def test_recipes_that_cannot_work(options):
     with pytest.raises(InputError):
-        progress_of(**schedule_config)
+        progress_of(**options)
 
 
 @pytest.mark.parametrize("text", ["-1", "1.5 steps", "3 epocs", "10 minutes", "soon", "1e99"])

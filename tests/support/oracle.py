@@ -10,6 +10,7 @@ import vbtrain
 
 RULES = ("constant", "linear", "root", "linear-momentum", "adascale", "adam")
 TRACE, MICRO, SIZE = [12, 7, 1, 13, 70, 2, 24], 6, 50
+SCHEDULE = {"schedule": "cosine", "warmup": "20 samples", "clip_norm": 0.8, "clock": "samples"}  # of `by_formula`
 
 
 def dataset(dtype=torch.float64):
@@ -75,10 +76,8 @@ def plain(model, optimizer, data, trace, loss=summed_loss, clip=None):
 
 def with_engine(group, rule):
     model = network()
-    options = {"schedule": "cosine", "warmup": "20 samples", "clip_norm": 0.8, "clock": "samples", "group": group}
-    with vbtrain.Engine(
-        model, (adamw if rule == "adam" else sgd)(model), TRACE, micro=MICRO, rule=rule, **options
-    ) as engine:
+    optimizer = (adamw if rule == "adam" else sgd)(model)
+    with vbtrain.Engine(model, optimizer, TRACE, micro=MICRO, rule=rule, group=group, **SCHEDULE) as engine:
         return [report.lr for report in train(engine, model, dataset())], weights(model)
 
 

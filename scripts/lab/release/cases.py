@@ -47,4 +47,5 @@ CASES: dict[str, list[str] | None] = {
     "choco": _gossip("choco"),
     "power": _gossip("power"),
     "library": None,
+    "grid": _workload("lr.rule=root,linear", "workers=1", "output=grid"),  # for `vbtrain compare`, to be found done
 }

@@ -58,6 +58,10 @@ def compare(commit: str, cases: list[str], folder: Path) -> Iterator[tuple[str, 
                 old, new = (json.loads(version.run(LIBRARY_PROGRAM)[0]) for version in (released, working))
                 yield case, old["weights_sha256"], list(_differences(old, new, "output"))[:3]
                 continue
+            if case == "grid":
+                old, new = (version.run("vbtrain", "compare", *arguments) for version in (released, working))
+                yield case, "", ["it was trained again"] if "Training" in new[1] or old[0] != new[0] else []
+                continue
             released.run("vbtrain", "run", *arguments, f"output={case}/released")
             working.run("vbtrain", "run", *arguments, f"output={case}/working")
             released.run("vbtrain", "run", *arguments, f"output={case}/resumed", "--stop-after", STOP_AFTER)

@@ -10,7 +10,7 @@ import vbtrain
 
 OPTIONS = {"micro": 4, "trace_end": "repeat", "stop": "150 samples", "rule": "adam", "reference_batch": 8}
 OPTIONS |= {"schedule": "step", "warmup": 2, "milestones": ["60 samples"], "factor": 0.5, "clock": "samples"}
-OPTIONS |= {"clip_norm": float("inf"), "noise_scale": True, "seed": -3, "exact": True, "threads": 1}
+OPTIONS |= {"clip_norm": 100, "noise_scale": True, "seed": -3, "exact": True, "threads": 1}
 OPTIONS |= {"precision": torch.float32, "shards": 1, "state_dtype": "bfloat16", "gradient_dtype": "32"}
 OPTIONS |= {"parameter_dtype": "fp32", "keep_fp32": ("bias",), "no_overlap": ["0"], "group": None}
 

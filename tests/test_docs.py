@@ -1,0 +1,74 @@
+"""The code and the tables in the docs."""
+
+import re
+
+import pytest
+from torch.testing import assert_close
+
+from lab.processes import ROOT, on_ranks
+from tests.support.oracle import TRACE, dataset, network, plain, sgd, train, weights
+from vbtrain import Engine, InputError
+from vbtrain.config import batch, schema, sync
+from vbtrain.fields import Section
+from vbtrain.run.job import new_job
+from vbtrain.run.preflight import check_job
+
+
+def run_page(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        exec(block, names)
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page(page)
+    assert names["engine"].step > 0 and names["report"].loss < 1
+
+
+def extended(group):
+    names, model = run_page("docs/extending.md"), network()
+    backend = names["Backend"](names["LocalSGD"](every=1), names["FixedMembership"]())
+    with Engine(model, sgd(model), TRACE, rule="capped", reference_batch=2, backend=backend, group=group) as engine:
+        return [report.lr for report in train(engine, model, dataset())], weights(model)
+
+
+def test_the_rule_and_the_strategy_that_the_docs_add():
+    """Local SGD that averages in every step is synchronous SGD."""
+    model, factors = network(), [min(size / 2, 4) for size in TRACE]
+    optimizer, data, start = sgd(model), dataset(), 0
+    for size, factor in zip(TRACE, factors, strict=True):
+        for group, rate in zip(optimizer.param_groups, (0.01, 0.02), strict=True):
+            group["lr"] = rate * factor
+        rolled = type(data)(*(tensor.roll(-start, 0) for tensor in data.tensors))
+        expected, start = plain(model, optimizer, rolled, [size]), start + size
+    assert_close(on_ranks(extended, 2)[1], ([0.01 * factor for factor in factors], expected))
+
+
+def test_the_table_of_what_combines_is_true(project):
+    project.write({"model": "mlp", "data": "digits", "batch": 64, "stop": "1000 samples", "lr": {"reference_batch": 8}})
+    section = (ROOT / "docs/config.md").read_text().partition("## What combines")[2].partition("\n## ")[0]
+    lines = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("| ")]
+    (_, *columns), *table = [[cell.strip(" `") for cell in line] for line in lines]
+
+    def accepted(*overrides):
+        try:
+            check_job(new_job(project / "config.yaml", overrides), 2)
+        except InputError:
+            return "no"
+        return "yes"
+
+    assert len(table) > 10 and table == [[row[0], *(accepted(row[0], column) for column in columns)] for row in table]
+
+
+def test_every_config_key_is_documented():
+    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    sections = {
+        kind
+        for module in (schema, batch, sync)
+        for kind in vars(module).values()
+        if isinstance(kind, type) and issubclass(kind, Section)
+    }
+    assert not [key for kind in sections for key in kind.model_fields if not re.search(rf"[`.{{ ]{key}[`:,}}.]", text)]
