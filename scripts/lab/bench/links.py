@@ -52,24 +52,23 @@ def step_seconds(
     """The median step, and the bytes that this worker sent in each."""
     torch.manual_seed(0)
     model, backend = own.mlp(widths), make_backend(group)
-    group = None if backend.elastic else group.sibling()
     with Engine(
         model,
         torch.optim.SGD(model.parameters()),
         batch,
         micro=batch // group.size,
         backend=backend,
-        group=group,
+        group=None if isinstance(backend, Swarm) else group.sibling(),
         **options,
     ) as engine:
         step = engine_steps(engine, model, own.noise("train", widths[:1]))
-        if backend.elastic and group.rank == 0:
+        if isinstance(backend, Swarm) and group.rank == 0:
             group.store.set("address", backend.address)
         step()
         seconds = median_seconds(step, 8)
-        backend.wait()
+        engine.state.params.wait()
         group.gather(None)
-        return seconds, backend.traffic.bytes / 10
+        return seconds, engine.state.group.traffic.bytes / 10
 
 
 def overlapped(_: Any) -> AllReduce:
