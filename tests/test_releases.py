@@ -15,9 +15,10 @@ FIXTURES = ROOT / "tests/fixtures"
 
 @pytest.mark.parametrize(
     ("name", "workers", "tolerance"),
-    [("format-1", 3, 1e-4), ("format-1-sharded", 2, 4e-3), ("format-1-gossip", 3, 1e-4)],  # the second is in bf16
+    [("format-1", 3, 1e-4), ("format-1-sharded", 2, 4e-3), ("format-1-gossip", 3, 1e-4), ("format-2", 1, 1e-4)],
 )
-def test_a_format_1_checkpoint_resumes(project, name, workers, tolerance):
+def test_a_checkpoint_of_each_format_resumes(project, name, workers, tolerance):
+    """The sharded one is in bf16."""
     shutil.copytree(FIXTURES / name, project / "run")
     project.vbtrain("resume", "run", f"workers={workers}")
     assert [row["step"] for row in rows(project / "run")] == list(range(1, 9))

@@ -1,6 +1,7 @@
 """The errors that vbtrain raises on purpose. Their messages are written to be shown without a traceback."""
 
 import difflib
+import logging
 from collections.abc import Iterable, Mapping
 
 # The command line shows only the first worker's log, as all say the same. A record with this `extra` is an exception.
@@ -40,6 +41,22 @@ class Interrupted(Exception):
 
     def __init__(self, signal: int) -> None:
         self.signal = signal
+
+
+class WarnOnce:
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, message: str, topic: str = "", own_news: bool = False) -> None:
+        """A message with a `topic` is the last on that topic."""
+        if self.fresh([topic or message]):
+            logging.getLogger("vbtrain").warning(message, extra=OWN_NEWS if own_news else None)
+
+    def fresh(self, topics: Iterable[str]) -> list[str]:
+        """Those that have not come up before. Now they have."""
+        found = [topic for topic in topics if topic not in self._said]
+        self._said.update(found)
+        return found
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -18,6 +18,9 @@ from vbtrain.schedule.trace import MAX_BATCH
 
 T = TypeVar("T")
 
+MOST_PROCESSES = 1024  # of workers, of loaders for each, and of threads in each
+_LONGEST_WAIT = 30 * 24 * 3600
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, validate_default=True, allow_inf_nan=False)
@@ -40,6 +43,8 @@ def _seconds(value: Any) -> Duration:
     duration = Duration.parse(value, bare="seconds", time=True)
     if duration.unit != "seconds" or not duration:
         raise InputError(f"Expected a time, like '30 seconds', not '{value}'.")
+    if duration.amount > _LONGEST_WAIT:
+        raise InputError(f"'{value}' is too long a wait: the limit is {_LONGEST_WAIT // 3600} hours.")
     return duration
 
 
@@ -49,9 +54,12 @@ _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
 
 Whole = Annotated[int, Field(ge=0), _NUMERIC]
 Count = Annotated[int, Field(ge=1, le=MAX_BATCH), _NUMERIC]
+Threads = Annotated[int, Field(ge=1, le=MOST_PROCESSES), _NUMERIC]
 Positive = Annotated[float, Field(gt=0), _NUMERIC]
 Length = Annotated[Duration, PlainValidator(_positive), _AS_TEXT, _TEXT_OR_NUMBER]
-LengthOrZero = Annotated[Duration, PlainValidator(lambda value: Duration.parse(value)), _AS_TEXT, _TEXT_OR_NUMBER]
+LengthOrZero = Annotated[
+    Duration, PlainValidator(lambda value: Duration.parse(0 if value is None else value)), _AS_TEXT, _TEXT_OR_NUMBER
+]
 Interval = Annotated[Duration, PlainValidator(partial(_positive, time=True)), _AS_TEXT, _TEXT_OR_NUMBER]
 Seconds = Annotated[Duration, PlainValidator(_seconds), _AS_TEXT, _TEXT_OR_NUMBER]
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(dtype_name), _TEXT_OR_NUMBER]

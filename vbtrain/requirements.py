@@ -16,6 +16,7 @@ class Requirements:
     fp16: bool = False
     noise: bool = False  # the gradient noise scale is measured
     timed: bool = False  # the batch follows the members' speeds
+    buffer_rules: bool = False  # the user has said how some buffers merge
     gradient_dtype: "torch.dtype | None" = None  # None for float32
     parameter_dtype: "torch.dtype | None" = None
     # These are known only with the data.

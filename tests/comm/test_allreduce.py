@@ -14,7 +14,7 @@ from vbtrain.comm.allreduce import shared
 from vbtrain.comm.communicator import PLAIN, Codec
 from vbtrain.comm.gloo import gloo_backend
 from vbtrain.comm.nccl import NcclCommunicator
-from vbtrain.comm.stats import StepStats
+from vbtrain.comm.stats import StepStats, to_fixed
 
 
 def test_tallies_merge_to_the_same_bits_in_any_order():
@@ -22,7 +22,7 @@ def test_tallies_merge_to_the_same_bits_in_any_order():
     values = [chance.uniform(-1, 1) * 10.0 ** chance.randint(-30, 30) for _ in range(5)]
     all_stats = [StepStats(count=1) for _ in values]
     for stats, value in zip(all_stats, values, strict=True):
-        stats.add("loss", value)
+        stats.sums["loss"] = stats.sums.get("loss", 0) + to_fixed(value)
     means = {
         StepStats.merge(stats.pack() for stats in order).means()["loss"] for order in itertools.permutations(all_stats)
     }

@@ -56,7 +56,7 @@ def test_the_plan_places_the_workers(install_gpus, gpus, override, where, sharin
     install_gpus(gpus)
     job = new_job(DIGITS, [override])
     workers = preflight.local_workers(job.config)
-    lines = plan(job, workers, workers)[0]
+    lines = plan(job, workers, workers, Device())[0]
     assert lines["workers"].startswith(where) and ("2 workers share 1 GPU" in lines.get("sharing", "")) == sharing
 
 

@@ -24,7 +24,7 @@ def sharded(group, options, load=None, save=None, until=None):
         train(engine, model, dataset(FLOAT), until=until)
         if save:
             engine.save(save)
-        moments = [state["exp_avg"] for state in engine.state.optimizer.state.values()]
+        moments = [state["exp_avg"] for state in engine.state.optimizers.parts[0].state.values()]
     return weights(model), sum(moment.nbytes for moment in moments)
 
 

@@ -140,3 +140,15 @@ def test_gpt_is_causal_and_the_loss_counts_unmasked_tokens():
     total, count, _ = cross_entropy(model, (tokens, tokens.masked_fill(tokens == 9, -100)))
     assert count == 9
     torch.testing.assert_close(total, -logits.log_softmax(2).gather(2, tokens[..., None])[tokens != 9].sum())
+
+
+@pytest.mark.parametrize(("magic", "version", "dtype"), [(20240520, 1, "uint16"), (20240801, 7, "uint32")])
+def test_a_token_file_with_the_header_of_llm_c(tmp_path, magic, version, dtype):
+    path, header = tmp_path / "tokens.bin", np.array([magic, version, 500] + [0] * 253, "<i4").tobytes()
+    path.write_bytes(header + (np.arange(500) % 100).astype(dtype).tobytes())
+    for given in ({}, {"dtype": dtype}):
+        windows = build_data("text", "train", {"path": str(path), "context": 4, **given})
+        assert windows.classes == 100 and windows[0][0].tolist() == [0, 1, 2, 3]
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(InputError, match="its header promises"):
+        build_data("text", "train", {"path": str(path)})

@@ -1,7 +1,7 @@
 """Python values that JSON lacks, such as those in a scheduler's state, in a form that needs no pickle."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +23,14 @@ def encode(value: Any, set_aside: Callable[[torch.Tensor], str] | None = None) -
         return [encode(item, set_aside) for item in value]
     if isinstance(value, tuple):
         return {"tuple": encode(list(value), set_aside)}
+    if isinstance(value, deque):
+        return {"deque": [encode(list(value), set_aside), value.maxlen]}
+    if isinstance(value, set):
+        return {"set": encode(list(value), set_aside)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": encode(torch.from_numpy(value.copy()), set_aside)}
+    if isinstance(value, torch.dtype | torch.device):
+        return {type(value).__name__: str(value).removeprefix("torch.")}
     if isinstance(value, dict):
         kind = "counter" if isinstance(value, Counter) else "dict"
         return {kind: [encode(list(item), set_aside) for item in value.items()]}
@@ -35,18 +43,21 @@ def encode(value: Any, set_aside: Callable[[torch.Tensor], str] | None = None) -
     )
 
 
-def split(value: Any, prefix: str) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The JSON of a value, and its tensors under names that begin with `prefix`."""
+def split(value: Any, prefix: str, known: Mapping[int, str] | None = None) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The JSON of a value, and its tensors under names that begin with `prefix`. Those `known` by id are only named."""
     tensors: dict[str, torch.Tensor] = {}
+    names = dict(known or {})
 
     def set_aside(tensor: torch.Tensor) -> str:
-        tensors[name := f"{prefix}/{len(tensors)}"] = tensor
-        return name
+        if id(tensor) not in names:
+            tensors[names.setdefault(id(tensor), f"{prefix}/{len(tensors)}")] = tensor
+        return names[id(tensor)]
 
     return encode(value, set_aside), tensors
 
 
-def decode(value: Any, tensors: Mapping[str, Any] | None = None) -> Any:
+def decode(value: Any, tensors: Any = None) -> Any:
+    """`tensors` gives those that were set aside, by name."""
     if isinstance(value, list):
         return [decode(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -57,6 +68,17 @@ def decode(value: Any, tensors: Mapping[str, Any] | None = None) -> Any:
         return tensors[content]
     if kind == "tensor":
         return torch.tensor(content[0], dtype=getattr(torch, content[1]))
-    if kind == "counter":
-        return Counter(dict(content))
-    return {"float": float, "tuple": tuple, "dict": dict}[kind](content)
+    return _READERS[kind](content)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "tuple": tuple,
+    "set": set,
+    "dict": dict,
+    "counter": lambda items: Counter(dict(items)),
+    "deque": lambda content: deque(*content),
+    "array": lambda tensor: tensor.numpy(),
+    "dtype": lambda name: getattr(torch, name),
+    "device": torch.device,
+}

@@ -12,7 +12,7 @@ from typing import Any
 from vbtrain.errors import InputError
 from vbtrain.files import write_text
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 
 log = logging.getLogger(__name__)

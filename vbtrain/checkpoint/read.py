@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from vbtrain.checkpoint.manifest import Manifest
+from vbtrain.checkpoint.slices import join_slices
+from vbtrain.names import unwrapped
 
 
 class Reader(Mapping[str, Tensor]):
@@ -15,20 +16,20 @@ class Reader(Mapping[str, Tensor]):
 
     def __init__(self, manifest: Manifest, replica: int | None = None) -> None:
         self._manifest = manifest
-        self._places: dict[str, list[dict[str, Any]]] = manifest.content["tensors"]
+        self._stored = {unwrapped(name): name for name in manifest.content["tensors"]}  # format 1 kept the wrappers
+        self._places = {name: manifest.content["tensors"][stored] for name, stored in self._stored.items()}
         if replica is not None:
             file = f"part-{replica:05d}.safetensors"
             own = {name: [place for place in places if place["file"] == file] for name, places in self._places.items()}
             self._places = {name: places for name, places in own.items() if places}
-        self.state = _with_later_keys(manifest.content["states"][replica or 0], manifest.content["per_replica"])
+        self.state = with_later_keys(manifest.content["states"][replica or 0], manifest.content["per_replica"])
 
     def __getitem__(self, name: str) -> Tensor:
         places = sorted(self._places[name], key=lambda place: place.get("start", 0))
         first = self._load(name, places[0])
         if "shape" in places[0]:
-            shape, order = places[0]["shape"], places[0]["order"]
-            flat = torch.cat([first, *(self._load(name, place) for place in places[1:])])
-            return flat.view([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
+            rest = [self._load(name, place) for place in places[1:]]
+            return join_slices([first, *rest], places[0]["shape"], places[0]["order"])
         if len(places) == 1 or not first.is_floating_point():
             return first
         total = first.double()
@@ -45,11 +46,11 @@ class Reader(Mapping[str, Tensor]):
         if "shape" in place:
             return tuple(place["shape"])
         with safe_open(self._manifest.folder / place["file"], "pt") as file:
-            return tuple(file.get_slice(name).get_shape())
+            return tuple(file.get_slice(self._stored[name]).get_shape())
 
     def _load(self, name: str, place: dict[str, Any]) -> Tensor:
         with safe_open(self._manifest.folder / place["file"], "pt") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(self._stored[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._places
@@ -61,6 +62,10 @@ class Reader(Mapping[str, Tensor]):
         return len(self._places)
 
 
-def _with_later_keys(values: dict[str, Any], per_replica: bool) -> dict[str, Any]:
-    """Fill in what the first release did not write."""
-    return {"callbacks": {}} | values | {"course": {"tokens_known": not per_replica} | values["course"]}
+def with_later_keys(values: dict[str, Any], per_replica: bool = False) -> dict[str, Any]:
+    """Migrate from format 1, by filling in what it did not have."""
+    empty: dict[str, Any] = {"callbacks": {}, "resized": [], "requires_grad": {}, "unfrozen": [], "added_groups": []}
+    course = {"tokens_known": not per_replica} | values["course"]
+    history = {unwrapped(name): past for name, past in values["history"].items()}
+    schedulers = [values["scheduler"]] if isinstance(values["scheduler"], dict) else values["scheduler"]
+    return empty | {"initial_groups": None} | values | {"course": course, "history": history, "scheduler": schedulers}

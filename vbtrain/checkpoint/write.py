@@ -16,20 +16,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vbtrain.checkpoint.manifest import NAME, displaced, file_digest, remove, seal
+from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.gloo import peers_may_fail
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import flush_to_disk
-
-
-@dataclass(frozen=True)
-class TensorSlice:
-    """A flat slice of a tensor whose dimensions lie in memory in `order`."""
-
-    data: Tensor
-    shape: tuple[int, ...]
-    order: tuple[int, ...]
-    start: int
 
 
 @dataclass

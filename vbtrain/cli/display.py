@@ -65,10 +65,11 @@ class Display:
         self._recent.clear()
         model, data = (name.rpartition("/")[2] for name in (run["model"], run["data"]))
         workers = "as a peer" if run["backend"] == "dht" else f"with {run['workers']} worker(s)"
+        trained = f", {run['trained']:,} of them trainable" if run["trained"] != run["parameters"] else ""
         since = f", from step {run['step']:,}" if run["step"] else ""
         say(
             "note",
-            f"Training {model} ({run['parameters']:,} parameters) on {data} {workers} "
+            f"Training {model} ({run['parameters']:,} parameters{trained}) on {data} {workers} "
             f"({run['device']}, {run['backend']}){since}.",
         )
         if err.is_terminal and not self._live:
@@ -86,7 +87,7 @@ class Display:
         figures = {"batch": f"{row['batch_size']:,}", "rate": f"{row['lr']:.3g}", "loss": f"{row['loss']:.4g}"}
         figures |= {name: f"{row[name]:.3g}" for name in ("gain", "noise_scale") if name in row}
         if (seconds := row["seconds"] - first["seconds"]) > 0:
-            figures["samples/s"] = f"{(row['samples'] - first['samples']) / seconds:,.0f}"
+            figures["samples/s"] = speed((row["samples"] - first["samples"]) / seconds)
             if row["done"] > first["done"]:
                 figures["left"] = clock(seconds * max(0, 1 - row["done"]) / (row["done"] - first["done"]))
         return figures
@@ -104,6 +105,10 @@ class Display:
         for name, share in (row["members"] or {}).items():
             lines.append(Text.assemble(("member ", "dim"), f"{name}  {share:.0%} of the batch"))
         return Group(*lines)
+
+
+def speed(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
 def clock(seconds: float) -> str:
@@ -130,7 +135,7 @@ def print_summary(summary: dict[str, Any], output: Path) -> None:
             f" (at step {summary['val_step']:,})" if summary["val_step"] != summary["steps"] else ""
         )
     phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in summary["seconds"].items())
-    lines["speed"] = f"{summary['samples_per_second']:,.0f} samples/s ({phases})"
+    lines["speed"] = f"{speed(summary['samples_per_second'])} samples/s ({phases})"
     if "weights_sha256" in summary:
         lines["weights"] = summary["weights_sha256"]
     lines["files"] = f"{output}: model.safetensors, metrics.jsonl, summary.json, trace.csv, checkpoints/"

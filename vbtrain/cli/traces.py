@@ -36,7 +36,7 @@ def validate_trace(
     path: Annotated[Path, typer.Argument(metavar="TRACE", help="A CSV file.")],
     config: Annotated[Path | None, typer.Option(help="Add what this config would make of the trace.")] = None,
     dataset_size: DatasetSize = None,
-    epoch_end: Annotated[str | None, typer.Option(help="carry or drop. Default: the config's, else carry.")] = None,
+    epoch_end: Annotated[str | None, typer.Option(help="carry, drop or keep. Default: the config's.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check a trace and describe it."""
@@ -44,15 +44,13 @@ def validate_trace(
     from vbtrain.config.schedule import make_schedule_config
     from vbtrain.errors import require_choice
     from vbtrain.run.plan_summary import describe_batches, plan_summary, trace_facts
-    from vbtrain.schedule.config import DatasetInfo
+    from vbtrain.schedule.config import EPOCH_ENDS, DatasetInfo
     from vbtrain.schedule.tracefile import read_trace
 
     loaded, locations = load_config(config) if config else (None, None)
-    require_choice("--epoch-end", epoch_end or "carry", ("carry", "drop"))
+    require_choice("--epoch-end", epoch_end or "carry", EPOCH_ENDS)
     trace, warnings = read_trace(path, (loaded and loaded.batch.trace_end) or "stop")
-    data_info = (
-        _data_info(loaded, dataset_size, epoch_end) if loaded else DatasetInfo(dataset_size, epoch_end == "drop")
-    )
+    data_info = _data_info(loaded, dataset_size, epoch_end) if loaded else DatasetInfo.of(dataset_size, epoch_end)
     facts = trace_facts(trace, data_info)
     if loaded and locations:
         try:
@@ -83,9 +81,7 @@ def _data_info(
 
     known, context = CATALOG.get(config.data.name), config.data.args.get("context", 128)
     tokens = tokens or (context if config.data.name == "text" and isinstance(context, int) else None)
-    return DatasetInfo(
-        size or (known.train_size if known else None), (epoch_end or config.data.epoch_end) == "drop", tokens
-    )
+    return DatasetInfo.of(size or (known.train_size if known else None), epoch_end or config.data.epoch_end, tokens)
 
 
 def _write(trace: "Trace", output: Path | None) -> None:
@@ -110,14 +106,18 @@ def _write_shape(
 
     from vbtrain.config.batch import SHAPES, Batch
     from vbtrain.schedule.config import DatasetInfo
-    from vbtrain.schedule.shapes import fit
+    from vbtrain.schedule.shapes import UnknownLength, fit
 
     data_info = DatasetInfo(size, tokens_per_sample=tokens)
     try:
         trace = Batch(**shape, trace_end=SHAPES[next(iter(shape))]).make_shape(data_info)  # type: ignore[arg-type]
+        trace = fit(trace, _duration(length), data_info) if length else trace
+    except UnknownLength as error:
+        flag = "--dataset-size" if error.length.unit == "epochs" else "--tokens-per-sample"
+        raise InputError(f"'{error.length}' needs {flag}. Give it, or use steps or samples.") from None
     except ValidationError as error:
         raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-    _write(fit(trace, _duration(length), data_info) if length else trace, output)
+    _write(trace, output)
 
 
 def _duration(text: str) -> "Duration":
@@ -228,7 +228,9 @@ def grow(
 @app.command()
 @reporting_errors
 def convert(
-    log: Annotated[Path, typer.Argument(help="A CSV file of times and device counts.")],
+    log: Annotated[
+        Path, typer.Argument(help="A CSV file of times and device counts, or a log of SkyPilot's or Bamboo's.")
+    ],
     samples_per_device: Size,
     seconds_per_step: Annotated[float, typer.Option(min=1e-6)],
     output: Output = None,

@@ -44,7 +44,7 @@ def run(
     )
     job = new_job(config, overrides or [], resume=resume, stop_after=stop_after, shared=several)
     if dry_run:
-        _show_plan(job, meeting.most if meeting else 1)
+        _show_plan(job, meeting)
     else:
         _train(job, display, meeting)
 
@@ -115,18 +115,22 @@ def _train(job: "Job", display: Display, meeting: "RendezvousOptions | None") ->
     raise typer.Exit(result.exit_status)
 
 
-def _show_plan(job: "Job", nodes: int) -> None:
+def _show_plan(job: "Job", meeting: "RendezvousOptions | None") -> None:
+    from vbtrain.launch.start import check_launch
+
+    check_launch(job, meeting)
     from vbtrain.launch.result import result_of
     from vbtrain.run.plan import plan
     from vbtrain.run.preflight import check_job, local_workers
+    from vbtrain.run.worker import select_device
 
     on_host = local_workers(job.config)
+    workers = on_host * (meeting.most if meeting else 1)
     try:
-        lines, trace, warnings = plan(check_job(job, on_host * nodes), on_host, on_host * nodes)
-    except InputError:
-        raise
-    except Exception as error:  # in the user's own code
-        raise TrainingError(result_of(error).message) from None
+        lines, trace, warnings = plan(check_job(job, workers), on_host, workers, select_device(job.config, 0))
+    except Exception as error:  # perhaps in the user's own code
+        result = result_of(error)
+        raise (InputError if result.kind == "refused" else TrainingError)(result.message) from None
     print_lines(lines)
     if trace:
         print_plot(trace.sizes)

@@ -131,5 +131,6 @@ def as_tensor(data: bytes) -> Tensor:
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
-    """The tensor's values in logical order, on the CPU."""
-    return tensor.detach().cpu().contiguous().flatten().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    """A copy of the values in logical order, on the CPU. NumPy would keep the tensor itself from resizing."""
+    copy = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return copy.flatten().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -83,6 +84,16 @@ class WorkerGroup:
 
     def barrier(self) -> None:
         self.gather(None)
+
+    def all_arrive(self, name: str, patience: float) -> bool:
+        """A barrier that some workers may never reach. All that do get the same answer."""
+        key, deadline = f"arrive/{name}/{next(self._names[name])}", time.monotonic() + patience
+        with peers_may_fail():
+            if self.store.add(f"{key}/count", 1) == self.size:
+                return self.store.compare_set(key, "", "all") == b"all"
+            while not self.store.check([key]) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            return self.store.compare_set(key, "", "some") == b"all"
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's JSON value, by rank. Only leaders speak across hosts."""

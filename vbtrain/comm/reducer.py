@@ -1,6 +1,6 @@
 """Summing flat gradient buffers among workers, bucket by bucket. The defaults are those of a worker on its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,11 +34,13 @@ class Reducer:
     max_shards = 1  # buckets must divide by this; `allocate` may settle on fewer
     shards, shard = 1, 0
     overlaps = False  # whether `start_reduce` is worth calling during the backward pass
+    alone = True  # no other worker's gradients join this one's
+    shares_weights = False  # other workers read and write the same `weights`
 
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor) -> None:
+    def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor, share_weights: bool) -> None:
         """Make zeroed `weights` and `sums` like these meta tensors, and settle `shards` and `shard`."""
         self.buckets = list(buckets)
         self.weights = torch.zeros_like(weights, device=self.device.where)
@@ -50,14 +52,21 @@ class Reducer:
     def reduce(self) -> None:
         """Leave everyone's sums in this worker's slices of `sums`."""
 
+    def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        """What each worker holds, for the rare things that are not sums. What several hold alike may come once."""
+        return [dict(tensors)]
+
     def all_gather_sums(self) -> None:
         """After `reduce`: fetch the sums of the other shards too."""
 
     def sum_over_shards(self, value: Fixed) -> Fixed:
         return value
 
-    def all_gather_weights(self) -> None:
-        """After the update: fetch the other shards' weights. Some may still be on their way, until `wait`."""
+    def all_gather_weights(self, whole: Sequence[tuple[int, range]]) -> None:
+        """After the update: fetch the other shards' weights. Some may still be on their way, until `wait`.
+
+        `whole` has the spans that one shard has updated in one piece, each with the number of that shard.
+        """
 
     def pending(self) -> Sequence[Bucket]:
         """The buckets whose weights are still on their way."""

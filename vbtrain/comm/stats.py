@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 # A real number as a Python integer in units of 2**-POINT, which holds any float32 and its square without rounding.
@@ -29,12 +30,28 @@ def merge_votes(ballots: Iterable[Mapping[str, int]]) -> Votes:
     return merged
 
 
+class Finding(StrEnum):
+    """What a worker may have seen happen to some of the model's tensors, which all must then act on."""
+
+    UNFROZEN = "unfrozen"  # is to be trained, and has no place in the layout
+    UNSHARE = "unshare"  # other code writes to it, so workers can no longer share one copy
+    EDITED = "edited"  # by a forward pass
+    CONFLICT = "conflict"  # by two forward passes that disagree
+    OVERWRITTEN = "overwritten"  # in place, while it had no copy
+    STEPPED = "stepped"  # by an optimizer that the engine does not know
+    CHANGED = "changed"  # a buffer other than a normalisation's statistics
+    GATHERED = "gathered"  # such a buffer, whose changes cannot be merged by a sum
+    UNSAVED = "unsaved"  # a buffer that changed and is in no checkpoint
+
+
 @dataclass
 class StepStats:
     samples: int = 0
     count: int = 0  # what the loss summed over: samples or tokens
+    fraction: Fixed = 0  # the rest of that, where the loss has weights
     micro_batches: int = 0  # those with a count above 0
     sums: dict[str, Fixed] = field(default_factory=dict)  # the loss, and the user's own metrics
+    counts: dict[str, Fixed] = field(default_factory=dict)  # of the metrics that have a count of their own
     squares: Fixed = 0  # the sum of count * |micro-batch gradient|^2, when noise is measured
     used: int = 0  # a bit for each parameter that got a gradient
     late: int = 0  # a bit for each parameter whose gradient came after its bucket had left
@@ -44,20 +61,39 @@ class StepStats:
     redo: bool = False  # nothing commits, and the step is tried again
     not_finite: bool = False  # the gradient was not, so the update was skipped
     votes: Votes = field(default_factory=dict)
+    findings: dict[str, list[str]] = field(default_factory=dict)  # for each kind of `Finding`, the tensors' names
+    checksums: dict[str, list[int]] = field(default_factory=dict)  # for each part of the weights, the values seen
 
-    def add(self, name: str, value: float) -> None:
-        self.sums[name] = self.sums.get(name, 0) + to_fixed(value)
+    @property
+    def total_count(self) -> float:
+        return self.count + from_fixed(self.fraction) if self.fraction else self.count
 
-    def add_micro_batch(self, count: float, square_norm: float, sums: Mapping[str, float]) -> None:
+    def note(self, finding: str, names: Iterable[str]) -> None:
+        if names := {*names, *self.found(finding)}:
+            self.findings[finding] = sorted(names)
+
+    def found(self, finding: str) -> list[str]:
+        return self.findings.get(finding, [])
+
+    def add_micro_batch(
+        self, count: float, square_norm: float, sums: Mapping[str, float], counts: Mapping[str, float] | None = None
+    ) -> None:
+        """A sum over nothing may be NaN, so it is left out."""
+        counts = counts or {}
         if count:
             self.count += int(count)
+            self.fraction += to_fixed(count % 1)
             self.micro_batches += 1
             self.squares += to_fixed(square_norm / count)
-            for name, value in sums.items():
-                self.add(name, value)
+        _add(self.counts, {name: to_fixed(value) for name, value in counts.items()})
+        _add(self.sums, {name: to_fixed(value) for name, value in sums.items() if counts.get(name, count)})
 
     def means(self) -> dict[str, float]:
-        return {name: from_fixed(total) / self.count if self.count else math.nan for name, total in self.sums.items()}
+        counts = {name: from_fixed(count) for name, count in self.counts.items()}
+        return {
+            name: from_fixed(self.sums.get(name, 0)) / (counts.get(name, self.total_count) or math.nan)
+            for name in self.sums | counts
+        }
 
     def pack(self) -> dict[str, Any]:
         packed = {name: value for name, value in vars(self).items() if value}
@@ -71,6 +107,7 @@ class StepStats:
             other = cls(**fields | masks)
             total.samples += other.samples
             total.count += other.count
+            total.fraction += other.fraction
             total.micro_batches += other.micro_batches
             total.squares += other.squares
             total.used |= other.used
@@ -81,6 +118,15 @@ class StepStats:
             total.redo |= other.redo
             total.not_finite |= other.not_finite
             total.votes = merge_votes([total.votes, other.votes])
-            for name, value in other.sums.items():
-                total.sums[name] = total.sums.get(name, 0) + value
+            _add(total.sums, other.sums)
+            _add(total.counts, other.counts)
+            for finding, names in other.findings.items():
+                total.note(finding, names)
+            for part, values in other.checksums.items():
+                total.checksums[part] = sorted({*values, *total.checksums.get(part, ())})
         return total
+
+
+def _add(totals: dict[str, Fixed], terms: Mapping[str, Fixed]) -> None:
+    for name, value in terms.items():
+        totals[name] = totals.get(name, 0) + value

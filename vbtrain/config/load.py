@@ -103,15 +103,19 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     def absolute(text: str) -> str:
         return os.path.normpath(folder / os.path.expanduser(text))
 
+    def function_at(text: str) -> str:
+        file, colon, function = text.rpartition(":")
+        return absolute(file) + colon + function if file.endswith(".py") else text
+
     for dotted in (*_PATHS, *_FUNCTIONS):
         name, _, key = dotted.rpartition(".")
         section = raw.get(name) if name else raw
         if isinstance(section, dict) and isinstance(text := section.get(key), str):
-            file, colon, function = text.rpartition(":")
-            if dotted in _PATHS:
-                section[key] = absolute(text)
-            elif file.endswith(".py"):
-                section[key] = absolute(file) + colon + function
+            section[key] = absolute(text) if dotted in _PATHS else function_at(text)
+    groups = raw["optimizer"].get("groups") if isinstance(raw.get("optimizer"), dict) else None
+    for group in groups if isinstance(groups, list) else ():
+        if isinstance(group, dict) and isinstance(group.get("name"), str):
+            group["name"] = function_at(group["name"])
     for section in (raw.get("data"), raw.get("model")):
         if isinstance(section, dict) and isinstance(arguments := section.get("args"), dict):
             for key in _PATH_ARGUMENTS:

@@ -6,13 +6,14 @@ from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from vbtrain.config.batch import SHAPES, SOURCES, Batch
 from vbtrain.config.sync import AllReduceSync, Sync
-from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, RunOptions, UpdateOptions
-from vbtrain.fields import Auto, Count, Positive, Section, Texts, Whole, values_of
-from vbtrain.schedule.config import RateOptions
+from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
+from vbtrain.fields import MOST_PROCESSES, Auto, Count, Positive, Section, Texts, Whole, values_of
+from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
+from vbtrain.schedule.rules import RULES
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions
 
 
-class Model(Section):
+class Model(Section, ModelOptions):
     name: str
     """Built in, a torchvision name, file.py:function or module:function."""
     args: dict[str, JsonValue] = {}
@@ -30,16 +31,20 @@ class Data(Section):
     collate: str | None = None
     """A function from a list of samples to a batch."""
     shuffle: bool = True
-    epoch_end: Literal["carry", "drop"] = "carry"
-    loaders: Whole = 0
+    epoch_end: Literal[EPOCH_ENDS] = "carry"  # type: ignore[valid-type]
+    loaders: Whole = Field(0, le=MOST_PROCESSES)
     """Loader processes per worker."""
 
 
 class Group(Section):
-    """Parameters with their own optimizer arguments."""
+    """Parameters with their own optimizer arguments, or their own optimizer."""
 
     model_config = ConfigDict(extra="allow")
     match: Texts
+    name: str | None = None
+    """Another optimizer, which takes none of the first one's arguments."""
+    rule: Literal[tuple(RULES)] | None = None  # type: ignore[valid-type]
+    """Default: lr.rule."""
 
 
 class Optimizer(Section, UpdateOptions):
@@ -66,7 +71,7 @@ class Config(Section, RunOptions):
 
     output: str | None = None
     """Default: runs/<config name>-<date and time>."""
-    workers: Count | None = Field(None, le=1024)
+    workers: Count | None = Field(None, le=MOST_PROCESSES)
     """Processes on this host. Default: one per GPU, else 1."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     compile: bool = False
@@ -95,6 +100,7 @@ class Config(Section, RunOptions):
             **values_of(self.batch, BatchOptions),
             **values_of(self.optimizer, UpdateOptions),
             **values_of(self.lr, RateOptions),
+            **values_of(self.model, ModelOptions),
             **values_of(self.log, LogOptions),
         )
 

@@ -13,20 +13,20 @@ from vbtrain.data.loaders import Loader
 from vbtrain.data.plan import Cut, Source, StepPlan, plan_step
 from vbtrain.data.stream import StreamSource
 from vbtrain.errors import InputError, UsageError, require_choice
-from vbtrain.schedule.config import DatasetInfo
+from vbtrain.schedule.config import EPOCH_ENDS, DatasetInfo
 from vbtrain.schedule.plan import Position, RankAssignment
 from vbtrain.schedule.progress import Progress
 
 
 def describe_dataset(data: Any, epoch_end: str, split: str = "training") -> DatasetInfo:
     """Anything with a length and an index is a data set; other iterables are streams."""
-    require_choice("epoch_end", epoch_end, ("carry", "drop"))
+    require_choice("epoch_end", epoch_end, EPOCH_ENDS)
     if isinstance(data, DataLoader):
         raise UsageError("The engine makes the batches. Pass the DataLoader's `dataset`, and `collate` if it has one.")
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
     if indexed and not len(data):
         raise InputError(f"The {split} set is empty.")
-    return DatasetInfo(len(data) if indexed else None, epoch_end == "drop", getattr(data, "tokens_per_sample", None))
+    return DatasetInfo.of(len(data) if indexed else None, epoch_end, getattr(data, "tokens_per_sample", None))
 
 
 class Sources:
@@ -58,7 +58,7 @@ class DatasetSource:
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan:
         position = self._progress.position
-        return plan_step(position, position.span(batch, self._progress.drop_at), assignment, self._cut)
+        return plan_step(position, self._progress.span(position, batch), assignment, self._cut)
 
     def fetch(self, positions: range) -> Any:
         return self._batches[positions]
@@ -107,7 +107,7 @@ class PrefetchingSource(DatasetSource):
             batch = progress.config.trace.size(position.step) if progress.config.trace else len(plan.span)
             if batch is None or position.step == progress.lengths.steps:
                 return
-            plan = plan_step(position, position.span(batch, progress.drop_at), assignment, self._cut)
+            plan = plan_step(position, progress.span(position, batch), assignment, self._cut)
 
     def close(self) -> None:
         while self._loaders:

@@ -3,14 +3,17 @@
 import hashlib
 import json
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn, optim
+from torch import nn
 
 from vbtrain.devices.base import Device
 from vbtrain.errors import differences
+from vbtrain.optim.kinds import family, groups_of
+from vbtrain.params.watch import named_parameters
 from vbtrain.schedule.config import ScheduleConfig
 
 log = logging.getLogger(__name__)
@@ -20,35 +23,38 @@ class Fingerprint:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: optim.Optimizer,
+        optimizers: Sequence[Any],
+        rules: Sequence[str],
         schedule_config: ScheduleConfig,
         device: Device,
         **settings: Any,
     ) -> None:
-        tensors = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+        tensors = [(name, list(p.shape), p.requires_grad) for name, p in named_parameters(model).items()]
         size = sum(parameter.numel() for parameter in model.parameters())
         groups = [
             {key: value for key, value in group.items() if isinstance(value, bool | int | float | tuple)}
-            for group in optimizer.param_groups
+            for group in groups_of(member for each in optimizers for member in family(each))
+            if any(parameter.requires_grad for parameter in group["params"])
         ]
         self.settings: dict[str, Any] = {}
         self.environment = _environment(model, device) if settings["exact"] else {}
         self._earlier: dict[str, Any] = {}
         self.add(
             model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
-            optimizer=type(optimizer).__name__,
-            **{f"optimizer {key}": [group.get(key) for group in groups] for key in groups[0]},
+            optimizer=" + ".join(type(each).__name__ for each in optimizers),
+            rule=" + ".join(rules),
+            **{f"optimizer {key}": [group.get(key) for group in groups] for each in groups for key in each},
             batch=schedule_config.batches,
             **{
                 key: getattr(schedule_config, key)
-                for key in ("rule", "reference", "schedule", "warmup", "factor", "clock", "stop")
+                for key in ("reference", "schedule", "warmup", "factor", "clock", "stop")
             },
             milestones=list(map(str, schedule_config.milestones)),
             **settings,
         )
 
     def add(self, **settings: Any) -> None:
-        self.settings |= json.loads(json.dumps(settings, default=str))
+        self.settings |= json.loads(json.dumps(settings, default=str), parse_constant=str)
         self.compare_with(self._earlier)
 
     def state(self) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """The engine's options, in groups as the config has them. Nothing here imports torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from vbtrain.dtypes import dtype_name, low_precision_dtype
-from vbtrain.errors import InputError
-from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Texts, Whole, default, values_of
+from vbtrain.errors import InputError, require_choice
+from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Texts, Threads, Whole, default, values_of
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.config import RateOptions, ScheduleConfig
@@ -19,7 +20,7 @@ _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or r
 @dataclass(kw_only=True)
 class RunOptions:
     seed: Whole = 0
-    threads: Auto | Count = "auto"
+    threads: Auto | Threads = "auto"
     precision: Dtype = "fp32"
     exact: Annotated[bool, Field(description="The same bits on any number of workers.")] = False
     stop: Annotated[Length | None, Field(description="Default: the end of the trace.")] = None
@@ -42,13 +43,22 @@ class UpdateOptions:
     no_overlap: Texts = default(())
 
 
+BufferRule = Literal["mean", "sum", "min", "max", "first"]
+BufferRules = Annotated[dict[str, BufferRule], BeforeValidator(lambda value: value or {})]
+
+
+@dataclass(kw_only=True)
+class ModelOptions:
+    buffers: Annotated[BufferRules, Field(description="How changes merge, by pattern.")] = default(())
+
+
 @dataclass(kw_only=True)
 class LogOptions:
     noise_scale: bool = False
 
 
 @dataclass(kw_only=True)
-class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, LogOptions):
+class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelOptions, LogOptions):
     def __post_init__(self) -> None:
         if not isinstance(self.micro, int) or self.micro < 1:
             raise InputError(f"`micro` is a positive whole number, not {self.micro!r}.")
@@ -56,6 +66,13 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, LogOpt
             raise InputError(f"`clip_norm` is a positive number or None, not {self.clip_norm!r}.")
         if self.shards not in ("auto", "all") and not (isinstance(self.shards, int) and self.shards > 0):
             raise InputError(f"`shards` is 'auto', 'all' or a positive whole number, not {self.shards!r}.")
+        self.buffers = self.buffers or {}
+        if not isinstance(self.buffers, Mapping):
+            raise InputError(
+                f"`buffers` maps patterns to rules, like {{'*.count': 'sum'}}, and is not {self.buffers!r}."
+            )
+        for rule in self.buffers.values():
+            require_choice("rule for buffers", rule, get_args(BufferRule))
         if self.exact and dtype_name(self.gradient_dtype) != "fp32":
             raise InputError(
                 "`exact` sums whole numbers, which a 16-bit `gradient_dtype` would round. Drop one of them."
@@ -64,18 +81,19 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, LogOpt
     def schedule_config(self, batches: Trace | Adaptive | Timed) -> ScheduleConfig:
         return ScheduleConfig(batches, self.stop, **values_of(self, RateOptions))
 
-    def requirements(self, batches: Trace | Adaptive | Timed, shardable: bool) -> Requirements:
+    def requirements(self, batches: Trace | Adaptive | Timed, elementwise: bool) -> Requirements:
         if isinstance(batches, Adaptive) and self.exact and batches.min <= self.micro:
             raise InputError(
                 "An adaptive batch measures noise between micro-batches, and exact mode cuts by `micro` alone. "
                 f"Set `micro` below the smallest batch, {batches.min}."
             )
         return Requirements(
-            self.shards if shardable else 1,
+            1 if self.shards == "auto" and not elementwise else self.shards,
             exact=self.exact,
             fp16=dtype_name(self.precision) == "fp16",
             noise=self.measures_noise(batches),
             timed=isinstance(batches, Timed),
+            buffer_rules=bool(self.buffers),
             gradient_dtype=low_precision_dtype(self.gradient_dtype),
             parameter_dtype=low_precision_dtype(self.parameter_dtype),
         )
@@ -90,4 +108,5 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, LogOpt
             **{name: getattr(self, name) for name in ("micro", "clip_norm", "seed", "exact", "noise_scale")},
             **{name: dtype_name(getattr(self, name)) for name in types},
             "keep_fp32": list(self.keep_fp32),
+            "buffers": list(self.buffers.items()),
         }

@@ -1,13 +1,14 @@
-"""Checks the user's model, optimizer and settings, and builds the engine's parts from them."""
+"""Builds the engine's parts from the user's model, optimizers and settings."""
 
 import logging
 import os
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from vbtrain.backends import Backend
@@ -15,14 +16,16 @@ from vbtrain.comm.communicator import raw_bytes
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices import device_for
 from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.checks import check_parts
 from vbtrain.engine.fingerprint import Fingerprint
 from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.state import TrainingState
-from vbtrain.errors import InputError, UsageError
+from vbtrain.errors import InputError
+from vbtrain.optim.kinds import is_elementwise
 from vbtrain.optim.loss_scale import LossScale
-from vbtrain.optim.sharded import ShardedOptimizer, check_optimizer, is_elementwise
+from vbtrain.optim.optimizers import Optimizers
+from vbtrain.params.buffers import Buffers
 from vbtrain.params.flat import FlatParameters
-from vbtrain.params.layout import matching
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.progress import Progress
@@ -34,21 +37,19 @@ log = logging.getLogger(__name__)
 
 def build_state(
     model: nn.Module,
-    optimizer: optim.Optimizer,
+    optimizers: Sequence[Any],
+    rules: Sequence[str],
     batches: Trace | Adaptive | Timed,
     options: EngineOptions,
     backend: Backend,
     group: ProcessGroup | WorkerGroup | None,
 ) -> TrainingState:
-    progress, trained = Progress(options.schedule_config(batches)), trained_parameters(model, optimizer)
-    requirements = options.requirements(batches, is_elementwise(type(optimizer)))
-    state_dtype = low_precision_dtype(options.state_dtype)
-    check_optimizer(type(optimizer), options.rule, options.shards, bool(state_dtype or requirements.parameter_dtype))
-    keep_fp32 = matching(trained, options.keep_fp32, "keep_fp32")
-    no_overlap = matching(trained, options.no_overlap, "no_overlap")
+    progress, trained = Progress(options.schedule_config(batches)), check_parts(model, optimizers, rules, options)
+    requirements = options.requirements(batches, all(is_elementwise(type(each)) for each in optimizers))
     backend.check(requirements, None)
 
-    device = device_for(next(iter(trained.values())).device)
+    first = next(iter(trained.values()))
+    device = device_for(first.device)
     if threads := (None if options.threads == "auto" else options.threads) or int(options.exact):
         torch.set_num_threads(threads)
     if options.exact:
@@ -58,20 +59,23 @@ def build_state(
     membership.connect(group, device)
     reducer = strategy.make_reducer(membership, device, requirements)
     copy_first_model(model, membership.group)
-    params = FlatParameters(model, trained, reducer, membership.group, requirements, keep_fp32, no_overlap)
-    strategy.attach(params, membership, options.seed)
-    return TrainingState(
+    buffers = Buffers(model, device, first.dtype, options.buffers, singly=options.exact)
+    state = TrainingState(
         model,
+        options,
         requirements,
         device,
-        params,
+        FlatParameters(model, buffers, reducer, membership.group, requirements),
         strategy,
         membership,
-        ShardedOptimizer(optimizer, params, requirements, state_dtype),
+        Optimizers(model, optimizers, rules, requirements, low_precision_dtype(options.state_dtype)),
         _loss_scale(requirements),
         progress,
-        Fingerprint(model, optimizer, progress.config, device, **options.fingerprint()),
+        Fingerprint(model, optimizers, rules, progress.config, device, **options.fingerprint()),
     )
+    state.trained.lay_out(trained)
+    state.params.hand_over()
+    return state
 
 
 def read_batches(trace: Any, end: str) -> Trace | Adaptive | Timed:
@@ -94,36 +98,12 @@ def _loss_scale(requirements: Requirements) -> LossScale | None:
     return LossScale(16.0) if requirements.gradient_dtype == torch.float16 else None
 
 
-def trained_parameters(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Tensor]:
-    if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
-        raise UsageError("The engine synchronises gradients itself. Pass the model without its DDP wrapper.")
-    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
-        raise UsageError(
-            "SyncBatchNorm hangs when workers have unequal shares. Use BatchNorm: its statistics are averaged."
-        )
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise UsageError("The model has lazy parameters. Run one forward pass before creating the optimizer.")
-    optimized = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    if optimized - set(map(id, model.parameters())):
-        raise UsageError("The optimizer has parameters that the model lacks. Put them all in one nn.Module.")
-    found: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if id(p) in optimized and p.requires_grad}
-    if not found:
-        raise InputError("There is nothing to train: every parameter is frozen.")
-    kinds = {(parameter.dtype, parameter.device) for parameter in found.values()}
-    if len(kinds) > 1 or next(iter(kinds))[0] not in (torch.float32, torch.float64):
-        raise InputError(
-            "Trained parameters must be float32 (or all float64) and on one device. "
-            "Call model.float(), and choose a lower precision with `precision`."
-        )
-    return found
-
-
 @torch.no_grad()
 def copy_first_model(model: nn.Module, group: WorkerGroup) -> None:
     """Start all workers from the first one's weights. Equal seeds make this a comparison of checksums."""
     if group.size == 1:
         return
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [each for each in (*model.parameters(), *model.buffers()) if each.layout == torch.strided]
     checksum = 0
     for tensor in tensors:
         checksum = zlib.crc32(raw_bytes(tensor).numpy().data, checksum)
@@ -134,7 +114,7 @@ def copy_first_model(model: nn.Module, group: WorkerGroup) -> None:
     if len(set(checksums)) > 1:
         comm = group.communicator("start", range(group.size))
         for tensor in filter(Tensor.numel, tensors):
-            data = raw_bytes(tensor).clone()
+            data = raw_bytes(tensor)
             comm.broadcast(data)
             tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
         comm.close()

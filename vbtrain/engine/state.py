@@ -1,12 +1,14 @@
 """The engine's parts, and their state: what a checkpoint holds, and what a newcomer to a swarm is handed."""
 
 import logging
+import sys
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -17,17 +19,23 @@ from vbtrain.checkpoint.write import Writer
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices.base import Device
 from vbtrain.engine.fingerprint import Fingerprint
+from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.stopwatch import Stopwatch
-from vbtrain.errors import InputError
+from vbtrain.engine.trained import TrainedSet
+from vbtrain.errors import InputError, PeerLost
 from vbtrain.membership.base import Membership
+from vbtrain.names import listed, unwrapped
 from vbtrain.optim.loss_scale import LossScale
-from vbtrain.optim.sharded import ShardedOptimizer
+from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.base import Parameters
+from vbtrain.params.untrained import untrained_state
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 from vbtrain.strategies.base import Strategy
 
 log = logging.getLogger(__name__)
+
+_CLOSE_SECONDS = 30.0  # how long `close` waits for the other workers, to gather the optimizer's shards
 
 
 class Stateful(Protocol):
@@ -38,21 +46,22 @@ class Stateful(Protocol):
 @dataclass
 class TrainingState:
     model: nn.Module
+    options: EngineOptions
     requirements: Requirements
     device: Device
     params: Parameters
     strategy: Strategy
     membership: Membership
-    optimizer: ShardedOptimizer
+    optimizers: Optimizers
     loss_scale: LossScale | None
     progress: Progress
     fingerprint: Fingerprint
-    scheduler: LRScheduler | None = None
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
 
     def __post_init__(self) -> None:
-        self.writer = Writer(self.group)
+        self.writer, self.trained, self._closed = Writer(self.group), TrainedSet(self), False
         self._callbacks: Mapping[str, Stateful] = {}
         self._unclaimed: dict[str, dict[str, Any]] = {}  # callbacks' states that were loaded before the callbacks came
 
@@ -63,6 +72,10 @@ class TrainingState:
     @property
     def step(self) -> int:
         return self.progress.step
+
+    @property
+    def schedulers(self) -> Sequence[LRScheduler]:
+        return self.scheduler if isinstance(self.scheduler, Sequence) else [self.scheduler] if self.scheduler else []
 
     def settings(self) -> dict[str, Any]:
         return self.fingerprint.settings | {"callbacks": self.fingerprint.settings.get("callbacks", [])}
@@ -100,24 +113,29 @@ class TrainingState:
         return {
             **self.strategy.state_dict(),  # first, as it may have a round to finish
             **self.params.state_dict(),
-            **self.optimizer.state_dict(),
+            **self.trained.state_dict(),
+            **self.optimizers.state_dict(),
             **self.callback_states(),
             "course": self.progress.state_dict(),
-            "scheduler": jsonable.encode(self.scheduler.state_dict()) if self.scheduler else None,
+            "scheduler": [jsonable.encode(each.state_dict()) for each in self.schedulers] or None,
             "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool = True, own: bool = True) -> None:
-        """Without `hyperparameters` the optimizer keeps its present ones. `own`: the state is of this very replica."""
-        if state["scheduler"] is not None and self.scheduler is None:
-            raise InputError("This state includes a learning-rate scheduler. Give the engine one before loading.")
+        """Without `hyperparameters`, those that the user has changed stay. `own`: the state is of this very replica."""
+        schedulers = state["scheduler"] or []
+        if schedulers and len(schedulers) != len(self.schedulers):
+            raise InputError(
+                f"This state includes {len(schedulers)} learning-rate scheduler(s). Give the engine as many first."
+            )
+        self.trained.load_state_dict(state)
         if own:
             self.strategy.load_state_dict(state)
         self.progress.load_state_dict(state["course"])
         self.params.load_state_dict(state)
-        self.optimizer.load_state_dict(state, hyperparameters)
-        if self.scheduler and state["scheduler"] is not None:
-            self.scheduler.load_state_dict(jsonable.decode(state["scheduler"]))
+        self.optimizers.load_state_dict(state, hyperparameters)
+        for scheduler, saved in zip(self.schedulers, schedulers, strict=False):
+            scheduler.load_state_dict(jsonable.decode(saved))
         if self.loss_scale and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
         self._restore_callbacks({name: jsonable.decode(values, state) for name, values in state["callbacks"].items()})
@@ -158,21 +176,39 @@ class TrainingState:
         self.group.barrier()
 
     def _check_fit(self, manifest: Manifest, reader: Reader) -> None:
-        saved, ours = reader.state["optimizer"], type(self.optimizer.optimizer).__name__
+        saved, ours = reader.state["optimizer"], self.optimizers.name
         if saved != ours:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
-        trained = set(map(id, self.params.trained.values()))
-        others = {name: each for name, each in self.model.state_dict(keep_vars=True).items() if id(each) not in trained}
+        others = {unwrapped(key): each for key, each in untrained_state(self.model, self.params.trained).items()}
+        free = {*reader.state["resized"], *self.params.resized_buffers()}
         for name, value in (self.params.trained | others).items():
-            if isinstance(value, Tensor) and value.numel() and reader.shape(f"model/{name}") != tuple(value.shape):
+            fixed = isinstance(value, Tensor) and value.numel() and name not in free
+            if fixed and reader.shape(f"model/{name}") != tuple(value.shape):
                 raise InputError(
                     f"{manifest.folder} is of another model: it has no '{name}' of shape {tuple(value.shape)}. "
                     "Resume with the model that wrote it."
                 )
+        known = {f"model/{name}" for name in (*self.params.trained, *map(unwrapped, self.model.state_dict()), *free)}
+        if unknown := [label[6:] for label in reader if label.startswith("model/") and label not in known]:
+            log.warning(f"{manifest.folder} also has {listed(unknown)}, which this model lacks, so that is left out.")
 
-    def close(self) -> None:
+    def close(self, release: bool = True) -> None:
+        """With `release`, the user gets an ordinary model and optimizer back, unless an error is under way."""
+        first, self._closed = not self._closed, True
         try:
             self.writer.wait()
+            if first and release and not sys.exception():
+                self._release()
         finally:
-            for part in (self.optimizer, self.params, self.strategy, self.membership):
+            for part in (self.optimizers, self.params, self.strategy, self.membership):
                 part.close()
+
+    def _release(self) -> None:
+        try:
+            self.params.wait()
+            self.params.release()
+            if self.params.shards > 1 and not self.group.all_arrive("close", min(_CLOSE_SECONDS, self.group.timeout)):
+                raise PeerLost("Not all workers called engine.close().")
+            self.optimizers.release()
+        except (PeerLost, torch.OutOfMemoryError) as error:
+            log.warning(f"The optimizer did not get its whole state back, and has no `state_dict`. {error}")

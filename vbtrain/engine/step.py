@@ -5,12 +5,24 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from vbtrain.comm.stats import StepStats
 from vbtrain.data.plan import Source, StepPlan
 from vbtrain.devices.base import Device, Number
+from vbtrain.engine.options import EngineOptions
 from vbtrain.errors import UsageError
+from vbtrain.requirements import Requirements
+from vbtrain.schedule.plan import RankAssignment
 
-ROW_FIELDS = {"kind", "step", "batch_size", "samples", "tokens", "loss", "lr", "seconds", "skipped", "gain"}
+_ROW_FIELDS = {"kind", "step", "batch_size", "samples", "tokens", "loss", "lr", "seconds", "skipped", "gain"}
+
+
+def row_fields(options: EngineOptions, requirements: Requirements) -> set[str]:
+    """The names that a user's metric cannot have in this run."""
+    scales = requirements.fp16 or requirements.gradient_dtype == torch.float16
+    optional = {"grad_norm": options.clip_norm, "noise_scale": requirements.noise, "loss_scale": scales}
+    return {*_ROW_FIELDS, "members", *filter(optional.get, optional)}
 
 
 class Report(dict[str, Any]):
@@ -52,31 +64,40 @@ class Attempt:
     """One try at a step, on this worker."""
 
     source: Source
+    assignment: RankAssignment  # the membership's
     plan: StepPlan
     micro_batches: list[tuple[tuple[int, ...], range]]  # the key of each one's seed, and its positions
     batches: Generator[Any, None, None] = field(init=False)
+    started: bool = False  # the parameters have been readied for it
     begun: int = 0  # micro-batches handed to the user's loop
     forward: ExitStack | None = None  # the contexts of the forward pass, within a micro-batch
     backward_calls: int = 0
+    counted: list[float] = field(default_factory=list)  # by the backward calls of the micro-batch in hand
     stats: StepStats = field(default_factory=StepStats)  # this worker's, and after the reduction its replica's
     reduced: bool = False
     usable: bool = False  # there is a finite mean gradient
     exposed: bool = False  # that gradient is in `.grad`, where the user may edit it
     square_norm: float = 0.0
-    _unread: list[tuple[Number, Number, Mapping[str, Number]]] = field(default_factory=list)
+    _unread: list[tuple[Number, Number, Mapping[str, Number], Mapping[str, Number]]] = field(default_factory=list)
 
     @property
     def batch_size(self) -> int:
         return len(self.plan.span)
 
-    def record(self, count: Number, square_norm: Number, sums: Mapping[str, Number]) -> None:
+    def record(
+        self, count: Number, square_norm: Number, sums: Mapping[str, Number], counts: Mapping[str, Number]
+    ) -> None:
         """Tensors are kept as they are, so that a GPU never waits for the host within a step."""
-        self._unread.append((count, square_norm, sums))
+        self._unread.append((count, square_norm, sums, counts))
 
     def read_records(self, device: Device) -> None:
-        numbers = iter(device.read([n for count, norm, sums in self._unread for n in (count, norm, *sums.values())]))
-        for _, _, sums in self._unread:
-            self.stats.add_micro_batch(next(numbers), next(numbers), {name: next(numbers) for name in sums})
+        unread = [
+            n for count, norm, *named in self._unread for n in (count, norm, *named[0].values(), *named[1].values())
+        ]
+        numbers = iter(device.read(unread))
+        for _, _, *named in self._unread:
+            count, norm = next(numbers), next(numbers)
+            self.stats.add_micro_batch(count, norm, *({name: next(numbers) for name in each} for each in named))
 
     def require_complete(self) -> None:
         if self.begun < len(self.micro_batches) or self.forward:

@@ -30,13 +30,17 @@ class RendezvousOptions:
         return cls(int(counts[1]), int(counts[2] or counts[1]), address[1], int(address[2]))
 
 
-def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> ExitResult:
+def check_launch(job: Job, meeting: RendezvousOptions | None) -> None:
     swarm = job.config.sync.backend == "dht"
     if meeting and (swarm or under_torchrun()):
         other = "a swarm finds its peers through sync.peers" if swarm else "torchrun has made this launch"
         raise InputError(f"--nodes has no use here, as {other}. Remove it.")
     if not (meeting or job.checkpoint or under_torchrun()):  # otherwise the first worker decides
         RunFolder(job.output).require_free(job.resume)
+
+
+def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> ExitResult:
+    check_launch(job, meeting)
 
     # Imported only now, so that bad input is refused before the seconds that torch takes.
     from vbtrain.launch.nodes import Nodes
@@ -51,6 +55,6 @@ def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> Exi
     job = check_job(job, None if meeting else workers)
     cluster = Nodes(meeting.fewest, meeting.most, meeting.host, meeting.port) if meeting else None
     try:
-        return (PeerSupervisor if swarm else Supervisor)(job, workers, emit, cluster).run()
+        return (PeerSupervisor if job.config.sync.backend == "dht" else Supervisor)(job, workers, emit, cluster).run()
     except Interrupted as interruption:  # while waiting for other nodes
         return ExitResult("done", signal=interruption.signal)

@@ -58,8 +58,8 @@ class Membership(ABC):
         """This worker has made progress within a step."""
 
     @abstractmethod
-    def exchange(self, stats: StepStats, sum_tensors: Callable[[], None]) -> StepStats:
-        """Merge the members' statistics and, unless they say `redo`, call `sum_tensors` on all. A transaction."""
+    def exchange(self, stats: StepStats, sum_tensors: Callable[[StepStats], None]) -> StepStats:
+        """Merge the members' statistics and, unless they say `redo`, call `sum_tensors` with them. A transaction."""
 
     def report(self) -> dict[str, Any]:
         """More fields for the report of the last step."""

@@ -42,10 +42,10 @@ class FixedMembership(Membership):
     def assign(self) -> RankAssignment:
         return RankAssignment(self.group.rank, self.group.size)
 
-    def exchange(self, stats: StepStats, sum_tensors: Callable[[], None]) -> StepStats:
+    def exchange(self, stats: StepStats, sum_tensors: Callable[[StepStats], None]) -> StepStats:
         if self.group.size == 1:
             return stats
         total = StepStats.merge(self.group.gather(stats.pack()))
         if not total.redo:
-            sum_tensors()
+            sum_tensors(total)
         return total

@@ -1,1 +1,1 @@
-"""Running the user's optimizer on shards, and the fp16 loss scale."""
+"""Running the user's optimizers, on shards where they allow it, and the fp16 loss scale."""

@@ -1,44 +1,25 @@
-"""Runs the user's stock torch optimizer on this worker's slices of the parameters."""
+"""Runs an optimizer that treats each element or tensor on its own, on this worker's shard of the parameters."""
 
-import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from vbtrain.checkpoint import jsonable
-from vbtrain.comm.communicator import as_tensor
-from vbtrain.errors import InputError, UsageError
+from vbtrain.errors import UsageError
+from vbtrain.optim.kinds import Group
+from vbtrain.optim.labels import is_moment, labels_by_parameter, read_labels, write_labels
 from vbtrain.params.base import Parameters, ParamShard
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import Scaling
 
-# Those whose update of one element reads no other element. A subclass may, so types are compared exactly.
-ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
-)
+History = tuple[int, float, float]  # a parameter's updates so far, and the products of the betas that they used
+
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW)
-_COUNTERS = ("step", "eta", "mu", "mu_product")
-
-
-def is_elementwise(kind: type) -> bool:
-    return kind in ELEMENTWISE or getattr(kind, "elementwise", False) is True
-
-
-def check_optimizer(kind: type, rule: str, shards: int | str, low_precision_state: bool) -> None:
-    name = kind.__name__
-    if issubclass(kind, optim.LBFGS | optim.SparseAdam):
-        raise InputError(f"{name} needs a closure or sparse gradients, and a step has neither. Use another optimizer.")
-    if rule == "linear-momentum" and not issubclass(kind, optim.SGD):
-        raise InputError(f"The rule `linear-momentum` is for SGD, not {name}. Use `root` or `adam`.")
-    if rule == "adam" and kind not in (optim.Adam, optim.AdamW):
-        raise InputError(f"The rule `adam` is for Adam and AdamW, not {name}. Use `root`.")
-    if not is_elementwise(kind) and (shards not in ("auto", 1) or low_precision_state):
-        raise InputError(f"{name} is not elementwise, so its state cannot be sharded or narrowed. Use `shards: 1`.")
+_OURS = ("params", "lr", "fused", "weight_decay", "betas", "eps")
+_NO_HISTORY = (0, 1.0, 1.0)
 
 
 class ShardedOptimizer:
@@ -47,105 +28,115 @@ class ShardedOptimizer:
     def __init__(
         self,
         optimizer: optim.Optimizer,
-        params: Parameters,
         requirements: Requirements,
         state_dtype: torch.dtype | None,
+        history: dict[str, History],
     ) -> None:
-        self.optimizer, self._state_dtype = optimizer, state_dtype
-        self._names, self._shards, parameters = list(params.trained), params.local_shards, list(params.trained.values())
-        group_of = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
-        self._groups, self._group_count = [group_of[id(p)] for p in parameters], len(optimizer.param_groups)
+        self.optimizer, self._requirements = optimizer, requirements
+        self._state_dtype, self._history = state_dtype, history
         # Fused kernels round differently at the ends of a slice, which exact mode cannot have.
         self._fuse = type(optimizer) in _FUSED and not requirements.exact
-        self._exact = requirements.exact
-        # For each parameter: updates so far, and the products of the betas that they used.
-        self.history: list[tuple[int, float, float]] = [(0, 1.0, 1.0)] * len(parameters)
-        self._stepping = False
-        self._hooks = [optimizer.register_step_pre_hook(self._refuse_step)]
         self._own_state: dict[Tensor, Any] | None = None
-        existing = {index: dict(optimizer.state.get(p, {})) for index, p in enumerate(parameters)}
-        if params.shards > 1 or requirements.parameter_dtype:
+        self._hooks: list[Any] = []
+
+    def attach(self, params: Parameters) -> None:
+        """Take this worker's share of whatever state the optimizer has."""
+        optimizer, self._params = self.optimizer, params
+        self._names, self._parameters = list(params.trained), list(params.trained.values())
+        existing = {name: optimizer.state.pop(each, {}) for name, each in params.trained.items()}
+        if params.shards > 1 or self._requirements.parameter_dtype:
             self._own_state = defaultdict(dict)
-            optimizer.state.clear()
-            self._hooks.append(optimizer.register_state_dict_pre_hook(_refuse_state_dict))
-        for shard in self._shards:
-            state = existing[shard.index]
-            moments = {
-                key for key, v in state.items() if key not in _COUNTERS and getattr(v, "shape", 0) == shard.slot.shape
-            }
-            self._set_state(shard, state, moments)
+            self._hooks = [
+                optimizer.register_state_dict_pre_hook(_refuse_state_dict),
+                optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
+            ]
+        for shard, group in self._shards():
+            values, parameter = existing[shard.slot.name], self._parameters[shard.index]
+            self._set_state(shard, group, values, {key for key in values if is_moment(parameter, key, values[key])})
 
     @property
     def state(self) -> dict[Tensor, Any]:
         return self.optimizer.state if self._own_state is None else self._own_state
 
-    def _set_state(self, shard: ParamShard, values: Mapping[str, Any], moments: set[str]) -> None:
-        """Take this shard's share of a whole parameter's state."""
-        state = {}
-        for key, value in values.items():
-            if key in moments:
-                dtype = self._state_dtype if shard.low_precision else None
-                value = torch.empty_like(shard.master, dtype=dtype).copy_(shard.cut(value))
-            elif isinstance(value, Tensor):
-                group = self.optimizer.param_groups[self._groups[shard.index]]
-                on_host = key == "step" and not (self._is_fused(group) or group.get("capturable"))
-                value = value.to("cpu" if on_host else shard.master.device, copy=True)
-            state[key] = value
-        self.state.pop(shard.master, None)
-        if state:
-            self.state[shard.master] = state
+    def _group_of(self) -> dict[int, Group]:
+        """By the number of each trained parameter that this optimizer has."""
+        groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
+        return {index: groups[id(each)] for index, each in enumerate(self._parameters) if id(each) in groups}
 
-    def _is_fused(self, group: dict[str, Any]) -> bool:
+    def _shards(self) -> list[tuple[ParamShard, Group]]:
+        groups = self._group_of()
+        return [(shard, groups[shard.index]) for shard in self._params.local_shards if shard.index in groups]
+
+    def _set_state(self, shard: ParamShard, group: Group, values: Mapping[str, Any], moments: set[str]) -> None:
+        """Take this shard's share of a whole parameter's state."""
+        dtype = self._state_dtype if shard.low_precision else None
+        values = {key: shard.cut(value) if key in moments else value for key, value in values.items()}
+        self.state.pop(shard.master, None)
+        if values:
+            self.state[shard.master] = _placed(values, moments, shard.master, dtype, self._is_fused(group), group)
+
+    def _is_fused(self, group: Group) -> bool:
         free = self._fuse and group.get("fused") is None and group.get("foreach") is None
-        return not self._exact and (free or bool(group.get("fused")))
+        return not self._requirements.exact and (free or bool(group.get("fused")))
 
     @torch.no_grad()
     def step(self, used: int, scaling: Scaling) -> None:
         """Update the parameters whose bit is set in `used`."""
-        if len(self.optimizer.param_groups) != self._group_count:
-            raise UsageError("The optimizer has a new parameter group. Create the engine after the last one is added.")
-        shards = [shard for shard in self._shards if used >> shard.index & 1]
-        if self._state_dtype and shards:
-            for shard in shards:  # one at a time, so that the state is never all in float32
+        optimizer, groups = self.optimizer, self._group_of()
+        shards = [
+            (each, groups[each.index])
+            for each in self._params.local_shards
+            if used >> each.index & 1 and each.index in groups
+        ]
+        bare_step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)  # without the step hooks
+
+        def one_at_a_time(_: optim.Optimizer) -> None:
+            """So that the state is never all in float32."""
+            for shard, group in shards:
                 self._convert_state(shard, shard.master.dtype)
-                self._step([shard], scaling)
+                self._step([(shard, group)], scaling, lambda: bare_step(optimizer))
                 self._convert_state(shard, self._state_dtype)
+
+        if self._state_dtype:
+            optim.Optimizer.profile_hook_step(one_at_a_time)(optimizer)
+            vars(optimizer)["_opt_called"] = True  # a scheduler looks for this
         else:
-            self._step(shards, scaling)
-        betas = [_betas(group, scaling) for group in self.optimizer.param_groups]
-        for index, (updates, first, second) in enumerate(self.history):
+            self._step(shards, scaling, optimizer.step)
+        betas = {id(group): _betas(group, scaling) for group in optimizer.param_groups}
+        for index, group in groups.items():
             if used >> index & 1:
-                beta1, beta2 = betas[self._groups[index]]
-                self.history[index] = (updates + 1, first * beta1, second * beta2)
+                (updates, first, second), (beta1, beta2) = self._past(index), betas[id(group)]
+                self._history[self._names[index]] = (updates + 1, first * beta1, second * beta2)
 
-    def _convert_state(self, shard: ParamShard, dtype: torch.dtype) -> None:
+    def _past(self, index: int) -> History:
+        return self._history.get(self._names[index], _NO_HISTORY)
+
+    def _convert_state(self, shard: ParamShard, dtype: torch.dtype | None) -> None:
         state = self.state.get(shard.master, {}) if shard.low_precision else {}
-        state.update({key: value.to(dtype) for key, value in state.items() if _is_moment(shard, key, value)})
+        state.update({key: value.to(dtype) for key, value in state.items() if is_moment(shard.master, key, value)})
 
-    def _step(self, shards: Sequence[ParamShard], scaling: Scaling) -> None:
+    def _step(self, shards: Sequence[tuple[ParamShard, Group]], scaling: Scaling, step: Callable[[], object]) -> None:
         optimizer, state = self.optimizer, self.state
+        theirs = optimizer.param_groups, optimizer.state
+        given = {id(group): group for group in theirs[0]}
         # Parameters with different pasts cannot share a call: fused SGD and the folded bias correction assume one.
         alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for shard in shards:
+        for shard, group in shards:
             shard.master.grad = shard.gradient.to(shard.master.device)
-            past = self.history[shard.index] if scaling.betas else None
-            alike[self._groups[shard.index], past, bool(state.get(shard.master))].append(shard.master)
-        theirs = optimizer.param_groups, optimizer.state
-        groups = [
-            self._group(theirs[0][number], past, scaling) | {"params": m} for (number, past, _), m in alike.items()
-        ]
-        optimizer.param_groups, optimizer.state, self._stepping = groups, state, True  # type: ignore[assignment]
+            past = self._past(shard.index) if scaling.betas else None
+            alike[id(group), past, bool(state.get(shard.master))].append(shard.master)
+        groups = [self._group(given[key], past, scaling) | {"params": each} for (key, past, _), each in alike.items()]
+        optimizer.param_groups, optimizer.state = groups, state  # type: ignore[assignment]
         try:
-            optimizer.step()
+            step()
         finally:
             optimizer.param_groups, optimizer.state = theirs
-            self._stepping = False
-            for shard in shards:
+            for shard, _ in shards:
                 shard.master.grad = None
-        for (number, _, _), group in zip(alike, groups, strict=True):  # some optimizers count in their groups
-            theirs[0][number].update({key: value for key, value in group.items() if key not in _OURS})
+        for (key, _, _), group in zip(alike, groups, strict=True):  # some optimizers count in their groups
+            given[key].update({name: value for name, value in group.items() if name not in _OURS})
 
-    def _group(self, given: dict[str, Any], past: tuple[int, float, float] | None, scaling: Scaling) -> dict[str, Any]:
+    def _group(self, given: Group, past: History | None, scaling: Scaling) -> Group:
         group = given | {"lr": float(given["lr"]) * scaling.rate}
         if "fused" in group:
             group["fused"] = self._is_fused(given) or None
@@ -163,68 +154,56 @@ class ShardedOptimizer:
                 group["weight_decay"] = given["weight_decay"] / fold
         return group
 
-    def _refuse_step(self, *_: object) -> None:
-        if not self._stepping:
-            raise UsageError("engine.update() steps the optimizer. Remove the call to optimizer.step().")
+    def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
+        labelled = [write_labels(shard, self.state.get(shard.master, {})) for shard, _ in self._shards()]
+        return {label: value for each in labelled for label, value in each.items()}
 
-    @property
-    def lr(self) -> float:
-        """The first group's, before the rule and the schedule."""
-        return float(self.optimizer.param_groups[0]["lr"])
+    def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
+        labels = labels_by_parameter(state)
+        for shard, group in self._shards():
+            self._set_state(shard, group, *read_labels(state, labels[shard.slot.name]))
 
-    def state_dict(self) -> dict[str, Any]:
-        groups = [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
-        state: dict[str, Any] = {
-            "optimizer": type(self.optimizer).__name__,
-            "groups": jsonable.encode(groups),
-            "history": dict(zip(self._names, self.history, strict=True)),
-        }
-        for shard in self._shards:
-            name = shard.slot.name
-            for key, value in self.state.get(shard.master, {}).items():
-                if _is_moment(shard, key, value):
-                    state[f"moment/{key}/{name}"] = shard.for_saving(value)
-                elif not shard.start and isinstance(value, Tensor):
-                    state[f"tensor/{key}/{name}"] = value
-                elif not shard.start:
-                    state[f"json/{key}/{name}"] = as_tensor(json.dumps(jsonable.encode(value)).encode())
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool) -> None:
-        if hyperparameters:
-            for group, saved_group in zip(self.optimizer.param_groups, jsonable.decode(state["groups"]), strict=False):
-                group.update(saved_group)
-        saved = defaultdict(list)
-        for label in state:
-            if label.startswith(("moment/", "tensor/", "json/")):
-                kind, key, name = label.split("/", 2)
-                saved[name].append((kind, key, label))
-        for shard in self._shards:
-            labels = saved[shard.slot.name]
-            values = {
-                key: jsonable.decode(json.loads(state[label].numpy().tobytes())) if kind == "json" else state[label]
-                for kind, key, label in labels
-            }
-            self._set_state(shard, values, {key for kind, key, _ in labels if kind == "moment"})
-        self.history = [tuple(state["history"].get(name, (0, 1.0, 1.0))) for name in self._names]
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+    @torch.no_grad()
+    def release(self) -> None:
+        """Give the optimizer the whole state in its own form. With shards, all workers must call this."""
+        shards, state = {shard.index: shard for shard, _ in self._shards()}, self.state
+        for index, group in self._group_of().items():
+            parameter, shard = self._parameters[index], shards.get(index)
+            own = state.pop(shard.master, {}) if shard else {}
+            if self._own_state is None:
+                values, moments = own, {key for key, value in own.items() if is_moment(parameter, key, value)}
+            else:
+                whole = self._params.gather(write_labels(shard, own) if shard else {})
+                values, moments = read_labels(whole, whole)
+            if values:
+                self.optimizer.state[parameter] = _placed(values, moments, parameter, None, group.get("fused"), group)
+        self._own_state = None
+        while self._hooks:
+            self._hooks.pop().remove()
 
 
-_OURS = ("params", "lr", "fused", "weight_decay", "betas", "eps")
+def _placed(
+    values: Mapping[str, Any], moments: set[str], like: Tensor, dtype: torch.dtype | None, fused: object, group: Group
+) -> dict[str, Any]:
+    """Copies, where torch keeps them."""
+    state = {}
+    for key, value in values.items():
+        if key in moments:
+            value = torch.empty_like(like, dtype=dtype).copy_(value)
+        elif isinstance(value, Tensor):
+            on_host = key == "step" and not (fused or group.get("capturable"))
+            value = value.to("cpu" if on_host else like.device, copy=True)
+        state[key] = value
+    return state
 
 
-def _betas(group: dict[str, Any], scaling: Scaling) -> tuple[float, float]:
+def _betas(group: Group, scaling: Scaling) -> tuple[float, float]:
     beta1, beta2 = (float(beta) ** (scaling.betas or 1) for beta in group.get("betas", (1, 1))[:2])
     return beta1, beta2
 
 
-def _refuse_state_dict(_: optim.Optimizer) -> None:
-    raise UsageError("The engine holds the optimizer's state in shards. Use engine.save(), or pass shards=1.")
-
-
-def _is_moment(shard: ParamShard, key: str, value: object) -> bool:
-    """Whether an entry of the optimizer's state has one value for each element."""
-    return isinstance(value, Tensor) and value.shape == shard.master.shape and key not in _COUNTERS
+def _refuse_state_dict(*_: object) -> None:
+    raise UsageError(
+        "The engine holds the optimizer's state in shards, until all workers call engine.close(). "
+        "Use engine.save() and engine.load(), or pass shards=1."
+    )

@@ -33,7 +33,8 @@ class GradAccumulator:
         eager = not (requirements.exact or requirements.noise)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-            for index, parameter in enumerate(parameters if eager else ())
+            for index, parameter in enumerate(parameters)
+            if eager and parameter.requires_grad
         ]
         self._in_backward = False
         self._order_buckets()

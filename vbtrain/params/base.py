@@ -5,12 +5,22 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from vbtrain.checkpoint.write import TensorSlice
+from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.stats import StepStats
 from vbtrain.devices.base import Number
 from vbtrain.params.layout import Slot
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """The names of the parameters that are treated specially."""
+
+    keep_fp32: set[str]
+    no_overlap: set[str]
+    whole: set[str]  # their optimizer cannot work on a slice
 
 
 @dataclass
@@ -29,6 +39,10 @@ class ParamShard:
         """This shard of a tensor that has the parameter's shape."""
         return whole if self.start is None else self.slot.flatten(whole)[self.start : self.start + len(self.master)]
 
+    def unrounded(self, weights: Tensor, rounding: torch.dtype | None) -> Tensor:
+        """The master weights, except where `weights` are no longer their rounded values."""
+        return torch.where(weights == self.master.to(rounding), self.master, weights)
+
     def for_saving(self, tensor: Tensor) -> Tensor | TensorSlice:
         """A tensor like `master`, with its place in the whole parameter."""
         return tensor if self.start is None else TensorSlice(tensor, self.slot.shape, self.slot.order, self.start)
@@ -42,8 +56,18 @@ class Parameters(Protocol):
     shard: int  # workers with the same number update the same elements
     shards: int
 
+    def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
+        """Take these parameters in, on all workers: at the start, and again when more are to be trained."""
+
+    def check(self) -> None:
+        """Refuse a model whose parameters have been replaced or cast."""
+
     def begin_step(self, micro_batches: int) -> None:
-        """`micro_batches` is their number over all workers."""
+        """Follow what other code has done to the parameters. `micro_batches` is their number over all workers."""
+
+    @property
+    def outdated(self) -> bool:
+        """Whether this try cannot commit, as a new layout is needed first."""
 
     def forward_pass(self) -> AbstractContextManager[Any]:
         """Within the block, the model may read its weights."""
@@ -51,7 +75,8 @@ class Parameters(Protocol):
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
         """Add a micro-batch's gradient to the sums. Returns its squared norm, where noise is measured."""
 
-    def end_micro_batch(self, samples: int) -> None: ...
+    def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
+        """Note what it has changed in the model, and take that back. `key` is its place in the step."""
 
     def abandon(self) -> None:
         """Undo what a micro-batch that failed has left in the model."""
@@ -59,8 +84,8 @@ class Parameters(Protocol):
     def end_backward(self, stats: StepStats) -> None:
         """This worker has added its last micro-batch. Note in `stats` what the others must know of its sums."""
 
-    def reduce(self) -> None:
-        """Sum over the workers."""
+    def reduce(self, stats: StepStats) -> None:
+        """Sum over the workers, given everyone's statistics."""
 
     def accept(self, stats: StepStats) -> bool:
         """Whether the sums are whole, given everyone's statistics. If not, the next try at the step will be."""
@@ -77,9 +102,10 @@ class Parameters(Protocol):
     def take_back_gradients(self) -> int:
         """The user may have edited, replaced or dropped some. Returns the mask of those that are left."""
 
-    def scale_gradients(self, factor: float) -> None: ...
+    def begin_update(self, factor: float) -> None:
+        """Multiply the gradient by `factor`, and make the edits that the forward passes made to parameters."""
 
-    def publish(self, used: int, samples: int) -> None:
+    def end_update(self, used: int, stats: StepStats) -> None:
         """The optimizer has stepped: pass the master weights on to the model, and move its buffers."""
 
     def all_gather(self) -> None:
@@ -87,10 +113,26 @@ class Parameters(Protocol):
 
     def wait(self) -> None: ...
 
+    def hand_over(self) -> None:
+        """Wait for the weights. Other code may read and write them until the next step."""
+
+    def without_trace(self, thorough: bool) -> AbstractContextManager[None]:
+        """Between steps: take back what the block does to the model. If not `thorough`, only its known edits."""
+
     def weight_tensors(self) -> Sequence[Tensor]:
         """Tensors that together hold all trained weights, for a strategy that averages replicas."""
 
+    def weight_views(self) -> Sequence[Tensor]:
+        """The same memory, with a tensor for each parameter."""
+
+    def gather(self, state: Mapping[str, Tensor | TensorSlice]) -> dict[str, Tensor]:
+        """On all workers: the whole of every tensor of which any has a shard."""
+
+    def release(self) -> None:
+        """Give every parameter memory of its own again."""
+
     def float_buffers(self) -> Sequence[Tensor]: ...
+    def resized_buffers(self) -> list[str]: ...
     def checksum(self) -> str: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...

@@ -1,59 +1,247 @@
-"""Buffers such as BatchNorm's statistics move once a step, by the sample-weighted mean of their changes."""
+"""A model's buffers move once a step. Every micro-batch starts from the same values, and their changes are merged.
 
-from collections.abc import Iterator, Sequence
+The default is the mean of the changes, weighted by samples, and travels with the gradient sums. Any other rule, an
+infinity or a new shape needs the values themselves, which the workers then gather.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from vbtrain.comm.stats import Finding, StepStats
+from vbtrain.devices.base import Device
+from vbtrain.errors import WarnOnce
+from vbtrain.names import listed, matching, unwrapped
+from vbtrain.params.bits import bits
+from vbtrain.params.merging import Sample, merge
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+@dataclass(eq=False)
+class _Buffer:
+    name: str
+    module: nn.Module
+    key: str
+    rule: str | None = None  # if the user gave one
+    slot: int | None = None  # of the sums that its changes are added to
+    shape: torch.Size | None = None  # when the engine was made
+    held: Tensor | None = None  # the module's tensor at the start of the step
+    before: Tensor | None = None  # its values then
+
+    @property
+    def now(self) -> Tensor | None:
+        """A module may replace its buffer, so it is looked up anew."""
+        return self.module._buffers.get(self.key)
+
+    def put(self, values: Tensor | None) -> None:
+        if values is None or self.held is None:
+            self.module._buffers[self.key] = None if values is None else values.clone()
+            return
+        self.module._buffers[self.key] = self.held
+        if _alike(self.held, values):
+            self.held.copy_(values)
+        else:
+            self.held.data = values.clone()
+
+
+def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffer]:
+    """Those of the `state_dict`, each with the rule of the first pattern that matches it."""
+    found, seen = {}, set()
+    for prefix, module in model.named_modules():
+        for key, tensor in module._buffers.items():
+            usable = tensor is None or (id(tensor) not in seen and tensor.layout == torch.strided)
+            if usable and key not in module._non_persistent_buffers_set:
+                seen.add(id(tensor))
+                name = unwrapped(f"{prefix}.{key}".lstrip("."))
+                found[name] = _Buffer(name, module, key, shape=None if tensor is None else tensor.shape)
+    for pattern, rule in reversed(list(rules.items())):
+        for name in matching(found, [pattern], "buffers", "buffer"):
+            found[name].rule = rule
+    return found
 
 
 class Buffers:
-    """Follows the buffers in the `state_dict`, in groups that are each handled as one flat vector."""
+    def __init__(
+        self, model: nn.Module, device: Device, dtype: torch.dtype, rules: Mapping[str, str], singly: bool
+    ) -> None:
+        """Normalisations' statistics share a slot, unless exact mode takes them `singly`, with a unit for each."""
+        self._model, self._device, self._dtype, self._warn = model, device, dtype, WarnOnce()
+        self._all = find_buffers(model, rules)
+        self._statistics: dict[int, list[_Buffer]] = {}  # by slot
+        self._others: list[_Buffer] = []
+        self.sizes: list[int] = []
+        slots: dict[object, int] = {}
+        for buffer in self._all.values():
+            tensor = buffer.now
+            usual = isinstance(buffer.module, _NormBase) and buffer.key in _STATISTICS and not buffer.rule
+            if tensor is not None and tensor.numel():
+                group = (tensor.dtype, tensor.device) if usual and not singly else buffer
+                buffer.slot = slots.setdefault(group, len(slots))
+                self.sizes += [0] * (len(slots) - len(self.sizes))
+                self.sizes[buffer.slot] += tensor.numel()
+            if not usual:
+                self._others.append(buffer)
+            elif buffer.slot is not None:
+                self._statistics.setdefault(buffer.slot, []).append(buffer)
+        self._tables = [module._buffers for module in model.modules()]
+        self._find_unsaved()
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, singly: bool) -> None:
-        """Exact mode takes them `singly`, as each needs a unit of its own."""
-        self._dtype = dtype
-        groups: dict[object, list[tuple[nn.Module, str]]] = {}
-        seen = set()
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                if name not in module._non_persistent_buffers_set and buffer.numel() and id(buffer) not in seen:
-                    seen.add(id(buffer))
-                    groups.setdefault(id(buffer) if singly else (buffer.dtype, buffer.device), []).append(
-                        (module, name)
-                    )
-        self._groups = list(groups.values())
-        self.sizes = [sum(buffer.numel() for buffer in group) for group in self._current()]
-        self._before: list[Tensor] = []
-
-    def _current(self) -> list[list[Tensor]]:
-        # A module may replace its buffer, so each is looked up anew.
-        return [[getattr(module, name) for module, name in group] for group in self._groups]
+    def _current(self, slot: int) -> list[Tensor]:
+        return [getattr(buffer.module, buffer.key) for buffer in self._statistics[slot]]
 
     def floats(self) -> list[Tensor]:
-        return [buffer for group in self._current() for buffer in group if buffer.is_floating_point()]
+        tensors = [buffer.now for buffer in self._all.values()]
+        return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point() and tensor.numel()]
 
     @torch.no_grad()
     def remember(self) -> None:
-        self._before = [_join(group) for group in self._current()]
+        self._before = {slot: _join(self._current(slot)) for slot in self._statistics}
+        for buffer in self._others:
+            buffer.held = buffer.now
+            buffer.before = None if buffer.held is None else buffer.held.clone()
+        self._changed: set[str] = set()
+        self._samples: dict[str, list[Sample]] = {}
+        self._unsaved_before = self._look_at_unsaved()
 
-    def take_changes(self, samples: int) -> Iterator[Tensor]:
-        """Each group's change since `remember`, times `samples`. The buffers go back to what they were."""
-        for group, before in zip(self._current(), self._before, strict=True):
-            after = _join(group)
-            change = after - before if before.dtype != torch.bool else after.int() - before.int()
-            yield change.to(self._dtype).masked_fill_(after == before, 0).mul_(samples)  # a mask may hold inf
-            _fill(group, before)
+    def take_changes(self, key: tuple[int, ...], samples: int) -> Iterator[tuple[int, Tensor]]:
+        """Slots with their changes since `remember`, times `samples`. The buffers go back to what they were."""
+        for slot, joined in self._before.items():
+            yield slot, self._change(joined, _join(group := self._current(slot)), samples)
+            _fill(group, joined)
+        for buffer in self._changed_others():
+            before, after = buffer.before, buffer.now
+            self._changed.add(buffer.name)
+            if (
+                before is not None
+                and after is not None
+                and buffer.slot is not None
+                and _summable(buffer, before, after)
+            ):
+                yield buffer.slot, self._change(before.reshape(-1), after.reshape(-1), samples)
+            elif after is not None:
+                self._samples.setdefault(buffer.name, []).append(Sample(key, samples, after.clone()))
+            buffer.put(before)
+
+    def _change(self, before: Tensor, after: Tensor, samples: int) -> Tensor:
+        change = after - before if before.dtype != torch.bool else after.int() - before.int()
+        return change.to(self._dtype).masked_fill_(after == before, 0).mul_(samples)
+
+    def _changed_others(self) -> list[_Buffer]:
+        differs = [_differs(buffer.before, buffer.now) for buffer in self._others]
+        return [buffer for buffer, flag in zip(self._others, self._device.read(differs), strict=True) if flag]
 
     @torch.no_grad()
     def restore(self) -> None:
-        for group, before in zip(self._current(), self._before, strict=True):
-            _fill(group, before)
+        for slot, before in self._before.items():
+            _fill(self._current(slot), before)
+        for buffer in self._changed_others():
+            buffer.put(buffer.before)
+
+    @contextmanager
+    def without_trace(self) -> Iterator[None]:
+        """Between steps: take back what the block does to buffers."""
+        self.remember()
+        try:
+            yield
+        finally:
+            self.restore()
+
+    def _find_unsaved(self) -> None:
+        known = {(id(buffer.module), buffer.key) for buffer in self._all.values()}
+        tensors = {id(buffer.now) for buffer in self._all.values()} - {id(None)}
+        self._count = sum(map(len, self._tables))
+        self._unsaved = {
+            unwrapped(f"{prefix}.{key}".lstrip(".")): (module._buffers, key)
+            for prefix, module in self._model.named_modules()
+            for key, tensor in module._buffers.items()
+            if (id(module), key) not in known and id(tensor) not in tensors
+        }
+
+    def _look_at_unsaved(self) -> dict[str, tuple[int, int]]:
+        if sum(map(len, self._tables)) != self._count:
+            self._find_unsaved()
+        tensors = {name: table.get(key) for name, (table, key) in self._unsaved.items()}
+        return {name: (id(each), each._version) for name, each in tensors.items() if each is not None}
+
+    def end_backward(self, stats: StepStats) -> None:
+        stats.note(Finding.CHANGED, self._changed)
+        stats.note(Finding.GATHERED, self._samples)
+        stats.note(
+            Finding.UNSAVED, [name for name, _ in self._look_at_unsaved().items() - self._unsaved_before.items()]
+        )
+
+    def pack(self) -> dict[str, Tensor]:
+        return {sample.label(name): sample.values for name, samples in self._samples.items() for sample in samples}
+
+    def unpack(self, packed: Sequence[Mapping[str, Tensor]]) -> None:
+        """Take all workers' values in place of this one's."""
+        self._samples = {}
+        for label, values in (item for tensors in packed for item in tensors.items()):
+            name, sample = Sample.from_label(label, values.to(self._device.where))
+            self._samples.setdefault(name, []).append(sample)
 
     @torch.no_grad()
-    def apply(self, changes: Sequence[Tensor]) -> None:
-        for group, before, change in zip(self._current(), self._before, changes, strict=True):
-            change = change.to(before.device)
-            _fill(group, before + (change if before.is_floating_point() else change.round().long()))
+    def apply(self, changes: Sequence[Tensor], stats: StepStats) -> None:
+        """`changes` holds each slot's mean."""
+        for slot, joined in self._before.items():
+            _fill(self._current(slot), _plus(joined, changes[slot]))
+        for buffer in self._others:
+            before = buffer.before
+            if buffer.name in self._samples:
+                rule = buffer.rule or "mean"
+                buffer.put(merge(buffer.name, rule, before, self._samples[buffer.name], stats.samples))
+            elif before is not None and buffer.slot is not None and before.shape == buffer.shape:
+                buffer.put(_plus(before, changes[buffer.slot].view(before.shape)))
+        self._tell(stats)
+
+    def _tell(self, stats: StepStats) -> None:
+        if names := self._warn.fresh(name for name in stats.found(Finding.CHANGED) if not self._all[name].rule):
+            self._warn(
+                f"The buffer {listed(names)} changes in training, and moves by the mean of the micro-batches' changes. "
+                "That suits a moving average. For a counter or an extreme, name a rule in `model.buffers` (the "
+                "engine's `buffers`), such as {PATTERN: sum}: mean, sum, min, max or first."
+            )
+        if names := self._warn.fresh(stats.found(Finding.UNSAVED)):
+            self._warn(
+                f"The buffer {listed(names)} changes in training, but is not persistent or was registered late. Each "
+                "worker keeps its own, and a resume does not restore it. Unless it is only a cache, the result "
+                "depends on the workers, also under `exact`. Register it as persistent, before training."
+            )
+
+    def resized(self) -> list[str]:
+        return [each.name for each in self._others if each.now is not None and each.now.shape != each.shape]
+
+    def make_room(self, names: Sequence[str], state: Mapping[str, Tensor]) -> None:
+        """Give buffers that were resized, there or here, the shapes that they have in a saved state."""
+        for buffer in self._others:
+            if buffer.name in (*names, *self.resized()) and f"model/{buffer.name}" in state:
+                buffer.held = buffer.now
+                buffer.put(state[f"model/{buffer.name}"].to(self._device.where))
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype) == (second.shape, second.dtype)
+
+
+def _differs(before: Tensor | None, after: Tensor | None) -> Tensor | bool:
+    if before is None or after is None:
+        return before is not after
+    return (bits(before) != bits(after)).any() if _alike(before, after) else True
+
+
+def _summable(buffer: _Buffer, before: Tensor, after: Tensor) -> bool:
+    same_shape = before.shape == after.shape == buffer.shape
+    return buffer.rule in (None, "mean") and same_shape and bool(before.isfinite().all() & after.isfinite().all())
+
+
+def _plus(before: Tensor, change: Tensor) -> Tensor:
+    change = change.to(before.device)
+    return (before + (change if before.is_floating_point() else change.round().long())).to(before.dtype)
 
 
 def _join(buffers: list[Tensor]) -> Tensor:

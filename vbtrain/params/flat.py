@@ -2,25 +2,27 @@
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vbtrain.checkpoint import jsonable
+from vbtrain.checkpoint.slices import gather_whole
 from vbtrain.comm.communicator import raw_bytes
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
-from vbtrain.comm.stats import StepStats, from_fixed
+from vbtrain.comm.stats import Finding, StepStats, from_fixed
 from vbtrain.devices.base import Number
-from vbtrain.errors import UsageError
 from vbtrain.params.accumulator import GradAccumulator
 from vbtrain.params.arrival import AwaitWeights
-from vbtrain.params.base import ParamShard
+from vbtrain.params.base import Treatment
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
+from vbtrain.params.guard import WeightGuard
 from vbtrain.params.layout import Layout
+from vbtrain.params.shards import assign_whole, cut_shards
+from vbtrain.params.untrained import load_untrained, save_untrained
 from vbtrain.requirements import Requirements
 
 
@@ -28,82 +30,86 @@ class FlatParameters:
     """params/base.py says what each method is for."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        trained: dict[str, Tensor],
-        reducer: Reducer,
-        group: WorkerGroup,
-        requirements: Requirements,
-        keep_fp32: set[str],
-        no_overlap: set[str],
+        self, model: nn.Module, buffers: Buffers, reducer: Reducer, group: WorkerGroup, requirements: Requirements
     ) -> None:
-        self.trained, self._model, self._reducer = trained, model, reducer
-        self._rounding = requirements.parameter_dtype
-        parameters = list(trained.values())
-        dtype, exact = parameters[0].dtype, requirements.exact
-        self._buffers = Buffers(model, dtype, singly=exact)
-        self._layout = layout = Layout(trained, keep_fp32, self._buffers.sizes, reducer.max_shards)
+        self._model, self._buffers, self._reducer = model, buffers, reducer
+        self._group, self._requirements, self._rounding = group, requirements, requirements.parameter_dtype
+        self._guard = WeightGuard(model, reducer, group, requirements)
+        self.trained: dict[str, Tensor] = {}
+        self._share_weights = True
+
+    @torch.no_grad()
+    def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
+        exponents = self._leave_layout() if self.trained else None
+        self.trained, reducer, self._share_weights = trained, self._reducer, self._share_weights and not unshare
+        parameters, exact = list(trained.values()), self._requirements.exact
+        dtype = parameters[0].dtype
+        self._layout = layout = Layout(trained, treatment.keep_fp32, self._buffers.sizes, reducer.max_shards)
         reducer.allocate(
             layout.buckets,
             torch.empty(layout.weights_size, dtype=dtype, device="meta"),
             torch.empty(layout.size, dtype=torch.int64 if exact else dtype, device="meta"),
+            self._share_weights,
         )
         self.shard, self.shards = reducer.shard, reducer.shards
         self._owned = layout.owned_by(self.shard, self.shards)
         self._slots = list(zip(parameters, layout.slots, strict=False))  # the layout goes on with the buffers' slots
+        self._owners = assign_whole(layout.slots, treatment.whole, self.shards)
         self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, reducer.sums, dtype)
-        self._move_into_buffer(group)
+        if exponents:
+            self._grads.exponents = [exponents.get(key, 0) for key in self._slot_keys()]
+        self._move_into_buffer()
         self._buckets = {id(parameter): layout.buckets[slot.bucket] for parameter, slot in self._slots}
-        held_back = {index for index, name in enumerate(trained) if name in no_overlap}
-        self._accumulator = GradAccumulator(parameters, self._grads, reducer, requirements, held_back)
+        held_back = {index for index, name in enumerate(trained) if name in treatment.no_overlap}
+        self._accumulator = GradAccumulator(parameters, self._grads, reducer, self._requirements, held_back)
 
-    @torch.no_grad()
-    def _move_into_buffer(self, group: WorkerGroup) -> None:
-        weights = self._reducer.weights
+    def _slot_keys(self) -> list[object]:
+        return [*self.trained, *range(len(self._buffers.sizes))]
+
+    def _leave_layout(self) -> dict[object, int]:
+        """Give each parameter memory of its own, with its master weights. Returns what exact sums carry over."""
+        self.wait()
+        masters = {each.slot.name: each.for_saving(each.master) for each in self.local_shards if self._rounding}
+        self.release()
+        for name, parameter in self.trained.items() if self._rounding else ():
+            for master in self.gather({name: masters[name]} if name in masters else {}).values():
+                master = master.to(parameter.device)
+                parameter.copy_(torch.where(parameter == master.to(self._rounding), master, parameter))
+        return dict(zip(self._slot_keys(), self._grads.exponents, strict=False))
+
+    def _move_into_buffer(self) -> None:
+        weights, place = self._reducer.weights, (self.shard, self.shards)
         for parameter, slot in self._slots:
             parameter.data, parameter.grad = slot.view(weights).copy_(parameter), None
-        self._addresses = [parameter.data_ptr() for parameter, _ in self._slots]
-        self.local_shards = list(self._cut_shards())
-        group.barrier()  # everyone has taken master weights from what may be shared memory
+        parameters, masters = list(self.trained.values()), bool(self._rounding)
+        self.local_shards = list(
+            cut_shards(parameters, self._layout, weights, self._grads.means, place, self._owners, masters)
+        )
+        if self.shards > 1:
+            self._group.barrier()  # everyone has taken master weights from what may be shared memory
         for bucket in self._layout.buckets if self._rounding else ():
             if bucket.low_precision:
                 weights[bucket.whole] = weights[bucket.whole].to(self._rounding)
+        self._guard.attach(self.trained, [slot for _, slot in self._slots], self.local_shards)
+        if self.shards > 1:
+            self._group.barrier()  # or a slow worker would write over what a fast one has done since
 
-    def _cut_shards(self) -> Iterator[ParamShard]:
-        flat, means = self._reducer.weights, self._grads.means
-        for index, (parameter, slot) in enumerate(self._slots):
-            if not slot.span:
-                continue
-            bucket = self._layout.buckets[slot.bucket]
-            owned = bucket.owned(self.shard, self.shards)
-            start, stop = max(owned.start, slot.span.start), min(owned.stop, slot.span.stop)
-            if self.shards == 1:
-                offset, weights, gradient = None, parameter, slot.view(means)
-            elif start < stop:
-                offset, weights, gradient = start - slot.span.start, flat[start:stop], means[start:stop]
-            else:
-                continue
-            master = weights.detach().clone() if self._rounding and bucket.low_precision else weights
-            yield ParamShard(index, slot, offset, weights, master, gradient, bucket.low_precision)
+    def check(self) -> None:
+        self._guard.watch.check_members()
+        self._guard.watch.moved()
 
     def begin_step(self, micro_batches: int) -> None:
-        self._return_moved_parameters()
+        self._guard.begin_step()
         self._grads.begin(micro_batches)
         self._buffers.remember()
         self._accumulator.begin()
 
-    @torch.no_grad()
-    def _return_moved_parameters(self) -> None:
-        """An RNN's `flatten_parameters()` copies its weights into a buffer of cuDNN's, where no update would reach."""
-        for (parameter, slot), address in zip(self._slots, self._addresses, strict=True):
-            if parameter.data_ptr() != address:
-                self.wait()
-                view = slot.view(self._reducer.weights)
-                if (parameter.dtype, parameter.device) != (view.dtype, view.device):
-                    raise UsageError("The model was moved or cast after the engine was made. Do that before.")
-                parameter.data = view.copy_(parameter)
+    @property
+    def outdated(self) -> bool:
+        return bool(self._guard.unshare)
 
     def forward_pass(self) -> AbstractContextManager[Any]:
+        self._guard.begin_micro_batch()
         if not self._reducer.pending():
             return nullcontext()
         for bucket in self._accumulator.waiting_buckets:
@@ -115,23 +121,30 @@ class FlatParameters:
         return self._accumulator.backward(output, gradient, last)
 
     @torch.no_grad()
-    def end_micro_batch(self, samples: int) -> None:
-        for index, change in enumerate(self._buffers.take_changes(samples), len(self._slots)):
-            self._grads.add(index, change)
+    def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
+        self._guard.end_micro_batch()
+        for slot, change in self._buffers.take_changes(key, samples):
+            self._grads.add(len(self._slots) + slot, change)
 
     def abandon(self) -> None:
         self._accumulator.clear_gradients()
+        self._guard.abandon()
         self._buffers.restore()
 
     def end_backward(self, stats: StepStats) -> None:
-        self._return_moved_parameters()
         stats.used, stats.late = self._accumulator.finish()
         stats.peaks = self._grads.peaks()
+        self._guard.end_backward(stats)
+        self._buffers.end_backward(stats)
 
-    def reduce(self) -> None:
+    def reduce(self, stats: StepStats) -> None:
+        self._guard.gather_edits(stats)
+        if stats.found(Finding.GATHERED):
+            self._buffers.unpack(self._reducer.gather_tensors(self._buffers.pack()))
         self._reducer.reduce()
 
     def accept(self, stats: StepStats) -> bool:
+        self._guard.judge(stats)
         if stats.late:
             self._accumulator.hold_back(stats.late)
         if stats.redo or stats.late:
@@ -141,7 +154,7 @@ class FlatParameters:
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
             return False
-        if everywhere:
+        if everywhere := everywhere or bool(self._owners):
             self._reducer.all_gather_sums()
         self._grads.divide([slice(0, self._layout.weights_size)] if everywhere else self._owned, factor)
         return True
@@ -163,30 +176,54 @@ class FlatParameters:
                 used, parameter.grad = used | 1 << index, None
         return used
 
-    def scale_gradients(self, factor: float) -> None:
-        for span in self._owned if factor != 1 else ():
-            self._grads.means[span].mul_(factor)
+    def begin_update(self, factor: float) -> None:
+        self._guard.begin_update()
+        if factor != 1:
+            for span in [slice(0, self._layout.weights_size)] if self._owners else self._owned:
+                self._grads.means[span].mul_(factor)
 
-    def publish(self, used: int, samples: int) -> None:
+    def end_update(self, used: int, stats: StepStats) -> None:
         for shard in self.local_shards:
             if shard.master is not shard.weights and used >> shard.index & 1:
                 shard.weights.copy_(shard.master.to(self._rounding))
-        if self._buffers.sizes and samples:
-            self._grads.divide([slice(self._layout.weights_size, self._layout.size)], 1 / samples)
-            self._buffers.apply([slot.flat(self._grads.means) for slot in self._layout.slots[len(self._slots) :]])
+        self._guard.end_update()
+        if stats.samples:
+            self._grads.divide([slice(self._layout.weights_size, self._layout.size)], 1 / stats.samples)
+            changes = [slot.flat(self._grads.means) for slot in self._layout.slots[len(self._slots) :]]
+            self._buffers.apply(changes, stats)
 
     def all_gather(self) -> None:
-        self._reducer.all_gather_weights()
+        spans = [(self._owners[slot.name], slot.span) for _, slot in self._slots if slot.name in self._owners]
+        self._reducer.all_gather_weights(spans)
 
     def wait(self) -> None:
         self._reducer.wait()
 
+    def hand_over(self) -> None:
+        self.wait()
+        self._guard.hand_over()
+
+    @contextmanager
+    def without_trace(self, thorough: bool) -> Iterator[None]:
+        self.wait()
+        with self._guard.watch.without_trace(thorough), self._buffers.without_trace():
+            yield
+
     def weight_tensors(self) -> Sequence[Tensor]:
-        self._return_moved_parameters()
+        self._guard.follow_moves()
         return [self._reducer.weights]
+
+    def weight_views(self) -> Sequence[Tensor]:
+        return [slot.view(self._reducer.weights) for _, slot in self._slots]
 
     def float_buffers(self) -> Sequence[Tensor]:
         return self._buffers.floats()
+
+    def resized_buffers(self) -> list[str]:
+        return self._buffers.resized()
+
+    def gather(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
+        return gather_whole(state, self._reducer.gather_tensors) if self.shards > 1 else dict(state)
 
     def checksum(self) -> str:
         checksum = zlib.crc32(repr(self._grads.exponents).encode())
@@ -194,25 +231,20 @@ class FlatParameters:
             checksum = zlib.crc32(raw_bytes(tensor).numpy().data, checksum)
         return f"{checksum:08x}"
 
-    def _untrained(self) -> dict[str, Any]:
-        """Buffers, frozen parameters and whatever else modules put in their `state_dict`."""
-        trained = set(map(id, self.trained.values()))
-        return {key: value for key, value in self._model.state_dict(keep_vars=True).items() if id(value) not in trained}
-
     def state_dict(self) -> dict[str, Any]:
         self.wait()
-        untrained = self._untrained()
-        tensors = {key: value for key, value in untrained.items() if isinstance(value, Tensor)}
-        return {
-            **{f"model/{key}": value for key, value in tensors.items() if self.shard == 0},
-            **{f"model/{shard.slot.name}": shard.for_saving(shard.master) for shard in self.local_shards},
-            "extra_state": jsonable.encode({key: value for key, value in untrained.items() if key not in tensors}),
-            "exponents": list(self._grads.exponents),
-        }
+        state = save_untrained(self._model, self.trained, with_tensors=self.shard == 0)
+        for shard in self.local_shards:
+            # The parameter itself, as other code may have assigned to it since the step.
+            weights = shard.cut(self.trained[shard.slot.name].detach())
+            if shard.master is not shard.weights:
+                weights = shard.unrounded(weights, self._rounding)
+            state[f"model/{shard.slot.name}"] = shard.for_saving(weights)
+        return state | {"exponents": list(self._grads.exponents), "resized": self.resized_buffers()}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._return_moved_parameters()
+        self._guard.bring_back()
         masters = {shard.index: shard for shard in self.local_shards if shard.master is not shard.weights}
         for index, (parameter, slot) in enumerate(self._slots):
             if slot.span:
@@ -221,10 +253,16 @@ class FlatParameters:
                 parameter.copy_(whole.to(rounding or whole.dtype))
                 if index in masters:
                     masters[index].master.copy_(masters[index].cut(whole))
-        untrained = {key: state[f"model/{key}"] for key in self._untrained() if f"model/{key}" in state}
-        self._model.load_state_dict(untrained | jsonable.decode(state["extra_state"]), strict=False)
+        self._buffers.make_room(state["resized"], state)
+        load_untrained(self._model, self.trained, state)
+        self._guard.reset()
         if len(state["exponents"]) == len(self._grads.exponents):
             self._grads.exponents = state["exponents"]
+
+    def release(self) -> None:
+        self._accumulator.close()
+        for parameter in self.trained.values():
+            parameter.data = parameter.data.clone()
 
     def close(self) -> None:
         self._accumulator.close()

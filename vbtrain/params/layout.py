@@ -1,14 +1,12 @@
 """Where each trained parameter lies in the flat buffers."""
 
-import fnmatch
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from vbtrain.comm.reducer import Bucket
-from vbtrain.errors import InputError
 
 # Shards begin on a BLOCK and tensors on an ALIGN, so an element meets the same vector lane, and the same
 # neighbours in a norm, in every layout.
@@ -89,17 +87,6 @@ class Layout:
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
-
-
-def matching(names: Iterable[str], patterns: Sequence[str], option: str) -> set[str]:
-    """Names that match a shell-style pattern as a whole, or in a run of their dotted parts."""
-    names, found = list(names), set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        hits = {name for name in names if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")}
-        if not hits:
-            raise InputError(f"`{option}`: '{pattern}' matches no parameter. Names are like {', '.join(names[:4])}.")
-        found |= hits
-    return found
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:

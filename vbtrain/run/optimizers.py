@@ -1,24 +1,38 @@
-"""Build the optimizer that a config names, with its parameter groups."""
+"""Build the optimizers that a config names, with their parameter groups."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from vbtrain.config.schema import Optimizer
+from vbtrain.config.schema import Group, Optimizer
 from vbtrain.errors import InputError, suggest
-from vbtrain.params.layout import matching
+from vbtrain.names import listed, matching
+from vbtrain.optim.kinds import is_optimizer
 from vbtrain.tasks.usercode import check_arguments, load_function
 
 
-def optimizer_class(name: str) -> type[optim.Optimizer]:
+@dataclass(frozen=True)
+class Choice:
+    """An optimizer with its rule. Groups that have the same share one."""
+
+    name: str
+    rule: str
+    inherits: bool  # the arguments of the `optimizer` section
+
+
+def choice_of(section: Optimizer, group: Group | None, rule: str) -> Choice:
+    name = (group and group.name) or section.name
+    return Choice(name, (group and group.rule) or rule, inherits=name.lower() == section.name.lower())
+
+
+def optimizer_class(name: str) -> Any:
+    """A user's own may also be a function that returns an optimizer."""
     if ":" in name:
-        kind = load_function(name)
-        if not (inspect.isclass(kind) and issubclass(kind, optim.Optimizer)):
-            raise InputError(f"{name} is not a subclass of torch.optim.Optimizer.")
-        return kind
+        return load_function(name)
     classes: dict[str, Any] = {
         key.lower(): kind for key, kind in vars(optim).items() if inspect.isclass(kind) and key != "Optimizer"
     }
@@ -54,30 +68,60 @@ def try_out(kind: type[optim.Optimizer], arguments: dict[str, Any]) -> None:
     _construct(kind, [torch.zeros(2, 2, requires_grad=True)], arguments)
 
 
-def build_optimizer(section: Optimizer, parameters: dict[str, Tensor]) -> optim.Optimizer:
-    """A parameter takes the arguments of the first group that matches it; `no_decay` splits groups further."""
-    kind = optimizer_class(section.name)
+def build_optimizers(section: Optimizer, parameters: dict[str, Tensor], rule: str) -> tuple[list[Any], list[str]]:
+    """With their rules. A parameter takes the first group that matches it; `no_decay` splits groups further."""
     undecayed = matching(parameters, section.no_decay, "no_decay")
     matches = [matching(parameters, group.match, "groups") for group in section.groups]
-    members: dict[tuple[int, bool], list[Tensor]] = {}
+    members: dict[tuple[int, bool], dict[str, Tensor]] = {}
     for name, parameter in parameters.items():
-        if parameter.requires_grad:
-            group = next((number for number, names in enumerate(matches) if name in names), -1)
-            members.setdefault((group, name in undecayed), []).append(parameter)
-    if not members:
+        number = next((number for number, names in enumerate(matches) if name in names), -1)
+        members.setdefault((number, name in undecayed), {})[name] = parameter
+    groups: dict[Choice, list[dict[str, Any]]] = {}
+    for number, plain in sorted(members):
+        group = section.groups[number] if number >= 0 else None
+        arguments = (arguments_of(group) if group else {}) | ({"weight_decay": 0.0} if plain else {})
+        groups.setdefault(choice_of(section, group, rule), []).append({"params": members[number, plain]} | arguments)
+    built = {choice: _build(choice, arguments_of(section), own) for choice, own in groups.items()}
+    if not (chosen := [choice for choice in built if built[choice] is not None]):
         raise InputError("there is nothing to train: every parameter is frozen.")
-    groups = [
-        {"params": members[group, plain]}
-        | (arguments_of(section.groups[group]) if group >= 0 else {})
-        | ({"weight_decay": 0.0} if plain else {})
-        for group, plain in sorted(members)
-    ]
-    return _construct(kind, groups, arguments_of(section))
+    return [built[choice] for choice in chosen], [choice.rule for choice in chosen]
 
 
-def _construct(kind: Any, parameters: Sequence[Any], arguments: dict[str, Any]) -> optim.Optimizer:
+def _build(choice: Choice, inherited: dict[str, Any], groups: list[dict[str, Any]]) -> Any:
+    """Frozen parameters are added afterwards: they get no state, and train if the user's code unfreezes them."""
+    kind, live = optimizer_class(choice.name), [each for each in groups if _chosen(each, True)]
+    if not live:
+        return None
+    flat = [name for each in live for name, p in each["params"].items() if p.requires_grad and p.dim() != 2]
+    if kind is optim.Muon and flat:
+        raise InputError(
+            f"Muon takes only matrices, and {listed(flat)} is none. Give such parameters another optimizer, "
+            "like `groups: [{match: [bias, '*norm'], name: adamw}]`."
+        )
+    given = [each | {"params": _chosen(each, True)} for each in live]
+    # An optimizer of a group's own takes that group's arguments, in case it needs some to be made at all.
+    own = {key: value for key, value in live[0].items() if key != "params"} if len(live) == 1 else {}
+    optimizer = _construct(kind, given, inherited if choice.inherits else own)
+    if len(getattr(optimizer, "param_groups", ())) == len(live) and isinstance(kind, type):
+        for made, each in zip(optimizer.param_groups, live, strict=True):
+            made["params"] += _chosen(each, False, kind)
+        for each in groups:
+            if not _chosen(each, True) and (frozen := _chosen(each, False, kind)):
+                optimizer.add_param_group(each | {"params": frozen})
+    return optimizer
+
+
+def _chosen(group: dict[str, Any], trained: bool, kind: Any = None) -> list[Tensor]:
+    fitting = [each for each in group["params"].values() if kind is not optim.Muon or each.dim() == 2]
+    return [each for each in fitting if each.requires_grad == trained]
+
+
+def _construct(kind: Callable[..., Any], parameters: Sequence[Any], arguments: dict[str, Any]) -> Any:
     check_arguments(kind, 1, arguments)
     try:
-        return kind(parameters, **arguments)
+        optimizer = kind(parameters, **arguments)
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(f"{kind.__name__} refuses these settings: {error}") from None
+    if not is_optimizer(optimizer):
+        raise InputError(f"{kind.__name__} made a {type(optimizer).__name__}, which is no torch.optim.Optimizer.")
+    return optimizer

@@ -1,26 +1,51 @@
 """The whole plan of a run, for `--dry-run`."""
 
+import logging
+from dataclasses import replace
+
 from vbtrain.devices.base import Device
 from vbtrain.devices.placement import sharing_note
-from vbtrain.optim.sharded import is_elementwise
+from vbtrain.engine.checks import check_parts, tell_of_batch_norm
+from vbtrain.engine.step import row_fields
+from vbtrain.errors import OptionError
+from vbtrain.optim.kinds import groups_of, is_elementwise
 from vbtrain.run.job import Job
 from vbtrain.run.plan_summary import describe_batches, plan_summary
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
+from vbtrain.run.task import Task
 from vbtrain.run.worker import prepare
+from vbtrain.schedule.plan import count_micro_batches
 from vbtrain.schedule.trace import Trace
+from vbtrain.trainer.rehearsal import Rehearsal, check_savable
+from vbtrain.trainer.summary import model_tensors
+
+log = logging.getLogger(__name__)
 
 
-def plan(job: Job, on_host: int, workers: int) -> tuple[dict[str, str], Trace | None, list[str]]:
-    """Labelled lines, the batches of the run where they are known, and warnings."""
-    config = job.config
-    task, schedule_config, optimizer = prepare(job, Device(), download=False)
-    trained = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
-    requirements = config.engine_options().requirements(schedule_config.batches, is_elementwise(type(optimizer)))
-    facts, trace = plan_summary(config, schedule_config, task.data_info, workers, optimizer.param_groups[0]["lr"])
-    gpus, backend = count_gpus(config), make_backend(config)
+def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str, str], Trace | None, list[str]]:
+    """Labelled lines, the batches of the run where they are known, and warnings. It refuses what the run would."""
+    config, options, gpus, backend = (
+        job.config,
+        job.config.engine_options(),
+        count_gpus(job.config),
+        make_backend(job.config),
+    )
+    task, schedule_config, optimizers, rules = prepare(job, device, download=False)
+    trained = list(check_parts(task.model, optimizers, rules, options).values())
+    lengths = schedule_config.lengths(task.data_info)
+    requirements = options.requirements(schedule_config.batches, all(is_elementwise(type(each)) for each in optimizers))
+    backend.check(replace(requirements, token_counts=lengths.in_tokens), workers)
+    groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
+    facts, trace = plan_summary(config, schedule_config, task.data_info, workers, float(groups[0].get("lr") or 0))
+    facts["warnings"] += _rehearse(job, task, row_fields(options, requirements))
+    largest = schedule_config.largest_batch(lengths) or 2 * options.micro
+    cut = count_micro_batches(largest, options.micro, workers, exact=options.exact, noise=requirements.noise)
+    tell_of_batch_norm(task.model, largest, cut)
+    count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))
     lines = {
         "output": str(job.output),
-        "model": f"{config.model.name}, {sum(parameter.numel() for parameter in trained):,} trained parameters",
+        "model": f"{config.model.name}, {count:,} trained parameters"
+        + (f" of {everything:,}" if count < everything else ""),
         "data": f"{config.data.name}, {task.data_info.size:,} samples; {len(task.val or ()):,} to validate",
         "workers": f"{workers} on {'cuda' if gpus else 'cpu'}, {thread_count(config, on_host)} thread(s) each",
         **({"sharing": sharing_note(on_host, gpus)} if 0 < gpus < on_host else {}),
@@ -28,8 +53,8 @@ def plan(job: Job, on_host: int, workers: int) -> tuple[dict[str, str], Trace | 
         "batch": f"{config.batch.source}, in micro-batches of at most {config.batch.micro}",
         **describe_batches(facts),
         "stop": str(config.stop or "at the end of the trace"),
-        "optimizer": f"{type(optimizer).__name__}, {len(optimizer.param_groups)} group(s)",
-        "rule": f"{config.lr.rule} from batch {schedule_config.reference}; {config.lr.schedule} schedule; "
+        "optimizer": f"{' + '.join(type(each).__name__ for each in optimizers)}, {len(groups)} group(s)",
+        "rule": f"{' + '.join(rules)} from batch {schedule_config.reference}; {config.lr.schedule} schedule; "
         f"warm-up {config.lr.warmup}",
         "backend": config.sync.backend,
         **backend.strategy.describe(requirements, workers, trained),
@@ -38,3 +63,17 @@ def plan(job: Job, on_host: int, workers: int) -> tuple[dict[str, str], Trace | 
         "checkpoints": f"every {config.checkpoint.every}, keeping {config.checkpoint.keep}",
     }
     return lines, trace, facts["warnings"]
+
+
+def _rehearse(job: Job, task: Task, reserved: set[str]) -> list[str]:
+    checkpoint = job.config.checkpoint
+    check_savable(model_tensors(task.model))
+    rehearsal = Rehearsal(task.model, task.loss, task.collate, job.config.engine_options(), task.device)
+    rehearsal.train_on(task.train)
+    try:
+        warnings = rehearsal.check(task.train, task.val, reserved, checkpoint.best)
+    except OptionError as error:
+        raise job.locations.error(error.key, error.problem) from None
+    if checkpoint.best:
+        log.log(*checkpoint.describe_best())
+    return warnings

@@ -17,6 +17,7 @@ _SHOWN_EPOCHS = 100
 
 
 def trace_facts(trace: Trace, data_info: DatasetInfo) -> dict[str, Any]:
+    trace = data_info.as_taken(trace)
     sizes = trace.sizes
     facts: dict[str, Any] = {
         "steps": trace.rows,
@@ -49,6 +50,7 @@ def plan_summary(
         return facts, None
     if lengths.steps and lengths.steps != trace.rows:
         trace = shapes.fit(trace, Duration(lengths.steps, "steps"), data_info)
+    trace = data_info.as_taken(trace)
     sizes, counts = np.unique(trace.sizes, return_counts=True)
     idle = np.array([max(0, workers - cut(size)) for size in sizes.tolist()])
     facts |= trace_facts(trace, data_info) | {"workers": workers, "idle_steps": int(counts[idle > 0].sum())}

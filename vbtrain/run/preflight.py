@@ -12,8 +12,9 @@ from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
 from vbtrain.devices.placement import find_gpus
+from vbtrain.engine.checks import check_rules
 from vbtrain.errors import InputError, suggest
-from vbtrain.optim.sharded import check_optimizer, is_elementwise
+from vbtrain.optim.kinds import check_optimizer, is_elementwise
 from vbtrain.run import optimizers
 from vbtrain.run.job import Job
 from vbtrain.schedule.config import DatasetInfo
@@ -106,18 +107,24 @@ def _check_names(job: Job) -> None:
 
 
 def _check_optimizer(job: Job) -> bool:
-    """Returns whether it can be sharded. A user's own class is left to the workers."""
-    section = job.config.optimizer
-    if ":" in section.name:
-        return True
-    with job.locations.blame("optimizer.name"):
-        kind = optimizers.optimizer_class(section.name)
-        low_precision = section.state_dtype != "fp32" or section.parameter_dtype != "fp32"
-        check_optimizer(kind, job.config.lr.rule, section.shards, low_precision)
-    for name, part in (("optimizer", section), *(("optimizer.groups", group) for group in section.groups)):
+    """Returns whether `shards: auto` may shard it. A user's own is left to the workers."""
+    section, blame, elementwise = job.config.optimizer, job.locations.blame, True
+    low_precision = section.state_dtype != "fp32" or section.parameter_dtype != "fp32"
+    choices = [optimizers.choice_of(section, group, job.config.lr.rule) for group in (None, *section.groups)]
+    with blame("optimizer.groups"):
+        check_rules([choice.rule for choice in choices], len(choices))
+    parts = (("optimizer", section), *(("optimizer.groups", group) for group in section.groups))
+    for (name, part), choice in zip(parts, choices, strict=True):
+        if ":" in choice.name:
+            continue
+        with blame(f"{name}.name"):
+            kind = optimizers.optimizer_class(choice.name)
+            check_optimizer(kind, choice.rule, section.shards, low_precision)
         for key, value in optimizers.arguments_of(part).items():
-            with job.locations.blame(f"{name}.{key}"):
+            with blame(f"{name}.{key}"):
                 optimizers.check_argument(kind, key, value)
-        with job.locations.blame(name):
-            optimizers.try_out(kind, optimizers.arguments_of(section) | optimizers.arguments_of(part))
-    return is_elementwise(kind)
+        with blame(name):
+            inherited = optimizers.arguments_of(section) if choice.inherits else {}
+            optimizers.try_out(kind, inherited | optimizers.arguments_of(part))
+        elementwise &= is_elementwise(kind)
+    return elementwise

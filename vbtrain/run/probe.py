@@ -12,6 +12,9 @@ from vbtrain.data.batches import Batches
 from vbtrain.errors import InputError
 from vbtrain.run.task import Task
 from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.shapes import fit
+from vbtrain.schedule.trace import MAX_ROWS
 from vbtrain.trainer.trial import trial_pass
 
 # On a CPU, channels_last saves reordering the activations and costs more in reordering the weights. Sizes decide,
@@ -64,9 +67,14 @@ def _try_pass(task: Task, seed: int, samples: int) -> None:
 def _check_single_samples(task: Task, config: Config, schedule_config: ScheduleConfig) -> None:
     micro, trace = config.batch.micro, schedule_config.trace
     if trace:
-        sizes = trace.sizes[: schedule_config.lengths(task.data_info).steps]
+        info, steps = task.data_info, schedule_config.lengths(task.data_info).steps
+        sizes = trace.sizes[:steps]
         rows = np.flatnonzero(sizes // -(-sizes // micro) == 1)
         where = f"{trace.locate(int(rows[0]))}: a batch of {sizes[rows[0]]}" if len(rows) else None
+        if info.keep and steps and steps <= MAX_ROWS and not where:
+            sizes = info.as_taken(fit(trace, Duration(steps, "steps"), info)).sizes
+            for row in np.flatnonzero(sizes // -(-sizes // micro) == 1)[:1]:
+                where = f"With `epoch_end: keep`, step {row + 1} has a batch of {sizes[row]} and"
     else:
         where = f"batch.micro: {micro}" if micro <= 2 else None
     if where is None:

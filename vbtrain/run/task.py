@@ -1,5 +1,8 @@
 """Build the model, data and loss that a config names."""
 
+import logging
+from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +16,18 @@ from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import Device, seed_host
+from vbtrain.dtypes import dtype_name
 from vbtrain.errors import InputError
-from vbtrain.params.layout import matching
+from vbtrain.names import matching, unwrapped
+from vbtrain.params.buffers import find_buffers
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, losses, models
 from vbtrain.tasks.catalog import CATALOG
 from vbtrain.tasks.imagefiles import NotDownloaded
 from vbtrain.tasks.usercode import check_arguments, load_function
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -48,6 +55,9 @@ def build_task(config: Config, locations: ConfigLocations, device: Device, downl
         loss = losses.load_loss(config.loss)
     with locations.blame("model"):
         model = _build_model(config, train, collate)
+    _widen(model, config.precision)
+    with locations.blame("model.buffers"):
+        find_buffers(model, config.model.buffers)
     if config.model.weights:
         with locations.blame("model.weights"):
             _load_weights(model, config.model.weights)
@@ -94,18 +104,40 @@ def _build_model(config: Config, train: Any, collate: Collate | None) -> nn.Modu
     return models.build_model(name, tuple(sample[0].shape[1:]), classes, arguments)
 
 
+def _widen(model: nn.Module, precision: str) -> None:
+    """`from_pretrained` keeps a file's 16-bit type, in which small updates would be lost."""
+    if narrow := {each.dtype for each in model.parameters()} & {torch.bfloat16, torch.float16}:
+        name = dtype_name(narrow.pop())
+        hint = f" To compute in {name}, set `precision: {name}`." if precision == "fp32" else ""
+        log.info(f"The model's {name} weights are trained and saved as float32.{hint}")
+        model.float()
+
+
 def _load_weights(model: nn.Module, path: str) -> None:
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path} as safetensors: {error}") from None
     own = model.state_dict(keep_vars=True)
+    keys = dict(zip(_bare(own), own, strict=True))
+    tensors = {keys.get(bare, name): each for bare, (name, each) in zip(_bare(tensors), tensors.items(), strict=True)}
+    resizable = {name for name, _ in model.named_buffers()} if any(not each.numel() for each in model.buffers()) else ()
     given = {id(own[name]) for name in tensors if name in own}  # tied weights need only one of their names
     problems = {
         "lacks": [name for name, value in own.items() if id(value) not in given and "num_batches_tracked" not in name],
         "has unknown": [name for name in tensors if name not in own],
-        "has another shape for": [n for n, t in tensors.items() if n in own and own[n].shape != t.shape],
+        "has another shape for": [
+            n for n, t in tensors.items() if n in own and n not in resizable and own[n].shape != t.shape
+        ],
     }
     if found := [f"{kind} {', '.join(names[:5])}" for kind, names in problems.items() if names]:
         raise InputError(f"{path} does not fit the model: it {'; it '.join(found)}.")
-    model.load_state_dict(tensors, strict=False)
+    values: Any = OrderedDict(tensors)
+    values._metadata = getattr(own, "_metadata", None)  # noqa: SLF001 (the modules' versions)
+    model.load_state_dict(values, strict=False)
+
+
+def _bare(names: Collection[str]) -> list[str]:
+    """Without the marks of torch.compile, activation checkpointing and DistributedDataParallel."""
+    plain = list(map(unwrapped, names))
+    return [name.removeprefix("module.") for name in plain] if all(n.startswith("module.") for n in plain) else plain

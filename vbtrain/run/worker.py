@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,17 +11,20 @@ import torch
 from vbtrain.backends import Backend
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.schedule import make_schedule_config, read_configured_trace
+from vbtrain.config.schema import Config
 from vbtrain.devices import device_for
 from vbtrain.devices.base import HOST, Device
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import OptionError, differences
+from vbtrain.params.watch import named_parameters
 from vbtrain.run.callbacks import ReportToLauncher, WeightHashes
 from vbtrain.run.job import Emit, Job, saved_trace
-from vbtrain.run.optimizers import build_optimizer
+from vbtrain.run.optimizers import build_optimizers, optimizer_class
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.probe import probe_model
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.tasks.catalog import CATALOG
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.trainer import Trainer
 
@@ -50,7 +54,8 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
             trace = saved_trace(claim.checkpoint, job.config) if claim.checkpoint else read_configured_trace(job.config)
             job = replace(job, trace=trace)
         task, engine, job = _build_engine(job, context)
-        with engine:
+        with ExitStack() as cleanup:
+            cleanup.callback(engine.state.close, release=False)  # nobody needs the optimizer afterwards
             trainer = _build_trainer(job, context, claim, task, engine)
             return trainer.fit(), trainer.signal
     except OptionError as error:
@@ -59,41 +64,51 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
         claim.folder.release()
 
 
-def prepare(job: Job, device: Device, download: bool = True) -> tuple[Task, ScheduleConfig, torch.optim.Optimizer]:
+def prepare(job: Job, device: Device, download: bool = True) -> tuple[Task, ScheduleConfig, list[Any], list[str]]:
+    """The last two are the optimizers and their rules."""
     config, locations = job.config, job.locations
     task = build_task(config, locations, device, download)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
     with locations.blame("batch"):
         schedule_config.lengths(task.data_info)
-    if config.checkpoint.best and task.val is None and download:
+    if config.checkpoint.best and task.val is None and (download or config.data.name not in CATALOG):
         raise locations.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
     if "tokens" in (config.eval.every.unit, config.checkpoint.every.unit) and not task.data_info.tokens_per_sample:
-        requirements = config.engine_options().requirements(schedule_config.batches, shardable=False)
+        requirements = config.engine_options().requirements(schedule_config.batches, elementwise=False)
         with locations.blame("sync"):
             make_backend(config).check(replace(requirements, token_counts=True), None)
     probe_model(task, config, schedule_config)
     with locations.blame("optimizer"):
-        return task, schedule_config, build_optimizer(config.optimizer, dict(task.model.named_parameters()))
+        optimizers, rules = build_optimizers(config.optimizer, named_parameters(task.model), config.lr.rule)
+    return task, schedule_config, optimizers, rules
 
 
-def _build_engine(job: Job, context: WorkerContext) -> tuple[Task, Engine, Job]:
-    config, gpus = job.config, count_gpus(job.config)
-    device = device_for(torch.device("cuda", context.local_rank % gpus) if gpus else HOST)
+def select_device(config: Config, local_rank: int) -> Device:
+    gpus = count_gpus(config)
+    device = device_for(torch.device("cuda", local_rank % gpus) if gpus else HOST)
     if config.exact:
         device.make_deterministic()
     device.select()
-    task, schedule_config, optimizer = prepare(job, device)
+    return device
+
+
+def _build_engine(job: Job, context: WorkerContext) -> tuple[Task, Engine, Job]:
+    config = job.config
+    task, schedule_config, optimizers, rules = prepare(job, select_device(config, context.local_rank))
     if config.compile:
         _compile(task.model)
     backend = make_backend(config)
     if context.prepare_backend:
         context.prepare_backend(backend)
-    options = vars(config.engine_options())
-    engine = Engine(task.model, optimizer, schedule_config.batches, backend=backend, group=context.group, **options)
+    options: dict[str, Any] = vars(config.engine_options()) | {"rule": rules}
+    engine = Engine(task.model, optimizers, schedule_config.batches, backend=backend, group=context.group, **options)
     # Defaults that come from the trace, torch or the machine are written down, so that a resume keeps them.
     filled = config.model_copy(deep=True)
     filled.lr.reference_batch, filled.workers = schedule_config.reference, context.local_size
-    filled.optimizer.lr = config.optimizer.lr or optimizer.defaults.get("lr")
+    if type(optimizers[0]) is optimizer_class(config.optimizer.name) and not any(
+        g.name for g in config.optimizer.groups
+    ):
+        filled.optimizer.lr = config.optimizer.lr or getattr(optimizers[0], "defaults", {}).get("lr")
     if config.exact:
         filled.threads = torch.get_num_threads()
     return task, engine, replace(job, config=filled)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vbtrain.errors import InputError
+from vbtrain.schedule.spot_logs import is_bamboo, read_bamboo, read_skypilot
 from vbtrain.schedule.table import Table, column_name, parse_count
 from vbtrain.schedule.trace import MAX_ROWS, Trace
 
@@ -29,8 +30,19 @@ def find_availability_columns(table: Table) -> tuple[int, int, int] | None:
 
 
 def read_availability(path: Path) -> tuple[list[float], list[int]]:
+    """Times in seconds, and the devices from then on."""
     table = Table(path, "availability log")
-    columns = find_availability_columns(table)
+    if table.text.lstrip().startswith(("{", "[")):
+        times, devices = read_skypilot(path, table.text)
+    else:
+        times, devices = read_bamboo(table) if is_bamboo(table) else _read_counts(table)
+    if len(times) < 2:
+        raise InputError(f"{path}: needs at least two rows of different times, as each count holds until the next.")
+    return times, devices
+
+
+def _read_counts(table: Table) -> tuple[list[float], list[int]]:
+    path, columns = table.path, find_availability_columns(table)
     if columns is None:
         raise InputError(f"{path}: needs a header with one column of times and one of counts, like `time,devices`.")
     header_line, time_column, device_column = columns
@@ -51,9 +63,7 @@ def read_availability(path: Path) -> tuple[list[float], list[int]]:
             times.append(time)
             devices.append(count)
     table.raise_complaints()
-    if len(times) < 2:
-        raise InputError(f"{path}: needs at least two rows, as each count holds until the next time.")
-    if 30_000 < times[0] < 60_000 and np.median(np.diff(times)) < 1:
+    if len(times) > 1 and 30_000 < times[0] < 60_000 and np.median(np.diff(times)) < 1:
         raise InputError(f"{path}: times like {times[0]} look like a spreadsheet's days. Save them as ISO dates.")
     return times, devices
 

@@ -12,9 +12,11 @@ from vbtrain.errors import InputError
 from vbtrain.fields import Count, Length, LengthOrZero, Positive, check_choices, default
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.kept import KeptTrace
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule
 from vbtrain.schedule.trace import Trace
 
+EPOCH_ENDS = ("carry", "drop", "keep")
 _RISKY_SCALE = 8
 
 
@@ -25,6 +27,17 @@ class DatasetInfo:
     size: int | None = None
     drop: bool = False
     tokens_per_sample: int | None = None
+    keep: bool = False
+
+    @classmethod
+    def of(cls, size: int | None, epoch_end: str | None, tokens_per_sample: int | None = None) -> "DatasetInfo":
+        return cls(size, epoch_end == "drop", tokens_per_sample, epoch_end == "keep")
+
+    def as_taken(self, trace: Trace) -> Trace:
+        """The rows of a trace, with any short steps in their places."""
+        if not (self.keep and self.size):
+            return trace
+        return Trace(KeptTrace(trace, self.size).cut(trace.sizes), trace.end, trace.source, trace.lines)
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,7 @@ class Lengths:
     stop: float = math.inf
     in_tokens: bool = False
     steps: int | None = None  # of the whole run, where that is known beforehand
+    taken: Trace | KeptTrace | None = None  # the batches that the steps really have
 
 
 @dataclass(kw_only=True)
@@ -54,7 +68,7 @@ class ScheduleConfig(RateOptions):
     stop: Duration | None = None
 
     def __post_init__(self) -> None:
-        self.warmup, self.milestones = Duration.parse(self.warmup), list(map(Duration.parse, self.milestones))
+        self.warmup, self.milestones = Duration.parse(self.warmup or 0), list(map(Duration.parse, self.milestones))
         self.stop = None if self.stop is None else Duration.parse(self.stop)
         check_choices(self, rule=RULES)
         if (self.schedule == "step") != bool(self.milestones):
@@ -86,11 +100,15 @@ class ScheduleConfig(RateOptions):
         return self.batches.min if isinstance(self.batches, Adaptive) else 1
 
     def lengths(self, data_info: DatasetInfo) -> Lengths:
-        trace = self.trace
-        if data_info.drop:
-            if not (trace and data_info.size):
-                raise InputError("`epoch_end: drop` needs a trace and a data set of known length. Use `carry`.")
-            trace.require_within(data_info.size)
+        trace: Trace | KeptTrace | None = self.trace
+        if data_info.drop or data_info.keep:
+            if not (self.trace and data_info.size):
+                given_end = "drop" if data_info.drop else "keep"
+                raise InputError(f"`epoch_end: {given_end}` needs a trace and a data set of known length. Use `carry`.")
+            if data_info.drop:
+                self.trace.require_within(data_info.size)
+            else:
+                trace = KeptTrace(self.trace, data_info.size)
         # A run without a trace can still stop after a number of steps, if no decay depends on it.
         by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
         given = [d for d in (self.warmup, None if by_steps else self.stop, *self.milestones) if d]
@@ -102,7 +120,7 @@ class ScheduleConfig(RateOptions):
             )
 
         def measure(duration: Duration) -> float:
-            return duration.amount if in_tokens else self._in_samples(duration, data_info)
+            return duration.amount if in_tokens else self._in_samples(duration, data_info, trace)
 
         stop = measure(self.stop) if self.stop and not by_steps else math.inf
         length, steps = stop, None
@@ -114,12 +132,12 @@ class ScheduleConfig(RateOptions):
             elif steps:
                 length = trace.samples_before(steps)
             if trace.steps:
-                length, steps = min(length, trace.total), min(steps or trace.steps, trace.steps)
+                length, steps = min(length, trace.samples_before(trace.steps)), min(steps or trace.steps, trace.steps)
         warmup = measure(self.warmup) if self.warmup else 0
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
-        return Lengths(Schedule(self.schedule, warmup, length, milestones, self.factor), stop, in_tokens, steps)
+        return Lengths(Schedule(self.schedule, warmup, length, milestones, self.factor), stop, in_tokens, steps, trace)
 
-    def _in_samples(self, duration: Duration, data_info: DatasetInfo) -> float:
+    def _in_samples(self, duration: Duration, data_info: DatasetInfo, taken: Trace | KeptTrace | None) -> float:
         amount, trace = duration.amount, self.trace
         if duration.unit == "samples":
             return amount
@@ -128,9 +146,9 @@ class ScheduleConfig(RateOptions):
         if duration.unit == "steps":
             if self.own_clock:
                 return amount * self.reference
-            if trace is None:
+            if taken is None:
                 raise InputError(f"Without a trace '{duration}' has no known length. Give it in samples or epochs.")
-            return trace.samples_before(int(amount))
+            return taken.samples_before(int(amount))
         if data_info.size is None:
             raise InputError(f"A stream has no epochs, so '{duration}' has no length. Give it in steps or samples.")
         if self.own_clock:
@@ -143,14 +161,17 @@ class ScheduleConfig(RateOptions):
         before, after = trace.samples_before(ends[-2]), trace.samples_before(ends[-1])
         return before + (amount - (len(ends) - 2)) * (after - before)
 
+    def largest_batch(self, lengths: Lengths) -> int:
+        """0 where the members' speeds decide."""
+        if isinstance(self.batches, Adaptive):
+            return self.batches.max
+        return int(self.trace.sizes[: lengths.steps].max()) if self.trace else 0
+
     def warnings(self, lengths: Lengths, noise_cut: Callable[[int], int] | None = None) -> list[str]:
         """`noise_cut` gives a batch's number of micro-batches, in a run that measures noise between them."""
         found = []
-        trace = self.trace
-        if isinstance(self.batches, Adaptive):
-            largest = self.batches.max
-        else:
-            largest = int(trace.sizes[: lengths.steps].max()) if trace else 0
+        trace = lengths.taken
+        largest = self.largest_batch(lengths)
         if self.rule.startswith("linear") and largest >= _RISKY_SCALE * self.reference:
             found.append(
                 f"The rule `{self.rule}` multiplies the rate by {largest / self.reference:.3g} at batch {largest} "
@@ -158,7 +179,7 @@ class ScheduleConfig(RateOptions):
             )
         if trace and trace.steps and self.stop and not lengths.in_tokens:
             by_steps = self.stop.unit == "steps" and not self.own_clock
-            if trace.steps < self.stop.amount if by_steps else trace.total < lengths.stop:
+            if trace.steps < self.stop.amount if by_steps else trace.samples_before(trace.steps) < lengths.stop:
                 found.append(self.short_trace_warning())
         if noise_cut and largest and noise_cut(largest) < 2:
             found.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 
-def estimate(weighted_squares: float, mean_square: float, count: int, micro_batches: int) -> tuple[float, float]:
+def estimate(weighted_squares: float, mean_square: float, count: float, micro_batches: int) -> tuple[float, float]:
     """Unbiased estimates of the per-sample variance and of the true gradient's squared norm.
 
     `weighted_squares` is the sum of n_k |g_k|^2 over two or more micro-batches; `mean_square` is |mean gradient|^2.

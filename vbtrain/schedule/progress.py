@@ -21,7 +21,7 @@ class Progress:
         self.lengths = Lengths(Schedule())
         self.position = Position()
         self.tokens = 0
-        self._tokens_known = True  # false once a step has gone by whose count this worker did not learn
+        self._tokens_known = True  # false once a step has gone by whose tokens this worker did not learn
         self.stream_read: list[int] = []  # items taken from the current stream: one count, or one for each worker
         self.updates = 0
         self.schedule_position = 0.0  # in the unit of `lengths`, or in baseline steps on AdaScale's clock
@@ -52,6 +52,13 @@ class Progress:
     @property
     def drop_at(self) -> int | None:
         return self.data_info.size if self.data_info.drop else None
+
+    def span(self, position: Position, batch: int) -> range:
+        """The stream positions of the step that begins at `position`."""
+        size = self.data_info.size
+        return position.span(
+            min(batch, size - position.offset % size) if size and self.data_info.keep else batch, self.drop_at
+        )
 
     @property
     def completion(self) -> float:
@@ -89,37 +96,38 @@ class Progress:
 
     def batch_of(self, step: int) -> int:
         """The batch that an earlier step, counted from 0, has used."""
-        if self.config.trace:
-            return self.config.trace.size(step) or 0
+        if self.lengths.taken:
+            return self.lengths.taken.size(step) or 0
         return self._chosen[max(0, bisect.bisect_right(self._chosen, step, key=lambda change: change[0]) - 1)][1]
 
-    def observe_noise(self, variance: float, signal: float, batch: int, count: int) -> None:
+    def observe_noise(self, variance: float, signal: float, batch: int, count: float) -> None:
         self.noise.observe(variance, signal, batch / self.config.reference)
         self.noise_scale = self.noise.scale * batch / count
 
-    def gain(self, batch: int, count: int) -> float:
+    def gain(self, batch: int, count: float) -> float:
         """Noise is measured in what the loss counts, so the baseline is converted at this step's own ratio."""
         count = count or batch
         return self.noise.gain(self.config.reference * count / batch, count)
 
-    def scaling(self, batch: int, count: int) -> Scaling:
+    def scaling(self, batch: int, count: float, rule: str | None = None) -> Scaling:
         config, schedule = self.config, self.lengths.schedule
         if config.own_clock:
             scheduled = schedule.at(math.floor(self.schedule_position) * config.reference, config.reference)
         else:
             scheduled = schedule.at(self.schedule_position, count if self.lengths.in_tokens else batch)
         gain = self.gain(batch, count) if config.rule == "adascale" else 1.0
-        return apply_rule(config.rule, batch / config.reference, gain, scheduled)
+        return apply_rule(rule or config.rule, batch / config.reference, gain, scheduled)
 
-    def advance(self, span: range, micro_batches: int, count: int | None, updated: bool) -> None:
+    def advance(self, span: range, micro_batches: int, count: float | None, updated: bool) -> None:
         """`count` is what the loss counted in the whole batch, or None where only other replicas know some of it."""
         batch = len(span)
         if count is None:
             self._tokens_known, count = False, batch
+        self._tokens_known &= count == int(count)  # or it is a sum of weights
         if self.config.trace is None and (not self._chosen or self._chosen[-1][1] != batch):
             self._chosen.append([self.position.step, batch])
         self.position = self.position.after(span, micro_batches)
-        self.tokens += batch * self.data_info.tokens_per_sample if self.data_info.tokens_per_sample else count
+        self.tokens += batch * self.data_info.tokens_per_sample if self.data_info.tokens_per_sample else round(count)
         if updated:
             self.updates += 1
             if self.config.own_clock:

@@ -15,11 +15,19 @@ from vbtrain.schedule.trace import MAX_ROWS, Trace
 Run = tuple[int, int]  # a batch size, and how many steps keep it
 
 
+class UnknownLength(InputError):
+    def __init__(self, length: Duration, needs: str) -> None:
+        super().__init__(f"'{length}' needs {needs}. Give the length in steps or samples.")
+        self.length = length
+
+
 def stages(parts: Sequence[tuple[int, Duration]], data_info: DatasetInfo) -> Trace:
     """Each size for its own length."""
     runs = []
     for size, length in parts:
         amount, in_steps = _measure(length, data_info)
+        if data_info.keep and data_info.size and length.unit == "epochs":
+            amount, in_steps = length.amount * math.ceil(data_info.size / size), True
         runs.append((size, math.ceil(amount if in_steps else amount / size)))
     return _trace(runs)
 
@@ -69,13 +77,11 @@ def _measure(length: Duration, data_info: DatasetInfo) -> tuple[float, bool]:
         raise InputError(f"A length of '{length}' makes no step. Give a positive one.")
     if length.unit == "epochs":
         if not data_info.size:
-            raise InputError(
-                f"'{length}' needs the size of the data set. Give --dataset-size, or use steps or samples."
-            )
+            raise UnknownLength(length, "data of a known size")
         return length.amount * data_info.size, False
     if length.unit == "tokens":
         if not data_info.tokens_per_sample:
-            raise InputError(f"'{length}' needs --tokens-per-sample, or data with `tokens_per_sample`. Or use samples.")
+            raise UnknownLength(length, "data with `tokens_per_sample`")
         return length.amount / data_info.tokens_per_sample, False
     return length.amount, length.unit == "steps"
 

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -27,16 +28,19 @@ Row = tuple[int, list[str]]  # a line number and its cells
 class Table:
     def __init__(self, path: Path, what: str) -> None:
         self.path = path
-        self._text = read_text(path, what, MAX_BYTES)
-        if max(self._text.count("\n"), self._text.count("\r")) > MAX_ROWS + _HEAD_ROWS:
+        self.text = read_text(path, what, MAX_BYTES)
+        if max(self.text.count("\n"), self.text.count("\r")) > MAX_ROWS + _HEAD_ROWS:
             raise InputError(f"{path}: a {what} may have at most {MAX_ROWS:,} rows. Use `trace_end: repeat` or `hold`.")
-        self._delimiter = _find_delimiter(self._text[:20_000])
+        self._delimiter = _find_delimiter(self.text[:20_000])
         self._problems: list[str] = []
-        self.head = list(itertools.islice(self.rows(), _HEAD_ROWS))
+
+    @cached_property
+    def head(self) -> list[Row]:
+        return list(itertools.islice(self.rows(), _HEAD_ROWS))
 
     def rows(self, after: int = 0) -> Iterator[Row]:
         """The rows below line `after` that are neither empty nor comments."""
-        reader = csv.reader(io.StringIO(self._text, newline=None), delimiter=self._delimiter, skipinitialspace=True)
+        reader = csv.reader(io.StringIO(self.text, newline=None), delimiter=self._delimiter, skipinitialspace=True)
         try:
             for cells in reader:
                 content = "".join(cells).strip()
@@ -48,7 +52,7 @@ class Table:
 
     def plain_counts(self, after: int, width: int) -> NDArray[np.int64] | None:
         """All lines below line `after` at once, if they hold `width` counts each and nothing else, as long files do."""
-        file = io.StringIO(self._text, newline=None)
+        file = io.StringIO(self.text, newline=None)
         for _ in range(after):
             file.readline()
         body = file.read().rstrip("\n")

@@ -1,5 +1,6 @@
 """The strategy seam. Its defaults are those of one model that all workers update together."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from vbtrain.schedule.plan import RankAssignment
 class Outcome:
     """What a committed step means for the schedule, which all replicas keep alike."""
 
-    count: int | None  # what the loss counted in the whole batch; None if this replica does not learn it
+    count: float | None  # what the loss counted in the whole batch; None if this replica does not learn it
     updated: bool
 
 
@@ -41,6 +42,7 @@ class Strategy:
         return Reducer(device)
 
     def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
+        """Called again whenever the parameters have a new layout."""
         self.params, self.membership = params, membership
 
     def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
@@ -53,11 +55,15 @@ class Strategy:
 
     def gradient_weight(self, stats: StepStats, batch: int) -> float | None:
         """What multiplies this replica's mean gradient. With None it makes no update."""
-        return 1.0 if stats.count else None
+        return 1.0 if stats.total_count else None
 
     def end_step(self, stats: StepStats, updated: bool) -> Outcome:
         """The step has committed, and the optimizer has stepped if `updated`."""
-        return Outcome(stats.count, updated)
+        return Outcome(stats.total_count, updated)
+
+    def batch_loss(self, stats: StepStats) -> float:
+        """The mean loss of the whole batch of the step that has just committed. All workers ask, or none."""
+        return stats.means().get("loss", math.nan)
 
     def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
         """The whole batch's statistics and votes for each step since the last agreement, or nothing to put it off.

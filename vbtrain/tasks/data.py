@@ -83,6 +83,13 @@ def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool =
     """root/train/<class>/ and root/val/<class>/, or root/<class>/ with no validation."""
     from torchvision import datasets, transforms
 
+    class VisibleImages(datasets.ImageFolder):
+        def find_classes(self, directory: Path) -> tuple[list[str], dict[str, int]]:
+            classes = [name for name in super().find_classes(directory)[0] if not _is_hidden(name)]
+            if not classes:
+                raise FileNotFoundError(f"{directory} has none.")
+            return classes, {name: number for number, name in enumerate(classes)}
+
     train = Path(root, "train") if Path(root, "train").is_dir() else Path(root)
     held_out = [Path(root, name) for name in ("val", "valid", "validation", "test") if train != Path(root)]
     folder = train if split == "train" else next(filter(Path.is_dir, held_out), None)
@@ -94,13 +101,34 @@ def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool =
         crop = [transforms.Resize(size * 8 // 7), transforms.CenterCrop(size)]
     transform = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(*_IMAGENET)])
     try:
-        images, numbers = datasets.ImageFolder(folder, transform), datasets.folder.find_classes(train)[1]
+        images = VisibleImages(folder, transform, loader=_read_image, is_valid_file=partial(_is_image, folder))
+        numbers = images.find_classes(train)[1]
     except OSError as error:
         raise InputError(f"{folder} needs a folder of images for each class: {error}") from None
     for name in sorted(set(images.classes) - set(numbers)):
         raise InputError(f"{folder / name} is a class that {train} lacks.")
     images.target_transform = [numbers[name] for name in images.classes].__getitem__  # some classes may be absent
     return images
+
+
+def _is_hidden(name: str) -> bool:
+    """macOS, Jupyter and archives leave such files and folders among the images."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _is_image(folder: Path, path: str) -> bool:
+    from torchvision.datasets.folder import is_image_file
+
+    return is_image_file(path) and not any(map(_is_hidden, path.removeprefix(os.path.expanduser(folder)).split(os.sep)))
+
+
+def _read_image(path: str) -> Any:
+    from torchvision.datasets.folder import default_loader
+
+    try:
+        return default_loader(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read as an image ({type(error).__name__}). Replace or remove it.") from None
 
 
 def check_name(name: str) -> None:
@@ -128,5 +156,10 @@ def count_classes(dataset: Any) -> int | None:
         return classes if isinstance(classes, int) else len(classes)
     targets = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else getattr(dataset, "targets", None)
     if targets is None and len(dataset) <= 10_000:
-        targets = [int(torch.as_tensor(dataset[index][1]).max()) for index in range(len(dataset))]
-    return None if targets is None else int(torch.as_tensor(targets).max()) + 1
+        return max(_classes_in(torch.as_tensor(dataset[index][1])[None]) for index in range(len(dataset)))
+    return None if targets is None else _classes_in(torch.as_tensor(targets))
+
+
+def _classes_in(targets: Tensor) -> int:
+    soft = targets.is_floating_point() and targets.dim() == 2 and targets.shape[1] > 1
+    return targets.shape[1] if soft else int(targets.max()) + 1

@@ -30,6 +30,8 @@ def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[st
     inputs, targets = batch
     output = model(inputs)
     logits = getattr(output, "logits", output)
+    if targets.is_floating_point() and targets.shape == logits.shape:
+        return _with_soft_labels(logits, targets)
     if logits.shape[:-1] == targets.shape and (logits.dim() < 4 or logits.shape[2:] != targets.shape[1:]):
         logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)
     elif logits.dim() > 2 and not logits.is_cpu:  # CUDA has a deterministic kernel only for two dimensions
@@ -39,7 +41,17 @@ def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[st
         return total, (targets != IGNORED).sum(), {"accuracy": (logits.max(1).indices == targets).sum()}
 
 
-def unpack(result: Any) -> tuple[Tensor, int | Tensor, Mapping[str, Any]]:
+def _with_soft_labels(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The classes are the dimension over which the labels sum to one: the second, as in torch, or else the last."""
+    second, last = ((targets.sum(dim) - 1).abs().mean() for dim in (1, -1))
+    dim = -1 if logits.dim() > 2 and last < second else 1
+    logits, targets = (each.movedim(dim, -1).flatten(0, -2) for each in (logits, targets))
+    total = nn.functional.cross_entropy(logits, targets, reduction="sum")
+    with torch.no_grad():
+        return total, torch.tensor(len(targets)), {"accuracy": (logits.argmax(1) == targets.argmax(1)).sum()}
+
+
+def unpack(result: Any) -> tuple[Tensor, float | Tensor, Mapping[str, Any]]:
     if isinstance(result, tuple | list) and len(result) in (2, 3) and isinstance(result[0], Tensor):
         total, count, *more = result
         if total.numel() == 1 and all(isinstance(metrics, Mapping) for metrics in more):

@@ -14,6 +14,8 @@ from torch.utils.data import Dataset
 from vbtrain.errors import InputError
 
 _SCAN_LIMIT = 1 << 28  # bytes of token ids that may be read to find the vocabulary
+# llm.c's token files begin with 256 int32: a magic number, a version and the count.
+_LLM_C_TYPES, _LLM_C_HEADER = {(20240520, 1): "uint16", (20240801, 7): "uint32"}, 1024
 
 
 class Windows(Dataset[tuple[Tensor, Tensor]]):
@@ -61,15 +63,32 @@ def text(
 
 
 def _open(path: Path, dtype: str | None) -> NDArray[Any]:
-    if path.suffix == ".bin" and dtype is None:
-        raise InputError(f"{path} does not say how wide its token ids are. Give `dtype`, such as uint16.")
     try:
+        if (tokens := _open_llm_c(path, dtype)) is not None:
+            return tokens
+        if path.suffix == ".bin" and dtype is None:
+            raise InputError(f"{path} does not say how wide its token ids are. Give `dtype`, such as uint16.")
         tokens = np.load(path, mmap_mode="r") if path.suffix == ".npy" else np.memmap(path, dtype or "uint8", "r")
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} as text or token ids: {error}.") from None
     if tokens.dtype.kind not in "iu" or tokens.ndim != 1:
         raise InputError(f"{path} holds {tokens.dtype} of shape {tokens.shape}. Save one row of whole numbers.")
     return tokens
+
+
+def _open_llm_c(path: Path, dtype: str | None) -> NDArray[Any] | None:
+    magic, version, count = [*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0][:3]
+    if magic not in {known for known, _ in _LLM_C_TYPES}:
+        return None
+    if not (stated := _LLM_C_TYPES.get((magic, version))):
+        raise InputError(f"{path} has llm.c's header, of the unknown version {version}. Save its token ids as .npy.")
+    if dtype not in (None, stated):
+        raise InputError(f"{path} has llm.c's header, which says that its token ids are {stated}. Remove `dtype`.")
+    if (size := path.stat().st_size) != (expected := _LLM_C_HEADER + count * np.dtype(stated).itemsize):
+        raise InputError(f"{path} has {size:,} bytes, and its header promises {expected:,}. Make or fetch it again.")
+    return np.memmap(path, stated, "r", offset=_LLM_C_HEADER)
 
 
 def _standard_library() -> NDArray[np.uint8]:

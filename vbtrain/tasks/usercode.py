@@ -76,5 +76,7 @@ def call_builtin(function: Callable[..., Any], *positional: Any, **arguments: An
         try:
             arguments[name] = TypeAdapter(parameters[name].annotation).validate_python(value)
         except ValidationError as error:
-            raise InputError(f"{name}: {error.errors()[0]['msg']}, not {value!r}.") from None
+            # Of a union's members, one whose type fits has the better complaint.
+            problem = min(error.errors(), key=lambda each: each["type"].endswith(("_type", "_parsing")))
+            raise InputError(f"{name}: {problem['msg']}, not {value!r}.") from None
     return function(*positional, **arguments)

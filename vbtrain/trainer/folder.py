@@ -63,6 +63,9 @@ class RunFolder:
         for file in () if self.holds_run else (self.config, self.trace, self.model, self.summary):
             if file.exists():
                 raise InputError(f"A run in {self.path} would overwrite {file.name}. Choose another `output`.")
+        nearest = next(each for each in (self.path.absolute(), *self.path.absolute().parents) if os.path.lexists(each))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"Cannot write to {self.path}: {nearest} is no writable folder. Choose another `output`.")
 
     def claim(self, patience: float) -> str:
         """Lock the folder until `release`. Returns a token by which other hosts can tell that they see it."""

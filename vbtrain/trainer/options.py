@@ -1,7 +1,9 @@
 """The Trainer's options. Some are also sections of the config. Nothing here imports torch."""
 
+import logging
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -12,6 +14,12 @@ from vbtrain.fields import Count, Interval, Section, default
 
 S = TypeVar("S", bound=Section)
 
+_WORD = r"(?<![a-z])({})(?![a-z])"
+_SCORES = re.compile(
+    _WORD.format("acc|f1|auc|auroc|m?ap|precision|recall|m?iou|dice|bleu|rougel?|r2|psnr|ssim|top_?\\d+")
+)
+_COSTS = re.compile(_WORD.format("loss|error|err|perplexity|ppl|nll|r?mse|mae|wer|cer|distance"))
+
 
 class CheckpointOptions(Section):
     every: Interval = default("10 minutes")
@@ -19,7 +27,26 @@ class CheckpointOptions(Section):
     best: str | None = None
     """A validation metric, such as val_loss, whose best checkpoint is kept."""
     best_is: Literal["auto", "min", "max"] = "auto"
-    """auto: max for a name with `accuracy` in it, else min."""
+    """auto: max for the names of usual scores, such as accuracy, f1 and auc, else min."""
+
+    def higher_is_better(self) -> bool:
+        name = (self.best or "").lower()
+        by_name = "accuracy" in name or bool(_SCORES.search(name) and not _COSTS.search(name))
+        return self.best_is == "max" or (self.best_is == "auto" and by_name)
+
+    def describe_best(self) -> tuple[int, str]:
+        """A log level and a message."""
+        said = (
+            f"The best checkpoint is the one with the {'highest' if self.higher_is_better() else 'lowest'} {self.best}."
+        )
+        if self.best_is == "auto" and not (self.higher_is_better() or _COSTS.search((self.best or "").lower())):
+            return logging.WARNING, f"{said} That is a guess: set checkpoint.best_is to min or max."
+        return logging.INFO, said
+
+
+def check_best(metric: str, metrics: Collection[str]) -> None:
+    if metric not in metrics:
+        raise OptionError("checkpoint.best", f"there is no such metric. {suggest(metric, metrics)}")
 
 
 class EvalOptions(Section):

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +14,9 @@ import torch
 from vbtrain.checkpoint.manifest import newest_whole
 from vbtrain.data.batches import Batches
 from vbtrain.data.sources import describe_dataset
-from vbtrain.dtypes import low_precision_dtype
 from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError
 from vbtrain.schedule.order import derive_seed
-from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState
+from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.callbacks.checkpoint import BestCheckpoint, Checkpoints
 from vbtrain.trainer.callbacks.divergence import DivergenceGuard
 from vbtrain.trainer.callbacks.evaluate import Evaluation
@@ -27,7 +27,8 @@ from vbtrain.trainer.callbacks.tensorboard import TensorBoard
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
-from vbtrain.trainer.trial import trial_pass
+from vbtrain.trainer.rehearsal import Rehearsal, check_savable
+from vbtrain.trainer.summary import model_tensors
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -100,15 +101,20 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     return RunState(run.get("last_eval", {}), run.get("eval_due", False), same_run and run.get("stream_ended", False))
 
 
-def check_kernels(trainer: "Trainer") -> None:
-    """An operation without a deterministic kernel would otherwise end an exact run in its first step."""
-    engine, options = trainer.engine, trainer.options
-    size = describe_dataset(trainer.train, options.epoch_end).size
-    if size and engine.options.exact and torch.are_deterministic_algorithms_enabled():
-        batch = Batches(trainer.train, engine.options.seed, False, options.collate)[range(min(2, engine.options.micro))]
-        trial_pass(
-            engine.model, trainer.loss, batch, engine.state.device, low_precision_dtype(engine.options.precision)
-        )
+def rehearse(trainer: "Trainer") -> None:
+    engine, options, state = trainer.engine, trainer.options, trainer.engine.state
+    train = trainer.train if describe_dataset(trainer.train, options.epoch_end).size else None
+    check_savable(model_tensors(engine.model))
+    guard = partial(state.params.without_trace, thorough=True)
+    rehearsal = Rehearsal(engine.model, trainer.loss, options.collate, engine.options, state.device, guard)
+    if train is not None and engine.options.exact and torch.are_deterministic_algorithms_enabled():
+        rehearsal.train_on(train)  # an operation without a deterministic kernel would end the first step
+    if engine.rank == 0:
+        adds_metrics = any(overrides(callback, "on_eval_end") for callback in trainer.callbacks)
+        best = None if adds_metrics else options.checkpoint.best
+        for warning in rehearsal.check(train, trainer.val, engine.row_fields, best):
+            engine.warn(warning)
+    state.group.barrier()
 
 
 def builtin_callbacks(

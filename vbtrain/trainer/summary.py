@@ -32,7 +32,8 @@ def summarize(engine: Engine, status: str, last_eval: dict[str, Any], model_file
     summary |= {"bytes_sent": sum(sent) // group.size, "messages_sent": sum(messages) // group.size}
     summary |= {"seconds": {phase: round(seconds, 6) for phase, seconds in watch.phases.items()}}
     summary |= {"total_seconds": round(watch.seconds, 6), "workers": group.size, "threads": torch.get_num_threads()}
-    summary["samples_per_second"] = round(progress.samples / (sum(watch.phases.values()) or math.inf), 1)
+    speed = progress.samples / (sum(watch.phases.values()) or math.inf)
+    summary["samples_per_second"] = round(speed, 1) if speed >= 10 else float(f"{speed:.3g}")
     return group.gather(summary if engine.rank == 0 else None)[0]
 
 

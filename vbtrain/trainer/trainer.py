@@ -12,14 +12,15 @@ from torch import Tensor
 
 from vbtrain.comm.stats import StepStats, merge_votes
 from vbtrain.engine.engine import Engine
-from vbtrain.engine.step import ROW_FIELDS, Report, Step
+from vbtrain.engine.step import Report, Step
 from vbtrain.errors import Interrupted, TrainingError, UsageError
 from vbtrain.tasks.losses import Loss, cross_entropy, load_loss, unpack
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import strict_json
 from vbtrain.trainer.options import TrainerOptions
-from vbtrain.trainer.setup import builtin_callbacks, check_arguments, check_kernels, claiming, restore
+from vbtrain.trainer.rehearsal import try_saving
+from vbtrain.trainer.setup import builtin_callbacks, check_arguments, claiming, rehearse, restore
 from vbtrain.trainer.summary import summarize
 
 
@@ -69,7 +70,7 @@ class Trainer:
 
     def log(self, values: Mapping[str, float | Tensor]) -> None:
         """Add numbers to the row that is written next: this step's, this evaluation's, or at the end the summary."""
-        if reserved := values.keys() & ROW_FIELDS:
+        if reserved := values.keys() & self.engine.row_fields:
             raise UsageError(f"'{min(reserved)}' is already a field of the metrics. Give yours another name.")
         try:
             self._logged |= {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
@@ -96,7 +97,7 @@ class Trainer:
         engine.state.untrack()
         engine.state.fingerprint.add(callbacks=sorted(stateful))
         self._run, self._stop_wanted, self._ending = restore(self, claim), False, False
-        check_kernels(self)
+        rehearse(self)
         steps = engine.steps(self.train, **self.options.for_steps())
         self._builtins: list[BuiltinCallback] = builtin_callbacks(self, self._run, claim, self._publish_evaluation)
         self._all = [*self._builtins, *self.callbacks]
@@ -109,7 +110,11 @@ class Trainer:
         engine.state.track(stateful)
         for callback in self.callbacks:
             callback.on_start(self)
-        engine.state.callback_states()  # a state that cannot be saved should fail now
+        if claim:
+            try_saving(engine.state, claim.folder)
+        else:
+            engine.state.callback_states()  # a swarm may hand them over
+        self._save_tried = claim is None
         self._hear_stop_requests()
         return steps
 
@@ -140,6 +145,9 @@ class Trainer:
             for callback in self._builtins:
                 callback.on_sync(self, [], engine.last_stats.votes)
             return
+        if not self._save_tried and not report.get("skipped"):  # the optimizer has a state now
+            self._save_tried = True
+            try_saving(engine.state, None)
         self._unagreed.append((report, engine.last_stats))
         for callback in self.callbacks:
             callback.on_step_end(self, report)

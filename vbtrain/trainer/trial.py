@@ -7,6 +7,7 @@ from torch import nn
 
 from vbtrain.devices.base import Device
 from vbtrain.errors import InputError
+from vbtrain.params.watch import SMALL_BYTES
 from vbtrain.tasks.losses import Loss, unpack
 
 
@@ -29,7 +30,12 @@ def trial_pass(model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: 
 
 
 def _forward_and_backward(model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: torch.dtype | None) -> None:
-    before = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    buffers = [(module, key, each) for module in model.modules() for key, each in module.named_buffers(recurse=False)]
+    held = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
+    homes, small = [each.data for each in held], sum(each.nbytes for each in held) <= SMALL_BYTES
+    for tensor in held:
+        if small or not isinstance(tensor, nn.Parameter):
+            tensor.data = tensor.data.clone()
     try:
         with device.autocast(dtype):
             total, _, _ = unpack(loss(model, device.move(batch)))
@@ -37,6 +43,7 @@ def _forward_and_backward(model: nn.Module, loss: Loss, batch: Any, device: Devi
             total.backward()
     finally:
         model.zero_grad()
-        for name, buffer in model.named_buffers():
-            if name in before:
-                buffer.copy_(before[name])
+        for module, key, buffer in buffers:
+            setattr(module, key, buffer)
+        for tensor, home in zip(held, homes, strict=True):
+            tensor.data = home

@@ -26,7 +26,7 @@ def measure(group: Any, ours: bool) -> tuple[float, int, float]:
     if ours:
         keep_freed_memory()
         engine = Engine(model, torch.optim.AdamW(model.parameters()), 64, shards="all", group=group.sibling())
-        step, state = engine_steps(engine, model, data), engine.state.optimizer.state
+        step, state = engine_steps(engine, model, data), engine.state.optimizers.parts[0].state
     else:
         warnings.simplefilter("ignore")
         start_gloo(group)

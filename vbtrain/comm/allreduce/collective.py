@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from vbtrain.comm.communicator import PLAIN, Codec
@@ -14,7 +15,7 @@ class CollectiveRoute:
     """A sharded bucket is reduce-scattered among the shards, and each slice is then summed among its copies."""
 
     def __init__(self, group: WorkerGroup, shards: int, sums: Tensor) -> None:
-        self._sums, self._shards, self.shard = sums, shards, group.rank % shards
+        self.sums, self._shards, self.shard = sums, shards, group.rank % shards
         connect = partial(group.communicator, where=sums.device)
         # NCCL finds the hosts itself and uses all their network cards. Gloo sends less through one leader per host.
         self._one_level = len(group.hosts) == 1 or group.uses_nccl
@@ -29,23 +30,35 @@ class CollectiveRoute:
     def reduce(self, buckets: Sequence[tuple[Bucket, Codec]], ready: bool) -> None:
         for bucket, codec in buckets:
             if bucket.sharded and self._shards > 1:
-                slices = self._slices(self._sums, bucket)
+                slices = self._slices(self.sums, bucket)
                 self._shard_group.reduce_scatter(slices, codec)
                 self._copies.all_reduce(slices[self.shard], codec)
             elif self._one_level:
-                self._near.all_reduce(self._sums[bucket.whole], codec)
+                self._near.all_reduce(self.sums[bucket.whole], codec)
             else:
-                self._near.reduce(self._sums[bucket.whole], codec)
+                self._near.reduce(self.sums[bucket.whole], codec)
                 if self._leaders:
-                    self._leaders.all_reduce(self._sums[bucket.whole], codec)
-                self._near.broadcast(self._sums[bucket.whole], codec)
+                    self._leaders.all_reduce(self.sums[bucket.whole], codec)
+                self._near.broadcast(self.sums[bucket.whole], codec)
 
     def all_gather_sums(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
-            self.all_gather(self._sums, bucket, PLAIN)
+            self.all_gather(self.sums, bucket, PLAIN)
 
     def all_gather(self, flat: Tensor, bucket: Bucket, codec: Codec) -> None:
         self._shard_group.all_gather(self._slices(flat, bucket), codec)
+
+    def all_gather_whole(self, flat: Tensor, spans: Sequence[tuple[int, range]]) -> None:
+        """Each span comes from the shard with that number. They travel packed, as NCCL needs equal sizes."""
+        views: list[list[Tensor]] = [[] for _ in range(self._shards)]
+        for owner, span in spans:
+            views[owner].append(flat[span.start : span.stop])
+        packed = flat.new_zeros(self._shards, max(sum(map(len, own)) for own in views))
+        parts = [row[: sum(map(len, own))].split(list(map(len, own))) for row, own in zip(packed, views, strict=True)]
+        if views[self.shard]:
+            torch._foreach_copy_(parts[self.shard], views[self.shard])
+        self._shard_group.all_gather(dict(enumerate(packed)))
+        torch._foreach_copy_([view for own in views for view in own], [part for own in parts for part in own])
 
     def _slices(self, flat: Tensor, bucket: Bucket) -> dict[int, Tensor]:
         return {shard: flat[bucket.owned(shard, self._shards)] for shard in range(self._shards)}

@@ -2,18 +2,19 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from vbtrain.comm.allreduce.collective import CollectiveRoute
 from vbtrain.comm.allreduce.shared import FOLDER, SharedMemoryRoute, map_shared
-from vbtrain.comm.communicator import PLAIN, Codec
+from vbtrain.comm.communicator import PLAIN, Codec, Communicator
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Bucket, Reducer
 from vbtrain.comm.stats import Fixed
+from vbtrain.comm.tensors import gather_tensors
 from vbtrain.comm.thread import CommThread, PendingOp
 from vbtrain.devices.base import Device
 from vbtrain.errors import InputError
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 class AllReducer(Reducer):
     def __init__(self, group: WorkerGroup, device: Device, requirements: Requirements, overlap: bool | None) -> None:
         super().__init__(device)
-        self._group, self._requirements = group, requirements
+        self._group, self._requirements, self.alone = group, requirements, group.size == 1
         # Within a CPU host, moving data in the background would only take cores from computing.
         self._overlap = len(group.hosts) > 1 or any(group.accelerators) if overlap is None else overlap
         self._route: SharedMemoryRoute | CollectiveRoute | None = None
@@ -41,20 +42,23 @@ class AllReducer(Reducer):
             raise InputError(f"{shards} shards do not divide {group.size} workers. Use `shards: all` or `auto`.")
         self.max_shards = self.shards = shards
 
-    def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor) -> None:
-        group = self._group
-        self.buckets = list(buckets)
-        if not self._share_memory(weights, sums):
-            super().allocate(buckets, weights, sums)
-            if self._requirements.shards == "auto":
-                self.shards = 1
-            if group.size > 1:
-                self._route = CollectiveRoute(group, self.shards, self.sums)
+    def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor, share_weights: bool) -> None:
+        group, auto, first = self._group, self._requirements.shards == "auto", not hasattr(self, "buckets")
+        self.buckets, self.shares_weights = list(buckets), False
+        self.shards = 1 if auto and not share_weights else self.shards
+        if isinstance(self._route, CollectiveRoute):
+            super().allocate(buckets, weights, sums, share_weights)
+            self._route.sums = self.sums
+        elif not ((share_weights or self.shards == 1) and self._share_memory(weights, sums)):
+            super().allocate(buckets, weights, sums, share_weights)
+            self.shards = 1 if auto else self.shards
+            self._route = CollectiveRoute(group, self.shards, self.sums) if group.size > 1 else None
         if self._route:
             self.shard = self._route.shard
-            if self._overlap:
+            if self._overlap and first:
                 self.overlaps, self._thread = True, CommThread(self.device)
-        if self._requirements.gradient_dtype and len(group.hosts) == 1 and not isinstance(self._route, CollectiveRoute):
+        on_wire = len(group.hosts) > 1 or isinstance(self._route, CollectiveRoute)
+        if first and self._requirements.gradient_dtype and not on_wire:
             log.warning("Gradients stay in this host's memory, so `gradient_dtype` has no wire to narrow.")
 
     def _share_memory(self, weights: Tensor, sums: Tensor) -> bool:
@@ -73,14 +77,26 @@ class AllReducer(Reducer):
             return False
         all_sums = memory[: workers * sums.nbytes].view(sums.dtype).view(workers, -1).unbind()
         self.sums = all_sums[rank]
+        self.shares_weights = bool(copies)
         if copies:
             self.weights = memory[workers * sums.nbytes :].view(weights.dtype).view(copies, -1)[rank // shards]
         else:
             self.weights = torch.zeros_like(weights, device="cpu")
-        leads = group.rank in group.leaders and len(group.hosts) > 1
-        leaders = group.communicator("leaders", group.leaders) if leads else None
-        self._route = SharedMemoryRoute(group, shards, all_sums, leaders)
+        self._route = SharedMemoryRoute(group, shards, all_sums, self._leaders)
         return True
+
+    @cached_property
+    def _leaders(self) -> Communicator | None:
+        group = self._group
+        leads = group.rank in group.leaders and len(group.hosts) > 1
+        return group.communicator("leaders", group.leaders) if leads else None
+
+    @cached_property
+    def _everyone(self) -> Communicator:
+        return self._group.communicator("everyone", range(self._group.size))
+
+    def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        return super().gather_tensors(tensors) if self.alone else gather_tensors(self._everyone, tensors)
 
     def start_reduce(self, bucket: Bucket) -> None:
         if self._route and self._thread:
@@ -104,13 +120,15 @@ class AllReducer(Reducer):
             return value
         return sum(dict(self._group.gather([self.shard, value])).values())  # copies of a shard count once
 
-    def all_gather_weights(self) -> None:
+    def all_gather_weights(self, whole: Sequence[tuple[int, range]]) -> None:
         if self.shards == 1:
             return
         if not isinstance(self._route, CollectiveRoute):  # the shards have written into one shared copy
             self._group.host_comm.barrier()
             self._group.traffic.count(self.weights.nbytes * (self.shards - 1) // self.shards, self.shards - 1)
             return
+        if whole:
+            self._route.all_gather_whole(self.weights, whole)
         for bucket in self.buckets:
             if bucket.sharded:
                 codec = _codec(bucket, self._requirements.parameter_dtype)

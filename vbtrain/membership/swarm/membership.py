@@ -2,14 +2,13 @@
 
 import logging
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vbtrain.comm.communicator import Codec
+from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
@@ -20,7 +19,7 @@ from vbtrain.membership.base import Membership, Replica
 from vbtrain.membership.swarm.options import TrainingSwarmOptions
 from vbtrain.membership.swarm.reducer import SwarmReducer, make_codec
 from vbtrain.membership.swarm.session import PeerHooks, SwarmSession
-from vbtrain.membership.swarm.transaction import catch_up, sum_and_vote
+from vbtrain.membership.swarm.transaction import catch_up
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 
@@ -64,13 +63,13 @@ class SwarmMembership(Membership):
 
     def make_reducer(self, device: Device, requirements: Requirements) -> Reducer:
         codec = make_codec(self.options.compression, requirements.gradient_dtype)
-        self._reducer = SwarmReducer(device, self.all_reduce, codec, on_host=self.options.accumulate == "cpu")
+        self._reducer = SwarmReducer(device, self._members, codec, on_host=self.options.accumulate == "cpu")
         return self._reducer
 
     def join(self, replica: Replica) -> None:
         self._replica = replica
         if self._session is None:
-            settings = replica.settings() | {"gradient size": len(self._reducer.sums)}
+            settings = replica.settings() | {"gradient size": self._reducer.first_size}
             self._session = SwarmSession(self.options, settings, self.group.traffic, self.hooks, self._waiting)
 
     def _waiting(self) -> None:
@@ -104,7 +103,7 @@ class SwarmMembership(Membership):
             with uninterruptible():
                 self._session.pulse()
 
-    def exchange(self, stats: StepStats, sum_tensors: Callable[[], None]) -> StepStats:
+    def exchange(self, stats: StepStats, sum_tensors: Callable[[StepStats], None]) -> StepStats:
         """Votes to stop, save or evaluate are each peer's own. Only `redo` binds the others."""
         session, own_votes, stats.votes = self._session, stats.votes, {}
         assert session
@@ -117,9 +116,11 @@ class SwarmMembership(Membership):
             answers = session.gather_when_ready([stats.pack(), self._speed, audit, session.should_regroup()])
             packed, speeds, audits, regroups = zip(*answers, strict=True)
             total, drifted = StepStats.merge(packed), len(set(audits)) > 1
+            if drifted:
+                log.warning("The members' weights have drifted apart, so all take those of one member.")
             total.redo |= drifted
             if not total.redo:
-                sum_tensors()
+                sum_tensors(total)
         except PeerLost:
             session.drop()
             return StepStats(redo=True, votes=own_votes)
@@ -128,10 +129,8 @@ class SwarmMembership(Membership):
         self._shares = dict(zip(session.names, shares, strict=True))
         return total
 
-    def all_reduce(self, parts: Sequence[tuple[Tensor, Codec]]) -> None:
-        """Only within `exchange`, which voids the step if this fails."""
-        if self._session and self._session.comm:
-            sum_and_vote(self._session.comm, parts)
+    def _members(self) -> Communicator | None:
+        return self._session.comm if self._session else None
 
     def _measure(self, stats: StepStats) -> None:
         if not stats.samples:

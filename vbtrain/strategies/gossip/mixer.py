@@ -84,6 +84,12 @@ class Mixer:
         self._comm_thread.close()
         self._group.close()
 
+    def _retire(self) -> None:
+        """Make way for another mixer of the same workers."""
+        self.wait()
+        self._comm_thread.close()
+        self.comm.close()
+
     def _require_idle(self) -> None:
         if self._pending_op:
             raise UsageError("A round is still under way. Call wait() first.")

@@ -42,6 +42,7 @@ class GossipStrategy(Strategy):
             "fp16: its loss scale needs all workers to agree in every step; bf16 works": requirements.fp16,
             "AdaScale, an adaptive batch or the noise scale: they need each step's mean gradient": requirements.noise,
             "`gradient_dtype`: it sends weights, and no gradients": requirements.gradient_dtype,
+            "`buffers`: each replica keeps its own, and evaluation takes their mean": requirements.buffer_rules,
         }
         for what in filter(refusals.get, refusals):
             raise InputError(f"Gossip cannot have {what}. Turn it off, or use all-reduce.")
@@ -68,7 +69,9 @@ class GossipStrategy(Strategy):
         super().attach(params, membership, seed)
         self._group = membership.group
         self.replica, self.replicas = self._group.rank, self._group.size
-        self.mixer = Mixer(list(params.trained.values()), **self._options, seed=seed, group=self._group)
+        if hasattr(self, "mixer"):
+            self.mixer._retire()
+        self.mixer: Mixer = Mixer(params.weight_views(), **self._options, seed=seed, group=self._group)
 
     def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
         if not self.mixer.in_flight:  # else this is a second try at the step, and its round is under way
@@ -82,7 +85,8 @@ class GossipStrategy(Strategy):
         self._votes, stats.votes = merge_votes([self._votes, stats.votes]), {}
         if not stats.redo:
             self.mixer.wait()
-        stats.used = (1 << len(self.params.trained)) - 1  # a neighbour may have used what this worker did not
+        # A neighbour may have used what this worker did not.
+        stats.used = sum(each.requires_grad << index for index, each in enumerate(self.params.trained.values()))
         return stats
 
     def gradient_weight(self, stats: StepStats, batch: int) -> float:
@@ -94,11 +98,13 @@ class GossipStrategy(Strategy):
             self.mixer.mix()
         return Outcome(count=None, updated=True)  # one replica's skipped update must not hold back its schedule
 
+    def batch_loss(self, stats: StepStats) -> float:
+        return super().batch_loss(_merge_rows(self._group.gather(_row(stats))))
+
     def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
         if not now and len(steps) < self._steps_between_agreements:
             return ()
-        # Only what the log needs travels: beside a compressed round, whole statistics would be large.
-        rows = [[each.count, each.not_finite, {k: from_fixed(v) for k, v in each.sums.items()}] for each in steps]
+        rows = list(map(_row, steps))
         pace = (time.monotonic() - self._agreed_at) / len(steps)
         paces, ballots, all_rows = zip(*self._group.gather([pace, self._votes, rows]), strict=True)
         affordable = int(_AGREE_SECONDS / max(paces))
@@ -152,10 +158,16 @@ class GossipStrategy(Strategy):
         self.mixer.close()
 
 
+def _row(stats: StepStats) -> list[Any]:
+    """Only what the log needs travels: beside a compressed round, whole statistics would be large."""
+    sums, counts = ({name: from_fixed(value) for name, value in each.items()} for each in (stats.sums, stats.counts))
+    return [stats.total_count, stats.not_finite, sums, *([counts] if counts else [])]
+
+
 def _merge_rows(rows: Sequence[list[Any]]) -> StepStats:
     total = StepStats()
-    for count, not_finite, sums in rows:
-        total.add_micro_batch(count, 0.0, sums)
+    for count, not_finite, sums, *counts in rows:
+        total.add_micro_batch(count, 0.0, sums, *counts)
         total.not_finite |= not_finite
     return total
 

@@ -1,5 +1,6 @@
 """Checkpoints: periodic ones, the last, and the best by a validation metric."""
 
+import logging
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +11,16 @@ from vbtrain.checkpoint.manifest import NAME, amend_run, prune, read_manifest, s
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
-from vbtrain.errors import OptionError, suggest
 from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, writing_run_files
 from vbtrain.trainer.interval import Interval
-from vbtrain.trainer.options import CheckpointOptions
+from vbtrain.trainer.options import CheckpointOptions, check_best
 from vbtrain.trainer.summary import save_model
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 Plain = dict[str, Any]
 
@@ -104,17 +106,18 @@ class BestCheckpoint(BuiltinCallback):
     def __init__(self, checkpoints: Checkpoints, folder: RunFolder, options: CheckpointOptions) -> None:
         self._checkpoints, self._folder, self._path = checkpoints, folder, folder.checkpoints / "best"
         self._metric, self._improved = options.best or "", False
-        higher = options.best_is == "max" or (options.best_is == "auto" and "accuracy" in self._metric)
-        self._sign = 1 if higher else -1
+        self._options = options
+        self._sign = 1 if options.higher_is_better() else -1
         saved = read_manifest(self._path).run["last_eval"] if (self._path / NAME).exists() else {}
         self._best: float | None = saved.get(self._metric)
+
+    def on_start(self, trainer: "Trainer") -> None:
+        log.log(*self._options.describe_best())
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if row["kind"] != "eval":
             return
-        metrics = row.keys() - {"kind", "step", "samples"}
-        if self._metric not in metrics:
-            raise OptionError("checkpoint.best", f"there is no such metric. {suggest(self._metric, metrics)}")
+        check_best(self._metric, row.keys() - {"kind", "step", "samples"})
         value = trainer.engine.state.group.gather(row[self._metric])[0]  # a callback's may differ among workers
         if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > 0):
             self._best, self._improved = value, True

@@ -1,14 +1,19 @@
 """Evaluation in which each sample counts once, and whose result does not depend on the workers."""
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.data.batches import Batches
+from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.losses import read_count, read_metrics
 from vbtrain.engine.step import Report, Step
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks.losses import unpack
@@ -54,34 +59,70 @@ class Evaluation(BuiltinCallback):
             run.signal = agreed_signal(stats.votes)
             if not run.signal:
                 run.eval_due = False
-                self._publish(self._metrics(trainer, stats) | about_replicas)
+                tokens = counts_tokens(stats, self._batches, len(self._batches.dataset))
+                tokens |= bool(engine.progress.data_info.tokens_per_sample)
+                self._publish(validation_metrics(stats, tokens) | about_replicas)
 
     def _own_share(self, trainer: "Trainer") -> StepStats:
         engine, model, size, stats = trainer.engine, trainer.engine.model, len(self._batches.dataset), StepStats()
-        device, options = engine.state.device, engine.options
+        device, params, options = engine.state.device, engine.state.params, engine.options
+        dtype = low_precision_dtype(options.precision)
         micro = min(engine.state.group.gather(engine.largest_micro_batch or options.micro))
-        modes = {module: module.training for module in model.modules()}
-        model.eval()
         try:
-            with self._signals.cancellable(0), torch.no_grad(), device.autocast(low_precision_dtype(options.precision)):
+            with params.without_trace(thorough=True), evaluation_mode(model), self._signals.cancellable(0):
                 for start in range(engine.rank * micro, size, engine.workers * micro):
                     batch = device.move(self._batches[range(start, min(start + micro, size))])
                     device.seed(derive_seed("val", options.seed, start))
-                    total, count, metrics = unpack(trainer.loss(model, batch))
-                    counted, *sums = device.read([count, total, *metrics.values()])
-                    stats.add_micro_batch(counted, 0.0, dict(zip(("loss", *metrics), sums, strict=True)))
+                    with params.without_trace(thorough=False), torch.no_grad(), device.autocast(dtype):
+                        add_result(stats, trainer.loss(model, batch), device)
                     engine.state.membership.heartbeat()
                     for callback in trainer.callbacks:
                         callback.on_micro_batch_end(trainer)
         except StepCancelled:
             stats.votes = self._signals.votes()
-        finally:
-            for module, training in modes.items():
-                module.training = training
         return stats
 
-    def _metrics(self, trainer: "Trainer", stats: StepStats) -> dict[str, float]:
-        means = {"loss": math.nan, "accuracy": math.nan} | stats.means()
-        if stats.count != len(self._batches.dataset) or trainer.engine.progress.data_info.tokens_per_sample:
-            means.setdefault("perplexity", math.exp(means["loss"]) if means["loss"] < 700 else math.inf)
-        return {f"val_{name}": value for name, value in means.items()}
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Modules may act on `train()`, so it is called on the way back too, from the outside in."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            if module.training != training:
+                module.train(training)
+        for module, training in modes.items():
+            module.training = training
+
+
+def add_result(stats: StepStats, result: Any, device: Device, reserved: Collection[str] = ()) -> None:
+    """Of one call of the loss."""
+    total, count, metrics = unpack(result)
+    sums, counts = read_metrics(metrics, reserved)
+    sums = {"loss": total, **sums}
+    numbers = iter(device.read([read_count(count, leave_on_device=True), *sums.values(), *counts.values()]))
+    stats.add_micro_batch(next(numbers), 0.0, *({name: next(numbers) for name in each} for each in (sums, counts)))
+
+
+def counts_tokens(stats: StepStats, batches: Batches, samples: int) -> bool:
+    """A count other than the samples' is of tokens if each holds several whole numbers, and else of weights."""
+    if getattr(batches.dataset, "tokens_per_sample", None):
+        return True
+    if stats.fraction or stats.count == samples:
+        return False
+    tensors = [leaf for leaf in tree_leaves(_plain(batches[range(1)])) if isinstance(leaf, Tensor)]
+    return not tensors or any(each.dtype in (torch.int32, torch.int64) and each.numel() > 1 for each in tensors)
+
+
+def _plain(batch: Any) -> Any:
+    return dict(batch) if isinstance(batch, Mapping) else batch
+
+
+def validation_metrics(stats: StepStats, tokens: bool) -> dict[str, float]:
+    means = {"loss": math.nan, "accuracy": math.nan} | stats.means()
+    if tokens:
+        means.setdefault("perplexity", math.exp(means["loss"]) if means["loss"] < 700 else math.inf)
+    return {f"val_{name}": value for name, value in means.items()}

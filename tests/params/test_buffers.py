@@ -1,0 +1,143 @@
+"""Buffers that are not a normalisation's statistics."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from lab.processes import on_ranks
+from tests.support.logs import warnings_heard
+from tests.support.oracle import TRACE, dataset, network, plain, sgd, train
+from vbtrain import Engine, Gossip, InputError, UsageError
+from vbtrain.params.merging import Sample, merge
+
+RULES = {"lowest": "min", "highest": "max", "seen": "sum", "sample": "first", "columns": "max", "late": "sum"}
+
+
+class Observer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("lowest", torch.tensor(torch.inf))
+        self.register_buffer("highest", torch.tensor(-torch.inf))
+        self.register_buffer("seen", torch.tensor(2**40))
+        self.register_buffer("sample", torch.zeros(5))
+        self.register_buffer("columns", torch.empty(0))
+        self.register_buffer("late", None)
+        self.register_buffer("mask", torch.tensor([-torch.inf, torch.nan, 1]))
+
+    def forward(self, inputs):
+        self.lowest = torch.minimum(self.lowest, inputs.min())
+        self.highest.copy_(torch.maximum(self.highest, inputs.max()))
+        self.seen += len(inputs)
+        self.sample.data = inputs[0].clone()
+        if not self.columns.numel():
+            self.columns.resize_(5).fill_(-torch.inf)
+        self.columns.copy_(torch.maximum(self.columns, inputs.amax(0)))
+        self.late = inputs.sum(0) + (0 if self.late is None else self.late)
+        return inputs
+
+
+def observed():
+    model = network()
+    return model.append(nn.Identity()).insert(0, Observer().double()), sgd(model[1:])
+
+
+def observe(group, path, **options):
+    with warnings_heard() as said:
+        for resumed in (False, True):
+            model, optimizer = observed()
+            with Engine(model, optimizer, TRACE, micro=6, rule="constant", group=group.sibling(), **options) as engine:
+                if resumed:
+                    engine.load(path)
+                train(engine, model, dataset(), until=None if resumed else 2)
+                engine.save(path)
+    return dict(model.state_dict()), said
+
+
+def by_rules(group, path):
+    return [observe(group, path, buffers=RULES, exact=exact) for exact in (False, True)]
+
+
+def test_rules_give_the_buffers_of_one_big_batch_and_the_same_bits_on_any_workers(tmp_path):
+    model, optimizer = observed()
+    plain(model, optimizer, dataset(), TRACE)
+    results = [each for hosts in (1, 3, (1, 1)) for each in on_ranks(by_rules, hosts, tmp_path / "saved")]
+    for (loose, said), (exact, _) in results:
+        assert_close(loose, dict(model.state_dict()), equal_nan=True)
+        assert_close(exact, results[0][1][0], rtol=0, atol=0, equal_nan=True)
+        assert not said and loose["0.seen"] == 2**40 + sum(TRACE)
+
+
+def test_without_a_rule_they_are_averaged_and_named(tmp_path):
+    state, (said, *_) = on_ranks(observe, 2, tmp_path / "saved")[0]
+    assert "The buffer '0.columns', '0.highest', '0.late' and 3 more changes" in said and "model.buffers" in said
+    assert dataset().tensors[0].min() <= state["0.lowest"] < 0 < state["0.highest"] < torch.inf
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_merging_is_its_formula_in_any_order(seed):
+    draw = random.Random(seed)
+    before = torch.tensor([draw.choice([0.5, -3.0, torch.inf]) for _ in range(6)], dtype=torch.float64)
+    samples = [
+        Sample(
+            (key,),
+            draw.randint(1, 9),
+            before.new_tensor([draw.choice([old, draw.random()]) for old in before.tolist()]),
+        )
+        for key in range(draw.randint(2, 5))
+    ]
+    total = sum(sample.weight for sample in samples) + draw.randint(0, 3)
+    found = merge("b", "mean", before, samples, total)
+    assert found.equal(merge("b", "mean", before, draw.sample(samples, len(samples)), total))
+    for index, old in enumerate(before.tolist()):
+        new = [(each.weight, float(each.values[index])) for each in samples if each.values[index] != old]
+        if old == torch.inf and new:
+            assert found[index] == pytest.approx(sum(w * v for w, v in new) / sum(w for w, _ in new))
+        else:
+            assert found[index] == pytest.approx(old + sum(w * (v - old) for w, v in new) / total)
+
+
+class Cache(nn.Module):
+    def __init__(self, persistent):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(1), persistent=persistent)
+
+    def forward(self, inputs):
+        self.cache = torch.zeros(len(inputs))
+        return inputs
+
+
+def test_a_buffer_that_is_not_saved_and_one_that_cannot_be_merged(caplog):
+    model = network().append(Cache(persistent=False))
+    train(Engine(model, sgd(model), TRACE, micro=6, exact=True), model, dataset())
+    assert caplog.text.count("'3.cache' changes in training, but is not persistent") == 1
+    model = network().append(Cache(persistent=True))
+    with pytest.raises(UsageError, match=r"'3\.cache' different shapes"):
+        train(Engine(model, sgd(model), TRACE, micro=6), model, dataset())
+
+
+def test_a_buffer_that_the_loop_resets_at_its_top_is_no_change_of_the_forward_pass():
+    model, optimizer = observed()
+    engine = Engine(model, optimizer, TRACE, micro=6, buffers=RULES)
+    for step in engine.steps(dataset()):
+        model[0].seen.zero_()
+        for inputs, _ in step:
+            engine.backward(model(inputs).sum(), len(inputs))
+        engine.update()
+        assert model[0].seen == step.batch_size
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"buffers": {"seen": "total"}}, "Unknown rule for buffers"),
+        ({"buffers": {"sen": "sum"}}, "matches no buffer"),
+        ({"buffers": ["seen"]}, "maps patterns to rules"),
+        ({"buffers": RULES, "backend": Gossip()}, "Gossip cannot have `buffers`"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(InputError, match=message):
+        Engine(*observed(), 8, **options)

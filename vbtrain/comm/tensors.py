@@ -1,0 +1,33 @@
+"""An all-gather of named tensors whose number and shapes differ among the members."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from vbtrain.comm.communicator import Communicator, as_tensor
+from vbtrain.errors import PeerLost
+
+
+def gather_tensors(comm: Communicator, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    """What the members hold, on the CPU and in the order of their ranks. What several hold alike comes once."""
+    contiguous = torch.contiguous_format
+    data = save({name: each.detach().to("cpu", memory_format=contiguous, copy=True) for name, each in tensors.items()})
+    digest = hashlib.sha256(data).hexdigest()
+    offers = comm.gather([digest, len(data)])
+    sizes = dict(offers)
+    if len(sizes) == 1:
+        return [load(data)]
+    # A sum of zeros and one term needs no connection between two members that are both a swarm's clients.
+    joined = torch.zeros(sum(sizes.values()), dtype=torch.uint8)
+    parts = dict(zip(sizes, joined.split(list(sizes.values())), strict=True))
+    if offers.index([digest, len(data)]) == comm.rank:
+        parts[digest].copy_(as_tensor(data))
+    comm.all_reduce(joined)
+    try:
+        return [load(part.numpy().tobytes()) for part in parts.values()]
+    except SafetensorError as error:
+        raise PeerLost(f"A member sent malformed tensors: {error}") from None

@@ -1,0 +1,153 @@
+"""All of the Engine but the step itself: making it, saving it, loading it and closing it."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
+
+from vbtrain.backends import AllReduce, Backend
+from vbtrain.checkpoint.manifest import displaced, newest_whole, read_whole
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.stats import StepStats
+from vbtrain.data.sources import Sources, describe_dataset
+from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.checks import tell_of_batch_norm
+from vbtrain.engine.options import EngineOptions
+from vbtrain.engine.setup import build_state, read_batches
+from vbtrain.engine.step import Attempt, row_fields
+from vbtrain.errors import InputError, UsageError, WarnOnce
+from vbtrain.schedule.adaptive import Adaptive, Timed
+from vbtrain.schedule.plan import count_micro_batches
+from vbtrain.schedule.trace import Trace
+
+Schedulers = LRScheduler | Sequence[LRScheduler] | None
+
+
+class EngineBase:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        trace: str | os.PathLike[str] | int | Sequence[int] | Adaptive | Timed | Trace,
+        *,
+        rule: str | Sequence[str] = EngineOptions.rule,
+        scheduler: Schedulers = None,
+        backend: Backend | None = None,
+        group: ProcessGroup | WorkerGroup | None = None,
+        **options: Any,
+    ) -> None:
+        optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        rules: list[Any] = list(rule) if isinstance(rule, list | tuple) else [rule] * len(optimizers)
+        self.options = EngineOptions(**options, rule=rules[0] if rules else EngineOptions.rule)
+        self.model, self._backend = model, backend or AllReduce()
+        batches = read_batches(trace, self.options.trace_end or "stop")
+        self.state = build_state(model, optimizers, rules, batches, self.options, self._backend, group)
+        self.progress, self.scheduler = self.state.progress, scheduler
+        self.largest_micro_batch: int | None = None  # below `micro`, once this worker has run out of memory
+        self.last_stats = StepStats()  # of the last try at a step
+        self.row_fields = row_fields(self.options, self.state.requirements)
+        self.warn = WarnOnce()
+        self._autocast = low_precision_dtype(self.options.precision)
+        self._sources = Sources(self.progress, self.state.group, self.options.seed, self._count_micro_batches)
+        self._attempt: Attempt | None = None
+        self._failed_tries = 0
+
+    def _bind(self, data: Any, shuffle: bool | None, epoch_end: str, shared: bool) -> None:
+        """The data is known now, and with it the run's lengths and all that the result depends on."""
+        state, progress, info = self.state, self.progress, describe_dataset(data, epoch_end)
+        state.params.check()
+        progress.bind(info)
+        own_streams = info.size is None and not shared
+        requirements = replace(state.requirements, token_counts=progress.lengths.in_tokens, own_streams=own_streams)
+        self._backend.check(requirements, self.workers)
+        noise_cut = self._count_micro_batches if requirements.noise else None
+        for warning in progress.config.warnings(progress.lengths, noise_cut):
+            self.warn(warning)
+        if self.warn.fresh(["BatchNorm"]):
+            largest = progress.config.largest_batch(progress.lengths) or 2 * self.options.micro
+            tell_of_batch_norm(self.model, largest, self._count_micro_batches(largest))
+        state.fingerprint.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
+        state.membership.join(state)
+
+    def _count_micro_batches(self, batch: int, workers: int | None = None) -> int:
+        exact, noise = self.options.exact, self.state.requirements.noise
+        return count_micro_batches(batch, self.options.micro, workers or self.workers, exact=exact, noise=noise)
+
+    def _require_between_steps(self, action: str) -> None:
+        if self._attempt:
+            raise UsageError(f"Call engine.{action}() between steps, after engine.update().")
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self.progress.step
+
+    @property
+    def rank(self) -> int:
+        """This worker's number among those launched together."""
+        return self.state.group.rank
+
+    @property
+    def workers(self) -> int:
+        return self.state.group.size
+
+    @property
+    def scheduler(self) -> Schedulers:
+        """Advances once an update and is saved with the rest. Set it here if sizing it needs `count_steps`."""
+        return self.state.scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Schedulers) -> None:
+        self.state.scheduler = scheduler
+
+    def count_steps(self, data: Dataset[Any] | Iterable[Any] | None = None, *, epoch_end: str = "carry") -> int:
+        """How many steps the whole run has. `data` is needed where `stop` is in epochs."""
+        steps = self.progress.config.lengths(describe_dataset(data, epoch_end)).steps
+        if steps is None:
+            raise InputError("The number of steps is not known beforehand. Give `stop` in steps, or a trace that ends.")
+        return steps
+
+    @contextmanager
+    def consensus(self) -> Iterator[dict[str, float]]:
+        """Within this block, on all workers, the model is the one to evaluate.
+
+        Under gossip that is the replicas' mean, and with a schedule-free optimizer its average.
+        """
+        self.state.params.wait()
+        with self.state.optimizers.evaluating(), self.state.strategy.consensus() as metrics:
+            yield metrics
+
+    def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> None:
+        """Write a checkpoint folder, on all workers. Without `wait`, return once the state is copied."""
+        self._require_between_steps("save")
+        self.state.save(Path(path), run={})
+        if wait:
+            self.state.writer.wait()
+            self.state.group.barrier()
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""
+        self._require_between_steps("load")
+        folder = Path(path)
+        if not folder.exists() and displaced(folder).exists():  # a kill came while it was being replaced
+            folder = displaced(folder)
+        self.state.load(newest_whole(folder / "checkpoints") or read_whole(folder), hyperparameters=True)
+        self.state.params.hand_over()
+
+    def close(self) -> None:
+        """Finish any save and leave the other workers. The model and the optimizer are ordinary ones again."""
+        self.state.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,143 @@
+"""What the engine asks of the user's model and optimizers. A dry run asks the same."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.options import EngineOptions
+from vbtrain.errors import InputError, UsageError, require_choice
+from vbtrain.names import listed, matching, unwrapped
+from vbtrain.optim.kinds import check_optimizer, family, groups_of, is_elementwise, parameters_of
+from vbtrain.params.base import Treatment
+from vbtrain.params.buffers import find_buffers
+from vbtrain.params.layout import memory_order
+from vbtrain.params.watch import named_parameters
+from vbtrain.schedule.rules import RULES
+
+log = logging.getLogger(__name__)
+
+_FEW_SAMPLES = 16  # at or below this, BatchNorm loses accuracy (Wu and He 2018)
+
+
+def check_parts(
+    model: nn.Module, optimizers: Sequence[Any], rules: Sequence[str], options: EngineOptions
+) -> dict[str, Tensor]:
+    """Returns the parameters to train."""
+    _check_model(model)
+    check_rules(rules, len(optimizers))
+    low_precision = bool(low_precision_dtype(options.state_dtype) or low_precision_dtype(options.parameter_dtype))
+    for optimizer, rule in zip(optimizers, rules, strict=True):
+        check_optimizer(type(optimizer), rule, options.shards, low_precision)
+        for inner in family(optimizer)[1:]:
+            check_optimizer(type(inner), "constant", 1, False)
+    trained = {name: each for name, each in optimized_parameters(model, optimizers).items() if each.requires_grad}
+    check_trained(trained)
+    _check_aliases(model, trained)
+    treatment_of(model, optimizers, options)
+    find_buffers(model, options.buffers)
+    return trained
+
+
+def _check_model(model: nn.Module) -> None:
+    if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
+        raise UsageError("The engine synchronises gradients itself. Pass the model without its DDP wrapper.")
+    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+        raise UsageError(
+            "SyncBatchNorm hangs when workers have unequal shares. Use BatchNorm: its statistics are averaged."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("The model has lazy parameters. Run one forward pass before creating the optimizer.")
+
+
+def check_rules(rules: Sequence[str], optimizers: int) -> None:
+    if len(rules) != optimizers:
+        raise InputError(f"There are {len(rules)} rules for {optimizers} optimizer(s). Give one, or one for each.")
+    for rule in rules:
+        require_choice("rule", rule, RULES)
+    if "adascale" in rules and len(set(rules)) > 1:
+        raise InputError("AdaScale's gain moves the clock of the whole run, so all optimizers must use it, or none.")
+
+
+def optimized_parameters(model: nn.Module, optimizers: Sequence[Any]) -> dict[str, Tensor]:
+    """Those that some optimizer has, frozen or not, in the model's order."""
+    parameters, held = named_parameters(model), set[int]()
+    for optimizer in optimizers:
+        own = parameters_of(groups_of(family(optimizer))).keys()
+        if not own or not hasattr(optimizer, "step"):
+            raise UsageError(
+                f"`optimizer` takes a torch optimizer or a list of them, not a {type(optimizer).__name__}."
+            )
+        if twice := [name for name, parameter in parameters.items() if id(parameter) in held and id(parameter) in own]:
+            raise UsageError(f"The parameter {listed(twice)} is in two optimizers. Give it to one.")
+        held |= own
+    if held - set(map(id, parameters.values())):
+        raise UsageError("The optimizer has parameters that the model lacks. Put them all in one nn.Module.")
+    return {name: parameter for name, parameter in parameters.items() if id(parameter) in held}
+
+
+def check_trained(trained: dict[str, Tensor]) -> None:
+    if not trained:
+        raise InputError("There is nothing to train: every parameter is frozen.")
+    first = next(iter(trained.values()))
+    dtype = first.dtype if first.dtype == torch.float64 else torch.float32
+    if odd := [name for name, each in trained.items() if (each.dtype, each.device) != (dtype, first.device)]:
+        raise InputError(
+            f"Trained parameters must be float32 (or all float64) and on one device, and {listed(odd)} is "
+            f"{trained[odd[0]].dtype} on {trained[odd[0]].device}. Call model.float(), and choose a lower precision "
+            "with `precision`. Keep a complex parameter as `torch.view_as_real` of it."
+        )
+
+
+def _check_aliases(model: nn.Module, trained: dict[str, Tensor]) -> None:
+    """Trained parameters get new memory, which parts them from any other tensor that shares the old."""
+    spans: dict[int, list[tuple[str, Tensor]]] = {}
+    for name, parameter in trained.items():
+        spans.setdefault(parameter.untyped_storage().data_ptr(), []).append((name, parameter))
+    for prefix, module in model.named_modules():
+        # Pruning and the older normalisations of weights set their attribute anew before each forward pass.
+        attributes = {} if module._forward_pre_hooks else vars(module)  # noqa: SLF001
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *attributes.items()]
+        for key, tensor in own:
+            plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+            for name, parameter in spans.get(tensor.untyped_storage().data_ptr(), ()) if plain else ():
+                if tensor is not parameter and _overlap(tensor, parameter):
+                    message = (
+                        f"'{unwrapped(f'{prefix}.{key}'.lstrip('.'))}' shares memory with the parameter '{name}', and "
+                        "cannot follow it in training. Use that Parameter itself, or take the view in the forward pass."
+                    )
+                    if isinstance(tensor, nn.Parameter):
+                        raise UsageError(message)
+                    log.warning(message)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Tensors with gaps may lie between each other's elements, and count as apart."""
+    dense = any(each.permute(memory_order(each.stride())).is_contiguous() for each in (first, second))
+    start = max(each.data_ptr() for each in (first, second))
+    return dense and start < min(each.data_ptr() + each.nbytes for each in (first, second))
+
+
+def treatment_of(model: nn.Module, optimizers: Sequence[Any], options: EngineOptions) -> Treatment:
+    names = optimized_parameters(model, optimizers)
+    whole = parameters_of(groups_of(each for each in optimizers if not is_elementwise(type(each))))
+    return Treatment(
+        matching(names, options.keep_fp32, "keep_fp32"),
+        matching(names, options.no_overlap, "no_overlap"),
+        {name for name, parameter in names.items() if id(parameter) in whole},
+    )
+
+
+def tell_of_batch_norm(model: nn.Module, largest_batch: int, micro_batches: int) -> None:
+    """`micro_batches` is how many the largest batch is cut into."""
+    if micro_batches > 1 and any(isinstance(module, _BatchNorm) and module.training for module in model.modules()):
+        samples = -(-largest_batch // micro_batches)
+        log.log(
+            logging.WARNING if samples <= _FEW_SAMPLES else logging.INFO,
+            f"BatchNorm takes its statistics from each micro-batch ({samples} samples), not from the whole batch (up "
+            f"to {largest_batch}), so the result depends on `micro`. GroupNorm and LayerNorm do not.",
+        )

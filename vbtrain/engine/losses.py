@@ -1,0 +1,63 @@
+"""Reading what the user hands to `Engine.backward`."""
+
+import math
+from collections.abc import Collection, Mapping
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from vbtrain.devices.base import Number
+from vbtrain.errors import UsageError
+
+MEAN_FOR_SUM = (
+    "The loss looks like a mean, but it is divided by its count, so it must be the SUM. Training would be too slow "
+    "by that count. Pass reduction='sum', or multiply by the count. If it is meant so, ignore this."
+)
+TWO_CALLS = (
+    "engine.backward() was called twice in one micro-batch, and the counts add up, so two terms over the same "
+    "samples each get half their weight. Add such terms, and call it once."
+)
+_MEAN_REDUCTION = 1  # in torch's enum
+
+
+def read_count(count: Any, leave_on_device: bool) -> Number:
+    if not _is_number(count):
+        raise UsageError(f"The count says how many losses were summed, so it is one number, not {_describe(count)}.")
+    if leave_on_device and isinstance(count, Tensor) and not count.is_cpu:
+        return count
+    if not 0 <= (value := float(count.detach() if isinstance(count, Tensor) else count)) < math.inf:
+        raise UsageError(f"The count says how many losses were summed, so it cannot be {value}.")
+    return value
+
+
+def read_metrics(metrics: Mapping[str, Any], reserved: Collection[str]) -> tuple[dict[str, Number], dict[str, Number]]:
+    """The sums, and the counts of those that have their own."""
+    sums: dict[str, Number] = {}
+    counts: dict[str, Number] = {}
+    for name, value in metrics.items():
+        if name in reserved:
+            raise UsageError(f"'{name}' is already a field of the metrics. Give yours another name.")
+        parts = value if isinstance(value, tuple) and len(value) == 2 else (value,)
+        if not isinstance(name, str) or not all(map(_is_number, parts)):
+            raise UsageError(
+                f"The metric {name!r} is {_describe(value)}. A metric has a name and is one sum, or a tuple of a sum "
+                "and its own count. Give each value a name of its own."
+            )
+        for found, part in zip((sums, counts), parts, strict=False):
+            found[name] = part.detach() if isinstance(part, Tensor) else float(part)
+    return sums, counts
+
+
+def is_mean(loss: Tensor) -> bool:
+    """Whether the last operation was one."""
+    node = loss.grad_fn
+    return type(node).__name__ == "MeanBackward0" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (hasattr(value, "shape") and math.prod(value.shape) == 1)
+
+
+def _describe(value: Any) -> str:
+    return f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"

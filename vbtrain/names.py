@@ -1,0 +1,32 @@
+"""The names of a model's tensors, and the patterns that choose among them. Nothing here imports torch."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
+
+from vbtrain.errors import InputError
+
+_WRAPPERS = re.compile(r"(?<![^./])(_orig_mod|_checkpoint_wrapped_module)\.")  # torch.compile; checkpoint_wrapper
+
+
+def unwrapped(name: str) -> str:
+    """The name that the tensor has without the wrappers around its modules."""
+    return _WRAPPERS.sub("", name)
+
+
+def matching(names: Iterable[str], patterns: Sequence[str], option: str, what: str = "parameter") -> set[str]:
+    """Names that match a shell-style pattern as a whole, or in a run of their dotted parts."""
+    names, found = list(names), set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        hits = {name for name in names if fnmatch.fnmatchcase(f".{unwrapped(name)}.", f"*.{unwrapped(pattern)}.*")}
+        if not hits:
+            examples = f"Names are like {', '.join(names[:4])}." if names else "The model has none."
+            raise InputError(f"`{option}`: '{pattern}' matches no {what}. {examples}")
+        found |= hits
+    return found
+
+
+def listed(names: Iterable[str]) -> str:
+    """For a message: the first few, and how many more."""
+    quoted = [f"'{name}'" for name in names]
+    return ", ".join(quoted[:3]) + (f" and {len(quoted) - 3} more" if len(quoted) > 3 else "")

@@ -1,0 +1,195 @@
+"""The user's optimizers, each with its rule."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from vbtrain.checkpoint import jsonable
+from vbtrain.errors import InputError, UsageError, WarnOnce
+from vbtrain.names import listed
+from vbtrain.optim.kinds import Group, family, groups_of, is_shardable, parameters_of
+from vbtrain.optim.sharded import History, ShardedOptimizer
+from vbtrain.optim.whole import WholeOptimizer, plain_values
+from vbtrain.params.base import Parameters
+from vbtrain.params.watch import named_parameters
+from vbtrain.requirements import Requirements
+from vbtrain.schedule.rules import Scaling
+
+
+class Optimizers:
+    def __init__(
+        self,
+        model: nn.Module,
+        given: Sequence[Any],
+        rules: Sequence[str],
+        requirements: Requirements,
+        state_dtype: torch.dtype | None,
+    ) -> None:
+        self.given, self.rules, self._model = given, rules, model
+        self.name = " + ".join(type(each).__name__ for each in given)
+        self._families = [family(each) for each in given]
+        self._all = list(itertools.chain(*self._families))
+        self._history: dict[str, History] = {}
+        self.parts = [
+            ShardedOptimizer(each, requirements, state_dtype, self._history)
+            if is_shardable(type(each))
+            else WholeOptimizer(each, f"optimizer/{number}")
+            for number, each in enumerate(given)
+        ]
+        self.may_draw = any(isinstance(part, WholeOptimizer) for part in self.parts)  # random numbers
+        self._with_modes = [each for each in given if all(callable(getattr(each, m, None)) for m in ("train", "eval"))]
+        self._first_groups = [len(getattr(each, "param_groups", ())) for each in given]
+        self._initial = self._group_values()
+        self._stepping, self._warn, self._first_rates = False, WarnOnce(), dict[int, float]()
+        self._hooks = [
+            each.register_step_pre_hook(self._refuse_step)
+            for each in self._all
+            if hasattr(each, "_optimizer_step_pre_hooks") and hasattr(each, "register_step_pre_hook")
+        ]
+
+    @property
+    def groups(self) -> list[Group]:
+        return groups_of(self._all)
+
+    def parameters(self, number: int) -> dict[int, Tensor]:
+        """Those of one optimizer, by id."""
+        return parameters_of(groups_of(self._families[number]))
+
+    def attach(self, params: Parameters) -> None:
+        self._params, self._trained = params, set(map(id, params.trained.values()))
+        for part in self.parts:
+            part.attach(params)
+
+    def unfrozen(self) -> list[str]:
+        """The parameters that an optimizer has and that need a gradient, but that have no place in the layout."""
+        groups, trained = self.groups, self._trained
+        found = {id(each) for group in groups for each in group["params"] if each.requires_grad} - trained
+        if not found:
+            return []
+        names = [name for name, parameter in named_parameters(self._model).items() if id(parameter) in found]
+        if len(names) < len(found):
+            raise UsageError("The optimizer has parameters that the model lacks. Put them all in one nn.Module.")
+        return names
+
+    def _refuse_step(self, *_: object) -> None:
+        if not self._stepping:
+            raise UsageError("engine.update() steps the optimizer. Remove the call to optimizer.step().")
+
+    @property
+    def lr(self) -> float:
+        """The first group's that has one, before the rule and the schedule."""
+        return next((float(group["lr"]) for group in self.groups if group.get("lr") is not None), float("nan"))
+
+    def train(self) -> None:
+        """A schedule-free optimizer keeps other weights in the model for training than for evaluation."""
+        for optimizer in self._with_modes:
+            optimizer.train()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The way back is not exact, so the weights are restored from a copy."""
+        self.train()
+        copies = {each: each.detach().clone() for each in self._params.trained.values() if self._with_modes}
+        for optimizer in self._with_modes:
+            optimizer.eval()
+        try:
+            yield
+        finally:
+            self.train()
+            for parameter, copy in copies.items():
+                parameter.detach().copy_(copy)
+
+    def step(self, used: int, scaling_of: Callable[[str], Scaling]) -> None:
+        """The gradient has been multiplied as the first optimizer's rule asks."""
+        scalings, parameters = list(map(scaling_of, self.rules)), list(self._params.trained.values())
+        self._stepping = True
+        try:
+            for number, (part, scaling) in enumerate(zip(self.parts, scalings, strict=True)):
+                if (factor := scaling.gradient / scalings[0].gradient) != 1:
+                    own = self.parameters(number)
+                    for shard in self._params.local_shards:
+                        if id(parameters[shard.index]) in own:
+                            shard.gradient.mul_(factor)
+                self._check_rate(number, scaling.rate)
+                part.step(used, scaling)
+        finally:
+            self._stepping = False
+
+    def _check_rate(self, number: int, rate: float) -> None:
+        members, name = self._families[number], type(self.given[number]).__name__
+        rates = [group.get("lr") for group in groups_of(members)]
+        if all(each is None for each in rates):
+            if rate != 1:
+                self._warn(
+                    f"{name} has no `lr`, so the rule and the schedule do not reach it. Use the rule `constant`."
+                )
+        elif any(isinstance(each, optim.Rprop) for each in members):
+            rate *= float(rates[0] or 0)
+            if self._first_rates.setdefault(number, rate) != rate:
+                self._warn(
+                    "Rprop takes only its first step size from the rate, and ignores the changes that the log shows. "
+                    "Use the rule and the schedule `constant`, or another optimizer."
+                )
+
+    def _group_values(self) -> list[Any]:
+        try:
+            return [jsonable.encode(plain_values(group)) for group in self.groups]
+        except InputError as error:
+            raise InputError(f"A setting of {self.name}: {error}") from None
+
+    def state_dict(self) -> dict[str, Any]:
+        names = {id(parameter): name for name, parameter in named_parameters(self._model).items()}
+        added = [
+            [number, place, [names[id(parameter)] for parameter in group["params"]]]
+            for number, (optimizer, count) in enumerate(zip(self.given, self._first_groups, strict=True))
+            for place, group in enumerate(getattr(optimizer, "param_groups", ()))
+            if place >= count
+        ]
+        state = {"optimizer": self.name, "history": dict(self._history), "added_groups": added}
+        state |= {"groups": self._group_values(), "initial_groups": self._initial}
+        for part in self.parts:
+            state |= part.state_dict(names)
+        return state
+
+    def restore_groups(self, state: Mapping[str, Any]) -> None:
+        """Add the groups that were added while the saved run trained."""
+        parameters = named_parameters(self._model) if state["added_groups"] else {}
+        for number, place, names in state["added_groups"]:
+            if missing := [name for name in names if name not in parameters]:
+                raise InputError(f"The checkpoint trains {listed(missing)}, which the model lacks. Add it first.")
+            if len(self.given[number].param_groups) == place:
+                self.given[number].add_param_group({"params": [parameters[name] for name in names]})
+
+    def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool) -> None:
+        """Without `hyperparameters`, a setting that the user has changed since the saved run began is kept."""
+        groups, parameters = self.groups, named_parameters(self._model)
+        present = [dict(group) for group in groups]
+        for part in self.parts:
+            part.load_state_dict(state, parameters)
+        saved, initial = jsonable.decode(state["groups"]), state["initial_groups"]
+        settings = {key for each in self._all for key in inspect.signature(type(each)).parameters}
+        for number, (group, values) in enumerate(zip(groups, saved, strict=False)):
+            if hyperparameters or number >= len(self._initial):
+                kept = set()
+            elif initial is None or len(initial) != len(self._initial):  # format 1, or other groups
+                kept = settings
+            else:
+                then, now = (dict(each[number]["dict"]) for each in (initial, self._initial))
+                kept = {key for key in now if now[key] != then.get(key, now[key])}
+            group.update(present[number] | {key: value for key, value in values.items() if key not in kept})
+        self._history.clear()
+        self._history.update({name: tuple(past) for name, past in state["history"].items()})
+
+    def release(self) -> None:
+        """Give each optimizer its whole state. With shards, all workers must call this."""
+        for part in self.parts:
+            part.release()
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()

@@ -1,0 +1,142 @@
+"""Runs an optimizer that we know nothing about, as a plain loop would: on the model's own parameters."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vbtrain.checkpoint import jsonable
+from vbtrain.errors import InputError
+from vbtrain.optim.kinds import Group, family, groups_of, parameters_of
+from vbtrain.optim.labels import labels_by_parameter, read_labels
+from vbtrain.params.base import Parameters
+from vbtrain.schedule.rules import Scaling
+
+
+class WholeOptimizer:
+    def __init__(self, optimizer: Any, label: str) -> None:
+        self.optimizer, self._family, self._label = optimizer, family(optimizer), label
+        self._first_attributes = list(map(_attributes, self._family))
+
+    def attach(self, params: Parameters) -> None:
+        self._params = params
+
+    def step(self, used: int, scaling: Scaling) -> None:
+        groups, parameters = groups_of(self._family), list(self._params.trained.values())
+        held = parameters_of(groups)
+        shards = [
+            each for each in self._params.local_shards if used >> each.index & 1 and id(parameters[each.index]) in held
+        ]
+        for shard in shards:
+            shard.master.grad = shard.gradient.to(shard.master.device)
+        try:
+            with _scaled(groups, "lr", scaling.rate), _scaled(groups, "weight_decay", scaling.gradient):
+                self.optimizer.step()
+        finally:
+            for shard in shards:
+                shard.master.grad = None
+
+    def _savers(self) -> list[Any]:
+        """A wrapper's `state_dict` may leave out what it wraps, so those are asked too."""
+        return [each for each in self._family if hasattr(each, "state_dict")]
+
+    def _order(self, optimizer: Any, names: Mapping[int, str]) -> list[str]:
+        return [names[id(parameter)] for group in groups_of([optimizer]) for parameter in group["params"]]
+
+    def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
+        """`names` has the name of each parameter, by its id."""
+        states = [each.state_dict() for each in self._savers()]
+        for state in states:
+            if "param_groups" in state:
+                state["param_groups"] = [plain_values(group, with_params=True) for group in state["param_groups"]]
+        known = {key: f"parameter/{name}" for key, name in names.items()}
+        try:
+            values, tensors = jsonable.split(states, self._label, known)
+        except InputError as error:
+            raise InputError(f"The state of {type(self.optimizer).__name__}: {error}") from None
+        order = [self._order(each, names) for each in self._savers()]
+        # Some keep a counter or their mode in an attribute, outside their `state_dict`.
+        changed = [
+            {key: value for key, value in _attributes(each).items() if value != first.get(key)}
+            for each, first in zip(self._family, self._first_attributes, strict=True)
+        ]
+        return tensors | {self._label: {"states": values, "parameters": order, "attributes": jsonable.encode(changed)}}
+
+    def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
+        if self._label not in state:
+            return self._load_format_1(state)
+        saved, names = state[self._label], {id(parameter): name for name, parameter in parameters.items()}
+        states = jsonable.decode(saved["states"], _Tensors(state, parameters))
+        lists = [(each, each.param_groups) for each in self._family if "param_groups" in getattr(each, "__dict__", ())]
+        attributes = jsonable.decode(saved["attributes"])
+        if len(attributes) != len(self._family):
+            raise InputError(f"{type(self.optimizer).__name__} wrapped other optimizers when it was saved. Keep those.")
+        for optimizer, first, changed in zip(self._family, self._first_attributes, attributes, strict=True):
+            vars(optimizer).update(first | changed)
+        loads = zip(self._savers(), states, saved["parameters"], strict=True)
+        for optimizer, values, order in reversed(list(loads)):
+            if (now := self._order(optimizer, names)) != order:
+                values = self._reordered(optimizer, values, order, now)
+            optimizer.load_state_dict(values)
+        for optimizer, groups in lists:  # torch has made new ones, which a wrapper would no longer share
+            optimizer.param_groups = groups
+
+    def _reordered(self, optimizer: Any, values: dict[str, Any], order: list[str], now: list[str]) -> dict[str, Any]:
+        if values.keys() != {"state", "param_groups"} or not all(isinstance(key, int) for key in values["state"]):
+            raise InputError(
+                f"{type(optimizer).__name__} was saved with other parameters or groups, and its state does not say "
+                "which part belongs to which. Resume with the same ones."
+            )
+        by_name = {order[number]: each for number, each in values["state"].items()}
+        state = {number: by_name[name] for number, name in enumerate(now) if name in by_name}
+        return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
+
+    @torch.no_grad()
+    def _load_format_1(self, state: Mapping[str, Any]) -> None:
+        for name, labels in labels_by_parameter(state).items():
+            if (parameter := self._params.trained.get(name)) is not None:
+                values, moments = read_labels(state, labels)
+                for key, value in values.items():
+                    if key in moments:
+                        values[key] = torch.empty_like(parameter).copy_(value)
+                    elif isinstance(value, Tensor):
+                        values[key] = value.to("cpu" if key == "step" else parameter.device, copy=True)
+                self.optimizer.state[parameter] = values
+
+    def release(self) -> None:
+        """It has held its own state all along."""
+
+
+class _Tensors:
+    """A saved state's tensors, and the parameters that it names. One that it holds twice is loaded once."""
+
+    def __init__(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
+        self._state, self._loaded = state, {f"parameter/{name}": each for name, each in parameters.items()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._loaded:
+            self._loaded[name] = self._state[name].clone()
+        return self._loaded[name]
+
+
+def _attributes(optimizer: Any) -> dict[str, Any]:
+    return {key: value for key, value in vars(optimizer).items() if isinstance(value, bool | int | float)}
+
+
+def plain_values(group: Group, with_params: bool = False) -> Group:
+    """A function among a group's settings is code, which the program that resumes brings with it."""
+    return {key: value for key, value in group.items() if not callable(value) and (with_params or key != "params")}
+
+
+@contextmanager
+def _scaled(groups: list[Group], key: str, factor: float) -> Iterator[None]:
+    given = [(group, group[key], group[key] * factor) for group in groups if factor != 1 and group.get(key) is not None]
+    for group, _, scaled in given:
+        group[key] = scaled
+    try:
+        yield
+    finally:
+        for group, value, scaled in given:  # an optimizer may have moved its own rate meanwhile
+            group[key] = value if group[key] is scaled or not factor else group[key] / factor

@@ -1,0 +1,30 @@
+"""Comparing tensors by their bits, so that NaN equals NaN and nothing is lost to rounding."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vbtrain.params.layout import ALIGN, memory_order
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.view(_INTEGERS[tensor.itemsize]) if tensor.is_floating_point() else tensor
+
+
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    sums = [_words(tensor).sum() for tensor in tensors]
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+
+
+def block_checksums(flat: Tensor) -> Tensor:
+    """One for every ALIGN elements of a flat buffer, so that none covers two parameters."""
+    return flat.view(-1, ALIGN).view(torch.int64).sum(1)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    data = tensor.detach().permute(memory_order(tensor.stride())).reshape(-1).contiguous().view(torch.uint8)
+    return data if len(data) % 8 or data.storage_offset() % 8 else data.view(torch.int64)

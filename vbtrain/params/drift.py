@@ -1,0 +1,92 @@
+"""Checksums of the weights, which show an edit that left no other trace, and replicas that have parted."""
+
+import bisect
+import logging
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.stats import StepStats
+from vbtrain.errors import UsageError
+from vbtrain.names import listed
+from vbtrain.params.bits import block_checksums, checksums
+from vbtrain.params.layout import ALIGN, Slot
+
+log = logging.getLogger(__name__)
+
+_FROZEN_BYTES = 2 << 20  # of the untrained parameters, about this much is compared in each step, in turn
+_ROUNDING = 1e-5  # of a tensor's norm
+
+
+class Seal:
+    """The checksums of some spans of the flat weights, as they are now."""
+
+    def __init__(self, weights: Tensor, spans: Sequence[slice]) -> None:
+        self._weights, self._spans = weights, spans
+        self._blocks = [block_checksums(weights[span]) for span in spans]
+
+    def digest(self) -> int:
+        return int(sum(blocks.sum() for blocks in self._blocks))
+
+    def broken(self, slots: Sequence[Slot]) -> list[str]:
+        """The parameters that have changed since. The seal is then of their new values."""
+        before, self._blocks = self._blocks, [block_checksums(self._weights[span]) for span in self._spans]
+        if all(map(torch.equal, before, self._blocks)):
+            return []
+        starts = [
+            span.start + ALIGN * block
+            for span, old, new in zip(self._spans, before, self._blocks, strict=True)
+            for block in (old != new).nonzero()[:, 0].tolist()
+        ]
+        return [
+            slot.name
+            for slot in slots
+            if bisect.bisect_left(starts, slot.span.start) < bisect.bisect_left(starts, slot.span.stop)
+        ]
+
+
+class DriftCheck:
+    def __init__(self, group: WorkerGroup) -> None:
+        self._group, self._turn, self._told = group, 0, False
+
+    def note(self, stats: StepStats, part: str, digest: int, untrained: Mapping[str, Tensor]) -> None:
+        """Workers that name the same `part` of the trained weights must have the same digest."""
+        tensors = list(untrained.values())
+        turns = max(1, min(len(tensors), sum(tensor.nbytes for tensor in tensors) // _FROZEN_BYTES))
+        self._turn = (self._turn + 1) % turns
+        stats.checksums[part] = [digest]
+        if tensors:
+            stats.checksums[f"untrained/{self._turn}"] = [sum(checksums(tensors[self._turn :: turns]))]
+
+    def judge(self, stats: StepStats, parameters: Mapping[str, Tensor], exact: bool) -> None:
+        """All workers call this with the same statistics."""
+        if self._told or all(len(values) == 1 for values in stats.checksums.values()):
+            return
+        own = {name: [*checksums([tensor]), *_moments(tensor)] for name, tensor in parameters.items()}
+        first, *others = self._group.gather(own)
+        pairs = [(name, ours, theirs[name]) for name, ours in first.items() for theirs in others if name in theirs]
+        differing = dict.fromkeys(name for name, ours, theirs in pairs if ours[0] != theirs[0])
+        apart = dict.fromkeys(name for name, ours, theirs in pairs if name in differing and not _close(ours, theirs))
+        if apart or (exact and differing):
+            raise UsageError(
+                f"The workers no longer have the same values in the parameter {listed(apart or differing)}. "
+                "Something beside the engine has changed it, and not alike on all. Make the same change on every "
+                "worker, and give the engine every optimizer."
+            )
+        if differing:
+            self._told = True
+            log.warning(
+                f"The workers' values of the parameter {listed(differing)} differ by rounding, as on unlike "
+                "processors. They are not compared again. A resume starts all from the first worker's."
+            )
+
+
+def _moments(tensor: Tensor) -> list[float]:
+    values = tensor.detach().double()
+    return [float(values.norm()), float(values.sum()), float(values.abs().sum())]
+
+
+def _close(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    return all(abs(a - b) <= _ROUNDING * ours[1] for a, b in zip(ours[1:], theirs[1:], strict=True))

@@ -1,0 +1,74 @@
+"""Availability logs in the forms in which two studies of spot machines published theirs."""
+
+import itertools
+import json
+import math
+from pathlib import Path
+
+from vbtrain.errors import InputError
+from vbtrain.schedule.table import Table, parse_count
+
+Log = tuple[list[float], list[int]]  # times in seconds, and the machines from then on
+
+_ACTIONS = ("add", "remove")
+
+
+def read_skypilot(path: Path, text: str) -> Log:
+    """Wu et al. 2024: a count at every `gap_seconds`."""
+    form = 'A log in JSON is like {"metadata": {"gap_seconds": 300}, "data": [0, 5, 16]}.'
+    try:
+        content = json.loads(text)
+        gap, counts = content["metadata"]["gap_seconds"], content["data"]
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}). {form}") from None
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise InputError(f"{path}: needs `metadata.gap_seconds` and `data`. {form}") from None
+    if isinstance(gap, bool) or not isinstance(gap, int | float) or not 0 < gap < 1e9:
+        raise InputError(f"{path}: `gap_seconds` is a positive number of seconds, not {str(gap)[:40]}.")
+    if not isinstance(counts, list):
+        raise InputError(f"{path}: `data` is a list of counts. {form}")
+    machines = []
+    for number, count in enumerate(counts, 1):
+        try:
+            machines.append(parse_count(str(count)))
+        except ValueError as problem:
+            raise InputError(f"{path}, item {number} of `data`: {problem}") from None
+    return [gap * number for number in range(len(machines))], machines
+
+
+def is_bamboo(table: Table) -> bool:
+    return any(len(cells) >= 3 and cells[1].strip().lower() in _ACTIONS for _, cells in table.head)
+
+
+def read_bamboo(table: Table) -> Log:
+    """Thorpe et al. 2023: rows of a time in milliseconds, `add` or `remove`, and a machine's name."""
+    machines: set[str] = set()
+    counts: dict[float, int] = {}
+    rows = itertools.dropwhile(lambda row: not any(map(str.isdigit, row[1][0])), table.rows())  # a header, if any
+    for line, cells in rows:
+        time, action, name = (cell.strip() for cell in [*cells, "", ""][:3])
+        try:
+            seconds = _milliseconds(time) / 1000
+            if action.lower() not in _ACTIONS or not name:
+                raise ValueError("a row is like `60000,remove,node1`, with `add` or `remove` and a machine's name.")
+            if seconds < next(reversed(counts), seconds):
+                raise ValueError("the time is before the row above. Sort the log by time.")
+            if (action.lower() == "add") == (name in machines):
+                raise ValueError(f"'{name[:40]}' is {'already' if name in machines else 'not'} there. Delete the row.")
+        except ValueError as problem:
+            table.complain(line, problem)
+        else:
+            machines ^= {name}
+            counts[seconds] = len(machines)
+    table.raise_complaints()
+    return list(counts), list(counts.values())
+
+
+def _milliseconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1e15:
+        raise ValueError(f"'{text[:40]}' is not a time. Write milliseconds.")
+    return value

@@ -1,0 +1,140 @@
+"""Before the first step, try what would otherwise fail late or in silence: the loss, the validation data, a save."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from vbtrain.checkpoint.slices import TensorSlice
+from vbtrain.comm.stats import StepStats, from_fixed
+from vbtrain.data.batches import Batches, Collate
+from vbtrain.devices.base import Device
+from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.losses import MEAN_FOR_SUM
+from vbtrain.engine.options import EngineOptions
+from vbtrain.engine.state import TrainingState
+from vbtrain.errors import InputError, UsageError
+from vbtrain.tasks.losses import Loss, cross_entropy
+from vbtrain.trainer.callbacks.evaluate import add_result, counts_tokens, validation_metrics
+from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.options import check_best
+from vbtrain.trainer.trial import trial_pass
+
+log = logging.getLogger(__name__)
+
+_OF_REPLICAS = ("consensus_distance", "neighbour_gap")  # gossip adds these to an evaluation
+_WEIGHTED_ACCURACY = (
+    "The loss counts weights and not samples, and its metric `accuracy` is divided by that count too. "
+    'Give the metric a count of its own, as in {"accuracy": (correct, len(targets))}.'
+)
+
+
+@dataclass
+class Rehearsal:
+    model: nn.Module
+    loss: Loss
+    collate: Collate | None
+    options: EngineOptions
+    device: Device
+    without_trace: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def _batches(self, dataset: Any) -> Batches:
+        return Batches(dataset, self.options.seed, False, self.collate)
+
+    def train_on(self, dataset: Any) -> None:
+        batch = self._batches(dataset)[range(min(2, self.options.micro))]
+        trial_pass(self.model, self.loss, batch, self.device, low_precision_dtype(self.options.precision))
+
+    def check(self, train: Any, val: Any, reserved: Collection[str], best: str | None) -> list[str]:
+        """Returns warnings."""
+        warnings = []
+        with self._evaluating():
+            if train is not None and self.loss is not cross_entropy:
+                warnings = self._check_loss(self._batches(train), reserved)
+            if val is not None:
+                batches, size = self._batches(val), len(val)
+                ends = range(min(2, size, self.options.micro)), range(size - 1, size)
+                stats = self._evaluate(batches, ends, reserved)
+                if best and best != "val_perplexity" and best not in _OF_REPLICAS:
+                    check_best(best, validation_metrics(stats, tokens=False))
+        return warnings
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Only the flags are set, so that no module acts on `train()`, and nothing is compiled."""
+        modes = {module: module.training for module in self.model.modules()}
+        autocast = self.device.autocast(low_precision_dtype(self.options.precision))
+        try:
+            for module in modes:
+                module.training = False
+            with self.without_trace(), torch.no_grad(), autocast, torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def _evaluate(self, batches: Batches, spans: Collection[range], reserved: Collection[str]) -> StepStats:
+        stats = StepStats()
+        for span in spans:
+            batch = self.device.move(batches[span])
+            self.device.seed(self.options.seed)
+            add_result(stats, self.loss(self.model, batch), self.device, reserved)
+        return stats
+
+    def _check_loss(self, batches: Batches, reserved: Collection[str]) -> list[str]:
+        """A sum over two halves is that over the whole. Two means come to about twice the whole's."""
+        half = 2 if self.options.micro >= 4 else 1
+        try:
+            whole = self._evaluate(batches, [range(2 * half)], reserved)
+            halves = self._evaluate(batches, [range(half), range(half, 2 * half)], reserved)
+        except UsageError:
+            raise
+        except Exception:  # it may need gradients or training mode; a real error comes again in the first step
+            return []
+        warnings = []
+        ours, theirs = (from_fixed(each.sums.get("loss", 0)) for each in (whole, halves))
+        if theirs and 0.3 < ours / theirs < 0.7 and whole.total_count > 0.75 * halves.total_count:
+            warnings.append(MEAN_FOR_SUM)
+        weighted = whole.total_count != 2 * half and not counts_tokens(whole, batches, 2 * half)
+        if weighted and "accuracy" in whole.sums.keys() - whole.counts.keys():
+            warnings.append(_WEIGHTED_ACCURACY)
+        return warnings
+
+
+def try_saving(state: TrainingState, folder: RunFolder | None) -> None:
+    """All workers call this. Everything is encoded, and nothing is copied."""
+    values = {name: each.data if isinstance(each, TensorSlice) else each for name, each in state.state_dict().items()}
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    check_savable(tensors)
+    if folder and state.group.rank == 0:
+        place = folder.checkpoints if folder.checkpoints.is_symlink() or folder.checkpoints.exists() else folder.path
+        try:
+            tempfile.TemporaryFile(dir=place).close()
+            free = shutil.disk_usage(place).free
+        except OSError as error:
+            raise InputError(f"Cannot write to {place}: {error.strerror}. Choose another `output`.") from None
+        if free < (needed := sum(tensor.nbytes for tensor in tensors.values()) * state.params.shards):
+            log.warning(
+                f"A checkpoint needs at least {needed / 1e6:,.1f} MB, and {place} has {free / 1e6:,.1f} MB free."
+            )
+
+
+def check_savable(tensors: dict[str, Tensor]) -> None:
+    kinds = {(type(each), each.dtype, each.layout): name for name, each in tensors.items()}
+    for (_, dtype, layout), name in kinds.items():
+        try:
+            if layout != torch.strided or tensors[name].is_quantized:
+                raise ValueError
+            save({name: torch.empty(1, dtype=dtype)})
+        except (ValueError, KeyError):
+            raise InputError(
+                f"'{name.removeprefix('model/')}' is a {layout} tensor of {dtype}, which a checkpoint cannot hold. "
+                "Make it an ordinary tensor, or if it never changes, a buffer with persistent=False."
+            ) from None
