@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vbtrain.engine.engine import Engine
     from vbtrain.engine.step import Report, Step
     from vbtrain.membership.swarm.averager import SwarmAverager
-    from vbtrain.schedule.adaptive import Adaptive, Timed
+    from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
     from vbtrain.strategies.gossip.mixer import Mixer
     from vbtrain.trainer.callback import Callback
     from vbtrain.trainer.trainer import Trainer
@@ -23,6 +23,7 @@ __all__ = [
     "Gossip",
     "InputError",
     "Mixer",
+    "PerWorker",
     "Report",
     "Step",
     "Swarm",
@@ -41,6 +42,7 @@ _MODULES = {
     "Engine": "engine.engine",
     "Gossip": "backends",
     "Mixer": "strategies.gossip.mixer",
+    "PerWorker": "schedule.adaptive",
     "Report": "engine.step",
     "Step": "engine.step",
     "Swarm": "backends",

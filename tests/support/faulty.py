@@ -36,6 +36,13 @@ def _run_out_of_memory(_):
     raise torch.OutOfMemoryError("out of memory")
 
 
+def _flip_lowest_bit(gradient, hook):
+    hook.remove()
+    gradient = gradient.clone()
+    gradient.view(torch.int32)[3, 2] ^= 1
+    return gradient
+
+
 def _first_time():
     first = not os.path.exists("struck")
     Path("struck").touch()
@@ -52,6 +59,8 @@ def loss(model, batch):
     hidden = model[:2](inputs)
     if kind == "oom" and from_now and len(inputs) > 2:
         hidden.register_hook(_run_out_of_memory)
+    if kind == "bit-flip" and now:
+        flipping = model[0].weight.register_hook(lambda gradient: _flip_lowest_bit(gradient, flipping))
     total = nn.functional.cross_entropy(model[2](hidden), targets, reduction="sum")
     if (kind == "nan" and from_now) or (kind == "nan-once" and now):
         total = total * torch.nan

@@ -2,7 +2,7 @@
 
 import typer
 
-from vbtrain.cli import project, results, traces, training
+from vbtrain.cli import live, project, results, traces, training
 from vbtrain.cli.console import reporting_errors
 
 app = typer.Typer(
@@ -13,11 +13,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(training.run, training.resume, training.verify),
+    *(training.run, training.resume, training.verify, training.audit),
+    *(live.status, live.set_, live.stop),
     *(results.compare, results.report),
     *(traces.validate_trace, project.init, project.schema),
 ):
-    app.command()(reporting_errors(command))
+    app.command(command.__name__.strip("_").replace("_", "-"))(reporting_errors(command))
 app.add_typer(traces.app, name="trace")
 
 

@@ -53,6 +53,7 @@ class Display:
             if not self._live:
                 say(kind, self._eval)
         elif kind == "progress":
+            self._steps = content["steps"]
             self._recent.append(content)
         if self._live and self._recent:
             self._live.update(self._panel(), refresh=True)

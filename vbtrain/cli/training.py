@@ -1,6 +1,8 @@
-"""The commands that train: run, resume and verify."""
+"""The commands that train: run, resume, verify and audit."""
 
 import os
+import re
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -95,6 +97,47 @@ def verify(
         )
 
 
+def audit(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of an exact run.", show_default=False)],
+    overrides: Overrides = None,
+    steps: Annotated[str, typer.Option(metavar="FIRST:LAST", help="Default: all.", show_default=False)] = ":",
+) -> None:
+    """Replay an exact run on one worker, and name the first step that differs from its log."""
+    if not (ends := re.fullmatch(r"([1-9]\d{0,17})?:([1-9]\d{0,17})?|([1-9]\d{0,17})", steps)):
+        raise InputError("--steps takes FIRST:LAST, like 100:200. Steps count from 1, and either end may be left out.")
+    first, last = (int(text) if (text := end or ends[3]) else None for end in ends.group(1, 2))
+
+    from vbtrain.launch.logs import forward_logs
+    from vbtrain.launch.result import as_our_error
+    from vbtrain.run.audit import audit
+    from vbtrain.trainer.folder import RunFolder
+
+    forward_logs(lambda *_: None)  # the run has said all that, and a replay's settings are not the run's
+    said_at = time.monotonic()
+
+    def on_step(step: int) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at > 10:
+            said_at = time.monotonic()
+            say("note", f"Replayed step {step:,}.")
+
+    with as_our_error():
+        verdict = audit(RunFolder(run), overrides or [], first, last, on_step)
+    start = verdict.start or "the start"
+    if not (found := verdict.difference):
+        out.print(f"Steps {verdict.first} to {verdict.last} are as logged, in a replay from {start}.", soft_wrap=True)
+        return
+    out.print(f"The first difference is in step {found['step']}, in a replay from {start}.", soft_wrap=True)
+    sides = ("logged", "replayed")
+    print_table(("", *found["logged"]), [(side, *map(str, found[side].values())) for side in sides])
+    if verdict.unlike:
+        raise TrainingError(f"This machine is not of the run's kind, which may be the cause: {verdict.unlike}.")
+    raise TrainingError(
+        "If the code, the data and the kind of machine are the run's, that step was computed wrongly. Resume from a "
+        "checkpoint before it."
+    )
+
+
 def listening_display(quiet: bool = False) -> Display:
     from vbtrain.launch.logs import forward_logs
 
@@ -119,18 +162,15 @@ def _show_plan(job: "Job", meeting: "RendezvousOptions | None") -> None:
     from vbtrain.launch.start import check_launch
 
     check_launch(job, meeting)
-    from vbtrain.launch.result import result_of
+    from vbtrain.launch.result import as_our_error
     from vbtrain.run.plan import plan
     from vbtrain.run.preflight import check_job, local_workers
     from vbtrain.run.worker import select_device
 
     on_host = local_workers(job.config)
     workers = on_host * (meeting.most if meeting else 1)
-    try:
+    with as_our_error():
         lines, trace, warnings = plan(check_job(job, workers), on_host, workers, select_device(job.config, 0))
-    except Exception as error:  # perhaps in the user's own code
-        result = result_of(error)
-        raise (InputError if result.kind == "refused" else TrainingError)(result.message) from None
     print_lines(lines)
     if trace:
         print_plot(trace.sizes)

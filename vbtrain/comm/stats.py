@@ -61,6 +61,7 @@ class StepStats:
     redo: bool = False  # nothing commits, and the step is tried again
     not_finite: bool = False  # the gradient was not, so the update was skipped
     votes: Votes = field(default_factory=dict)
+    orders: dict[str, Any] = field(default_factory=dict)  # changes to a live run, by id; in a swarm they bind all
     findings: dict[str, list[str]] = field(default_factory=dict)  # for each kind of `Finding`, the tensors' names
     checksums: dict[str, list[int]] = field(default_factory=dict)  # for each part of the weights, the values seen
 
@@ -118,6 +119,7 @@ class StepStats:
             total.redo |= other.redo
             total.not_finite |= other.not_finite
             total.votes = merge_votes([total.votes, other.votes])
+            total.orders |= other.orders
             _add(total.sums, other.sums)
             _add(total.counts, other.counts)
             for finding, names in other.findings.items():

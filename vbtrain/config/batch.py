@@ -8,7 +8,10 @@ from vbtrain.engine.options import BatchOptions
 from vbtrain.errors import InputError
 from vbtrain.fields import Count, Length, Positive, Section
 from vbtrain.schedule import shapes
+from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo
+from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.sources import Batches
 from vbtrain.schedule.trace import Trace
 
 
@@ -68,7 +71,7 @@ class AdaptiveBatch(Section):
 
 
 SHAPES = {"ramp": "hold", "doubling": "hold", "steps": "hold", "sawtooth": "repeat", "spike": "repeat"}
-SOURCES = ("trace", "size", "adaptive", "seconds", *SHAPES)
+SOURCES = ("trace", "size", "adaptive", "seconds", "per_worker", *SHAPES)
 
 
 class Batch(Section, BatchOptions):
@@ -78,6 +81,8 @@ class Batch(Section, BatchOptions):
     adaptive: AdaptiveBatch | None = None
     seconds: Positive | None = None
     """dht only: the batch that the swarm finishes in this time."""
+    per_worker: Count | None = None
+    """The batch is this many samples for each worker that is there."""
     ramp: Ramp | None = None
     doubling: Doubling | None = None
     steps: list[tuple[Count, Length]] | None = Field(None, min_length=1)
@@ -100,4 +105,16 @@ class Batch(Section, BatchOptions):
 
     def make_shape(self, data_info: DatasetInfo) -> Trace:
         shape = shapes.stages(self.steps, data_info) if self.steps else getattr(self, self.source).make(data_info)
-        return Trace(shape.sizes, self.trace_end or "stop", f"batch.{self.source}")
+        lengths = [] if self.steps else [each for _, each in getattr(self, self.source) if isinstance(each, Duration)]
+        by_samples = bool(lengths) and all(length.unit != "steps" for length in lengths)
+        return Trace(shape.sizes, self.trace_end or "stop", f"batch.{self.source}", by_samples=by_samples)
+
+    def make(self, data_info: DatasetInfo) -> Batches:
+        """Any source but a file."""
+        if self.source in SHAPES:
+            return self.make_shape(data_info)
+        if self.adaptive:
+            return Adaptive(**self.adaptive.model_dump())
+        if self.per_worker:
+            return PerWorker(self.per_worker)
+        return Timed(self.seconds) if self.seconds else Trace.constant(self.size or 0)

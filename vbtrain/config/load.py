@@ -33,9 +33,10 @@ def make_config(
 ) -> tuple[Config, ConfigLocations]:
     raw = _expand_shorthand(_unshared(raw))
     _anchor_paths(raw, folder)
+    from_file = ("batch", "trace_end") in locations.lines
     for override in overrides:
         key, value = parse_override(override)
-        _override(raw, key, value, override)
+        _override(raw, key, value, override, ends_given=("batch", "trace_end") in locations.overrides or from_file)
         locations.overrides[key] = override
     raw = _expand_shorthand(raw)
     _anchor_paths(raw, Path.cwd())
@@ -77,7 +78,7 @@ def _expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
 
 
-def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str) -> None:
+def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, ends_given: bool) -> None:
     section = raw
     for name in key[:-1]:
         if section.get(name) is None:
@@ -88,9 +89,10 @@ def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str) 
     # A new choice takes the place of the old one, with the keys that belonged to it.
     if key[0] == "batch" and len(key) > 1 and key[1] in SOURCES and value is not None:
         batch = raw["batch"]
-        for other in set(SOURCES) - {key[1]}:
-            batch.pop(other, None)
-        if key[1] not in ("trace", *SHAPES):
+        old_sources = [other for other in set(SOURCES) - {key[1]} if batch.pop(other, None) is not None]
+        # A saved config has the old source's default written in, which is not the new one's.
+        usual = any(batch.get("trace_end") == SHAPES.get(other, "stop") for other in old_sources)
+        if key[1] not in ("trace", *SHAPES) or (usual and key[1] in SHAPES and not ends_given):
             batch.pop("trace_end", None)
     if key == ("sync", "backend") and isinstance(value, str):
         old = SECTIONS.get(str(section.get("backend", "all-reduce")))

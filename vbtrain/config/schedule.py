@@ -3,11 +3,9 @@
 import logging
 from pathlib import Path
 
-from vbtrain.config.batch import SHAPES
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
 from vbtrain.fields import values_of
-from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.config import DatasetInfo, RateOptions, ScheduleConfig
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
@@ -28,17 +26,8 @@ def make_schedule_config(
     config: Config, locations: ConfigLocations, trace: Trace | None, data_info: DatasetInfo
 ) -> ScheduleConfig:
     """`trace` is the one from the config's file, if it names one."""
-    batch = config.batch
-    batches: Trace | Adaptive | Timed
-    with locations.blame(f"batch.{batch.source}"):
-        if trace:
-            batches = trace
-        elif batch.source in SHAPES:
-            batches = batch.make_shape(data_info)
-        elif batch.adaptive:
-            batches = Adaptive(**batch.adaptive.model_dump())
-        else:
-            batches = Timed(batch.seconds) if batch.seconds else Trace.constant(batch.size or 0)
+    with locations.blame(f"batch.{config.batch.source}"):
+        batches = trace or config.batch.make(data_info)
     if config.stop is None and not (isinstance(batches, Trace) and batches.steps):
         raise locations.error("batch", "this batch never ends by itself. Add `stop`, like `stop: 10 epochs`.")
     with locations.blame("lr"):

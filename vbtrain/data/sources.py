@@ -58,7 +58,7 @@ class DatasetSource:
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan:
         position = self._progress.position
-        return plan_step(position, self._progress.span(position, batch), assignment, self._cut)
+        return plan_step(position, position.span(batch, self._progress.drop_at), assignment, self._cut)
 
     def fetch(self, positions: range) -> Any:
         return self._batches[positions]
@@ -104,10 +104,10 @@ class PrefetchingSource(DatasetSource):
             yield from (positions for _, positions in plan.own)
             idle_steps = 0 if plan.own else idle_steps + 1
             position = position.after(plan.span, plan.micro_batches)
-            batch = progress.config.trace.size(position.step) if progress.config.trace else len(plan.span)
+            batch = progress.lengths.timeline.size(position.step) if progress.lengths.timeline else len(plan.span)
             if batch is None or position.step == progress.lengths.steps:
                 return
-            plan = plan_step(position, progress.span(position, batch), assignment, self._cut)
+            plan = plan_step(position, position.span(batch, progress.drop_at), assignment, self._cut)
 
     def close(self) -> None:
         while self._loaders:

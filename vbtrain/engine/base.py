@@ -24,9 +24,8 @@ from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.step import Attempt, row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
-from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.plan import count_micro_batches
-from vbtrain.schedule.trace import Trace
+from vbtrain.schedule.sources import Batches
 
 Schedulers = LRScheduler | Sequence[LRScheduler] | None
 
@@ -36,7 +35,7 @@ class EngineBase:
         self,
         model: nn.Module,
         optimizer: Optimizer | Sequence[Optimizer],
-        trace: str | os.PathLike[str] | int | Sequence[int] | Adaptive | Timed | Trace,
+        trace: str | os.PathLike[str] | int | Sequence[int] | Batches,
         *,
         rule: str | Sequence[str] = EngineOptions.rule,
         scheduler: Schedulers = None,
@@ -75,6 +74,10 @@ class EngineBase:
             largest = progress.config.largest_batch(progress.lengths) or 2 * self.options.micro
             tell_of_batch_norm(self.model, largest, self._count_micro_batches(largest))
         state.fingerprint.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
+        if state.fingerprint.changed:
+            state.fingerprint.changed = False
+            for warning in state.steering.rate_jump("That"):
+                self.warn(warning)
         state.membership.join(state)
 
     def _count_micro_batches(self, batch: int, workers: int | None = None) -> int:
@@ -110,7 +113,7 @@ class EngineBase:
 
     def count_steps(self, data: Dataset[Any] | Iterable[Any] | None = None, *, epoch_end: str = "carry") -> int:
         """How many steps the whole run has. `data` is needed where `stop` is in epochs."""
-        steps = self.progress.config.lengths(describe_dataset(data, epoch_end)).steps
+        steps = self.progress.measure(self.progress.config, describe_dataset(data, epoch_end)).steps
         if steps is None:
             raise InputError("The number of steps is not known beforehand. Give `stop` in steps, or a trace that ends.")
         return steps

@@ -68,6 +68,8 @@ class Engine(EngineBase):
                 place = state.membership.assign()
                 if progress.finished:  # a swarm has brought this peer to the end
                     break
+                if progress.meet(place.size) and progress.step:
+                    state.tell_of_workers()
                 assignment = state.strategy.begin_step(progress.step, place)
                 state.stopwatch.lap("sync")
                 batch_size = progress.next_batch(sum(assignment.speeds), self.options.micro * assignment.size)
@@ -227,6 +229,8 @@ class Engine(EngineBase):
                 raise TrainingError(f"Step {progress.step + 1} did not commit in {_MOST_TRIES} tries.")
         else:
             report.update(self._apply_update(attempt), **stats.means())
+            if self.options.exact:
+                report["fingerprint"] = state.extend_chain(attempt.batch_size)
             state.stopwatch.lap("update")
             state.params.all_gather()
             outcome = state.strategy.end_step(stats, attempt.usable)
@@ -241,6 +245,8 @@ class Engine(EngineBase):
             self._failed_tries, report["samples"] = 0, progress.samples
             report.update({"tokens": progress.tokens} if progress.counts_tokens else {})
             report.update({} if attempt.usable else {"skipped": True})
+            progress.last_rate = report["lr"] if math.isfinite(report["lr"]) else None
+            state.steering.take(stats.orders)
         if wait:
             state.params.hand_over()
         state.stopwatch.lap("sync")
@@ -287,9 +293,10 @@ class Engine(EngineBase):
             self.state.params.abandon()
         attempt.stats.redo = True
 
-    def vote(self, votes: Mapping[str, int]) -> None:
+    def vote(self, votes: Mapping[str, int], orders: Mapping[str, Any]) -> None:
         """Send requests to the other workers with this step's statistics, at no cost of their own."""
         self._current_attempt().stats.votes |= votes
+        self._current_attempt().stats.orders |= orders
 
     def _current_attempt(self) -> Attempt:
         if self._attempt is None:

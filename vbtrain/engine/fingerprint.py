@@ -39,6 +39,7 @@ class Fingerprint:
         self.settings: dict[str, Any] = {}
         self.environment = _environment(model, device) if settings["exact"] else {}
         self._earlier: dict[str, Any] = {}
+        self.changed = False  # since the checkpoint
         self.add(
             model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
             optimizer=" + ".join(type(each).__name__ for each in optimizers),
@@ -54,8 +55,11 @@ class Fingerprint:
         )
 
     def add(self, **settings: Any) -> None:
-        self.settings |= json.loads(json.dumps(settings, default=str), parse_constant=str)
+        self.replace(**settings)
         self.compare_with(self._earlier)
+
+    def replace(self, **settings: Any) -> None:
+        self.settings = self.settings | json.loads(json.dumps(settings, default=str), parse_constant=str)
 
     def state(self) -> dict[str, Any]:
         return self._earlier | self.settings | self.environment
@@ -64,6 +68,7 @@ class Fingerprint:
         """Facts about the data are known later than the rest, and are compared then."""
         now = self.settings | self.environment
         if changed := differences(earlier, now, "in the checkpoint", "now"):
+            self.changed = True
             log.warning(f"The result will differ from that of an unbroken run: {changed}.")
         self._earlier = {key: value for key, value in earlier.items() if key not in now}
 

@@ -12,7 +12,7 @@ from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Texts, Threads,
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.config import RateOptions, ScheduleConfig
-from vbtrain.schedule.trace import Trace
+from vbtrain.schedule.sources import Batches
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
 
@@ -78,10 +78,10 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
                 "`exact` sums whole numbers, which a 16-bit `gradient_dtype` would round. Drop one of them."
             )
 
-    def schedule_config(self, batches: Trace | Adaptive | Timed) -> ScheduleConfig:
+    def schedule_config(self, batches: Batches) -> ScheduleConfig:
         return ScheduleConfig(batches, self.stop, **values_of(self, RateOptions))
 
-    def requirements(self, batches: Trace | Adaptive | Timed, elementwise: bool) -> Requirements:
+    def requirements(self, batches: Batches, elementwise: bool) -> Requirements:
         if isinstance(batches, Adaptive) and self.exact and batches.min <= self.micro:
             raise InputError(
                 "An adaptive batch measures noise between micro-batches, and exact mode cuts by `micro` alone. "
@@ -98,7 +98,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             parameter_dtype=low_precision_dtype(self.parameter_dtype),
         )
 
-    def measures_noise(self, batches: Trace | Adaptive | Timed) -> bool:
+    def measures_noise(self, batches: Batches) -> bool:
         return self.noise_scale or self.rule == "adascale" or isinstance(batches, Adaptive)
 
     def fingerprint(self) -> dict[str, Any]:

@@ -27,8 +27,8 @@ from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.flat import FlatParameters
 from vbtrain.requirements import Requirements
-from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.sources import Batches
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
 
@@ -39,7 +39,7 @@ def build_state(
     model: nn.Module,
     optimizers: Sequence[Any],
     rules: Sequence[str],
-    batches: Trace | Adaptive | Timed,
+    batches: Batches,
     options: EngineOptions,
     backend: Backend,
     group: ProcessGroup | WorkerGroup | None,
@@ -58,6 +58,7 @@ def build_state(
     strategy, membership = backend.strategy, backend.membership
     membership.connect(group, device)
     reducer = strategy.make_reducer(membership, device, requirements)
+    progress.meet(membership.group.size)
     copy_first_model(model, membership.group)
     buffers = Buffers(model, device, first.dtype, options.buffers, singly=options.exact)
     state = TrainingState(
@@ -78,8 +79,8 @@ def build_state(
     return state
 
 
-def read_batches(trace: Any, end: str) -> Trace | Adaptive | Timed:
-    if isinstance(trace, Trace | Adaptive | Timed):
+def read_batches(trace: Any, end: str) -> Batches:
+    if isinstance(trace, Batches):
         return trace
     if isinstance(trace, int):
         return Trace.constant(trace)

@@ -1,5 +1,6 @@
 """The engine's parts, and their state: what a checkpoint holds, and what a newcomer to a swarm is handed."""
 
+import hashlib
 import logging
 import sys
 from collections import ChainMap
@@ -20,6 +21,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices.base import Device
 from vbtrain.engine.fingerprint import Fingerprint
 from vbtrain.engine.options import EngineOptions
+from vbtrain.engine.steering import Steering
 from vbtrain.engine.stopwatch import Stopwatch
 from vbtrain.engine.trained import TrainedSet
 from vbtrain.errors import InputError, PeerLost
@@ -59,9 +61,11 @@ class TrainingState:
     scheduler: LRScheduler | Sequence[LRScheduler] | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
+    chain: str = ""  # in exact mode, the last step's fingerprint
 
     def __post_init__(self) -> None:
         self.writer, self.trained, self._closed = Writer(self.group), TrainedSet(self), False
+        self.steering = Steering(self)
         self._callbacks: Mapping[str, Stateful] = {}
         self._unclaimed: dict[str, dict[str, Any]] = {}  # callbacks' states that were loaded before the callbacks came
 
@@ -77,8 +81,25 @@ class TrainingState:
     def schedulers(self) -> Sequence[LRScheduler]:
         return self.scheduler if isinstance(self.scheduler, Sequence) else [self.scheduler] if self.scheduler else []
 
-    def settings(self) -> dict[str, Any]:
-        return self.fingerprint.settings | {"callbacks": self.fingerprint.settings.get("callbacks", [])}
+    def settings(self, founding: bool = False) -> dict[str, Any]:
+        """With `founding`, as they were before any live change."""
+        settings = self.fingerprint.settings | (self.steering.founding_settings() if founding else {})
+        return settings | {"callbacks": settings.get("callbacks", [])}
+
+    def extend_chain(self, batch: int) -> str:
+        """All workers call this after the update. The fingerprint depends on every step so far, and on no layout."""
+        text = f"{self.chain}:{self.step}:{batch}:{self.params.digest()}"
+        self.chain = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+        return self.chain
+
+    def tell_of_workers(self) -> None:
+        progress = self.progress
+        rate = (
+            f", and the rate {self.optimizers.lr * progress.next_rate():.3g} after {progress.last_rate:.3g}"
+            if progress.last_rate is not None
+            else ""
+        )
+        log.info(f"With {progress.workers} worker(s) the batch is {progress.lengths.present:,}{rate}.")
 
     def checksum(self) -> str:
         return self.params.checksum()
@@ -110,18 +131,24 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and JSON values, under the names of docs/checkpoints.md. Of sharded tensors, this worker's slices."""
+        course = self.progress.state_dict()
         return {
             **self.strategy.state_dict(),  # first, as it may have a round to finish
             **self.params.state_dict(),
             **self.trained.state_dict(),
             **self.optimizers.state_dict(),
             **self.callback_states(),
-            "course": self.progress.state_dict(),
+            "batches": torch.tensor(course.pop("chosen"), dtype=torch.int64).view(-1, 2),
+            "course": course,
+            "steering": self.steering.state_dict(),
+            "chain": self.chain,
             "scheduler": [jsonable.encode(each.state_dict()) for each in self.schedulers] or None,
             "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool = True, own: bool = True) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], hyperparameters: bool = True, own: bool = True, from_member: bool = True
+    ) -> None:
         """Without `hyperparameters`, those that the user has changed stay. `own`: the state is of this very replica."""
         schedulers = state["scheduler"] or []
         if schedulers and len(schedulers) != len(self.schedulers):
@@ -131,9 +158,14 @@ class TrainingState:
         self.trained.load_state_dict(state)
         if own:
             self.strategy.load_state_dict(state)
-        self.progress.load_state_dict(state["course"])
+        self.steering.load_state_dict(state["steering"], from_member)
+        self.progress.load_state_dict(
+            state["course"] | ({"chosen": state["batches"].tolist()} if "batches" in state else {})
+        )
+        self.chain = state["chain"]
         self.params.load_state_dict(state)
         self.optimizers.load_state_dict(state, hyperparameters)
+        self.steering.restore_rate()
         for scheduler, saved in zip(self.schedulers, schedulers, strict=False):
             scheduler.load_state_dict(jsonable.decode(saved))
         if self.loss_scale and state["loss_scale"]:
@@ -168,9 +200,11 @@ class TrainingState:
         self._check_fit(manifest, reader)
         self.params.wait()
         self.group.barrier()  # weights may be shared, and someone may still be reading them
-        self.load_state_dict(ChainMap(reader.state, reader), hyperparameters, own)  # type: ignore[arg-type]
+        self.load_state_dict(ChainMap(reader.state, reader), hyperparameters, own, from_member=False)  # type: ignore[arg-type]
         self.stopwatch.load_state_dict(reader.state)
         self.group.traffic.bytes, self.group.traffic.messages = reader.state["traffic"]
+        if self.progress.chose_reference and not self.options.reference_batch:
+            self.fingerprint.replace(reference=reader.state["identity"]["reference"])
         self.fingerprint.compare_with(reader.state["identity"])
         self.loaded = manifest
         self.group.barrier()

@@ -22,7 +22,7 @@ def row_fields(options: EngineOptions, requirements: Requirements) -> set[str]:
     """The names that a user's metric cannot have in this run."""
     scales = requirements.fp16 or requirements.gradient_dtype == torch.float16
     optional = {"grad_norm": options.clip_norm, "noise_scale": requirements.noise, "loss_scale": scales}
-    return {*_ROW_FIELDS, "members", *filter(optional.get, optional)}
+    return {*_ROW_FIELDS, "members", "fingerprint", *filter(optional.get, optional)}
 
 
 class Report(dict[str, Any]):

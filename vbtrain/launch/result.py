@@ -1,6 +1,8 @@
 """How a worker or a run has ended, and the one message that the user sees of it."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,3 +53,15 @@ def result_of(error: BaseException) -> ExitResult:
     ]
     last_line = "".join(traceback.format_exception_only(error)).rstrip()
     return ExitResult("failed", f"{last_line}\n{''.join(traceback.format_list(theirs or frames)).rstrip()}")
+
+
+@contextmanager
+def as_our_error() -> Iterator[None]:
+    """For a command that runs the user's code in its own process."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except Exception as error:
+        result = result_of(error)
+        raise (InputError if result.kind == "refused" else TrainingError)(result.message) from None

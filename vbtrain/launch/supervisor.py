@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
+from typing import IO
 
 import torch
 import torch._dynamo  # every optimizer imports it; here that happens once for all workers
@@ -18,6 +19,7 @@ from vbtrain.launch.worker_process import Worker, listen
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext
+from vbtrain.trainer.control import Mailbox
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ class Supervisor:
         self.started = False
         self._give_up_at = float("inf")
         self._restarts = 0
+        self._presence: IO[bytes] | None = None
 
     def run(self) -> ExitResult:
         torch.set_num_threads(1)  # a thread pool would not survive the fork
@@ -45,6 +48,9 @@ class Supervisor:
                 self.cluster.close()
         if self.started and not result.summary and self.workers[0].audible and self.cluster.owns_folder:
             result.write_summary(self.job.output)
+        if self._presence:
+            self._presence.close()
+            Mailbox(self.job.output).tidy_up()
         return result
 
     def supervise(self) -> ExitResult:
@@ -115,6 +121,8 @@ class Supervisor:
     def listen(self) -> None:
         listen(self.workers, self.emit)
         self.started |= any(worker.started for worker in self.workers)
+        if self.started and not self._presence:
+            self._presence = Mailbox(self.job.output).hold_for_launcher()
         if self.signal:
             if self._give_up_at == float("inf"):
                 self._give_up_at = time.monotonic() + STOP_SECONDS

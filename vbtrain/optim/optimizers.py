@@ -45,6 +45,12 @@ class Optimizers:
         self._with_modes = [each for each in given if all(callable(getattr(each, m, None)) for m in ("train", "eval"))]
         self._first_groups = [len(getattr(each, "param_groups", ())) for each in given]
         self._initial = self._group_values()
+        self._in_fingerprint = [
+            n for n, group in enumerate(self.groups) if any(p.requires_grad for p in group["params"])
+        ]
+        own = groups_of(self._families[0])
+        # The groups that `optimizer.lr` stands for. A config knows better.
+        self.main_groups = [number for number, group in enumerate(own) if _rate(group) == _rate(own[0])]
         self._stepping, self._warn, self._first_rates = False, WarnOnce(), dict[int, float]()
         self._hooks = [
             each.register_step_pre_hook(self._refuse_step)
@@ -84,6 +90,20 @@ class Optimizers:
     def lr(self) -> float:
         """The first group's that has one, before the rule and the schedule."""
         return next((float(group["lr"]) for group in self.groups if group.get("lr") is not None), float("nan"))
+
+    @property
+    def main_lr(self) -> float | None:
+        return _rate(self.groups[self.main_groups[0]]) if self.main_groups else None
+
+    def set_main_lr(self, rate: float) -> None:
+        """As if the optimizer had been made with it."""
+        groups = self.groups
+        for number in self.main_groups:
+            groups[number]["lr"] = rate
+            self._initial[number] = jsonable.encode(jsonable.decode(self._initial[number]) | {"lr": rate})
+
+    def initial_rates(self) -> list[float | None]:
+        return [_rate(jsonable.decode(self._initial[number])) for number in self._in_fingerprint]
 
     def train(self) -> None:
         """A schedule-free optimizer keeps other weights in the model for training than for evaluation."""
@@ -151,7 +171,7 @@ class Optimizers:
             if place >= count
         ]
         state = {"optimizer": self.name, "history": dict(self._history), "added_groups": added}
-        state |= {"groups": self._group_values(), "initial_groups": self._initial}
+        state |= {"groups": self._group_values(), "initial_groups": list(self._initial)}
         for part in self.parts:
             state |= part.state_dict(names)
         return state
@@ -193,3 +213,7 @@ class Optimizers:
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _rate(group: Group) -> float | None:
+    return None if group.get("lr") is None else float(group["lr"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,19 +26,24 @@ class GradAccumulator:
     ) -> None:
         """The buckets of the parameters in `held_back` never leave before the backward pass has ended."""
         self._parameters, self._grads, self._reducer, self._held_back = parameters, grads, reducer, held_back
-        self._layout, self._measures_noise = grads.layout, requirements.noise
+        self._layout, self._exact = grads.layout, requirements.exact
         self._members: list[list[int]] = [[] for _ in self._layout.buckets]
         for index, slot in enumerate(self._layout.slots):
             self._members[slot.bucket].append(index)
+        self._hooks: list[Any] = []
+        self._in_backward = False
+        self.measure_noise(requirements.noise)
+        self._order_buckets()
+
+    def measure_noise(self, measure: bool) -> None:
+        self.close()
+        self._measures_noise = measure
         # A micro-batch's norm and its rounding need its finished gradient, which a hook may see in several parts.
-        eager = not (requirements.exact or requirements.noise)
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-            for index, parameter in enumerate(parameters)
-            if eager and parameter.requires_grad
+            for index, parameter in enumerate(self._parameters)
+            if parameter.requires_grad and not (self._exact or measure)
         ]
-        self._in_backward = False
-        self._order_buckets()
 
     def _order_buckets(self) -> None:
         """Gradients come last layer first. Buckets that must wait go to the end, where they hold up no other."""

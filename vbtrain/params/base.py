@@ -59,6 +59,8 @@ class Parameters(Protocol):
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
         """Take these parameters in, on all workers: at the start, and again when more are to be trained."""
 
+    def measure_noise(self, measure: bool) -> None: ...
+
     def check(self) -> None:
         """Refuse a model whose parameters have been replaced or cast."""
 
@@ -107,6 +109,9 @@ class Parameters(Protocol):
 
     def end_update(self, used: int, stats: StepStats) -> None:
         """The optimizer has stepped: pass the master weights on to the model, and move its buffers."""
+
+    def digest(self) -> int:
+        """In exact mode, on all workers: of this step's sums and of the weights after it, the same in any layout."""
 
     def all_gather(self) -> None:
         """Fetch the weights that other shards have updated. They may arrive in the background, until `wait`."""

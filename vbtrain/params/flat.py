@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -94,12 +95,17 @@ class FlatParameters:
         if self.shards > 1:
             self._group.barrier()  # or a slow worker would write over what a fast one has done since
 
+    def measure_noise(self, measure: bool) -> None:
+        self._requirements = replace(self._requirements, noise=measure)
+        self._accumulator.measure_noise(measure)
+
     def check(self) -> None:
         self._guard.watch.check_members()
         self._guard.watch.moved()
 
     def begin_step(self, micro_batches: int) -> None:
         self._guard.begin_step()
+        self._sums_digest: Any = 0
         self._grads.begin(micro_batches)
         self._buffers.remember()
         self._accumulator.begin()
@@ -154,6 +160,9 @@ class FlatParameters:
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
             return False
+        if self._requirements.exact:
+            spans = [*self._owned, slice(self._layout.weights_size, None)] if self.shard == 0 else self._owned
+            self._sums_digest = sum(self._grads.flat[span].sum() for span in spans)
         if everywhere := everywhere or bool(self._owners):
             self._reducer.all_gather_sums()
         self._grads.divide([slice(0, self._layout.weights_size)] if everywhere else self._owned, factor)
@@ -192,6 +201,11 @@ class FlatParameters:
             changes = [slot.flat(self._grads.means) for slot in self._layout.slots[len(self._slots) :]]
             self._buffers.apply(changes, stats)
 
+    def digest(self) -> int:
+        own = int(self._sums_digest) % 2**64 + (self._guard.digest() % 2**64 << 128)
+        total = int(self._reducer.sum_over_shards(own))
+        return total % 2**64 + ((total >> 128) % 2**64 << 64)
+
     def all_gather(self) -> None:
         spans = [(self._owners[slot.name], slot.span) for _, slot in self._slots if slot.name in self._owners]
         self._reducer.all_gather_weights(spans)
@@ -206,6 +220,7 @@ class FlatParameters:
     @contextmanager
     def without_trace(self, thorough: bool) -> Iterator[None]:
         self.wait()
+        self._guard.untouched = False
         with self._guard.watch.without_trace(thorough), self._buffers.without_trace():
             yield
 

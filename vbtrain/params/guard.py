@@ -37,12 +37,18 @@ class WeightGuard:
     def reset(self) -> None:
         """The engine itself has written to all parameters."""
         self.watch.forget_values()
+        self.untouched = False  # no other code has run since the update
         self._seal_own_shards()
 
     def _seal_own_shards(self) -> None:
         """Any edit until the next update matters if other workers or master weights hold the same elements."""
         matters = self._reducer.shares_weights or self._rounding
-        self._since_update = Seal(self._reducer.weights, self._own_spans) if matters else None
+        self._updated = Seal(self._reducer.weights, self._own_spans) if matters or self._exact else None
+        self._since_update = self._updated if matters else None
+
+    def digest(self) -> int:
+        """In exact mode: of this worker's shard, as the last update left it."""
+        return self._updated.digest() if self._updated else 0
 
     def bring_back(self) -> None:
         for name in self.watch.moved():
@@ -68,7 +74,9 @@ class WeightGuard:
         reducer, self._since_start = self._reducer, None
         if not reducer.shares_weights and (self._exact or not reducer.alone):
             self._whole = not reducer.pending()  # or else only its own shard is there yet
-            self._since_start = Seal(reducer.weights, [slice(0, None)] if self._whole else self._own_spans)
+            known = self._updated if self.untouched and reducer.shards == 1 and not self._rounding else None
+            self._since_start = known or Seal(reducer.weights, [slice(0, None)] if self._whole else self._own_spans)
+        self.untouched = False
 
     def begin_micro_batch(self) -> None:
         if names := self.watch.copied():
@@ -130,8 +138,10 @@ class WeightGuard:
             self.watch.homes.tensors[name].copy_(self.watch.homes.bring_back(name))
         self._seal_own_shards()
         self.watch.end_step()
+        self.untouched = True
 
     def hand_over(self) -> None:
         """Other code runs next. In the first steps it gets copies of shared weights, so that an edit is made once."""
+        self.untouched = False
         if self._reducer.shares_weights and self.watch.wary:
             self.watch.homes.lend({slot.name for slot in self._slots} - set(self.watch.moved()))

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from vbtrain.config import yamlfile
 from vbtrain.errors import InputError
 from vbtrain.files import read_text
-from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.folder import RunFolder, describe_change
 
 POINTS = 1000
 _AXES = ("step", "samples", "seconds")
@@ -53,7 +53,7 @@ def read_run(path: Path) -> dict[str, Any]:
         "throughput": curve(steps[edges[1:]], throughput),
         "traffic": curve(*_extremes(np.array(list(traffic), float), np.array(list(traffic.values()), float))),
     }
-    marks = [row for row in events if row["kind"] in ("restart", "resume", "members")][-POINTS:]
+    marks = [row for row in events if row["kind"] in ("restart", "resume", "members", "change")][-POINTS:]
     summary = {"status": "in progress", "steps": int(steps[-1]) if len(steps) else 0, **(evaluations or [{}])[-1]}
     with suppress(OSError, ValueError):
         summary |= json.loads(folder.summary.read_text())
@@ -110,6 +110,8 @@ def _extremes(steps: Column, values: Column) -> tuple[list[float], list[float]]:
 
 
 def _mark_text(event: dict[str, Any]) -> str:
+    if event["kind"] == "change":
+        return describe_change(event["set"])
     if event["kind"] == "members":
         return f"{len(event['members'])} member(s)"
     return f"{event['kind']} with {event['workers']} worker(s)"

@@ -58,7 +58,16 @@ class ReportToLauncher(Callback):
             self._emit("eval", json.loads(strict_json(row)))
         elif row["step"] == progress.step and (time.monotonic() - self._shown_at > _PROGRESS_SECONDS or trainer.ending):
             self._shown_at = time.monotonic()
-            self._emit("progress", {"members": None, **row, "done": progress.completion, "epochs": progress.epochs})
+            self._emit(
+                "progress",
+                {
+                    "members": None,
+                    **row,
+                    "steps": progress.total_steps,
+                    "done": progress.completion,
+                    "epochs": progress.epochs,
+                },
+            )
 
     def close(self) -> None:
         """The launcher repeats a signal until it has this worker's result."""

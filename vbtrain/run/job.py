@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import safe_open
 
 from vbtrain.checkpoint.manifest import NAME, Manifest, newest_whole, read_manifest
-from vbtrain.config.batch import SOURCES
+from vbtrain.config.batch import SOURCES, Batch
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import load_config, make_config
 from vbtrain.config.schedule import read_configured_trace
@@ -32,6 +32,7 @@ class Job:
     checkpoint: Path | None = None  # go on from this one instead
     stop_after: int | None = None
     record_hashes: bool = False
+    from_checkpoint: bool = False  # the config came from there, and so has the live changes in it
 
 
 def new_job(
@@ -73,13 +74,36 @@ def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = N
         manifest, named = newest_whole(home.checkpoints), True
     new_batch = any(key[0] == "batch" and (key[1:] or ("trace",))[0] in SOURCES for key in locations.overrides)
     trace = read_configured_trace(config) if new_batch or manifest is None else None
-    return Job(config, locations, output, trace, not named, manifest.folder if manifest and named else None, stop_after)
+    return Job(
+        config,
+        locations,
+        output,
+        trace,
+        not named,
+        manifest.folder if manifest and named else None,
+        stop_after,
+        from_checkpoint=manifest is not None,
+    )
 
 
-def saved_trace(manifest: Manifest, config: Config) -> Trace:
+def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
+    """A resumed job takes its trace from the checkpoint that the workers have found whole."""
+    config = job.config
+    if config.batch.trace is None or job.trace is not None:
+        return job
+    if checkpoint is None:
+        return replace(job, trace=read_configured_trace(config))
+    if (saved := checkpoint.run["config"]["batch"]).get("trace") != config.batch.trace:  # changed live since the launch
+        config = config.model_copy(update={"batch": Batch.model_validate(saved | {"micro": config.batch.micro})})
+    return replace(
+        job, config=config, trace=saved_trace(checkpoint, config.batch.trace_end) if config.batch.trace else None
+    )
+
+
+def saved_trace(manifest: Manifest, end: str | None) -> Trace:
     (place,) = manifest.content["tensors"][TRACE_TENSOR]
     with safe_open(manifest.folder / place["file"], "numpy") as file:
-        return Trace(file.get_tensor(TRACE_TENSOR), config.batch.trace_end or "stop")
+        return Trace(file.get_tensor(TRACE_TENSOR), end or "stop")
 
 
 def _fresh_folder(name: str) -> Path:

@@ -14,7 +14,9 @@ from vbtrain.run.plan_summary import describe_batches, plan_summary
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.task import Task
 from vbtrain.run.worker import prepare
+from vbtrain.schedule.config import Lengths, ScheduleConfig
 from vbtrain.schedule.plan import count_micro_batches
+from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.rehearsal import Rehearsal, check_savable
 from vbtrain.trainer.summary import model_tensors
@@ -32,7 +34,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     )
     task, schedule_config, optimizers, rules = prepare(job, device, download=False)
     trained = list(check_parts(task.model, optimizers, rules, options).values())
-    lengths = schedule_config.lengths(task.data_info)
+    lengths = schedule_config.lengths(task.data_info, Start(workers=workers))
     requirements = options.requirements(schedule_config.batches, all(is_elementwise(type(each)) for each in optimizers))
     backend.check(replace(requirements, token_counts=lengths.in_tokens), workers)
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
@@ -41,6 +43,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
     cut = count_micro_batches(largest, options.micro, workers, exact=options.exact, noise=requirements.noise)
     tell_of_batch_norm(task.model, largest, cut)
+    reference = config.lr.reference_batch or lengths.present or schedule_config.reference
     count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))
     lines = {
         "output": str(job.output),
@@ -51,10 +54,10 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         **({"sharing": sharing_note(on_host, gpus)} if 0 < gpus < on_host else {}),
         "arithmetic": config.precision + (", exact" if config.exact else ""),
         "batch": f"{config.batch.source}, in micro-batches of at most {config.batch.micro}",
-        **describe_batches(facts),
+        **_known(describe_batches(facts), schedule_config, lengths),
         "stop": str(config.stop or "at the end of the trace"),
         "optimizer": f"{' + '.join(type(each).__name__ for each in optimizers)}, {len(groups)} group(s)",
-        "rule": f"{' + '.join(rules)} from batch {schedule_config.reference}; {config.lr.schedule} schedule; "
+        "rule": f"{' + '.join(rules)} from batch {reference}; {config.lr.schedule} schedule; "
         f"warm-up {config.lr.warmup}",
         "backend": config.sync.backend,
         **backend.strategy.describe(requirements, workers, trained),
@@ -62,7 +65,21 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         "evaluation": f"every {config.eval.every}",
         "checkpoints": f"every {config.checkpoint.every}, keeping {config.checkpoint.keep}",
     }
-    return lines, trace, facts["warnings"]
+    return lines, trace if lengths.steps else None, facts["warnings"]
+
+
+def _known(lines: dict[str, str], config: ScheduleConfig, lengths: Lengths) -> dict[str, str]:
+    """Where the run's length depends on what happens in it, the trace's own length is not the run's."""
+    present = {"present batch": f"{lengths.present:,}, with these workers"} if lengths.present else {}
+    if lengths.steps:
+        return {"steps": f"{lengths.steps:,}"} | lines | present
+    if lengths.in_tokens:
+        why = "the loss counts the tokens"
+    else:
+        why = "AdaScale's gain sets the pace" if config.own_clock else "the run chooses its batches"
+    at_most = f"; the trace has {config.trace.steps:,}" if config.trace and config.trace.steps else ""
+    kept = {label: lines[label] for label in ("range", "rates") if label in lines}
+    return {"steps": f"unknown, as {why}{at_most}"} | present | kept
 
 
 def _rehearse(job: Job, task: Task, reserved: set[str]) -> list[str]:

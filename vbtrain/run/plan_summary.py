@@ -11,6 +11,7 @@ from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.plan import count_micro_batches
 from vbtrain.schedule.rules import apply_rule
+from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import MAX_ROWS, Trace
 
 _SHOWN_EPOCHS = 100
@@ -38,7 +39,7 @@ def plan_summary(
     config: Config, schedule_config: ScheduleConfig, data_info: DatasetInfo, workers: int, lr: float
 ) -> tuple[dict[str, Any], Trace | None]:
     """Facts about the steps that the run would take, and those steps. On AdaScale's clock, the most it can take."""
-    lengths = schedule_config.lengths(data_info)
+    lengths = schedule_config.lengths(data_info, Start(workers=workers))
     noise = config.engine_options().measures_noise(schedule_config.batches)
 
     def cut(batch: int) -> int:

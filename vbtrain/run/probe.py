@@ -9,12 +9,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches
-from vbtrain.errors import InputError
 from vbtrain.run.task import Task
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.shapes import fit
 from vbtrain.schedule.trace import MAX_ROWS
+from vbtrain.trainer.rehearsal import Rehearsal
 from vbtrain.trainer.trial import trial_pass
 
 # On a CPU, channels_last saves reordering the activations and costs more in reordering the weights. Sizes decide,
@@ -76,19 +76,10 @@ def _check_single_samples(task: Task, config: Config, schedule_config: ScheduleC
             for row in np.flatnonzero(sizes // -(-sizes // micro) == 1)[:1]:
                 where = f"With `epoch_end: keep`, step {row + 1} has a batch of {sizes[row]} and"
     else:
-        where = f"batch.micro: {micro}" if micro <= 2 else None
-    if where is None:
-        return
-
-    def refuse_single_value(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if module.training and inputs and inputs[0].dim() > 1 and inputs[0].numel() == inputs[0].shape[1]:
-            raise InputError(
-                f"{where} puts a single sample in a forward pass, which this model's BatchNorm cannot take. "
-                "Use batches of at least 2 with a `micro` of at least 3, or another normalisation."
-            )
-
-    with ExitStack() as hooks:
-        for module in task.model.modules():
-            if isinstance(module, _BatchNorm):
-                hooks.enter_context(module.register_forward_pre_hook(refuse_single_value))
-        _try_pass(task, config.seed, 1)
+        where = (
+            f"batch.micro: {micro}" if micro <= 2 else "batch.per_worker: 1" if config.batch.per_worker == 1 else None
+        )
+    if where:
+        Rehearsal(task.model, task.loss, task.collate, config.engine_options(), task.device).check_single_sample(
+            task.train, where
+        )

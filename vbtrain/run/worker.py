@@ -9,17 +9,19 @@ from typing import Any
 import torch
 
 from vbtrain.backends import Backend
+from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.config.schedule import make_schedule_config, read_configured_trace
+from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
 from vbtrain.devices import device_for
 from vbtrain.devices.base import HOST, Device
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import OptionError, differences
+from vbtrain.names import matching
 from vbtrain.params.watch import named_parameters
 from vbtrain.run.callbacks import ReportToLauncher, WeightHashes
-from vbtrain.run.job import Emit, Job, saved_trace
-from vbtrain.run.optimizers import build_optimizers, optimizer_class
+from vbtrain.run.job import Emit, Job, with_trace
+from vbtrain.run.optimizers import arguments_of, build_optimizers, choice_of, optimizer_class
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.probe import probe_model
 from vbtrain.run.task import Task, build_task
@@ -50,10 +52,9 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
     restarted = any(context.group.gather(context.restarted))
     claim = claim_folder(job.output, context.group, restarted or job.checkpoint or job.resume, restarted)
     try:
-        if job.config.batch.trace and job.trace is None:
-            trace = saved_trace(claim.checkpoint, job.config) if claim.checkpoint else read_configured_trace(job.config)
-            job = replace(job, trace=trace)
-        task, engine, job = _build_engine(job, context)
+        job = with_trace(job, claim.checkpoint)
+        task, engine, job = build_engine(job, context, claim.checkpoint)
+        engine.state.steering.launch_wins = job.from_checkpoint and not restarted
         with ExitStack() as cleanup:
             cleanup.callback(engine.state.close, release=False)  # nobody needs the optimizer afterwards
             trainer = _build_trainer(job, context, claim, task, engine)
@@ -64,13 +65,16 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
         claim.folder.release()
 
 
-def prepare(job: Job, device: Device, download: bool = True) -> tuple[Task, ScheduleConfig, list[Any], list[str]]:
+def prepare(
+    job: Job, device: Device, download: bool = True, resumed: bool = False
+) -> tuple[Task, ScheduleConfig, list[Any], list[str]]:
     """The last two are the optimizers and their rules."""
     config, locations = job.config, job.locations
     task = build_task(config, locations, device, download)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
-    with locations.blame("batch"):
-        schedule_config.lengths(task.data_info)
+    if not resumed:  # or else the run's past has a say
+        with locations.blame("batch"):
+            schedule_config.lengths(task.data_info)
     if config.checkpoint.best and task.val is None and (download or config.data.name not in CATALOG):
         raise locations.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
     if "tokens" in (config.eval.every.unit, config.checkpoint.every.unit) and not task.data_info.tokens_per_sample:
@@ -92,9 +96,11 @@ def select_device(config: Config, local_rank: int) -> Device:
     return device
 
 
-def _build_engine(job: Job, context: WorkerContext) -> tuple[Task, Engine, Job]:
+def build_engine(job: Job, context: WorkerContext, checkpoint: Manifest | None = None) -> tuple[Task, Engine, Job]:
     config = job.config
-    task, schedule_config, optimizers, rules = prepare(job, select_device(config, context.local_rank))
+    task, schedule_config, optimizers, rules = prepare(
+        job, select_device(config, context.local_rank), resumed=bool(checkpoint)
+    )
     if config.compile:
         _compile(task.model)
     backend = make_backend(config)
@@ -102,9 +108,17 @@ def _build_engine(job: Job, context: WorkerContext) -> tuple[Task, Engine, Job]:
         context.prepare_backend(backend)
     options: dict[str, Any] = vars(config.engine_options()) | {"rule": rules}
     engine = Engine(task.model, optimizers, schedule_config.batches, backend=backend, group=context.group, **options)
+    engine.state.optimizers.main_groups = [
+        number for number, group in enumerate(engine.state.optimizers.groups) if _follows_lr(config, task.model, group)
+    ]
     # Defaults that come from the trace, torch or the machine are written down, so that a resume keeps them.
     filled = config.model_copy(deep=True)
-    filled.lr.reference_batch, filled.workers = schedule_config.reference, context.local_size
+    filled.workers = context.local_size
+    saved = checkpoint.run.get("config") if checkpoint else None
+    if not config.batch.per_worker and not (
+        saved and saved["lr"]["reference_batch"] is None
+    ):  # or the run's past has it
+        filled.lr.reference_batch = schedule_config.reference
     if type(optimizers[0]) is optimizer_class(config.optimizer.name) and not any(
         g.name for g in config.optimizer.groups
     ):
@@ -112,6 +126,14 @@ def _build_engine(job: Job, context: WorkerContext) -> tuple[Task, Engine, Job]:
     if config.exact:
         filled.threads = torch.get_num_threads()
     return task, engine, replace(job, config=filled)
+
+
+def _follows_lr(config: Config, model: torch.nn.Module, group: dict[str, Any]) -> bool:
+    """Whether a group has `optimizer.lr`, and no rate of its own."""
+    section, parameters = config.optimizer, named_parameters(model)
+    name = next((name for name, each in parameters.items() if each is group["params"][0]), "")
+    own = next((each for each in section.groups if name in matching(parameters, each.match, "groups")), None)
+    return own is None or (choice_of(section, own, config.lr.rule).inherits and "lr" not in arguments_of(own))
 
 
 def _compile(model: torch.nn.Module) -> None:

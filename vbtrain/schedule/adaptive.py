@@ -1,4 +1,4 @@
-"""Batch sizes that the run chooses, from gradient noise or from the clock."""
+"""Batch sizes that the run chooses, from gradient noise, from the clock or from the workers."""
 
 import math
 from dataclasses import dataclass
@@ -38,6 +38,17 @@ class Timed:
     """In a swarm: the batch that its members finish in `seconds`."""
 
     seconds: float
+
+
+@dataclass(frozen=True)
+class PerWorker:
+    """`size` samples for each worker that takes part in the step (André, Strati and Klimovic 2022)."""
+
+    size: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.size, int) or self.size < 1:
+            raise InputError(f"A batch for each worker is a positive whole number, not {self.size!r}.")
 
 
 def step_seconds(rounds: float, compute: float, sync: float, overlap: float = 1.0) -> float:

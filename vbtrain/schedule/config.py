@@ -3,17 +3,18 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from vbtrain.errors import InputError
 from vbtrain.fields import Count, Length, LengthOrZero, Positive, check_choices, default
-from vbtrain.schedule.adaptive import Adaptive, Timed
+from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.duration import Duration
-from vbtrain.schedule.kept import KeptTrace
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule
+from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.timeline import Start, Timeline
 from vbtrain.schedule.trace import Trace
 
 EPOCH_ENDS = ("carry", "drop", "keep")
@@ -37,7 +38,7 @@ class DatasetInfo:
         """The rows of a trace, with any short steps in their places."""
         if not (self.keep and self.size):
             return trace
-        return Trace(KeptTrace(trace, self.size).cut(trace.sizes), trace.end, trace.source, trace.lines)
+        return Trace(Timeline(trace, Start(), self.size).cut(trace.sizes), trace.end, trace.source, trace.lines)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Lengths:
     stop: float = math.inf
     in_tokens: bool = False
     steps: int | None = None  # of the whole run, where that is known beforehand
-    taken: Trace | KeptTrace | None = None  # the batches that the steps really have
+    timeline: Timeline | None = None  # unless the run chooses its batches
+    present: int = 0  # the batch for the present workers, where it follows them
 
 
 @dataclass(kw_only=True)
@@ -64,7 +66,7 @@ class RateOptions:
 
 @dataclass
 class ScheduleConfig(RateOptions):
-    batches: Trace | Adaptive | Timed
+    batches: Batches
     stop: Duration | None = None
 
     def __post_init__(self) -> None:
@@ -97,18 +99,23 @@ class ScheduleConfig(RateOptions):
             return self.reference_batch
         if isinstance(self.batches, Trace):
             return int(self.batches.sizes[0])
+        if isinstance(self.batches, PerWorker):  # `Progress` puts the run's first batch in its place
+            return self.batches.size
         return self.batches.min if isinstance(self.batches, Adaptive) else 1
 
-    def lengths(self, data_info: DatasetInfo) -> Lengths:
-        trace: Trace | KeptTrace | None = self.trace
-        if data_info.drop or data_info.keep:
-            if not (self.trace and data_info.size):
-                given_end = "drop" if data_info.drop else "keep"
-                raise InputError(f"`epoch_end: {given_end}` needs a trace and a data set of known length. Use `carry`.")
-            if data_info.drop:
-                self.trace.require_within(data_info.size)
-            else:
-                trace = KeptTrace(self.trace, data_info.size)
+    def lengths(self, data_info: DatasetInfo, start: Start | None = None) -> Lengths:
+        """Against the run's past, and what the source will give if the workers stay as they are."""
+        start, source, present = start or Start(), self.trace, 0
+        if isinstance(self.batches, PerWorker):
+            source = Trace.constant(present := self.batches.size * start.workers)
+            if not self.reference_batch:
+                return replace(self, reference_batch=present).lengths(data_info, start)
+        if (data_info.drop or data_info.keep) and not (source and data_info.size):
+            given_end = "drop" if data_info.drop else "keep"
+            raise InputError(f"`epoch_end: {given_end}` needs a trace and a data set of known length. Use `carry`.")
+        if source and data_info.drop and data_info.size:
+            source.require_within(data_info.size)
+        trace = Timeline(source, start, data_info.size if data_info.keep else None) if source else None
         # A run without a trace can still stop after a number of steps, if no decay depends on it.
         by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
         given = [d for d in (self.warmup, None if by_steps else self.stop, *self.milestones) if d]
@@ -120,7 +127,7 @@ class ScheduleConfig(RateOptions):
             )
 
         def measure(duration: Duration) -> float:
-            return duration.amount if in_tokens else self._in_samples(duration, data_info, trace)
+            return duration.amount if in_tokens else self._in_samples(duration, data_info, trace, start)
 
         stop = measure(self.stop) if self.stop and not by_steps else math.inf
         length, steps = stop, None
@@ -133,12 +140,16 @@ class ScheduleConfig(RateOptions):
                 length = trace.samples_before(steps)
             if trace.steps:
                 length, steps = min(length, trace.samples_before(trace.steps)), min(steps or trace.steps, trace.steps)
+        if isinstance(self.batches, PerWorker) and not (self.stop and self.stop.unit == "steps"):
+            steps = None  # the workers will decide
         warmup = measure(self.warmup) if self.warmup else 0
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
-        return Lengths(Schedule(self.schedule, warmup, length, milestones, self.factor), stop, in_tokens, steps, trace)
+        return Lengths(
+            Schedule(self.schedule, warmup, length, milestones, self.factor), stop, in_tokens, steps, trace, present
+        )
 
-    def _in_samples(self, duration: Duration, data_info: DatasetInfo, taken: Trace | KeptTrace | None) -> float:
-        amount, trace = duration.amount, self.trace
+    def _in_samples(self, duration: Duration, data_info: DatasetInfo, trace: Timeline | None, start: Start) -> float:
+        amount = duration.amount
         if duration.unit == "samples":
             return amount
         if duration.unit == "tokens":
@@ -146,9 +157,11 @@ class ScheduleConfig(RateOptions):
         if duration.unit == "steps":
             if self.own_clock:
                 return amount * self.reference
-            if taken is None:
+            if trace is None and amount <= start.past.steps:
+                return start.past.samples_before(int(amount))
+            if trace is None:
                 raise InputError(f"Without a trace '{duration}' has no known length. Give it in samples or epochs.")
-            return taken.samples_before(int(amount))
+            return trace.samples_before(int(amount))
         if data_info.size is None:
             raise InputError(f"A stream has no epochs, so '{duration}' has no length. Give it in steps or samples.")
         if self.own_clock:
@@ -165,14 +178,18 @@ class ScheduleConfig(RateOptions):
         """0 where the members' speeds decide."""
         if isinstance(self.batches, Adaptive):
             return self.batches.max
+        if isinstance(self.batches, PerWorker):
+            return lengths.present
         return int(self.trace.sizes[: lengths.steps].max()) if self.trace else 0
 
     def warnings(self, lengths: Lengths, noise_cut: Callable[[int], int] | None = None) -> list[str]:
         """`noise_cut` gives a batch's number of micro-batches, in a run that measures noise between them."""
         found = []
-        trace = lengths.taken
+        trace = lengths.timeline
         largest = self.largest_batch(lengths)
-        if self.rule.startswith("linear") and largest >= _RISKY_SCALE * self.reference:
+        if self.rule.startswith("linear") and largest >= _RISKY_SCALE * (
+            self.reference_batch or lengths.present or self.reference
+        ):
             found.append(
                 f"The rule `{self.rule}` multiplies the rate by {largest / self.reference:.3g} at batch {largest} "
                 f"(reference {self.reference}), which often costs accuracy. Consider `root` or `adascale`."
@@ -181,6 +198,12 @@ class ScheduleConfig(RateOptions):
             by_steps = self.stop.unit == "steps" and not self.own_clock
             if trace.steps < self.stop.amount if by_steps else trace.samples_before(trace.steps) < lengths.stop:
                 found.append(self.short_trace_warning())
+        durations = [self.warmup, *self.milestones, self.stop if self.decays else None]
+        if lengths.present and not self.own_clock and any(each and each.unit == "steps" for each in durations):
+            found.append(
+                "With `per_worker`, a schedule in steps is measured anew whenever the workers change, and trace.csv "
+                "then replays the batches but not the rates. Give `stop` and `warmup` in samples or epochs."
+            )
         if noise_cut and largest and noise_cut(largest) < 2:
             found.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")
         if self.decays and lengths.schedule.warmup >= lengths.schedule.length:

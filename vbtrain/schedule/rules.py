@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 SCHEDULES = ("constant", "cosine", "linear", "step")
 
@@ -47,6 +48,15 @@ class Schedule:
     length: float = math.inf
     milestones: tuple[float, ...] = ()
     factor: float = 0.1
+
+    def pack(self) -> dict[str, Any]:
+        length = None if self.length == math.inf else self.length
+        return asdict(self) | {"length": length, "milestones": list(self.milestones)}
+
+    @classmethod
+    def unpack(cls, packed: dict[str, Any]) -> "Schedule":
+        length = math.inf if packed["length"] is None else packed["length"]
+        return cls(packed["kind"], packed["warmup"], length, tuple(packed["milestones"]), packed["factor"])
 
     def at(self, progress: float, stride: float) -> float:
         """The multiplier for a step that starts at `progress` and covers `stride`."""

@@ -22,13 +22,15 @@ class Trace:
         end: str = "stop",
         source: str = "the trace",
         lines: NDArray[np.int64] | None = None,
+        by_samples: bool = False,
     ) -> None:
+        """A run that changes to a trace `by_samples` enters it where its samples put it, and not at its step."""
         require_choice("trace_end", end, ENDS)
         given = np.asarray(sizes)
         if given.ndim != 1 or not given.size or given.dtype.kind not in "iu":
             raise InputError(f"{source} must be a list of whole batch sizes, with at least one.")
         self.sizes = given.astype(np.int64, copy=False)
-        self.end, self.source, self.lines = end, source, lines
+        self.end, self.source, self.lines, self.by_samples = end, source, lines, by_samples
         for row in np.flatnonzero((self.sizes < 1) | (self.sizes > MAX_BATCH))[:1]:
             raise InputError(f"{self.locate(int(row))}: a batch size is from 1 to {MAX_BATCH}, not {self.sizes[row]}.")
         self._before = np.concatenate([[0], np.cumsum(self.sizes)])

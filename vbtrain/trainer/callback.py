@@ -59,6 +59,8 @@ class RunState:
     stream_ended: bool = False
     diverging: bool = False  # the last gradient was not finite
     signal: int | None = None
+    config: dict[str, Any] | None = None  # with the live changes
+    save_due: bool = False  # the settings have changed, and a crash must not undo that
 
 
 class BuiltinCallback(Callback):
@@ -70,6 +72,10 @@ class BuiltinCallback(Callback):
 
     def votes(self) -> Votes:
         """This worker's requests, which travel with the step's statistics."""
+        return {}
+
+    def orders(self) -> dict[str, Any]:
+        """Changes to the run that this worker proposes, which travel as the votes do."""
         return {}
 
     def needs_sync(self) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest, read_whole, restore_displaced
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError
+from vbtrain.trainer.control import Mailbox
 from vbtrain.trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ def claim_folder(path: Path, group: WorkerGroup, resume: bool | Path, restarted:
             try:
                 choice["token"] = folder.claim(patience=60 if restarted else 2)  # a node that was cut off lets go
                 manifest = _choose_checkpoint(folder, resume, restarted)
+                if not restarted:
+                    Mailbox(path).clear()
                 choice["checkpoint"] = manifest.folder.name if manifest else ""
             except InputError as error:
                 choice["refusal"] = str(error)

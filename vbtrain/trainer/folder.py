@@ -46,6 +46,7 @@ class RunFolder:
         self.config, self.summary, self.model = path / "config.yaml", path / "summary.json", path / "model.safetensors"
         self.metrics, self.trace, self.events = path / "metrics.jsonl", path / "trace.csv", path / "events.jsonl"
         self.checkpoints, self.lock = path / "checkpoints", path / ".lock"
+        self.history = path / "history.json"
         self._lock_file: BinaryIO | None = None
         self._made = self.is_open = False
         self.traced_steps = 0
@@ -148,10 +149,15 @@ class RunFolder:
         _append(self._metrics, strict_json(row))
 
     @writing_run_files()
-    def log_batches(self, steps: int, batch_of: Callable[[int], int]) -> None:
+    def log_batches(self, first: int, steps: int, batch_of: Callable[[int], int]) -> None:
         """Bring trace.csv up to `steps`, also over steps that a swarm took without this peer."""
-        _append(self._trace, "".join(f"{step + 1},{batch_of(step)}\n" for step in range(self.traced_steps, steps)))
+        missing = range(max(first, self.traced_steps), steps)
+        _append(self._trace, "".join(f"{step + 1},{batch_of(step)}\n" for step in missing))
         self.traced_steps = steps
+
+    @writing_run_files()
+    def write_history(self, history: dict[str, Any]) -> None:
+        write_text(self.history, json.dumps(history))
 
     @writing_run_files()
     def log_event(self, kind: str, step: int, **fields: Any) -> None:
@@ -169,13 +175,44 @@ class RunFolder:
     def mark_ended(self, status: str, error: str | None, diverged: bool = False) -> None:
         """The summary of a run whose workers could not write their own."""
         with suppress(OSError, TrainingError):
-            with self.metrics.open("rb") as file:
-                file.seek(max(0, self.metrics.stat().st_size - 65536))
-                lines = [line for line in file.readlines() if line.startswith(b'{"kind": "train"') and b"}\n" in line]
-            last = json.loads(lines[-1]) if lines else {"step": 0, "samples": 0}
+            last = last_row(self.metrics, "train") or {"step": 0, "samples": 0}
             unknown = dict.fromkeys(("val_loss", "val_accuracy", "weights_sha256"))
             summary = {"status": status, "steps": last["step"], "samples": last["samples"], **unknown, "error": error}
             self.write_summary(summary | ({"diverged": True} if diverged else {}))
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Of a log that may be missing, or end in half a line."""
+    with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if isinstance(row := json.loads(line), dict) and {"kind", "step"} <= row.keys():
+                    yield row
+
+
+def last_row(path: Path, kind: str) -> dict[str, Any]:
+    """Empty if there is none. The log is read from its end."""
+    mark, size = f'{{"kind": "{kind}"'.encode(), 1 << 16
+    with suppress(OSError), path.open("rb") as file:
+        while True:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            for line in reversed(file.readlines()):
+                with suppress(ValueError):
+                    if line.startswith(mark):
+                        return json.loads(line)
+            if not start or size >= 1 << 26:
+                break
+            size *= 32
+    return {}
+
+
+def describe_change(values: dict[str, Any]) -> str:
+    """As the arguments of `vbtrain set`."""
+    batch = {
+        f"batch.{key}": value for key, value in values.get("batch", {}).items() if key not in ("micro", "trace_end")
+    }
+    flat = batch | {key: value for key, value in values.items() if key != "batch"}
+    return " ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in flat.items())
 
 
 def _try_lock(file: BinaryIO) -> bool:

@@ -4,16 +4,21 @@ import math
 import time
 
 from vbtrain.comm.stats import Votes
+from vbtrain.engine.state import TrainingState
 from vbtrain.schedule.duration import Duration
-from vbtrain.schedule.progress import Progress
 
 
 class Interval:
     """Steps, samples, tokens and epochs are counted alike everywhere. Clocks differ, so time is put to a vote."""
 
-    def __init__(self, name: str, every: Duration, progress: Progress) -> None:
-        self._name, self._every, self._progress = name, every, progress
+    def __init__(self, name: str, state: TrainingState) -> None:
+        """`name` is its key in the config."""
+        self._name, self._steering, self._progress = name, state.steering, state.progress
         self.restart()
+
+    @property
+    def _every(self) -> Duration:
+        return self._steering.intervals[self._name]
 
     def restart(self) -> None:
         self._since = time.monotonic()

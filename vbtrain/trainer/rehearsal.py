@@ -4,13 +4,14 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from safetensors.torch import save
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.stats import StepStats, from_fixed
@@ -65,6 +66,28 @@ class Rehearsal:
                 if best and best != "val_perplexity" and best not in _OF_REPLICAS:
                     check_best(best, validation_metrics(stats, tokens=False))
         return warnings
+
+    def check_single_sample(self, train: Any, where: str) -> None:
+        """Refuse a forward pass of one sample, if that leaves a BatchNorm with one value for each channel."""
+
+        def refuse(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            if inputs and inputs[0].dim() > 1 and inputs[0].numel() == inputs[0].shape[1]:
+                raise InputError(
+                    f"{where} puts a single sample in a forward pass, which this model's BatchNorm cannot take. "
+                    "Use batches of at least 2 with a `micro` of at least 3, or another normalisation."
+                )
+
+        with ExitStack() as hooks:
+            norms = [module for module in self.model.modules() if isinstance(module, _BatchNorm) and module.training]
+            for module in norms:
+                hooks.enter_context(module.register_forward_pre_hook(refuse))
+            try:
+                with self._evaluating():
+                    self._evaluate(self._batches(train), [range(1)] if norms else [], ())
+            except InputError:
+                raise
+            except Exception:  # the loss may need gradients or training mode
+                return
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

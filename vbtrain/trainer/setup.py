@@ -7,17 +7,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from vbtrain.checkpoint.manifest import newest_whole
 from vbtrain.data.batches import Batches
 from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError
+from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.order import derive_seed
+from vbtrain.schedule.sources import Batches as Source
+from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.callbacks.checkpoint import BestCheckpoint, Checkpoints
+from vbtrain.trainer.callbacks.control import Control
 from vbtrain.trainer.callbacks.divergence import DivergenceGuard
 from vbtrain.trainer.callbacks.evaluate import Evaluation
 from vbtrain.trainer.callbacks.logger import Logger
@@ -88,25 +93,38 @@ def _what_to_resume(trainer: "Trainer", output: Path) -> bool | Path:
     return resume
 
 
-def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
-    state = trainer.engine.state
-    if state.loaded and state.loaded.step != state.step:  # it has trained since
-        state.loaded = None
-    if claim and (checkpoint := claim.checkpoint):
-        if state.step not in (0, checkpoint.step):
-            log.warning(f"The engine was at step {state.step:,}, and goes on from {checkpoint.folder} instead.")
-        state.load(checkpoint, hyperparameters=state.scheduler is not None)
-    run = state.loaded.run if state.loaded else {}
-    same_run = bool(claim and claim.checkpoint) and trainer.options.resume is True
-    return RunState(run.get("last_eval", {}), run.get("eval_due", False), same_run and run.get("stream_ended", False))
+def _rehearsal(trainer: "Trainer") -> tuple[Any, Rehearsal]:
+    """With the training data, unless that is a stream."""
+    engine, options = trainer.engine, trainer.options
+    guard = partial(engine.state.params.without_trace, thorough=True)
+    train = trainer.train if describe_dataset(trainer.train, options.epoch_end).size else None
+    return train, Rehearsal(engine.model, trainer.loss, options.collate, engine.options, engine.state.device, guard)
+
+
+def _try_batch(trainer: "Trainer", batches: Source) -> None:
+    (train, rehearsal), progress = _rehearsal(trainer), trainer.engine.progress
+    sizes = (
+        np.unique(batches.sizes)
+        if isinstance(batches, Trace)
+        else np.array([batches.size if isinstance(batches, PerWorker) else 2])
+    )
+    if progress.data_info.keep and progress.data_info.size and isinstance(batches, Trace) and batches.rows == 1:
+        rests = (
+            np.array(
+                [progress.data_info.size, progress.data_info.size - progress.position.offset % progress.data_info.size]
+            )
+            % batches.total
+        )
+        sizes = np.append(sizes, rests[rests > 0])
+    single = sizes[sizes // -(-sizes // trainer.engine.options.micro) == 1]
+    if len(single) and train is not None:
+        rehearsal.check_single_sample(train, f"A batch of {single[0]}")
 
 
 def rehearse(trainer: "Trainer") -> None:
     engine, options, state = trainer.engine, trainer.options, trainer.engine.state
-    train = trainer.train if describe_dataset(trainer.train, options.epoch_end).size else None
+    train, rehearsal = _rehearsal(trainer)
     check_savable(model_tensors(engine.model))
-    guard = partial(state.params.without_trace, thorough=True)
-    rehearsal = Rehearsal(engine.model, trainer.loss, options.collate, engine.options, state.device, guard)
     if train is not None and engine.options.exact and torch.are_deterministic_algorithms_enabled():
         rehearsal.train_on(train)  # an operation without a deterministic kernel would end the first step
     if engine.rank == 0:
@@ -124,14 +142,15 @@ def builtin_callbacks(
     engine, options, signals = trainer.engine, trainer.options, Signals(run)
     callbacks: list[BuiltinCallback] = [OutOfMemoryRetry()]
     if claim:
-        callbacks.append(checkpoints := Checkpoints(run, engine, claim.folder, options.checkpoint, options.config))
+        callbacks.append(checkpoints := Checkpoints(run, engine, claim.folder, options.checkpoint))
     if claim and engine.rank == 0:
-        callbacks.append(Logger(run, claim, options.config))
+        callbacks.append(Logger(run, claim))
+        callbacks.append(Control(claim.folder, signals.end_waits, partial(_try_batch, trainer)))
         callbacks += [TensorBoard(claim.folder.path / "tensorboard")] if options.tensorboard else []
     callbacks.append(DivergenceGuard(run))
     if trainer.val is not None:
         batches = Batches(trainer.val, derive_seed("val", engine.options.seed), False, options.collate)
-        interval = Interval("eval", options.eval.every, engine.progress)
+        interval = Interval("eval.every", engine.state)
         callbacks.append(Evaluation(run, batches, interval, signals, publish))
     if claim and options.checkpoint.best:
         callbacks.append(BestCheckpoint(checkpoints, claim.folder, options.checkpoint))

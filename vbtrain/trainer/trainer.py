@@ -20,7 +20,8 @@ from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import strict_json
 from vbtrain.trainer.options import TrainerOptions
 from vbtrain.trainer.rehearsal import try_saving
-from vbtrain.trainer.setup import builtin_callbacks, check_arguments, claiming, rehearse, restore
+from vbtrain.trainer.restore import present_config, restore
+from vbtrain.trainer.setup import builtin_callbacks, check_arguments, claiming, rehearse
 from vbtrain.trainer.summary import summarize
 
 
@@ -101,6 +102,7 @@ class Trainer:
         steps = engine.steps(self.train, **self.options.for_steps())
         self._builtins: list[BuiltinCallback] = builtin_callbacks(self, self._run, claim, self._publish_evaluation)
         self._all = [*self._builtins, *self.callbacks]
+        self._last_change = engine.state.steering.log[-1:]
         self._unagreed: list[tuple[Report, StepStats]] = []
         self._watched = any(overrides(callback, "on_step_end") for callback in self.callbacks)
         for callback in self._all:
@@ -139,7 +141,8 @@ class Trainer:
                 engine.backward(total, count, metrics=metrics, zero_if_empty=self.loss is cross_entropy)
                 for callback in self.callbacks:
                     callback.on_micro_batch_end(self)
-        engine.vote(merge_votes(each.votes() for each in self._builtins) | ({"stop": 1} if self._stop_wanted else {}))
+        votes = merge_votes(each.votes() for each in self._builtins) | ({"stop": 1} if self._stop_wanted else {})
+        engine.vote(votes, {key: change for each in self._builtins for key, change in each.orders().items()})
         report = engine.update(wait=self._watched or not self.options.overlap_forward)
         if not report.committed:
             for callback in self._builtins:
@@ -168,11 +171,16 @@ class Trainer:
         for callback in self._builtins:
             callback.on_sync(self, steps, agreed[-1].votes)
         self._unagreed = []
+        self.engine.state.steering.take(agreed[-1].orders)
         if self._watched:
             self._hear_stop_requests()
         self._between_steps()
 
     def _between_steps(self) -> None:
+        steering = self.engine.state.steering
+        if steering.log[-1:] != self._last_change:
+            self._last_change, self._run.save_due = steering.log[-1:], True
+            self._run.config = present_config(self)
         if self.val is not None and self._finished:
             self._run.eval_due = self._run.last_eval.get("step") != self.engine.step
         for callback in self._builtins:
@@ -205,7 +213,7 @@ class Trainer:
                 with suppress(TrainingError):
                     builtin.on_failure(self)
             raise error
-        self._run.signal = error.signal
+        self._run.signal, self._ending = error.signal or None, True
 
     def _end(self, claim: Claim | None) -> dict[str, Any]:
         self._between_steps()

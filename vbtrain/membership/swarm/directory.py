@@ -19,8 +19,10 @@ _REMEMBERED = 32
 
 
 class Directory:
-    def __init__(self, node: Node, identity: dict[str, Any], contacts: Sequence[str]) -> None:
-        self.node, self.identity = node, identity
+    def __init__(
+        self, node: Node, identity: dict[str, Any], contacts: Sequence[str], present: Callable[[], dict[str, Any]]
+    ) -> None:
+        self.node, self.identity, self._present = node, identity, present
         self._lock = threading.RLock()
         self._matchmaker = Matchmaker(Record(secrets.token_hex(4), node.options.client), node.options.min_peers)
         self.notes: dict[str, str] = {}  # published beside the record, for building the group's link
@@ -64,6 +66,7 @@ class Directory:
                 "notes": dict(self.notes),
                 "identity": self.identity,
             }
+        entry["changed"] = {key: value for key, value in self._present().items() if self.identity.get(key) != value}
         entry |= {"peer_id": self.node.peer_id, "addresses": self.node.addresses}
         name, client = matchmaker.own.name, self.node.options.client
         await self.node.dht.store(self._key, json.dumps(entry), time.time() + _EXPIRY, name, exclude_self=client)

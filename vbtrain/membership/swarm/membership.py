@@ -69,8 +69,9 @@ class SwarmMembership(Membership):
     def join(self, replica: Replica) -> None:
         self._replica = replica
         if self._session is None:
-            settings = replica.settings() | {"gradient size": self._reducer.first_size}
-            self._session = SwarmSession(self.options, settings, self.group.traffic, self.hooks, self._waiting)
+            size = {"gradient size": self._reducer.first_size}
+            founding, traffic = replica.settings(founding=True) | size, self.group.traffic
+            self._session = SwarmSession(self.options, founding, traffic, self.hooks, self._waiting, replica.settings)
 
     def _waiting(self) -> None:
         self.hooks.waiting()

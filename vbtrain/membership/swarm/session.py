@@ -48,7 +48,9 @@ class SwarmSession:
         traffic: Traffic,
         hooks: PeerHooks,
         on_wait: Callable[[], None],
+        present: Callable[[], dict[str, Any]] = dict,
     ) -> None:
+        """`present` gives those parts of the identity that live changes may have moved. A newcomer may have either."""
         # hivemind is an extra, and takes a second to import.
         from vbtrain.membership.swarm.node import Node  # isort: skip
         from vbtrain.membership.swarm.directory import Directory
@@ -59,7 +61,7 @@ class SwarmSession:
         self._on_wait = on_wait
         identity = identity | {"transport": options.transport, "compression": options.compression, "protocol": 2}
         hints = hooks.contacts()
-        self.directory: Directory = Directory(Node(options), identity, [*hints, *options.peers])
+        self.directory: Directory = Directory(Node(options), identity, [*hints, *options.peers], present)
         self.comm: Communicator | None = None  # None while seeking, and in a group of one
         self.names: list[str] = []  # of the group's members by rank; empty while seeking
         self.rank = 0
@@ -88,8 +90,10 @@ class SwarmSession:
             self._on_wait()
             entries = [entry for entry in list(directory.entries.values()) if not entry["record"].gone]
             entries = [entry for entry in entries if entry["record"].ticket] or entries
-            if any(entry["identity"] == directory.identity for entry in entries):
-                return
+            for entry in entries:
+                if directory.identity in (entry["identity"], entry["identity"] | entry.get("changed", {})):
+                    directory.identity = entry["identity"]
+                    return
             if entries and (entries[0]["record"].ticket or waited > 3):
                 changed = differences(entries[0]["identity"], directory.identity, "in the swarm", "here")
                 raise InputError(

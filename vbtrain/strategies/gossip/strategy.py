@@ -33,6 +33,7 @@ class GossipStrategy(Strategy):
             raise InputError(f"`every` counts steps, and cannot be {self._rounds.every}.")
         self._method = Method(self._options)
         self._votes: Votes = {}  # this worker's, until the next agreement
+        self._orders: dict[str, Any] = {}
         self._agreed_at, self._steps_between_agreements = time.monotonic(), 1
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
@@ -83,6 +84,7 @@ class GossipStrategy(Strategy):
 
     def reduce(self, stats: StepStats) -> StepStats:
         self._votes, stats.votes = merge_votes([self._votes, stats.votes]), {}
+        self._orders, stats.orders = self._orders | stats.orders, {}
         if not stats.redo:
             self.mixer.wait()
         # A neighbour may have used what this worker did not.
@@ -106,12 +108,15 @@ class GossipStrategy(Strategy):
             return ()
         rows = list(map(_row, steps))
         pace = (time.monotonic() - self._agreed_at) / len(steps)
-        paces, ballots, all_rows = zip(*self._group.gather([pace, self._votes, rows]), strict=True)
+        paces, ballots, orders, all_rows = zip(
+            *self._group.gather([pace, self._votes, self._orders, rows]), strict=True
+        )
         affordable = int(_AGREE_SECONDS / max(paces))
         self._steps_between_agreements = max(1, min(affordable, 4 * self._steps_between_agreements, _AGREE_STEPS))
-        self._agreed_at, self._votes = time.monotonic(), {}
+        self._agreed_at, self._votes, self._orders = time.monotonic(), {}, {}
         agreed = [_merge_rows(step) for step in zip(*all_rows, strict=True)]
         agreed[-1].votes = merge_votes(ballots)
+        agreed[-1].orders = {key: change for each in orders for key, change in each.items()}
         return agreed
 
     @contextmanager

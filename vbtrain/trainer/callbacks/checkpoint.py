@@ -28,11 +28,9 @@ Plain = dict[str, Any]
 class Checkpoints(BuiltinCallback):
     """A step is saved before it is evaluated, so that an evaluation that fails costs no training."""
 
-    def __init__(
-        self, run: RunState, engine: Engine, folder: RunFolder, options: CheckpointOptions, config: Plain | None
-    ) -> None:
-        self._run, self._engine, self._folder, self._options, self._config = run, engine, folder, options, config
-        self._interval, self._due = Interval("save", options.every, engine.progress), False
+    def __init__(self, run: RunState, engine: Engine, folder: RunFolder, options: CheckpointOptions) -> None:
+        self._run, self._engine, self._folder, self._options = run, engine, folder, options
+        self._interval, self._due = Interval("checkpoint.every", engine.state), False
         self._saved_step: int | None = None
         self._saved_facts = self._facts()
 
@@ -43,9 +41,11 @@ class Checkpoints(BuiltinCallback):
         state = self._engine.state
         here = step_folder(self._folder.checkpoints, state.step).exists()
         holds_run, here = state.group.gather([self._folder.holds_run, here])[0]
-        if state.loaded and here:
+        if state.loaded and here and not self._run.save_due:
             self._saved_step = state.step
-        elif state.loaded and not holds_run:  # a branch: before its logs, or a kill would leave it nothing to resume
+        elif state.loaded and (self._run.save_due or not holds_run):
+            # A branch is saved before its logs, or a kill would leave it nothing to resume.
+            self._run.save_due = False
             self.save_step()
             state.writer.wait()
 
@@ -63,7 +63,10 @@ class Checkpoints(BuiltinCallback):
         self._due = bool(steps) and self._interval.take(votes)
 
     def between_steps(self, trainer: "Trainer") -> None:
-        if trainer.ending or (self._due and not self._run.diverging):  # or pruning could leave only diverged ones
+        if self._run.save_due:
+            self._run.save_due, self._saved_step = False, None
+            self.save_step()
+        elif trainer.ending or (self._due and not self._run.diverging):  # or pruning could leave only diverged ones
             self.save_step()
         self._due = False
 
@@ -93,9 +96,10 @@ class Checkpoints(BuiltinCallback):
 
     def save(self, path: Path) -> None:
         """With a config and its trace, a checkpoint is all that `vbtrain resume` needs."""
+        config = self._run.config
         trace, run = self._engine.progress.config.trace, self._facts()
-        tensors = {TRACE_TENSOR: torch.from_numpy(trace.sizes).int()} if trace and self._config else {}
-        self._engine.state.save(path, ({"config": self._config} if self._config else {}) | run, tensors, self._prune)
+        tensors = {TRACE_TENSOR: torch.from_numpy(trace.sizes).int()} if trace and config else {}
+        self._engine.state.save(path, ({"config": config} if config else {}) | run, tensors, self._prune)
 
     def _prune(self) -> None:
         self._folder.flush_logs()

@@ -10,7 +10,8 @@ from vbtrain.config import yamlfile
 from vbtrain.engine.step import Report
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.claim import Claim
-from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.folder import RunFolder, describe_change, read_rows
+from vbtrain.trainer.settings import changes_evaluation
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -22,8 +23,8 @@ _RECORD = "# What this run's result depends on. A script trained it, so `vbtrain
 
 
 class Logger(BuiltinCallback):
-    def __init__(self, run: RunState, claim: Claim, config: dict[str, Any] | None) -> None:
-        self._run, self._folder, self._restarted, self._config = run, claim.folder, claim.restarted, config
+    def __init__(self, run: RunState, claim: Claim) -> None:
+        self._run, self._folder, self._restarted = run, claim.folder, claim.restarted
         self._members: list[str] | None = None
         self._metered_at = 0.0
 
@@ -34,11 +35,43 @@ class Logger(BuiltinCallback):
         folder.open(engine.step, self._run.last_eval.get("step") == engine.step, origin)
         if trainer.ending:
             log.info(f"The run is already at step {engine.step:,}, and has no step to take.")
-        if not (trainer.ending and folder.config.exists()):
-            record = "" if self._config else _RECORD
-            folder.write_config(record + yamlfile.dump(self._config or engine.state.settings()))
+        saved = resumed.run.get("config") if resumed else None
+        if not (trainer.ending and folder.config.exists()) or (
+            saved and self._run.config and changes_evaluation(saved, self._run.config)
+        ):
+            self._write_config(trainer)
         kind = "restart" if self._restarted else "resume" if resumed else "start"
         folder.log_event(kind, engine.step, workers=engine.workers)
+        self._log_batches(trainer)
+        self._told = {row.get("id") for row in read_rows(folder.events)}
+        self._recorded: object = None
+
+    def _write_config(self, trainer: "Trainer") -> None:
+        config = self._run.config
+        self._folder.write_config(
+            ("" if config else _RECORD) + yamlfile.dump(config or trainer.engine.state.settings())
+        )
+
+    def _log_batches(self, trainer: "Trainer") -> None:
+        progress = trainer.engine.progress
+        self._folder.log_batches(progress.guessed, progress.step, progress.batch_of)
+
+    def between_steps(self, trainer: "Trainer") -> None:
+        state = trainer.engine.state
+        changes, schedules = state.steering.log, state.progress.schedules
+        if self._recorded == (now := (changes[-1:], schedules[-1:])):
+            return
+        self._recorded = now
+        if fresh := [change for change in changes if "id" in change and change["id"] not in self._told]:
+            state.writer.wait()  # a change is a fact once a checkpoint holds it
+            self._write_config(trainer)
+        for change in fresh:
+            self._told.add(change["id"])
+            self._folder.log_event("change", change["step"], id=change["id"], set=change["after"])
+            log.info(f"Changed after step {change['step']:,}: {describe_change(change['after'])}.")
+        if self._run.config and schedules and (state.options.exact or self._folder.history.exists()):
+            facts = {"config": self._run.config, "environment": state.fingerprint.environment}
+            self._folder.write_history(facts | {"changes": changes, "schedules": schedules})
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if "members" in row:
@@ -52,7 +85,7 @@ class Logger(BuiltinCallback):
         if not steps:
             return
         progress = trainer.engine.progress
-        self._folder.log_batches(progress.step, progress.batch_of)
+        self._log_batches(trainer)
         # Traffic differs with the workers, so it stays out of the metrics, which do not.
         if time.monotonic() - self._metered_at > _TRAFFIC_SECONDS or progress.finished:
             self._metered_at = time.monotonic()

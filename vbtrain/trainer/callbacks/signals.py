@@ -1,5 +1,6 @@
 """A signal to any one worker becomes a vote to stop, which all act on at the same step."""
 
+import math
 import secrets
 import signal
 import threading
@@ -39,6 +40,7 @@ class Signals(BuiltinCallback):
         self._received_at = 0.0
         self._grace: float | None = None  # set while the main thread may be interrupted
         self._cancelled = False
+        self._asked_at = math.inf
         self._previous: dict[int, Any] = {}
         self._done = threading.Event()
 
@@ -75,7 +77,13 @@ class Signals(BuiltinCallback):
             if self._previous and (grace := self._grace) is not None and time.monotonic() - self._received_at > grace:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMIN)
 
+    def end_waits(self) -> None:
+        """A stop was asked for. A peer that is waiting for others takes no step at which to hear of it."""
+        self._asked_at = min(self._asked_at, time.monotonic())
+
     def _end_long_wait(self) -> None:
+        if time.monotonic() - self._asked_at > GRACE_SECONDS:
+            raise Interrupted(0)
         if self._number and time.monotonic() - self._received_at > _WAIT_SECONDS:
             raise Interrupted(self._number)
 

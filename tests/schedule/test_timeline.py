@@ -26,7 +26,7 @@ def test_the_lengths_that_are_known_beforehand_are_those_of_the_run(seed):
     progress, taken = Progress(ScheduleConfig(trace, stop, schedule="linear", warmup=Duration(15, "steps"))), []
     progress.bind(DatasetInfo.of(size, "keep"))
     while not progress.finished:
-        taken.append(len(span := progress.span(progress.position, progress.next_batch(0, 1))))
+        taken.append(len(span := progress.position.span(progress.next_batch(0, 1), None)))
         progress.advance(span, 1, len(span), True)
     assert taken == expected == [progress.batch_of(step) for step in range(progress.total_steps)]
     assert progress.lengths.schedule.length == (min(most, sum(expected)) if stop.unit != "steps" else sum(expected))

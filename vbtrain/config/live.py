@@ -1,0 +1,49 @@
+"""From the arguments of `vbtrain set` to a request that a live run can take."""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any
+
+from vbtrain.config import yamlfile
+from vbtrain.config.batch import SOURCES
+from vbtrain.config.explain import ConfigLocations
+from vbtrain.config.load import make_config, parse_override
+from vbtrain.config.schedule import read_configured_trace
+from vbtrain.errors import InputError, suggest
+from vbtrain.files import read_text
+from vbtrain.schedule.sources import pack_source
+
+_KEYS = ("stop", "optimizer.lr", "eval.every", "checkpoint.every")
+_OF_BATCH = [f"batch.{key}" for key in (*SOURCES, "trace_end")]
+_STAND_IN = {"model": "mlp", "data": "digits", "batch": 1, "stop": 1}  # for a script's run, which has no config
+
+
+def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    keys = {_live_key(override) for override in overrides}
+    raw, _ = yamlfile.parse(read_text(config_file, "config", yamlfile.MAX_BYTES), str(config_file))
+    raw = raw if isinstance(raw, dict) and "data" in raw else dict(_STAND_IN)
+    micro = raw["batch"].get("micro") if isinstance(raw["batch"], dict) else None
+    config, locations = make_config(raw, overrides, ConfigLocations(str(config_file)), config_file.absolute().parent)
+    plain, touched = config.to_plain(), {key[:2] for key in locations.overrides}
+    if ("batch",) in touched and "micro" in config.batch.model_fields_set and config.batch.micro != micro:
+        raise InputError("`batch.micro` cannot change in a live run. Leave it out.")
+    if "optimizer.lr" in keys and config.optimizer.lr is None:
+        raise InputError("`optimizer.lr` takes a positive number.")
+    request: dict[str, Any] = {"set": {key: reduce(getitem, key.split("."), plain) for key in sorted(keys)}}
+    if touched & {("batch",), ("batch", "trace")} and (trace := read_configured_trace(config)):
+        request["trace"] = pack_source(trace)
+    return request
+
+
+def _live_key(override: str) -> str:
+    key = ".".join(parse_override(override)[0][:2])
+    if key == "batch" or key in _OF_BATCH:
+        return "batch"
+    if key not in _KEYS:
+        raise InputError(
+            f"'{key}' cannot change in a live run. {suggest(key, [*_KEYS, *_OF_BATCH])} For any other key, use "
+            "`vbtrain stop`, and then `vbtrain resume` with it."
+        )
+    return key

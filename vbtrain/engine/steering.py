@@ -1,0 +1,168 @@
+"""Changes to a live run. They are part of its state, so they outlast a restart with the settings of the launch."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from vbtrain.errors import InputError
+from vbtrain.schedule.adaptive import PerWorker
+from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.sources import unpack_source
+
+if TYPE_CHECKING:
+    from vbtrain.engine.state import TrainingState
+
+log = logging.getLogger(__name__)
+
+# For each key that changes: its `value` for the engine, and its form in a `config`.
+Change = dict[str, dict[str, Any]]
+
+INTERVALS = ("eval.every", "checkpoint.every")
+_IN_FINGERPRINT = {"batch": "batch", "stop": "stop", "optimizer.lr": "optimizer lr"}
+_JUMP = 1.1  # a change that moves the rate by less is not worth a warning
+
+
+class Steering:
+    def __init__(self, state: "TrainingState") -> None:
+        self._state = state
+        self._launched = state.progress.config
+        self._launched_values = self._values()
+        self._launched_settings = dict(state.fingerprint.settings)
+        self._launched_intervals: dict[str, Duration] = {}
+        self.intervals: dict[str, Duration] = {}  # a Trainer's
+        self.live: Change = {}  # the changes in force, each with the values that it has `replaced`
+        self.log: list[dict[str, Any]] = []  # every change of settings, live or by a resume, with its `step`
+        self.outcomes: dict[str, dict[str, Any]] = {}  # of the orders that this worker has seen, by id
+        self.launch_wins = False  # over live changes, even where it has the value that they replaced
+        self.overruled = False  # the launch has undone a live change
+
+    def _values(self) -> dict[str, Any]:
+        config = self._state.progress.config
+        return {"batch": str(config.batches), "stop": config.stop and str(config.stop), "optimizer.lr": self._lr}
+
+    @property
+    def _lr(self) -> float | None:
+        return self._state.optimizers.main_lr
+
+    def set_intervals(self, intervals: dict[str, Duration]) -> None:
+        self._launched_intervals, self.intervals = intervals, dict(intervals)
+        self._launched_values |= {key: str(every) for key, every in intervals.items()}
+        self._put({key: each for key, each in self.live.items() if key in intervals and self._stands(key, each)})
+
+    def check(self, change: Change) -> list[str]:
+        """Refuse a change that the run cannot take as it stands. Returns warnings."""
+        state, progress = self._state, self._state.progress
+        config = self._schedule_config(change)
+        lengths = progress.measure(config, progress.data_info)
+        ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
+        done = progress.schedule_position * config.reference if config.own_clock else progress.samples
+        past = lengths.stop < (progress.tokens if lengths.in_tokens else done) and lengths.steps is None
+        if {"batch", "stop"} & change.keys() and (past or (ends is not None and ends <= progress.step)):
+            raise InputError(
+                f"With that the run would have no step left after step {progress.step:,}. `stop` and a trace count "
+                "from the run's first step. To end it now, use `vbtrain stop`."
+            )
+        if (
+            not config.stop
+            and not (config.trace and config.trace.steps)
+            and (progress.config.stop or progress.lengths.steps)
+        ):
+            raise InputError("With that the run would never end. Set `stop` too.")
+        if "optimizer.lr" in change and (state.schedulers or self._lr is None):
+            raise InputError("`optimizer.lr` cannot change, as a scheduler or the optimizer's groups set every rate.")
+        intervals = [Duration.parse(change[key]["value"], time=True) for key in INTERVALS if key in change]
+        in_tokens = "tokens" in (each.unit for each in intervals) and not progress.data_info.tokens_per_sample
+        wanted = state.options.requirements(config.batches, elementwise=True)
+        requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
+        state.membership.check(requirements)
+        state.strategy.check(replace(requirements, token_counts=lengths.in_tokens or in_tokens), state.group.size)
+        return config.warnings(lengths) if {"batch", "stop"} & change.keys() else []
+
+    def _schedule_config(self, change: Change) -> ScheduleConfig:
+        progress = self._state.progress
+        config = progress.config
+        if "batch" in change:
+            batches = unpack_source(change["batch"]["value"])
+            stop = change["stop"]["value"] if "stop" in change else config.stop
+            # The rate stays valid at the batch that it was valid at. A resume learns that from the run's past.
+            unknown = isinstance(config.batches, PerWorker) and not config.reference_batch
+            return replace(config, batches=batches, stop=stop, reference_batch=None if unknown else config.reference)
+        return replace(config, stop=change["stop"]["value"]) if "stop" in change else config
+
+    def take(self, orders: Mapping[str, Change]) -> None:
+        """All workers call this between the same two steps."""
+        for key in sorted(orders.keys() - self.outcomes.keys() - {entry.get("id") for entry in self.log}):
+            try:
+                warnings = self.check(change := orders[key])
+            except InputError as error:  # it was checked a step earlier, and perhaps before another order
+                self.outcomes[key] = {"refused": str(error)}
+                continue
+            before = self._values() | {name: str(every) for name, every in self.intervals.items()}
+            for name, each in change.items():
+                earlier = self.live.get(name, {})
+                founding = earlier.get("founding", self._launched_settings.get(_IN_FINGERPRINT.get(name, "")))
+                replaced = [*earlier.get("replaced", ()), before.get(name)]
+                self.live[name] = each | {"replaced": replaced, "founding": founding}
+            self._put(change)
+            entry = {"step": self._state.step, "id": key, "after": {name: change[name]["config"] for name in change}}
+            entry["before"] = {name: before[name] for name in change.keys() & {"optimizer.lr"}}
+            self.log.append(entry)
+            self.outcomes[key] = {"step": self._state.step, "warnings": warnings + self.rate_jump("The change")}
+            for warning in self.outcomes[key]["warnings"]:
+                log.warning(warning)
+
+    def _put(self, change: Change) -> None:
+        state = self._state
+        self.intervals |= {key: Duration.parse(change[key]["value"], time=True) for key in INTERVALS if key in change}
+        if "optimizer.lr" in change:
+            state.optimizers.set_main_lr(change["optimizer.lr"]["value"])
+            state.fingerprint.replace(**{"optimizer lr": state.optimizers.initial_rates()})
+        if {"batch", "stop"} & change.keys():
+            self._follow(self._schedule_config(change))
+
+    def _follow(self, config: ScheduleConfig) -> None:
+        state = self._state
+        state.progress.follow(config)
+        state.fingerprint.replace(batch=config.batches, stop=config.stop)
+        wanted = state.options.requirements(config.batches, elementwise=True)
+        state.requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
+        state.params.measure_noise(wanted.noise)
+
+    def rate_jump(self, cause: str) -> list[str]:
+        """A warning, if the next step's rate is far from the last one's."""
+        progress = self._state.progress
+        before, after = progress.last_rate, self._state.optimizers.lr * progress.next_rate()
+        if before is None or progress.finished or before / _JUMP <= after <= before * _JUMP:
+            return []
+        return [f"{cause} takes the rate from {before:.3g} at step {progress.step:,} to {after:.3g} at the next."]
+
+    def founding_settings(self) -> dict[str, Any]:
+        """What the fingerprint was before any live change. A swarm's members know each other by that."""
+        return {_IN_FINGERPRINT[key]: each["founding"] for key, each in self.live.items() if key in _IN_FINGERPRINT}
+
+    def _stands(self, key: str, change: Mapping[str, Any]) -> bool:
+        """Whether a live change still holds, or the user has launched the run with a setting that is newer."""
+        if key not in self._launched_values:
+            return True
+        launched, value = self._launched_values[key], change["value"]
+        same = launched == (str(unpack_source(value)) if key == "batch" else value)
+        return same or (launched in change["replaced"] and not self.launch_wins)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"live": dict(self.live), "log": list(self.log)}
+
+    def load_state_dict(self, saved: Mapping[str, Any], from_member: bool) -> None:
+        """Call this before the progress is loaded, and `restore_rate` after the optimizers are."""
+        progress, had = self._state.progress, self.live
+        self.live = {key: each for key, each in saved["live"].items() if from_member or self._stands(key, each)}
+        self.log, self.overruled = list(saved["log"]), len(self.live) < len(saved["live"])
+        self.intervals = dict(self._launched_intervals)
+        progress.begin_loading()
+        if had:
+            self._follow(self._launched)
+        self._put({key: each for key, each in self.live.items() if key != "optimizer.lr"})
+
+    def restore_rate(self) -> None:
+        self._put({key: each for key, each in self.live.items() if key == "optimizer.lr"})

@@ -1,0 +1,169 @@
+"""Replay an exact run on one worker, and compare each step's fingerprint with the one in its log."""
+
+import itertools
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, read_whole
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.config.explain import ConfigLocations
+from vbtrain.config.load import make_config
+from vbtrain.engine.step import Report
+from vbtrain.errors import Diverged, InputError, Interrupted, differences
+from vbtrain.run.job import Job
+from vbtrain.run.preflight import check_job, thread_count
+from vbtrain.run.worker import WorkerContext, build_engine
+from vbtrain.schedule.trace import Trace
+from vbtrain.trainer.callback import Callback
+from vbtrain.trainer.folder import RunFolder, read_rows
+from vbtrain.trainer.settings import Plain, with_values
+from vbtrain.trainer.trainer import Trainer
+
+# The log has the batches, and history.json the schedules. The rest of these does not reach the result.
+_REPLAYED: Plain = {"stop": None, "lr.schedule": "constant", "lr.warmup": 0, "lr.milestones": [], "workers": 1}
+_REPLAYED |= {"sync": {"backend": "all-reduce"}, "optimizer.shards": 1, "checkpoint": {}, "eval": {}, "log": {}}
+
+
+@dataclass
+class Verdict:
+    first: int  # the stretch that was compared
+    last: int
+    start: Path | None  # the checkpoint that the replay began from
+    difference: dict[str, Any] | None = None  # the first step that differs, with the log's row and the replay's
+    unlike: str = ""  # how this machine differs from the run's
+
+
+def audit(
+    folder: RunFolder, overrides: Sequence[str], first: int | None, last: int | None, on_step: Callable[[int], None]
+) -> Verdict:
+    history, logged = _read_history(folder), _read_log(folder)
+    first, last = first or min(logged), last or max(logged)
+    if not min(logged) <= first <= last <= max(logged):
+        raise InputError(
+            f"{folder.path} has the fingerprints of steps {min(logged)} to {max(logged)}. Choose among them."
+        )
+    trace, checkpoint = _read_batches(folder, last), _nearest_checkpoint(folder, first - 1)
+    begin = checkpoint.step if checkpoint else 0
+    verdict = Verdict(max(begin + 1, min(logged)), last, checkpoint.folder if checkpoint else None)
+    jobs = [(_job(folder, config, overrides, trace), end) for config, end in _stretches(history, begin, last)]
+    comparison = _Comparison(logged, verdict, on_step, history["schedules"][0]["step"])
+    with tempfile.TemporaryDirectory(prefix="vbtrain-audit-") as scratch:
+        for job, end in jobs:
+            checkpoint = _replay(
+                job, checkpoint, end, history, comparison, Path(scratch, "state") if end < last else None
+            )
+            if verdict.difference:
+                break
+    return verdict
+
+
+def _read_history(folder: RunFolder) -> Plain:
+    if not folder.holds_run:
+        raise InputError(f"{folder.path} holds no run. Name a run's `output` folder.")
+    try:
+        history = json.loads(folder.history.read_bytes())
+    except (OSError, ValueError):
+        raise InputError(
+            f"{folder.path} has no readable {folder.history.name}. Only a run from a config with `exact: true` can be "
+            "audited."
+        ) from None
+    return history
+
+
+def _read_log(folder: RunFolder) -> dict[int, Plain]:
+    kept = ("fingerprint", "loss", "lr")
+    rows = (row for row in read_rows(folder.metrics) if row["kind"] == "train" and "fingerprint" in row)
+    if not (logged := {row["step"]: {key: row.get(key) for key in kept} for row in rows}):
+        raise InputError(f"{folder.metrics} has no fingerprints. Only steps under `exact: true` can be audited.")
+    return logged
+
+
+def _read_batches(folder: RunFolder, last: int) -> Trace:
+    sizes = {row["step"]: row["batch_size"] for row in read_rows(folder.metrics) if row["kind"] == "train"}
+    with suppress(OSError), folder.trace.open() as file:  # it also has the steps from before a peer joined
+        rows = (line.rstrip().split(",") for line in file if line.endswith("\n"))
+        sizes = {int(row[0]): int(row[1]) for row in rows if len(row) == 2 and all(map(str.isdigit, row))} | sizes
+    if missing := next((step for step in range(1, last + 1) if step not in sizes), None):
+        raise InputError(
+            f"Neither {folder.trace} nor the metrics have the batch of step {missing}. Restore one of them."
+        )
+    return Trace([sizes[step] for step in range(1, last + 1)], source=str(folder.trace))
+
+
+def _nearest_checkpoint(folder: RunFolder, step: int) -> Manifest | None:
+    for number, path in reversed(list_steps(folder.checkpoints).items()):
+        if number <= step:
+            with suppress(Damaged):
+                return read_whole(path)
+    return None
+
+
+def _stretches(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, int]]:
+    """Each config that was in force after step `begin`, with its last step."""
+    config, stretches = history["config"], []
+    for change in reversed([{"step": 0, "before": {}}, *history["changes"]]):
+        if (start := max(change["step"], begin)) < last:
+            batch = {"trace": "trace.csv", "micro": config["batch"]["micro"]}
+            stretches.append((with_values(config, _REPLAYED | {"batch": batch}), last))
+            last = start
+        config = with_values(config, change["before"])
+    for replayed, alike in itertools.groupby(reversed(stretches), lambda stretch: stretch[0]):
+        yield replayed, max(end for _, end in alike)
+
+
+def _job(folder: RunFolder, plain: Plain, overrides: Sequence[str], trace: Trace) -> Job:
+    config, locations = make_config(plain, overrides, ConfigLocations(f"the config in {folder.history}"), Path.cwd())
+    if not config.exact:
+        raise InputError("Some of these steps were taken without `exact`. Choose --steps after a later checkpoint.")
+    return check_job(Job(config, locations, folder.path, trace), 1)
+
+
+def _replay(
+    job: Job, checkpoint: Manifest | None, end: int, history: Plain, comparison: "_Comparison", save_to: Path | None
+) -> Manifest | None:
+    """Going from one config to the next is a resume, as it was in the run."""
+    torch.set_num_threads(thread_count(job.config, 1))
+    task, engine, _ = build_engine(job, WorkerContext(WorkerGroup(), 0, 1, lambda *_: None, lambda: None))
+    with ExitStack() as cleanup:
+        cleanup.callback(engine.state.close, release=False)
+        state, data = engine.state, job.config.data
+        comparison.verdict.unlike = differences(history["environment"], state.fingerprint.environment, "there", "here")
+        state.progress.replayed, state.steering.launch_wins = history["schedules"], True
+        if checkpoint:
+            state.load(checkpoint, hyperparameters=False)
+        options: Plain = {"shuffle": data.shuffle, "epoch_end": data.epoch_end, "loaders": data.loaders}
+        trainer = Trainer(engine, task.loss, task.train, collate=task.collate, stop_after=end, **options)
+        trainer.callbacks.append(comparison)
+        with suppress(Diverged):  # as the run did, with the same fingerprints
+            trainer.fit()
+        if trainer.signal:
+            raise Interrupted(trainer.signal)
+        if save_to is None or comparison.verdict.difference:
+            return None
+        engine.save(save_to)
+        return read_whole(save_to)
+
+
+class _Comparison(Callback):
+    def __init__(
+        self, logged: dict[int, Plain], verdict: Verdict, on_step: Callable[[int], None], chain_begins: int
+    ) -> None:
+        """The chain begins after step 0, unless the run was begun by a release that had none."""
+        self._logged, self.verdict, self._on_step, self._chain_begins = logged, verdict, on_step, chain_begins
+
+    def on_step_end(self, trainer: Trainer, report: Report) -> None:
+        self._on_step(report["step"])
+        row = self._logged.get(report["step"])
+        if row and row["fingerprint"] != report["fingerprint"]:
+            replayed = {key: report[key] for key in row}
+            self.verdict.difference = {"step": report["step"], "logged": row, "replayed": replayed}
+            trainer.request_stop()
+        elif report["step"] == self._chain_begins:
+            trainer.engine.state.chain = ""

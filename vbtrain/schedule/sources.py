@@ -1,0 +1,27 @@
+"""The sources of batch sizes, and their form in JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
+from vbtrain.schedule.trace import Trace
+
+Batches = Trace | Adaptive | Timed | PerWorker
+_CHOSEN = {kind.__name__: kind for kind in (Adaptive, Timed, PerWorker)}
+
+
+def pack_source(batches: Batches) -> dict[str, Any]:
+    if not isinstance(batches, Trace):
+        return {"kind": type(batches).__name__, **asdict(batches)}
+    starts = np.flatnonzero(np.diff(batches.sizes, prepend=0))
+    runs = {"sizes": batches.sizes[starts].tolist(), "steps": np.diff(starts, append=batches.rows).tolist()}
+    return {"kind": "Trace", **runs, "end": batches.end, "source": batches.source, "by_samples": batches.by_samples}
+
+
+def unpack_source(packed: dict[str, Any]) -> Batches:
+    fields = {key: value for key, value in packed.items() if key != "kind"}
+    if packed["kind"] in _CHOSEN:
+        return _CHOSEN[packed["kind"]](**fields)
+    return Trace(np.repeat(fields.pop("sizes"), fields.pop("steps")), **fields)

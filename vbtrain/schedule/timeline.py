@@ -1,0 +1,94 @@
+"""The batches of a whole run: those that it has taken, and those that its present source will give."""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vbtrain.errors import InputError
+from vbtrain.schedule.past import Past
+from vbtrain.schedule.plan import Position
+from vbtrain.schedule.trace import Trace
+
+MAX_EPOCHS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run stands when its lengths are measured."""
+
+    past: Past = field(default_factory=Past)
+    position: Position = field(default_factory=Position)
+    shift: int = 0  # the source's row for a step, less that step
+    workers: int = 1
+
+
+class Timeline:
+    """It has the arithmetic of a `Trace`. With `keep_at`, an epoch of that length ends with a step of what is left."""
+
+    def __init__(self, source: Trace, start: Start, keep_at: int | None = None) -> None:
+        self._source, self._past, self._shift, self._keep_at = source, start.past, start.shift, keep_at
+        self._step, self._samples = start.position.step, start.position.samples
+        self.steps = None if source.steps is None else max(self._step, source.steps - start.shift)
+        self._into_epoch = start.position.offset % keep_at if keep_at else 0
+        self._starts = [self._step]  # the first steps of what is left of this epoch, and of each one after it
+
+    def _given_before(self, step: int) -> int:
+        return self._source.samples_before(step + self._shift)
+
+    def _ahead(self, epoch: int) -> int:
+        """The samples from now until that entry of `_starts`."""
+        return epoch * (self._keep_at or 0) - self._into_epoch if epoch else 0
+
+    def _start(self, epoch: int) -> int:
+        if epoch > MAX_EPOCHS:
+            raise InputError(f"`epoch_end: keep` is for at most {MAX_EPOCHS:,} epochs. Stop sooner, or use `carry`.")
+        source, starts = self._source, self._starts
+        while (known := len(starts)) <= epoch:
+            end = self._given_before(starts[-1]) + self._ahead(known) - self._ahead(known - 1)
+            # Past a trace's end, its last row is taken to hold.
+            beyond = -(-(end - source.total) // int(source.sizes[-1])) if source.steps and end > source.total else 0
+            starts.append(source.steps_to_reach(end) + beyond - self._shift)
+        return starts[epoch]
+
+    def samples_before(self, step: int) -> int:
+        if step < self._step:
+            return self._past.samples_before(step)
+        while self._keep_at and self._starts[-1] <= step:
+            self._start(len(self._starts))
+        epoch = bisect.bisect_right(self._starts, step) - 1
+        return self._samples + self._ahead(epoch) + self._given_before(step) - self._given_before(self._starts[epoch])
+
+    def size(self, step: int) -> int | None:
+        if self.steps is not None and step >= self.steps:
+            return None
+        if step >= self._step and not self._keep_at:
+            return self._source.size(step + self._shift)
+        return self.samples_before(step + 1) - self.samples_before(step)
+
+    def steps_to_reach(self, samples: int) -> int:
+        """The fewest steps that take at least `samples`, or all there are."""
+        if samples <= self._samples:
+            return self._past.steps_within(samples - 1) + 1 if samples > 0 else 0
+        epoch = (samples - self._samples + self._into_epoch) // self._keep_at if self._keep_at else 0
+        wanted = self._given_before(self._start(epoch)) + samples - self._samples - self._ahead(epoch)
+        return max(self._step, self._source.steps_to_reach(wanted) - self._shift)
+
+    def epoch_ends(self, dataset_size: int) -> Iterator[int]:
+        """Under `epoch_end: drop`, the number of steps done at the end of each epoch."""
+        step = 0
+        while step != self.steps:
+            most = self.samples_before(step) + dataset_size
+            end = self.steps_to_reach(most)
+            step = max(step + 1, end - (self.samples_before(end) > most))
+            yield step
+
+    def cut(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The first sizes of a run that has not begun, with the short steps in their places."""
+        self.samples_before(len(sizes))
+        sizes = sizes.copy()
+        for start in self._starts[1 : bisect.bisect_right(self._starts, len(sizes))]:
+            sizes[start - 1] = self.size(start - 1) or 0
+        return sizes

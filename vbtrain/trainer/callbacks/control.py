@@ -1,0 +1,122 @@
+"""Takes the requests of `vbtrain set` and `vbtrain stop`. Only the first worker has this callback."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from vbtrain.config.batch import Batch
+from vbtrain.engine.steering import Change
+from vbtrain.errors import InputError
+from vbtrain.schedule.sources import pack_source, unpack_source
+from vbtrain.schedule.trace import Trace
+from vbtrain.trainer.callback import BuiltinCallback
+from vbtrain.trainer.control import BEAT_SECONDS, Mailbox
+from vbtrain.trainer.folder import RunFolder
+
+if TYPE_CHECKING:
+    from vbtrain.trainer.trainer import Trainer
+
+_POLL_SECONDS = 0.1
+
+
+class Control(BuiltinCallback):
+    """A thread watches the folder, so that no step waits for a slow disk."""
+
+    def __init__(self, folder: RunFolder, end_waits: Callable[[], None], try_batch: Callable[[Any], None]) -> None:
+        self._mailbox, self._end_waits, self._try_batch = Mailbox(folder.path), end_waits, try_batch
+        self._requests: dict[str, dict[str, Any]] = {}  # the thread's last finding
+        self._orders: dict[str, Change] = {}
+        self._answered: set[str] = set()
+        self._done = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def on_start(self, trainer: "Trainer") -> None:
+        self._thread = threading.Thread(target=self._watch, args=[trainer], name="vbtrain-control", daemon=True)
+        self._thread.start()
+
+    def _watch(self, trainer: "Trainer") -> None:
+        beaten_at, steps = -BEAT_SECONDS, None
+        while True:
+            with suppress(OSError):
+                if time.monotonic() - beaten_at > BEAT_SECONDS or steps != trainer.engine.progress.total_steps:
+                    beaten_at, steps = time.monotonic(), trainer.engine.progress.total_steps
+                    self._mailbox.beat({"steps": steps})
+                self._requests = self._mailbox.collect()
+            if any("stop" in request for request in self._requests.values()):
+                trainer.request_stop()
+                self._end_waits()
+            if self._done.wait(_POLL_SECONDS):
+                return
+
+    def orders(self) -> dict[str, Change]:
+        return self._orders
+
+    def between_steps(self, trainer: "Trainer") -> None:
+        state = trainer.engine.state
+        for key, request in self._requests.items():
+            if key in self._answered or "stop" in request:
+                continue
+            taken = [{"step": entry["step"], "warnings": []} for entry in state.steering.log if entry.get("id") == key]
+            if outcome := state.steering.outcomes.get(key) or next(iter(taken), None):
+                state.writer.wait()  # for the checkpoint that holds the change
+                self._answer(key, outcome)
+            elif key not in self._orders and not trainer.ending:
+                try:
+                    self._orders[key] = self._checked(trainer, request)
+                except InputError as error:
+                    self._answer(key, {"refused": str(error)})
+
+    def _answer(self, key: str, answer: dict[str, Any] | None) -> None:
+        self._orders.pop(key, None)
+        with suppress(OSError):  # it is tried again after the next step
+            self._mailbox.answer(key, answer)
+            self._answered.add(key)
+
+    def _checked(self, trainer: "Trainer", request: dict[str, Any]) -> Change:
+        try:
+            change = {key: {"value": value, "config": value} for key, value in request["set"].items()}
+            if "batch" in change:
+                change["batch"] = _batch_change(trainer, request)
+            if unknown := change.keys() - {"batch", "stop", "optimizer.lr", *trainer.engine.state.steering.intervals}:
+                raise KeyError(min(unknown))
+            trainer.engine.state.steering.check(change)
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError, ValidationError) as error:
+            raise InputError(f"The run cannot read this request ({error!r}). Use the run's own vbtrain.") from None
+        if "batch" in change:
+            self._try_batch(unpack_source(change["batch"]["value"]))
+        return change
+
+    def on_end(self, trainer: "Trainer") -> None:
+        self._stop_watching()
+        with suppress(OSError):
+            self._requests = self._mailbox.collect()
+        self.between_steps(trainer)
+        for key in [key for key, request in self._requests.items() if "stop" in request]:
+            self._answer(key, None)  # its command waits for the run to be over
+
+    def _stop_watching(self) -> None:
+        self._done.set()
+        if self._thread:
+            self._thread.join(5)
+
+    def close(self) -> None:
+        self._stop_watching()
+        self._mailbox.stop_beating()
+
+
+def _batch_change(trainer: "Trainer", request: dict[str, Any]) -> dict[str, Any]:
+    """The command has read any trace file, which this machine may not see."""
+    engine = trainer.engine
+    section = Batch.model_validate(request["set"]["batch"] | {"micro": engine.options.micro})
+    trace = unpack_source(request["trace"]) if "trace" in request else engine.progress.config.trace
+    if section.source == "trace" and isinstance(trace, Trace):
+        batches: Any = Trace(trace.sizes, section.trace_end or "stop", trace.source)
+    else:
+        batches = section.make(engine.progress.data_info)
+    return {"value": pack_source(batches), "config": request["set"]["batch"] | {"micro": engine.options.micro}}
