@@ -20,13 +20,16 @@ def matching(names: Iterable[str], patterns: Sequence[str], option: str, what: s
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         hits = {name for name in names if fnmatch.fnmatchcase(f".{unwrapped(name)}.", f"*.{unwrapped(pattern)}.*")}
         if not hits:
-            examples = f"Names are like {', '.join(names[:4])}." if names else "The model has none."
+            examples = (
+                f"Names are like {', '.join(names[:4])}; a tied one has its first." if names else "The model has none."
+            )
             raise InputError(f"`{option}`: '{pattern}' matches no {what}. {examples}")
         found |= hits
     return found
 
 
 def listed(names: Iterable[str]) -> str:
-    """For a message: the first few, and how many more."""
-    quoted = [f"'{name}'" for name in names]
-    return ", ".join(quoted[:3]) + (f" and {len(quoted) - 3} more" if len(quoted) > 3 else "")
+    """For a message that speaks of the first, and names some more."""
+    first, *rest = [f"'{name}'" for name in names]
+    more = f" and {len(rest) - 3} more" if len(rest) > 3 else ""
+    return f"{first} (also {', '.join(rest[:3])}{more})" if rest else first

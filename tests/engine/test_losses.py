@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from lab.processes import on_ranks
+from tests.support.logs import warnings_heard
 from tests.support.oracle import TRACE, batches, dataset, network, plain, sgd, summed_loss, train, weights
 from vbtrain import Callback, Engine, Gossip, Trainer, UsageError
 from vbtrain.tasks import losses
@@ -63,8 +64,12 @@ def gossip_rows(group):
         def on_log(self, trainer, row):
             rows.append(row["accuracy"])
 
-    with Engine(model, torch.optim.SGD(model.parameters(), 0), TRACE, backend=Gossip(), group=group) as engine:
+    with (
+        warnings_heard() as said,
+        Engine(model, torch.optim.SGD(model.parameters(), 0), TRACE, backend=Gossip(), group=group) as engine,
+    ):
         Trainer(engine, weighted_loss([0.01, 0.3, 0.07]), dataset(), shuffle=False, callbacks=[Rows()]).fit()
+    assert len(said) == 1 and "weights each worker by its samples" in said[0]
     return rows
 
 
@@ -158,3 +163,13 @@ def test_which_way_a_metric_is_better():
     lower = ["val_loss", "val_perplexity", "val_top1_error", "val_dice_loss", "val_gap"]
     assert [name for name in higher + lower if CheckpointOptions(best=name).higher_is_better()] == higher
     assert "lowest val_gap. That is a guess" in CheckpointOptions(best="val_gap").describe_best()[1]
+
+
+def test_gradients_from_another_backward_pass_are_not_dropped_in_silence(caplog):
+    def loss(model, batch):
+        model[0].weight.square().sum().backward()
+        return summed_loss(model, batch)
+
+    model = network()
+    train(Engine(model, sgd(model), TRACE), model, dataset(), loss)
+    assert caplog.text.count("has left gradients in `.grad`") == 1

@@ -247,3 +247,48 @@ def test_an_optimizers_state_that_cannot_be_saved_ends_the_first_step(tmp_path):
     with Engine(model, Keeps(model.parameters()), TRACE) as engine, pytest.raises(InputError, match="state of Keeps"):
         Trainer(engine, "cross-entropy", dataset(), output=tmp_path).fit()
     assert engine.step == 1
+
+
+def hooked(group, **options):
+    model, expected = network(), network()
+    optimizer = sgd(model)
+
+    def clip(*_):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+
+    optimizer.register_step_pre_hook(clip)
+    with warnings_heard() as said, Engine(model, optimizer, TRACE, rule="constant", group=group, **options) as engine:
+        train(engine, model, dataset())
+        optimizer.state.get(model[0].weight)
+    return torch.allclose(weights(model), plain(expected, sgd(expected), dataset(), TRACE, clip=0.3)), said
+
+
+def hooked_and_sharded(group):
+    return hooked(group, shards="all")
+
+
+def test_a_step_hook_sees_the_gradients_or_is_warned_of():
+    assert on_ranks(hooked, 2)[0] == (True, [])
+    _, (hook, state) = on_ranks(hooked_and_sharded, 2)[0]
+    assert "has a step hook" in hook and "optimizer.state is empty" in state
+
+
+def saved_by_one(group, path):
+    model = network()
+    engine = Engine(model, sgd(model), TRACE, group=group)
+    if group.rank:
+        return group.gather(None)
+    with pytest.raises(UsageError, match=r"all must call engine\.save"):
+        engine.save(path)
+
+
+def test_saving_on_one_worker_alone_says_what_is_wrong(tmp_path):
+    on_ranks(saved_by_one, 2, tmp_path / "saved")
+
+
+def test_a_scheduler_that_needs_an_argument_is_refused():
+    from timm.scheduler import CosineLRScheduler
+
+    model = network()
+    with pytest.raises(UsageError, match="cannot give `epoch` to CosineLRScheduler"):
+        Engine(model, optimizer := sgd(model), TRACE, scheduler=CosineLRScheduler(optimizer, 5))

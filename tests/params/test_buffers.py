@@ -72,7 +72,10 @@ def test_rules_give_the_buffers_of_one_big_batch_and_the_same_bits_on_any_worker
 
 def test_without_a_rule_they_are_averaged_and_named(tmp_path):
     state, (said, *_) = on_ranks(observe, 2, tmp_path / "saved")[0]
-    assert "The buffer '0.columns', '0.highest', '0.late' and 3 more changes" in said and "model.buffers" in said
+    assert (
+        "The buffer '0.columns' (also '0.highest', '0.late', '0.lowest' and 2 more) changes" in said
+        and "model.buffers" in said
+    )
     assert dataset().tensors[0].min() <= state["0.lowest"] < 0 < state["0.highest"] < torch.inf
 
 

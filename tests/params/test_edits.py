@@ -110,8 +110,12 @@ def shrink_by_assignment(model, _):
     model[2].weight.data = model[2].weight.data * 0.9
 
 
+def swap(model, _):
+    model.teacher.data, model[2].bias.data = model[2].bias.data, model.teacher.data
+
+
 def edits_between_steps(group):
-    for edit in (shrink, shrink_by_assignment, decay, average_into_frozen):
+    for edit in (swap, shrink, shrink_by_assignment, decay, average_into_frozen):
         for options in [*LAYOUTS, {"shards": "all"}]:
             found, said = engine_loop(group.sibling(), after_step=edit, **options)
             assert_close(found, plain_loop(after_step=edit), msg=lambda m, case=(edit, options): f"{case}: {m}")
@@ -197,8 +201,8 @@ def refusals(group):
     cases = [
         ({"in_forward": initialise_from_data}, "'2.bias', and gives it other values in each micro-batch"),
         ({"in_forward": replace_parameter}, "'0.weight' was replaced"),
-        ({"after_step": replace_module}, "'2.weight', '2.bias' was replaced"),
-        ({"after_step": assign_state}, "'0.weight', .* and 1 more was replaced"),
+        ({"after_step": replace_module}, "'2.weight' .also '2.bias'. was replaced"),
+        ({"after_step": assign_state}, "'0.weight' .* was replaced"),
         ({"after_step": grow}, "'2.bias' was moved or cast, or resized"),
         ({"after_step": by_rank("2.bias"), "shards": 1}, "same values in the parameter '2.bias'"),
         ({"after_step": by_rank("teacher")}, "same values in the parameter 'teacher'"),
@@ -244,7 +248,9 @@ def second_optimizer(group):
 @pytest.mark.parametrize(("workers", "steps"), [(1, len(TRACE)), (2, 1)])
 def test_a_second_optimizer_is_named_and_stops_several_workers(workers, steps):
     for done, message in on_ranks(second_optimizer, workers):
-        assert done == steps and "'2.bias', '2.weight' needs a gradient" in message and "[first, second]" in message
+        assert (
+            done == steps and "'2.bias' (also '2.weight') needs a gradient" in message and "[first, second]" in message
+        )
 
 
 def test_tensors_that_share_a_parameters_memory(caplog):

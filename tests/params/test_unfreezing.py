@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from lab.processes import on_ranks, summary
@@ -124,3 +125,33 @@ def test_from_a_config(project, backend):
     assert (before != after).all() and summary(project / "frozen")["weights_sha256"] == summary(project / "run")[
         "weights_sha256"
     ]
+
+
+def prune_and_freeze_statistics(group, path, resume):
+    def make():
+        model = network().insert(1, torch.nn.BatchNorm1d(300).double())
+        return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+    for resumed in (False, True)[: 1 + resume]:
+        model, optimizer = make()
+        if resumed:
+            prune.identity(model[0], "weight")
+        with Engine(
+            model, optimizer, [12, 7] * 3, micro=4, exact=True, rule="adam", clip_norm=0.1, group=group.sibling()
+        ) as engine:
+            if resumed:
+                engine.load(path)
+            else:
+                train(engine, model, dataset(), until=2)
+                prune.l1_unstructured(model[0], "weight", 0.5)
+                model[1].eval()
+                if resume:
+                    engine.save(path)
+            train(engine, model, dataset(), until=3 if resume and not resumed else None)
+    return dict(model.state_dict())
+
+
+def test_pruning_and_a_frozen_batch_norm_are_resumed_to_the_same_bits(tmp_path):
+    unbroken = on_ranks(prune_and_freeze_statistics, 1, tmp_path / "saved", False)[0]
+    assert_close(on_ranks(prune_and_freeze_statistics, 2, tmp_path / "saved", True)[1], unbroken, rtol=0, atol=0)
+    assert unbroken["1.num_batches_tracked"] == 2 and unbroken["0.weight_mask"].mean() == 0.5

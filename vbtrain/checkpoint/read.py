@@ -65,7 +65,7 @@ class Reader(Mapping[str, Tensor]):
 def with_later_keys(values: dict[str, Any], per_replica: bool = False) -> dict[str, Any]:
     """Migrate from format 1, by filling in what it did not have."""
     empty: dict[str, Any] = {"callbacks": {}, "resized": [], "requires_grad": {}, "unfrozen": [], "added_groups": []}
-    empty |= {"steering": {"live": {}, "log": []}, "chain": ""}
+    empty |= {"steering": {"live": {}, "log": []}, "chain": "", "slots": [], "modes": {}}
     course = {"tokens_known": not per_replica, "guessed": 0, "schedules": [], "last_rate": None}
     course |= {"source": [values.get("identity", {}).get("batch"), 0]} | values["course"]
     history = {unwrapped(name): past for name, past in values["history"].items()}

@@ -34,6 +34,7 @@ class Finding(StrEnum):
     """What a worker may have seen happen to some of the model's tensors, which all must then act on."""
 
     UNFROZEN = "unfrozen"  # is to be trained, and has no place in the layout
+    RENAMED = "renamed"  # is trained, and now has another name in the model
     UNSHARE = "unshare"  # other code writes to it, so workers can no longer share one copy
     EDITED = "edited"  # by a forward pass
     CONFLICT = "conflict"  # by two forward passes that disagree

@@ -1,5 +1,6 @@
 """All of the Engine but the step itself: making it, saving it, loading it and closing it."""
 
+import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any, Self
 from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import Dataset
 
 from vbtrain.backends import AllReduce, Backend
@@ -110,6 +111,17 @@ class EngineBase:
     @scheduler.setter
     def scheduler(self, scheduler: Schedulers) -> None:
         self.state.scheduler = scheduler
+        for each in self.state.schedulers:
+            needed = [
+                key
+                for key, p in inspect.signature(each.step).parameters.items()
+                if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+            ]
+            if needed and not isinstance(each, ReduceLROnPlateau):
+                raise UsageError(
+                    f"The engine cannot give `{needed[0]}` to {type(each).__name__}.step(). Step it yourself, after "
+                    "each update, and leave `scheduler` out."
+                )
 
     def count_steps(self, data: Dataset[Any] | Iterable[Any] | None = None, *, epoch_end: str = "carry") -> int:
         """How many steps the whole run has. `data` is needed where `stop` is in epochs."""

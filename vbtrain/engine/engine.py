@@ -192,16 +192,17 @@ class Engine(EngineBase):
         attempt.read_records(state.device)
         state.stopwatch.lap("compute")
         attempt.stats.busy, attempt.stats.overhead = state.stopwatch.split()
+        # This is the all-reduce: the statistics go first, and then the flat buffer of gradient sums, in place.
         attempt.stats = stats = state.strategy.reduce(attempt.stats)
         attempt.reduced = True
         state.stopwatch.lap("sync")
-        stats.redo = not params.accept(stats)
-        state.trained.follow(stats)
-        weight = None if stats.redo else state.strategy.gradient_weight(stats, attempt.batch_size)
-        if weight is None:
+        stats.redo = not params.accept(stats)  # a worker gave up, or the integer sums did not fit
+        state.trained.follow(stats)  # with a new layout, if a worker has seen a parameter unfrozen
+        share = None if stats.redo else state.strategy.gradient_weight(stats, attempt.batch_size)  # 1, but for gossip
+        if share is None:  # there will be no update
             return attempt
-        factor = 1 / ((stats.total_count or 1) * self._loss_scale(attempt)) * weight
-        attempt.usable = params.average(stats, factor, expose)
+        to_mean = 1 / ((stats.total_count or 1) * self._loss_scale(attempt)) * share
+        attempt.usable = params.average(stats, to_mean, everywhere=expose)  # false if it is not finite
         # Exact sums have been checked for NaN already, so they need a norm only for its own sake.
         if attempt.usable and (not self.options.exact or state.requirements.noise or self.options.clip_norm):
             attempt.square_norm = params.square_norm()
@@ -270,13 +271,17 @@ class Engine(EngineBase):
         if state.requirements.noise:
             fields["noise_scale"] = progress.noise_scale
         if attempt.usable:
-            used, factor = params.take_back_gradients() if attempt.exposed else stats.used, scaling.gradient
+            used = stats.used  # a bit for each parameter that has a gradient
+            if attempt.exposed:
+                used = params.take_back_gradients()
+            factor = scaling.gradient
             if clip_norm:
                 fields["grad_norm"] = math.sqrt(params.square_norm() if attempt.exposed else attempt.square_norm)
                 factor *= min(1.0, clip_norm / (fields["grad_norm"] + 1e-6))
             params.begin_update(factor)
-            if state.optimizers.may_draw:
+            if state.optimizers.may_draw:  # random numbers, which must be the same on all workers
                 state.device.seed(derive_seed("optimizer", self.options.seed, self.step))
+            # Each optimizer finds its slices of the flat buffer in `.grad`, and its rule's rate in its groups.
             state.optimizers.step(used, partial(progress.scaling, batch_size, count))
             params.end_update(used, stats)
         if state.loss_scale:

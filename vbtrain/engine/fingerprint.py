@@ -42,6 +42,7 @@ class Fingerprint:
         self.changed = False  # since the checkpoint
         self.add(
             model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
+            **{"the number of frozen tensors": sum(not flag for _, _, flag in tensors)},
             optimizer=" + ".join(type(each).__name__ for each in optimizers),
             rule=" + ".join(rules),
             **{f"optimizer {key}": [group.get(key) for group in groups] for each in groups for key in each},

@@ -21,7 +21,7 @@ from vbtrain.engine.fingerprint import Fingerprint
 from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError
-from vbtrain.optim.kinds import is_elementwise
+from vbtrain.optim.kinds import has_own_step, is_elementwise
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.buffers import Buffers
@@ -45,7 +45,9 @@ def build_state(
     group: ProcessGroup | WorkerGroup | None,
 ) -> TrainingState:
     progress, trained = Progress(options.schedule_config(batches)), check_parts(model, optimizers, rules, options)
-    requirements = options.requirements(batches, all(is_elementwise(type(each)) for each in optimizers))
+    requirements = options.requirements(
+        batches, all(is_elementwise(type(each)) and not has_own_step(each) for each in optimizers)
+    )
     backend.check(requirements, None)
 
     first = next(iter(trained.values()))

@@ -24,7 +24,7 @@ from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.steering import Steering
 from vbtrain.engine.stopwatch import Stopwatch
 from vbtrain.engine.trained import TrainedSet
-from vbtrain.errors import InputError, PeerLost
+from vbtrain.errors import InputError, PeerLost, UsageError
 from vbtrain.membership.base import Membership
 from vbtrain.names import listed, unwrapped
 from vbtrain.optim.loss_scale import LossScale
@@ -182,7 +182,11 @@ class TrainingState:
         """Start writing a checkpoint, on all workers. Of those that hold equal copies of a shard, the first writes."""
         group, held = self.group, [self.strategy.replica, self.params.shard]
         self.params.wait()
-        holders, sent, messages = zip(*group.gather([held, group.traffic.bytes, group.traffic.messages]), strict=True)
+        answers = group.gather(["save", held, group.traffic.bytes, group.traffic.messages])
+        if not all(isinstance(answer, list) and answer[:1] == ["save"] for answer in answers):
+            raise UsageError("Each worker writes its own part of a checkpoint, so all must call engine.save().")
+        _, holders, sent, messages = zip(*answers, strict=True)
+        self.trained.settle_names()
         state = self.state_dict()  # on all workers, since a callback's may be a collective
         state |= self.stopwatch.state_dict() | {"identity": self.fingerprint.state()}
         state["traffic"] = [sum(sent) // group.size, sum(messages) // group.size]

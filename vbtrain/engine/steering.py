@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 Change = dict[str, dict[str, Any]]
 
 INTERVALS = ("eval.every", "checkpoint.every")
-_IN_FINGERPRINT = {"batch": "batch", "stop": "stop", "optimizer.lr": "optimizer lr"}
+_IN_FINGERPRINT = {"batch": ("batch", "reference"), "stop": ("stop",), "optimizer.lr": ("optimizer lr",)}
 _JUMP = 1.1  # a change that moves the rate by less is not worth a warning
 
 
@@ -102,7 +102,8 @@ class Steering:
             before = self._values() | {name: str(every) for name, every in self.intervals.items()}
             for name, each in change.items():
                 earlier = self.live.get(name, {})
-                founding = earlier.get("founding", self._launched_settings.get(_IN_FINGERPRINT.get(name, "")))
+                launched = {setting: self._launched_settings.get(setting) for setting in _IN_FINGERPRINT.get(name, ())}
+                founding = earlier.get("founding", launched)
                 replaced = [*earlier.get("replaced", ()), before.get(name)]
                 self.live[name] = each | {"replaced": replaced, "founding": founding}
             self._put(change)
@@ -126,6 +127,8 @@ class Steering:
         state = self._state
         state.progress.follow(config)
         state.fingerprint.replace(batch=config.batches, stop=config.stop)
+        if isinstance(self._launched.batches, PerWorker) and not self._launched.reference_batch:
+            state.fingerprint.replace(reference=replace(config, reference_batch=None).reference)  # as a newcomer has it
         wanted = state.options.requirements(config.batches, elementwise=True)
         state.requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
         state.params.measure_noise(wanted.noise)
@@ -140,7 +143,7 @@ class Steering:
 
     def founding_settings(self) -> dict[str, Any]:
         """What the fingerprint was before any live change. A swarm's members know each other by that."""
-        return {_IN_FINGERPRINT[key]: each["founding"] for key, each in self.live.items() if key in _IN_FINGERPRINT}
+        return {setting: value for each in self.live.values() for setting, value in each["founding"].items()}
 
     def _stands(self, key: str, change: Mapping[str, Any]) -> bool:
         """Whether a live change still holds, or the user has launched the run with a setting that is newer."""

@@ -3,10 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from vbtrain.comm.stats import Finding, StepStats
 from vbtrain.engine.checks import check_trained, optimized_parameters, treatment_of
 from vbtrain.errors import UsageError
-from vbtrain.names import listed
+from vbtrain.modes import set_modes
+from vbtrain.names import listed, unwrapped
 from vbtrain.params.watch import named_parameters
 
 if TYPE_CHECKING:
@@ -19,14 +22,23 @@ class TrainedSet:
     def __init__(self, state: "TrainingState") -> None:
         self._state = state
         self._first_flags = self._flags()
+        self._first_modes = {name: module.training for name, module in self._modules().items()}
         self._first: set[str] = set()
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {unwrapped(f"{name}."): module for name, module in self._state.model.named_modules()}
 
     def _flags(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in named_parameters(self._state.model).items()}
 
     def lay_out(self, names: Collection[str], unshare: bool = False) -> None:
         state, optimizers = self._state, self._state.optimizers
-        parameters = optimized_parameters(state.model, optimizers.given) | state.params.trained
+        present = {id(parameter): name for name, parameter in named_parameters(state.model).items()}
+        renames = {old: present.get(id(parameter), old) for old, parameter in state.params.trained.items()}
+        names, self._first = ({renames.get(name, name) for name in each} for each in (names, self._first))
+        optimizers.rename(renames)
+        parameters = optimized_parameters(state.model, optimizers.given)
+        parameters |= {renames[old]: parameter for old, parameter in state.params.trained.items()}
         if missing := [name for name in names if name not in parameters]:
             raise UsageError(f"Another worker trains {listed(missing)}, which no optimizer of this worker has.")
         order = [*named_parameters(state.model), *parameters]
@@ -51,15 +63,30 @@ class TrainedSet:
     def follow(self, stats: StepStats) -> None:
         """All workers call this with the same statistics."""
         unfrozen, unshare = stats.found(Finding.UNFROZEN), bool(stats.found(Finding.UNSHARE))
-        if unfrozen or unshare:
+        if unfrozen or unshare or stats.found(Finding.RENAMED):
             for name, parameter in named_parameters(self._state.model).items():
                 parameter.requires_grad |= name in unfrozen  # a worker without a micro-batch may not have seen it
             self.lay_out({*self._state.params.trained, *unfrozen}, unshare)
 
+    def settle_names(self) -> None:
+        """On all workers, between steps: a checkpoint has the names that the model has now."""
+        state = self._state
+        parameters = named_parameters(state.model)
+        if any(parameters.get(name) is not each for name, each in state.params.trained.items()):
+            state.params.check()
+            self.lay_out(state.params.trained.keys())
+
     def state_dict(self) -> dict[str, Any]:
         """What has changed since the engine was made, which a program that resumes will not do again."""
         flags = {name: flag for name, flag in self._flags().items() if flag != self._first_flags.get(name, flag)}
-        return {"requires_grad": flags, "unfrozen": sorted(self._state.params.trained.keys() - self._first)}
+        # A model that is saved in evaluation mode says nothing of how it trains.
+        modes = {name: each.training for name, each in self._modules().items() if self._state.model.training}
+        modes = {name: mode for name, mode in modes.items() if mode != self._first_modes.get(name, mode)}
+        return {
+            "requires_grad": flags,
+            "modes": modes,
+            "unfrozen": sorted(self._state.params.trained.keys() - self._first),
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         state, parameters = self._state, named_parameters(self._state.model)
@@ -68,5 +95,7 @@ class TrainedSet:
         flags = dict.fromkeys(state.params.trained.keys() - names, False) | saved["requires_grad"]
         for name in flags.keys() & parameters.keys():
             parameters[name].requires_grad_(flags[name])
+        if saved["modes"]:
+            set_modes({each: saved["modes"].get(name, each.training) for name, each in self._modules().items()})
         if names != state.params.trained.keys():
             self.lay_out(names)

@@ -12,7 +12,7 @@ from torch import Tensor, nn, optim
 from vbtrain.checkpoint import jsonable
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.names import listed
-from vbtrain.optim.kinds import Group, family, groups_of, is_shardable, parameters_of
+from vbtrain.optim.kinds import Group, family, groups_of, has_own_step, is_shardable, parameters_of
 from vbtrain.optim.sharded import History, ShardedOptimizer
 from vbtrain.optim.whole import WholeOptimizer, plain_values
 from vbtrain.params.base import Parameters
@@ -70,6 +70,11 @@ class Optimizers:
         self._params, self._trained = params, set(map(id, params.trained.values()))
         for part in self.parts:
             part.attach(params)
+
+    def rename(self, renames: Mapping[str, str]) -> None:
+        history = {renames.get(name, name): past for name, past in self._history.items()}
+        self._history.clear()
+        self._history.update(history)
 
     def unfrozen(self) -> list[str]:
         """The parameters that an optimizer has and that need a gradient, but that have no place in the layout."""
@@ -136,6 +141,11 @@ class Optimizers:
                         if id(parameters[shard.index]) in own:
                             shard.gradient.mul_(factor)
                 self._check_rate(number, scaling.rate)
+                if self._params.shards > 1 and has_own_step(self.given[number], self._refuse_step):
+                    self._warn(
+                        f"{type(self.given[number]).__name__} has a step hook or a patched `step`, which sees neither "
+                        "`.grad` nor whole parameters, as the optimizer is sharded. Pass shards=1."
+                    )
                 part.step(used, scaling)
         finally:
             self._stepping = False

@@ -1,5 +1,6 @@
 """Runs an optimizer that treats each element or tensor on its own, on this worker's shard of the parameters."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,8 @@ from vbtrain.optim.labels import is_moment, labels_by_parameter, read_labels, wr
 from vbtrain.params.base import Parameters, ParamShard
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import Scaling
+
+log = logging.getLogger(__name__)
 
 History = tuple[int, float, float]  # a parameter's updates so far, and the products of the betas that they used
 
@@ -45,7 +48,7 @@ class ShardedOptimizer:
         self._names, self._parameters = list(params.trained), list(params.trained.values())
         existing = {name: optimizer.state.pop(each, {}) for name, each in params.trained.items()}
         if params.shards > 1 or self._requirements.parameter_dtype:
-            self._own_state = defaultdict(dict)
+            self._own_state, optimizer.state = defaultdict(dict), _Elsewhere(dict, optimizer.state)
             self._hooks = [
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
@@ -167,6 +170,8 @@ class ShardedOptimizer:
     def release(self) -> None:
         """Give the optimizer the whole state in its own form. With shards, all workers must call this."""
         shards, state = {shard.index: shard for shard, _ in self._shards()}, self.state
+        if isinstance(self.optimizer.state, _Elsewhere):
+            self.optimizer.state = defaultdict(dict, dict.items(self.optimizer.state))
         for index, group in self._group_of().items():
             parameter, shard = self._parameters[index], shards.get(index)
             own = state.pop(shard.master, {}) if shard else {}
@@ -180,6 +185,27 @@ class ShardedOptimizer:
         self._own_state = None
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _noting(name: str) -> Callable[..., Any]:
+    def method(self: "_Elsewhere", *arguments: Any) -> Any:
+        if not self.noted:
+            self.noted = True
+            log.warning(
+                "optimizer.state is empty, and a change to it does nothing, as the engine holds that state in shards. "
+                "Pass shards=1."
+            )
+        return getattr(defaultdict, name)(self, *arguments)
+
+    return method
+
+
+class _Elsewhere(defaultdict[Tensor, Any]):
+    """Stands in `optimizer.state` while the engine holds that."""
+
+    noted = False
+    __getitem__, __contains__, __iter__ = map(_noting, ("__getitem__", "__contains__", "__iter__"))
+    get, pop, clear, values, items = map(_noting, ("get", "pop", "clear", "values", "items"))
 
 
 def _placed(

@@ -1,5 +1,6 @@
 """Moves each micro-batch's gradients into the sums, and starts reducing buckets as they fill."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from vbtrain.comm.reducer import Reducer
 from vbtrain.devices.base import Number
+from vbtrain.errors import OWN_NEWS
 from vbtrain.interrupts import uninterruptible
 from vbtrain.params.gradients import GradBuffer
 from vbtrain.params.norms import square_norm
 from vbtrain.requirements import Requirements
+
+log = logging.getLogger(__name__)
 
 
 class GradAccumulator:
@@ -31,7 +35,7 @@ class GradAccumulator:
         for index, slot in enumerate(self._layout.slots):
             self._members[slot.bucket].append(index)
         self._hooks: list[Any] = []
-        self._in_backward = False
+        self._in_backward = self._told = False
         self.measure_noise(requirements.noise)
         self._order_buckets()
 
@@ -54,6 +58,7 @@ class GradAccumulator:
         self._early = len(self._order) - len(waiting) if self._reducer.overlaps else 0
 
     def begin(self) -> None:
+        self.clear_gradients()
         self._used = self._late = 0  # masks of parameters
         self._sent = 0
         self._missing: list[set[int]] | None = None
@@ -61,7 +66,7 @@ class GradAccumulator:
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
         if last and self._early:
             self._missing = [set(members) for members in self._members]
-        self.clear_gradients()
+        self._drop_strays()
         self._in_backward = True
         try:
             if output.requires_grad:
@@ -100,12 +105,25 @@ class GradAccumulator:
         self._reducer.start_reduce(self._layout.buckets[bucket])
         self._sent += 1
 
+    def _drop_strays(self) -> None:
+        if strays := [parameter.grad for parameter in self._parameters if parameter.grad is not None]:
+            if not self._told and any(_dense(gradient).any() for gradient in strays):
+                self._told = True
+                log.warning(
+                    "A backward pass other than engine.backward() has left gradients in `.grad`, and they are dropped. "
+                    "Add that term to the loss. If it was not meant to train the model, call zero_grad() after it.",
+                    extra=OWN_NEWS,
+                )
+            self.clear_gradients()
+
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
     def finish(self) -> tuple[int, int]:
         """Send what is left. Returns the parameters that got a gradient, and those whose gradient came too late."""
+        if self._used:  # or else the step is refused for having no gradient
+            self._drop_strays()
         while self._sent < len(self._order):
             self._send_next()
         return self._used, self._late

@@ -94,6 +94,11 @@ class Buffers:
     def _current(self, slot: int) -> list[Tensor]:
         return [getattr(buffer.module, buffer.key) for buffer in self._statistics[slot]]
 
+    def slot_names(self) -> list[str]:
+        """Of the first buffer in each slot."""
+        names = {buffer.slot: buffer.name for buffer in reversed(self._all.values())}
+        return [names[slot] for slot in range(len(self.sizes))]
+
     def floats(self) -> list[Tensor]:
         tensors = [buffer.now for buffer in self._all.values()]
         return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point() and tensor.numel()]
@@ -203,8 +208,8 @@ class Buffers:
         if names := self._warn.fresh(name for name in stats.found(Finding.CHANGED) if not self._all[name].rule):
             self._warn(
                 f"The buffer {listed(names)} changes in training, and moves by the mean of the micro-batches' changes. "
-                "That suits a moving average. For a counter or an extreme, name a rule in `model.buffers` (the "
-                "engine's `buffers`), such as {PATTERN: sum}: mean, sum, min, max or first."
+                "That suits a moving average of means. Name its rule in `model.buffers` (the engine's `buffers`): "
+                "`mean` to keep that, `sum` for a counter, `min` or `max` for an extreme, or `first`."
             )
         if names := self._warn.fresh(stats.found(Finding.UNSAVED)):
             self._warn(

@@ -64,10 +64,10 @@ class FlatParameters:
         held_back = {index for index, name in enumerate(trained) if name in treatment.no_overlap}
         self._accumulator = GradAccumulator(parameters, self._grads, reducer, self._requirements, held_back)
 
-    def _slot_keys(self) -> list[object]:
-        return [*self.trained, *range(len(self._buffers.sizes))]
+    def _slot_keys(self) -> list[str]:
+        return [*self.trained, *self._buffers.slot_names()]
 
-    def _leave_layout(self) -> dict[object, int]:
+    def _leave_layout(self) -> dict[str, int]:
         """Give each parameter memory of its own, with its master weights. Returns what exact sums carry over."""
         self.wait()
         masters = {each.slot.name: each.for_saving(each.master) for each in self.local_shards if self._rounding}
@@ -112,7 +112,7 @@ class FlatParameters:
 
     @property
     def outdated(self) -> bool:
-        return bool(self._guard.unshare)
+        return bool(self._guard.unshare or self._guard.watch.renamed)
 
     def forward_pass(self) -> AbstractContextManager[Any]:
         self._guard.begin_micro_batch()
@@ -255,7 +255,11 @@ class FlatParameters:
             if shard.master is not shard.weights:
                 weights = shard.unrounded(weights, self._rounding)
             state[f"model/{shard.slot.name}"] = shard.for_saving(weights)
-        return state | {"exponents": list(self._grads.exponents), "resized": self.resized_buffers()}
+        return state | {
+            "exponents": list(self._grads.exponents),
+            "slots": self._slot_keys(),
+            "resized": self.resized_buffers(),
+        }
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -271,7 +275,10 @@ class FlatParameters:
         self._buffers.make_room(state["resized"], state)
         load_untrained(self._model, self.trained, state)
         self._guard.reset()
-        if len(state["exponents"]) == len(self._grads.exponents):
+        if state["slots"] and state["exponents"] and self._grads.exponents:
+            saved = dict(zip(state["slots"], state["exponents"], strict=True))
+            self._grads.exponents = [saved.get(key, 0) for key in self._slot_keys()]
+        elif len(state["exponents"]) == len(self._grads.exponents):
             self._grads.exponents = state["exponents"]
 
     def release(self) -> None:

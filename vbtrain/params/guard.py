@@ -58,7 +58,12 @@ class WeightGuard:
     def follow_moves(self) -> None:
         """Take in what was assigned to `.data` between steps. Shared weights must first be given up for that."""
         homes = self.watch.homes
-        for name in self.watch.moved():
+        moved = self.watch.moved()
+        flat = self._reducer.weights.untyped_storage().data_ptr() if moved else None
+        for parameter in (homes.parameters[name] for name in moved):
+            if parameter.untyped_storage().data_ptr() == flat:  # two have swapped places
+                parameter.data = parameter.data.clone()
+        for name in moved:
             self._reducer.wait()
             if not self._reducer.shares_weights:
                 homes.tensors[name].copy_(homes.bring_back(name))

@@ -55,6 +55,8 @@ class ParameterWatch:
                 f"The parameter {listed(gone)} was replaced or removed, so the optimizer holds a tensor that the "
                 "model no longer uses. Copy into the parameter, or replace it before making the optimizer."
             )
+        # Pruning, say, keeps the parameter and gives it another name.
+        self.renamed = [name for name, parameter in self._trained.items() if parameters.get(name) is not parameter]
         self._tables = [table for module in self._model.modules() for table in (module._parameters, module._modules)]
         self._members = self._list_members()
         self.untrained = {
@@ -92,7 +94,10 @@ class ParameterWatch:
                 f"The parameter {listed(misfits)} was moved or cast, or resized, after the engine was made. "
                 "Do that before."
             )
-        self.homes.settle([name for name in away if name not in self._trained])
+        free = [name for name in away if name not in self._trained]
+        for name in free if len(free) < len(away) else ():  # after a swap it may lie in a trained parameter's home
+            self.homes.parameters[name].data = self.homes.parameters[name].data.clone()
+        self.homes.settle(free)
         return [name for name in away if name in self._trained]
 
     def begin_step(self) -> None:
@@ -148,6 +153,8 @@ class ParameterWatch:
         stats.note(Finding.OVERWRITTEN, self._overwritten)
         stats.note(Finding.STEPPED, self._stepped)
         self.check_members()
+        stats.note(Finding.RENAMED, self.renamed)
+        stats.redo |= bool(self.renamed)
 
     def judge(self, stats: StepStats) -> None:
         """All workers call this with the same statistics, and so stop together."""
@@ -174,8 +181,8 @@ class ParameterWatch:
         if fresh := self._warn.fresh(names):
             self._warn(
                 f"The parameter {listed(fresh)} was edited in place, so this once the edit was made by every "
-                "micro-batch or worker that came to it. A clamp does no harm that way; any other edit makes the "
-                "result depend on the workers, also under `exact`. Assign to `.data` instead.",
+                "micro-batch or worker that came to it. A clamp or a copy does no harm that way; any other edit "
+                "makes the result depend on the workers, also under `exact`. Assign to `.data` instead.",
                 own_news=True,
             )
 

@@ -95,7 +95,7 @@ def _build(choice: Choice, inherited: dict[str, Any], groups: list[dict[str, Any
     flat = [name for each in live for name, p in each["params"].items() if p.requires_grad and p.dim() != 2]
     if kind is optim.Muon and flat:
         raise InputError(
-            f"Muon takes only matrices, and {listed(flat)} is none. Give such parameters another optimizer, "
+            f"Muon takes only matrices, and {listed(flat)} is not one. Give such parameters another optimizer, "
             "like `groups: [{match: [bias, '*norm'], name: adamw}]`."
         )
     given = [each | {"params": _chosen(each, True)} for each in live]

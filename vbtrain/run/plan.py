@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from vbtrain.devices.base import Device
 from vbtrain.devices.placement import sharing_note
@@ -39,7 +40,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     backend.check(replace(requirements, token_counts=lengths.in_tokens), workers)
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
     facts, trace = plan_summary(config, schedule_config, task.data_info, workers, float(groups[0].get("lr") or 0))
-    facts["warnings"] += _rehearse(job, task, row_fields(options, requirements))
+    facts["warnings"] += _rehearse(job, task, optimizers, row_fields(options, requirements))
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
     cut = count_micro_batches(largest, options.micro, workers, exact=options.exact, noise=requirements.noise)
     tell_of_batch_norm(task.model, largest, cut)
@@ -82,15 +83,23 @@ def _known(lines: dict[str, str], config: ScheduleConfig, lengths: Lengths) -> d
     return {"steps": f"unknown, as {why}{at_most}"} | present | kept
 
 
-def _rehearse(job: Job, task: Task, reserved: set[str]) -> list[str]:
+def _rehearse(job: Job, task: Task, optimizers: list[Any], reserved: set[str]) -> list[str]:
     checkpoint = job.config.checkpoint
     check_savable(model_tensors(task.model))
     rehearsal = Rehearsal(task.model, task.loss, task.collate, job.config.engine_options(), task.device)
-    rehearsal.train_on(task.train)
     try:
         warnings = rehearsal.check(task.train, task.val, reserved, checkpoint.best)
     except OptionError as error:
         raise job.locations.error(error.key, error.problem) from None
+
+    def update() -> None:
+        for parameter in task.model.parameters():
+            parameter.grad = parameter.grad.to_dense() if parameter.grad is not None else None
+        for optimizer in optimizers:
+            getattr(optimizer, "train", lambda: None)()
+            optimizer.step()
+
+    rehearsal.train_on(task.train, update)  # last, as it spoils the model
     if checkpoint.best:
         log.log(*checkpoint.describe_best())
     return warnings

@@ -65,7 +65,7 @@ def _try_pass(task: Task, seed: int, samples: int) -> None:
 
 
 def _check_single_samples(task: Task, config: Config, schedule_config: ScheduleConfig) -> None:
-    micro, trace = config.batch.micro, schedule_config.trace
+    micro, trace, instead = config.batch.micro, schedule_config.trace, ""
     if trace:
         info, steps = task.data_info, schedule_config.lengths(task.data_info).steps
         sizes = trace.sizes[:steps]
@@ -75,11 +75,12 @@ def _check_single_samples(task: Task, config: Config, schedule_config: ScheduleC
             sizes = info.as_taken(fit(trace, Duration(steps, "steps"), info)).sizes
             for row in np.flatnonzero(sizes // -(-sizes // micro) == 1)[:1]:
                 where = f"With `epoch_end: keep`, step {row + 1} has a batch of {sizes[row]} and"
+                instead = "`drop`, `carry` or another batch size"
     else:
         where = (
             f"batch.micro: {micro}" if micro <= 2 else "batch.per_worker: 1" if config.batch.per_worker == 1 else None
         )
     if where:
         Rehearsal(task.model, task.loss, task.collate, config.engine_options(), task.device).check_single_sample(
-            task.train, where
+            task.train, where, instead
         )

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from pathlib import Path
 
 from vbtrain.errors import InputError
@@ -24,7 +25,7 @@ def read_skypilot(path: Path, text: str) -> Log:
     except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{path}: needs `metadata.gap_seconds` and `data`. {form}") from None
     if isinstance(gap, bool) or not isinstance(gap, int | float) or not 0 < gap < 1e9:
-        raise InputError(f"{path}: `gap_seconds` is a positive number of seconds, not {str(gap)[:40]}.")
+        raise InputError(f"{path}: `gap_seconds` is a positive number of seconds, not {json.dumps(gap)[:40]}.")
     if not isinstance(counts, list):
         raise InputError(f"{path}: `data` is a list of counts. {form}")
     machines = []
@@ -71,4 +72,6 @@ def _milliseconds(text: str) -> float:
         value = math.nan
     if not 0 <= value < 1e15:
         raise ValueError(f"'{text[:40]}' is not a time. Write milliseconds.")
+    if re.fullmatch(r"\d{1,3}\.\d{3}", text):
+        raise ValueError(f"'{text}' is ambiguous: a fraction, or a number with a separator? Write whole milliseconds.")
     return value

@@ -49,9 +49,9 @@ class Rehearsal:
     def _batches(self, dataset: Any) -> Batches:
         return Batches(dataset, self.options.seed, False, self.collate)
 
-    def train_on(self, dataset: Any) -> None:
+    def train_on(self, dataset: Any, update: Callable[[], None] = lambda: None) -> None:
         batch = self._batches(dataset)[range(min(2, self.options.micro))]
-        trial_pass(self.model, self.loss, batch, self.device, low_precision_dtype(self.options.precision))
+        trial_pass(self.model, self.loss, batch, self.device, low_precision_dtype(self.options.precision), update)
 
     def check(self, train: Any, val: Any, reserved: Collection[str], best: str | None) -> list[str]:
         """Returns warnings."""
@@ -61,20 +61,21 @@ class Rehearsal:
                 warnings = self._check_loss(self._batches(train), reserved)
             if val is not None:
                 batches, size = self._batches(val), len(val)
-                ends = range(min(2, size, self.options.micro)), range(size - 1, size)
-                stats = self._evaluate(batches, ends, reserved)
+                micro = self.options.micro
+                ends = {range(start, min(start + micro, size)) for start in (0, (size - 1) // micro * micro)}
+                stats = self._evaluate_within_memory(batches, ends, reserved)
                 if best and best != "val_perplexity" and best not in _OF_REPLICAS:
                     check_best(best, validation_metrics(stats, tokens=False))
         return warnings
 
-    def check_single_sample(self, train: Any, where: str) -> None:
+    def check_single_sample(self, train: Any, where: str, instead: str = "") -> None:
         """Refuse a forward pass of one sample, if that leaves a BatchNorm with one value for each channel."""
 
         def refuse(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             if inputs and inputs[0].dim() > 1 and inputs[0].numel() == inputs[0].shape[1]:
                 raise InputError(
                     f"{where} puts a single sample in a forward pass, which this model's BatchNorm cannot take. "
-                    "Use batches of at least 2 with a `micro` of at least 3, or another normalisation."
+                    f"Use {instead or 'batches of at least 2 with a `micro` of at least 3'}, or another normalisation."
                 )
 
         with ExitStack() as hooks:
@@ -111,6 +112,17 @@ class Rehearsal:
             add_result(stats, self.loss(self.model, batch), self.device, reserved)
         return stats
 
+    def _evaluate_within_memory(
+        self, batches: Batches, spans: Collection[range], reserved: Collection[str]
+    ) -> StepStats:
+        """The first step will find out how large a micro-batch may be."""
+        try:
+            return self._evaluate(batches, spans, reserved)
+        except (RuntimeError, MemoryError) as error:
+            if not self.device.is_out_of_memory(error):
+                raise
+        return self._evaluate(batches, [span[:1] for span in spans], reserved)
+
     def _check_loss(self, batches: Batches, reserved: Collection[str]) -> list[str]:
         """A sum over two halves is that over the whole. Two means come to about twice the whole's."""
         half = 2 if self.options.micro >= 4 else 1
@@ -125,7 +137,7 @@ class Rehearsal:
         ours, theirs = (from_fixed(each.sums.get("loss", 0)) for each in (whole, halves))
         if theirs and 0.3 < ours / theirs < 0.7 and whole.total_count > 0.75 * halves.total_count:
             warnings.append(MEAN_FOR_SUM)
-        weighted = whole.total_count != 2 * half and not counts_tokens(whole, batches, 2 * half)
+        weighted = whole.total_count != 2 * half and not counts_tokens(whole, batches, 2 * half, range(2 * half))
         if weighted and "accuracy" in whole.sums.keys() - whole.counts.keys():
             warnings.append(_WEIGHTED_ACCURACY)
         return warnings

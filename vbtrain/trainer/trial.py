@@ -1,5 +1,6 @@
 """A forward and backward pass before training, which leaves no mark on the model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,16 +12,23 @@ from vbtrain.params.watch import SMALL_BYTES
 from vbtrain.tasks.losses import Loss, unpack
 
 
-def trial_pass(model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: torch.dtype | None = None) -> None:
+def trial_pass(
+    model: nn.Module,
+    loss: Loss,
+    batch: Any,
+    device: Device,
+    dtype: torch.dtype | None = None,
+    update: Callable[[], None] = lambda: None,
+) -> None:
     """Where deterministic kernels are demanded, an operation that has none is refused by name."""
     try:
-        _forward_and_backward(model, loss, batch, device, dtype)
+        _forward_and_backward(model, loss, batch, device, dtype, update)
     except RuntimeError as error:
         if not torch.are_deterministic_algorithms_enabled() or device.is_out_of_memory(error):
             raise
         torch.use_deterministic_algorithms(False)  # torch has no exception type for it, so try without
         try:
-            _forward_and_backward(model, loss, batch, device, dtype)
+            _forward_and_backward(model, loss, batch, device, dtype, update)
         finally:
             torch.use_deterministic_algorithms(True)
         raise InputError(
@@ -29,7 +37,9 @@ def trial_pass(model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: 
         ) from None
 
 
-def _forward_and_backward(model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: torch.dtype | None) -> None:
+def _forward_and_backward(
+    model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: torch.dtype | None, update: Callable[[], None]
+) -> None:
     buffers = [(module, key, each) for module in model.modules() for key, each in module.named_buffers(recurse=False)]
     held = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
     homes, small = [each.data for each in held], sum(each.nbytes for each in held) <= SMALL_BYTES
@@ -41,6 +51,7 @@ def _forward_and_backward(model: nn.Module, loss: Loss, batch: Any, device: Devi
             total, _, _ = unpack(loss(model, device.move(batch)))
         if total.requires_grad:
             total.backward()
+            update()
     finally:
         model.zero_grad()
         for module, key, buffer in buffers:

@@ -1,6 +1,7 @@
 """Decentralised SGD (Lian et al. 2017): every worker is a replica, and mixes its weights with its neighbours'."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vbtrain.comm.stats import StepStats, Votes, from_fixed, merge_votes
-from vbtrain.errors import InputError
+from vbtrain.errors import InputError, WarnOnce
 from vbtrain.fields import take_options
 from vbtrain.membership.base import Membership
 from vbtrain.params.base import Parameters
@@ -33,6 +34,7 @@ class GossipStrategy(Strategy):
             raise InputError(f"`every` counts steps, and cannot be {self._rounds.every}.")
         self._method = Method(self._options)
         self._votes: Votes = {}  # this worker's, until the next agreement
+        self._counts_per_sample, self._warn = 0.0, WarnOnce()
         self._orders: dict[str, Any] = {}
         self._agreed_at, self._steps_between_agreements = time.monotonic(), 1
 
@@ -93,6 +95,14 @@ class GossipStrategy(Strategy):
 
     def gradient_weight(self, stats: StepStats, batch: int) -> float:
         """The replicas' mean then follows the whole batch. An idle worker steps too, with a gradient of zero."""
+        if stats.samples and self.replicas > 1:
+            self._counts_per_sample = self._counts_per_sample or stats.total_count / stats.samples
+            if not math.isclose(self._counts_per_sample, stats.total_count / stats.samples, rel_tol=1e-6):
+                self._warn(
+                    "Gossip weights each worker by its samples, as it knows no other's count. This loss counts tokens "
+                    "or weights that vary among samples, so the gradient is not quite the whole batch's. "
+                    "All-reduce gives that."
+                )
         return self.replicas * stats.samples / batch
 
     def end_step(self, stats: StepStats, updated: bool) -> Outcome:

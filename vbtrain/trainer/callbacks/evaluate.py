@@ -1,12 +1,11 @@
 """Evaluation in which each sample counts once, and whose result does not depend on the workers."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from vbtrain.comm.stats import StepStats, Votes
@@ -15,6 +14,7 @@ from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.losses import read_count, read_metrics
 from vbtrain.engine.step import Report, Step
+from vbtrain.modes import evaluation_mode
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks.losses import unpack
 from vbtrain.trainer.callback import BuiltinCallback, RunState
@@ -59,7 +59,8 @@ class Evaluation(BuiltinCallback):
             run.signal = agreed_signal(stats.votes)
             if not run.signal:
                 run.eval_due = False
-                tokens = counts_tokens(stats, self._batches, len(self._batches.dataset))
+                size = len(self._batches.dataset)
+                tokens = counts_tokens(stats, self._batches, size, range(min(size, engine.options.micro)))
                 tokens |= bool(engine.progress.data_info.tokens_per_sample)
                 self._publish(validation_metrics(stats, tokens) | about_replicas)
 
@@ -83,21 +84,6 @@ class Evaluation(BuiltinCallback):
         return stats
 
 
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """Modules may act on `train()`, so it is called on the way back too, from the outside in."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            if module.training != training:
-                module.train(training)
-        for module, training in modes.items():
-            module.training = training
-
-
 def add_result(stats: StepStats, result: Any, device: Device, reserved: Collection[str] = ()) -> None:
     """Of one call of the loss."""
     total, count, metrics = unpack(result)
@@ -107,14 +93,17 @@ def add_result(stats: StepStats, result: Any, device: Device, reserved: Collecti
     stats.add_micro_batch(next(numbers), 0.0, *({name: next(numbers) for name in each} for each in (sums, counts)))
 
 
-def counts_tokens(stats: StepStats, batches: Batches, samples: int) -> bool:
-    """A count other than the samples' is of tokens if each holds several whole numbers, and else of weights."""
+def counts_tokens(stats: StepStats, batches: Batches, samples: int, span: range) -> bool:
+    """A count other than the samples' is of tokens if each holds several whole numbers, and else of weights.
+
+    `span` is a micro-batch to look at.
+    """
     if getattr(batches.dataset, "tokens_per_sample", None):
         return True
     if stats.fraction or stats.count == samples:
         return False
-    tensors = [leaf for leaf in tree_leaves(_plain(batches[range(1)])) if isinstance(leaf, Tensor)]
-    return not tensors or any(each.dtype in (torch.int32, torch.int64) and each.numel() > 1 for each in tensors)
+    tensors = [leaf for leaf in tree_leaves(_plain(batches[span])) if isinstance(leaf, Tensor)]
+    return not tensors or any(each.dtype in (torch.int32, torch.int64) and each.numel() > len(span) for each in tensors)
 
 
 def _plain(batch: Any) -> Any:
