@@ -32,6 +32,10 @@ class PeerLost(TrainingError):
     """Another worker died or stopped answering. The cause, if there is one, is that worker's to report."""
 
 
+class FolderGone(TrainingError):
+    """The run folder was deleted."""
+
+
 class Diverged(TrainingError):
     """The gradient is no longer finite. Trying again would give the same."""
 

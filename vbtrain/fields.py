@@ -19,7 +19,7 @@ from vbtrain.schedule.trace import MAX_BATCH
 T = TypeVar("T")
 
 MOST_PROCESSES = 1024  # of workers, of loaders for each, and of threads in each
-_LONGEST_WAIT = 30 * 24 * 3600
+LONGEST_WAIT = 30 * 24 * 3600
 
 
 class Section(BaseModel):
@@ -43,8 +43,8 @@ def _seconds(value: Any) -> Duration:
     duration = Duration.parse(value, bare="seconds", time=True)
     if duration.unit != "seconds" or not duration:
         raise InputError(f"Expected a time, like '30 seconds', not '{value}'.")
-    if duration.amount > _LONGEST_WAIT:
-        raise InputError(f"'{value}' is too long a wait: the limit is {_LONGEST_WAIT // 3600} hours.")
+    if duration.amount > LONGEST_WAIT:
+        raise InputError(f"'{value}' is too long a wait: the limit is {LONGEST_WAIT // 3600} hours.")
     return duration
 
 

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_HANGUP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # nohup means to go on
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *_HANGUP)
 REGROUP_SIGNAL = signal.SIGUSR2  # from a launcher to its workers: save and exit, as the nodes are changing
 
 _PR_SET_PDEATHSIG = 1

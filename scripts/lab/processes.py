@@ -36,7 +36,9 @@ def enter_namespace(name: str | None) -> None:
                 raise OSError(f"cannot enter the namespace {name}")
 
 
-def _command_main(arguments: list[str], cwd: Path, env: dict[str, str], namespace: str | None, logs: list[str]) -> None:
+def _command_main(
+    arguments: list[str], cwd: Path, env: dict[str, str], namespace: str | None, logs: list[str], closed_pipe: bool
+) -> None:
     from vbtrain.cli.app import main
 
     os.setsid()
@@ -46,6 +48,10 @@ def _command_main(arguments: list[str], cwd: Path, env: dict[str, str], namespac
     enter_namespace(namespace)
     for descriptor, path in enumerate(logs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+        if closed_pipe:  # as under `| head -0`
+            reader, writer = os.pipe()
+            os.close(reader)
+            os.dup2(writer, descriptor)
     sys.argv = ["vbtrain", *arguments]
     main()
 
@@ -53,9 +59,16 @@ def _command_main(arguments: list[str], cwd: Path, env: dict[str, str], namespac
 class Command:
     """A running `vbtrain ...`."""
 
-    def __init__(self, *arguments: object, cwd: Path, env: dict[str, str] | None = None, namespace: str | None = None):
+    def __init__(
+        self,
+        *arguments: object,
+        cwd: Path,
+        env: dict[str, str] | None = None,
+        namespace: str | None = None,
+        closed_pipe: bool = False,
+    ):
         self._logs = [tempfile.NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
-        settings = (list(map(str, arguments)), cwd, env or {}, namespace, [log.name for log in self._logs])
+        settings = (list(map(str, arguments)), cwd, env or {}, namespace, [log.name for log in self._logs], closed_pipe)
         self._process = context.Process(target=_command_main, args=settings)
         self._process.start()
         self.pid = self._process.pid

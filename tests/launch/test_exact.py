@@ -1,5 +1,6 @@
 """One hash on any workers and through any history."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from lab import chaos, workload
 from lab.processes import ROOT, last_step, rows, summary, wait_until
+from tests.support import faulty
 
 
 def hash_of(run):
@@ -64,7 +66,7 @@ def test_an_adaptive_run_is_exact_and_its_trace_replays(hard):
     assert all(8 <= row["batch_size"] <= 64 for row in rows(hard / "goodput"))
 
 
-def torchrun_nodes(folder, *program):
+def torchrun_nodes(folder, *program, env=None):
     port = free_port()
     launch = [
         sys.executable,
@@ -73,11 +75,13 @@ def torchrun_nodes(folder, *program):
         "--nnodes=2",
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
+        "--monitor-interval=0.1",
     ]
     nodes = [
         subprocess.Popen(
             [*launch, f"--node-rank={rank}", f"--nproc-per-node={size}", *program],
             cwd=folder,
+            env=os.environ | (env or {}),
             stdout=subprocess.PIPE,
             text=True,
         )
@@ -96,10 +100,19 @@ def test_every_rule_on_two_torchrun_nodes_of_unequal_size(project):
     assert torchrun_nodes(project.path, ROOT / "tests/support/oracle.py").count("every rule matches") == 3
 
 
-def test_the_command_line_under_torchrun(hard):
-    assert torchrun_nodes(hard.path, "-m", "vbtrain", "run", "config.yaml", "output=nodes").count("finished") == 1
-    hard.run("alone")
-    assert hash_of(hard / "nodes") == hash_of(hard / "alone") and summary(hard / "nodes")["workers"] == 3
+def test_the_command_line_under_torchrun_with_a_crash_on_one_node(project):
+    """Each agent counts only its own restarts."""
+    project.write(faulty.CONFIG | {"exact": True, "batch": {"size": 24, "micro": 8}})
+    program = ["--max-restarts=3", "-m", "vbtrain", "run", "config.yaml", "output=nodes"]
+    assert (
+        torchrun_nodes(project.path, *program, env={"FAULT": "killed:rank2:7", "PYTHONPATH": str(ROOT)}).count(
+            "finished"
+        )
+        == 1
+    )
+    project.run("alone")
+    assert hash_of(project / "nodes") == hash_of(project / "alone")
+    assert (summary(project / "nodes")["workers"], summary(project / "nodes")["restarts"]) == (3, 1)
 
 
 def test_nodes_that_share_no_folder_are_refused(hard):
@@ -137,7 +150,11 @@ def test_one_node_is_cut_off_and_another_added(project, namespaces):
 
 
 def test_chaos(tmp_path):
-    assert chaos.kill_all_reduce(tmp_path, 12, seed=1).total() == 12
+    assert chaos.strike_launch(tmp_path, 16, seed=1).total() == 16
+
+
+def test_chaos_among_nodes(tmp_path):
+    assert chaos.churn_nodes(tmp_path, 3, seed=2).total() == 3
 
 
 @pytest.mark.parametrize("exact", [True, False])

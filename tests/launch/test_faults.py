@@ -34,7 +34,13 @@ def assert_same_as_unbroken(project, run="run"):
 
 @pytest.mark.parametrize(
     ("fault", "number", "step"),
-    [("SIGTERM:1:3", 15, 3), ("SIGINT:0:3", 2, 3), ("SIGUSR1:1:5", 10, 5), ("SIGTERM-in-eval:1:2", 15, 6)],
+    [
+        ("SIGTERM:1:3", 15, 3),
+        ("SIGINT:0:3", 2, 3),
+        ("SIGUSR1:1:5", 10, 5),
+        ("SIGHUP:1:5", 1, 5),
+        ("SIGTERM-in-eval:1:2", 15, 6),
+    ],
 )
 def test_a_signal_to_one_worker_saves_one_step_on_all(project, fault, number, step):
     project.run("run", env={"FAULT": fault}, status=128 + number)
@@ -75,6 +81,9 @@ def test_a_step_that_is_too_long_is_dropped(project):
 def test_a_lost_worker_is_replaced(project, fault, settings):
     assert "Going on from the last checkpoint" in project.run("run", *settings, env={"FAULT": fault}).stderr
     assert_same_as_unbroken(project)
+    ours, unbroken = summary(project / "run"), summary(project / "unbroken")
+    assert (ours["restarts"], unbroken["restarts"], unbroken["goodput"]) == (1, 0, 1)
+    assert ours["redone_steps"] in (1, 3) and ours["lost_seconds"] > 0 and ours["goodput"] < 1
 
 
 def test_restarts_are_bounded(project):

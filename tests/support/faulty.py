@@ -53,7 +53,9 @@ def loss(model, batch):
     inputs, targets = batch
     kind, worker, call = os.environ.get("FAULT", "none:0:0").split(":")
     calls[model.training] += 1
-    mine = worker == "all" or multiprocessing.current_process().name.endswith(f" {worker}")
+    mine = worker in ("all", f"rank{os.environ.get('RANK')}") or multiprocessing.current_process().name.endswith(
+        f" {worker}"
+    )
     from_now = mine and calls[model.training] >= int(call) and model.training != kind.endswith("-in-eval")
     now = from_now and calls[model.training] == int(call)
     hidden = model[:2](inputs)
@@ -76,6 +78,13 @@ def loss(model, batch):
         os.kill(os.getpid(), getattr(signal, kind.removesuffix("-in-eval")))
     if now and (kind == "SIGTERM-in-eval" or (kind == "endless" and _first_time())):
         time.sleep(1000)
-    if kind == "slow":
+    if kind == "talk":
+        print("step " * 4000, flush=True)
+    if kind == "ponder" and from_now and calls[True] < int(call) + 2:
+        time.sleep(5)
+    if kind == "ponder-in-eval" and now:
+        Path("evaluating").touch()
+        time.sleep(4)
+    if kind in ("slow", "talk"):
         time.sleep(0.05)
     return total, len(targets), {"big": (inputs[:, 0] > 0).sum()}

@@ -110,7 +110,8 @@ def list_steps(checkpoints: Path) -> dict[int, Path]:
 
 def newest_whole(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
     """None if there is no checkpoint at all. Without `verify`, only manifests are checked, and in silence."""
-    folders = list(list_steps(checkpoints).values())
+    best = [checkpoints / "best"] if (checkpoints / "best").is_dir() else []  # older than the rest, but a last resort
+    folders = [*best, *list_steps(checkpoints).values()]
     for folder in reversed(folders):
         try:
             return read_whole(folder) if verify else read_manifest(folder)

@@ -16,6 +16,7 @@ class Reader(Mapping[str, Tensor]):
 
     def __init__(self, manifest: Manifest, replica: int | None = None) -> None:
         self._manifest = manifest
+        self._files: dict[str, Any] = {}
         self._stored = {unwrapped(name): name for name in manifest.content["tensors"]}  # format 1 kept the wrappers
         self._places = {name: manifest.content["tensors"][stored] for name, stored in self._stored.items()}
         if replica is not None:
@@ -45,12 +46,16 @@ class Reader(Mapping[str, Tensor]):
         place = self._places[name][0]
         if "shape" in place:
             return tuple(place["shape"])
-        with safe_open(self._manifest.folder / place["file"], "pt") as file:
-            return tuple(file.get_slice(self._stored[name]).get_shape())
+        return tuple(self._open(place).get_slice(self._stored[name]).get_shape())
 
     def _load(self, name: str, place: dict[str, Any]) -> Tensor:
-        with safe_open(self._manifest.folder / place["file"], "pt") as file:
-            return file.get_tensor(self._stored[name])
+        return self._open(place).get_tensor(self._stored[name])
+
+    def _open(self, place: dict[str, Any]) -> Any:
+        """Once for each file, as opening parses the whole header."""
+        if (name := place["file"]) not in self._files:
+            self._files[name] = safe_open(self._manifest.folder / name, "pt")
+        return self._files[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

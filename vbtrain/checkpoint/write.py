@@ -1,6 +1,7 @@
-"""Each worker writes its own part in the background; the first adds the manifest and renames the folder."""
+"""Each worker writes its own part; the first adds the manifest and renames the folder, in the background."""
 
 import json
+import os
 import secrets
 import shutil
 import time
@@ -10,36 +11,38 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from vbtrain.checkpoint.manifest import NAME, displaced, file_digest, remove, seal
 from vbtrain.checkpoint.slices import TensorSlice
+from vbtrain.checkpoint.tensorfile import write_tensors
 from vbtrain.comm.gloo import peers_may_fail
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import flush_to_disk
+from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
+
+_MOST_COPIED_BYTES = 16 << 20
 
 
 @dataclass
 class Part:
-    """What one worker writes: a copy of its state, in which the tensors have been set apart from the JSON."""
+    """What one worker writes: its state, in which the tensors have been set apart from the JSON."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     places: dict[str, dict[str, Any]] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
+    error: OSError | None = None  # from writing the tensors
 
     @classmethod
-    def copy_of(cls, state: Mapping[str, Any]) -> "Part":
+    def of(cls, state: Mapping[str, Any]) -> "Part":
         part = cls()
         for name, value in state.items():
             if isinstance(value, TensorSlice):
-                part.tensors[name] = _copy(value.data)
+                part.tensors[name] = value.data
                 part.places[name] = {"shape": value.shape, "order": value.order, "start": value.start}
             elif isinstance(value, Tensor):
-                part.tensors[name], part.places[name] = _copy(value), {}
+                part.tensors[name], part.places[name] = value, {}
             else:
                 part.values[name] = value
         return part
@@ -54,13 +57,25 @@ class Writer:
     def start(
         self, folder: Path, state: Mapping[str, Any], header: dict[str, Any], then: Callable[[], None] | None = None
     ) -> None:
-        """Copy this worker's state and return. All workers call this; `then` runs on the first after the commit."""
+        """Return once the state may change again. All workers call this; `then` runs on the first after the commit.
+
+        A small state is copied. A copy of a large one would cost too much memory, so it is written out now.
+        """
         self.wait()
-        if folder.is_file() or {*folder.glob("*")} - {folder / NAME, *folder.glob("part-*.safetensors")}:
-            raise InputError(f"{folder} holds something that is not a checkpoint. Save under another name.")
-        part = Part.copy_of(state)
-        token = self._group.gather(secrets.token_hex(4))[0]
-        self._writing = self._pool.submit(self._write, folder, token, part, header, then)
+        # Only the first worker looks: a network file system would remember that the name was missing.
+        foreign = self._group.rank == 0 and _holds_other_things(folder)
+        token, foreign = self._group.gather([secrets.token_hex(4), foreign])[0]
+        if foreign:
+            raise InputError(
+                f"{os.path.realpath(folder)} holds something that is not a checkpoint. Save under another name."
+            )
+        part, scratch = Part.of(state), folder.with_name(f".{folder.name}.tmp-{token}")
+        path = scratch / f"part-{self._group.rank:05d}.safetensors"
+        if sum(tensor.nbytes for tensor in part.tensors.values()) <= _MOST_COPIED_BYTES:
+            part.tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.tensors.items()}
+        else:
+            _write_part(path, part)
+        self._writing = self._pool.submit(self._write, folder, path, token, part, header, then)
 
     def wait(self) -> None:
         """Wait until this worker's share of the last save is on disk, and raise its error if it had one."""
@@ -76,22 +91,22 @@ class Writer:
             self.wait()
 
     def _write(
-        self, folder: Path, token: str, part: Part, header: dict[str, Any], then: Callable[[], None] | None
+        self, folder: Path, path: Path, token: str, part: Part, header: dict[str, Any], then: Callable[[], None] | None
     ) -> None:
-        scratch = folder.with_name(f".{folder.name}.tmp-{token}")
-        rank, receipt = self._group.rank, None
+        scratch, rank, receipt = path.parent, self._group.rank, None
         try:
             try:
-                receipt = _write_part(scratch / f"part-{rank:05d}.safetensors", part)
+                receipt = _finish_part(path, part)
             finally:
                 self._group.store.set(f"saved/{token}/{rank}", json.dumps(receipt))
             if rank == 0:
                 _commit(scratch, folder, header | _index(self._collect(token), header["per_replica"]))
                 if then:
                     then()
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise TrainingError(
-                f"Cannot write {folder}: {error}. Earlier checkpoints are whole; make room and resume."
+                f"Cannot write {os.path.realpath(folder)}: {error.strerror or error}. "
+                "Earlier checkpoints are whole; make room and resume."
             ) from None
         finally:
             if rank == 0:
@@ -113,16 +128,26 @@ class Writer:
         return receipts
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+def _holds_other_things(folder: Path) -> bool:
+    return folder.is_file() or bool({*folder.glob("*")} - {folder / NAME, *folder.glob("part-*.safetensors")})
 
 
-def _write_part(path: Path, part: Part) -> dict[str, Any]:
-    if not part.tensors:
+def _write_part(path: Path, part: Part) -> None:
+    tensors, part.tensors = part.tensors, {}
+    try:
+        if tensors:
+            make_shared_folder(path.parent)
+            write_tensors(path, tensors)
+    except OSError as error:
+        part.error = error
+
+
+def _finish_part(path: Path, part: Part) -> dict[str, Any]:
+    _write_part(path, part)
+    if part.error:
+        raise part.error
+    if not part.places:
         return {"tensors": {}}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(part.tensors, path)
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes owner-only files, whatever the umask
     flush_to_disk(path)
     return {"file": path.name, "sha256": file_digest(path), "tensors": part.places, "state": part.values}
 
@@ -141,7 +166,7 @@ def _index(receipts: list[dict[str, Any]], per_replica: bool) -> dict[str, Any]:
 
 def _commit(scratch: Path, folder: Path, content: dict[str, Any]) -> None:
     for name in content["files"]:
-        if not (scratch / name).exists():
+        if not ((scratch / name).exists() or await_sight(scratch / name, seconds_to_show(scratch))):
             raise OSError(f"{name} is not visible to the first worker; all workers must share the folder")
     (scratch / NAME).write_text(seal(content))
     flush_to_disk(scratch / NAME)

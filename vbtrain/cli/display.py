@@ -137,6 +137,11 @@ def print_summary(summary: dict[str, Any], output: Path) -> None:
         )
     phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in summary["seconds"].items())
     lines["speed"] = f"{speed(summary['samples_per_second'])} samples/s ({phases})"
+    if summary["restarts"] or summary["redone_steps"] > 2 + summary["steps"] / 100:
+        lines["goodput"] = (
+            f"{summary['goodput']:.1%}: {clock(summary['lost_seconds'])} lost to {summary['restarts']:,} restart(s) "
+            f"and {summary['redone_steps']:,} redone step(s)"
+        )
     if "weights_sha256" in summary:
         lines["weights"] = summary["weights_sha256"]
     lines["files"] = f"{output}: model.safetensors, metrics.jsonl, summary.json, trace.csv, checkpoints/"

@@ -10,6 +10,7 @@ import typer
 
 from vbtrain.cli.console import out, print_lines, print_plot, print_table, say
 from vbtrain.cli.display import Display, print_summary
+from vbtrain.cli.output import forgive_output
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.processes import under_torchrun
 
@@ -24,7 +25,7 @@ Overrides = Annotated[
 ]
 StopAfter = Annotated[int | None, typer.Option(metavar="STEP", min=1, help="Save and exit after this step.")]
 Nodes = Annotated[str | None, typer.Option(metavar="MIN[:MAX]", help="Train with this many machines.")]
-Rendezvous = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="One of those machines, the same on all.")]
+Rendezvous = Annotated[str | None, typer.Option(metavar="FOLDER|HOST:PORT", help="Where they meet, the same on all.")]
 
 
 def run(
@@ -141,6 +142,7 @@ def audit(
 def listening_display(quiet: bool = False) -> Display:
     from vbtrain.launch.logs import forward_logs
 
+    forgive_output()
     display = Display(quiet)
     forward_logs(display, audible=not under_torchrun() or os.environ["RANK"] == "0")
     return display

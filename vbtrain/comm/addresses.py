@@ -1,7 +1,10 @@
 """This machine's addresses and network interfaces."""
 
 import ipaddress
+import os
 import socket
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -21,3 +24,27 @@ def is_loopback(address: str) -> bool:
 def interface_of(address: str) -> str | None:
     interfaces = psutil.net_if_addrs()
     return next((name for name, found in interfaces.items() if any(each.address == address for each in found)), None)
+
+
+def host_identity() -> str:
+    """Equal for processes that reach each other over loopback."""
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def outward_address() -> str:
+    """That of GLOO_SOCKET_IFNAME, or of this machine's name, or of its default route, or of its first interface."""
+    found = {
+        name: each.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in reversed(addresses)
+        if each.family == socket.AF_INET
+    }
+    if named := found.get(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]):
+        return named
+    found = {name: address for name, address in found.items() if not is_loopback(address)}
+    with suppress(OSError):
+        if (own := socket.gethostbyname(socket.gethostname())) in found.values():
+            return own
+    routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+    defaults = [found[route[0]] for route in routes if route[1] == "00000000" and route[0] in found]
+    return next(iter([*defaults, *found.values()]), "127.0.0.1")

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from vbtrain.errors import PeerLost
 from vbtrain.schedule.plan import part
 
 _LONGEST_VALUE = 256 << 20
+_PIECE = 4 << 20
 _FRAME = 1024  # most steps' statistics fit one frame, and so one round trip
 
 
@@ -128,6 +129,16 @@ class Communicator(ABC):
 
 def as_tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def byte_pieces(tensor: Tensor) -> Iterator[memoryview]:
+    """`raw_bytes`, a few megabytes at a time, so that no large tensor is ever copied whole."""
+    if tensor.numel() * tensor.itemsize <= _PIECE:
+        yield raw_bytes(tensor).numpy().data
+        return
+    rows = tensor.detach().reshape(-1) if tensor.is_contiguous() else tensor.detach()
+    for piece in rows.split(max(1, _PIECE // (rows[0].numel() * rows.itemsize))):
+        yield from byte_pieces(piece[0] if len(piece) == 1 else piece)
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import secrets
 import socket
 import sys
 import time
@@ -19,7 +20,7 @@ from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.comm.gloo import GlooCommunicator, StagedCommunicator, gloo_backend, peers_may_fail
 from vbtrain.comm.host import HostCommunicator
 from vbtrain.comm.nccl import NcclCommunicator, nccl_backend
-from vbtrain.errors import UsageError
+from vbtrain.errors import PeerLost, UsageError
 from vbtrain.processes import under_torchrun
 
 DEFAULT_TIMEOUT = 600.0
@@ -82,6 +83,12 @@ class WorkerGroup:
             self._communicators.append(kind(gloo_backend(*place), self.traffic, self.timeout))
         return self._communicators[-1]
 
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        for comm in self._communicators:
+            comm.timeout = seconds
+        self.host_comm.set_timeout(seconds)
+
     def barrier(self) -> None:
         self.gather(None)
 
@@ -120,6 +127,28 @@ class WorkerGroup:
 _launch_store: dist.Store | None = None
 
 
+def _agree_on_prefix(store: dist.Store, rank: int, size: int, timeout: float) -> str:
+    """torchrun's store may still hold the keys of an earlier attempt, and each agent counts only its own restarts.
+
+    So each worker names itself afresh, and the first greets every name until all have answered.
+    """
+    name, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    if rank:
+        store.set(f"vbtrain/hello/{rank}", name)
+        prefix = store.get(f"vbtrain/welcome/{name}").decode()
+        store.set(f"{prefix}/here/{rank}", "")
+        return prefix
+    waiting = list(range(1, size))
+    while waiting := [other for other in waiting if not store.check([f"{name}/here/{other}"])]:
+        if time.monotonic() > deadline:
+            raise PeerLost(f"Worker {waiting[0]} did not start within `sync.timeout`.")
+        for key in (f"vbtrain/hello/{other}" for other in waiting):
+            if store.check([key]):
+                store.set(f"vbtrain/welcome/{store.get(key).decode()}", name)
+        time.sleep(0.01)
+    return name
+
+
 def find_group(process_group: dist.ProcessGroup | None = None, timeout: float = DEFAULT_TIMEOUT) -> WorkerGroup:
     """The workers of a process group, else of the default group, else of torchrun's launch, else this one alone."""
     global _launch_store
@@ -135,7 +164,8 @@ def find_group(process_group: dist.ProcessGroup | None = None, timeout: float = 
         if _launch_store is None:
             with peers_may_fail():
                 _launch_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), _launch_store)
+        with peers_may_fail():
+            store = dist.PrefixStore(_agree_on_prefix(_launch_store, rank, size, timeout), _launch_store)
     else:
         return WorkerGroup(timeout=timeout)
     host = f"{socket.gethostname()}/{os.stat('/proc/self/ns/net').st_ino}/{os.environ.get('GROUP_RANK')}"

@@ -28,8 +28,11 @@ class HostCommunicator:
         with peers_may_fail():
             if size > 1:
                 self._sockets = self._join(store) if rank else self._accept(store, timeout)
+        self.set_timeout(timeout)
+
+    def set_timeout(self, seconds: float) -> None:
         for connection in self._sockets:
-            limit_waits(connection, timeout)
+            limit_waits(connection, seconds)
 
     def _accept(self, store: Store, timeout: float) -> list[socket.socket]:
         members: dict[int, socket.socket] = {}

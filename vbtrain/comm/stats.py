@@ -106,7 +106,9 @@ class StepStats:
         total = cls(overhead=math.inf)
         for fields in packed:
             masks: dict[str, Any] = {name: int(fields[name], 16) for name in ("used", "late")}
-            other = cls(**fields | masks)
+            other = cls(
+                **{name: fields[name] for name in fields.keys() & vars(total).keys()} | masks
+            )  # a later release may have more
             total.samples += other.samples
             total.count += other.count
             total.fraction += other.fraction

@@ -4,19 +4,23 @@ torch's DataLoader hands batches over in named shared memory, which a `kill -9` 
 has little of. These use a socket, and a thread that reads it while the worker computes.
 """
 
+import fcntl
 import io
+import logging
 import os
 import pickle
 import signal
 import socket
+import stat
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from vbtrain.data.batches import Batches
-from vbtrain.errors import PeerLost
+from vbtrain.errors import PeerLost, UsageError
 from vbtrain.processes import STOP_SIGNALS, die_with_parent
 from vbtrain.sockets import limit_waits, receive_message, send_message
 
@@ -34,9 +38,11 @@ class _Pickler(pickle.Pickler):
 class Loader:
     def __init__(self, batches: Batches, timeout: float) -> None:
         self._socket, theirs = socket.socketpair()
+        files = _open_files()
         parent, self._pid = os.getpid(), os.fork()
         if self._pid == 0:
             try:
+                _reopen(files)
                 _serve(batches, theirs, parent)
             finally:
                 os._exit(1)
@@ -59,6 +65,44 @@ class Loader:
         os.kill(self._pid, signal.SIGKILL)
         os.waitpid(self._pid, 0)
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+
+def _open_files() -> dict[int, tuple[int, int]]:
+    """The flags and the offset of each file that this process has open for reading."""
+    found = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+                found[descriptor] = flags & (os.O_ACCMODE | os.O_APPEND), os.lseek(descriptor, 0, os.SEEK_CUR)
+    return found
+
+
+def _reopen(files: dict[int, tuple[int, int]]) -> None:
+    """A forked process shares each file's offset with its parent, so one's seek would move the other's read."""
+    for descriptor, (flags, offset) in files.items():
+        with suppress(FileNotFoundError):  # another thread had it open for a moment
+            own = os.open(f"/proc/self/fd/{descriptor}", flags)
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, descriptor)
+            os.close(own)
+
+
+def refuse_connections(dataset: Any, where: str = "dataset", depth: int = 4) -> None:
+    """A socket or a pipe cannot be opened again, and loaders would take each other's answers from it."""
+    if isinstance(dataset, type | ModuleType | torch.Tensor | logging.Logger):
+        return
+    with suppress(OSError, ValueError, TypeError, AttributeError, NotImplementedError):
+        descriptor = type(dataset).fileno(dataset)
+        mode = os.fstat(descriptor).st_mode
+        if descriptor > 2 and (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)):
+            raise UsageError(
+                f"{where} is an open connection, which loaders cannot share. Open it in `__getitem__` whenever "
+                "os.getpid() has changed, or use no loaders."
+            )
+    parts = enumerate(dataset[:8]) if type(dataset) in (list, tuple) else getattr(dataset, "__dict__", {}).items()
+    for key, part in list(parts) if depth else ():
+        refuse_connections(part, f"{where}[{key}]" if isinstance(key, int) else f"{where}.{key}", depth - 1)
 
 
 def _serve(batches: Batches, connection: socket.socket, parent: int) -> None:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Batches, Collate
-from vbtrain.data.loaders import Loader
+from vbtrain.data.loaders import Loader, refuse_connections
 from vbtrain.data.plan import Cut, Source, StepPlan, plan_step
 from vbtrain.data.stream import StreamSource
 from vbtrain.errors import InputError, UsageError, require_choice
@@ -41,6 +41,7 @@ class Sources:
         if progress.data_info.size:
             batches = Batches(data, self._seed, shuffle is not False, collate)
             if loaders:
+                refuse_connections(data)
                 return PrefetchingSource(batches, progress, self._cut, loaders, group.timeout)
             return DatasetSource(batches, progress, self._cut)
         if shuffle or loaders:

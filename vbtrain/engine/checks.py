@@ -1,5 +1,6 @@
 """What the engine asks of the user's model and optimizers. A dry run asks the same."""
 
+import bisect
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -95,17 +96,17 @@ def check_trained(trained: dict[str, Tensor]) -> None:
 
 def _check_aliases(model: nn.Module, trained: dict[str, Tensor]) -> None:
     """Trained parameters get new memory, which parts them from any other tensor that shares the old."""
-    spans: dict[int, list[tuple[str, Tensor]]] = {}
-    for name, parameter in trained.items():
-        spans.setdefault(parameter.untyped_storage().data_ptr(), []).append((name, parameter))
+    by_address = sorted(trained.items(), key=lambda item: item[1].data_ptr())
+    addresses = [parameter.data_ptr() for _, parameter in by_address]
     for prefix, module in model.named_modules():
         # Pruning and the older normalisations of weights set their attribute anew before each forward pass.
         attributes = {} if module._forward_pre_hooks else vars(module)  # noqa: SLF001
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *attributes.items()]
         for key, tensor in own:
             plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-            for name, parameter in spans.get(tensor.untyped_storage().data_ptr(), ()) if plain else ():
-                if tensor is not parameter and _overlap(tensor, parameter):
+            place = bisect.bisect_left(addresses, tensor.data_ptr()) if plain else -9
+            for name, parameter in by_address[max(0, place - 1) : max(0, place + 2)]:
+                if tensor is not parameter and tensor.device == parameter.device and _overlap(tensor, parameter):
                     message = (
                         f"'{unwrapped(f'{prefix}.{key}'.lstrip('.'))}' shares memory with the parameter '{name}', and "
                         "cannot follow it in training. Use that Parameter itself, or take the view in the forward pass."
@@ -117,9 +118,9 @@ def _check_aliases(model: nn.Module, trained: dict[str, Tensor]) -> None:
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
     """Tensors with gaps may lie between each other's elements, and count as apart."""
-    dense = any(each.permute(memory_order(each.stride())).is_contiguous() for each in (first, second))
-    start = max(each.data_ptr() for each in (first, second))
-    return dense and start < min(each.data_ptr() + each.nbytes for each in (first, second))
+    both = (first, second)
+    meet = max(each.data_ptr() for each in both) < min(each.data_ptr() + each.nbytes for each in both)
+    return meet and any(each.permute(memory_order(each.stride())).is_contiguous() for each in both)
 
 
 def treatment_of(model: nn.Module, optimizers: Sequence[Any], options: EngineOptions) -> Treatment:

@@ -22,6 +22,10 @@ from vbtrain.schedule.noise import estimate
 from vbtrain.schedule.order import derive_seed
 
 _MOST_TRIES = 50
+_MANY_REDONE = (
+    "More than a tenth of the steps are being done twice. Exact mode does that when a gradient jumps a thousandfold "
+    "from step to step, as it does once the loss is nearly 0. The summary counts them."
+)
 
 
 class Engine(EngineBase):
@@ -226,6 +230,12 @@ class Engine(EngineBase):
         report.update(samples=progress.samples, loss=math.nan, lr=math.nan)
         if stats.redo:
             report.committed, self._failed_tries = False, self._failed_tries + 1
+            if (
+                self.options.exact
+                and not (stats.late or stats.findings)
+                and state.stopwatch.redone > 10 + progress.step / 10
+            ):
+                self.warn(_MANY_REDONE)
             if self._failed_tries == _MOST_TRIES:
                 raise TrainingError(f"Step {progress.step + 1} did not commit in {_MOST_TRIES} tries.")
         else:
@@ -251,6 +261,7 @@ class Engine(EngineBase):
         if wait:
             state.params.hand_over()
         state.stopwatch.lap("sync")
+        state.stopwatch.end_try(report.committed)
         report.update(state.membership.report(), seconds=round(state.stopwatch.seconds, 6))
         return report
 

@@ -1,5 +1,6 @@
 """Builds the engine's parts from the user's model, optimizers and settings."""
 
+import itertools
 import logging
 import os
 import zlib
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from vbtrain.backends import Backend
-from vbtrain.comm.communicator import raw_bytes
+from vbtrain.comm.communicator import byte_pieces, raw_bytes
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices import device_for
 from vbtrain.dtypes import low_precision_dtype
@@ -108,8 +109,8 @@ def copy_first_model(model: nn.Module, group: WorkerGroup) -> None:
         return
     tensors = [each for each in (*model.parameters(), *model.buffers()) if each.layout == torch.strided]
     checksum = 0
-    for tensor in tensors:
-        checksum = zlib.crc32(raw_bytes(tensor).numpy().data, checksum)
+    for piece in itertools.chain(*map(byte_pieces, tensors)):
+        checksum = zlib.crc32(piece, checksum)
     shapes = zlib.crc32(repr([tensor.shape for tensor in tensors]).encode())
     checksums, structures = zip(*group.gather([checksum, shapes]), strict=True)
     if len(set(structures)) > 1:

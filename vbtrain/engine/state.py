@@ -131,15 +131,14 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and JSON values, under the names of docs/checkpoints.md. Of sharded tensors, this worker's slices."""
-        course = self.progress.state_dict()
         return {
             **self.strategy.state_dict(),  # first, as it may have a round to finish
             **self.params.state_dict(),
             **self.trained.state_dict(),
             **self.optimizers.state_dict(),
             **self.callback_states(),
-            "batches": torch.tensor(course.pop("chosen"), dtype=torch.int64).view(-1, 2),
-            "course": course,
+            "batches": torch.from_numpy(self.progress.past.runs()),
+            "course": self.progress.state_dict(with_past=False),
             "steering": self.steering.state_dict(),
             "chain": self.chain,
             "scheduler": [jsonable.encode(each.state_dict()) for each in self.schedulers] or None,
@@ -160,7 +159,7 @@ class TrainingState:
             self.strategy.load_state_dict(state)
         self.steering.load_state_dict(state["steering"], from_member)
         self.progress.load_state_dict(
-            state["course"] | ({"chosen": state["batches"].tolist()} if "batches" in state else {})
+            state["course"] | ({"chosen": state["batches"].numpy()} if "batches" in state else {})
         )
         self.chain = state["chain"]
         self.params.load_state_dict(state)
@@ -235,6 +234,8 @@ class TrainingState:
         first, self._closed = not self._closed, True
         try:
             self.writer.wait()
+            if first and self.progress.finished and not sys.exception():
+                self.membership.finish()
             if first and release and not sys.exception():
                 self._release()
         finally:

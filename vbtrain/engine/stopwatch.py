@@ -12,15 +12,24 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.phases, self.seconds = dict.fromkeys(PHASES, 0.0), 0.0
+        self.redone, self.redone_seconds = 0, 0.0  # tries at a step that did not commit
         self.restart()
 
     def restart(self) -> None:
         self._mark, self._split = time.perf_counter(), self._busy_and_overhead()
+        self._try_began = self.seconds
+
+    def end_try(self, committed: bool) -> None:
+        if not committed:
+            self.redone, self.redone_seconds = self.redone + 1, self.redone_seconds + self.seconds - self._try_began
+        self._try_began = self.seconds
 
     def lap(self, phase: str | None) -> None:
         now = time.perf_counter()
         lap, self._mark = now - self._mark, now
         self.seconds += lap
+        if phase is None:  # between steps
+            self._try_began = self.seconds
         if phase:
             self.phases[phase] += lap
 
@@ -33,7 +42,8 @@ class Stopwatch:
         return self.phases["data"] + self.phases["compute"], self.phases["sync"] + self.phases["update"]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seconds": self.seconds, "phases": dict(self.phases)}
+        return {"seconds": self.seconds, "phases": dict(self.phases), "redone": [self.redone, self.redone_seconds]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seconds, self.phases = state["seconds"], dict(state["phases"])
+        self.redone, self.redone_seconds = state.get("redone", (0, 0.0))

@@ -19,6 +19,10 @@ class Round:
     address: str = "127.0.0.1"
 
 
+class RunOver(Exception):
+    """The other nodes have ended the run while this one waited for a place."""
+
+
 class Cluster:
     owns_folder = True  # whether this launcher's first worker is the one that writes the run folder
 
@@ -31,6 +35,9 @@ class Cluster:
     def news(self) -> str | None:
         """'joining' or 'lost', when the other nodes have changed."""
         return None
+
+    def excuse(self) -> None:
+        """This launcher has been suspended."""
 
     def announce_leaving(self) -> None:
         """This launcher got a signal."""

@@ -18,7 +18,7 @@ from vbtrain.config.schema import Config
 from vbtrain.errors import InputError, Interrupted
 from vbtrain.launch.start import start
 from vbtrain.run.job import Emit, Job, new_job
-from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.folder import RunFolder, read_summary
 
 MAX_RUNS = 1000
 
@@ -88,11 +88,9 @@ def _arranged(value: Any, like: Any) -> Any:
 
 def run_cell(cell: Cell, emit: Emit) -> dict[str, Any]:
     """The cell's summary. A run that has finished or diverged is not run again; one that failed otherwise is."""
-    folder = RunFolder(cell.job.output)
-    if folder.summary.exists():
-        summary = json.loads(folder.summary.read_text())
-        if summary["status"] == "finished" or summary.get("diverged"):
-            return summary
+    summary = read_summary(RunFolder(cell.job.output))
+    if summary.get("status") == "finished" or summary.get("diverged"):
+        return summary
     result = start(cell.job, emit)
     if result.signal:
         raise Interrupted(result.signal)

@@ -1,146 +1,194 @@
 """A cluster of launchers that may join and be lost while the run goes on."""
 
-import json
 import logging
-import secrets
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import RendezvousError
 
-from vbtrain.comm.addresses import address_towards
+from vbtrain.comm.addresses import address_towards, host_identity, outward_address
 from vbtrain.errors import Interrupted, TrainingError
-from vbtrain.launch import rendezvous
-from vbtrain.launch.cluster import Cluster, Round
+from vbtrain.launch.board import Board, Entry, FolderBoard, StoreBoard, serve_store
+from vbtrain.launch.cluster import Cluster, Round, RunOver
 from vbtrain.launch.result import ExitResult
+from vbtrain.launch.roster import SILENCE_SECONDS, Roster
+from vbtrain.launch.start import RendezvousOptions
+from vbtrain.membership.swarm.matchmaking import Group
 from vbtrain.processes import REGROUP_SIGNAL, in_thread
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-_SILENCE_SECONDS = rendezvous.HEARTBEAT_SECONDS * rendezvous.MISSED_HEARTBEATS
 _JOIN_SECONDS = 600.0
+_LAST_CALL_SECONDS = 3.0  # for more nodes, once there are enough
+_STORE_SECONDS = 60.0
 
 
 class Nodes(Cluster):
-    """Every call on the store runs in a thread, since one to a host that was cut off may never return."""
+    """They form groups as a swarm's peers do. The first node of a group serves its workers' store."""
 
-    def __init__(self, fewest: int, most: int, host: str, port: int) -> None:
-        self._limits, self._host, self._port = (fewest, most), host, port
-        self._handler: Any = None
-        self._serving = False
-        self._poll: Future[str | None] | None = None
-        self._news: str | None = None
-        self._heard_at = time.monotonic()
+    def __init__(self, options: RendezvousOptions) -> None:
+        self._options = options
+        self._group: Group = ()
+        self._roster: Roster | None = None
+        self._server: dist.TCPStore | None = None
+        self._serves_board = False
+        self._waits_for_more = True  # before its first round
+        self.owns_folder = False
 
     def join(self, workers: int, cancelled: Callable[[], Any]) -> Round:
-        log.info(f"Waiting for {self._limits[0]} node(s) at {self._host}:{self._port}.")
-        joining, deadline = in_thread(lambda: self._join(workers)), time.monotonic() + _JOIN_SECONDS + 30
-        while time.monotonic() < deadline:
+        options, started = self._options, time.monotonic()
+        log.info(f"Waiting for {options.fewest} node(s) at {options}.")
+        opening = None if self._roster else in_thread(self._open_board)
+        while time.monotonic() - started < _JOIN_SECONDS:
             if number := cancelled():
                 raise Interrupted(number)
-            try:
-                formation = joining.result(0.1)
-            except TimeoutError:
-                continue
-            except (RendezvousError, RuntimeError) as error:
-                if isinstance(error, TrainingError):
-                    raise
-                break
-            self._poll, self._news, self._heard_at = None, None, time.monotonic()
-            return formation
+            if opening and opening.done():
+                self._roster = Roster(
+                    opening.result(), options.fewest, options.most, {"workers": workers, "host": host_identity()}
+                )
+                opening = None
+            if roster := self._roster:
+                if formation := self._advance(roster):
+                    return formation
+                if roster.cut_off:
+                    raise TrainingError(self._lost_contact)
+            time.sleep(0.02)
         raise TrainingError(
-            f"Could not meet {self._limits[0]} node(s) at {self._host}:{self._port}: too few came, the run has "
-            "ended, or the node with that address is gone. Start the nodes again with --resume."
+            f"Could not meet {options.fewest} node(s) at {options}: too few came, or the run has ended. "
+            "Start the nodes again with --resume."
         )
 
-    def _join(self, workers: int) -> Round:
-        if self._handler is None:
-            self._store, self._serving = rendezvous.open_store(self._host, self._port, _JOIN_SECONDS)
-            self._address = address_towards(self._host)
-            self._handler = rendezvous.make_handler(self._store, self._limits, self._address, _JOIN_SECONDS)
-        met = self._handler.next_rendezvous()
-        self._round, self._size = met.store, met.world_size
-        met.store.set(f"node/{met.rank}", json.dumps([workers, secrets.token_hex(8)]))
-        keys = [f"node/{rank}" for rank in range(met.world_size)]
-        met.store.wait(keys, timedelta(seconds=60))
-        counts, tokens = zip(*(json.loads(met.store.get(key)) for key in keys), strict=True)
-        self.owns_folder = met.rank == 0
+    def _open_board(self) -> Board:
+        if self._options.folder:
+            return FolderBoard(self._options.folder)
+        board = StoreBoard(self._options.host, self._options.port, _JOIN_SECONDS)
+        self._serves_board = board.serving
+        return board
+
+    def _advance(self, roster: Roster) -> Round | None:
+        """One look at the others: seek a group, enter one, or find that it is whole."""
+        roster.urgent = True
+        with roster.matchmaker() as matchmaker:
+            own = matchmaker.own
+            if own.group == self._group and not own.seeking:  # the last round is over, or there has been none
+                matchmaker.seek(time.monotonic())
+                self._group, self._sought_at, self.owns_folder = (), time.monotonic(), False
+            if any(roster.entries[name].get("over") for name in roster.seen_alive):
+                raise RunOver
+            if matchmaker.own.seeking:
+                early = time.monotonic() - self._sought_at < _LAST_CALL_SECONDS
+                matchmaker.decide(self._options.most if early and self._waits_for_more else 0)
+                return None
+            if not matchmaker.can_form():
+                matchmaker.seek(time.monotonic())
+                return None
+            group, entries = own.group, roster.entries
+        members = [entries.get(name, {}) for name, _ in group]
+        if not all(members):  # its own entry has not come back yet
+            return None
+        token = repr(group)
+        if group[0][0] == roster.name and roster.facts.get("store", {}).get("round") != token:
+            roster.facts = roster.facts | {"store": self._serve(members) | {"round": token}}
+        store = members[0].get("store", {})
+        if store.get("round") != token or any(member["record"].group != group for member in members):
+            return None
+        roster.urgent, self._group, self._waits_for_more = False, group, False
+        place, counts = [name for name, _ in group].index(roster.name), [member["workers"] for member in members]
+        self.owns_folder = place == 0
 
         def open_store() -> dist.Store:
-            return dist.PrefixStore(tokens[0], dist.TCPStore(self._host, self._port, timeout=timedelta(seconds=60)))
+            client = dist.TCPStore(store["host"], store["port"], timeout=timedelta(seconds=_STORE_SECONDS))
+            return dist.PrefixStore(token, client)
 
-        return Round(open_store, sum(counts[: met.rank]), sum(counts), self._address)
+        return Round(open_store, sum(counts[:place]), sum(counts), address_towards(store["host"]))
+
+    def _serve(self, members: list[Entry]) -> Entry:
+        if not self._options.folder:
+            return {"host": self._options.host, "port": self._options.port}
+        address = "127.0.0.1" if len({member["host"] for member in members}) == 1 else outward_address()
+        if self._server is None or self._server.host != address:
+            self._server = serve_store(address, 0, _STORE_SECONDS)
+        return {"host": address, "port": self._server.port}
+
+    @property
+    def _lost_contact(self) -> str:
+        return f"Lost contact with {self._options}. Start this node again to rejoin."
+
+    def _notes(self, kind: str) -> list[Any]:
+        """What members of this round have said in it."""
+        entries = [self._roster.entries.get(name, {}) for name, _ in self._group] if self._roster else []
+        return [entry[kind][1] for entry in entries if entry.get(kind, [None])[0] == repr(self._group)]
+
+    def _say(self, kind: str, content: Any) -> None:
+        if self._roster:
+            self._roster.facts = self._roster.facts | {kind: [repr(self._group), content]}
+            self._roster.synchronize()
 
     def news(self) -> str | None:
-        if self._poll and self._poll.done():
-            if self._poll.exception():
-                return "lost"
-            self._news, self._heard_at, self._poll = self._poll.result(), time.monotonic(), None
-        if self._poll is None and time.monotonic() - self._heard_at > 0.5:
-            self._poll = in_thread(self._ask)
-        return "lost" if time.monotonic() - self._heard_at > _SILENCE_SECONDS else self._news
-
-    def _ask(self) -> str | None:
-        waiting = self._handler.num_nodes_waiting()  # this also drops the nodes whose heartbeats have stopped
-        if len(self._handler._state_holder.state.participants) < self._size or self._round.check(["error"]):
+        assert self._roster
+        with self._roster.matchmaker() as matchmaker:
+            whole, live = matchmaker.can_form(), matchmaker.live
+        if self._roster.cut_off or self._notes("error") or not (whole or self._notes("done")):
             return "lost"
-        return "joining" if waiting and self._size < self._limits[1] else None
+        waiting = any(each.seeking and each.name in self._roster.seen_alive for each in live.values())
+        return "joining" if whole and waiting and len(self._group) < self._options.most else None
+
+    def excuse(self) -> None:
+        if self._roster:
+            self._roster.excuse()
 
     def announce_leaving(self) -> None:
-        _bounded(lambda: self._round.set("leaving", "host" if self._serving else "node"))
+        self._say("leaving", "host" if self._serves_board else "node")
 
     def conclude(self, result: ExitResult, signalled: bool) -> ExitResult:
+        assert self._roster
         if result.kind in ("refused", "failed"):
-            _bounded(lambda: self._round.set("error", json.dumps([result.kind, result.message])))
+            self._say("error", [result.kind, result.message])
             return result
-        notes = _bounded(
-            lambda: {key: self._round.get(key) for key in ("error", "leaving") if self._round.check([key])}
-        )
+        if result.summary:
+            self._say("done", True)  # so that the others do not take its leaving for a loss while they finish
+        heard = self._roster.synchronize()
         if result.kind == "done":
-            spare = notes and notes.get("leaving") == b"node" and self._size > self._limits[0] and not signalled
-            if result.signal == REGROUP_SIGNAL or (result.signal and spare):
+            leaving = self._notes("leaving")
+            spare = leaving and "host" not in leaving and len(self._group) - len(leaving) >= self._options.fewest
+            if not signalled and (result.signal == REGROUP_SIGNAL or (result.signal and spare)):
                 return ExitResult("regroup", "The nodes have changed; going on from the checkpoint.")
+            if result.summary and not result.signal:
+                self._roster.facts = self._roster.facts | {"over": True}
             return result
-        if notes is None:
+        if not heard:
             self.owns_folder = False  # the other nodes may be going on without this one
-            return ExitResult(
-                "failed", f"Lost contact with {self._host}:{self._port}. Start this node again to rejoin."
-            )
-        if "error" in notes:
-            kind, message = json.loads(notes["error"])
+            return ExitResult("failed", self._lost_contact)
+        for kind, message in self._notes("error"):
             return ExitResult(kind, f"On another node: {message}")
-        if result.died_here:  # which counts as a restart
-            return result
-        return self._regroup_unless_stuck(result)
+        return result if result.died_here else self._regroup_unless_stuck(result)
 
     def _regroup_unless_stuck(self, result: ExitResult) -> ExitResult:
         """Nodes may come and go without limit; rounds that fail with all nodes present count as restarts."""
-        deadline = time.monotonic() + _SILENCE_SECONDS + 2
-        while self.news() != "lost":
-            if time.monotonic() > deadline:
-                return result
-            time.sleep(0.1)
-        return ExitResult("regroup", "A node was lost or is restarting; going on from the last checkpoint.")
+        assert self._roster
+        deadline = time.monotonic() + SILENCE_SECONDS + 2
+        while time.monotonic() < deadline:
+            for kind, message in self._notes("error"):
+                return ExitResult(kind, f"On another node: {message}")
+            with self._roster.matchmaker() as matchmaker:
+                if not matchmaker.can_form() or self._roster.cut_off:
+                    return ExitResult("regroup", "A node was lost or is restarting; going on from the last checkpoint.")
+            time.sleep(0.05)
+        return result
 
     def close(self) -> None:
-        if self._handler is None or not hasattr(self, "_round"):
+        """The others may still need this node's store, or have yet to read its last words."""
+        if not (roster := self._roster):
             return
-        _bounded(lambda: self._round.add("closed", 1))
-        deadline = time.monotonic() + 5
-        while self._serving and time.monotonic() < deadline:  # the others still have a last question for the store
-            if (_bounded(lambda: self._round.add("closed", 0)) or 0) >= self._size:
+        with roster.matchmaker() as matchmaker:
+            matchmaker.leave()
+        roster.urgent, deadline = True, time.monotonic() + 5
+        while roster.synchronize(1) and time.monotonic() < deadline:
+            with roster.matchmaker() as matchmaker:
+                live = [each for each in matchmaker.live.values() if each.name in roster.listed]
+            if not any(each.group == self._group or "over" in roster.facts for each in live if self._group):
                 break
             time.sleep(0.05)
-        _bounded(self._handler._stop_heartbeats)
-
-
-def _bounded(work: Callable[[], T]) -> T | None:
-    with suppress(TimeoutError, RuntimeError):
-        return in_thread(work).result(3)
-    return None
+        roster.close()

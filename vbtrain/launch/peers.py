@@ -3,8 +3,10 @@
 import importlib
 import logging
 import shlex
+import socket
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,16 +18,18 @@ from vbtrain.comm.group import DEFAULT_TIMEOUT, WorkerGroup
 from vbtrain.config.sync import SwarmSync
 from vbtrain.devices.placement import sharing_note
 from vbtrain.errors import PeerLost
-from vbtrain.files import write_text
+from vbtrain.files import replacing, write_text
 from vbtrain.launch.cluster import Round
 from vbtrain.launch.result import ExitResult
 from vbtrain.launch.supervisor import Supervisor
 from vbtrain.launch.worker_process import Worker
-from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint
+from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint, TrainingSwarmOptions, host_of, is_address
 from vbtrain.membership.swarm.session import PeerHooks
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import count_gpus
 from vbtrain.run.worker import WorkerContext
+from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.logs import forgiving
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +57,7 @@ class PeerSupervisor(Supervisor):
         return first if first and first.kind == "done" else ExitResult("done", signal=self.signal)
 
     def _start(self, formation: Round, index: int, restarted: bool) -> Worker:
-        job = self.job
+        job = self.present_job()
         if index:
             job = replace(job, output=job.output / "peers" / str(index), resume=True)
         return Worker(
@@ -69,7 +73,7 @@ class PeerSupervisor(Supervisor):
             if time.monotonic() > deadline:
                 raise PeerLost("The first peer did not start.")
             time.sleep(0.02)
-        context = WorkerContext(WorkerGroup(), index, self.count, emit, beat, restarted)
+        context = WorkerContext(WorkerGroup(), index, self.count, emit, beat, restarted, self.claimed)
         context.prepare_backend = _LocalPeer(job, context, store).adopt
         return context
 
@@ -77,15 +81,17 @@ class PeerSupervisor(Supervisor):
 class _LocalPeer(PeerHooks):
     def __init__(self, job: Job, context: WorkerContext, store: dist.Store) -> None:
         self._job, self._context, self._store = job, context, store
-        self._members = job.output / "members.txt"
         self.expected = 0 if context.restarted else context.local_size
         self.resuming = context.restarted or bool(job.checkpoint) or (job.output / "metrics.jsonl").exists()
 
-    def adopt(self, backend: Backend) -> None:
+    def adopt(self, backend: Backend, folder: RunFolder) -> None:
         """Peers after the first take the next ports, and key files of their own."""
         assert isinstance(backend, Swarm)
         membership, index = backend.membership, self._context.local_rank
         membership.hooks, options = self, membership.options
+        self._members, self._address, self._key = (
+            folder.root / name for name in ("members.txt", "peer.txt", "peer.key")
+        )
 
         def shifted(text: str, option: str) -> str:
             endpoint = Endpoint.parse(text, option)
@@ -99,16 +105,40 @@ class _LocalPeer(PeerHooks):
                 identity=options.identity and f"{options.identity}.{index}",
             )
 
+        self._keeps_key = not options.identity
+        if self._keeps_key and self.resuming:
+            membership.options = self._as_before(membership.options)
+
+    def _as_before(self, options: TrainingSwarmOptions) -> TrainingSwarmOptions:
+        """With its old key and port, a peer is found by others that know only its old address."""
+        listen = Endpoint.parse(options.listen, "listen")
+        with suppress(OSError, ValueError, IndexError):
+            port = listen.port or host_of(self._address.read_text().strip()).port
+            if options.client or not _is_whole(self._key.read_bytes()):
+                return options
+            with socket.create_server(
+                (str(listen.ip), port), family=socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+            ):
+                return replace(options, listen=f"[{listen.host}]:{port}", identity=str(self._key.resolve()))
+        return options  # a copy of this folder may be running there
+
     def contacts(self) -> list[str]:
         """A peer that starts again must find its old swarm, even if it was the one that founded it."""
         keys = [f"address/{index}" for index in range(self._context.local_size) if index != self._context.local_rank]
         siblings = [self._store.get(key).decode() for key in keys if self._store.check([key])]
-        return [*(self._members.read_text().split() if self._members.exists() else ()), *filter(None, siblings)]
+        earlier = self._members.read_text(errors="replace").split() if self._members.is_file() else ()
+        return [*filter(is_address, earlier), *filter(None, siblings)]
 
-    def listening(self, address: str | None) -> None:
+    def listening(self, address: str | None, key_file: Path) -> None:
         self._store.set(f"address/{self._context.local_rank}", address or "")
         if address:
-            write_text(self._job.output / "peer.txt", address + "\n")
+            with forgiving(self._address):
+                if self._keeps_key:
+                    key = key_file.read_bytes()
+                    with replacing(self._key) as scratch:
+                        scratch.touch(0o600)
+                        scratch.write_bytes(key)
+                write_text(self._address, address + "\n")
             self._context.emit("note", f"To add a peer: {self._join_command(address)}")
 
     def _join_command(self, address: str) -> str:
@@ -135,7 +165,13 @@ class _LocalPeer(PeerHooks):
 
     def met(self, addresses: Sequence[str]) -> None:
         if addresses:
-            write_text(self._members, "".join(f"{address}\n" for address in addresses))
+            with forgiving(self._members):
+                write_text(self._members, "".join(f"{address}\n" for address in addresses))
 
     def waiting(self) -> None:
         self._context.beat()
+
+
+def _is_whole(key: bytes) -> bool:
+    """libp2p's key file is a protobuf: three bytes of tags, two of length, and the key."""
+    return len(key) == 5 + (key[3] & 127 | key[4] << 7)

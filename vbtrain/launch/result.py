@@ -30,9 +30,9 @@ class ExitResult:
             return 128 + self.signal if self.signal else 0
         return 2 if self.kind == "refused" else 1
 
-    def write_summary(self, output: Path) -> None:
+    def write_summary(self, folder: RunFolder) -> None:
         """For a run whose workers could not write their own."""
-        RunFolder(output).mark_ended("stopped" if self.kind == "done" else "failed", self.message, self.diverged)
+        folder.mark_ended("stopped" if self.kind == "done" else "failed", self.message, self.diverged)
 
 
 def result_of(error: BaseException) -> ExitResult:

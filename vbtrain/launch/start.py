@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from vbtrain.errors import InputError, Interrupted
 from vbtrain.launch.result import ExitResult
@@ -16,6 +17,10 @@ class RendezvousOptions:
     most: int
     host: str
     port: int
+    folder: Path | None = None  # in place of a host
+
+    def __str__(self) -> str:
+        return str(self.folder or f"{self.host}:{self.port}")
 
     @classmethod
     def parse(cls, nodes: str | None, rendezvous: str | None) -> "RendezvousOptions | None":
@@ -24,10 +29,16 @@ class RendezvousOptions:
         counts = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", nodes or "")
         address = re.fullmatch(r"\[?(.+?)\]?:(\d{1,5})", rendezvous or "")
         if not counts or not 1 <= int(counts[1]) <= int(counts[2] or counts[1]):
-            raise InputError("--nodes takes MIN or MIN:MAX, like 2:4, and goes with --rendezvous HOST:PORT.")
-        if not address or not 0 < int(address[2]) < 65536:
-            raise InputError("--rendezvous takes HOST:PORT, like node1:29400, and goes with --nodes MIN[:MAX].")
-        return cls(int(counts[1]), int(counts[2] or counts[1]), address[1], int(address[2]))
+            raise InputError("--nodes takes MIN or MIN:MAX, like 2:4, and goes with --rendezvous.")
+        fewest, most = int(counts[1]), int(counts[2] or counts[1])
+        if rendezvous and "/" in rendezvous and "://" not in rendezvous.removeprefix("file://"):
+            return cls(fewest, most, "", 0, Path(rendezvous.removeprefix("file://")).expanduser().absolute())
+        if not address or not 0 < int(address[2]) < 65536 or "/" in address[1]:
+            raise InputError(
+                "--rendezvous takes HOST:PORT, like node1:29400, or a shared folder, like /shared/run or ./run. "
+                "It goes with --nodes MIN[:MAX]."
+            )
+        return cls(fewest, most, address[1], int(address[2]))
 
 
 def check_launch(job: Job, meeting: RendezvousOptions | None) -> None:
@@ -43,6 +54,7 @@ def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> Exi
     check_launch(job, meeting)
 
     # Imported only now, so that bad input is refused before the seconds that torch takes.
+    from vbtrain.launch.cluster import RunOver
     from vbtrain.launch.nodes import Nodes
     from vbtrain.launch.peers import PeerSupervisor
     from vbtrain.launch.supervisor import Supervisor
@@ -53,8 +65,10 @@ def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> Exi
         return run_under_torchrun(job, emit)
     workers = local_workers(job.config)
     job = check_job(job, None if meeting else workers)
-    cluster = Nodes(meeting.fewest, meeting.most, meeting.host, meeting.port) if meeting else None
+    cluster = Nodes(meeting) if meeting else None
     try:
         return (PeerSupervisor if job.config.sync.backend == "dht" else Supervisor)(job, workers, emit, cluster).run()
     except Interrupted as interruption:  # while waiting for other nodes
         return ExitResult("done", signal=interruption.signal)
+    except RunOver:
+        return ExitResult("done", "The other nodes have ended the run without this one.")

@@ -4,7 +4,8 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import IO
@@ -13,6 +14,7 @@ import torch
 import torch._dynamo  # every optimizer imports it; here that happens once for all workers
 
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.errors import FolderGone
 from vbtrain.launch.cluster import Cluster, Round
 from vbtrain.launch.result import ExitResult
 from vbtrain.launch.worker_process import Worker, listen
@@ -20,11 +22,13 @@ from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.control import Mailbox
+from vbtrain.trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 120.0  # after a signal, for saving; a second Ctrl-C ends the wait
 _LAST_WORDS_SECONDS = 1.0
+_SUSPENDED_SECONDS = 3.0  # a longer gap in the launcher's own loop
 
 
 class Supervisor:
@@ -32,36 +36,48 @@ class Supervisor:
         self.job, self.count, self.emit, self.cluster = job, workers, emit, cluster or Cluster()
         self.workers: list[Worker] = []
         self.signal: int | None = None
-        self.started = False
+        self.started = self.claimed = False
+        self._folder = RunFolder(job.output)  # held from the first claim on
+        self._listened_at = time.monotonic()
         self._give_up_at = float("inf")
         self._restarts = 0
         self._presence: IO[bytes] | None = None
 
     def run(self) -> ExitResult:
         torch.set_num_threads(1)  # a thread pool would not survive the fork
-        with self._catching_signals():
+        with self._catching_signals(), ExitStack() as cleanup:
+            cleanup.callback(self._let_go)
             try:
                 result = self.supervise()
             finally:
                 for worker in self.workers:
                     worker.end(patience=5 if worker.result and worker.result.summary else 0)
                 self.cluster.close()
-        if self.started and not result.summary and self.workers[0].audible and self.cluster.owns_folder:
-            result.write_summary(self.job.output)
+            if self.started and not result.summary and self.workers[0].audible and self.cluster.owns_folder:
+                result.write_summary(self._folder)
+        return replace(result, output=self._folder.place or result.output) if self.claimed else result
+
+    def _let_go(self) -> None:
         if self._presence:
             self._presence.close()
-            Mailbox(self.job.output).tidy_up()
-        return result
+            Mailbox(self._folder.root).tidy_up()
+        self._folder.release()
+
+    def present_job(self) -> Job:
+        """Its folder may have been moved."""
+        if not self.started:
+            return self.job
+        if (place := self._folder.place) is None:
+            raise FolderGone(f"{self.job.output} was deleted while the run trained, so there is nothing to go on from.")
+        return replace(self.job, output=place)
 
     def supervise(self) -> ExitResult:
         while True:
             formation = self.cluster.join(self.count, lambda: self.signal)
-            self.workers = []
+            self.workers, job = [], self.present_job()
             for local in range(self.count):
                 make_context = partial(self._make_context, formation, local, self.started)
-                self.workers.append(
-                    Worker(f"Worker {formation.first_rank + local}", self.job, make_context, local == 0)
-                )
+                self.workers.append(Worker(f"Worker {formation.first_rank + local}", job, make_context, local == 0))
             result = self.cluster.conclude(self._watch(), bool(self.signal))
             if self.signal and result.kind in ("lost", "regroup"):
                 return ExitResult("done", result.message, signal=self.signal)
@@ -90,7 +106,7 @@ class Supervisor:
             self.job.config.sync.timeout.amount,
         )
         group = WorkerGroup(formation.open_store(), rank, formation.size, host, formation.address, timeout)
-        return WorkerContext(group, local, self.count, emit, beat, restarted)
+        return WorkerContext(group, local, self.count, emit, beat, restarted, self.claimed, watched=True)
 
     def _watch(self) -> ExitResult:
         """Until all workers are done, or one is not and the others have had a moment to say why."""
@@ -106,7 +122,7 @@ class Supervisor:
                 verdict = ExitResult("lost", "Another node is gone.")
             elif self.overdue():
                 verdict = ExitResult("lost", "The workers did not stop in time and were killed.")
-            elif min(worker.quiet_seconds for worker in self.workers) > timeout + 5:
+            elif min(worker.quiet_seconds for worker in self.workers) > timeout + 2:
                 verdict = ExitResult("lost", f"No worker has made progress within `sync.timeout` ({timeout:g} s).")
             if verdict or any(worker.result and not worker.result.summary for worker in self.workers):
                 deadline = min(deadline, time.monotonic() + _LAST_WORDS_SECONDS)
@@ -121,8 +137,17 @@ class Supervisor:
     def listen(self) -> None:
         listen(self.workers, self.emit)
         self.started |= any(worker.started for worker in self.workers)
+        self.claimed |= any(worker.claimed for worker in self.workers)
         if self.started and not self._presence:
-            self._presence = Mailbox(self.job.output).hold_for_launcher()
+            with suppress(OSError):
+                self._folder.hold()
+                self._presence = Mailbox(self._folder.root).hold_for_launcher()
+        gap, self._listened_at = time.monotonic() - self._listened_at, time.monotonic()
+        if gap > _SUSPENDED_SECONDS:
+            self._give_up_at += gap
+            self.cluster.excuse()
+            for worker in self.workers:
+                worker.excuse()
         if self.signal:
             if self._give_up_at == float("inf"):
                 self._give_up_at = time.monotonic() + STOP_SECONDS

@@ -1,5 +1,6 @@
 """Being one worker of a launch that torchrun made."""
 
+import json
 import os
 import time
 from contextlib import suppress
@@ -16,6 +17,7 @@ from vbtrain.processes import die_with_parent
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import check_job
 from vbtrain.run.worker import WorkerContext
+from vbtrain.trainer.folder import RunFolder
 
 
 def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
@@ -31,23 +33,26 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     try:
         group = find_group(timeout=job.config.sync.timeout.amount)
         note = _launch_note()
-        begun = [path for path in group.gather(note.read_text() if note and note.exists() else None) if path]
+        begun = dict(filter(None, group.gather(json.loads(note.read_text()) if note and note.exists() else None)))
         if job.config.output is None:  # its default name holds the time, which differs among workers and restarts
-            job = replace(job, output=Path(group.gather(begun[0] if begun else str(job.output))[0]))
+            job = replace(job, output=Path(group.gather(next(iter(begun.values()), str(job.output)))[0]))
     except PeerLost as error:
         return result_of(error)
-    started = False
+    started, folder = False, RunFolder(job.output)
 
     def relay(kind: str, content: object) -> None:
         nonlocal started
+        if kind in ("claimed", "started") and "started" not in begun and note and local_rank == 0:
+            write_text(note, json.dumps([kind, str(job.output)]))
         if kind == "started":
             started = True
-            if note and local_rank == 0:
-                write_text(note, str(job.output))
+            folder.hold()
         if first or kind == "warning":
             emit(kind, content)
 
-    result = work(job, lambda: WorkerContext(group, local_rank, on_host, relay, lambda: None, restarted=bool(begun)))
+    result = work(
+        job, lambda: WorkerContext(group, local_rank, on_host, relay, lambda: None, "started" in begun, bool(begun))
+    )
     if result.summary:
         return result if first else ExitResult("done", signal=result.signal)
     speaks = True
@@ -58,7 +63,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     if not speaks:
         time.sleep(1)  # torchrun kills the speaker as soon as anyone exits
     elif started:
-        result.write_summary(job.output)
+        result.write_summary(folder)
     return result if speaks else ExitResult(result.kind, signal=result.signal)
 
 

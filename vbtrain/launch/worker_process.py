@@ -31,7 +31,7 @@ class Worker:
     def __init__(self, name: str, job: Job, make_context: MakeContext, audible: bool) -> None:
         self.name, self.audible = name, audible
         self.result: ExitResult | None = None
-        self.started = False
+        self.started = self.claimed = False
         self._stopped_since: float | None = None
         self._pulse = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
@@ -61,6 +61,11 @@ class Worker:
     def _beat(self) -> None:
         self._pulse.value = time.monotonic()
 
+    def excuse(self) -> None:
+        """The launcher has been suspended, and so in all likelihood has this worker."""
+        self._stopped_since = None
+        self._beat()
+
     @property
     def quiet_seconds(self) -> float:
         return time.monotonic() - self._pulse.value if self.started else 0.0
@@ -74,6 +79,9 @@ class Worker:
                 if kind == "ending":
                     self.result = content
                     return
+                if kind == "claimed":
+                    self.claimed = True
+                    continue
                 if kind == "started":
                     self.started = True
                     self._beat()

@@ -65,5 +65,8 @@ class Membership(ABC):
         """More fields for the report of the last step."""
         return {}
 
+    def finish(self) -> None:  # noqa: B027
+        """The run is at its end. Hand the state to any member that has come too late for a step."""
+
     def close(self) -> None:
         self.group.close()

@@ -223,8 +223,9 @@ class Buffers:
 
     def make_room(self, names: Sequence[str], state: Mapping[str, Tensor]) -> None:
         """Give buffers that were resized, there or here, the shapes that they have in a saved state."""
+        resized = {*names, *self.resized()}
         for buffer in self._others:
-            if buffer.name in (*names, *self.resized()) and f"model/{buffer.name}" in state:
+            if buffer.name in resized and f"model/{buffer.name}" in state:
                 buffer.held = buffer.now
                 buffer.put(state[f"model/{buffer.name}"].to(self._device.where))
 

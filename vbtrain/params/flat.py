@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vbtrain.checkpoint.slices import gather_whole
-from vbtrain.comm.communicator import raw_bytes
+from vbtrain.comm.communicator import byte_pieces
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import Finding, StepStats, from_fixed
@@ -243,7 +243,8 @@ class FlatParameters:
     def checksum(self) -> str:
         checksum = zlib.crc32(repr(self._grads.exponents).encode())
         for tensor in (*self.trained.values(), *self.float_buffers()):
-            checksum = zlib.crc32(raw_bytes(tensor).numpy().data, checksum)
+            for piece in byte_pieces(tensor):
+                checksum = zlib.crc32(piece, checksum)
         return f"{checksum:08x}"
 
     def state_dict(self) -> dict[str, Any]:

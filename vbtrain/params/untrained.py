@@ -31,6 +31,8 @@ def load_untrained(model: nn.Module, trained: Mapping[str, Tensor], state: Mappi
     for key in untrained_state(model, trained):
         if (name := unwrapped(key)) in extra or f"model/{name}" in state:
             values[key] = extra[name] if name in extra else state[f"model/{name}"]
+    if not values:
+        return
     # Without the modules' versions, some would take the keys for those of an old torch.
     values._metadata = getattr(model.state_dict(keep_vars=True), "_metadata", None)
     model.load_state_dict(values, strict=False)

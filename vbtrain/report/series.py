@@ -125,8 +125,6 @@ def _read_config(path: Path) -> dict[str, str]:
         else:
             yield prefix, value if isinstance(value, str) else json.dumps(value)
 
-    return (
-        dict(flatten("", yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))[0]))
-        if path.exists()
-        else {}
-    )
+    with suppress(InputError):  # it is missing, or cut short
+        return dict(flatten("", yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))[0]))
+    return {}

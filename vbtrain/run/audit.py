@@ -22,7 +22,8 @@ from vbtrain.run.preflight import check_job, thread_count
 from vbtrain.run.worker import WorkerContext, build_engine
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import Callback
-from vbtrain.trainer.folder import RunFolder, read_rows
+from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.settings import Plain, with_values
 from vbtrain.trainer.trainer import Trainer
 

@@ -10,10 +10,11 @@ from typing import Any
 from vbtrain.comm.communicator import raw_bytes
 from vbtrain.config.schema import Config
 from vbtrain.engine.step import Report, Step
+from vbtrain.fields import LONGEST_WAIT
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit
 from vbtrain.trainer.callback import Callback
-from vbtrain.trainer.folder import strict_json
+from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.summary import model_tensors
 from vbtrain.trainer.trainer import Trainer
 
@@ -23,7 +24,8 @@ _PROGRESS_SECONDS = 0.2
 class ReportToLauncher(Callback):
     """Sends signs of life, and the events that the terminal shows."""
 
-    def __init__(self, config: Config, emit: Emit, beat: Callable[[], None]) -> None:
+    def __init__(self, config: Config, emit: Emit, beat: Callable[[], None], watched: bool) -> None:
+        self._watched = watched
         self._config, self._emit, self._beat = config, emit, beat
         self._shown_at = 0.0
 
@@ -42,6 +44,8 @@ class ReportToLauncher(Callback):
             "output": str(trainer.output),
         }
         self._emit("started", headline)
+        if self._watched:  # a limit of their own would run out while the whole job is suspended
+            engine.state.group.set_timeout(LONGEST_WAIT)
 
     def on_step_start(self, trainer: Trainer, step: Step) -> None:
         self._beat()

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from vbtrain.backends import Backend
-from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
@@ -28,6 +27,7 @@ from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.tasks.catalog import CATALOG
 from vbtrain.trainer.claim import Claim, claim_folder
+from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -43,17 +43,22 @@ class WorkerContext:
     emit: Emit
     beat: Callable[[], None]  # a sign of life for the launcher
     restarted: bool = False  # it replaces workers that had begun this run
-    prepare_backend: Callable[[Backend], None] | None = None
+    claimed: bool = False  # it replaces workers that had at least claimed the folder
+    prepare_backend: Callable[[Backend, RunFolder], None] | None = None
+    watched: bool = False  # the launcher ends workers that make no progress, and knows a hang from a suspension
 
 
 def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | None]:
     """Returns the summary, and the signal that stopped the run if one did."""
     torch.set_num_threads(thread_count(job.config, context.local_size))
-    restarted = any(context.group.gather(context.restarted))
-    claim = claim_folder(job.output, context.group, restarted or job.checkpoint or job.resume, restarted)
+    restarted, ours = map(any, zip(*context.group.gather([context.restarted, context.claimed]), strict=True))
+    claim = claim_folder(
+        job.output, context.group, restarted or job.checkpoint or job.resume, restarted, ours or restarted
+    )
     try:
+        context.emit("claimed", None)
         job = with_trace(job, claim.checkpoint)
-        task, engine, job = build_engine(job, context, claim.checkpoint)
+        task, engine, job = build_engine(job, context, claim)
         engine.state.steering.launch_wins = job.from_checkpoint and not restarted
         with ExitStack() as cleanup:
             cleanup.callback(engine.state.close, release=False)  # nobody needs the optimizer afterwards
@@ -96,7 +101,8 @@ def select_device(config: Config, local_rank: int) -> Device:
     return device
 
 
-def build_engine(job: Job, context: WorkerContext, checkpoint: Manifest | None = None) -> tuple[Task, Engine, Job]:
+def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -> tuple[Task, Engine, Job]:
+    checkpoint = claim.checkpoint if claim else None
     config = job.config
     task, schedule_config, optimizers, rules = prepare(
         job, select_device(config, context.local_rank), resumed=bool(checkpoint)
@@ -104,8 +110,8 @@ def build_engine(job: Job, context: WorkerContext, checkpoint: Manifest | None =
     if config.compile:
         _compile(task.model)
     backend = make_backend(config)
-    if context.prepare_backend:
-        context.prepare_backend(backend)
+    if context.prepare_backend and claim:
+        context.prepare_backend(backend, claim.folder)
     options: dict[str, Any] = vars(config.engine_options()) | {"rule": rules}
     engine = Engine(task.model, optimizers, schedule_config.batches, backend=backend, group=context.group, **options)
     engine.state.optimizers.main_groups = [
@@ -149,7 +155,7 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
     before = claim.checkpoint.run.get("config") if claim.checkpoint else None
     if before and (changed := differences(_code(before), _code(plain), "before", "now")):
         log.warning(f"The result may differ from that of an unbroken run: {changed}.")
-    reporter = ReportToLauncher(config, context.emit, context.beat)
+    reporter = ReportToLauncher(config, context.emit, context.beat, context.watched)
     return Trainer(
         engine,
         task.loss,

@@ -1,39 +1,41 @@
 """The batches that a run has taken."""
 
 import bisect
-import itertools
-from collections.abc import Iterable, Sequence
+from array import array
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 
 class Past:
     """Kept as runs of equal batches. Steps are counted from 0."""
 
-    def __init__(self, runs: Iterable[Sequence[int]] = (), steps: int = 0) -> None:
+    def __init__(self, runs: ArrayLike = (), steps: int = 0) -> None:
         """`runs` has the first step and the batch of each."""
-        self._starts: list[int] = []
-        self._sizes: list[int] = []
-        self._before: list[int] = []
-        self.steps = self.samples = 0
-        for (start, size), (stop, _) in itertools.pairwise([*runs, (steps, 0)]):
-            self.append(size, stop - start)
+        starts, sizes = np.array(runs, np.int64).reshape(-1, 2).T
+        lengths = np.diff(starts, append=steps)
+        totals = np.cumsum(sizes * lengths)
+        self._starts, self._sizes, self._before = (
+            array("q", each[lengths > 0].tobytes()) for each in (starts, sizes, totals - sizes * lengths)
+        )
+        self.steps, self.samples = int(lengths.sum()), int(totals[-1]) if len(totals) else 0
 
-    def append(self, size: int, steps: int = 1) -> None:
-        if steps and (not self._sizes or self._sizes[-1] != size):
+    def append(self, size: int) -> None:
+        if not self._sizes or self._sizes[-1] != size:
             self._starts.append(self.steps)
             self._sizes.append(size)
             self._before.append(self.samples)
-        self.steps += steps
-        self.samples += steps * size
+        self.steps += 1
+        self.samples += size
 
     @classmethod
-    def of(cls, sizes: Iterable[int]) -> "Past":
-        past = cls()
-        for size in sizes:
-            past.append(size)
-        return past
+    def of(cls, sizes: ArrayLike) -> "Past":
+        sizes = np.asarray(sizes, np.int64)
+        starts = np.flatnonzero(np.diff(sizes, prepend=-1))
+        return cls(np.stack([starts, sizes[starts]], 1), len(sizes))
 
-    def runs(self) -> list[list[int]]:
-        return list(map(list, zip(self._starts, self._sizes, strict=True)))
+    def runs(self) -> NDArray[np.int64]:
+        return np.stack([np.array(self._starts), np.array(self._sizes)], 1)
 
     def size(self, step: int) -> int:
         return self._sizes[bisect.bisect_right(self._starts, step) - 1]

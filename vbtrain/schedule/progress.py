@@ -1,9 +1,10 @@
 """How far a run has come: the clocks, the next batch and the rate."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
+
+from numpy.typing import ArrayLike
 
 from vbtrain.schedule.adaptive import Adaptive, Pace, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
@@ -64,7 +65,7 @@ class Progress:
         return config.lengths(data_info, self._start(config))
 
     def _start(self, config: ScheduleConfig) -> Start:
-        if self.past.steps != self.step and not self.recall(self._own_sizes(config)):
+        if self.past.steps != self.step and not (config.trace and self.recall(config.trace.first(self.step))):
             size, larger = divmod(self.samples, self.step)
             self.past, self.guessed = Past([(0, size + 1), (larger, size)], self.step), self.step if larger else 0
         trace, shift = config.trace, self._shift
@@ -72,12 +73,9 @@ class Progress:
             shift = trace.steps_within(self.samples) - self.step if trace and trace.by_samples else 0
         return Start(self.past, self.position, shift, self.workers)
 
-    def _own_sizes(self, config: ScheduleConfig) -> Iterable[int]:
-        return (config.trace.size(step) or 0 for step in range(self.step)) if config.trace else ()
-
-    def recall(self, sizes: Iterable[int]) -> bool:
+    def recall(self, sizes: ArrayLike) -> bool:
         """Take these for the batches that a checkpoint of format 1 lacks, if they add up."""
-        past = Past.of(size for _, size in zip(range(self.step), sizes, strict=False))
+        past = Past.of(sizes)
         if fits := (past.steps, past.samples) == (self.step, self.samples):
             self.past = past
         return fits
@@ -205,7 +203,7 @@ class Progress:
         """A batch that follows the workers has no first size but the one that the run took."""
         return isinstance(self.config.batches, PerWorker) or any(each["per_worker"] for each in self.schedules[-1:])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, with_past: bool = True) -> dict[str, Any]:
         return {
             "position": asdict(self.position),
             "tokens": self.tokens,
@@ -217,7 +215,7 @@ class Progress:
             "noise": asdict(self.noise),
             "noise_scale": repr(self.noise_scale),
             "pace": asdict(self.pace),
-            "chosen": self.past.runs(),
+            "chosen": self.past.runs().tolist() if with_past else [],
             "guessed": self.guessed,
             "source": [self._source, self._shift],
             "schedules": list(self.schedules),

@@ -58,8 +58,7 @@ def fit(trace: Trace, length: Duration, data_info: DatasetInfo) -> Trace:
     amount, in_steps = _measure(length, data_info)
     steps = int(amount) if in_steps else trace.steps_to_reach(math.ceil(amount))
     _require_short(steps)
-    rows = np.arange(steps)
-    return Trace(trace.sizes[rows % trace.rows if trace.end == "repeat" else np.minimum(rows, trace.rows - 1)])
+    return Trace(trace.first(steps))
 
 
 def in_place_of_decay(schedule: Schedule, reference: int, largest: int) -> Trace:

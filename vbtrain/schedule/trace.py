@@ -50,6 +50,11 @@ class Trace:
             return int(self.sizes[step % self.rows])
         return int(self.sizes[-1]) if self.end == "hold" else None
 
+    def first(self, steps: int) -> NDArray[np.int64]:
+        """The sizes of that many steps. A trace that stops is extended by its last row."""
+        rows = np.arange(steps)
+        return self.sizes[rows % self.rows if self.end == "repeat" else np.minimum(rows, self.rows - 1)]
+
     def samples_before(self, step: int) -> int:
         """Samples in the first `step` steps. A trace that stops is extended by its last row."""
         if step <= self.rows or self.end == "repeat":

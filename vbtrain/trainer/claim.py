@@ -3,10 +3,12 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest, read_whole, restore_displaced
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError
+from vbtrain.sharedfs import await_sight, seconds_to_show
 from vbtrain.trainer.control import Mailbox
 from vbtrain.trainer.folder import RunFolder
 
@@ -20,20 +22,24 @@ class Claim:
     restarted: bool = False  # these workers replace others that had begun the run
 
 
-def claim_folder(path: Path, group: WorkerGroup, resume: bool | Path, restarted: bool = False) -> Claim:
+def claim_folder(
+    path: Path, group: WorkerGroup, resume: bool | Path, restarted: bool = False, ours: bool = False
+) -> Claim:
     """The first worker locks the folder and picks the checkpoint; the others make sure that they see the same.
 
-    `resume` is a checkpoint, or says whether to continue a run that the folder holds.
+    `resume` is a checkpoint, or says whether to continue a run that the folder holds. It is `ours` if earlier workers
+    of this launch have claimed it.
     """
-    folder, choice = RunFolder(path), {}
+    folder, choice = RunFolder(path), dict[str, Any]()
     try:
         if group.rank == 0:
             try:
-                choice["token"] = folder.claim(patience=60 if restarted else 2)  # a node that was cut off lets go
-                manifest = _choose_checkpoint(folder, resume, restarted)
-                if not restarted:
+                choice["token"] = folder.claim(restarted or ours)
+                manifest = _choose_checkpoint(folder, resume, restarted, ours)
+                if not (restarted or ours):
                     Mailbox(path).clear()
                 choice["checkpoint"] = manifest.folder.name if manifest else ""
+                choice["files"] = manifest.content["files"] if manifest else {}
             except InputError as error:
                 choice["refusal"] = str(error)
         choice = group.gather(choice)[0]
@@ -42,21 +48,31 @@ def claim_folder(path: Path, group: WorkerGroup, resume: bool | Path, restarted:
         if not all(group.gather(folder.shows(choice["token"]))):
             raise InputError(f"The nodes do not share {path}. Put `output` on a file system that all of them mount.")
         chosen = resume if isinstance(resume, Path) else folder.checkpoints / choice["checkpoint"]
+
+        def is_same(checkpoint: Path) -> bool:
+            files = read_manifest(checkpoint).content["files"]
+            return files == choice["files"] and all((checkpoint / name).exists() for name in files)
+
+        if choice["checkpoint"] and not await_sight(chosen, seconds_to_show(chosen), is_same):
+            raise InputError(f"This node does not see {chosen} as the first does. Put it where all nodes see it.")
+        folder.hold()
         return Claim(folder, read_manifest(chosen) if choice["checkpoint"] else None, restarted)
     except BaseException:
         folder.release()
         raise
 
 
-def _choose_checkpoint(folder: RunFolder, resume: bool | Path, restarted: bool) -> Manifest | None:
+def _choose_checkpoint(folder: RunFolder, resume: bool | Path, restarted: bool, ours: bool) -> Manifest | None:
     restore_displaced(folder.checkpoints)
     if isinstance(resume, Path):
-        folder.require_free(resume.resolve().parent == folder.checkpoints.resolve())
+        if not ours:
+            folder.require_free(resume.resolve().parent == folder.checkpoints.resolve())
         return read_whole(resume)
-    folder.require_free(resume)
+    if not ours:
+        folder.require_free(resume)
     manifest = newest_whole(folder.checkpoints)
     if manifest is None and folder.model.exists():
         raise InputError(f"{folder.path} has a model but no checkpoint. To train on from it, use model.weights.")
-    if manifest is None and folder.holds_run and not restarted:
+    if manifest is None and folder.holds_run and not (restarted or ours):
         log.warning(f"{folder.path} has no checkpoint yet, so the run starts again from step 0.")
     return manifest

@@ -6,6 +6,7 @@ replaces it by `.answer`.
 
 import fcntl
 import json
+import os
 import secrets
 import socket
 import time
@@ -31,7 +32,13 @@ class Mailbox:
         return key
 
     def holds(self, key: str) -> bool:
-        return any((self.path / f"{key}.{stage}").exists() for stage in ("request", "taken", "answer"))
+        return any(f"{key}.{stage}" in self._listing() for stage in ("request", "taken", "answer"))
+
+    def _listing(self) -> list[str]:
+        """A network file system would remember a name that was asked for too early."""
+        with suppress(OSError):
+            return os.listdir(self.path)
+        return []
 
     def withdraw(self, key: str) -> bool:
         """False if the run has taken the request."""
@@ -41,7 +48,8 @@ class Mailbox:
         return False
 
     def take_answer(self, key: str) -> dict[str, Any] | None:
-        answer = _read(path := self.path / f"{key}.answer")
+        path = self.path / f"{key}.answer"
+        answer = _read(path) if path.name in self._listing() else None
         if answer is not None:
             path.unlink(missing_ok=True)
         return answer
@@ -60,7 +68,7 @@ class Mailbox:
 
     def beat(self, facts: dict[str, Any]) -> None:
         self.path.mkdir(exist_ok=True)
-        write_text(self._heartbeat, json.dumps(facts | {"host": socket.gethostname()}))
+        write_text(self._heartbeat, json.dumps(facts | {"host": socket.gethostname(), "beat": time.time()}))
 
     def last_beat(self) -> dict[str, Any] | None:
         """With its `age` in seconds."""

@@ -4,11 +4,11 @@ import fcntl
 import json
 import logging
 import math
-import mmap
 import os
 import secrets
 import shlex
 import shutil
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,12 +17,16 @@ from typing import Any, BinaryIO
 
 from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.errors import InputError, TrainingError
-from vbtrain.files import flush_to_disk, write_text
+from vbtrain.files import flush_to_disk, replacing, write_text
 from vbtrain.schedule.tracefile import HEADER
+from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
+from vbtrain.trainer.control import Mailbox
+from vbtrain.trainer.logs import Log, cut_after, forgiving, last_row, place_in_metrics, strict_json
 
 log = logging.getLogger(__name__)
 
 TRACE_TENSOR = "run/trace"  # in a checkpoint
+_LOCK_SECONDS = 240.0  # NFS keeps a dead client's lock for about 90, and twice that if its server has restarted
 
 
 @contextmanager
@@ -31,29 +35,44 @@ def writing_run_files() -> Iterator[None]:
         yield
     except OSError as error:
         raise TrainingError(
-            f"Cannot write the run's files: {error}. Checkpoints are whole; make room and resume."
+            f"Cannot write the run's files: {error.strerror or error}. Checkpoints are whole; make room and resume."
         ) from None
-
-
-def strict_json(row: dict[str, Any], indent: int | None = None) -> str:
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-    return json.dumps(finite, indent=indent) + "\n"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config, self.summary, self.model = path / "config.yaml", path / "summary.json", path / "model.safetensors"
-        self.metrics, self.trace, self.events = path / "metrics.jsonl", path / "trace.csv", path / "events.jsonl"
-        self.checkpoints, self.lock = path / "checkpoints", path / ".lock"
-        self.history = path / "history.json"
+        self._name_files(path)
         self._lock_file: BinaryIO | None = None
+        self._descriptor: int | None = None
         self._made = self.is_open = False
         self.traced_steps = 0
 
+    def _name_files(self, root: Path) -> None:
+        self.root, self.checkpoints, self.lock = root, root / "checkpoints", root / ".lock"
+        self.config, self.summary, self.model = root / "config.yaml", root / "summary.json", root / "model.safetensors"
+        self.metrics, self.trace, self.events = root / "metrics.jsonl", root / "trace.csv", root / "events.jsonl"
+        self.history = root / "history.json"
+
+    def hold(self) -> None:
+        """From now on, reach the files through the open folder. If it is moved they follow, and if it is deleted they
+        cannot land in another of its name."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            self._name_files(Path(f"/proc/self/fd/{self._descriptor}"))
+
+    @property
+    def place(self) -> Path | None:
+        """Where the folder is now. None if it has been deleted."""
+        with suppress(OSError):
+            for path in (self.path, Path(os.path.realpath(self.root))):
+                if path.exists() and path.samefile(self.root):
+                    return path
+        return None
+
     @property
     def holds_run(self) -> bool:
-        return self.metrics.exists() or bool(list_steps(self.checkpoints))
+        return self.metrics.exists() or bool(list_steps(self.checkpoints)) or (self.checkpoints / "best").is_dir()
 
     def require_free(self, resume: bool) -> None:
         if self.holds_run and not resume:
@@ -68,18 +87,15 @@ class RunFolder:
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"Cannot write to {self.path}: {nearest} is no writable folder. Choose another `output`.")
 
-    def claim(self, patience: float) -> str:
+    def claim(self, restarted: bool) -> str:
         """Lock the folder until `release`. Returns a token by which other hosts can tell that they see it."""
-        deadline = time.monotonic() + patience
         try:
             self._made = not self.path.exists()
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_shared_folder(self.path)
             lock = os.fdopen(os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
-            while not _try_lock(lock):
-                if time.monotonic() > deadline:
-                    lock.close()
-                    raise InputError(f"Another run is writing to {self.path}. Stop it, or choose another `output`.")
-                time.sleep(0.05)
+            if not self._await_lock(lock, restarted):
+                lock.close()
+                raise InputError(f"Another run is writing to {self.path}. Stop it, or choose another `output`.")
             self._lock_file, token = lock, secrets.token_hex(8)
             lock.write(token.encode())
             os.fsync(lock.fileno())
@@ -87,13 +103,24 @@ class RunFolder:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
         return token
 
+    def _await_lock(self, lock: BinaryIO, restarted: bool) -> bool:
+        """A dead host's lock outlasts it, so the heartbeat tells whether to wait. A launcher also holds the folder."""
+        mailbox, started, said = Mailbox(self.path), time.monotonic(), False
+        first = mailbox.last_beat()
+        elsewhere = first is not None and first.get("host") != socket.gethostname()
+        while (mailbox.has_launcher and not restarted) or not _try_lock(lock):
+            waited, beat = time.monotonic() - started, mailbox.last_beat()
+            alive = not restarted and not (elsewhere and first and beat and beat.get("beat") == first.get("beat"))
+            if waited > _LOCK_SECONDS or (alive and waited > 2):
+                return False
+            if waited > 10 and not said:
+                said = True
+                log.info(f"Waiting for the lock that an earlier worker has left on {self.path}.")
+            time.sleep(0.05)
+        return True
+
     def shows(self, token: str) -> bool:
-        for _ in range(50):  # a network file system may take a moment
-            with suppress(OSError):
-                if self.lock.read_text() == token:
-                    return True
-            time.sleep(0.1)
-        return False
+        return await_sight(self.lock, seconds_to_show(self.path), lambda lock: lock.read_text() == token)
 
     def release(self) -> None:
         """A folder that never came to hold a run is left as it was found."""
@@ -101,6 +128,16 @@ class RunFolder:
             self.is_open = False
             self._metrics.close()
             self._trace.close()
+            self._events.close()
+        if self._descriptor is not None:
+            self.path = self.place or self.path
+            gone = self.place is None
+            os.close(self._descriptor)
+            self._descriptor = None
+            self._name_files(self.path)
+            if gone and self._lock_file:  # its name may be another run's now
+                self._lock_file.close()
+                self._lock_file = None
         lock, self._lock_file = self._lock_file, None
         if lock is None:
             return
@@ -112,65 +149,60 @@ class RunFolder:
         fcntl.flock(lock, fcntl.LOCK_UN)  # a forked process may hold the file too
         lock.close()
 
-    @writing_run_files()
     def open(self, step: int, evaluated: bool, origin: "RunFolder | None") -> None:
         """Prepare to log what follows `step`. A new folder inherits the logs of its `origin`."""
         if origin and not self.metrics.exists():
-            for source, target in ((origin.metrics, self.metrics), (origin.events, self.events)):
-                if source.exists():
-                    shutil.copyfile(source, target)
-        self._metrics = self.metrics.open("ab", buffering=0)
-        self.summary.unlink(missing_ok=True)
-        self._set_aside_checkpoints_after(step)
-        _cut_after(self.metrics, step + evaluated / 2, _place_in_metrics)
-        self.traced_steps = int(_cut_after(self.trace, step, lambda line: int(line.split(b",")[0])))
-        self._trace = self.trace.open("ab", buffering=0)
+            for source, target in ((origin.events, self.events), (origin.metrics, self.metrics)):
+                with forgiving(target):
+                    if source.exists():
+                        with replacing(target) as scratch:
+                            shutil.copyfile(source, scratch)
+        with writing_run_files():
+            self._set_aside_checkpoints_after(step)
+        with forgiving(self.metrics):
+            self.summary.unlink(missing_ok=True)
+            cut_after(self.metrics, step + evaluated / 2, place_in_metrics)
+            cut_after(self.events, math.inf, place_in_metrics)
+            self.traced_steps = int(cut_after(self.trace, step, lambda line: int(line.split(b",")[0])))
+        self._metrics, self._trace, self._events = Log(self.metrics), Log(self.trace), Log(self.events)
         self.is_open = True
-        if not self.traced_steps:
-            _append(self._trace, HEADER)
+        self._metrics.append("")
+        self._trace.append("" if self.traced_steps else HEADER)
 
     def _set_aside_checkpoints_after(self, step: int) -> None:
         for leftover in self.checkpoints.glob(".*.tmp-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         later = [folder for number, folder in list_steps(self.checkpoints).items() if number > step]
         if later:
-            aside = self.path / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+            aside = self.root / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
             aside.mkdir(parents=True)
             for folder in later:
                 folder.rename(aside / folder.name)
-            log.warning(f"Moved {len(later)} checkpoint(s) later than step {step} to {aside}.")
+            log.warning(f"Moved {len(later)} checkpoint(s) later than step {step} to {os.path.realpath(aside)}.")
 
-    @writing_run_files()
-    def write_config(self, text: str) -> None:
-        write_text(self.config, text)
+    def write(self, path: Path, text: str) -> None:
+        """A file that the run can do without."""
+        with forgiving(path):
+            write_text(path, text)
 
-    @writing_run_files()
     def log(self, row: dict[str, Any]) -> None:
-        _append(self._metrics, strict_json(row))
+        self._metrics.append(strict_json(row))
 
-    @writing_run_files()
     def log_batches(self, first: int, steps: int, batch_of: Callable[[int], int]) -> None:
         """Bring trace.csv up to `steps`, also over steps that a swarm took without this peer."""
         missing = range(max(first, self.traced_steps), steps)
-        _append(self._trace, "".join(f"{step + 1},{batch_of(step)}\n" for step in missing))
+        self._trace.append("".join(f"{step + 1},{batch_of(step)}\n" for step in missing))
         self.traced_steps = steps
 
-    @writing_run_files()
-    def write_history(self, history: dict[str, Any]) -> None:
-        write_text(self.history, json.dumps(history))
-
-    @writing_run_files()
     def log_event(self, kind: str, step: int, **fields: Any) -> None:
-        with self.events.open("a") as file:
-            file.write(strict_json({"kind": kind, "step": step, **fields}))
+        self._events.append(strict_json({"kind": kind, "step": step, **fields}))
 
     def flush_logs(self) -> None:
-        if self.metrics.exists():
+        with suppress(OSError):
             flush_to_disk(self.metrics)
 
-    @writing_run_files()
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_text(self.summary, strict_json(summary, indent=2))
+        self.write(self.summary, strict_json(summary, indent=2))
 
     def mark_ended(self, status: str, error: str | None, diverged: bool = False) -> None:
         """The summary of a run whose workers could not write their own."""
@@ -181,28 +213,10 @@ class RunFolder:
             self.write_summary(summary | ({"diverged": True} if diverged else {}))
 
 
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Of a log that may be missing, or end in half a line."""
-    with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        for line in file:
-            with suppress(ValueError):
-                if isinstance(row := json.loads(line), dict) and {"kind", "step"} <= row.keys():
-                    yield row
-
-
-def last_row(path: Path, kind: str) -> dict[str, Any]:
-    """Empty if there is none. The log is read from its end."""
-    mark, size = f'{{"kind": "{kind}"'.encode(), 1 << 16
-    with suppress(OSError), path.open("rb") as file:
-        while True:
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-            for line in reversed(file.readlines()):
-                with suppress(ValueError):
-                    if line.startswith(mark):
-                        return json.loads(line)
-            if not start or size >= 1 << 26:
-                break
-            size *= 32
+def read_summary(folder: RunFolder) -> dict[str, Any]:
+    """Empty if it is missing or cut short."""
+    with suppress(OSError, ValueError):
+        return dict(json.loads(folder.summary.read_bytes()))
     return {}
 
 
@@ -221,33 +235,3 @@ def _try_lock(file: BinaryIO) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-def _append(file: BinaryIO, text: str) -> None:
-    data = text.encode()
-    while data:  # a full disk first takes a part, and only then raises
-        data = data[file.write(data) :]
-
-
-def _place_in_metrics(line: bytes) -> float:
-    row = json.loads(line)
-    return row["step"] + (row["kind"] == "eval") / 2
-
-
-def _cut_after(path: Path, step: float, step_of: Callable[[bytes], float]) -> float:
-    """Drop the rows after `step` and any torn one, reading from the end. Returns the last step that is left."""
-    if not path.exists() or not path.stat().st_size:
-        return 0
-    last = 0.0
-    with path.open("r+b") as file:
-        with mmap.mmap(file.fileno(), 0) as data:
-            end = data.rfind(b"\n") + 1
-            while end:
-                start = data.rfind(b"\n", 0, end - 1) + 1
-                with suppress(ValueError, KeyError, TypeError):
-                    if (number := step_of(data[start:end])) <= step:
-                        last = number
-                        break
-                end = start
-        file.truncate(end)
-    return last

@@ -1,6 +1,7 @@
 """Before the first step, try what would otherwise fail late or in silence: the loss, the validation data, a save."""
 
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -149,15 +150,17 @@ def try_saving(state: TrainingState, folder: RunFolder | None) -> None:
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     check_savable(tensors)
     if folder and state.group.rank == 0:
-        place = folder.checkpoints if folder.checkpoints.is_symlink() or folder.checkpoints.exists() else folder.path
+        place = folder.checkpoints if folder.checkpoints.is_symlink() or folder.checkpoints.exists() else folder.root
         try:
             tempfile.TemporaryFile(dir=place).close()
             free = shutil.disk_usage(place).free
         except OSError as error:
-            raise InputError(f"Cannot write to {place}: {error.strerror}. Choose another `output`.") from None
+            raise InputError(
+                f"Cannot write to {os.path.realpath(place)}: {error.strerror}. Choose another `output`."
+            ) from None
         if free < (needed := sum(tensor.nbytes for tensor in tensors.values()) * state.params.shards):
             log.warning(
-                f"A checkpoint needs at least {needed / 1e6:,.1f} MB, and {place} has {free / 1e6:,.1f} MB free."
+                f"A checkpoint needs at least {needed / 1e6:,.1f} MB, and {folder.path} has {free / 1e6:,.1f} MB free."
             )
 
 

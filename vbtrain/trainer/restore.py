@@ -11,7 +11,8 @@ from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.claim import Claim
-from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, read_rows
+from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
+from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.settings import changed_keys, changes_evaluation, flattened, with_values
 
 if TYPE_CHECKING:
@@ -58,12 +59,12 @@ def recall_format_1(progress: Progress, checkpoint: Manifest, group: WorkerGroup
         origin = RunFolder(checkpoint.folder.resolve().parent.parent)
         rows = [row for row in read_rows(origin.metrics) if row["kind"] == "train" and row["step"] <= progress.step]
         rate = rows[-1]["lr"] if rows else None
-        if not progress.recall(row["batch_size"] for row in rows) and TRACE_TENSOR in (reader := Reader(checkpoint)):
+        if not progress.recall([row["batch_size"] for row in rows]) and TRACE_TENSOR in (reader := Reader(checkpoint)):
             end = checkpoint.run["config"]["batch"]["trace_end"] or "stop"
             trace = Trace(
                 reader[TRACE_TENSOR].numpy(), end if "size" not in checkpoint.run["config"]["batch"] else "hold"
             )
-            progress.recall(trace.size(step) or 0 for step in range(progress.step))
-        runs = progress.past.runs()
+            progress.recall(trace.first(progress.step))
+        runs = progress.past.runs().tolist()
     runs, progress.last_rate = group.gather([runs, rate])[0]
     progress.past = Past(runs, progress.step)

@@ -146,7 +146,7 @@ def builtin_callbacks(
     if claim and engine.rank == 0:
         callbacks.append(Logger(run, claim))
         callbacks.append(Control(claim.folder, signals.end_waits, partial(_try_batch, trainer)))
-        callbacks += [TensorBoard(claim.folder.path / "tensorboard")] if options.tensorboard else []
+        callbacks += [TensorBoard(claim.folder.root / "tensorboard")] if options.tensorboard else []
     callbacks.append(DivergenceGuard(run))
     if trainer.val is not None:
         batches = Batches(trainer.val, derive_seed("val", engine.options.seed), False, options.collate)

@@ -1,13 +1,12 @@
 """What a run folder says of its run, live or not. Nothing here imports torch, and nothing is written."""
 
-import json
 import socket
-from contextlib import suppress
 from typing import Any
 
 from vbtrain.errors import InputError
 from vbtrain.trainer.control import BEAT_SECONDS, Mailbox, is_locked
-from vbtrain.trainer.folder import RunFolder, last_row, read_rows
+from vbtrain.trainer.folder import RunFolder, read_summary
+from vbtrain.trainer.logs import last_row, read_rows
 
 _SILENT_SECONDS = 10 * BEAT_SECONDS  # on another host, whose lock may not show here
 _FROZEN_SECONDS = 120.0  # it holds its lock, and its heartbeat has stopped
@@ -25,9 +24,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     live = is_live(folder)  # first, as a run that ends writes its summary before it lets go
     if not (live or folder.holds_run):
         raise InputError(f"{folder.path} holds no run. Name a run's `output` folder.")
-    summary: dict[str, Any] = {}
-    with suppress(OSError, ValueError):
-        summary = {} if live else json.loads(folder.summary.read_bytes())
+    summary = {} if live else read_summary(folder)
     row, evaluation = last_row(folder.metrics, "train"), last_row(folder.metrics, "eval")
     events, beat = list(read_rows(folder.events)), Mailbox(folder.path).last_beat() or {}
     counts = [len(each["members"]) if "members" in each else each.get("workers") for each in events]

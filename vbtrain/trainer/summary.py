@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from vbtrain.comm.communicator import raw_bytes
+from vbtrain.checkpoint.tensorfile import write_tensors
+from vbtrain.comm.communicator import byte_pieces
 from vbtrain.engine.engine import Engine
 from vbtrain.files import replacing
-from vbtrain.trainer.folder import writing_run_files
+from vbtrain.trainer.folder import RunFolder, writing_run_files
+from vbtrain.trainer.goodput import goodput
 
 
-def summarize(engine: Engine, status: str, last_eval: dict[str, Any], model_file: Path | None) -> dict[str, Any]:
+def summarize(engine: Engine, status: str, last_eval: dict[str, Any], folder: RunFolder | None) -> dict[str, Any]:
     """All workers call this and get the same. The first writes the model."""
     group, progress, watch = engine.state.group, engine.progress, engine.state.stopwatch
     sent, messages = zip(*group.gather([group.traffic.bytes, group.traffic.messages]), strict=True)
@@ -27,13 +27,14 @@ def summarize(engine: Engine, status: str, last_eval: dict[str, Any], model_file
     with engine.consensus():
         if engine.rank == 0:
             summary["weights_sha256"] = weights_sha256(engine.model)
-            if model_file:
-                save_model(engine.model, model_file)
+            if folder:
+                save_model(engine.model, folder.model)
     summary |= {"bytes_sent": sum(sent) // group.size, "messages_sent": sum(messages) // group.size}
     summary |= {"seconds": {phase: round(seconds, 6) for phase, seconds in watch.phases.items()}}
     summary |= {"total_seconds": round(watch.seconds, 6), "workers": group.size, "threads": torch.get_num_threads()}
     speed = progress.samples / (sum(watch.phases.values()) or math.inf)
     summary["samples_per_second"] = round(speed, 1) if speed >= 10 else float(f"{speed:.3g}")
+    summary |= goodput(watch, folder) if engine.rank == 0 else {}
     return group.gather(summary if engine.rank == 0 else None)[0]
 
 
@@ -41,23 +42,16 @@ def weights_sha256(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(model_tensors(model).items()):
         digest.update(name.encode())
-        digest.update(raw_bytes(tensor).numpy().data)
+        for piece in byte_pieces(tensor):
+            digest.update(piece)
     return digest.hexdigest()
 
 
 @writing_run_files()
 def save_model(model: nn.Module, path: Path) -> None:
     """Tied weights are written under each of their names, so that a strict `load_state_dict` takes the file."""
-    tensors = {
-        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in model_tensors(model).items()
-    }
     with replacing(path) as scratch:
-        try:
-            save_file(tensors, scratch, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"{path}: {error}") from None
-        scratch.chmod(path.parent.stat().st_mode & 0o666)
+        write_tensors(scratch, model_tensors(model), {"format": "pt"})
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -13,11 +13,11 @@ from torch import Tensor
 from vbtrain.comm.stats import StepStats, merge_votes
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
-from vbtrain.errors import Interrupted, TrainingError, UsageError
+from vbtrain.errors import FolderGone, Interrupted, TrainingError, UsageError
 from vbtrain.tasks.losses import Loss, cross_entropy, load_loss, unpack
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.claim import Claim
-from vbtrain.trainer.folder import strict_json
+from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.options import TrainerOptions
 from vbtrain.trainer.rehearsal import try_saving
 from vbtrain.trainer.restore import present_config, restore
@@ -109,6 +109,7 @@ class Trainer:
             cleanup.callback(callback.close)
         for callback in self._builtins:
             callback.on_start(self)
+        engine.state.group.barrier()  # the folder is ready, before any worker says that the run has started
         engine.state.track(stateful)
         for callback in self.callbacks:
             callback.on_start(self)
@@ -206,7 +207,7 @@ class Trainer:
 
     def _handle_alone(self, error: Interrupted | TrainingError) -> None:
         """A worker on its own, such as a swarm's peer, has a whole state between steps. Others can only give up."""
-        if self.engine.workers > 1 or self._unagreed:
+        if self.engine.workers > 1 or self._unagreed or isinstance(error, FolderGone):
             raise error
         if isinstance(error, TrainingError):
             for builtin in self._builtins:
@@ -217,10 +218,12 @@ class Trainer:
 
     def _end(self, claim: Claim | None) -> dict[str, Any]:
         self._between_steps()
+        if claim and self.engine.rank == 0:
+            self.output = claim.folder.place or self.output
         for builtin in self._builtins:
             builtin.on_end(self)
         status = "finished" if self._finished and not self.signal else "stopped"
-        summary = summarize(self.engine, status, self._run.last_eval, claim.folder.model if claim else None)
+        summary = summarize(self.engine, status, self._run.last_eval, claim.folder if claim else None)
         for callback in self.callbacks:
             callback.on_end(self)
         summary |= {name: value for name, value in self._take_logged().items() if name not in summary}

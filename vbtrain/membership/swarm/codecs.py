@@ -1,11 +1,9 @@
-"""hivemind's compressors as wire forms. Each chunk has its own scale, which also carries any NaN or infinity."""
+"""Compressed wire forms. Each chunk has its own scale, which also carries any NaN or infinity."""
 
 import math
-import warnings
 
 import numpy as np
 import torch
-from hivemind.compression import CompressionInfo, Float16Compression, Uniform8BitQuantization
 from torch import Tensor
 
 from vbtrain.comm.communicator import Codec
@@ -37,12 +35,13 @@ class CompressedCodec(Codec):
 
     def _compress(self, chunk: Tensor) -> bytes:
         if self._half:
-            return bytes(Float16Compression().compress(chunk, CompressionInfo.from_tensor(chunk), True).buffer)
+            return chunk.half().numpy().tobytes()
         if chunk.min() == chunk.max():  # the quantiser divides by the spread
             return np.full(256, float(chunk[0]), np.float32).tobytes() + bytes(len(chunk))
-        with warnings.catch_warnings(action="ignore"):
-            indices, codebook = Uniform8BitQuantization().quantize(chunk)
-        return bytes(codebook.tobytes() + indices.tobytes())
+        # As in hivemind: equal bins over six standard deviations, each standing for the mean of what fell into it.
+        bins = (chunk - chunk.mean()).mul_(256 / 6 / float(chunk.std())).round_().add_(128).clamp_(0, 255).byte()
+        codebook = torch.bincount(bins, chunk, 256) / torch.bincount(bins, minlength=256).clamp_(min=1)
+        return codebook.float().numpy().tobytes() + bins.numpy().tobytes()
 
     def decode(self, message: Tensor) -> Tensor:
         chunks = []

@@ -18,6 +18,19 @@ _CALM, _URGENT = 1.0, 0.05  # seconds between polls, while training and while fo
 _REMEMBERED = 32
 
 
+def _read_entry(text: str) -> dict[str, Any] | None:
+    """One that cannot be read must not hide the rest."""
+    try:
+        entry = json.loads(text)
+        return (
+            entry
+            | {key: entry[key] for key in ("identity", "peer_id", "addresses", "notes")}
+            | {"record": Record.read(entry["record"])}
+        )
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
 class Directory:
     def __init__(
         self, node: Node, identity: dict[str, Any], contacts: Sequence[str], present: Callable[[], dict[str, Any]]
@@ -28,7 +41,7 @@ class Directory:
         self.notes: dict[str, str] = {}  # published beside the record, for building the group's link
         self.entries: dict[str, dict[str, Any]] = {}  # the latest of every other peer, whatever its identity
         self.contacts = {address.rpartition("/")[2]: [address] for address in contacts}
-        self.reached = False
+        self.reached, self.polls = False, 0
         self.urgent = True
         self._key = f"vbtrain/{node.options.swarm}"
         self._wake = [asyncio.Event() for _ in range(3)]
@@ -75,11 +88,11 @@ class Directory:
     async def _poll(self) -> float:
         asked_at = time.monotonic()
         found = await self.node.dht.get(self._key, latest=True)
-        entries = [json.loads(item.value) for item in found.value.values()] if found else []
+        entries = list(filter(None, (_read_entry(item.value) for item in found.value.values()))) if found else []
         with self.matchmaker() as matchmaker:
+            self.polls += 1
             for entry in entries:
-                fields = entry["record"]
-                record = entry["record"] = Record(**fields | {"group": tuple(map(tuple, fields["group"]))})
+                record = entry["record"]
                 known = self.entries.get(record.name)
                 if record.name != matchmaker.own.name and (not known or record.beat > known["record"].beat):
                     self.entries[record.name] = entry

@@ -6,8 +6,9 @@ stale proposal seats nobody. Nothing here needs to be right for the model to be:
 connect or to commit, and its members seek again.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 SILENCE = 6.0  # seconds without a new record, after which a peer counts as dead
 GRACE = 2.0  # how long seekers wait for live peers that are still busy in a broken group
@@ -25,6 +26,15 @@ class Record:
     ticket: int = 0  # rises with every search for a group; 0 before the first
     group: Group = ()
     gone: bool = False
+    slowest: float = 0.0  # the seconds that it may go without a pulse, if that is more than the others would allow
+    step: int = 0
+    finished: bool = False  # it stays only to hand the result to whoever comes late
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Record":
+        """A later release may have more fields."""
+        known = {field.name: given[field.name] for field in fields(cls) if field.name in given}
+        return replace(cls(**known), group=tuple((name, ticket) for name, ticket in given["group"]))
 
     @property
     def seeking(self) -> bool:
@@ -37,10 +47,14 @@ class _Sighting:
     silent: float = 0.0
     idle: float = 0.0
 
+    def moves(self, timeout: float) -> bool:
+        """A peer that is slow says so, and is waited for as long as it is heard from."""
+        return self.idle < timeout or (self.idle < self.record.slowest and self.silent < SILENCE)
+
 
 class Matchmaker:
-    def __init__(self, own: Record, min_peers: int) -> None:
-        self.own, self._min_peers = own, min_peers
+    def __init__(self, own: Record, min_peers: int, max_peers: int | None = None, silence: float = SILENCE) -> None:
+        self.own, self._min_peers, self._max_peers, self._silence = own, min_peers, max_peers, silence
         self._seen: dict[str, _Sighting] = {}
         self._polled_at: float | None = None
         self._sought_at = 0.0
@@ -50,8 +64,8 @@ class Matchmaker:
         self.own = replace(self.own, beat=self.own.beat + 1)
         return self.own
 
-    def pulse(self) -> None:
-        self.own = replace(self.own, pulse=self.own.pulse + 1)
+    def pulse(self, **news: Any) -> None:
+        self.own = replace(self.own, pulse=self.own.pulse + 1, **news)
 
     def observe(self, records: Iterable[Record], asked_at: float) -> None:
         """Take in the answer to a poll that began at `asked_at`. Old and repeated records change nothing."""
@@ -71,8 +85,11 @@ class Matchmaker:
     @property
     def live(self) -> dict[str, Record]:
         """The other peers that are alive and have asked for a seat."""
-        alive = (each.record for each in self._seen.values() if each.silent < SILENCE)
+        alive = (each.record for each in self._seen.values() if each.silent < self._silence)
         return {record.name: record for record in alive if record.ticket and not record.gone}
+
+    def is_silent(self, name: str) -> bool:
+        return name in self._seen and self._seen[name].silent >= self._silence
 
     def seek(self, now: float) -> None:
         self.own = replace(self.own, ticket=self.own.ticket + 1, group=())
@@ -92,9 +109,10 @@ class Matchmaker:
         if not chosen and self.sought_for >= 0 and not any(self._at_work(group, patience) for group in groups):
             seekers = sorted([own, *(record for record in live.values() if record.seeking)], key=lambda each: each.name)
             complete = len(seekers) > len(live) or self.sought_for >= GRACE
-            enough = len(seekers) >= max(self._min_peers, expected) and not all(each.client for each in seekers)
+            enough = len(seekers) >= max(self._min_peers, expected) or any(each.finished for each in seekers)
+            enough &= not all(each.client for each in seekers)
             if seekers[0] is own and complete and enough:
-                chosen = tuple((record.name, record.ticket) for record in seekers)
+                chosen = tuple((record.name, record.ticket) for record in seekers[: self._max_peers])
         self.own = replace(own, group=chosen)
         return chosen
 
@@ -103,10 +121,10 @@ class Matchmaker:
         return self._can_form(self.own.group)
 
     def holds(self, timeout: float) -> bool:
-        """While waiting for a step: whether every member is still in the group and has moved within `timeout`."""
+        """While waiting for a step: whether every member is still in the group and has moved in time."""
         others = [(self._seen[name], ticket) for name, ticket in self.own.group if name != self.own.name]
         return all(
-            each.record.ticket == ticket and not each.record.gone and each.idle < timeout for each, ticket in others
+            each.record.ticket == ticket and not each.record.gone and each.moves(timeout) for each, ticket in others
         )
 
     def should_regroup(self) -> bool:
@@ -125,5 +143,5 @@ class Matchmaker:
     def _at_work(self, group: Group, patience: float) -> bool:
         """Whether a group of others is whole, or forming."""
         return self._can_form(group) and any(
-            self._seen[name].idle < patience for name, _ in group if name in self._seen
+            self._seen[name].moves(patience) for name, _ in group if name in self._seen
         )

@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,7 +14,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
 from vbtrain.devices.base import Device
-from vbtrain.errors import InputError, PeerLost
+from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.interrupts import uninterruptible
 from vbtrain.membership.base import Membership, Replica
 from vbtrain.membership.swarm.options import TrainingSwarmOptions
@@ -25,6 +26,7 @@ from vbtrain.schedule.plan import RankAssignment
 
 log = logging.getLogger(__name__)
 
+_FAREWELL_SECONDS = 60.0
 _AUDIT_EVERY = 100  # steps between comparisons of checksums, as unlike machines may round an update differently
 
 
@@ -36,6 +38,7 @@ class SwarmMembership(Membership):
         self._speeds: list[float] = []
         self._shares: dict[str, float] = {}
         self._regroup = True
+        self._steps_computed = 0
 
     @property
     def address(self) -> str | None:
@@ -93,8 +96,14 @@ class SwarmMembership(Membership):
         replica, before = self._replica, self._replica.step
         answers = session.gather_when_ready([[before, replica.checksum()], self._speed])
         if session.comm:
-            catch_up(session.comm, replica, [standing for standing, _ in answers], session.pulse)
-        self._speeds, self._regroup = [speed for _, speed in answers], False
+            catch_up(session.comm, replica, [standing for standing, *_ in answers], session.pulse)
+        session.step = replica.step
+        if not replica.step and self.options.peers and not self.hooks.resuming and (furthest := session.furthest_step):
+            raise TrainingError(
+                f"The swarm had come to step {furthest:,}, but its members left before they handed this peer their "
+                "state. Resume from a member's folder, or start a new swarm with sync.peers=[]."
+            )
+        self._speeds, self._regroup = [speed for _, speed, *_ in answers], False
         fetched = f", fetched from a member (this peer was at {before:,})" if replica.step != before else ""
         if list(self._shares) != session.names or fetched:
             log.info(f"The swarm has {len(session.names)} member(s) after step {replica.step:,}{fetched}.")
@@ -110,21 +119,29 @@ class SwarmMembership(Membership):
         assert session
         if not stats.redo:
             self._measure(stats)
+            self._steps_computed += bool(stats.samples)
+        session.step, session.warm = self._replica.step, self._steps_computed > 1
         audits_now = session.comm and self._replica.step % _AUDIT_EVERY == _AUDIT_EVERY - 1
         audit = self._replica.checksum() if audits_now else None
         self._regroup = True  # unless the whole round succeeds
         try:
             answers = session.gather_when_ready([stats.pack(), self._speed, audit, session.should_regroup()])
-            packed, speeds, audits, regroups = zip(*answers, strict=True)
+            packed, speeds, audits, regroups = zip(*(answer[:4] for answer in answers), strict=True)
             total, drifted = StepStats.merge(packed), len(set(audits)) > 1
             if drifted:
                 log.warning("The members' weights have drifted apart, so all take those of one member.")
             total.redo |= drifted
             if not total.redo:
                 sum_tensors(total)
-        except PeerLost:
+        except PeerLost as error:
+            session.failures += 1
+            if session.failures % 5 == 0:
+                log.warning(
+                    f"Step {session.step + 1:,} has failed {session.failures} times, and is tried again. {error}"
+                )
             session.drop()
             return StepStats(redo=True, votes=own_votes)
+        session.failures = 0
         self._speeds, self._regroup, total.votes = list(speeds), drifted or any(regroups), own_votes
         shares = [each.get("samples", 0) / max(total.samples, 1) for each in packed]
         self._shares = dict(zip(session.names, shares, strict=True))
@@ -144,6 +161,16 @@ class SwarmMembership(Membership):
 
     def report(self) -> dict[str, Any]:
         return {"members": self._shares}
+
+    def finish(self) -> None:
+        session, deadline = self._session, time.monotonic() + _FAREWELL_SECONDS
+        if session:
+            session.step = self._replica.step
+        with suppress(TrainingError):
+            while session and (left := deadline - time.monotonic()) > 0 and session.latecomers():
+                with suppress(PeerLost):
+                    session.enter(min(left, 15))
+                    self._catch_up(session)
 
     def close(self) -> None:
         session, self._session = self._session, None

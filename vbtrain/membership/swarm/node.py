@@ -11,6 +11,7 @@ import threading
 import warnings
 from collections.abc import Coroutine
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from vbtrain.errors import InputError
@@ -74,6 +75,7 @@ class Node:
         self._folder = tempfile.mkdtemp(
             prefix="vbtrain-swarm-", dir="/tmp" if len(tempfile.gettempdir()) > 40 else None
         )
+        self.key_file = Path(options.identity or f"{self._folder}/peer.key")  # made if it is missing
         self._janitor = subprocess.Popen(
             ["sh", "-c", _JANITOR, self._folder], stdin=subprocess.PIPE, bufsize=0, start_new_session=True,
             stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
@@ -118,7 +120,7 @@ class Node:
             no_listen=options.client,
             announce_maddrs=[Endpoint(announce.host, announce.port or listen.port).multiaddr()] if announce else None,
             dht_mode="client" if options.client else "server",
-            identity_path=options.identity,
+            identity_path=str(self.key_file),
             check_if_identity_free=False,  # that check starts a daemon with port mapping on
             auto_nat=False,
             nat_port_map=options.port_mapping,

@@ -47,6 +47,10 @@ class Endpoint:
         return f"/ip{self.ip.version}/{self.ip}/tcp/{self.port}" if self.ip else f"/dns/{self.host}/tcp/{self.port}"
 
 
+def is_address(text: str) -> bool:
+    return bool(_ADDRESS.fullmatch(text))
+
+
 def host_of(address: str) -> Endpoint:
     return Endpoint(address.split("/")[2], int(address.split("/")[4]))
 
@@ -79,7 +83,7 @@ class SwarmOptions:
         if isinstance(self.peers, str):
             self.peers = [self.peers]
         for address in (*self.peers, *self.relays):
-            if not _ADDRESS.fullmatch(address):
+            if not is_address(address):
                 raise InputError(
                     f"'{address}' is not a peer's address. Copy one from a member's peer.txt: /ip4/.../p2p/..."
                 )

@@ -10,6 +10,7 @@ from vbtrain.comm.communicator import PLAIN, Codec, Communicator
 from vbtrain.comm.reducer import Bucket, Reducer
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device
+from vbtrain.membership.swarm.codecs import CompressedCodec
 from vbtrain.membership.swarm.transaction import sum_and_vote
 
 
@@ -43,6 +44,4 @@ class SwarmReducer(Reducer):
 def make_codec(compression: str, dtype: torch.dtype | None = None) -> Codec:
     if compression == "none":
         return Codec(dtype) if dtype else PLAIN
-    from vbtrain.membership.swarm.codecs import CompressedCodec  # it imports hivemind
-
     return CompressedCodec(compression)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from vbtrain.comm.communicator import Communicator, Traffic
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _CONNECT_SECONDS = 10.0
 _FIRST_TRIES = 5
+_FIRST_STEP_SECONDS = 600.0  # it may compile the model
 
 
 class PeerHooks:
@@ -30,8 +32,8 @@ class PeerHooks:
         """Addresses that may lead to members, beside `peers`."""
         return []
 
-    def listening(self, address: str | None) -> None:
-        """The peer has been let in. A client has no address."""
+    def listening(self, address: str | None, key_file: Path) -> None:
+        """The peer has been let in. A client has no address. The same key and port would give it this one again."""
 
     def met(self, addresses: Sequence[str]) -> None:
         """A group has formed with these peers."""
@@ -59,20 +61,24 @@ class SwarmSession:
 
         self._options, self._traffic, self._hooks = options, traffic, hooks
         self._on_wait = on_wait
-        identity = identity | {"transport": options.transport, "compression": options.compression, "protocol": 2}
+        identity = identity | {"transport": options.transport, "compression": options.compression, "protocol": 3}
         hints = hooks.contacts()
         self.directory: Directory = Directory(Node(options), identity, [*hints, *options.peers], present)
         self.comm: Communicator | None = None  # None while seeking, and in a group of one
         self.names: list[str] = []  # of the group's members by rank; empty while seeking
         self.rank = 0
         self._ever_joined = False
+        self._pulsed_at, self._longest_gap = time.monotonic(), 0.0
+        self.warm = False  # it has computed a few micro-batches, and so knows its pace
+        self.failures = 0  # rounds that have failed in a row
+        self.step = 0  # this peer's, for the others to see
         try:
             self._connect = (
                 Streams(self.directory).connect if options.transport == "p2p" else partial(connect_gloo, self.directory)
             )
             if options.peers or hints:
                 self._await_admission()
-            hooks.listening(self.address)
+            hooks.listening(self.address, self.directory.node.key_file)
         except BaseException:
             self.close()
             raise
@@ -116,17 +122,17 @@ class SwarmSession:
             )
         log.warning("No earlier member answers, so this peer starts the swarm again from its own state.")
 
-    def enter(self) -> None:
+    def enter(self, patience: float | None = None) -> None:
         """Leave any group, and wait for the next."""
         self.drop()
         started, failures, said = time.monotonic(), 0, False
         reducer_seen = started
-        while (now := time.monotonic()) - started < self._options.patience:
+        while (now := time.monotonic()) - started < (patience or self._options.patience):
             self.pulse()
             self._on_wait()
             expected = self._hooks.expected if not self._ever_joined and now - started < 30 else 0
             with self.directory.matchmaker() as matchmaker:
-                group, live = matchmaker.decide(expected, self._options.timeout), matchmaker.live
+                group, live = matchmaker.decide(expected, self._allowed), matchmaker.live
                 name = matchmaker.own.name
             if group:
                 try:
@@ -180,25 +186,59 @@ class SwarmSession:
 
         def holds() -> bool:
             with self.directory.matchmaker() as matchmaker:
-                return matchmaker.holds(self._options.timeout)
+                return matchmaker.holds(self._allowed)
 
         comm.timeout = self._options.patience
         values = self._await(in_thread(partial(comm.gather, value)), holds)
-        comm.timeout = self._options.timeout
+        comm.timeout = self._options.timeout * 2 ** min(self.failures, 6)  # the link may be slow and not broken
         return values
 
+    @property
+    def _allowed(self) -> float:
+        """Records come only about once a second."""
+        return max(self._options.timeout, 3.0)
+
     def _await(self, future: Future[T], worthwhile: Callable[[], bool]) -> T:
+        say_at = time.monotonic() + max(self._options.timeout, _CONNECT_SECONDS)
         while worthwhile() or future.done():
             try:
                 return future.result(0.05)
             except TimeoutError:
                 self.pulse()
                 self._on_wait()
+            if time.monotonic() > say_at:
+                say_at += 300
+                log.info("Waiting for a member that is slow, but still there.")
         raise PeerLost("A member has left or stopped answering.")
 
     def pulse(self) -> None:
+        """This peer tells the others how long it may be quiet: a few times the longest that it has been."""
+        now = time.monotonic()
+        self._longest_gap, self._pulsed_at = max(self._longest_gap * 0.9999, now - self._pulsed_at), now
+        slowest = max(4 * self._longest_gap, 0 if self.warm else _FIRST_STEP_SECONDS)
         with self.directory.matchmaker() as matchmaker:
-            matchmaker.pulse()
+            matchmaker.pulse(slowest=round(slowest, 1), step=self.step)
+
+    @property
+    def furthest_step(self) -> int:
+        """That any other peer has told of, also one that has left."""
+        entries = list(self.directory.entries.values())
+        return max((each["record"].step for each in entries if each["identity"] == self.directory.identity), default=0)
+
+    def latecomers(self) -> bool:
+        """This peer has finished. Returns whether another is waiting for a group, or is about to."""
+        directory = self.directory
+        with directory.matchmaker() as matchmaker:
+            matchmaker.pulse(finished=True, step=self.step)
+            wanted, deadline = directory.polls + 2, time.monotonic() + 3
+        while directory.polls < wanted and time.monotonic() < deadline:
+            directory.hurry()
+            time.sleep(0.01)
+        with directory.matchmaker() as matchmaker:
+            others = [each["record"] for each in directory.entries.values() if each["identity"] == directory.identity]
+            return any(
+                not (each.gone or each.finished or each.group or matchmaker.is_silent(each.name)) for each in others
+            )
 
     def should_regroup(self) -> bool:
         with self.directory.matchmaker() as matchmaker:

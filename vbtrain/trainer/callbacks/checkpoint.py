@@ -2,15 +2,18 @@
 
 import logging
 import math
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vbtrain.checkpoint.manifest import NAME, amend_run, prune, read_manifest, step_folder
+from vbtrain.checkpoint.manifest import amend_run, prune, read_manifest, step_folder
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
+from vbtrain.errors import FolderGone, InputError, TrainingError
 from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, writing_run_files
 from vbtrain.trainer.interval import Interval
@@ -39,8 +42,9 @@ class Checkpoints(BuiltinCallback):
 
     def on_start(self, trainer: "Trainer") -> None:
         state = self._engine.state
-        here = step_folder(self._folder.checkpoints, state.step).exists()
-        holds_run, here = state.group.gather([self._folder.holds_run, here])[0]
+        first = state.group.rank == 0  # a network file system would remember that the others found nothing
+        facts = first and [self._folder.holds_run, step_folder(self._folder.checkpoints, state.step).exists()]
+        holds_run, here = state.group.gather(facts)[0]
         if state.loaded and here and not self._run.save_due:
             self._saved_step = state.step
         elif state.loaded and (self._run.save_due or not holds_run):
@@ -51,7 +55,11 @@ class Checkpoints(BuiltinCallback):
 
     def on_step_start(self, trainer: "Trainer", step: Step) -> None:
         self._interval.begin_step()
-        self._engine.state.writer.check()
+        try:
+            self._engine.state.writer.check()
+        except TrainingError:
+            if self._folder.place:  # or else the run is about to stop, and will save elsewhere
+                raise
 
     def votes(self) -> Votes:
         return self._interval.votes()
@@ -99,7 +107,21 @@ class Checkpoints(BuiltinCallback):
         config = self._run.config
         trace, run = self._engine.progress.config.trace, self._facts()
         tensors = {TRACE_TENSOR: torch.from_numpy(trace.sizes).int()} if trace and config else {}
-        self._engine.state.save(path, ({"config": config} if config else {}) | run, tensors, self._prune)
+        state, run = self._engine.state, ({"config": config} if config else {}) | run
+        rescue = (
+            f"-rescued-{time.strftime('%Y%m%d-%H%M%S')}" if state.group.rank == 0 and not self._folder.place else ""
+        )
+        if not (rescue := state.group.gather(rescue)[0]):
+            return state.save(path, run, tensors, self._prune)
+        home = Path(f"{self._folder.path.absolute()}{rescue}")
+        with suppress(TrainingError):  # the save before this one may have lost its folder too
+            state.writer.wait()
+        state.save(step_folder(home / "checkpoints", state.step), run, tensors)
+        state.writer.wait()
+        state.group.barrier()
+        raise FolderGone(
+            f"{self._folder.path} was deleted while the run trained. Step {state.step:,} is saved in {home}."
+        )
 
     def _prune(self) -> None:
         self._folder.flush_logs()
@@ -112,11 +134,15 @@ class BestCheckpoint(BuiltinCallback):
         self._metric, self._improved = options.best or "", False
         self._options = options
         self._sign = 1 if options.higher_is_better() else -1
-        saved = read_manifest(self._path).run["last_eval"] if (self._path / NAME).exists() else {}
-        self._best: float | None = saved.get(self._metric)
+        self._best: float | None = None
 
     def on_start(self, trainer: "Trainer") -> None:
         log.log(*self._options.describe_best())
+        with suppress(InputError):  # there is none, or it is damaged
+            self._best = (
+                read_manifest(self._path).run["last_eval"].get(self._metric) if trainer.engine.rank == 0 else None
+            )
+        self._best = trainer.engine.state.group.gather(self._best)[0]
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if row["kind"] != "eval":
@@ -126,7 +152,7 @@ class BestCheckpoint(BuiltinCallback):
         if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > 0):
             self._best, self._improved = value, True
             if trainer.engine.rank == 0:
-                save_model(trainer.engine.model, self._folder.path / "best.safetensors")
+                save_model(trainer.engine.model, self._folder.root / "best.safetensors")
 
     def between_steps(self, trainer: "Trainer") -> None:
         if self._improved:  # only now do replicas have their own weights back

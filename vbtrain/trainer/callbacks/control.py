@@ -27,7 +27,8 @@ class Control(BuiltinCallback):
     """A thread watches the folder, so that no step waits for a slow disk."""
 
     def __init__(self, folder: RunFolder, end_waits: Callable[[], None], try_batch: Callable[[Any], None]) -> None:
-        self._mailbox, self._end_waits, self._try_batch = Mailbox(folder.path), end_waits, try_batch
+        self._mailbox, self._end_waits, self._try_batch = Mailbox(folder.root), end_waits, try_batch
+        self._folder = folder
         self._requests: dict[str, dict[str, Any]] = {}  # the thread's last finding
         self._orders: dict[str, Change] = {}
         self._answered: set[str] = set()
@@ -46,7 +47,7 @@ class Control(BuiltinCallback):
                     beaten_at, steps = time.monotonic(), trainer.engine.progress.total_steps
                     self._mailbox.beat({"steps": steps})
                 self._requests = self._mailbox.collect()
-            if any("stop" in request for request in self._requests.values()):
+            if any("stop" in request for request in self._requests.values()) or self._folder.place is None:
                 trainer.request_stop()
                 self._end_waits()
             if self._done.wait(_POLL_SECONDS):

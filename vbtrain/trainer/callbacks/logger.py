@@ -1,16 +1,20 @@
 """The logs of the run folder. Only the first worker has this callback."""
 
+import json
 import logging
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.config import yamlfile
 from vbtrain.engine.step import Report
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.claim import Claim
-from vbtrain.trainer.folder import RunFolder, describe_change, read_rows
+from vbtrain.trainer.folder import RunFolder, describe_change, read_summary
+from vbtrain.trainer.goodput import loss_by_restart
+from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.settings import changes_evaluation
 
 if TYPE_CHECKING:
@@ -32,25 +36,30 @@ class Logger(BuiltinCallback):
         engine, folder, resumed = trainer.engine, self._folder, trainer.engine.state.loaded
         home = resumed.folder.resolve().parent if resumed else Path()
         origin = RunFolder(home.parent) if home.name == "checkpoints" else None
+        # Going back to a named checkpoint, or on from a clean stop, loses nothing.
+        crashed = folder.metrics.exists() and read_summary(folder).get("status", "failed") == "failed"
+        newest = not resumed or max(list_steps(folder.checkpoints), default=0) <= engine.step or self._restarted
+        seconds = engine.state.stopwatch.seconds
+        lost = (
+            loss_by_restart(folder, engine.step, seconds, self._restarted)
+            if self._restarted or (crashed and newest)
+            else {}
+        )
         folder.open(engine.step, self._run.last_eval.get("step") == engine.step, origin)
         if trainer.ending:
             log.info(f"The run is already at step {engine.step:,}, and has no step to take.")
         saved = resumed.run.get("config") if resumed else None
-        if not (trainer.ending and folder.config.exists()) or (
-            saved and self._run.config and changes_evaluation(saved, self._run.config)
-        ):
-            self._write_config(trainer)
+        idle = trainer.ending and saved and self._run.config and not changes_evaluation(saved, self._run.config)
+        self._write_config(trainer, saved if idle else self._run.config)  # settings that took no step leave no mark
         kind = "restart" if self._restarted else "resume" if resumed else "start"
-        folder.log_event(kind, engine.step, workers=engine.workers)
+        folder.log_event(kind, engine.step, workers=engine.workers, **lost)
         self._log_batches(trainer)
         self._told = {row.get("id") for row in read_rows(folder.events)}
         self._recorded: object = None
 
-    def _write_config(self, trainer: "Trainer") -> None:
-        config = self._run.config
-        self._folder.write_config(
-            ("" if config else _RECORD) + yamlfile.dump(config or trainer.engine.state.settings())
-        )
+    def _write_config(self, trainer: "Trainer", config: dict[str, Any] | None) -> None:
+        text = yamlfile.dump(config) if config else _RECORD + yamlfile.dump(trainer.engine.state.settings())
+        self._folder.write(self._folder.config, text)
 
     def _log_batches(self, trainer: "Trainer") -> None:
         progress = trainer.engine.progress
@@ -64,14 +73,17 @@ class Logger(BuiltinCallback):
         self._recorded = now
         if fresh := [change for change in changes if "id" in change and change["id"] not in self._told]:
             state.writer.wait()  # a change is a fact once a checkpoint holds it
-            self._write_config(trainer)
+            self._write_config(trainer, self._run.config)
         for change in fresh:
             self._told.add(change["id"])
             self._folder.log_event("change", change["step"], id=change["id"], set=change["after"])
             log.info(f"Changed after step {change['step']:,}: {describe_change(change['after'])}.")
         if self._run.config and schedules and (state.options.exact or self._folder.history.exists()):
             facts = {"config": self._run.config, "environment": state.fingerprint.environment}
-            self._folder.write_history(facts | {"changes": changes, "schedules": schedules})
+            self._folder.write(self._folder.history, json.dumps(facts | {"changes": changes, "schedules": schedules}))
+
+    def on_end(self, trainer: "Trainer") -> None:
+        self._log_batches(trainer)  # a swarm may have brought this peer to the end without a step
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if "members" in row:

@@ -1,0 +1,43 @@
+"""Strike exact runs with faults at seeded random moments, and check that they end in the unbroken run's hash."""
+
+import argparse
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from lab.chaos import churn_nodes, churn_swarm, strike_launch
+
+
+def _swarm(transport: str, mid_round: bool):
+    def run(folder: Path, faults: int, seed: int) -> Counter:
+        times = churn_swarm(folder, faults, seed, transport, mid_round, every_kind=not mid_round)
+        return Counter({f"{kind} (training again within {max(each):.1f} s)": len(each) for kind, each in times.items()})
+
+    return run
+
+
+# With the number of faults of each.
+SCENARIOS = {
+    "launch": (strike_launch, 220),
+    "nodes": (churn_nodes, 25),
+    "swarm": (_swarm("gloo", False), 40),
+    "p2p": (_swarm("p2p", True), 15),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
+    parser.add_argument("scenario", nargs="?", choices=["all", *SCENARIOS], default="all")
+    parser.add_argument("--events", type=int, help="faults in each scenario; by default 300 in all")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    for name, (scenario, faults) in SCENARIOS.items():
+        if arguments.scenario in ("all", name):
+            with tempfile.TemporaryDirectory() as folder:
+                found = scenario(Path(folder).resolve(), arguments.events or faults, arguments.seed)
+            listed = ", ".join(f"{count} x {kind}" for kind, count in sorted(found.items()))
+            print(f"{name}: the unbroken run's hash, and nothing left behind, after {listed}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

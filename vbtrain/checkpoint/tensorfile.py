@@ -1,0 +1,33 @@
+"""Writes a safetensors file a piece at a time. The library's own writer needs all of it contiguous and on the host."""
+
+import functools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from vbtrain.comm.communicator import byte_pieces
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    names, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0  # so that each is aligned
+    for name in names:
+        tensor, start = tensors[name], end
+        end += tensor.numel() * tensor.itemsize
+        header[name] = {"dtype": _type_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.writelines(byte_pieces(tensors[name]))
+
+
+@functools.cache
+def _type_name(dtype: torch.dtype) -> str:
+    data = save({"one": torch.empty(1, dtype=dtype)})
+    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["one"]["dtype"]
