@@ -68,6 +68,23 @@ def test_a_change_is_taken_at_one_step_and_is_a_resume_with_it(endless, backend)
     assert summary(endless / "resumed")["weights_sha256"] == summary(run)["weights_sha256"]
 
 
+def test_a_resume_sets_its_own_micro_and_a_branch_has_only_the_changes_before_it(endless):
+    run, command = endless / "run", endless.start("run", "config.yaml", "output=run")
+    advance(run)
+    first = steer(endless, "batch.size=12")
+    advance(run)
+    steer(endless, "optimizer.lr=0.003")
+    assert "one source" in endless.vbtrain("set", "run", "batch.size=9", "batch.per_worker=3", status=2).stderr
+    endless.vbtrain("stop", "run")
+    command.wait(0)
+    start = run / f"checkpoints/step-{first:08d}"
+    endless.vbtrain("resume", start, "output=branch", "batch.micro=3", "--stop-after", first + 2)
+    assert yaml.safe_load((endless / "branch/config.yaml").read_text())["batch"]["micro"] == 3
+    assert [change["step"] for change in status(endless, "branch")["changes"]] == [first]
+    endless.vbtrain("audit", "branch")
+    assert "Live changes still hold: batch.size=12" in endless.run("branch", "--resume", "--stop-after", 1).stderr
+
+
 def test_a_bad_change_leaves_the_run_alone(endless):
     endless.write(
         "from torch import nn\ndef model(): return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))", "own.py"

@@ -1,5 +1,7 @@
 """`vbtrain audit`."""
 
+import json
+
 import pytest
 
 from lab.processes import rows
@@ -36,6 +38,17 @@ def test_resumes_with_other_settings_and_a_branch(hard):
     for steps in (":", "5:", "7:8"):
         hard.vbtrain("audit", "branch", "--steps", steps)
     assert "in step 1," in hard.vbtrain("audit", "branch", "optimizer.weight_decay=0.5", status=1).stdout
+
+
+def test_a_log_that_was_edited(project):
+    project.write(EXACT)
+    project.run("run", "workers=1")
+    log = project / "run/metrics.jsonl"
+    lines = log.read_text().splitlines(keepends=True)
+    log.write_text("".join(lines[:2] + lines[3:]))
+    assert "1 of them have no row" in project.vbtrain("audit", "run").stderr
+    log.write_text("".join([*lines[:4], json.dumps(json.loads(lines[4]) | {"loss": 0.001}) + "\n", *lines[5:]]))
+    assert "in step 5," in project.vbtrain("audit", "run", status=1).stdout
 
 
 def test_a_run_that_failed_before_any_checkpoint(project):

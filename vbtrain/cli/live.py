@@ -36,7 +36,7 @@ def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print
     if metrics := describe_metrics(facts):
         lines["validation"] = f"{metrics} (at step {facts['val_step']:,})"
     if changes := [f"{describe_change(each['set'])} after step {each['step']:,}" for each in facts["changes"]]:
-        lines["changes"] = "; ".join(changes[-5:])
+        lines["changes"] = "; ".join([f"{len(changes) - 5} earlier"] * (len(changes) > 5) + changes[-5:])
     if "error" in facts:
         lines["error"] = facts["error"]
     if facts["status"] in ("stopped", "lost"):

@@ -127,6 +127,8 @@ def audit(
     start = verdict.start or "the start"
     if not (found := verdict.difference):
         out.print(f"Steps {verdict.first} to {verdict.last} are as logged, in a replay from {start}.", soft_wrap=True)
+        if verdict.unlogged:
+            say("warning", f"{verdict.unlogged:,} of them have no row in the log; later fingerprints cover them.")
         return
     out.print(f"The first difference is in step {found['step']}, in a replay from {start}.", soft_wrap=True)
     sides = ("logged", "replayed")

@@ -11,6 +11,7 @@ from vbtrain.config.batch import SOURCES
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import make_config, parse_override
 from vbtrain.config.schedule import read_configured_trace
+from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, suggest
 from vbtrain.files import read_text
 from vbtrain.schedule.sources import pack_source
@@ -27,6 +28,8 @@ def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
     micro = raw["batch"].get("micro") if isinstance(raw["batch"], dict) else None
     config, locations = make_config(raw, overrides, ConfigLocations(str(config_file)), config_file.absolute().parent)
     plain, touched = config.to_plain(), {key[:2] for key in locations.overrides}
+    if len(sources := sorted(key[1] for key in touched if key[0] == "batch" and {*key[1:]} & {*SOURCES})) > 1:
+        raise InputError(f"Give one source of batches, and not {' and '.join(sources)}.")
     if ("batch",) in touched and "micro" in config.batch.model_fields_set and config.batch.micro != micro:
         raise InputError("`batch.micro` cannot change in a live run. Leave it out.")
     if "optimizer.lr" in keys and config.optimizer.lr is None:
@@ -42,8 +45,10 @@ def _live_key(override: str) -> str:
     if key == "batch" or key in _OF_BATCH:
         return "batch"
     if key not in _KEYS:
+        known = key.removeprefix("batch.") in CUT_KEYS
+        hint = "" if known else f" {suggest(key, [*_KEYS, *_OF_BATCH])}"
         raise InputError(
-            f"'{key}' cannot change in a live run. {suggest(key, [*_KEYS, *_OF_BATCH])} For any other key, use "
-            "`vbtrain stop`, and then `vbtrain resume` with it."
+            f"'{key}' cannot change in a live run.{hint} For any other key, use `vbtrain stop`, and then "
+            "`vbtrain resume` with it."
         )
     return key

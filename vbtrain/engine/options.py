@@ -15,6 +15,7 @@ from vbtrain.schedule.config import RateOptions, ScheduleConfig
 from vbtrain.schedule.sources import Batches
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
+CUT_KEYS = ("micro",)  # of the batch section: how a batch is cut, whatever its source
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""Replay an exact run on one worker, and compare each step's fingerprint with the one in its log."""
+"""Replay an exact run on one worker, and compare each step's fingerprint, loss and rate with those in its log."""
 
 import itertools
 import json
@@ -23,7 +23,7 @@ from vbtrain.run.worker import WorkerContext, build_engine
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.folder import RunFolder
-from vbtrain.trainer.logs import read_rows
+from vbtrain.trainer.logs import read_rows, strict_json
 from vbtrain.trainer.settings import Plain, with_values
 from vbtrain.trainer.trainer import Trainer
 
@@ -38,6 +38,7 @@ class Verdict:
     last: int
     start: Path | None  # the checkpoint that the replay began from
     difference: dict[str, Any] | None = None  # the first step that differs, with the log's row and the replay's
+    unlogged: int = 0  # steps of the stretch that have no row, as when a swarm took them without this peer
     unlike: str = ""  # how this machine differs from the run's
 
 
@@ -53,6 +54,7 @@ def audit(
     trace, checkpoint = _read_batches(folder, last), _nearest_checkpoint(folder, first - 1)
     begin = checkpoint.step if checkpoint else 0
     verdict = Verdict(max(begin + 1, min(logged)), last, checkpoint.folder if checkpoint else None)
+    verdict.unlogged = sum(step not in logged for step in range(verdict.first, last + 1))
     jobs = [(_job(folder, config, overrides, trace), end) for config, end in _stretches(history, begin, last)]
     comparison = _Comparison(logged, verdict, on_step, history["schedules"][0]["step"])
     with tempfile.TemporaryDirectory(prefix="vbtrain-audit-") as scratch:
@@ -90,7 +92,9 @@ def _read_batches(folder: RunFolder, last: int) -> Trace:
     sizes = {row["step"]: row["batch_size"] for row in read_rows(folder.metrics) if row["kind"] == "train"}
     with suppress(OSError), folder.trace.open() as file:  # it also has the steps from before a peer joined
         rows = (line.rstrip().split(",") for line in file if line.endswith("\n"))
-        sizes = {int(row[0]): int(row[1]) for row in rows if len(row) == 2 and all(map(str.isdigit, row))} | sizes
+        for step, size in (map(int, row) for row in rows if len(row) == 2 and all(map(str.isdigit, row))):
+            if sizes.setdefault(step, size) != size:
+                raise InputError(f"{folder.trace} and the metrics disagree on the batch of step {step}. Restore one.")
     if missing := next((step for step in range(1, last + 1) if step not in sizes), None):
         raise InputError(
             f"Neither {folder.trace} nor the metrics have the batch of step {missing}. Restore one of them."
@@ -162,8 +166,7 @@ class _Comparison(Callback):
     def on_step_end(self, trainer: Trainer, report: Report) -> None:
         self._on_step(report["step"])
         row = self._logged.get(report["step"])
-        if row and row["fingerprint"] != report["fingerprint"]:
-            replayed = {key: report[key] for key in row}
+        if row and row != (replayed := json.loads(strict_json({key: report[key] for key in row}))):
             self.verdict.difference = {"step": report["step"], "logged": row, "replayed": replayed}
             trainer.request_stop()
         elif report["step"] == self._chain_begins:

@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from vbtrain.checkpoint.manifest import list_steps
+from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import flush_to_disk, replacing, write_text
 from vbtrain.schedule.tracefile import HEADER
 from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
 from vbtrain.trainer.control import Mailbox
-from vbtrain.trainer.logs import Log, cut_after, forgiving, last_row, place_in_metrics, strict_json
+from vbtrain.trainer.logs import Log, cut_after, forgiving, last_row, place_in_metrics, read_rows, strict_json
 
 log = logging.getLogger(__name__)
 
@@ -163,11 +164,17 @@ class RunFolder:
             self.summary.unlink(missing_ok=True)
             cut_after(self.metrics, step + evaluated / 2, place_in_metrics)
             cut_after(self.events, math.inf, place_in_metrics)
+            self._forget_changes_after(step)
             self.traced_steps = int(cut_after(self.trace, step, lambda line: int(line.split(b",")[0])))
         self._metrics, self._trace, self._events = Log(self.metrics), Log(self.trace), Log(self.events)
         self.is_open = True
         self._metrics.append("")
         self._trace.append("" if self.traced_steps else HEADER)
+
+    def _forget_changes_after(self, step: int) -> None:
+        events = list(read_rows(self.events))
+        if len(kept := [row for row in events if row["kind"] != "change" or row["step"] <= step]) < len(events):
+            write_text(self.events, "".join(map(strict_json, kept)))
 
     def _set_aside_checkpoints_after(self, step: int) -> None:
         for leftover in self.checkpoints.glob(".*.tmp-*"):
@@ -222,9 +229,8 @@ def read_summary(folder: RunFolder) -> dict[str, Any]:
 
 def describe_change(values: dict[str, Any]) -> str:
     """As the arguments of `vbtrain set`."""
-    batch = {
-        f"batch.{key}": value for key, value in values.get("batch", {}).items() if key not in ("micro", "trace_end")
-    }
+    unsaid = {key: value for key, value in values.get("batch", {}).items() if key not in CUT_KEYS}
+    batch = {f"batch.{key}": value for key, value in unsaid.items() if (key, value) != ("trace_end", "stop")}
     flat = batch | {key: value for key, value in values.items() if key != "batch"}
     return " ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in flat.items())
 

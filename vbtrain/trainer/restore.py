@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.engine.options import CUT_KEYS
 from vbtrain.schedule.past import Past
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.claim import Claim
-from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
+from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, describe_change
 from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.settings import changed_keys, changes_evaluation, flattened, with_values
 
@@ -38,6 +39,9 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     restored.config, restored.save_due = present_config(trainer), state.steering.overruled
     if state.loaded and state.progress.past.steps != state.step:
         recall_format_1(state.progress, state.loaded, state.group)
+    if state.steering.live and options.config and restored.config != options.config:
+        live = describe_change({key: change["config"] for key, change in state.steering.live.items()})
+        log.info(f"Live changes still hold: {live}. To undo one, give the key to `vbtrain resume`.")
     if (before := run.get("config")) and restored.config:
         old = flattened(before)
         if keys := changed_keys(before, restored.config):
@@ -48,8 +52,11 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
 
 
 def present_config(trainer: "Trainer") -> dict[str, Any] | None:
-    live = {key: change["config"] for key, change in trainer.engine.state.steering.live.items()}
-    return trainer.options.config and with_values(trainer.options.config, live)
+    config, steering = trainer.options.config, trainer.engine.state.steering
+    live = {key: change["config"] for key, change in steering.live.items()}
+    if config and "batch" in live:  # how a batch is cut is the launch's to say
+        live["batch"] = live["batch"] | {key: config["batch"][key] for key in CUT_KEYS if key in config["batch"]}
+    return config and with_values(config, live)
 
 
 def recall_format_1(progress: Progress, checkpoint: Manifest, group: WorkerGroup) -> None:

@@ -23,7 +23,7 @@ def is_live(folder: RunFolder) -> bool:
 def read_status(folder: RunFolder) -> dict[str, Any]:
     live = is_live(folder)  # first, as a run that ends writes its summary before it lets go
     if not (live or folder.holds_run):
-        raise InputError(f"{folder.path} holds no run. Name a run's `output` folder.")
+        raise InputError(f"{folder.path} holds no run, or none yet. Name a run's `output` folder.")
     summary = {} if live else read_summary(folder)
     row, evaluation = last_row(folder.metrics, "train"), last_row(folder.metrics, "eval")
     events, beat = list(read_rows(folder.events)), Mailbox(folder.path).last_beat() or {}

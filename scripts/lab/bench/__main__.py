@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from lab import network, processes
-from lab.bench import gossip, growth, links, sharding, speed, swarm
+from lab.bench import gossip, growth, links, saving, sharding, speed, swarm
 
 BENCHMARKS = {
     **{name: speed.against_peers(name) for name in speed.WORKLOADS},
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "shared-memory": links.shared_memory,
     "sharding": sharding.against_zero,
     "growth": growth.growth,
+    "saving": saving.saving,
     "input": growth.large_inputs,
     "gossip": gossip.operators,
     "gossip-cnn": gossip.operators_on_the_cnn,

@@ -67,6 +67,7 @@ def _move_to(run: Path, step: int) -> None:
     """Make a run that stopped after step 5 look as if it had come to `step`."""
     manifest = read_manifest(step_folder(run / "checkpoints", 5))
     manifest.content["step"] = step
+    del manifest.content["tensors"]["batches"]  # so the past is taken from the trace
     manifest.content["states"][0]["course"]["position"] |= {
         "step": step,
         "samples": step * 5 // 2,
