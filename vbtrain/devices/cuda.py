@@ -32,6 +32,8 @@ class CudaDevice(Device):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch 2.9 reads it at the first matmul only
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
+        # Filling every new tensor with NaN is all that determinism would otherwise cost.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

@@ -18,6 +18,9 @@ from vbtrain.requirements import Requirements
 
 log = logging.getLogger(__name__)
 
+# Gradients are added in batches of about this size: on a CPU while they are in the cache, and elsewhere in few launches.
+_CPU_BYTES, _DEVICE_BYTES = 1 << 20, 64 << 20
+
 
 class GradAccumulator:
     def __init__(
@@ -35,6 +38,7 @@ class GradAccumulator:
         for index, slot in enumerate(self._layout.slots):
             self._members[slot.bucket].append(index)
         self._hooks: list[Any] = []
+        self._batch_bytes = _CPU_BYTES if parameters[0].is_cpu else _DEVICE_BYTES
         self._in_backward = self._told = False
         self.measure_noise(requirements.noise)
         self._order_buckets()
@@ -61,6 +65,8 @@ class GradAccumulator:
         self.clear_gradients()
         self._used = self._late = 0  # masks of parameters
         self._sent = 0
+        self._held: dict[int, Tensor] = {}  # taken from `.grad`, and not yet added
+        self._held_bytes = 0
         self._missing: list[set[int]] | None = None
 
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
@@ -73,11 +79,15 @@ class GradAccumulator:
                 torch.autograd.backward(output, gradient)
         finally:
             self._in_backward = False
-        waiting = [(index, p.grad) for index, p in enumerate(self._parameters) if p.grad is not None]
-        squares = square_norm([_dense(grad) for _, grad in waiting]) if self._measures_noise else 0.0
-        for index, _ in waiting:
+        waiting = [index for index, parameter in enumerate(self._parameters) if parameter.grad is not None]
+        squares = self._square_norm() if self._measures_noise else 0.0
+        for index in waiting:
             self._take(index)
+        self._add_held()
         return squares
+
+    def _square_norm(self) -> Number:
+        return square_norm([_dense(each.grad) for each in self._parameters if each.grad is not None])
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         if self._in_backward:
@@ -92,15 +102,27 @@ class GradAccumulator:
         if self._sent and bucket in self._order[: self._sent]:
             self._late |= 1 << index
             return
-        self._grads.add(index, _dense(gradient).detach())
+        gradient = _dense(gradient)
+        if index in self._held or gradient.nbytes >= self._batch_bytes:
+            self._add_held()
+        self._held[index], self._held_bytes = gradient, self._held_bytes + gradient.nbytes
+        if self._held_bytes >= self._batch_bytes:
+            self._add_held()
         if self._missing is not None:
             self._missing[bucket].discard(index)
             while self._sent < self._early and not self._missing[self._order[self._sent]]:
                 with uninterruptible():
                     self._send_next()
 
+    def _add_held(self) -> None:
+        held, self._held, self._held_bytes = self._held, {}, 0
+        if held:
+            with torch.no_grad():
+                self._grads.add(held)
+
     def _send_next(self) -> None:
         bucket = self._order[self._sent]
+        self._add_held()
         self._grads.complete(self._members[bucket])
         self._reducer.start_reduce(self._layout.buckets[bucket])
         self._sent += 1

@@ -7,6 +7,7 @@ infinity or a new shape needs the values themselves, which the workers then gath
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +50,42 @@ class _Buffer:
             self.held.data = values.clone()
 
 
+class _Statistics:
+    """Normalisations' statistics of one type, with flat copies, so that a few operations serve them all."""
+
+    def __init__(self, members: list[_Buffer], sizes: Sequence[int], dtype: torch.dtype) -> None:
+        self._places = [(buffer.module._buffers, buffer.key) for buffer in members]
+        tensors, lengths = self._current(), [tensor.numel() for tensor in self._current()]
+        self._before, self._after = tensors[0].new_zeros(2, sum(lengths))
+        self._befores, self._afters = (
+            [part.view(tensor.shape) for part, tensor in zip(flat.split(lengths), tensors, strict=True)]
+            for flat in (self._before, self._after)
+        )
+        slots = list(dict.fromkeys(buffer.slot for buffer in members if buffer.slot is not None))
+        self._change = torch.zeros_like(self._before, dtype=dtype)
+        self._changes = dict(zip(slots, self._change.split([sizes[slot] for slot in slots]), strict=True))
+
+    def _current(self) -> list[Any]:
+        return [table[key] for table, key in self._places]
+
+    def remember(self) -> None:
+        torch._foreach_copy_(self._befores, self._current())
+
+    def restore(self) -> None:
+        torch._foreach_copy_(self._current(), self._befores)
+
+    def take_changes(self, samples: int) -> dict[int, Tensor]:
+        torch._foreach_copy_(self._afters, self._current())
+        self._change.copy_(_change(self._before, self._after, samples, self._change.dtype))
+        self.restore()
+        return self._changes
+
+    def apply(self, changes: Sequence[Tensor]) -> None:
+        torch._foreach_copy_(list(self._changes.values()), [changes[slot] for slot in self._changes])
+        self._after.copy_(_plus(self._before, self._change))
+        torch._foreach_copy_(self._current(), self._afters)
+
+
 def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffer]:
     """Those of the `state_dict`, each with the rule of the first pattern that matches it."""
     found, seen = {}, set()
@@ -72,7 +109,7 @@ class Buffers:
         """Normalisations' statistics share a slot, unless exact mode takes them `singly`, with a unit for each."""
         self._model, self._device, self._dtype, self._warn = model, device, dtype, WarnOnce()
         self._all = find_buffers(model, rules)
-        self._statistics: dict[int, list[_Buffer]] = {}  # by slot
+        kinds: dict[object, list[_Buffer]] = {}
         self._others: list[_Buffer] = []
         self.sizes: list[int] = []
         slots: dict[object, int] = {}
@@ -86,13 +123,11 @@ class Buffers:
                 self.sizes[buffer.slot] += tensor.numel()
             if not usual:
                 self._others.append(buffer)
-            elif buffer.slot is not None:
-                self._statistics.setdefault(buffer.slot, []).append(buffer)
+            elif tensor is not None and tensor.numel():
+                kinds.setdefault((tensor.dtype, tensor.device), []).append(buffer)
+        self._statistics = [_Statistics(members, self.sizes, dtype) for members in kinds.values()]
         self._tables = [module._buffers for module in model.modules()]
         self._find_unsaved()
-
-    def _current(self, slot: int) -> list[Tensor]:
-        return [getattr(buffer.module, buffer.key) for buffer in self._statistics[slot]]
 
     def slot_names(self) -> list[str]:
         """Of the first buffer in each slot."""
@@ -105,7 +140,8 @@ class Buffers:
 
     @torch.no_grad()
     def remember(self) -> None:
-        self._before = {slot: _join(self._current(slot)) for slot in self._statistics}
+        for statistics in self._statistics:
+            statistics.remember()
         for buffer in self._others:
             buffer.held = buffer.now
             buffer.before = None if buffer.held is None else buffer.held.clone()
@@ -115,9 +151,8 @@ class Buffers:
 
     def take_changes(self, key: tuple[int, ...], samples: int) -> Iterator[tuple[int, Tensor]]:
         """Slots with their changes since `remember`, times `samples`. The buffers go back to what they were."""
-        for slot, joined in self._before.items():
-            yield slot, self._change(joined, _join(group := self._current(slot)), samples)
-            _fill(group, joined)
+        for statistics in self._statistics:
+            yield from statistics.take_changes(samples).items()
         for buffer in self._changed_others():
             before, after = buffer.before, buffer.now
             self._changed.add(buffer.name)
@@ -127,14 +162,10 @@ class Buffers:
                 and buffer.slot is not None
                 and _summable(buffer, before, after)
             ):
-                yield buffer.slot, self._change(before.reshape(-1), after.reshape(-1), samples)
+                yield buffer.slot, _change(before.reshape(-1), after.reshape(-1), samples, self._dtype)
             elif after is not None:
                 self._samples.setdefault(buffer.name, []).append(Sample(key, samples, after.clone()))
             buffer.put(before)
-
-    def _change(self, before: Tensor, after: Tensor, samples: int) -> Tensor:
-        change = after - before if before.dtype != torch.bool else after.int() - before.int()
-        return change.to(self._dtype).masked_fill_(after == before, 0).mul_(samples)
 
     def _changed_others(self) -> list[_Buffer]:
         differs = [_differs(buffer.before, buffer.now) for buffer in self._others]
@@ -142,8 +173,8 @@ class Buffers:
 
     @torch.no_grad()
     def restore(self) -> None:
-        for slot, before in self._before.items():
-            _fill(self._current(slot), before)
+        for statistics in self._statistics:
+            statistics.restore()
         for buffer in self._changed_others():
             buffer.put(buffer.before)
 
@@ -193,8 +224,8 @@ class Buffers:
     @torch.no_grad()
     def apply(self, changes: Sequence[Tensor], stats: StepStats) -> None:
         """`changes` holds each slot's mean."""
-        for slot, joined in self._before.items():
-            _fill(self._current(slot), _plus(joined, changes[slot]))
+        for statistics in self._statistics:
+            statistics.apply(changes)
         for buffer in self._others:
             before = buffer.before
             if buffer.name in self._samples:
@@ -245,15 +276,11 @@ def _summable(buffer: _Buffer, before: Tensor, after: Tensor) -> bool:
     return buffer.rule in (None, "mean") and same_shape and bool(before.isfinite().all() & after.isfinite().all())
 
 
+def _change(before: Tensor, after: Tensor, samples: int, dtype: torch.dtype) -> Tensor:
+    change = after - before if before.dtype != torch.bool else after.int() - before.int()
+    return change.to(dtype).masked_fill_(after == before, 0).mul_(samples)
+
+
 def _plus(before: Tensor, change: Tensor) -> Tensor:
     change = change.to(before.device)
     return (before + (change if before.is_floating_point() else change.round().long())).to(before.dtype)
-
-
-def _join(buffers: list[Tensor]) -> Tensor:
-    return torch.cat([buffer.detach().reshape(-1) for buffer in buffers])
-
-
-def _fill(buffers: list[Tensor], flat: Tensor) -> None:
-    parts = flat.split([buffer.numel() for buffer in buffers])
-    torch._foreach_copy_(buffers, [part.view(buffer.shape) for part, buffer in zip(parts, buffers, strict=True)])

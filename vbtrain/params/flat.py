@@ -59,6 +59,7 @@ class FlatParameters:
         self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, reducer.sums, dtype)
         if exponents:
             self._grads.exponents = [exponents.get(key, 0) for key in self._slot_keys()]
+        self._buffer_means = [slot.flat(self._grads.means) for slot in layout.slots[len(parameters) :]]
         self._move_into_buffer()
         self._buckets = {id(parameter): layout.buckets[slot.bucket] for parameter, slot in self._slots}
         held_back = {index for index, name in enumerate(trained) if name in treatment.no_overlap}
@@ -129,8 +130,8 @@ class FlatParameters:
     @torch.no_grad()
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
         self._guard.end_micro_batch()
-        for slot, change in self._buffers.take_changes(key, samples):
-            self._grads.add(len(self._slots) + slot, change)
+        changes = self._buffers.take_changes(key, samples)
+        self._grads.add({len(self._slots) + slot: change for slot, change in changes})
 
     def abandon(self) -> None:
         self._accumulator.clear_gradients()
@@ -198,8 +199,7 @@ class FlatParameters:
         self._guard.end_update()
         if stats.samples:
             self._grads.divide([slice(self._layout.weights_size, self._layout.size)], 1 / stats.samples)
-            changes = [slot.flat(self._grads.means) for slot in self._layout.slots[len(self._slots) :]]
-            self._buffers.apply(changes, stats)
+            self._buffers.apply(self._buffer_means, stats)
 
     def digest(self) -> int:
         own = int(self._sums_digest) % 2**64 + (self._guard.digest() % 2**64 << 128)

@@ -1,7 +1,7 @@
 """This worker's running sums over micro-batches: in floating point, or in order-free fixed point."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,19 +24,22 @@ class GradBuffer:
     def begin(self, micro_batches: int) -> None:
         self._filled = [False] * len(self._filled)
 
-    def add(self, index: int, term: Tensor) -> None:
-        if self._filled[index]:
-            self._views[index].add_(term.to(self.flat.device, self.flat.dtype))
-        else:
-            self._views[index].copy_(term)
+    def add(self, terms: Mapping[int, Tensor]) -> None:
+        """By slot. Many tensors take one operation, since on a GPU each launch costs more than its work."""
+        if first := {index: term for index, term in terms.items() if not self._filled[index]}:
+            torch._foreach_copy_([self._views[index] for index in first], list(first.values()))
+        if later := {index: term for index, term in terms.items() if self._filled[index]}:
+            cast = [term.to(self.flat.device, self.flat.dtype) for term in later.values()]
+            torch._foreach_add_([self._views[index] for index in later], cast)
+        for index in first:
             self._filled[index] = True
 
     def complete(self, indices: Sequence[int]) -> None:
         """Slots without a term count as zeros."""
-        for index in indices:
-            if not self._filled[index]:
-                self._views[index].zero_()
-                self._filled[index] = True
+        if empty := [index for index in indices if not self._filled[index]]:
+            torch._foreach_zero_([self._views[index] for index in empty])
+        for index in empty:
+            self._filled[index] = True
 
     def peaks(self) -> list[int]:
         return []
@@ -74,31 +77,41 @@ class ExactGradBuffer(GradBuffer):
         super().__init__(layout, flat, dtype)
         self.exponents = [0] * len(layout.slots)
         self._shifts: list[int] = []
-        self._largest: dict[int, Tensor] = {}
+        self._largest: list[tuple[int, Tensor]] = []  # a slot, and an extreme of one of its terms
+        self._pieces: dict[tuple[int, int], dict[int, Tensor]] = {}
 
     def begin(self, micro_batches: int) -> None:
         super().begin(micro_batches)
         bits = 63 - micro_batches.bit_length() - _GROWTH
         self._shifts = [bits - exponent for exponent in self.exponents]
-        self._largest = {}
+        self._largest = []
 
-    def add(self, index: int, term: Tensor) -> None:
-        if not term.numel():
+    def add(self, terms: Mapping[int, Tensor]) -> None:
+        if not (terms := {index: term for index, term in terms.items() if term.numel()}):
             return
-        flat = self.layout.slots[index].flatten(term)
-        low, high = torch.aminmax(flat)  # both are NaN if any element is
-        largest = torch.maximum(-low, high)
-        self._largest[index] = torch.maximum(self._largest[index], largest) if index in self._largest else largest
+        values = list(terms.values())
+        if len(values) == 1:  # a large one, which this reads only once
+            (index,) = terms
+            self._largest += [(index, end) for end in torch.aminmax(self.layout.slots[index].flatten(values[0]))]
+        else:
+            self._largest += zip(terms, torch._foreach_max(torch._foreach_abs(values)), strict=True)
         # Not in place: autograd may give two parameters one tensor as their gradient.
-        super().add(index, _scaled(term, 1.0, self._shifts[index], torch.empty_like(term)))
+        scaled = _scale(values, 1.0, [self._shifts[index] for index in terms], in_place=False)
+        super().add(dict(zip(terms, scaled, strict=True)))
 
     def peaks(self) -> list[int]:
         peaks = [_ZERO] * len(self.exponents)
-        if self._largest:
-            for index, value in zip(self._largest, torch.stack(list(self._largest.values())).tolist(), strict=True):
-                if value:
-                    peaks[index] = math.frexp(value)[1] if math.isfinite(value) else _NOT_FINITE
+        for index, value in self._extremes():
+            if value:
+                peaks[index] = max(peaks[index], math.frexp(value)[1] if math.isfinite(value) else _NOT_FINITE)
         return peaks
+
+    def _extremes(self) -> list[tuple[int, float]]:
+        """NaN where any element was."""
+        if not self._largest:
+            return []
+        indices, values = zip(*self._largest, strict=True)
+        return list(zip(indices, torch.stack(values).tolist(), strict=True))
 
     def finite(self, peaks: list[int]) -> bool:
         return _NOT_FINITE not in peaks
@@ -109,19 +122,33 @@ class ExactGradBuffer(GradBuffer):
         return all(-_SHRINKAGE <= new - old <= _GROWTH for old, new in zip(used, self.exponents, strict=True))
 
     def divide(self, spans: Sequence[slice], factor: float) -> None:
-        for slot, shift in zip(self.layout.slots, self._shifts, strict=True):
-            for span in spans:
-                start, stop = max(slot.span.start, span.start), min(slot.span.stop, span.stop)
-                if start < stop:
-                    means = self.means[start:stop].copy_(self.flat[start:stop])
-                    _scaled(means, factor, -shift, means)
+        means, shifts = [], []
+        for span in spans:
+            self.means[span].copy_(self.flat[span])
+            for index, piece in self._pieces_in(span.start, span.stop).items():
+                means.append(piece)
+                shifts.append(-self._shifts[index])
+        if means:
+            _scale(means, factor, shifts, in_place=True)
+
+    def _pieces_in(self, start: int, stop: int) -> dict[int, Tensor]:
+        """What each slot has of this span of the means."""
+        if (start, stop) not in self._pieces:
+            ends = [(max(slot.span.start, start), min(slot.span.stop, stop)) for slot in self.layout.slots]
+            self._pieces[start, stop] = {index: self.means[a:b] for index, (a, b) in enumerate(ends) if a < b}
+        return self._pieces[start, stop]
 
     def square_norm(self, spans: Sequence[slice]) -> Fixed:
         return exact_square_norm([self.means[span] for span in spans])
 
 
-def _scaled(values: Tensor, factor: float, shift: int, out: Tensor) -> Tensor:
-    """Multiply by factor * 2**shift, in stages where that number is outside float32's range."""
-    stage = max(-80, min(80, shift))
-    torch.mul(values, math.ldexp(factor, stage), out=out)
-    return out if stage == shift else _scaled(out, 1.0, shift - stage, out)
+def _scale(tensors: list[Tensor], factor: float, shifts: Sequence[int], in_place: bool) -> list[Tensor]:
+    """Multiply each by factor * 2**shift, in stages where that number is outside float32's range."""
+    stages = [max(-80, min(80, shift)) for shift in shifts]
+    factors = [math.ldexp(factor, stage) for stage in stages]
+    if in_place:
+        torch._foreach_mul_(tensors, factors)
+    else:
+        tensors = list(torch._foreach_mul(tensors, factors))
+    rest = [shift - stage for shift, stage in zip(shifts, stages, strict=True)]
+    return _scale(tensors, 1.0, rest, in_place=True) if any(rest) else tensors

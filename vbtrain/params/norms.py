@@ -10,7 +10,8 @@ from torch import Tensor
 from vbtrain.comm.stats import POINT, Fixed
 from vbtrain.params.layout import BLOCK, memory_order
 
-_CHUNK = 1 << 17
+_ROW = 4096
+_CHUNK, _DEVICE_CHUNK = 1 << 17, 1 << 24  # one stays in a CPU's cache, and the other needs few launches
 
 
 def square_norm(tensors: Sequence[Tensor]) -> float | Tensor:
@@ -20,19 +21,27 @@ def square_norm(tensors: Sequence[Tensor]) -> float | Tensor:
     total = 0.0
     for tensor in tensors:
         flat = tensor if tensor.dim() == 1 else tensor.permute(memory_order(tensor.stride())).reshape(-1)
-        for chunk in flat.split(_CHUNK) if len(flat) > _CHUNK else [flat]:
-            square = float(torch.dot(chunk, chunk))
-            if not 1e-25 < square < math.inf:
-                square = float(chunk.double().square_().sum())
-            total += square
+        square = _in_own_precision(flat)
+        if not 1e-25 < square < math.inf:
+            square = sum(float(chunk.to(torch.float64, copy=True).square_().sum()) for chunk in flat.split(_CHUNK))
+        total += square
     return total
+
+
+def _in_own_precision(flat: Tensor) -> float:
+    """One long sum in float32 would lose digits, so a long tensor is taken in rows."""
+    if len(flat) <= _CHUNK:
+        return float(torch.dot(flat, flat))
+    rows, rest = flat.split([len(flat) // _ROW * _ROW, len(flat) % _ROW])
+    norms = torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1).double()
+    return float(torch.dot(norms, norms) + torch.dot(rest, rest))
 
 
 def exact_square_norm(slices: Sequence[Tensor]) -> Fixed:
     """Each block is summed by one fixed tree of elementwise additions, and the blocks as integers."""
     blocks = []
     for values in slices:
-        for chunk in values.split(_CHUNK):
+        for chunk in values.split(_CHUNK if values.is_cpu else _DEVICE_CHUNK):
             squares = chunk.view(-1, BLOCK).to(torch.float64, copy=True).square_()
             while (half := squares.shape[1] // 2) > 0:
                 squares = squares[:, :half] + squares[:, half:]

@@ -8,10 +8,11 @@ from importlib import metadata
 from pathlib import Path
 
 from lab import network, processes
-from lab.bench import gossip, growth, links, saving, sharding, speed, swarm
+from lab.bench import gossip, growth, links, operations, saving, sharding, speed, swarm
 
 BENCHMARKS = {
     **{name: speed.against_peers(name) for name in speed.WORKLOADS},
+    "operations": operations.operations,
     "startup": speed.startup,
     "shared-memory": links.shared_memory,
     "sharding": sharding.against_zero,
