@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 class Requirements:
     shards: int | str = "auto"
     exact: bool = False
+    triton: bool = False  # exact sums in a kernel
     fp16: bool = False
     noise: bool = False  # the gradient noise scale is measured
     timed: bool = False  # the batch follows the members' speeds

@@ -19,6 +19,13 @@ def receive_message(connection: socket.socket) -> bytes:
     return _read(connection, int.from_bytes(_read(connection, 8), "little"))
 
 
+def receive_into(connection: socket.socket, memory: memoryview) -> None:
+    while len(memory):
+        if not (count := connection.recv_into(memory, 0, socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        memory = memory[count:]
+
+
 def _read(connection: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:

@@ -34,6 +34,17 @@ def test_one_hash_alone_on_a_shared_gpu_on_nccl_and_over_a_resume(hard, train, p
     assert len({summary(hard / run)["weights_sha256"] for run in ("alone", "shared", "nccl", "resumed")}) == 1
 
 
+def test_graphs_and_the_kernel_keep_the_bits(project, train):
+    settings = ["workers=1", "precision=bf16", "batch.shapes=few", "optimizer.clip_norm=1", "data.loaders=1"]
+    train("eager", *settings, config=DIGITS)
+    assert "arning" not in train("fast", *settings, "graphs=auto", "triton=true", config=DIGITS)
+    assert summary(project / "fast")["weights_sha256"] == summary(project / "eager")["weights_sha256"]
+
+
+def test_a_loss_that_reads_a_value_trains_without_graphs(hard, train):
+    assert "without CUDA graphs" in train("run", "graphs=true")
+
+
 def test_a_checkpoint_moves_to_the_cpu(hard, train):
     train("run", "--stop-after", 5)
     assert "hardware is" in hard.vbtrain("resume", "run").stderr and summary(hard / "run")["steps"] == 12

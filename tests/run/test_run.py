@@ -226,15 +226,31 @@ def test_extra_metrics_the_best_checkpoint_the_noise_scale_and_tensorboard(proje
     ] == list(range(1, 13))
 
 
-def test_compile_does_not_recompile_for_each_batch_size(project):
+COMPILE_SPY = """
+import torch
+from torch._dynamo.utils import counters
+from vbtrain.tasks.losses import cross_entropy
+
+torch.compiler.set_stance(force_backend="aot_eager")  # the same graphs, without a C++ compiler
+
+@torch.compiler.disable
+def noted(total, count):
+    return total, count, {"graphs": counters["stats"]["unique_graphs"] * int(count)}
+
+def loss(model, batch):
+    return noted(*cross_entropy(model, batch)[:2])
+"""
+
+
+@pytest.mark.parametrize("settings", [["exact=false"], ["exact=true"]])
+def test_compile_does_not_recompile_for_each_batch_size(project, settings):
     project.write("batchsize\n8\n5\n3\n7\n6\n13\n", "trace.csv")
-    spy = "import torch\nfrom torch._dynamo.utils import counters\nfrom vbtrain.tasks.losses import cross_entropy\n"
-    spy += "def loss(model, batch):\n    total, count, _ = cross_entropy(model, batch)\n"
-    spy += "    return total, count, {'graphs': counters['stats']['unique_graphs'] * count}\n"
-    spy += "torch.compiler.set_stance(force_backend='aot_eager')\n"  # the same graphs, without a C++ compiler
-    project.write(spy, "spy.py")
-    project.run("run", "compile=true", "loss=spy.py:loss")
-    assert {row["graphs"] for row in rows(project / "run")} == {1}
+    project.write(COMPILE_SPY, "spy.py")
+    project.run("run", "compile=true", "loss=spy.py:loss", *settings)
+    project.run("eager", *settings)
+    ours, eager = rows(project / "run"), rows(project / "eager")
+    assert max(row["graphs"] for row in ours) in (1, 2)
+    assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in eager], rel=1e-5)
 
 
 def test_the_digits_config_reaches_97_percent_and_bf16_is_within_a_point(project):

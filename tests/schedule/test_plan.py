@@ -6,7 +6,14 @@ import pytest
 
 from vbtrain.errors import InputError
 from vbtrain.schedule.order import derive_seed, permute, sample_indices
-from vbtrain.schedule.plan import Position, RankAssignment, count_micro_batches, part, shares_by_speed
+from vbtrain.schedule.plan import (
+    Position,
+    RankAssignment,
+    count_micro_batches,
+    micro_batch_sizes,
+    part,
+    shares_by_speed,
+)
 from vbtrain.schedule.trace import Trace
 
 
@@ -94,3 +101,13 @@ def test_the_order_never_changes():
         [1, 3, 9, 7, 5, 6, 4, 2, 0, 8],
         9009305938932542881,
     )
+
+
+@pytest.mark.parametrize(("micro", "most"), [(1, 1), (3, 3), (7, 6), (32, 14), (100, 26), (256, 46)])
+def test_few_shapes(micro, most):
+    shapes = set()
+    for batch in range(1, 2000):
+        sizes = micro_batch_sizes(batch, micro, 1 + batch % 5, exact=batch % 2 == 0, noise=False, few=True)
+        assert sum(sizes) == batch and max(sizes) <= micro and (min(sizes) > 1 or batch == 1 or micro < 4)
+        shapes.update(sizes)
+    assert len(shapes) <= most

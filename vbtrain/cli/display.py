@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rich.console import Group, RenderableType
+from rich.filesize import decimal
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -88,7 +89,11 @@ class Display:
         figures = {"batch": f"{row['batch_size']:,}", "rate": f"{row['lr']:.3g}", "loss": f"{row['loss']:.4g}"}
         figures |= {name: f"{row[name]:.3g}" for name in ("gain", "noise_scale") if name in row}
         if (seconds := row["seconds"] - first["seconds"]) > 0:
-            figures["samples/s"] = speed((row["samples"] - first["samples"]) / seconds)
+            unit = "tokens" if "tokens" in row and "tokens" in first else "samples"
+            figures[f"{unit}/s"] = speed((row[unit] - first[unit]) / seconds)
+            if row["peak_speed"]:
+                figures["MFU"] = f"{(row['samples'] - first['samples']) / seconds / row['peak_speed']:.0%}"
+            figures["memory"] = decimal(row["peak_memory"])
             if row["done"] > first["done"]:
                 figures["left"] = clock(seconds * max(0, 1 - row["done"]) / (row["done"] - first["done"]))
         return figures
@@ -136,7 +141,11 @@ def print_summary(summary: dict[str, Any], output: Path) -> None:
             f" (at step {summary['val_step']:,})" if summary["val_step"] != summary["steps"] else ""
         )
     phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in summary["seconds"].items())
-    lines["speed"] = f"{speed(summary['samples_per_second'])} samples/s ({phases})"
+    units = [unit for unit in ("samples", "tokens") if f"{unit}_per_second" in summary]
+    speeds = [f"{speed(summary[f'{unit}_per_second'])} {unit}/s" for unit in units]
+    speeds += [f"MFU {summary['mfu']:.1%}"] if "mfu" in summary else []
+    lines["speed"] = f"{', '.join(speeds)} ({phases})"
+    lines["memory"] = f"{decimal(summary['peak_memory_bytes'])} at most in one worker"
     if summary["restarts"] or summary["redone_steps"] > 2 + summary["steps"] / 100:
         lines["goodput"] = (
             f"{summary['goodput']:.1%}: {clock(summary['lost_seconds'])} lost to {summary['restarts']:,} restart(s) "

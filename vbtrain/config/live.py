@@ -28,7 +28,7 @@ def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
     micro = raw["batch"].get("micro") if isinstance(raw["batch"], dict) else None
     config, locations = make_config(raw, overrides, ConfigLocations(str(config_file)), config_file.absolute().parent)
     plain, touched = config.to_plain(), {key[:2] for key in locations.overrides}
-    if len(sources := sorted(key[1] for key in touched if key[0] == "batch" and {*key[1:]} & {*SOURCES})) > 1:
+    if len(sources := sorted(str(key[1]) for key in touched if key[0] == "batch" and {*key[1:]} & {*SOURCES})) > 1:
         raise InputError(f"Give one source of batches, and not {' and '.join(sources)}.")
     if ("batch",) in touched and "micro" in config.batch.model_fields_set and config.batch.micro != micro:
         raise InputError("`batch.micro` cannot change in a live run. Leave it out.")

@@ -75,6 +75,8 @@ class Config(Section, RunOptions):
     """Processes on this host. Default: one per GPU, else 1."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     compile: bool = False
+    graphs: Auto | bool = False
+    """CUDA graphs. auto: for a built-in model and loss."""
     restarts: Whole = 5
     """How often killed or frozen workers are replaced."""
     loss: str = "cross-entropy"

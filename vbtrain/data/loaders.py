@@ -18,25 +18,53 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vbtrain.data.batches import Batches
+from vbtrain.devices.base import Device
 from vbtrain.errors import PeerLost, UsageError
+from vbtrain.params.layout import memory_order
 from vbtrain.processes import STOP_SIGNALS, die_with_parent
-from vbtrain.sockets import limit_waits, receive_message, send_message
+from vbtrain.sockets import limit_waits, receive_into, receive_message, send_message
 
 
 class _Pickler(pickle.Pickler):
-    """Only this process's own parent reads these. An array is much quicker to pickle than a tensor."""
+    """Only this process's own parent reads these. Tensors stay out, and follow as raw bytes."""
 
-    def reducer_override(self, value: Any) -> Any:
-        with suppress(TypeError, RuntimeError):
-            if type(value) is torch.Tensor:
-                return torch.as_tensor, (value.numpy(),)
-        return NotImplemented
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.memories: list[memoryview] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
+            return None
+        order = memory_order(value.stride())  # so that `channels_last` arrives as it is
+        dense = value.permute(order).contiguous()
+        self.memories.append(_memory(dense))
+        return tuple(dense.shape), dense.dtype, [order.index(dim) for dim in range(len(order))]
+
+
+class _Unpickler(pickle.Unpickler):
+    """Receives each tensor straight into its memory, which holds up no other thread."""
+
+    def __init__(self, connection: socket.socket, device: Device) -> None:
+        super().__init__(io.BytesIO(receive_message(connection)))
+        self._connection, self._device = connection, device
+
+    def persistent_load(self, described: Any) -> Tensor:
+        shape, dtype, order = described
+        tensor = self._device.host_tensor(shape, dtype)
+        receive_into(self._connection, _memory(tensor))
+        return tensor.permute(order)
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 class Loader:
-    def __init__(self, batches: Batches, timeout: float) -> None:
+    def __init__(self, batches: Batches, device: Device, timeout: float) -> None:
+        self._device = device
         self._socket, theirs = socket.socketpair()
         files = _open_files()
         parent, self._pid = os.getpid(), os.fork()
@@ -57,7 +85,7 @@ class Loader:
     def _fetch(self, positions: range) -> list[Any]:
         try:
             send_message(self._socket, f"{positions.start} {positions.stop}".encode())
-            return pickle.loads(receive_message(self._socket))
+            return _Unpickler(self._socket, self._device).load()
         except OSError:
             raise PeerLost("A loader process has died, or fetched nothing within `sync.timeout`.") from None
 
@@ -113,7 +141,9 @@ def _serve(batches: Batches, connection: socket.socket, parent: int) -> None:
     while True:
         positions, message = range(*map(int, receive_message(connection).split())), io.BytesIO()
         try:
-            _Pickler(message, pickle.HIGHEST_PROTOCOL).dump([batches[positions]])
+            (pickler := _Pickler(message)).dump([batches[positions]])
         except Exception:
-            message = io.BytesIO(pickle.dumps([]))
+            (pickler := _Pickler(message := io.BytesIO())).dump([])
         send_message(connection, message.getvalue())
+        for memory in pickler.memories:
+            connection.sendall(memory)

@@ -1,12 +1,13 @@
 """One step's samples as one worker sees them, and what provides them."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from vbtrain.schedule.plan import Position, RankAssignment, part
 
-Cut = Callable[[int, int], int]  # from a batch and a number of workers to a number of micro-batches
+Cut = Callable[[int, int], list[int]]  # from a batch and a number of workers to the sizes of its micro-batches
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,12 @@ class StepPlan:
 
 
 def plan_step(position: Position, span: range, assignment: RankAssignment, cut: Cut) -> StepPlan:
-    count = cut(len(span), assignment.size)
-    return StepPlan(span, count, [(number, part(span, count, number)) for number in assignment.share(count, position)])
+    pieces = consecutive(span.start, cut(len(span), assignment.size))
+    return StepPlan(span, len(pieces), [(number, pieces[number]) for number in assignment.share(len(pieces), position)])
+
+
+def consecutive(start: int, sizes: list[int]) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=start))))
 
 
 class Source(Protocol):

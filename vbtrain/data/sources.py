@@ -1,7 +1,7 @@
 """Where micro-batches come from: a data set with a length, read directly or by loader processes, or a stream."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,6 +12,7 @@ from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.loaders import Loader, refuse_connections
 from vbtrain.data.plan import Cut, Source, StepPlan, plan_step
 from vbtrain.data.stream import StreamSource
+from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, UsageError, require_choice
 from vbtrain.schedule.config import EPOCH_ENDS, DatasetInfo
 from vbtrain.schedule.plan import Position, RankAssignment
@@ -32,8 +33,8 @@ def describe_dataset(data: Any, epoch_end: str, split: str = "training") -> Data
 class Sources:
     """Opens the source for each call of `Engine.steps`. A stream that was left is taken up where it stands."""
 
-    def __init__(self, progress: Progress, group: WorkerGroup, seed: int, cut: Cut) -> None:
-        self._progress, self._group, self._seed, self._cut = progress, group, seed, cut
+    def __init__(self, progress: Progress, group: WorkerGroup, device: Device, seed: int, cut: Cut) -> None:
+        self._progress, self._group, self._device, self._seed, self._cut = progress, group, device, seed, cut
         self._stream: StreamSource | None = None
 
     def open(self, data: Any, shuffle: bool | None, collate: Collate | None, loaders: int, shared: bool) -> Source:
@@ -42,7 +43,7 @@ class Sources:
             batches = Batches(data, self._seed, shuffle is not False, collate)
             if loaders:
                 refuse_connections(data)
-                return PrefetchingSource(batches, progress, self._cut, loaders, group.timeout)
+                return PrefetchingSource(batches, progress, self._cut, self._device, loaders, group.timeout)
             return DatasetSource(batches, progress, self._cut)
         if shuffle or loaders:
             raise InputError("A stream is read in order by the worker itself. Drop `shuffle` and `loaders`.")
@@ -74,9 +75,13 @@ class DatasetSource:
 class PrefetchingSource(DatasetSource):
     """Loaders run ahead on a forecast of the plan. When the forecast fails they start again from the truth."""
 
-    def __init__(self, batches: Batches, progress: Progress, cut: Cut, loaders: int, timeout: float) -> None:
+    def __init__(
+        self, batches: Batches, progress: Progress, cut: Cut, device: Device, loaders: int, timeout: float
+    ) -> None:
         super().__init__(batches, progress, cut)
-        self._loaders = [Loader(batches, timeout) for _ in range(loaders)]
+        self._loaders = [Loader(batches, device, timeout) for _ in range(loaders)]
+        self._device = device
+        self._on_the_way: dict[range, Callable[[], Any]] = {}  # the next batch, to the device
         self._turns = itertools.cycle(self._loaders)
         self._upcoming: Iterator[range] = iter(())
         self._ordered: dict[range, Future[list[Any]]] = {}
@@ -97,7 +102,11 @@ class PrefetchingSource(DatasetSource):
         for upcoming in itertools.islice(self._upcoming, 2 * len(self._loaders) + 1 - len(self._ordered)):
             self._ordered[upcoming] = next(self._turns).order(upcoming)
         fetched = self._ordered.pop(positions).result()
-        return fetched[0] if fetched else super().fetch(positions)
+        arriving, self._on_the_way = self._on_the_way.get(positions), {}
+        for upcoming, order in itertools.islice(self._ordered.items(), 1):
+            if order.done() and not order.exception() and order.result():
+                self._on_the_way[upcoming] = self._device.prefetch(order.result()[0])
+        return arriving() if arriving else fetched[0] if fetched else super().fetch(positions)
 
     def _forecast(self, position: Position, plan: StepPlan, assignment: RankAssignment) -> Iterator[range]:
         progress, idle_steps = self._progress, 0

@@ -8,7 +8,7 @@ from torch.utils.data import default_collate
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Collate
-from vbtrain.data.plan import Cut, StepPlan, plan_step
+from vbtrain.data.plan import Cut, StepPlan, consecutive, plan_step
 from vbtrain.errors import InputError
 from vbtrain.schedule.plan import RankAssignment, part
 from vbtrain.schedule.progress import Progress
@@ -42,10 +42,9 @@ class StreamSource:
         self._first_position = span.start + sum(self._found[: self._own])
         if self._group is None:
             return plan_step(position, span, assignment, self._cut)
-        counts = [self._cut(found, 1) for found in self._found]
-        own, before = range(self._first_position, self._first_position + self._found[self._own]), counts[: self._own]
-        pieces = [(sum(before) + index, part(own, counts[self._own], index)) for index in range(counts[self._own])]
-        return StepPlan(span, sum(counts), pieces)
+        cuts = [self._cut(found, 1) for found in self._found]
+        own, before = consecutive(self._first_position, cuts[self._own]), sum(map(len, cuts[: self._own]))
+        return StepPlan(span, sum(map(len, cuts)), list(enumerate(own, before)))
 
     def _share_out(self, batch: int, group: WorkerGroup) -> list[int]:
         """How many items each worker gives. Those with more make up for streams that have ended."""

@@ -2,9 +2,10 @@
 
 import platform
 import random
+import resource
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from vbtrain.errors import TrainingError
 
 Number = float | Tensor  # a tensor stays on its device until `Device.read`
+T = TypeVar("T")
 Wait = Callable[[], None]
 HOST = torch.device("cpu")
 
@@ -26,9 +28,11 @@ def seed_host(seed: int) -> None:
 class Device:
     # torch has no exception type for these failures, so only their text tells them from other errors.
     _ALLOCATION_FAILURES: tuple[str, ...] = ("out of memory", "can't allocate memory", "not enough memory")
+    has_graphs = False
 
     def __init__(self, where: torch.device = HOST) -> None:
         self.where = where
+        self._unread: dict[str, Number] = {}
 
     @property
     def hardware(self) -> str:
@@ -52,12 +56,62 @@ class Device:
     def move(self, batch: Any) -> Any:
         return batch
 
+    def prefetch(self, batch: Any) -> Callable[[], Any]:
+        """Start moving a batch beside the computation. What this returns gives the moved batch."""
+        return lambda: batch
+
+    def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory from which `move` is quickest. Any thread may call this."""
+        return torch.empty(shape, dtype=dtype, device=HOST)
+
     def autocast(self, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
         return torch.autocast(self.where.type, dtype) if dtype else nullcontext()
 
     def read(self, numbers: Sequence[Number]) -> list[float]:
         """Bring numbers to the host, with one wait for all of them."""
-        return [float(number) for number in numbers]
+        if not any(isinstance(number, Tensor) for number in numbers):
+            return list(map(float, numbers))
+        values = self._to_host([*numbers, *self._unread.values()])
+        self._unread = dict(zip(self._unread, values[len(numbers) :], strict=True))
+        return values[: len(numbers)]
+
+    def read_later(self, name: str, number: Number) -> Callable[[], float]:
+        """The number travels with the next `read`, at no cost of its own."""
+        self._unread[name] = number
+        return lambda: self.read([self._unread.pop(name)])[0]
+
+    def _to_host(self, numbers: Sequence[Number]) -> list[float]:
+        here = {
+            index: number.detach().reshape(()).double()
+            for index, number in enumerate(numbers)
+            if isinstance(number, Tensor) and not number.is_cpu and number.device == self.where
+        }
+        values = dict(zip(here, torch.stack(list(here.values())).tolist(), strict=True)) if here else {}
+        return [values[index] if index in values else float(number) for index, number in enumerate(numbers)]
+
+    def synchronize(self) -> None:
+        """Wait for all that has been launched."""
+
+    def peak_memory(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def peak_flops(self, precision: str) -> float | None:
+        return None
+
+    @property
+    def generator(self) -> torch.Generator:
+        return torch.default_generator
+
+    def warm_up(self, work: Callable[[], object]) -> None:
+        """Run what is about to be captured. Raises RuntimeError if it waits for the device, which no graph can."""
+        raise NotImplementedError
+
+    def capture(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """The result, and a function that launches the same kernels again, on the same memory."""
+        raise NotImplementedError
+
+    def free_graphs(self) -> None:
+        """The graphs have been dropped, so their memory may go too."""
 
     def on_side_stream(self, work: Callable[[], object]) -> Callable[[], Wait]:
         """Prepare `work` to run on another thread, after everything that this thread has launched so far.

@@ -1,19 +1,23 @@
 """One NVIDIA GPU."""
 
 import os
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from copy import copy
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vbtrain.devices.base import Device, Number, Wait
+from vbtrain.devices.base import Device, T, Wait
+from vbtrain.nested import map_tensors, tensors_in
+
+# Dense 16-bit TFLOPS with float32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
+_TFLOPS = {"H100 NVL": 835, "H200 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
 class CudaDevice(Device):
     _ALLOCATION_FAILURES = (*Device._ALLOCATION_FAILURES, "_STATUS_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED")
+    has_graphs = True
 
     @property
     def hardware(self) -> str:
@@ -37,29 +41,81 @@ class CudaDevice(Device):
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
-        torch.cuda.default_generators[self.where.index or 0].manual_seed(seed)
+        self.generator.manual_seed(seed)
+
+    @property
+    def generator(self) -> torch.Generator:
+        return torch.cuda.default_generators[self.where.index or 0]
 
     def move(self, batch: Any) -> Any:
-        if isinstance(batch, Tensor):
-            # Only a copy from pinned memory leaves the host free.
-            return (batch.pin_memory() if batch.is_cpu else batch).to(self.where, non_blocking=True)
-        if isinstance(batch, Mapping):
-            moved = copy(batch) if isinstance(batch, MutableMapping) else {}
-            moved.update({key: self.move(value) for key, value in batch.items()})
-            return moved
-        if isinstance(batch, list | tuple):
-            items = [self.move(item) for item in batch]
-            return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-        return batch
+        # Only a copy from pinned memory leaves the host free.
+        return map_tensors(
+            batch, lambda each: (each.pin_memory() if each.is_cpu else each).to(self.where, non_blocking=True)
+        )
 
-    def read(self, numbers: Sequence[Number]) -> list[float]:
-        here = {
-            index: number.reshape(()).double()
-            for index, number in enumerate(numbers)
-            if isinstance(number, Tensor) and number.device == self.where
-        }
-        values = dict(zip(here, torch.stack(list(here.values())).tolist(), strict=True)) if here else {}
-        return [values[index] if index in values else float(number) for index, number in enumerate(numbers)]
+    def prefetch(self, batch: Any) -> Callable[[], Any]:
+        with torch.cuda.stream(self._copy_stream):
+            moved, done = self.move(batch), self._copy_stream.record_event()
+
+        def take() -> Any:
+            stream = torch.cuda.current_stream(self.where)
+            stream.wait_event(done)
+            for tensor in tensors_in(moved):
+                tensor.record_stream(stream)  # or its memory could be handed out again while this stream reads it
+            return moved
+
+        return take
+
+    def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        with torch.cuda.device(self.where):  # a new thread would make a context on the first GPU
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.where).synchronize()
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self.where)
+
+    def peak_flops(self, precision: str) -> float | None:
+        known = [tflops * 1e12 for name, tflops in _TFLOPS.items() if name in self.hardware]
+        return known[0] if known and precision != "fp32" and "MIG" not in self.hardware else None
+
+    def warm_up(self, work: Callable[[], object]) -> None:
+        torch.cuda.synchronize(self.where)
+        mode = torch.cuda.get_sync_debug_mode()
+        try:
+            torch.cuda.set_sync_debug_mode("error")  # a capture that fails would leave the generator unusable
+            with torch.cuda.stream(self._graph_stream):
+                work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.synchronize(self.where)
+
+    def capture(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        graph = torch.cuda.CUDAGraph()
+        # Loaders' threads go on pinning memory meanwhile.
+        with torch.cuda.graph(graph, self._pool_holder.pool(), self._graph_stream, capture_error_mode="thread_local"):
+            result = work()
+        return result, graph.replay
+
+    @cached_property
+    def _pool_holder(self) -> torch.cuda.CUDAGraph:
+        """All graphs share one pool, which cannot be used again once its last graph is gone."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._graph_stream, capture_error_mode="thread_local"):
+            torch.zeros(1, device=self.where)
+        return graph
+
+    def free_graphs(self) -> None:
+        vars(self).pop("_pool_holder", None)
+
+    @cached_property
+    def _graph_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.where)
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.where)
 
     @cached_property
     def _side_stream(self) -> torch.cuda.Stream:

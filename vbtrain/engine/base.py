@@ -25,7 +25,6 @@ from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.step import Attempt, row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
-from vbtrain.schedule.plan import count_micro_batches
 from vbtrain.schedule.sources import Batches
 
 Schedulers = LRScheduler | Sequence[LRScheduler] | None
@@ -56,7 +55,7 @@ class EngineBase:
         self.row_fields = row_fields(self.options, self.state.requirements)
         self.warn = WarnOnce()
         self._autocast = low_precision_dtype(self.options.precision)
-        self._sources = Sources(self.progress, self.state.group, self.options.seed, self._count_micro_batches)
+        self._sources = Sources(self.progress, self.state.group, self.state.device, self.options.seed, self.cut)
         self._attempt: Attempt | None = None
         self._failed_tries = 0
 
@@ -81,9 +80,11 @@ class EngineBase:
                 self.warn(warning)
         state.membership.join(state)
 
-    def _count_micro_batches(self, batch: int, workers: int | None = None) -> int:
-        exact, noise = self.options.exact, self.state.requirements.noise
-        return count_micro_batches(batch, self.options.micro, workers or self.workers, exact=exact, noise=noise)
+    def cut(self, batch: int, workers: int | None = None) -> list[int]:
+        return self.options.cut(batch, workers or self.workers, self.state.requirements.noise)
+
+    def _count_micro_batches(self, batch: int) -> int:
+        return len(self.cut(batch))
 
     def _require_between_steps(self, action: str) -> None:
         if self._attempt:

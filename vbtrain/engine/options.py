@@ -12,10 +12,11 @@ from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Texts, Threads,
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.config import RateOptions, ScheduleConfig
+from vbtrain.schedule.plan import micro_batch_sizes
 from vbtrain.schedule.sources import Batches
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
-CUT_KEYS = ("micro",)  # of the batch section: how a batch is cut, whatever its source
+CUT_KEYS = ("micro", "shapes")  # of the batch section: how a batch is cut, whatever its source
 
 
 @dataclass(kw_only=True)
@@ -24,12 +25,14 @@ class RunOptions:
     threads: Auto | Threads = "auto"
     precision: Dtype = "fp32"
     exact: Annotated[bool, Field(description="The same bits on any number of workers.")] = False
+    triton: Annotated[bool, Field(description="Add exact sums in a Triton kernel, on CUDA.")] = False
     stop: Annotated[Length | None, Field(description="Default: the end of the trace.")] = None
 
 
 @dataclass(kw_only=True)
 class BatchOptions:
     micro: Annotated[Count, Field(description="The most samples in one forward pass.")] = 32
+    shapes: Annotated[Literal["any", "few"], Field(description="few: cut batches into few distinct sizes.")] = "any"
     trace_end: Annotated[Literal["stop", "hold", "repeat"] | None, Field(description=_TRACE_END)] = None
 
 
@@ -67,6 +70,9 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             raise InputError(f"`clip_norm` is a positive number or None, not {self.clip_norm!r}.")
         if self.shards not in ("auto", "all") and not (isinstance(self.shards, int) and self.shards > 0):
             raise InputError(f"`shards` is 'auto', 'all' or a positive whole number, not {self.shards!r}.")
+        require_choice("`shapes`", self.shapes, ("any", "few"))
+        if self.triton and not self.exact:
+            raise InputError("`triton` speeds up the sums of `exact`, and has no use without it. Remove it.")
         self.buffers = self.buffers or {}
         if not isinstance(self.buffers, Mapping):
             raise InputError(
@@ -78,6 +84,10 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             raise InputError(
                 "`exact` sums whole numbers, which a 16-bit `gradient_dtype` would round. Drop one of them."
             )
+
+    def cut(self, batch: int, workers: int, noise: bool) -> list[int]:
+        """The sizes of a batch's micro-batches."""
+        return micro_batch_sizes(batch, self.micro, workers, exact=self.exact, noise=noise, few=self.shapes == "few")
 
     def schedule_config(self, batches: Batches) -> ScheduleConfig:
         return ScheduleConfig(batches, self.stop, **values_of(self, RateOptions))
@@ -91,6 +101,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         return Requirements(
             1 if self.shards == "auto" and not elementwise else self.shards,
             exact=self.exact,
+            triton=self.triton,
             fp16=dtype_name(self.precision) == "fp16",
             noise=self.measures_noise(batches),
             timed=isinstance(batches, Timed),
@@ -106,7 +117,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         """The options that the result depends on, beside those of the schedule."""
         types = ("precision", "state_dtype", "gradient_dtype", "parameter_dtype")
         return {
-            **{name: getattr(self, name) for name in ("micro", "clip_norm", "seed", "exact", "noise_scale")},
+            **{name: getattr(self, name) for name in ("micro", "shapes", "clip_norm", "seed", "exact", "noise_scale")},
             **{name: dtype_name(getattr(self, name)) for name in types},
             "keep_fp32": list(self.keep_fp32),
             "buffers": list(self.buffers.items()),

@@ -18,7 +18,7 @@ from vbtrain.requirements import Requirements
 
 log = logging.getLogger(__name__)
 
-# Gradients are added in batches of about this size: on a CPU while they are in the cache, and elsewhere in few launches.
+# Gradients are added in batches of about this size: on a CPU while they are in the cache, elsewhere in few launches.
 _CPU_BYTES, _DEVICE_BYTES = 1 << 20, 64 << 20
 
 

@@ -136,6 +136,9 @@ class Parameters(Protocol):
     def release(self) -> None:
         """Give every parameter memory of its own again."""
 
+    def copied(self) -> list[str]:
+        """The parameters that each micro-batch gets a copy of, as its forward pass may write to them."""
+
     def float_buffers(self) -> Sequence[Tensor]: ...
     def resized_buffers(self) -> list[str]: ...
     def checksum(self) -> str: ...

@@ -1,7 +1,7 @@
 """Parameters as views of one flat buffer, with a second one for the gradient sums."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,13 +15,15 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import Finding, StepStats, from_fixed
 from vbtrain.devices.base import Number
+from vbtrain.errors import WarnOnce
 from vbtrain.params.accumulator import GradAccumulator
 from vbtrain.params.arrival import AwaitWeights
 from vbtrain.params.base import Treatment
 from vbtrain.params.buffers import Buffers
-from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
+from vbtrain.params.gradients import ExactGradBuffer, GradBuffer, kernel_sums
 from vbtrain.params.guard import WeightGuard
 from vbtrain.params.layout import Layout
+from vbtrain.params.norms import square_norm
 from vbtrain.params.shards import assign_whole, cut_shards
 from vbtrain.params.untrained import load_untrained, save_untrained
 from vbtrain.requirements import Requirements
@@ -37,7 +39,7 @@ class FlatParameters:
         self._group, self._requirements, self._rounding = group, requirements, requirements.parameter_dtype
         self._guard = WeightGuard(model, reducer, group, requirements)
         self.trained: dict[str, Tensor] = {}
-        self._share_weights = True
+        self._share_weights, self._warn = True, WarnOnce()
 
     @torch.no_grad()
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
@@ -56,7 +58,7 @@ class FlatParameters:
         self._owned = layout.owned_by(self.shard, self.shards)
         self._slots = list(zip(parameters, layout.slots, strict=False))  # the layout goes on with the buffers' slots
         self._owners = assign_whole(layout.slots, treatment.whole, self.shards)
-        self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, reducer.sums, dtype)
+        self._grads = self._kind_of_sums(dtype)(layout, reducer.sums, dtype)
         if exponents:
             self._grads.exponents = [exponents.get(key, 0) for key in self._slot_keys()]
         self._buffer_means = [slot.flat(self._grads.means) for slot in layout.slots[len(parameters) :]]
@@ -64,6 +66,13 @@ class FlatParameters:
         self._buckets = {id(parameter): layout.buckets[slot.bucket] for parameter, slot in self._slots}
         held_back = {index for index, name in enumerate(trained) if name in treatment.no_overlap}
         self._accumulator = GradAccumulator(parameters, self._grads, reducer, self._requirements, held_back)
+
+    def _kind_of_sums(self, dtype: torch.dtype) -> type[GradBuffer]:
+        if self._requirements.triton:
+            if kernel := kernel_sums(self._reducer.sums, dtype):
+                return kernel
+            self._warn("`triton` needs Triton, and float32 sums on CUDA. This run adds them with torch's operations.")
+        return ExactGradBuffer if self._requirements.exact else GradBuffer
 
     def _slot_keys(self) -> list[str]:
         return [*self.trained, *self._buffers.slot_names()]
@@ -107,6 +116,7 @@ class FlatParameters:
     def begin_step(self, micro_batches: int) -> None:
         self._guard.begin_step()
         self._sums_digest: Any = 0
+        self._own_square: Callable[[], float] | None = None
         self._grads.begin(micro_batches)
         self._buffers.remember()
         self._accumulator.begin()
@@ -143,6 +153,14 @@ class FlatParameters:
         stats.peaks = self._grads.peaks()
         self._guard.end_backward(stats)
         self._buffers.end_backward(stats)
+        self._own_square = None
+        if self._reducer.alone and not (self._requirements.exact or self._grads.flat.is_cpu):
+            # These sums are final, so their norm can be read with the losses, and the host waits only once.
+            sums = [self._grads.flat[span] for span in self._owned]
+            self._own_square = self._reducer.device.read_later("norm", square_norm(sums))
+
+    def copied(self) -> list[str]:
+        return self._guard.watch.copied()
 
     def reduce(self, stats: StepStats) -> None:
         self._guard.gather_edits(stats)
@@ -167,9 +185,13 @@ class FlatParameters:
         if everywhere := everywhere or bool(self._owners):
             self._reducer.all_gather_sums()
         self._grads.divide([slice(0, self._layout.weights_size)] if everywhere else self._owned, factor)
+        self._factor = factor
         return True
 
     def square_norm(self) -> float:
+        if early := self._own_square:
+            self._own_square = None
+            return early() * self._factor**2
         return from_fixed(self._reducer.sum_over_shards(self._grads.square_norm(self._owned)))
 
     def expose_gradients(self, used: int) -> None:

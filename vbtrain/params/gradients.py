@@ -1,6 +1,8 @@
 """This worker's running sums over micro-batches: in floating point, or in order-free fixed point."""
 
+import importlib.util
 import math
+import os
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -140,6 +142,16 @@ class ExactGradBuffer(GradBuffer):
 
     def square_norm(self, spans: Sequence[slice]) -> Fixed:
         return exact_square_norm([self.means[span] for span in spans])
+
+
+def kernel_sums(sums: Tensor, dtype: torch.dtype) -> type[ExactGradBuffer] | None:
+    """The class that adds in a Triton kernel, if that can run here."""
+    runs = sums.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    if not (runs and dtype == torch.float32 and importlib.util.find_spec("triton")):
+        return None
+    from vbtrain.params.kernel import KernelGradBuffer
+
+    return KernelGradBuffer
 
 
 def _scale(tensors: list[Tensor], factor: float, shifts: Sequence[int], in_place: bool) -> list[Tensor]:

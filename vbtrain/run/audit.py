@@ -15,11 +15,12 @@ from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, read_whol
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import make_config
+from vbtrain.engine.options import CUT_KEYS
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged, InputError, Interrupted, differences
 from vbtrain.run.job import Job
 from vbtrain.run.preflight import check_job, thread_count
-from vbtrain.run.worker import WorkerContext, build_engine
+from vbtrain.run.worker import WorkerContext, build_engine, speed_options
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.folder import RunFolder
@@ -115,7 +116,7 @@ def _stretches(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, i
     config, stretches = history["config"], []
     for change in reversed([{"step": 0, "before": {}}, *history["changes"]]):
         if (start := max(change["step"], begin)) < last:
-            batch = {"trace": "trace.csv", "micro": config["batch"]["micro"]}
+            batch = {"trace": "trace.csv"} | {key: value for key, value in config["batch"].items() if key in CUT_KEYS}
             stretches.append((with_values(config, _REPLAYED | {"batch": batch}), last))
             last = start
         config = with_values(config, change["before"])
@@ -144,6 +145,7 @@ def _replay(
         if checkpoint:
             state.load(checkpoint, hyperparameters=False)
         options: Plain = {"shuffle": data.shuffle, "epoch_end": data.epoch_end, "loaders": data.loaders}
+        options |= speed_options(job.config, engine)
         trainer = Trainer(engine, task.loss, task.train, collate=task.collate, stop_after=end, **options)
         trainer.callbacks.append(comparison)
         with suppress(Diverged):  # as the run did, with the same fingerprints

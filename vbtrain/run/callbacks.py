@@ -70,6 +70,8 @@ class ReportToLauncher(Callback):
                     "steps": progress.total_steps,
                     "done": progress.completion,
                     "epochs": progress.epochs,
+                    "peak_memory": trainer.engine.state.device.peak_memory(),
+                    "peak_speed": trainer.peak_speed,
                 },
             )
 

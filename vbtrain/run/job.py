@@ -15,6 +15,7 @@ from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import load_config, make_config
 from vbtrain.config.schedule import read_configured_trace
 from vbtrain.config.schema import Config
+from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
@@ -94,7 +95,8 @@ def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
     if checkpoint is None:
         return replace(job, trace=read_configured_trace(config))
     if (saved := checkpoint.run["config"]["batch"]).get("trace") != config.batch.trace:  # changed live since the launch
-        config = config.model_copy(update={"batch": Batch.model_validate(saved | {"micro": config.batch.micro})})
+        cut = {key: getattr(config.batch, key) for key in CUT_KEYS}
+        config = config.model_copy(update={"batch": Batch.model_validate(saved | cut)})
     return replace(
         job, config=config, trace=saved_trace(checkpoint, config.batch.trace_end) if config.batch.trace else None
     )

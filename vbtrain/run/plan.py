@@ -16,7 +16,6 @@ from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.task import Task
 from vbtrain.run.worker import prepare
 from vbtrain.schedule.config import Lengths, ScheduleConfig
-from vbtrain.schedule.plan import count_micro_batches
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.rehearsal import Rehearsal, check_savable
@@ -42,7 +41,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     facts, trace = plan_summary(config, schedule_config, task.data_info, workers, float(groups[0].get("lr") or 0))
     facts["warnings"] += _rehearse(job, task, optimizers, row_fields(options, requirements))
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
-    cut = count_micro_batches(largest, options.micro, workers, exact=options.exact, noise=requirements.noise)
+    cut = len(options.cut(largest, workers, requirements.noise))
     tell_of_batch_norm(task.model, largest, cut)
     reference = config.lr.reference_batch or lengths.present or schedule_config.reference
     count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))

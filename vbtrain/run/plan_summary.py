@@ -9,7 +9,6 @@ from vbtrain.config.schema import Config
 from vbtrain.schedule import shapes
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
 from vbtrain.schedule.duration import Duration
-from vbtrain.schedule.plan import count_micro_batches
 from vbtrain.schedule.rules import apply_rule
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import MAX_ROWS, Trace
@@ -40,10 +39,11 @@ def plan_summary(
 ) -> tuple[dict[str, Any], Trace | None]:
     """Facts about the steps that the run would take, and those steps. On AdaScale's clock, the most it can take."""
     lengths = schedule_config.lengths(data_info, Start(workers=workers))
-    noise = config.engine_options().measures_noise(schedule_config.batches)
+    options = config.engine_options()
+    noise = options.measures_noise(schedule_config.batches)
 
     def cut(batch: int) -> int:
-        return count_micro_batches(batch, config.batch.micro, workers, exact=config.exact, noise=noise)
+        return len(options.cut(batch, workers, noise))
 
     facts: dict[str, Any] = {"warnings": schedule_config.warnings(lengths, cut if noise else None)}
     trace = schedule_config.trace

@@ -107,7 +107,7 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     task, schedule_config, optimizers, rules = prepare(
         job, select_device(config, context.local_rank), resumed=bool(checkpoint)
     )
-    if config.compile:
+    if _compiles_model_alone(config, task.device):
         _compile(task.model)
     backend = make_backend(config)
     if context.prepare_backend and claim:
@@ -142,6 +142,21 @@ def _follows_lr(config: Config, model: torch.nn.Module, group: dict[str, Any]) -
     return own is None or (choice_of(section, own, config.lr.rule).inherits and "lr" not in arguments_of(own))
 
 
+def _compiles_model_alone(config: Config, device: Device) -> bool:
+    """Compiling the loss too would change the bits that exact runs on the CPU have always had."""
+    return config.compile and config.exact and device.where.type == "cpu"
+
+
+def speed_options(config: Config, engine: Engine) -> dict[str, Any]:
+    device = engine.state.device
+    built_in = ":" not in config.model.name and config.loss == "cross-entropy"
+    return {
+        "compile": config.compile and not _compiles_model_alone(config, device),
+        "graphs": built_in and device.has_graphs if config.graphs == "auto" else config.graphs,
+        "overlap_forward": not config.compile,
+    }
+
+
 def _compile(model: torch.nn.Module) -> None:
     """Compiling `forward` keeps the names in the state_dict, and unlike `model.compile()` works on a Sequential."""
     from torch.fx.experimental import _config as shapes
@@ -172,7 +187,7 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
         eval=config.eval,
         tensorboard=config.log.tensorboard,
         config=plain,
-        overlap_forward=not config.compile,
+        **speed_options(config, engine),
     )
 
 

@@ -32,6 +32,20 @@ def count_micro_batches(batch: int, micro: int, workers: int, *, exact: bool, no
     return max(needed, min(wanted, batch // 2))
 
 
+def even_sizes(batch: int, parts: int) -> list[int]:
+    size, larger = divmod(batch, parts) if parts else (0, 0)
+    return [size + 1] * larger + [size] * (parts - larger)
+
+
+def micro_batch_sizes(batch: int, micro: int, workers: int, *, exact: bool, noise: bool, few: bool) -> list[int]:
+    """With `few`, all but one are multiples of a grain near the root of `micro`, and that one is below two grains."""
+    grain = 1 << (micro.bit_length() - 1) // 2 if few else 1
+    odd = min(batch, grain + batch % grain) if batch % grain else 0
+    grains = (batch - odd) // grain
+    parts = count_micro_batches(grains, micro // grain, workers, exact=exact, noise=noise and not odd)
+    return [grain * size for size in even_sizes(grains, parts)] + [odd] * bool(odd)
+
+
 def part(span: range, parts: int, index: int) -> range:
     """One of `parts` consecutive pieces whose sizes differ by at most one, the larger first."""
     size, larger = divmod(len(span), parts)

@@ -68,6 +68,8 @@ class TrainerOptions:
     eval: EvalOptions = field(default_factory=EvalOptions)
     tensorboard: bool = False
     config: dict[str, Any] | None = None  # written to config.yaml and into checkpoints
+    compile: bool = False  # the loss and the model in it, with torch.compile
+    graphs: bool = False  # replay micro-batches as CUDA graphs
     overlap_forward: bool = False  # start a forward pass while other shards' weights arrive; not for compiled models
 
     def __post_init__(self) -> None:

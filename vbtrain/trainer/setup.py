@@ -20,6 +20,7 @@ from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.sources import Batches as Source
 from vbtrain.schedule.trace import Trace
+from vbtrain.tasks.losses import Loss
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.callbacks.checkpoint import BestCheckpoint, Checkpoints
 from vbtrain.trainer.callbacks.control import Control
@@ -29,7 +30,10 @@ from vbtrain.trainer.callbacks.logger import Logger
 from vbtrain.trainer.callbacks.memory import OutOfMemoryRetry
 from vbtrain.trainer.callbacks.signals import Signals
 from vbtrain.trainer.callbacks.tensorboard import TensorBoard
+from vbtrain.trainer.callbacks.utilisation import Utilisation
 from vbtrain.trainer.claim import Claim, claim_folder
+from vbtrain.trainer.compiled import CompiledLoss, commonest_size
+from vbtrain.trainer.graphs import GraphedLoss
 from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
 from vbtrain.trainer.rehearsal import Rehearsal, check_savable
@@ -135,12 +139,26 @@ def rehearse(trainer: "Trainer") -> None:
     state.group.barrier()
 
 
+def training_loss(trainer: "Trainer") -> Loss:
+    """The user's loss, compiled and in graphs as asked."""
+    engine, options, loss = trainer.engine, trainer.options, trainer.loss
+    if options.compile:
+        train, _ = _rehearsal(trainer)
+        batches = None if train is None else Batches(train, engine.options.seed, False, options.collate)
+        loss = CompiledLoss(loss, batches and batches[range(commonest_size(engine))])
+    if options.graphs and not engine.state.device.has_graphs:
+        log.warning("`graphs` needs CUDA, so this run trains without them.")
+    elif options.graphs:
+        loss = GraphedLoss(loss, engine)
+    return loss
+
+
 def builtin_callbacks(
     trainer: "Trainer", run: RunState, claim: Claim | None, publish: Callable[[dict[str, float]], None]
 ) -> list[BuiltinCallback]:
     """The order matters: save, then log, then judge the gradients, then evaluate."""
     engine, options, signals = trainer.engine, trainer.options, Signals(run)
-    callbacks: list[BuiltinCallback] = [OutOfMemoryRetry()]
+    callbacks: list[BuiltinCallback] = [OutOfMemoryRetry(), Utilisation(run, *_rehearsal(trainer))]
     if claim:
         callbacks.append(checkpoints := Checkpoints(run, engine, claim.folder, options.checkpoint))
     if claim and engine.rank == 0:

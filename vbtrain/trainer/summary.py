@@ -12,14 +12,16 @@ from vbtrain.checkpoint.tensorfile import write_tensors
 from vbtrain.comm.communicator import byte_pieces
 from vbtrain.engine.engine import Engine
 from vbtrain.files import replacing
+from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.folder import RunFolder, writing_run_files
 from vbtrain.trainer.goodput import goodput
 
 
-def summarize(engine: Engine, status: str, last_eval: dict[str, Any], folder: RunFolder | None) -> dict[str, Any]:
+def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | None) -> dict[str, Any]:
     """All workers call this and get the same. The first writes the model."""
     group, progress, watch = engine.state.group, engine.progress, engine.state.stopwatch
-    sent, messages = zip(*group.gather([group.traffic.bytes, group.traffic.messages]), strict=True)
+    own, last_eval = [group.traffic.bytes, group.traffic.messages, engine.state.device.peak_memory()], run.last_eval
+    sent, messages, memory = zip(*group.gather(own), strict=True)
     summary: dict[str, Any] = {"status": status, "steps": progress.step, "samples": progress.samples}
     summary |= {"tokens": progress.tokens} if progress.counts_tokens else {}
     summary |= {"val_loss": None, "val_accuracy": None, "val_step": last_eval.get("step")}
@@ -34,6 +36,10 @@ def summarize(engine: Engine, status: str, last_eval: dict[str, Any], folder: Ru
     summary |= {"total_seconds": round(watch.seconds, 6), "workers": group.size, "threads": torch.get_num_threads()}
     speed = progress.samples / (sum(watch.phases.values()) or math.inf)
     summary["samples_per_second"] = round(speed, 1) if speed >= 10 else float(f"{speed:.3g}")
+    if progress.counts_tokens:
+        summary["tokens_per_second"] = round(speed * progress.tokens / (progress.samples or 1), 1)
+    summary["peak_memory_bytes"] = max(memory)
+    summary |= {"mfu": round(speed / (run.peak_speed * progress.workers), 4)} if run.peak_speed else {}
     summary |= goodput(watch, folder) if engine.rank == 0 else {}
     return group.gather(summary if engine.rank == 0 else None)[0]
 

@@ -21,7 +21,7 @@ from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.options import TrainerOptions
 from vbtrain.trainer.rehearsal import try_saving
 from vbtrain.trainer.restore import present_config, restore
-from vbtrain.trainer.setup import builtin_callbacks, check_arguments, claiming, rehearse
+from vbtrain.trainer.setup import builtin_callbacks, check_arguments, claiming, rehearse, training_loss
 from vbtrain.trainer.summary import summarize
 
 
@@ -84,6 +84,11 @@ class Trainer:
         return self._run.signal
 
     @property
+    def peak_speed(self) -> float | None:
+        """The samples a second that the workers would train at their devices' peak FLOPS, where that is known."""
+        return self._run.peak_speed and self._run.peak_speed * self.engine.progress.workers
+
+    @property
     def ending(self) -> bool:
         """Whether no further step will be taken. It is the same on all workers."""
         at_stop_after = self.options.stop_after is not None and self.engine.step >= self.options.stop_after
@@ -99,6 +104,7 @@ class Trainer:
         engine.state.fingerprint.add(callbacks=sorted(stateful))
         self._run, self._stop_wanted, self._ending = restore(self, claim), False, False
         rehearse(self)
+        self._training_loss = training_loss(self)
         steps = engine.steps(self.train, **self.options.for_steps())
         self._builtins: list[BuiltinCallback] = builtin_callbacks(self, self._run, claim, self._publish_evaluation)
         self._all = [*self._builtins, *self.callbacks]
@@ -138,13 +144,14 @@ class Trainer:
             for callback in self._builtins:
                 guards.enter_context(callback.around_step(self, step))
             for batch in step:
-                total, count, metrics = unpack(self.loss(engine.model, batch))
-                engine.backward(total, count, metrics=metrics, zero_if_empty=self.loss is cross_entropy)
+                self._forward_and_backward(batch)
                 for callback in self.callbacks:
                     callback.on_micro_batch_end(self)
         votes = merge_votes(each.votes() for each in self._builtins) | ({"stop": 1} if self._stop_wanted else {})
         engine.vote(votes, {key: change for each in self._builtins for key, change in each.orders().items()})
-        report = engine.update(wait=self._watched or not self.options.overlap_forward)
+        report = engine.update(
+            wait=self._watched or not (self.options.overlap_forward and self._training_loss is self.loss)
+        )
         if not report.committed:
             for callback in self._builtins:
                 callback.on_sync(self, [], engine.last_stats.votes)
@@ -157,6 +164,10 @@ class Trainer:
             callback.on_step_end(self, report)
         report.update(self._take_logged())
         self._synchronize(now=self.ending or any(callback.needs_sync() for callback in self._builtins))
+
+    def _forward_and_backward(self, batch: Any) -> None:
+        total, count, metrics = unpack(self._training_loss(self.engine.model, batch))
+        self.engine.backward(total, count, metrics=metrics, zero_if_empty=self.loss is cross_entropy)
 
     def _synchronize(self, now: bool) -> None:
         """Log the steps that the workers have agreed on, and act on their votes. Gossip agrees only now and then."""
@@ -223,7 +234,7 @@ class Trainer:
         for builtin in self._builtins:
             builtin.on_end(self)
         status = "finished" if self._finished and not self.signal else "stopped"
-        summary = summarize(self.engine, status, self._run.last_eval, claim.folder if claim else None)
+        summary = summarize(self.engine, status, self._run, claim.folder if claim else None)
         for callback in self.callbacks:
             callback.on_end(self)
         summary |= {name: value for name, value in self._take_logged().items() if name not in summary}

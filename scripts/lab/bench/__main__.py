@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from lab import network, processes
-from lab.bench import gossip, growth, links, operations, saving, sharding, speed, swarm
+from lab.bench import gossip, gpu, growth, links, operations, saving, sharding, speed, swarm
 
 BENCHMARKS = {
     **{name: speed.against_peers(name) for name in speed.WORKLOADS},
@@ -26,10 +26,11 @@ BENCHMARKS = {
     "swarm-p2p": swarm.p2p_steps,
 }
 ON_LINKS = {"hosts": links.two_hosts, "wire": links.wire, "model": links.step_model, "gossip-links": gossip.slow_links}
+ON_A_GPU = {f"gpu-{name}": gpu.against_plain(name) for name in gpu.WORKLOADS}
 
 
 def main() -> None:
-    known = BENCHMARKS | ON_LINKS
+    known = BENCHMARKS | ON_LINKS | ON_A_GPU
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(known)}")
     names = parser.parse_args().names or list(known)
@@ -42,6 +43,9 @@ def main() -> None:
         print(f"\n## {name}\n", flush=True)
         if name in ON_LINKS and not network.available():
             print("Skipped: network namespaces need root and iproute2.")
+            continue
+        if name in ON_A_GPU and not gpu.available():
+            print("Skipped: there is no GPU.")
             continue
         with tempfile.TemporaryDirectory() as folder:
             for number, row in enumerate(known[name](Path(folder).resolve())):

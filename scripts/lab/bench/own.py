@@ -31,3 +31,38 @@ def noise(split: str, shape: tuple[int, ...] = (3, 32, 32)) -> torch.utils.data.
         if split == "train"
         else None
     )
+
+
+def resnet50() -> nn.Module:
+    import torchvision
+
+    return torchvision.models.resnet50()
+
+
+def gpt2(layers: int = 12) -> nn.Module:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(n_layer=layers, vocab_size=50304, use_cache=False))
+
+
+class Samples(torch.utils.data.Dataset):
+    """One at a time, as from files: an image and its class, or with one dimension a text and its next tokens."""
+
+    def __init__(self, shape: list[int]) -> None:
+        self._values = torch.randint(50304, (64, shape[0] + 1)) if len(shape) == 1 else torch.randn(64, *shape)
+
+    def __len__(self) -> int:
+        return 1 << 20
+
+    def __getitem__(self, index: int) -> tuple:
+        values = self._values[index % 64]
+        return (values[:-1], values[1:]) if values.dim() == 1 else (values, index % 10)
+
+
+def samples(split: str, shape: list[int]) -> Samples | None:
+    return Samples(shape) if split == "train" else None
+
+
+def loss(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int]:
+    logits = getattr(output := model(batch[0]), "logits", output)
+    return nn.functional.cross_entropy(logits.flatten(0, -2), batch[1].flatten(), reduction="sum"), batch[1].numel()

@@ -1,0 +1,68 @@
+"""Exact sums in one Triton kernel. The integers are those of `ExactGradBuffer`, which is its oracle."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vbtrain.params.gradients import ExactGradBuffer
+from vbtrain.params.layout import ALIGN, Layout
+
+_ROWS = 16  # of ALIGN elements, for each program
+
+
+@triton.jit
+def _add(terms, sums, peaks, slots, scales, first, end, ROWS: tl.constexpr, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Moves rows `first` to `end` of `terms` into `sums`. A row lies within one slot."""
+    rows = first + tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    inside = rows < end
+    at, mask = rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], inside[:, None]
+    values = tl.load(terms + at, mask, 0.0)
+    scale = tl.load(scales + tl.load(slots + rows, inside, 0))
+    rounded = (values.to(tl.float64) * scale[:, None]).to(tl.int64)
+    tl.store(sums + at, tl.load(sums + at, mask, 0) + rounded, mask)
+    tl.store(terms + at, tl.zeros_like(values), mask)
+    # Without the sign, floats are ordered as their bits are, with NaN above all.
+    largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    tl.store(peaks + rows, tl.maximum(largest, tl.load(peaks + rows, inside, 0)), inside)
+
+
+class KernelGradBuffer(ExactGradBuffer):
+    """Terms are laid side by side in `means`, which has no other use until the sums are whole."""
+
+    def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(layout, flat, dtype)
+        self._staged = [slot.view(self.means) for slot in layout.slots]
+        self._rows = [slice(slot.span.start // ALIGN, -(-slot.span.stop // ALIGN)) for slot in layout.slots]
+        self._slots, self._peaks = flat.new_zeros(2, len(flat) // ALIGN, dtype=torch.int32)
+        for index, rows in enumerate(self._rows):
+            self._slots[rows] = index
+        self._peaks_of = {i: self._peaks[rows] for i, rows in enumerate(self._rows) if rows.start < rows.stop}
+
+    def begin(self, micro_batches: int) -> None:
+        super().begin(micro_batches)
+        for tensor in (self.flat, self.means, self._peaks):
+            tensor.zero_()
+        self._scales = self.means.new_tensor([math.ldexp(1, shift) for shift in self._shifts], dtype=torch.float64)
+
+    def add(self, terms: Mapping[int, Tensor]) -> None:
+        if terms:
+            torch._foreach_copy_([self._staged[index] for index in terms], list(terms.values()))
+        buckets: dict[int, list[slice]] = {}  # a launch stays within one, as the next may be on the wire already
+        for index in terms:
+            buckets.setdefault(self.layout.slots[index].bucket, []).append(self._rows[index])
+        for rows in buckets.values():
+            first, end = min(each.start for each in rows), max(each.stop for each in rows)
+            with torch.cuda.device_of(self.flat):
+                launch = _add[(triton.cdiv(end - first, _ROWS),)]
+                launch(self.means, self.flat, self._peaks, self._slots, self._scales, first, end, _ROWS, ALIGN)
+
+    def complete(self, indices: Sequence[int]) -> None:
+        """They began as zeros."""
+
+    def _extremes(self) -> list[tuple[int, float]]:
+        largest = torch.stack(torch._foreach_max(list(self._peaks_of.values())))
+        return list(zip(self._peaks_of, largest.view(torch.float32).tolist(), strict=True))

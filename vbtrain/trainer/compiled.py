@@ -1,0 +1,44 @@
+"""The loss and the model in it under torch.compile."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from vbtrain.engine.engine import Engine
+from vbtrain.nested import signature
+from vbtrain.tasks.losses import Loss
+
+_ROWS = 200  # of a trace are looked at
+
+
+class CompiledLoss:
+    """Batches like `common` get kernels for their own shape, and all others share dynamic ones.
+
+    The shape alone decides, and not what was seen before, so a resume takes the same kernels.
+    """
+
+    def __init__(self, loss: Loss, common: Any) -> None:
+        from torch.fx.experimental import _config as shapes
+
+        shapes.use_duck_shape = False  # or a batch that happens to equal another dimension is tied to it
+        self._common = signature(common)
+        # Two functions, since torch keeps what it has compiled by a function's code.
+        self._static = torch.compile(lambda model, batch: loss(model, batch), dynamic=False)
+        self._dynamic = torch.compile(lambda model, batch: loss(model, batch), dynamic=True)
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        return (self._static if signature(batch) == self._common else self._dynamic)(model, batch)
+
+
+def commonest_size(engine: Engine) -> int:
+    """Of micro-batches. In an exact run it must not depend on a trace, which may change."""
+    progress = engine.progress
+    if engine.options.exact or not (trace := progress.config.trace):
+        return engine.options.micro
+    batches = Counter(trace.sizes[:: max(1, trace.rows // _ROWS)].tolist())
+    sizes: Counter[int] = Counter()
+    for batch, rows in batches.items():
+        sizes.update({size: count * rows for size, count in Counter(engine.cut(batch)).items()})
+    return sizes.most_common(1)[0][0]
