@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,6 +65,7 @@ class GradBuffer:
 
 
 _ZERO, _NOT_FINITE = -9999, 9999
+_STAGE = 80  # the largest power of two that is applied at once
 _GROWTH, _SHRINKAGE = 10, 12  # powers of two by which a tensor may differ from the step before
 
 
@@ -92,9 +94,16 @@ class ExactGradBuffer(GradBuffer):
         if not (terms := {index: term for index, term in terms.items() if term.numel()}):
             return
         values = list(terms.values())
-        if len(values) == 1:  # a large one, which this reads only once
+        if len(values) == 1 and values[0].is_cpu:  # a large one, where every pass over memory counts
             (index,) = terms
-            self._largest += [(index, end) for end in torch.aminmax(self.layout.slots[index].flatten(values[0]))]
+            slot, shift = self.layout.slots[index], self._shifts[index]
+            flat = slot.flatten(values[0])
+            self._largest += [(index, end) for end in torch.aminmax(flat)]
+            if not self._filled[index] and abs(shift) <= _STAGE:
+                with np.errstate(all="ignore"):  # NumPy scales and rounds in one pass, and torch in two
+                    np.multiply(flat.numpy(), 2.0**shift, out=slot.flat(self.flat).numpy(), casting="unsafe")
+                self._filled[index] = True
+                return
         else:
             self._largest += zip(terms, torch._foreach_max(torch._foreach_abs(values)), strict=True)
         # Not in place: autograd may give two parameters one tensor as their gradient.
@@ -156,7 +165,7 @@ def kernel_sums(sums: Tensor, dtype: torch.dtype) -> type[ExactGradBuffer] | Non
 
 def _scale(tensors: list[Tensor], factor: float, shifts: Sequence[int], in_place: bool) -> list[Tensor]:
     """Multiply each by factor * 2**shift, in stages where that number is outside float32's range."""
-    stages = [max(-80, min(80, shift)) for shift in shifts]
+    stages = [max(-_STAGE, min(_STAGE, shift)) for shift in shifts]
     factors = [math.ldexp(factor, stage) for stage in stages]
     if in_place:
         torch._foreach_mul_(tensors, factors)

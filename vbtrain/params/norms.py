@@ -10,7 +10,7 @@ from torch import Tensor
 from vbtrain.comm.stats import POINT, Fixed
 from vbtrain.params.layout import BLOCK, memory_order
 
-_ROW = 4096
+_DOT = 1 << 20  # a longer sum in float32 would keep fewer than five digits
 _CHUNK, _DEVICE_CHUNK = 1 << 17, 1 << 24  # one stays in a CPU's cache, and the other needs few launches
 
 
@@ -21,20 +21,12 @@ def square_norm(tensors: Sequence[Tensor]) -> float | Tensor:
     total = 0.0
     for tensor in tensors:
         flat = tensor if tensor.dim() == 1 else tensor.permute(memory_order(tensor.stride())).reshape(-1)
-        square = _in_own_precision(flat)
-        if not 1e-25 < square < math.inf:
-            square = sum(float(chunk.to(torch.float64, copy=True).square_().sum()) for chunk in flat.split(_CHUNK))
-        total += square
+        for chunk in flat.split(_DOT) if len(flat) > _DOT else [flat]:
+            square = float(torch.dot(chunk, chunk))
+            if not 1e-25 < square < math.inf:
+                square = float(chunk.double().square().sum())
+            total += square
     return total
-
-
-def _in_own_precision(flat: Tensor) -> float:
-    """One long sum in float32 would lose digits, so a long tensor is taken in rows."""
-    if len(flat) <= _CHUNK:
-        return float(torch.dot(flat, flat))
-    rows, rest = flat.split([len(flat) // _ROW * _ROW, len(flat) % _ROW])
-    norms = torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1).double()
-    return float(torch.dot(norms, norms) + torch.dot(rest, rest))
 
 
 def exact_square_norm(slices: Sequence[Tensor]) -> Fixed:
