@@ -24,7 +24,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 _CLONE_NEWNET = 0x40000000
 
-PRELOADED = ["vbtrain.launch.supervisor", "vbtrain.launch.nodes", "vbtrain.membership.swarm.node"]
+PRELOADED = ["vbtrain.launcher.supervisor", "vbtrain.launcher.nodes", "vbtrain.membership.swarm.node"]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(PRELOADED)
 

@@ -25,7 +25,7 @@ def compare(
     grid: Annotated[list[str], typer.Argument(metavar="KEY=A,B,C ...", help="Every combination is run.")],
 ) -> None:
     """Run a grid of settings, and print the mean and standard deviation over seeds."""
-    from vbtrain.launch.grid import make_grid, run_cell
+    from vbtrain.launcher.grid import make_grid, run_cell
     from vbtrain.report.page import write_report
 
     listening_display()

@@ -15,7 +15,7 @@ from vbtrain.errors import InputError, TrainingError
 from vbtrain.processes import under_torchrun
 
 if TYPE_CHECKING:
-    from vbtrain.launch.start import RendezvousOptions
+    from vbtrain.launcher.start import RendezvousOptions
     from vbtrain.run.job import Job
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
@@ -38,7 +38,7 @@ def run(
     rendezvous: Rendezvous = None,
 ) -> None:
     """Train from a config."""
-    from vbtrain.launch.start import RendezvousOptions
+    from vbtrain.launcher.start import RendezvousOptions
     from vbtrain.run.job import new_job
 
     display, meeting = listening_display(), RendezvousOptions.parse(nodes, rendezvous)
@@ -60,7 +60,7 @@ def resume(
     rendezvous: Rendezvous = None,
 ) -> None:
     """Continue a run, with any number of workers."""
-    from vbtrain.launch.start import RendezvousOptions
+    from vbtrain.launcher.start import RendezvousOptions
     from vbtrain.run.job import resumed_job
 
     display, meeting = listening_display(), RendezvousOptions.parse(nodes, rendezvous)
@@ -77,7 +77,7 @@ def verify(
 
     display = listening_display(quiet=True)
     job = new_job(config, overrides or [])
-    from vbtrain.launch.verify import verify
+    from vbtrain.launcher.verify import verify
 
     trials = verify(job, steps, display, lambda name: say("note", f"Running {name}."))
     print_table(
@@ -108,8 +108,8 @@ def audit(
         raise InputError("--steps takes FIRST:LAST, like 100:200. Steps count from 1, and either end may be left out.")
     first, last = (int(text) if (text := end or ends[3]) else None for end in ends.group(1, 2))
 
-    from vbtrain.launch.logs import forward_logs
-    from vbtrain.launch.result import as_our_error
+    from vbtrain.launcher.logs import forward_logs
+    from vbtrain.launcher.result import as_our_error
     from vbtrain.run.audit import audit
     from vbtrain.trainer.folder import RunFolder
 
@@ -142,7 +142,7 @@ def audit(
 
 
 def listening_display(quiet: bool = False) -> Display:
-    from vbtrain.launch.logs import forward_logs
+    from vbtrain.launcher.logs import forward_logs
 
     forgive_output()
     display = Display(quiet)
@@ -151,7 +151,7 @@ def listening_display(quiet: bool = False) -> Display:
 
 
 def _train(job: "Job", display: Display, meeting: "RendezvousOptions | None") -> None:
-    from vbtrain.launch.start import start
+    from vbtrain.launcher.start import start
 
     with display:
         result = start(job, display, meeting)
@@ -163,10 +163,10 @@ def _train(job: "Job", display: Display, meeting: "RendezvousOptions | None") ->
 
 
 def _show_plan(job: "Job", meeting: "RendezvousOptions | None") -> None:
-    from vbtrain.launch.start import check_launch
+    from vbtrain.launcher.start import check_launch
 
     check_launch(job, meeting)
-    from vbtrain.launch.result import as_our_error
+    from vbtrain.launcher.result import as_our_error
     from vbtrain.run.plan import plan
     from vbtrain.run.preflight import check_job, local_workers
     from vbtrain.run.worker import select_device

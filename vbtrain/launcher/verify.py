@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from vbtrain.config.sync import AllReduceSync
 from vbtrain.errors import InputError, Interrupted, TrainingError
-from vbtrain.launch.start import start
+from vbtrain.launcher.start import start
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import local_workers
 from vbtrain.schedule.duration import Duration

@@ -10,9 +10,9 @@ from pathlib import Path
 from vbtrain.comm.group import find_group
 from vbtrain.errors import InputError, PeerLost
 from vbtrain.files import write_text
-from vbtrain.launch.logs import forward_logs
-from vbtrain.launch.process import work
-from vbtrain.launch.result import ExitResult, result_of
+from vbtrain.launcher.logs import forward_logs
+from vbtrain.launcher.process import work
+from vbtrain.launcher.result import ExitResult, result_of
 from vbtrain.processes import die_with_parent
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import check_job

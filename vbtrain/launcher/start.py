@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vbtrain.errors import InputError, Interrupted
-from vbtrain.launch.result import ExitResult
+from vbtrain.launcher.result import ExitResult
 from vbtrain.processes import under_torchrun
 from vbtrain.run.job import Emit, Job
 from vbtrain.trainer.folder import RunFolder
@@ -54,11 +54,11 @@ def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> Exi
     check_launch(job, meeting)
 
     # Imported only now, so that bad input is refused before the seconds that torch takes.
-    from vbtrain.launch.cluster import RunOver
-    from vbtrain.launch.nodes import Nodes
-    from vbtrain.launch.peers import PeerSupervisor
-    from vbtrain.launch.supervisor import Supervisor
-    from vbtrain.launch.torchrun import run_under_torchrun
+    from vbtrain.launcher.cluster import RunOver
+    from vbtrain.launcher.nodes import Nodes
+    from vbtrain.launcher.peers import PeerSupervisor
+    from vbtrain.launcher.supervisor import Supervisor
+    from vbtrain.launcher.torchrun import run_under_torchrun
     from vbtrain.run.preflight import check_job, local_workers
 
     if under_torchrun():

@@ -15,9 +15,9 @@ import torch._dynamo  # every optimizer imports it; here that happens once for a
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import FolderGone
-from vbtrain.launch.cluster import Cluster, Round
-from vbtrain.launch.result import ExitResult
-from vbtrain.launch.worker_process import Worker, listen
+from vbtrain.launcher.cluster import Cluster, Round
+from vbtrain.launcher.result import ExitResult
+from vbtrain.launcher.worker_process import Worker, listen
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext

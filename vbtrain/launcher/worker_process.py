@@ -12,9 +12,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from vbtrain.launch.logs import forward_logs
-from vbtrain.launch.process import work
-from vbtrain.launch.result import ExitResult
+from vbtrain.launcher.logs import forward_logs
+from vbtrain.launcher.process import work
+from vbtrain.launcher.result import ExitResult
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS, die_with_parent
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from vbtrain.config import yamlfile
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError, Interrupted
-from vbtrain.launch.start import start
+from vbtrain.launcher.start import start
 from vbtrain.run.job import Emit, Job, new_job
 from vbtrain.trainer.folder import RunFolder, read_summary
 

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from vbtrain.comm.addresses import address_towards, host_identity, outward_address
 from vbtrain.errors import Interrupted, TrainingError
-from vbtrain.launch.board import Board, Entry, FolderBoard, StoreBoard, serve_store
-from vbtrain.launch.cluster import Cluster, Round, RunOver
-from vbtrain.launch.result import ExitResult
-from vbtrain.launch.roster import SILENCE_SECONDS, Roster
-from vbtrain.launch.start import RendezvousOptions
+from vbtrain.launcher.board import Board, Entry, FolderBoard, StoreBoard, serve_store
+from vbtrain.launcher.cluster import Cluster, Round, RunOver
+from vbtrain.launcher.result import ExitResult
+from vbtrain.launcher.roster import SILENCE_SECONDS, Roster
+from vbtrain.launcher.start import RendezvousOptions
 from vbtrain.membership.swarm.matchmaking import Group
 from vbtrain.processes import REGROUP_SIGNAL, in_thread
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from vbtrain.launch.result import ExitResult, result_of
+from vbtrain.launcher.result import ExitResult, result_of
 from vbtrain.run.job import Job
 from vbtrain.run.worker import WorkerContext, run_worker
 

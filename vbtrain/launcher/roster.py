@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
-from vbtrain.launch.board import Board, Entry
+from vbtrain.launcher.board import Board, Entry
 from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
 
 SILENCE_SECONDS = 10.0

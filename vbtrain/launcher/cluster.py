@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from vbtrain.launch.result import ExitResult
+from vbtrain.launcher.result import ExitResult
 
 
 @dataclass(frozen=True)

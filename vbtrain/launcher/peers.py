@@ -19,10 +19,10 @@ from vbtrain.config.sync import SwarmSync
 from vbtrain.devices.placement import sharing_note
 from vbtrain.errors import PeerLost
 from vbtrain.files import replacing, write_text
-from vbtrain.launch.cluster import Round
-from vbtrain.launch.result import ExitResult
-from vbtrain.launch.supervisor import Supervisor
-from vbtrain.launch.worker_process import Worker
+from vbtrain.launcher.cluster import Round
+from vbtrain.launcher.result import ExitResult
+from vbtrain.launcher.supervisor import Supervisor
+from vbtrain.launcher.worker_process import Worker
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint, TrainingSwarmOptions, host_of, is_address
 from vbtrain.membership.swarm.session import PeerHooks
 from vbtrain.run.job import Emit, Job
