@@ -12,6 +12,7 @@ torch.set_num_threads(1)
 # Only the tests in tests/gpu see a GPU, in processes of their own. xdist's workers inherit what is noted here.
 os.environ.setdefault("TESTS_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 class Project:

@@ -1,11 +1,12 @@
 """The code and the tables in the docs."""
 
 import re
+import shlex
 
 import pytest
 from torch.testing import assert_close
 
-from lab.processes import ROOT, on_ranks
+from lab.processes import ROOT, on_ranks, summary
 from tests.support.oracle import TRACE, dataset, network, plain, sgd, train, weights
 from vbtrain import Engine, InputError
 from vbtrain.config import batch, schema, sync
@@ -26,6 +27,17 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_page(page)
     assert names["engine"].step > 0 and names["report"].loss < 1
+
+
+def test_the_tutorial(project):
+    blocks, said = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL), []
+    for kind, text in blocks:
+        if kind == "sh":
+            said += [project.vbtrain(*shlex.split(line)[1:]).stdout for line in text.splitlines()]
+        else:
+            project.write(text, {"python": "task.py", "yaml": "own.yaml"}[kind])
+    assert summary(project / "runs/first")["weights_sha256"] == summary(project / "runs/unbroken")["weights_sha256"]
+    assert "val_ema_loss" in said[-1] and summary(project / "runs/own")["val_loss"] < 0.05
 
 
 def extended(group):

@@ -1,6 +1,7 @@
 """The examples."""
 
 import difflib
+import json
 import runpy
 
 import pytest
@@ -16,6 +17,21 @@ def test_the_plain_script_and_its_vbtrain_version_give_the_same_weights():
     assert_close(*(runpy.run_path(str(path))["model"].state_dict() for path in paths))
     changes = difflib.ndiff(*(path.read_text().splitlines() for path in paths))
     assert sum(line.startswith("+ ") and "import" not in line and len(line) > 2 for line in changes) == 5
+
+
+def test_the_timm_example_and_scikit_learns_f1_on_its_test_split(project):
+    from sklearn.metrics import f1_score
+
+    folder = ROOT / "examples/finetune"
+    short = ["stop=3 epochs", "lr.decay=1 epoch", "log.mlflow.uri=sqlite:///tracked.db"]
+    project.vbtrain("run", folder / "config.yaml", "output=run", *short)
+    row = json.loads(project.vbtrain("eval", "run", "--split", "test", "--json").stdout)
+    task = runpy.run_path(str(folder / "task.py"))
+    model, (images, labels) = task["model"]().eval(), task["data"]("test").tensors
+    for name, file in (("val_f1", "model"), ("val_ema_f1", "ema")):
+        model.load_state_dict(load_file(project / f"run/{file}.safetensors"))
+        assert row[name] == pytest.approx(f1_score(labels, model(images).argmax(1), average="macro"), abs=1e-6)
+    assert row["val_f1"] > 0.6 and (project / "tracked.db").exists()
 
 
 def test_distilgpt2_learns_on_two_shards_as_on_one_worker_and_transformers_loads_it(project):

@@ -9,21 +9,28 @@ if TYPE_CHECKING:
     from vbtrain.backends import AllReduce, Gossip, Swarm
     from vbtrain.engine.engine import Engine
     from vbtrain.engine.step import Report, Step
+    from vbtrain.launcher.function import launch
     from vbtrain.membership.swarm.averager import SwarmAverager
     from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
     from vbtrain.strategies.gossip.mixer import Mixer
     from vbtrain.trainer.callback import Callback
+    from vbtrain.trainer.callbacks.early_stop import EarlyStop
+    from vbtrain.trainer.callbacks.ema import EMA
+    from vbtrain.trainer.callbacks.profile import Profile
     from vbtrain.trainer.trainer import Trainer
 
 __all__ = [
+    "EMA",
     "Adaptive",
     "AllReduce",
     "Callback",
+    "EarlyStop",
     "Engine",
     "Gossip",
     "InputError",
     "Mixer",
     "PerWorker",
+    "Profile",
     "Report",
     "Step",
     "Swarm",
@@ -32,6 +39,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "UsageError",
+    "launch",
 ]
 
 # Imported at first use, so that commands which need no torch start at once.
@@ -39,16 +47,20 @@ _MODULES = {
     "Adaptive": "schedule.adaptive",
     "AllReduce": "backends",
     "Callback": "trainer.callback",
+    "EMA": "trainer.callbacks.ema",
+    "EarlyStop": "trainer.callbacks.early_stop",
     "Engine": "engine.engine",
     "Gossip": "backends",
     "Mixer": "strategies.gossip.mixer",
     "PerWorker": "schedule.adaptive",
+    "Profile": "trainer.callbacks.profile",
     "Report": "engine.step",
     "Step": "engine.step",
     "Swarm": "backends",
     "SwarmAverager": "membership.swarm.averager",
     "Timed": "schedule.adaptive",
     "Trainer": "trainer.trainer",
+    "launch": "launcher.function",
 }
 
 

@@ -1,8 +1,10 @@
-"""The commands that train: run, resume, verify and audit."""
+"""The commands that run the model: run, resume, verify, audit and eval."""
 
 import os
 import re
+import sys
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,6 +25,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE ...]", help="Dotted keys with YAML values.", show_default=False),
 ]
+Checkpoint = Annotated[Path, typer.Argument(metavar="CKPT", help="A checkpoint, or a run folder for its newest.")]
 StopAfter = Annotated[int | None, typer.Option(metavar="STEP", min=1, help="Save and exit after this step.")]
 Nodes = Annotated[str | None, typer.Option(metavar="MIN[:MAX]", help="Train with this many machines.")]
 Rendezvous = Annotated[str | None, typer.Option(metavar="FOLDER|HOST:PORT", help="Where they meet, the same on all.")]
@@ -53,7 +56,7 @@ def run(
 
 
 def resume(
-    checkpoint: Annotated[Path, typer.Argument(metavar="CKPT", help="A checkpoint, or a run folder for its newest.")],
+    checkpoint: Checkpoint,
     overrides: Overrides = None,
     stop_after: StopAfter = None,
     nodes: Nodes = None,
@@ -139,6 +142,31 @@ def audit(
         "If the code, the data and the kind of machine are the run's, that step was computed wrongly. Resume from a "
         "checkpoint before it."
     )
+
+
+def eval_(
+    checkpoint: Checkpoint,
+    overrides: Overrides = None,
+    split: Annotated[str, typer.Option(metavar="NAME", help="What the data function is asked for.")] = "val",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the eval row as JSON.")] = False,
+) -> None:
+    """Evaluate a checkpoint on any split. It writes nothing."""
+    from vbtrain.launcher.function import launch
+    from vbtrain.launcher.result import as_our_error
+    from vbtrain.run.evaluate import checkpoint_job, evaluate
+    from vbtrain.trainer.logs import strict_json
+
+    listening_display(quiet=True)
+    job = checkpoint_job(checkpoint, overrides or [])
+    with as_our_error(), redirect_stdout(sys.stderr):  # the user's code may print
+        row = (
+            evaluate(job, split) if job.config.workers == 1 else launch(evaluate, job.config.workers, args=(job, split))
+        )
+    if as_json:
+        print(strict_json(row), end="")
+    else:
+        values = {key: f"{value:.6g}" for key, value in row.items() if key.startswith("val_") and value == value}
+        print_lines({"checkpoint": str(job.checkpoint), "step": f"{row['step']:,}", "split": split} | values)
 
 
 def listening_display(quiet: bool = False) -> Display:

@@ -34,7 +34,8 @@ class ConfigLocations:
         return self.source
 
     def error(self, dotted: str, message: object) -> InputError:
-        return InputError(f"{self.find(tuple(dotted.split('.')))}: {dotted}: {message}")
+        key = tuple(int(part) if part.isdigit() else part for part in dotted.split("."))
+        return InputError(f"{self.find(key)}: {dotted}: {message}")
 
     @contextmanager
     def blame(self, dotted: str) -> Iterator[None]:

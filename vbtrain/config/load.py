@@ -17,7 +17,7 @@ from vbtrain.errors import InputError
 from vbtrain.files import read_text
 
 _PATHS = ("batch.trace", "model.weights", "sync.identity")
-_FUNCTIONS = ("loss", "model.name", "data.name", "data.collate", "optimizer.name")
+_FUNCTIONS = ("loss", "model.name", "data.name", "data.collate", "optimizer.name", "metrics", "lr.schedule")
 _PATH_ARGUMENTS = ("root", "path", "val_path")
 
 
@@ -73,6 +73,8 @@ def _expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
                 del raw[section]["args"]
             if isinstance(raw[section].get("compressor"), str):
                 raw[section]["compressor"] = {"name": raw[section]["compressor"]}
+    if isinstance(raw.get("callbacks"), list):
+        raw["callbacks"] = [{"name": each} if isinstance(each, str) else each for each in raw["callbacks"]]
     if isinstance(raw.get("batch"), int | str):
         raw["batch"] = {"trace" if isinstance(raw["batch"], str) else "size": raw["batch"]}
     return {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
@@ -98,6 +100,9 @@ def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, 
         old = SECTIONS.get(str(section.get("backend", "all-reduce")))
         for name in old.model_fields if old and old is not SECTIONS.get(value) else ():
             section.pop(name, None)
+    if key == ("lr", "schedule"):
+        for name in ["decay"] * (value != "wsd") + ["floor"] * (value == "constant"):
+            section.pop(name, None)
     section[key[-1]] = value
 
 
@@ -115,9 +120,9 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
         if isinstance(section, dict) and isinstance(text := section.get(key), str):
             section[key] = absolute(text) if dotted in _PATHS else function_at(text)
     groups = raw["optimizer"].get("groups") if isinstance(raw.get("optimizer"), dict) else None
-    for group in groups if isinstance(groups, list) else ():
-        if isinstance(group, dict) and isinstance(group.get("name"), str):
-            group["name"] = function_at(group["name"])
+    for each in (each for items in (groups, raw.get("callbacks")) if isinstance(items, list) for each in items):
+        if isinstance(each, dict) and isinstance(each.get("name"), str):
+            each["name"] = function_at(each["name"])
     for section in (raw.get("data"), raw.get("model")):
         if isinstance(section, dict) and isinstance(arguments := section.get("args"), dict):
             for key in _PATH_ARGUMENTS:

@@ -1,16 +1,21 @@
 """The config, as docs/config.md describes it."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from vbtrain.config.batch import SHAPES, SOURCES, Batch
 from vbtrain.config.sync import AllReduceSync, Sync
 from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
+from vbtrain.errors import InputError, suggest
 from vbtrain.fields import MOST_PROCESSES, Auto, Count, Positive, Section, Texts, Whole, values_of
 from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
 from vbtrain.schedule.rules import RULES
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions
+from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
+
+BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profile"}
+_ON_OR_OFF = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 
 
 class Model(Section, ModelOptions):
@@ -64,6 +69,21 @@ class Rate(Section, RateOptions):
 
 class Log(Section, LogOptions):
     tensorboard: bool = False
+    wandb: Annotated[WandbOptions | None, _ON_OR_OFF] = None
+    mlflow: Annotated[MlflowOptions | None, _ON_OR_OFF] = None
+
+
+class CallbackChoice(Section):
+    name: str
+    """ema, early-stop, profile, file.py:function or module:function."""
+    args: dict[str, JsonValue] = {}
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if ":" not in name and name not in BUILT_IN_CALLBACKS:
+            raise InputError(f"'{name}' is not known. {suggest(name, BUILT_IN_CALLBACKS)} Your own is file.py:Class.")
+        return name
 
 
 class Config(Section, RunOptions):
@@ -80,6 +100,8 @@ class Config(Section, RunOptions):
     restarts: Whole = 5
     """How often killed or frozen workers are replaced."""
     loss: str = "cross-entropy"
+    metrics: str | None = None
+    """A function that returns torchmetrics by name."""
     model: Model
     data: Data
     batch: Batch
@@ -89,6 +111,7 @@ class Config(Section, RunOptions):
     checkpoint: CheckpointOptions = CheckpointOptions()
     eval: EvalOptions = EvalOptions()
     log: Log = Log()
+    callbacks: list[CallbackChoice] = []
 
     @model_validator(mode="after")
     def _fill_trace_end(self) -> Self:

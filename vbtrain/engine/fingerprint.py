@@ -15,6 +15,7 @@ from vbtrain.errors import differences
 from vbtrain.optim.kinds import family, groups_of
 from vbtrain.params.watch import named_parameters
 from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.rules import schedule_name
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Fingerprint:
         self.environment = _environment(model, device) if settings["exact"] else {}
         self._earlier: dict[str, Any] = {}
         self.changed = False  # since the checkpoint
+        self.quiet = False
         self.add(
             model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
             **{"the number of frozen tensors": sum(not flag for _, _, flag in tensors)},
@@ -47,9 +49,10 @@ class Fingerprint:
             rule=" + ".join(rules),
             **{f"optimizer {key}": [group.get(key) for group in groups] for each in groups for key in each},
             batch=schedule_config.batches,
+            schedule=schedule_name(schedule_config.schedule),
             **{
                 key: getattr(schedule_config, key)
-                for key in ("reference", "schedule", "warmup", "factor", "clock", "stop")
+                for key in ("reference", "warmup", "factor", "decay", "floor", "clock", "stop")
             },
             milestones=list(map(str, schedule_config.milestones)),
             **settings,
@@ -68,7 +71,7 @@ class Fingerprint:
     def compare_with(self, earlier: dict[str, Any]) -> None:
         """Facts about the data are known later than the rest, and are compared then."""
         now = self.settings | self.environment
-        if changed := differences(earlier, now, "in the checkpoint", "now"):
+        if (changed := differences(earlier, now, "in the checkpoint", "now")) and not self.quiet:
             self.changed = True
             log.warning(f"The result will differ from that of an unbroken run: {changed}.")
         self._earlier = {key: value for key, value in earlier.items() if key not in now}

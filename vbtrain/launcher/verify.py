@@ -47,7 +47,7 @@ def verify(job: Job, steps: int, emit: Emit, on_trial: Callable[[str], None]) ->
 
 def _run(job: Job, output: Path, workers: int, steps: int, emit: Emit) -> tuple[int, str]:
     config = job.config.model_copy(deep=True)
-    config.workers, config.log.tensorboard = workers, False
+    config.workers, config.log.tensorboard, config.log.wandb, config.log.mlflow = workers, False, None, None
     config.eval.every = config.checkpoint.every = _NEVER
     if config.sync.backend == "dht":  # never join the user's real swarm; its arithmetic is all-reduce's
         config.sync = AllReduceSync()

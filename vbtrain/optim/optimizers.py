@@ -110,6 +110,10 @@ class Optimizers:
     def initial_rates(self) -> list[float | None]:
         return [_rate(jsonable.decode(self._initial[number])) for number in self._in_fingerprint]
 
+    @property
+    def have_modes(self) -> bool:
+        return bool(self._with_modes)
+
     def train(self) -> None:
         """A schedule-free optimizer keeps other weights in the model for training than for evaluation."""
         for optimizer in self._with_modes:

@@ -18,9 +18,10 @@ from vbtrain.config.load import make_config
 from vbtrain.engine.options import CUT_KEYS
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged, InputError, Interrupted, differences
+from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
 from vbtrain.run.preflight import check_job, thread_count
-from vbtrain.run.worker import WorkerContext, build_engine, speed_options
+from vbtrain.run.worker import WorkerContext, build_engine, step_options
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.folder import RunFolder
@@ -31,6 +32,7 @@ from vbtrain.trainer.trainer import Trainer
 # The log has the batches, and history.json the schedules. The rest of these does not reach the result.
 _REPLAYED: Plain = {"stop": None, "lr.schedule": "constant", "lr.warmup": 0, "lr.milestones": [], "workers": 1}
 _REPLAYED |= {"sync": {"backend": "all-reduce"}, "optimizer.shards": 1, "checkpoint": {}, "eval": {}, "log": {}}
+_REPLAYED |= {"lr.decay": None, "lr.floor": 0, "metrics": None}
 
 
 @dataclass
@@ -139,15 +141,15 @@ def _replay(
     task, engine, _ = build_engine(job, WorkerContext(WorkerGroup(), 0, 1, lambda *_: None, lambda: None))
     with ExitStack() as cleanup:
         cleanup.callback(engine.state.close, release=False)
-        state, data = engine.state, job.config.data
+        state = engine.state
         comparison.verdict.unlike = differences(history["environment"], state.fingerprint.environment, "there", "here")
         state.progress.replayed, state.steering.launch_wins = history["schedules"], True
         if checkpoint:
             state.load(checkpoint, hyperparameters=False)
-        options: Plain = {"shuffle": data.shuffle, "epoch_end": data.epoch_end, "loaders": data.loaders}
-        options |= speed_options(job.config, engine)
-        trainer = Trainer(engine, task.loss, task.train, collate=task.collate, stop_after=end, **options)
-        trainer.callbacks.append(comparison)
+        own = [each.name for each in job.config.callbacks if ":" in each.name]  # they may change the model
+        callbacks = [*build_callbacks(job.config, job.locations, own), comparison]
+        options = step_options(job.config, task, engine)
+        trainer = Trainer(engine, task.loss, task.train, callbacks=callbacks, stop_after=end, **options)
         with suppress(Diverged):  # as the run did, with the same fingerprints
             trainer.fit()
         if trainer.signal:

@@ -10,6 +10,7 @@ from vbtrain.engine.checks import check_parts, tell_of_batch_norm
 from vbtrain.engine.step import row_fields
 from vbtrain.errors import OptionError
 from vbtrain.optim.kinds import groups_of, is_elementwise
+from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Job
 from vbtrain.run.plan_summary import describe_batches, plan_summary
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
@@ -18,6 +19,7 @@ from vbtrain.run.worker import prepare
 from vbtrain.schedule.config import Lengths, ScheduleConfig
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import Trace
+from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.rehearsal import Rehearsal, check_savable
 from vbtrain.trainer.summary import model_tensors
 
@@ -45,11 +47,12 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     tell_of_batch_norm(task.model, largest, cut)
     reference = config.lr.reference_batch or lengths.present or schedule_config.reference
     count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))
+    size = f"{task.data_info.size:,} samples" if task.data_info.size else "a stream"
     lines = {
         "output": str(job.output),
         "model": f"{config.model.name}, {count:,} trained parameters"
         + (f" of {everything:,}" if count < everything else ""),
-        "data": f"{config.data.name}, {task.data_info.size:,} samples; {len(task.val or ()):,} to validate",
+        "data": f"{config.data.name}, {size}; {len(task.val or ()):,} to validate",
         "workers": f"{workers} on {'cuda' if gpus else 'cpu'}, {thread_count(config, on_host)} thread(s) each",
         **({"sharing": sharing_note(on_host, gpus)} if 0 < gpus < on_host else {}),
         "arithmetic": config.precision + (", exact" if config.exact else ""),
@@ -85,9 +88,15 @@ def _known(lines: dict[str, str], config: ScheduleConfig, lengths: Lengths) -> d
 def _rehearse(job: Job, task: Task, optimizers: list[Any], reserved: set[str]) -> list[str]:
     checkpoint = job.config.checkpoint
     check_savable(model_tensors(task.model))
-    rehearsal = Rehearsal(task.model, task.loss, task.collate, job.config.engine_options(), task.device)
+    metrics, callbacks = (
+        Metrics(build_metrics(job.config, job.locations) or {}),
+        build_callbacks(job.config, job.locations),
+    )
+    rehearsal = Rehearsal(
+        task.model, task.loss, task.collate, job.config.engine_options(), task.device, metrics=metrics
+    )
     try:
-        warnings = rehearsal.check(task.train, task.val, reserved, checkpoint.best)
+        warnings = rehearsal.check(task.examples, task.val, reserved, checkpoint.best, callbacks)
     except OptionError as error:
         raise job.locations.error(error.key, error.problem) from None
 
@@ -98,7 +107,7 @@ def _rehearse(job: Job, task: Task, optimizers: list[Any], reserved: set[str]) -
             getattr(optimizer, "train", lambda: None)()
             optimizer.step()
 
-    rehearsal.train_on(task.train, update)  # last, as it spoils the model
+    rehearsal.train_on(task.examples, update)  # last, as it spoils the model
     if checkpoint.best:
         log.log(*checkpoint.describe_best())
     return warnings

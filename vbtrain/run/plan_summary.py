@@ -63,7 +63,7 @@ def plan_summary(
 def _rate_range(schedule_config: ScheduleConfig, lengths: Lengths, trace: Trace) -> tuple[float, float]:
     """The schedule rises and then falls, so each size has its extremes at its first and last step or at the top."""
     sizes, top = trace.sizes, min(trace.steps_within(int(lengths.schedule.warmup)), trace.rows)
-    steps: set[int] = set()
+    steps = set(range(0, trace.rows, max(1, trace.rows // 1000)))  # for a function of the user's, which may not
     for stretch in (np.arange(top), np.arange(top, trace.rows)):
         for ordered in (stretch, stretch[::-1]):
             steps.update(ordered[np.unique(sizes[ordered], return_index=True)[1]].tolist())

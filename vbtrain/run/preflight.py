@@ -1,6 +1,5 @@
 """Everything about a job that can be checked before a worker starts, and without running the user's code."""
 
-import importlib.util
 import logging
 import os
 from dataclasses import replace
@@ -9,17 +8,19 @@ from pathlib import Path
 from vbtrain.backends import AllReduce, Backend, Gossip, Swarm
 from vbtrain.config.batch import SHAPES
 from vbtrain.config.schedule import make_schedule_config
-from vbtrain.config.schema import Config
+from vbtrain.config.schema import BUILT_IN_CALLBACKS, Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
 from vbtrain.devices.placement import find_gpus
 from vbtrain.engine.checks import check_rules
-from vbtrain.errors import InputError, suggest
+from vbtrain.errors import InputError, OptionError, suggest
 from vbtrain.optim.kinds import check_optimizer, is_elementwise
 from vbtrain.run import optimizers
+from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.trace import Trace
 from vbtrain.tasks import data, models
+from vbtrain.trainer.trackers.base import chosen_trackers
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,8 @@ def _check_device(job: Job) -> None:
 def _check_names(job: Job) -> None:
     config, locations = job.config, job.locations
     named = {"model.name": config.model.name, "data.name": config.data.name, "loss": config.loss}
-    for key, name in (named | {"data.collate": config.data.collate or ":"}).items():
+    named |= {key: name for key, name in (("data.collate", config.data.collate), ("metrics", config.metrics)) if name}
+    for key, name in named.items():
         file, colon, _ = name.rpartition(":")
         with locations.blame(key):
             if file.endswith(".py") and not Path(file).is_file():
@@ -100,10 +102,11 @@ def _check_names(job: Job) -> None:
             elif key != "loss" or name != "cross-entropy":
                 built_in = suggest(name, ["cross-entropy"]) if key == "loss" else ""
                 raise InputError(f"'{name}' is not known. {built_in} Your own is file.py:function.")
-    if config.log.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise locations.error(
-            "log.tensorboard", "TensorBoard is not installed. Install the extra vbtrain[tensorboard]."
-        )
+    build_callbacks(config, locations, only=BUILT_IN_CALLBACKS)
+    try:
+        chosen_trackers(config.log)
+    except OptionError as error:
+        raise locations.error(error.key, error.problem) from None
 
 
 def _check_optimizer(job: Job) -> bool:

@@ -59,7 +59,7 @@ def _set_memory_format(model: nn.Module, memory_format: torch.memory_format) -> 
 
 
 def _try_pass(task: Task, seed: int, samples: int) -> None:
-    batch = Batches(task.train, seed, False, task.collate)[range(samples)]
+    batch = Batches(task.examples, seed, False, task.collate)[range(samples)]
     task.device.seed(seed)
     trial_pass(task.model, task.loss, batch, task.device)
 
@@ -82,5 +82,5 @@ def _check_single_samples(task: Task, config: Config, schedule_config: ScheduleC
         )
     if where:
         Rehearsal(task.model, task.loss, task.collate, config.engine_options(), task.device).check_single_sample(
-            task.train, where, instead
+            task.examples, where, instead
         )

@@ -1,8 +1,10 @@
 """Build the model, data and loss that a config names."""
 
+import inspect
+import itertools
 import logging
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
@@ -29,6 +32,8 @@ from vbtrain.tasks.usercode import check_arguments, load_function
 
 log = logging.getLogger(__name__)
 
+_MOST_HELD = 1_000_000
+
 
 @dataclass
 class Task:
@@ -39,22 +44,26 @@ class Task:
     loss: losses.Loss
     data_info: DatasetInfo
     device: Device
+    examples: Any  # for trial passes: `train`, or the first items of a stream
+    own_streams: bool
 
 
-def build_task(config: Config, locations: ConfigLocations, device: Device, download: bool = True) -> Task:
+def build_task(
+    config: Config, locations: ConfigLocations, device: Device, download: bool = True, place: tuple[int, int] = (0, 1)
+) -> Task:
     with locations.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
-        train, val = (_build_split(config, split, download) for split in ("train", "val"))
-        if train is None:
+        if (train := _build_split(config, "train", download, place)) is None:
             raise InputError("the function returned None for the split 'train'.")
-        data_info = describe_dataset(train, config.data.epoch_end)
-        if data_info.size is None or (val is not None and not hasattr(val, "__len__")):
-            raise InputError("a data set needs `__len__` and `__getitem__`. For a stream, use vbtrain.Engine.")
+        data_info, examples = describe_dataset(train, config.data.epoch_end), train
+        if data_info.size is None:
+            examples = _first_of_stream(config)
+    val = held_out_split(config, locations, "val", download)
     with locations.blame("data.collate"):
         collate = load_function(config.data.collate) if config.data.collate else None
     with locations.blame("loss"):
         loss = losses.load_loss(config.loss)
     with locations.blame("model"):
-        model = _build_model(config, train, collate)
+        model = _build_model(config, examples, collate)
     _widen(model, config.precision)
     with locations.blame("model.buffers"):
         find_buffers(model, config.model.buffers)
@@ -65,17 +74,55 @@ def build_task(config: Config, locations: ConfigLocations, device: Device, downl
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name in matching(parameters, config.model.freeze, "freeze"):
             parameters[name].requires_grad_(False)
-    val = val if val is not None and len(val) else None
-    return Task(model.to(device.where), train, val, collate, loss, data_info, device)
+    own_streams = data_info.size is None and _takes_place(config.data.name)
+    return Task(model.to(device.where), train, val, collate, loss, data_info, device, examples, own_streams)
 
 
-def _build_split(config: Config, split: str, download: bool) -> Any:
+def held_out_split(config: Config, locations: ConfigLocations, split: str, download: bool = True) -> Any:
+    """None if it is missing or empty. A stream is read into memory, so that each sample counts once."""
+    with locations.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
+        found = _build_split(config, split, download)
+        stream = found is not None and (isinstance(found, IterableDataset) or not hasattr(found, "__len__"))
+        if stream and len(found := list(itertools.islice(_items(found), _MOST_HELD + 1))) > _MOST_HELD:
+            raise InputError(f"the stream '{split}' has more than {_MOST_HELD:,} items. Cut it, or index it.")
+    return found if found is not None and len(found) else None
+
+
+def _items(stream: Any) -> Iterator[Any]:
+    if not isinstance(stream, Iterable):
+        raise InputError(f"a {type(stream).__name__} is neither a data set with a length and an index, nor iterable.")
+    return iter(stream)
+
+
+def _first_of_stream(config: Config) -> "_Examples":
+    if config.data.loaders or (config.data.shuffle and "shuffle" in config.data.model_fields_set):
+        raise InputError("a stream is read in order by the worker itself. Remove `shuffle` and `loaders`.")
+    stream = _build_split(config, "train", download=True)
+    if not (examples := _Examples(itertools.islice(_items(stream), 4))):
+        raise InputError("the stream 'train' is empty.")
+    examples.classes = getattr(stream, "classes", 0)
+    return examples
+
+
+class _Examples(list[Any]):
+    classes: Any = 0  # so few cannot tell
+
+
+def _takes_place(name: str) -> bool:
+    return ":" in name and {"rank", "workers"} <= inspect.signature(load_function(name)).parameters.keys()
+
+
+def _build_split(config: Config, split: str, download: bool, place: tuple[int, int] = (0, 1)) -> Any:
     name, arguments = config.data.name, dict(config.data.args)
     seed_host(derive_seed("data set", config.seed))  # the same for both splits, so that a random split agrees
     if ":" in name:
         function = load_function(name)
+        arguments |= {"rank": place[0], "workers": place[1]} if _takes_place(name) else {}
         check_arguments(function, 1, arguments)
-        return function(split, **arguments)
+        made = function(split, **arguments)
+        if place[1] > 1 and _takes_place(name) and describe_dataset(made, "carry").size:
+            raise InputError("only a stream takes `rank` and `workers`. The engine shares out a data set itself.")
+        return made
     if download or name not in CATALOG or name == "digits":
         return data.build_data(name, split, arguments)
     try:

@@ -19,6 +19,7 @@ from vbtrain.errors import OptionError, differences
 from vbtrain.names import matching
 from vbtrain.params.watch import named_parameters
 from vbtrain.run.callbacks import ReportToLauncher, WeightHashes
+from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Emit, Job, with_trace
 from vbtrain.run.optimizers import arguments_of, build_optimizers, choice_of, optimizer_class
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
@@ -71,15 +72,17 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
 
 
 def prepare(
-    job: Job, device: Device, download: bool = True, resumed: bool = False
+    job: Job, device: Device, download: bool = True, resumed: bool = False, place: tuple[int, int] = (0, 1)
 ) -> tuple[Task, ScheduleConfig, list[Any], list[str]]:
-    """The last two are the optimizers and their rules."""
+    """`place` is the rank and the number of workers. The last two results are the optimizers and their rules."""
     config, locations = job.config, job.locations
-    task = build_task(config, locations, device, download)
+    task = build_task(config, locations, device, download, place)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
     if not resumed:  # or else the run's past has a say
         with locations.blame("batch"):
-            schedule_config.lengths(task.data_info)
+            lengths = schedule_config.lengths(task.data_info)
+        with locations.blame("lr.schedule"):
+            lengths.schedule.decay(0)  # it may be the user's own
     if config.checkpoint.best and task.val is None and (download or config.data.name not in CATALOG):
         raise locations.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
     if "tokens" in (config.eval.every.unit, config.checkpoint.every.unit) and not task.data_info.tokens_per_sample:
@@ -105,7 +108,10 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     checkpoint = claim.checkpoint if claim else None
     config = job.config
     task, schedule_config, optimizers, rules = prepare(
-        job, select_device(config, context.local_rank), resumed=bool(checkpoint)
+        job,
+        select_device(config, context.local_rank),
+        resumed=bool(checkpoint),
+        place=(context.group.rank, context.group.size),
     )
     if _compiles_model_alone(config, task.device):
         _compile(task.model)
@@ -120,6 +126,7 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     # Defaults that come from the trace, torch or the machine are written down, so that a resume keeps them.
     filled = config.model_copy(deep=True)
     filled.workers = context.local_size
+    filled.data.shuffle &= task.data_info.size is not None
     saved = checkpoint.run.get("config") if checkpoint else None
     if not config.batch.per_worker and not (
         saved and saved["lr"]["reference_batch"] is None
@@ -147,10 +154,14 @@ def _compiles_model_alone(config: Config, device: Device) -> bool:
     return config.compile and config.exact and device.where.type == "cpu"
 
 
-def speed_options(config: Config, engine: Engine) -> dict[str, Any]:
+def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
+    """The Trainer's options that say how steps are taken."""
     device = engine.state.device
     built_in = ":" not in config.model.name and config.loss == "cross-entropy"
     return {
+        **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders")},
+        "collate": task.collate,
+        "shared": not task.own_streams,
         "compile": config.compile and not _compiles_model_alone(config, device),
         "graphs": built_in and device.has_graphs if config.graphs == "auto" else config.graphs,
         "overlap_forward": not config.compile,
@@ -177,17 +188,16 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
         task.train,
         task.val,
         claim,
-        callbacks=[reporter, WeightHashes()] if job.record_hashes else [reporter],
-        shuffle=config.data.shuffle,
-        epoch_end=config.data.epoch_end,
-        collate=task.collate,
-        loaders=config.data.loaders,
+        callbacks=[reporter, *build_callbacks(config, job.locations), *([WeightHashes()] if job.record_hashes else [])],
+        metrics=build_metrics(config, job.locations),
         stop_after=job.stop_after,
         checkpoint=config.checkpoint,
         eval=config.eval,
         tensorboard=config.log.tensorboard,
+        wandb=config.log.wandb,
+        mlflow=config.log.mlflow,
         config=plain,
-        **speed_options(config, engine),
+        **step_options(config, task, engine),
     )
 
 

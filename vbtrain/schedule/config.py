@@ -4,15 +4,15 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainValidator, WithJsonSchema
 
-from vbtrain.errors import InputError
+from vbtrain.errors import InputError, suggest
 from vbtrain.fields import Count, Length, LengthOrZero, Positive, check_choices, default
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.duration import Duration
-from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule
+from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule, Shape, schedule_name
 from vbtrain.schedule.sources import Batches
 from vbtrain.schedule.timeline import Start, Timeline
 from vbtrain.schedule.trace import Trace
@@ -53,14 +53,25 @@ class Lengths:
     present: int = 0  # the batch for the present workers, where it follows them
 
 
+def _check_shape(shape: Any) -> Shape:
+    if not (callable(shape) or ":" in str(shape) or shape in SCHEDULES):
+        raise InputError(f"{shape!r} is not known. {suggest(str(shape), SCHEDULES)} Your own is file.py:function.")
+    return shape
+
+
+_SHAPE_SCHEMA = WithJsonSchema({"anyOf": [{"enum": list(SCHEDULES)}, {"type": "string", "pattern": ":"}]})
+
+
 @dataclass(kw_only=True)
 class RateOptions:
     rule: Literal[tuple(RULES)] = "root"  # type: ignore[valid-type]
     reference_batch: Annotated[Count | None, Field(description="Default: the first batch.")] = None
-    schedule: Literal[SCHEDULES] = "constant"  # type: ignore[valid-type]
+    schedule: Annotated[Shape, PlainValidator(_check_shape), _SHAPE_SCHEMA] = "constant"
     warmup: LengthOrZero = default("0 steps")
     milestones: list[Length] = default(())
     factor: Positive = 0.1
+    decay: Annotated[Length | None, Field(description="wsd: how long the decay at the end is.")] = None
+    floor: Annotated[float, Field(ge=0, lt=1, description="The part of the rate that a decay leaves.")] = 0.0
     clock: Literal["auto", "samples"] = "auto"
 
 
@@ -73,11 +84,19 @@ class ScheduleConfig(RateOptions):
         self.warmup, self.milestones = Duration.parse(self.warmup or 0), list(map(Duration.parse, self.milestones))
         self.stop = None if self.stop is None else Duration.parse(self.stop)
         check_choices(self, rule=RULES)
+        _check_shape(self.schedule)
+        self.decay = None if self.decay is None else Duration.parse(self.decay)
+        if (self.schedule == "wsd") != bool(self.decay):
+            raise InputError("`schedule: wsd` and `decay`, the length of its end, go together. Give both or neither.")
+        if not 0 <= self.floor < 1 or (self.floor and self.schedule == "constant"):
+            raise InputError("`floor` is the part of the rate that a decay leaves, like 0.1, and needs a `schedule`.")
         if (self.schedule == "step") != bool(self.milestones):
             raise InputError("`schedule: step` and `milestones` go together. Give both or neither.")
         if self.decays and self.stop is None and (self.own_clock or not (self.trace and self.trace.steps)):
             why = "AdaScale's clock runs at its own pace" if self.own_clock else "the batch never ends by itself"
-            raise InputError(f"A {self.schedule} schedule needs `stop`, as {why}. Add one, like `stop: 10 epochs`.")
+            raise InputError(
+                f"A {schedule_name(self.schedule)} schedule needs `stop`, as {why}. Add one, like `stop: 10 epochs`."
+            )
         if self.reference_batch is None and isinstance(self.batches, Timed) and self.rule != "constant":
             raise InputError("A batch set by seconds has no first size to refer to. Set `reference_batch`.")
 
@@ -87,7 +106,7 @@ class ScheduleConfig(RateOptions):
 
     @property
     def decays(self) -> bool:
-        return self.schedule in ("cosine", "linear")
+        return self.schedule not in ("constant", "step")
 
     @property
     def own_clock(self) -> bool:
@@ -118,12 +137,12 @@ class ScheduleConfig(RateOptions):
         trace = Timeline(source, start, data_info.size if data_info.keep else None) if source else None
         # A run without a trace can still stop after a number of steps, if no decay depends on it.
         by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
-        given = [d for d in (self.warmup, None if by_steps else self.stop, *self.milestones) if d]
+        given = [d for d in (self.warmup, None if by_steps else self.stop, self.decay, *self.milestones) if d]
         in_tokens = not data_info.tokens_per_sample and any(d.unit == "tokens" for d in given)
         if in_tokens and (self.own_clock or any(d.unit != "tokens" for d in given) or (self.decays and not self.stop)):
             raise InputError(
                 "This data set has no `tokens_per_sample`, so tokens cannot be turned into samples. Give `stop`, "
-                "`warmup` and `milestones` all in tokens (under AdaScale, with `clock: samples`), or none of them."
+                "`warmup`, `decay` and `milestones` all in tokens (under AdaScale, with `clock: samples`), or none."
             )
 
         def measure(duration: Duration) -> float:
@@ -144,9 +163,13 @@ class ScheduleConfig(RateOptions):
             steps = None  # the workers will decide
         warmup = measure(self.warmup) if self.warmup else 0
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
-        return Lengths(
-            Schedule(self.schedule, warmup, length, milestones, self.factor), stop, in_tokens, steps, trace, present
-        )
+        stable = 0.0
+        if self.decay and self.decay.unit == "steps" and trace and not self.own_clock:  # they count from the end
+            stable = trace.samples_before(max(0, trace.steps_to_reach(math.ceil(length)) - int(self.decay.amount)))
+        elif self.decay:
+            stable = max(0, length - measure(self.decay))
+        schedule = Schedule(self.schedule, warmup, length, milestones, self.factor, stable, self.floor)
+        return Lengths(schedule, stop, in_tokens, steps, trace, present)
 
     def _in_samples(self, duration: Duration, data_info: DatasetInfo, trace: Timeline | None, start: Start) -> float:
         amount = duration.amount
@@ -206,6 +229,8 @@ class ScheduleConfig(RateOptions):
             )
         if noise_cut and largest and noise_cut(largest) < 2:
             found.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")
+        if self.decay and lengths.schedule.stable < lengths.schedule.warmup:
+            found.append(f"The run is too short for its warm-up and a decay of {self.decay}, so the decay is cut.")
         if self.decays and lengths.schedule.warmup >= lengths.schedule.length:
             found.append(f"The warm-up of {self.warmup} lasts the whole run, so the rate stays below its peak.")
         return found

@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-SCHEDULES = ("constant", "cosine", "linear", "step")
+from vbtrain.errors import InputError
+from vbtrain.tasks.usercode import check_arguments, load_function
+
+SCHEDULES = ("constant", "cosine", "linear", "step", "wsd")
+Shape = str | Callable[[float], float]  # one of those, file.py:function, or a function of the fraction done
 
 
 @dataclass(frozen=True)
@@ -43,20 +48,27 @@ def apply_rule(rule: str, scale: float, gain: float, schedule: float) -> Scaling
 class Schedule:
     """Warm-up and decay, with all lengths in one unit."""
 
-    kind: str = "constant"
+    kind: Shape = "constant"
     warmup: float = 0
     length: float = math.inf
     milestones: tuple[float, ...] = ()
     factor: float = 0.1
+    stable: float = 0  # where the decay of `wsd` begins
+    floor: float = 0
 
     def pack(self) -> dict[str, Any]:
         length = None if self.length == math.inf else self.length
-        return asdict(self) | {"length": length, "milestones": list(self.milestones)}
+        return {name: getattr(self, name) for name in ("warmup", "factor", "stable", "floor")} | {
+            "kind": schedule_name(self.kind),
+            "length": length,
+            "milestones": list(self.milestones),
+        }
 
     @classmethod
     def unpack(cls, packed: dict[str, Any]) -> "Schedule":
         length = math.inf if packed["length"] is None else packed["length"]
-        return cls(packed["kind"], packed["warmup"], length, tuple(packed["milestones"]), packed["factor"])
+        rest = packed["factor"], packed.get("stable", 0), packed.get("floor", 0)
+        return cls(packed["kind"], packed["warmup"], length, tuple(packed["milestones"]), *rest)
 
     def at(self, progress: float, stride: float) -> float:
         """The multiplier for a step that starts at `progress` and covers `stride`."""
@@ -65,8 +77,31 @@ class Schedule:
 
     def decay(self, progress: float) -> float:
         if self.kind == "step":
-            return self.factor ** sum(progress >= milestone for milestone in self.milestones)
-        if self.kind == "constant" or progress <= self.warmup:
+            return max(self.floor, self.factor ** sum(progress >= milestone for milestone in self.milestones))
+        start = max(self.warmup, self.stable)
+        if self.kind not in SCHEDULES:
+            left = self._own(min(1.0, progress / self.length))
+        elif self.kind == "constant" or progress <= start:
             return 1.0
-        done = 1.0 if progress >= self.length else (progress - self.warmup) / (self.length - self.warmup)
-        return (1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done
+        else:
+            done = 1.0 if progress >= self.length else (progress - start) / (self.length - start)
+            left = (1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done
+        return self.floor + (1 - self.floor) * left
+
+    @cached_property
+    def _function(self) -> Callable[[float], float]:
+        check_arguments(function := load_function(self.kind) if isinstance(self.kind, str) else self.kind, 1, {})
+        return function
+
+    def _own(self, fraction: float) -> float:
+        value = self._function(fraction)
+        if not (hasattr(value, "__float__") and 0 <= value < math.inf):
+            raise InputError(
+                f"The schedule {schedule_name(self.kind)} returned {value!r} at {fraction:.4g}. It multiplies the "
+                "rate, so it must be a number from 0 up."
+            )
+        return float(value)
+
+
+def schedule_name(kind: Shape) -> str:
+    return kind if isinstance(kind, str) else getattr(kind, "__qualname__", type(kind).__name__)

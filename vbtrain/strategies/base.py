@@ -77,6 +77,10 @@ class Strategy:
         """Within the block the model is the one to evaluate and publish. Yields metrics about it."""
         yield {}
 
+    def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Over the replicas, of tensors that each has its own of. All workers call this."""
+        return tensors
+
     def state_dict(self) -> dict[str, Any]:
         """Tensors and JSON values, under names that begin with `backend/`."""
         return {}

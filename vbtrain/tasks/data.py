@@ -91,7 +91,8 @@ def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool =
             return classes, {name: number for number, name in enumerate(classes)}
 
     train = Path(root, "train") if Path(root, "train").is_dir() else Path(root)
-    held_out = [Path(root, name) for name in ("val", "valid", "validation", "test") if train != Path(root)]
+    names = ("val", "valid", "validation", "test") if split == "val" else [split]
+    held_out = [Path(root, name) for name in names if train != Path(root)]
     folder = train if split == "train" else next(filter(Path.is_dir, held_out), None)
     if folder is None:
         return None
@@ -138,6 +139,8 @@ def check_name(name: str) -> None:
 
 def build_data(name: str, split: str, arguments: dict[str, Any]) -> Any:
     check_name(name)
+    if split not in ("train", "val") and name != "image-folder":
+        return None
     named: dict[str, Any] = {"digits": digits, "image-folder": image_folder, "text": text}
     return call_builtin(named.get(name) or partial(_downloadable, name), split, **arguments)
 

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from vbtrain.errors import InputError, OptionError, suggest
 from vbtrain.fields import Count, Interval, Section, default
+from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 
 S = TypeVar("S", bound=Section)
 
@@ -44,9 +45,9 @@ class CheckpointOptions(Section):
         return logging.INFO, said
 
 
-def check_best(metric: str, metrics: Collection[str]) -> None:
+def check_metric(key: str, metric: str, metrics: Collection[str]) -> None:
     if metric not in metrics:
-        raise OptionError("checkpoint.best", f"there is no such metric. {suggest(metric, metrics)}")
+        raise OptionError(key, f"there is no such metric as '{metric}'. {suggest(metric, metrics)}")
 
 
 class EvalOptions(Section):
@@ -66,7 +67,10 @@ class TrainerOptions:
     stop_after: int | None = None
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)  # or a dictionary of its keys
     eval: EvalOptions = field(default_factory=EvalOptions)
+    metrics: Any = None  # torchmetrics, by name
     tensorboard: bool = False
+    wandb: WandbOptions | None = None
+    mlflow: MlflowOptions | None = None
     config: dict[str, Any] | None = None  # written to config.yaml and into checkpoints
     compile: bool = False  # the loss and the model in it, with torch.compile
     graphs: bool = False  # replay micro-batches as CUDA graphs
@@ -75,6 +79,8 @@ class TrainerOptions:
     def __post_init__(self) -> None:
         self.checkpoint = _section(CheckpointOptions, "checkpoint", self.checkpoint)
         self.eval = _section(EvalOptions, "eval", self.eval)
+        self.wandb = None if self.wandb is None else _section(WandbOptions, "wandb", self.wandb)
+        self.mlflow = None if self.mlflow is None else _section(MlflowOptions, "mlflow", self.mlflow)
         if self.stop_after is not None and not (isinstance(self.stop_after, int) and self.stop_after > 0):
             raise InputError(f"`stop_after` is the number of a step, not {self.stop_after!r}.")
 

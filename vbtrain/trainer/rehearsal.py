@@ -4,9 +4,10 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,9 +25,13 @@ from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError, UsageError
 from vbtrain.tasks.losses import Loss, cross_entropy
-from vbtrain.trainer.callbacks.evaluate import add_result, counts_tokens, validation_metrics
+from vbtrain.trainer.callback import Callback, overrides
+from vbtrain.trainer.callbacks.early_stop import EarlyStop
+from vbtrain.trainer.callbacks.ema import EMA, PREFIX
+from vbtrain.trainer.evaluator import add_result, counts_tokens, validation_metrics
 from vbtrain.trainer.folder import RunFolder
-from vbtrain.trainer.options import check_best
+from vbtrain.trainer.metrics import Metrics
+from vbtrain.trainer.options import check_metric
 from vbtrain.trainer.trial import trial_pass
 
 log = logging.getLogger(__name__)
@@ -46,6 +51,7 @@ class Rehearsal:
     options: EngineOptions
     device: Device
     without_trace: Callable[[], AbstractContextManager[Any]] = nullcontext
+    metrics: Metrics = field(default_factory=lambda: Metrics({}))
 
     def _batches(self, dataset: Any) -> Batches:
         return Batches(dataset, self.options.seed, False, self.collate)
@@ -54,20 +60,34 @@ class Rehearsal:
         batch = self._batches(dataset)[range(min(2, self.options.micro))]
         trial_pass(self.model, self.loss, batch, self.device, low_precision_dtype(self.options.precision), update)
 
-    def check(self, train: Any, val: Any, reserved: Collection[str], best: str | None) -> list[str]:
+    def check(
+        self, train: Any, val: Any, reserved: Collection[str], best: str | None, callbacks: Sequence[Callback]
+    ) -> list[str]:
         """Returns warnings."""
-        warnings = []
+        found = []
         with self._evaluating():
             if train is not None and self.loss is not cross_entropy:
-                warnings = self._check_loss(self._batches(train), reserved)
+                found = self._check_loss(self._batches(train), reserved)
             if val is not None:
                 batches, size = self._batches(val), len(val)
                 micro = self.options.micro
                 ends = {range(start, min(start + micro, size)) for start in (0, (size - 1) // micro * micro)}
                 stats = self._evaluate_within_memory(batches, ends, reserved)
-                if best and best != "val_perplexity" and best not in _OF_REPLICAS:
-                    check_best(best, validation_metrics(stats, tokens=False))
-        return warnings
+                names = {*validation_metrics(stats, tokens=True), *_OF_REPLICAS}
+                if (more := self._try_metrics(batches, range(min(size, micro, 2)))) is not None:
+                    _check_watched(names | more, best, callbacks)
+        return found
+
+    def _try_metrics(self, batches: Batches, span: range) -> set[str] | None:
+        """The names of their values, if so few samples give any."""
+        if not self.metrics:
+            return set()
+        with self.metrics.watching(self.model, batch := self.device.move(batches[span])) as arguments:
+            self.loss(self.model, batch)
+        self.metrics.update(arguments)
+        with suppress(ValueError, RuntimeError), warnings.catch_warnings(action="ignore"):
+            return set(self.metrics.compute())
+        return None
 
     def check_single_sample(self, train: Any, where: str, instead: str = "") -> None:
         """Refuse a forward pass of one sample, if that leaves a BatchNorm with one value for each channel."""
@@ -134,14 +154,26 @@ class Rehearsal:
             raise
         except Exception:  # it may need gradients or training mode; a real error comes again in the first step
             return []
-        warnings = []
+        found = []
         ours, theirs = (from_fixed(each.sums.get("loss", 0)) for each in (whole, halves))
         if theirs and 0.3 < ours / theirs < 0.7 and whole.total_count > 0.75 * halves.total_count:
-            warnings.append(MEAN_FOR_SUM)
+            found.append(MEAN_FOR_SUM)
         weighted = whole.total_count != 2 * half and not counts_tokens(whole, batches, 2 * half, range(2 * half))
         if weighted and "accuracy" in whole.sums.keys() - whole.counts.keys():
-            warnings.append(_WEIGHTED_ACCURACY)
-        return warnings
+            found.append(_WEIGHTED_ACCURACY)
+        return found
+
+
+def _check_watched(names: set[str], best: str | None, callbacks: Sequence[Callback]) -> None:
+    """The user's own callbacks may add any name."""
+    if any(overrides(each, "on_eval_end") and not isinstance(each, EMA) for each in callbacks):
+        return
+    if any(isinstance(each, EMA) for each in callbacks):
+        names = names | {PREFIX + name.removeprefix("val_") for name in names}
+    watched = [("callbacks", each.metric) for each in callbacks if isinstance(each, EarlyStop)]
+    for key, metric in [("checkpoint.best", best), *watched]:
+        if metric:
+            check_metric(key, metric, names)
 
 
 def try_saving(state: TrainingState, folder: RunFolder | None) -> None:

@@ -1,6 +1,5 @@
 """What a Trainer does before its first step: checks, the run folder, the checkpoint, and its own callbacks."""
 
-import importlib.util
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,11 +16,10 @@ from vbtrain.data.batches import Batches
 from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError
 from vbtrain.schedule.adaptive import PerWorker
-from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.sources import Batches as Source
 from vbtrain.schedule.trace import Trace
 from vbtrain.tasks.losses import Loss
-from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
+from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState
 from vbtrain.trainer.callbacks.checkpoint import BestCheckpoint, Checkpoints
 from vbtrain.trainer.callbacks.control import Control
 from vbtrain.trainer.callbacks.divergence import DivergenceGuard
@@ -29,15 +27,18 @@ from vbtrain.trainer.callbacks.evaluate import Evaluation
 from vbtrain.trainer.callbacks.logger import Logger
 from vbtrain.trainer.callbacks.memory import OutOfMemoryRetry
 from vbtrain.trainer.callbacks.signals import Signals
-from vbtrain.trainer.callbacks.tensorboard import TensorBoard
 from vbtrain.trainer.callbacks.utilisation import Utilisation
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.compiled import CompiledLoss, commonest_size
+from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.graphs import GraphedLoss
 from vbtrain.trainer.interval import Interval
+from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.options import CheckpointOptions
 from vbtrain.trainer.rehearsal import Rehearsal, check_savable
 from vbtrain.trainer.summary import model_tensors
+from vbtrain.trainer.trackers.base import chosen_trackers
+from vbtrain.trainer.trackers.feed import Trackers
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -50,12 +51,11 @@ def check_arguments(trainer: "Trainer") -> None:
     for callback in trainer.callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(f"`callbacks` takes instances of subclasses of vbtrain.Callback, not {callback!r}.")
-    if trainer.output is None and (
-        options.checkpoint != CheckpointOptions() or options.tensorboard or not isinstance(options.resume, bool)
-    ):
-        raise InputError("`checkpoint`, `resume` and `tensorboard` need a run folder. Give the Trainer an `output`.")
-    if options.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise InputError("TensorBoard is not installed. Install the extra vbtrain[tensorboard].")
+    writes = chosen_trackers(options) or options.checkpoint != CheckpointOptions()
+    if trainer.output is None and (writes or not isinstance(options.resume, bool)):
+        raise InputError("`checkpoint`, `resume` and trackers need a run folder. Give the Trainer an `output`.")
+    if options.metrics and trainer.val is None:
+        raise OptionError("metrics", "there is no validation data to compute them on. Remove this key.")
     if trainer.val is not None and not describe_dataset(trainer.val, "carry", "validation").size:
         raise InputError("The validation set needs `__len__` and `__getitem__`, so that each sample counts once.")
     if options.checkpoint.best and trainer.val is None:
@@ -102,7 +102,8 @@ def _rehearsal(trainer: "Trainer") -> tuple[Any, Rehearsal]:
     engine, options = trainer.engine, trainer.options
     guard = partial(engine.state.params.without_trace, thorough=True)
     train = trainer.train if describe_dataset(trainer.train, options.epoch_end).size else None
-    return train, Rehearsal(engine.model, trainer.loss, options.collate, engine.options, engine.state.device, guard)
+    parts = engine.model, trainer.loss, options.collate, engine.options, engine.state.device
+    return train, Rehearsal(*parts, guard, Metrics(options.metrics or {}))
 
 
 def _try_batch(trainer: "Trainer", batches: Source) -> None:
@@ -132,9 +133,9 @@ def rehearse(trainer: "Trainer") -> None:
     if train is not None and engine.options.exact and torch.are_deterministic_algorithms_enabled():
         rehearsal.train_on(train)  # an operation without a deterministic kernel would end the first step
     if engine.rank == 0:
-        adds_metrics = any(overrides(callback, "on_eval_end") for callback in trainer.callbacks)
-        best = None if adds_metrics else options.checkpoint.best
-        for warning in rehearsal.check(train, trainer.val, engine.row_fields, best):
+        for warning in rehearsal.check(
+            train, trainer.val, engine.row_fields, options.checkpoint.best, trainer.callbacks
+        ):
             engine.warn(warning)
     state.group.barrier()
 
@@ -154,7 +155,11 @@ def training_loss(trainer: "Trainer") -> Loss:
 
 
 def builtin_callbacks(
-    trainer: "Trainer", run: RunState, claim: Claim | None, publish: Callable[[dict[str, float]], None]
+    trainer: "Trainer",
+    run: RunState,
+    claim: Claim | None,
+    evaluator: Evaluator,
+    publish: Callable[[dict[str, float]], None],
 ) -> list[BuiltinCallback]:
     """The order matters: save, then log, then judge the gradients, then evaluate."""
     engine, options, signals = trainer.engine, trainer.options, Signals(run)
@@ -164,12 +169,11 @@ def builtin_callbacks(
     if claim and engine.rank == 0:
         callbacks.append(Logger(run, claim))
         callbacks.append(Control(claim.folder, signals.end_waits, partial(_try_batch, trainer)))
-        callbacks += [TensorBoard(claim.folder.root / "tensorboard")] if options.tensorboard else []
+        callbacks.append(Trackers(run, claim.folder))
     callbacks.append(DivergenceGuard(run))
     if trainer.val is not None:
-        batches = Batches(trainer.val, derive_seed("val", engine.options.seed), False, options.collate)
-        interval = Interval("eval.every", engine.state)
-        callbacks.append(Evaluation(run, batches, interval, signals, publish))
+        callbacks.append(Evaluation(run, evaluator, Interval("eval.every", engine.state), publish))
     if claim and options.checkpoint.best:
         callbacks.append(BestCheckpoint(checkpoints, claim.folder, options.checkpoint))
+    evaluator.signals = signals
     return [*callbacks, signals]

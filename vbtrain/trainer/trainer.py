@@ -11,12 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from vbtrain.comm.stats import StepStats, merge_votes
+from vbtrain.data.sources import describe_dataset
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
-from vbtrain.errors import FolderGone, Interrupted, TrainingError, UsageError
+from vbtrain.errors import FolderGone, InputError, Interrupted, TrainingError, UsageError
 from vbtrain.tasks.losses import Loss, cross_entropy, load_loss, unpack
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.claim import Claim
+from vbtrain.trainer.evaluator import EvaluationStopped, Evaluator
 from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.options import TrainerOptions
 from vbtrain.trainer.rehearsal import try_saving
@@ -52,6 +54,7 @@ class Trainer:
         self._run, self._stop_wanted, self._ending = RunState(), False, False
         self._logged: dict[str, float] = {}
         check_arguments(self)
+        self._evaluator = Evaluator(self)
 
     def fit(self) -> dict[str, Any]:
         """Train until the end, `stop_after`, a request to stop or a signal. Returns the summary."""
@@ -64,6 +67,14 @@ class Trainer:
             except (Interrupted, TrainingError) as error:
                 self._handle_alone(error)
             return self._end(claim)
+
+    def evaluate(self, dataset: Any = None) -> dict[str, float]:
+        """The metrics of the model as it is now, on `dataset` or else on `val`. All workers must call this."""
+        dataset = self.val if dataset is None else dataset
+        if dataset is None or not describe_dataset(dataset, "carry", "evaluation").size:
+            raise InputError("An evaluation needs a data set with `__len__` and `__getitem__`.")
+        with self._evaluator.consensus() as about_replicas:
+            return self._evaluator.run(dataset) | about_replicas
 
     def request_stop(self) -> None:
         """Have all workers save and stop after this step. One worker's request is enough."""
@@ -99,14 +110,17 @@ class Trainer:
         return self.engine.progress.finished or self._run.stream_ended
 
     def _start(self, claim: Claim | None, cleanup: ExitStack) -> Generator[Step, None, None]:
-        engine, stateful = self.engine, _by_name([each for each in self.callbacks if overrides(each, "state_dict")])
+        engine, stateful = self.engine, by_name([each for each in self.callbacks if overrides(each, "state_dict")])
         engine.state.untrack()
         engine.state.fingerprint.add(callbacks=sorted(stateful))
         self._run, self._stop_wanted, self._ending = restore(self, claim), False, False
         rehearse(self)
         self._training_loss = training_loss(self)
         steps = engine.steps(self.train, **self.options.for_steps())
-        self._builtins: list[BuiltinCallback] = builtin_callbacks(self, self._run, claim, self._publish_evaluation)
+        self._builtins: list[BuiltinCallback] = builtin_callbacks(
+            self, self._run, claim, self._evaluator, self._publish_evaluation
+        )
+        cleanup.callback(setattr, self._evaluator, "signals", None)
         self._all = [*self._builtins, *self.callbacks]
         self._last_change = engine.state.steering.log[-1:]
         self._unagreed: list[tuple[Report, StepStats]] = []
@@ -161,7 +175,8 @@ class Trainer:
             try_saving(engine.state, None)
         self._unagreed.append((report, engine.last_stats))
         for callback in self.callbacks:
-            callback.on_step_end(self, report)
+            with suppress(EvaluationStopped):  # one of its own; the run is about to stop
+                callback.on_step_end(self, report)
         report.update(self._take_logged())
         self._synchronize(now=self.ending or any(callback.needs_sync() for callback in self._builtins))
 
@@ -208,6 +223,7 @@ class Trainer:
         progress = self.engine.progress
         row = {"kind": "eval", "step": progress.step, "samples": progress.samples, **metrics, **self._take_logged()}
         self._run.last_eval = json.loads(strict_json(row))
+        self._run.eval_due = False
         for callback in self._all:
             callback.on_log(self, row)
         self._hear_stop_requests()
@@ -233,6 +249,7 @@ class Trainer:
             self.output = claim.folder.place or self.output
         for builtin in self._builtins:
             builtin.on_end(self)
+        self._evaluator.signals = None  # the run is saved, so what a callback evaluates now may finish
         status = "finished" if self._finished and not self.signal else "stopped"
         summary = summarize(self.engine, status, self._run, claim.folder if claim else None)
         for callback in self.callbacks:
@@ -244,7 +261,7 @@ class Trainer:
         return summary
 
 
-def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+def by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     """A state is saved under its class's name, and numbered from the second of a class on."""
     seen: Counter[str] = Counter()
     named = {}

@@ -135,16 +135,23 @@ class GossipStrategy(Strategy):
         weights = self.params.weight_tensors()
         tensors = [tensor.detach() for tensor in (*weights, *self.params.float_buffers())]
         own = [tensor.clone() for tensor in tensors]
-        mean = torch.cat([tensor.reshape(-1).to("cpu", weights[0].dtype) for tensor in own])
         metrics = self._check_theta(weights) if self._method.algorithm == "moniqua" else {}
-        self.mixer.comm.all_reduce(mean)
-        _fill(tensors, mean.div_(self.replicas).split([tensor.numel() for tensor in tensors]))
+        _fill(tensors, self.mean(own))
         pairs = zip(own, weights, strict=False)
         distance = sum(float((before - after).double().square().sum()) for before, after in pairs)
         try:
             yield metrics | {"consensus_distance": sum(self._group.gather(distance)) / self.replicas}
         finally:
             _fill(tensors, own)
+
+    def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not tensors:
+            return tensors
+        self.mixer.wait()
+        joined = torch.cat([tensor.reshape(-1).to("cpu", tensors[0].dtype) for tensor in tensors])
+        self.mixer.comm.all_reduce(joined)
+        parts = joined.div_(self.replicas).split([tensor.numel() for tensor in tensors])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def _check_theta(self, weights: Sequence[Tensor]) -> dict[str, float]:
         """Moniqua decodes wrongly, with no other sign of it, once neighbours are further apart than theta."""

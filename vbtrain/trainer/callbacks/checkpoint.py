@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +15,10 @@ from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import FolderGone, InputError, TrainingError
 from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
+from vbtrain.trainer.callbacks.ema import EMA, PREFIX
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, writing_run_files
 from vbtrain.trainer.interval import Interval
-from vbtrain.trainer.options import CheckpointOptions, check_best
+from vbtrain.trainer.options import CheckpointOptions, check_metric
 from vbtrain.trainer.summary import save_model
 
 if TYPE_CHECKING:
@@ -147,12 +148,14 @@ class BestCheckpoint(BuiltinCallback):
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if row["kind"] != "eval":
             return
-        check_best(self._metric, row.keys() - {"kind", "step", "samples"})
+        check_metric("checkpoint.best", self._metric, row.keys() - {"kind", "step", "samples"})
         value = trainer.engine.state.group.gather(row[self._metric])[0]  # a callback's may differ among workers
         if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > 0):
             self._best, self._improved = value, True
-            if trainer.engine.rank == 0:
-                save_model(trainer.engine.model, self._folder.root / "best.safetensors")
+            ema = next((each for each in trainer.callbacks if isinstance(each, EMA)), None)
+            with ema.applied(trainer) if ema and self._metric.startswith(PREFIX) else nullcontext():
+                if trainer.engine.rank == 0:
+                    save_model(trainer.engine.model, self._folder.root / "best.safetensors")
 
     def between_steps(self, trainer: "Trainer") -> None:
         if self._improved:  # only now do replicas have their own weights back

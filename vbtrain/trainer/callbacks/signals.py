@@ -108,9 +108,13 @@ class Signals(BuiltinCallback):
     def votes(self) -> Votes:
         return {"regroup" if self._number == REGROUP_SIGNAL else "signal": self._number} if self._number else {}
 
-    def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
+    def heed(self, votes: Votes) -> bool:
+        """All workers have these votes. Returns whether the run is to stop."""
         self._run.signal = self._run.signal or agreed_signal(votes)
-        if self._cancelled and not self._run.signal:  # the others have not heard, and may be past this step
+        return bool(self._run.signal)
+
+    def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
+        if not self.heed(votes) and self._cancelled:  # the others have not heard, and may be past this step
             raise Interrupted(self._number or 0)
 
     def close(self) -> None:

@@ -1,0 +1,142 @@
+"""`vbtrain.launch`: a function on several workers, from a script or a notebook.
+
+They are new interpreters, since a process that has computed with torch cannot be forked safely. The function and its
+result travel through pipes between parent and child, and nowhere else.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from vbtrain.errors import InputError, PeerLost, TrainingError, UsageError
+from vbtrain.fields import MOST_PROCESSES
+from vbtrain.processes import STOP_SIGNALS, die_with_parent
+
+T = TypeVar("T")
+
+_AFTER_FAILURE_SECONDS = 3.0  # for the worker that is the cause to say so
+_AFTER_SIGNAL_SECONDS = 600.0
+_CHILD = "import sys; sys.path[:] = {path!r}; from vbtrain.launcher.function import serve; serve({}, {}, {})"
+
+
+def launch(function: Callable[..., T], workers: int | None = None, *, args: tuple[Any, ...] = ()) -> T:
+    """Call `function(*args)` on each worker, by default one per GPU, and return the first worker's result.
+
+    An Engine that it makes finds the others by itself. A signal is passed on, so that a Trainer saves and returns.
+    """
+    from vbtrain.devices.placement import find_gpus
+
+    workers = find_gpus()[0] or 1 if workers is None else workers
+    if not isinstance(workers, int) or not 1 <= workers <= MOST_PROCESSES:
+        raise InputError(f"`workers` is a number from 1 to {MOST_PROCESSES:,}, not {workers!r}.")
+    try:
+        task = cloudpickle.dumps((function, args))
+    except Exception as error:
+        raise UsageError(f"The function cannot be sent to workers ({error}). Make such objects inside it.") from None
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(tempfile.TemporaryFile())
+        children = dict(_start(rank, workers, store.fileno(), cleanup) for rank in range(workers))
+        with _passing_signals(list(children.values())) as signalled:
+            for pipe in children:
+                with suppress(OSError):  # its end is noticed below
+                    pipe.send_bytes(task)
+            return _await_results(children, signalled)
+
+
+def _start(rank: int, workers: int, store: int, cleanup: ExitStack) -> tuple[Connection, subprocess.Popen[bytes]]:
+    ours, theirs = Pipe()
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": workers, "LOCAL_WORLD_SIZE": workers}
+    threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // workers))}
+    env = threads | os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    program = _CHILD.format(theirs.fileno(), store, os.getpid(), path=list(map(str, sys.path)))
+    with theirs:
+        child = subprocess.Popen(
+            [sys.executable, "-c", program],
+            env=env | {name: str(value) for name, value in place.items()},
+            pass_fds=(theirs.fileno(), store),
+        )
+    for end in (ours.close, lambda: child.wait(30), child.kill):
+        cleanup.callback(end)
+    return ours, child
+
+
+@contextmanager
+def _passing_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[list[float]]:
+    """Yields the times of the signals that have come."""
+    times: list[float] = []
+
+    def pass_on(number: int, _: object) -> None:
+        if number == signal.SIGINT and times and time.monotonic() - times[0] > 1:  # a second Ctrl-C
+            raise KeyboardInterrupt
+        times.append(time.monotonic())
+        for child in children:
+            child.send_signal(number)
+
+    main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS if main}
+    try:
+        yield times
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _await_results(children: dict[Connection, subprocess.Popen[bytes]], signalled: list[float]) -> Any:
+    ranks, results, errors = {pipe: rank for rank, pipe in enumerate(children)}, {}, list[BaseException]()
+    deadline = float("inf")
+    while ranks and time.monotonic() < min([deadline, *(at + _AFTER_SIGNAL_SECONDS for at in signalled)]):
+        for pipe in [pipe for pipe in ranks if pipe in wait(list(ranks), 0.1)]:
+            rank = ranks.pop(pipe)
+            try:
+                results[rank], error = cloudpickle.loads(pipe.recv_bytes())
+            except (EOFError, OSError):
+                error = TrainingError(f"Worker {rank} ended with status {children[pipe].wait(30)}.")
+            if error:
+                errors.append(error)
+                deadline = min(deadline, time.monotonic() + _AFTER_FAILURE_SECONDS)
+    if errors or ranks:
+        errors.append(PeerLost("The workers did not stop in time after the signal."))
+        raise KeyboardInterrupt if signalled else min(errors, key=lambda each: isinstance(each, PeerLost))
+    for child in children.values():
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(10)  # for its files to be closed
+    return results[0]
+
+
+def serve(descriptor: int, store: int, parent: int) -> None:
+    """A worker's whole life."""
+    die_with_parent(parent)
+    import torch
+    import torch.distributed as dist
+
+    pipe, rank, size = Connection(descriptor), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if rank:  # all say the same
+        logging.getLogger("vbtrain").addHandler(logging.NullHandler())
+    try:
+        if torch.cuda.is_available():
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+        task = pipe.recv_bytes()
+        dist.init_process_group("gloo", store=dist.FileStore(f"/proc/self/fd/{store}", -1), rank=rank, world_size=size)
+        function, args = cloudpickle.loads(task)
+        result = function(*args)
+        answer = cloudpickle.dumps((None if rank else result, None))
+    except (InputError, TrainingError, UsageError) as error:
+        ours = next(kind for kind in (PeerLost, InputError, TrainingError, UsageError) if isinstance(error, kind))
+        answer = cloudpickle.dumps((None, ours(str(error))))
+    except BaseException:
+        answer = cloudpickle.dumps((None, TrainingError(f"Worker {rank} failed:\n{traceback.format_exc()}")))
+    pipe.send_bytes(answer)
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,59 @@
+"""Evaluate a checkpoint on any split, and write nothing."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vbtrain.checkpoint.manifest import newest_whole, read_whole
+from vbtrain.comm.group import find_group
+from vbtrain.config.sync import AllReduceSync
+from vbtrain.errors import InputError
+from vbtrain.run.extras import build_callbacks, build_metrics
+from vbtrain.run.job import Job, resumed_job, with_trace
+from vbtrain.run.preflight import check_job, thread_count
+from vbtrain.run.task import held_out_split
+from vbtrain.run.worker import WorkerContext, build_engine
+from vbtrain.trainer.trainer import Trainer, by_name
+
+
+def checkpoint_job(path: Path, overrides: Sequence[str]) -> Job:
+    """For reading a checkpoint: on one worker unless `workers` is given, and in no swarm."""
+    job = resumed_job(path, overrides)
+    if ("output",) in job.locations.overrides:
+        raise InputError("This command writes nothing to a run folder. Remove `output`.")
+    manifest = read_whole(job.checkpoint) if job.checkpoint else newest_whole(job.output / "checkpoints")
+    if manifest is None:
+        raise InputError(f"{path} has no checkpoint yet.")
+    config = job.config.model_copy(deep=True)
+    config.workers = config.workers if ("workers",) in job.locations.overrides else 1
+    config.sync, config.optimizer.shards, config.compile = AllReduceSync(), "auto", False
+    if config.batch.seconds:
+        config.batch.seconds, config.batch.size = None, config.batch.micro
+    return check_job(with_trace(replace(job, config=config, checkpoint=manifest.folder), manifest), config.workers)
+
+
+def evaluate(job: Job, split: str) -> dict[str, Any]:
+    """An eval row. Of the callbacks only `ema` takes part, as the user's own may write files."""
+    config, group = job.config, find_group(None)
+    assert job.checkpoint
+    torch.set_num_threads(thread_count(config, group.size))
+    task, engine, _ = build_engine(job, WorkerContext(group, group.rank, group.size, lambda *_: None, lambda: None))
+    with ExitStack() as cleanup:
+        cleanup.callback(engine.state.close, release=False)
+        data = task.val if split == "val" else held_out_split(config, job.locations, split)
+        if data is None:
+            raise InputError(f"The data has no split '{split}'. Name another with --split.")
+        callbacks = build_callbacks(config, job.locations, only=["ema"])
+        options = {"collate": task.collate, "metrics": build_metrics(config, job.locations)}
+        trainer = Trainer(engine, task.loss, task.train, data, **options)
+        engine.state.fingerprint.quiet = True  # nothing is trained, so nothing will differ
+        engine.load(job.checkpoint)
+        engine.state.track(by_name(callbacks))
+        metrics = trainer.evaluate()
+        for callback in callbacks:
+            callback.on_eval_end(trainer, metrics)
+        return {"kind": "eval", "step": engine.step, "samples": engine.progress.samples, **metrics}

@@ -1,0 +1,101 @@
+"""An exponential moving average of the weights, whose memory is the same at any batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from vbtrain.engine.step import Report, Step
+from vbtrain.errors import InputError
+from vbtrain.names import unwrapped
+from vbtrain.schedule.duration import Duration
+from vbtrain.trainer.callback import Callback
+from vbtrain.trainer.summary import save_model
+
+if TYPE_CHECKING:
+    from vbtrain.trainer.trainer import Trainer
+
+PREFIX = "val_ema_"
+
+
+class EMA(Callback):
+    """It covers trained parameters and floating-point buffers. As in Adam, the zeros it starts from have no weight."""
+
+    def __init__(self, half_life: str) -> None:
+        self._half_life = Duration.parse(half_life)
+        if self._half_life.unit not in ("samples", "tokens", "epochs") or not self._half_life:
+            raise InputError(
+                f"A half-life of '{self._half_life}' would change with the batch. Give it like '10k samples' or "
+                "'1M tokens'."
+            )
+        self._averages: dict[str, Tensor] = {}
+        self._weight = 0.0  # of all the steps so far
+
+    def on_start(self, trainer: "Trainer") -> None:
+        state, info = trainer.engine.state, trainer.engine.progress.data_info
+        if state.optimizers.have_modes:
+            raise InputError("A schedule-free optimizer averages the weights itself. Remove `ema`.")
+        if self._half_life.unit == "epochs" and not info.size:
+            raise InputError("A stream has no epochs. Give the half-life of `ema` in samples or tokens.")
+        if self._half_life.unit == "tokens" and not info.tokens_per_sample:
+            state.strategy.check(replace(state.requirements, token_counts=True), trainer.engine.workers)
+
+    def _half_lives(self, trainer: "Trainer") -> float:
+        progress, unit = trainer.engine.progress, self._half_life.unit
+        done = progress.tokens if unit == "tokens" else progress.samples
+        return done / self._half_life.amount / (progress.data_info.size or 1 if unit == "epochs" else 1)
+
+    def on_step_start(self, trainer: "Trainer", step: Step) -> None:
+        self._before = self._half_lives(trainer)
+
+    @torch.no_grad()
+    def on_step_end(self, trainer: "Trainer", report: Report) -> None:
+        share = 1 - 0.5 ** (self._half_lives(trainer) - self._before)
+        if report.get("skipped") or not share:
+            return
+        self._weight += (1 - self._weight) * share
+        live = self._live(trainer)
+        for name, tensor in live.items():
+            average = self._averages.get(name)
+            fits = average is not None and average.shape == tensor.shape  # or it was unfrozen or resized just now
+            self._averages[name] = average.to(tensor.device) if average is not None and fits else tensor.clone()
+        torch._foreach_lerp_([self._averages[name] for name in live], list(live.values()), share / self._weight)
+
+    def _live(self, trainer: "Trainer") -> dict[str, Tensor]:
+        params = trainer.engine.state.params
+        buffers = {id(buffer) for buffer in params.float_buffers()}
+        named = {unwrapped(name): each for name, each in trainer.engine.model.named_buffers() if id(each) in buffers}
+        return params.trained | named
+
+    @contextmanager
+    def applied(self, trainer: "Trainer") -> Iterator[None]:
+        """Within this block, on all workers, the model has the averaged weights."""
+        live = {name: each for name, each in self._live(trainer).items() if name in self._averages}
+        averages = trainer.engine.state.strategy.mean([self._averages[name] for name in live])
+        homes = [tensor.data for tensor in live.values()]
+        try:
+            for tensor, average in zip(live.values(), averages, strict=True):
+                tensor.data = torch.empty_like(tensor).copy_(average)  # in the model's own memory format
+            yield
+        finally:
+            for tensor, home in zip(live.values(), homes, strict=True):
+                tensor.data = home
+
+    def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        with self.applied(trainer):
+            averaged = trainer.evaluate()
+        metrics.update({PREFIX + name.removeprefix("val_"): value for name, value in averaged.items()})
+
+    def on_end(self, trainer: "Trainer") -> None:
+        with self.applied(trainer):
+            if trainer.output and trainer.engine.rank == 0:
+                save_model(trainer.engine.model, trainer.output / "ema.safetensors")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weight": self._weight, "averages": self._averages}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._weight, self._averages = state["weight"], {name: each.clone() for name, each in state["averages"].items()}

@@ -1,0 +1,142 @@
+"""Evaluation in which each sample counts once, and whose result does not depend on the workers."""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from vbtrain.checkpoint import jsonable
+from vbtrain.comm.communicator import Communicator, as_tensor
+from vbtrain.comm.stats import StepStats
+from vbtrain.comm.tensors import gather_tensors
+from vbtrain.data.batches import Batches
+from vbtrain.devices.base import Device
+from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.losses import read_count, read_metrics
+from vbtrain.modes import evaluation_mode
+from vbtrain.schedule.order import derive_seed
+from vbtrain.tasks.losses import unpack
+from vbtrain.trainer.callbacks.signals import Signals, StepCancelled
+from vbtrain.trainer.metrics import Metrics
+
+if TYPE_CHECKING:
+    from vbtrain.trainer.trainer import Trainer
+
+
+class EvaluationStopped(Exception):
+    """A signal has come. All workers raise this together."""
+
+
+class Evaluator:
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer, self._engine, self.metrics = trainer, trainer.engine, Metrics(trainer.options.metrics or {})
+        self.signals: Signals | None = None  # while the Trainer fits
+        self._in_consensus = False
+
+    @contextmanager
+    def consensus(self) -> Iterator[dict[str, float]]:
+        """The engine's, unless a callback evaluates again from within it."""
+        outer, self._in_consensus = self._in_consensus, True
+        try:
+            with ExitStack() as stack:
+                yield {} if outer else stack.enter_context(self._engine.consensus())
+        finally:
+            self._in_consensus = outer
+
+    def run(self, dataset: Any) -> dict[str, float]:
+        engine, group, size = self._engine, self._engine.state.group, len(dataset)
+        batches = Batches(dataset, derive_seed("val", engine.options.seed), False, self._trainer.options.collate)
+        self.metrics.reset()
+        stats = StepStats.merge(group.gather(self._own_share(batches).pack()))
+        if self.signals and self.signals.heed(stats.votes):
+            raise EvaluationStopped
+        tokens = counts_tokens(stats, batches, size, range(min(size, engine.options.micro)))
+        tokens |= bool(engine.progress.data_info.tokens_per_sample)
+        return validation_metrics(stats, tokens) | group.gather({} if group.rank else self.metrics.compute())[0]
+
+    def _own_share(self, batches: Batches) -> StepStats:
+        engine, size, stats = self._engine, len(batches.dataset), StepStats()
+        micro = min(engine.state.group.gather(engine.largest_micro_batch or engine.options.micro))
+        with engine.state.params.without_trace(thorough=True), evaluation_mode(engine.model):
+            for first in range(0, size, engine.workers * micro):
+                start, arguments = first + engine.rank * micro, {}
+                try:
+                    if start < size and not stats.votes:
+                        with self.signals.cancellable(0) if self.signals else nullcontext():
+                            arguments = self._add(stats, batches, range(start, min(start + micro, size)))
+                except StepCancelled:
+                    stats.votes = self.signals.votes() if self.signals else {}
+                if self.metrics and not self._feed_metrics(arguments, stopped=bool(stats.votes)):
+                    break
+        return stats
+
+    def _add(self, stats: StepStats, batches: Batches, span: range) -> dict[str, Any]:
+        """Returns the arguments of the metrics."""
+        trainer, state = self._trainer, self._engine.state
+        batch = state.device.move(batches[span])
+        state.device.seed(derive_seed("val", state.options.seed, span.start))
+        autocast = state.device.autocast(low_precision_dtype(state.options.precision))
+        with state.params.without_trace(thorough=False), torch.no_grad(), autocast:
+            with self.metrics.watching(state.model, batch) as arguments:
+                result = trainer.loss(state.model, batch)
+            add_result(stats, result, state.device)
+        state.membership.heartbeat()
+        for callback in trainer.callbacks:
+            callback.on_micro_batch_end(trainer)
+        return arguments
+
+    @cached_property
+    def _comm(self) -> Communicator:
+        return self._engine.state.group.communicator("metrics", range(self._engine.workers))
+
+    def _feed_metrics(self, arguments: dict[str, Any], stopped: bool) -> bool:
+        """With one micro-batch from each worker. False if any has stopped."""
+        rounds = [[arguments, stopped]]
+        if self._engine.workers > 1:
+            values, tensors = jsonable.split(rounds[0], str(self._engine.rank))
+            found = gather_tensors(
+                self._comm, tensors | {"": as_tensor(json.dumps([self._engine.rank, values]).encode())}
+            )
+            rounds = [jsonable.decode(json.loads(each[""].numpy().tobytes())[1], each) for each in found]
+        for each, _ in rounds if self._engine.rank == 0 else ():
+            self.metrics.update(each)  # type: ignore[arg-type]
+        return not any(stopped for _, stopped in rounds)
+
+
+def add_result(stats: StepStats, result: Any, device: Device, reserved: Collection[str] = ()) -> None:
+    """Of one call of the loss."""
+    total, count, metrics = unpack(result)
+    sums, counts = read_metrics(metrics, reserved)
+    sums = {"loss": total, **sums}
+    numbers = iter(device.read([read_count(count, leave_on_device=True), *sums.values(), *counts.values()]))
+    stats.add_micro_batch(next(numbers), 0.0, *({name: next(numbers) for name in each} for each in (sums, counts)))
+
+
+def counts_tokens(stats: StepStats, batches: Batches, samples: int, span: range) -> bool:
+    """A count other than the samples' is of tokens if each holds several whole numbers, and else of weights.
+
+    `span` is a micro-batch to look at.
+    """
+    if getattr(batches.dataset, "tokens_per_sample", None):
+        return True
+    if stats.fraction or stats.count == samples:
+        return False
+    tensors = [leaf for leaf in tree_leaves(_plain(batches[span])) if isinstance(leaf, Tensor)]
+    return not tensors or any(each.dtype in (torch.int32, torch.int64) and each.numel() > len(span) for each in tensors)
+
+
+def _plain(batch: Any) -> Any:
+    return dict(batch) if isinstance(batch, Mapping) else batch
+
+
+def validation_metrics(stats: StepStats, tokens: bool) -> dict[str, float]:
+    means = {"loss": math.nan, "accuracy": math.nan} | stats.means()
+    if tokens:
+        means.setdefault("perplexity", math.exp(means["loss"]) if means["loss"] < 700 else math.inf)
+    return {f"val_{name}": value for name, value in means.items()}

@@ -1,0 +1,69 @@
+"""What a tracker is. Nothing here imports torch, or a tracker's own package."""
+
+import importlib.util
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from vbtrain.errors import OptionError
+from vbtrain.fields import Section, Texts
+
+Row = Mapping[str, Any]
+AXES = ("step", "samples", "tokens")
+TITLES = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases", "mlflow": "MLflow"}
+
+
+class WandbOptions(Section):
+    project: str = "vbtrain"
+    entity: str | None = None
+    name: str | None = None
+    """Default: the run folder's."""
+    group: str | None = None
+    tags: Texts = []
+    mode: Literal["online", "offline"] | None = None
+
+
+class MlflowOptions(Section):
+    experiment: str = "vbtrain"
+    name: str | None = None
+    """Default: the run folder's."""
+    uri: str | None = None
+    """Default: MLFLOW_TRACKING_URI, or else MLflow's own."""
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    folder: Path
+    config: Mapping[str, Any]
+    id: str | None  # that the tracker gave it before
+    step: int  # the rows that follow are of later steps, and replace any that the tracker has of those
+
+
+class Tracker(Protocol):
+    """Its methods run on a thread of their own, and may be slow or raise."""
+
+    buffers: bool  # a kill may lose rows that `log` has taken
+
+    def start(self, run: TrackedRun) -> str:
+        """Returns the id under which a resume continues."""
+
+    def log(self, rows: Sequence[Row]) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+def numbers(row: Row) -> dict[str, float]:
+    """Under names such as train/loss and eval/val_loss."""
+    finite = {key: value for key, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
+    return {f"{row['kind']}/{key}": value for key, value in finite.items() if key != "step"}
+
+
+def chosen_trackers(options: Any) -> list[str]:
+    """Of a config's `log` section, or a Trainer's options."""
+    chosen = [name for name in TITLES if getattr(options, name)]
+    for name in chosen:
+        if not importlib.util.find_spec(name):
+            raise OptionError(f"log.{name}", f"{TITLES[name]} is not installed. Install the extra vbtrain[{name}].")
+    return chosen
