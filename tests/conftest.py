@@ -1,5 +1,8 @@
 import os
 
+# Before torch is loaded: threads that spin while they wait would starve the tests that run beside them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 import yaml

@@ -9,11 +9,21 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    WrapValidator,
+)
 
 from vbtrain.dtypes import dtype_name
 from vbtrain.errors import InputError, require_choice
 from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.tokens import Tokens, parse_size, plain_size, sized
 from vbtrain.schedule.trace import MAX_BATCH
 
 T = TypeVar("T")
@@ -54,6 +64,12 @@ _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
 
 Whole = Annotated[int, Field(ge=0), _NUMERIC]
 Count = Annotated[int, Field(ge=1, le=MAX_BATCH), _NUMERIC]
+Size = Annotated[
+    Count,
+    WrapValidator(lambda value, check: sized(check(size := parse_size(value)), isinstance(size, Tokens))),
+    PlainSerializer(plain_size),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": "(tokens|samples)$"}]}),
+]
 Threads = Annotated[int, Field(ge=1, le=MOST_PROCESSES), _NUMERIC]
 Positive = Annotated[float, Field(gt=0), _NUMERIC]
 Length = Annotated[Duration, PlainValidator(_positive), _AS_TEXT, _TEXT_OR_NUMBER]

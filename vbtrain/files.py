@@ -24,6 +24,10 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
     return text
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vbtrain"
+
+
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -48,6 +49,11 @@ class Reader(Mapping[str, Tensor]):
             return tuple(place["shape"])
         return tuple(self._open(place).get_slice(self._stored[name]).get_shape())
 
+    def meta(self, name: str) -> Tensor:
+        """A tensor of its shape and type, without its values."""
+        dtype = self._load(name, self._places[name][0]).dtype  # mapped, and not read
+        return torch.empty(self.shape(name) or (), dtype=dtype, device="meta")
+
     def _load(self, name: str, place: dict[str, Any]) -> Tensor:
         return self._open(place).get_tensor(self._stored[name])
 
@@ -70,7 +76,7 @@ class Reader(Mapping[str, Tensor]):
 def with_later_keys(values: dict[str, Any], per_replica: bool = False) -> dict[str, Any]:
     """Migrate from format 1, by filling in what it did not have."""
     empty: dict[str, Any] = {"callbacks": {}, "resized": [], "requires_grad": {}, "unfrozen": [], "added_groups": []}
-    empty |= {"steering": {"live": {}, "log": []}, "chain": "", "slots": [], "modes": {}}
+    empty |= {"steering": {"live": {}, "log": []}, "chain": "", "slots": [], "modes": {}, "base": {}}
     course = {"tokens_known": not per_replica, "guessed": 0, "schedules": [], "last_rate": None}
     course |= {"source": [values.get("identity", {}).get("batch"), 0]} | values["course"]
     history = {unwrapped(name): past for name, past in values["history"].items()}

@@ -12,11 +12,18 @@ from torch import Tensor
 from vbtrain.comm.communicator import byte_pieces
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str] | None = None,
+    like: Mapping[str, Tensor] | None = None,
+) -> None:
+    """With `like`, which has their shapes and types, each of `tensors` is asked for once, when its turn comes."""
+    like = tensors if like is None else like
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
-    names, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0  # so that each is aligned
+    names, end = sorted(like, key=lambda name: (-like[name].itemsize, name)), 0  # so that each is aligned
     for name in names:
-        tensor, start = tensors[name], end
+        tensor, start = like[name], end
         end += tensor.numel() * tensor.itemsize
         header[name] = {"dtype": _type_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()

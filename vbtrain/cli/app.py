@@ -13,7 +13,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(training.run, training.resume, training.verify, training.audit, training.eval_),
+    *(training.run, training.resume, training.verify, training.audit, training.eval_, training.export),
     *(live.status, live.set_, live.stop),
     *(results.compare, results.report),
     *(traces.validate_trace, project.init, project.schema),

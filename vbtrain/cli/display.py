@@ -87,6 +87,7 @@ class Display:
     def _figures(self) -> dict[str, str]:
         first, row = self._recent[0], self._recent[-1]
         figures = {"batch": f"{row['batch_size']:,}", "rate": f"{row['lr']:.3g}", "loss": f"{row['loss']:.4g}"}
+        figures |= {"batch": f"{row['batch_tokens']:,} tokens"} if "batch_tokens" in row else {}
         figures |= {name: f"{row[name]:.3g}" for name in ("gain", "noise_scale") if name in row}
         if (seconds := row["seconds"] - first["seconds"]) > 0:
             unit = "tokens" if "tokens" in row and "tokens" in first else "samples"

@@ -1,6 +1,7 @@
 """The commands about traces. None of them imports torch."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -211,7 +212,7 @@ def grow(
     loaded, locations = load_config(config)
     data_info = _data_info(loaded, dataset_size, "carry", tokens_per_sample)
     if loaded.lr.schedule == "constant":
-        raise locations.error("lr.schedule", "there is no decay to replace. Use cosine, linear or step.")
+        raise locations.error("lr.schedule", "there is no decay to replace. Use cosine, linear, wsd or step.")
     schedule_config = make_schedule_config(loaded, locations, read_configured_trace(loaded), data_info)
     if data_info.size is None and any(
         d and d.unit == "epochs" for d in (schedule_config.stop, schedule_config.warmup, *schedule_config.milestones)
@@ -219,10 +220,11 @@ def grow(
         raise InputError(f"{config} counts in epochs of a size that is not known here. Give --dataset-size.")
     lengths, reference = schedule_config.lengths(data_info), schedule_config.reference
     schedule = lengths.schedule
-    if lengths.in_tokens or schedule.length == float("inf"):
+    if lengths.counted or schedule.length == float("inf"):
         raise InputError(f"{config}: the run's length is not known. Give --tokens-per-sample, or `stop` in samples.")
     _write(in_place_of_decay(schedule, reference, max(largest or 16 * reference, reference)), output)
-    say("note", f"Run it with lr.schedule=constant lr.milestones=[] lr.reference_batch={reference} stop=null.")
+    settings = ["lr.schedule=constant", "lr.milestones=[]", f"lr.reference_batch={reference}", "stop=null"]
+    say("note", f"Run it with {' '.join(shlex.quote(each) if ' ' in each else each for each in settings)}.")
 
 
 @app.command()

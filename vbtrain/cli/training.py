@@ -1,4 +1,4 @@
-"""The commands that run the model: run, resume, verify, audit and eval."""
+"""The commands that run the model: run, resume, verify, audit, eval and export."""
 
 import os
 import re
@@ -167,6 +167,23 @@ def eval_(
     else:
         values = {key: f"{value:.6g}" for key, value in row.items() if key.startswith("val_") and value == value}
         print_lines({"checkpoint": str(job.checkpoint), "step": f"{row['step']:,}", "split": split} | values)
+
+
+def export(
+    checkpoint: Checkpoint,
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.", show_default=False)],
+    merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base.")] = False,
+    ema: Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights.")] = False,
+) -> None:
+    """Write a folder that transformers or peft loads, with the tokenizer."""
+    from vbtrain.launcher.result import as_our_error
+    from vbtrain.run.evaluate import checkpoint_job
+    from vbtrain.run.export import export
+
+    listening_display(quiet=True)
+    with as_our_error():
+        export(job := checkpoint_job(checkpoint, ["device=cpu"]), folder, merge, ema)
+    out.print(f"Wrote {folder} from {job.checkpoint}.", soft_wrap=True)
 
 
 def listening_display(quiet: bool = False) -> Display:

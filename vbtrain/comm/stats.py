@@ -48,6 +48,7 @@ class Finding(StrEnum):
 @dataclass
 class StepStats:
     samples: int = 0
+    tokens: int = 0  # of a batch in tokens, as planned
     count: int = 0  # what the loss summed over: samples or tokens
     fraction: Fixed = 0  # the rest of that, where the loss has weights
     micro_batches: int = 0  # those with a count above 0
@@ -110,6 +111,7 @@ class StepStats:
                 **{name: fields[name] for name in fields.keys() & vars(total).keys()} | masks
             )  # a later release may have more
             total.samples += other.samples
+            total.tokens += other.tokens
             total.count += other.count
             total.fraction += other.fraction
             total.micro_batches += other.micro_batches

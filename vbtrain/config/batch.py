@@ -6,22 +6,23 @@ from pydantic import Field, model_validator
 
 from vbtrain.engine.options import BatchOptions
 from vbtrain.errors import InputError
-from vbtrain.fields import Count, Length, Positive, Section
+from vbtrain.fields import Length, Positive, Section, Size
 from vbtrain.schedule import shapes
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.tokens import are_tokens
 from vbtrain.schedule.trace import Trace
 
 
 class Ramp(Section):
     """A straight line from `start` to `end`."""
 
-    start: Count
-    end: Count
+    start: Size
+    end: Size
     over: Length
-    multiple: Count = 1
+    multiple: Size = 1
 
     def make(self, data_info: DatasetInfo) -> Trace:
         return shapes.ramp(self.start, self.end, self.over, self.multiple, data_info)
@@ -30,8 +31,8 @@ class Ramp(Section):
 class Doubling(Section):
     """Doubles from `start` until it reaches `end`."""
 
-    start: Count
-    end: Count
+    start: Size
+    end: Size
     every: Length
 
     def make(self, data_info: DatasetInfo) -> Trace:
@@ -41,10 +42,10 @@ class Doubling(Section):
 class Sawtooth(Section):
     """Climbs from `low` to `high` in every period."""
 
-    low: Count
-    high: Count
+    low: Size
+    high: Size
     period: Length
-    multiple: Count = 1
+    multiple: Size = 1
 
     def make(self, data_info: DatasetInfo) -> Trace:
         return shapes.ramp(self.low, self.high, self.period, self.multiple, data_info)
@@ -53,8 +54,8 @@ class Sawtooth(Section):
 class Spike(Section):
     """`base` for the length `gap`, then `peak` for the length `width`."""
 
-    base: Count
-    peak: Count
+    base: Size
+    peak: Size
     gap: Length
     width: Length
 
@@ -63,8 +64,8 @@ class Spike(Section):
 
 
 class AdaptiveBatch(Section):
-    min: Count
-    max: Count
+    min: Size
+    max: Size
     factor: Positive = 2.0
     """The batch as a multiple of the noise scale: higher takes fewer steps, lower takes fewer samples."""
     goal: Literal["noise", "goodput"] = "noise"
@@ -77,15 +78,15 @@ SOURCES = ("trace", "size", "adaptive", "seconds", "per_worker", *SHAPES)
 class Batch(Section, BatchOptions):
     trace: str | None = None
     """A CSV file with a `batchsize` column."""
-    size: Count | None = None
+    size: Size | None = None
     adaptive: AdaptiveBatch | None = None
     seconds: Positive | None = None
     """dht only: the batch that the swarm finishes in this time."""
-    per_worker: Count | None = None
+    per_worker: Size | None = None
     """The batch is this many samples for each worker that is there."""
     ramp: Ramp | None = None
     doubling: Doubling | None = None
-    steps: list[tuple[Count, Length]] | None = Field(None, min_length=1)
+    steps: list[tuple[Size, Length]] | None = Field(None, min_length=1)
     """Pairs of a size and its length."""
     sawtooth: Sawtooth | None = None
     spike: Spike | None = None
@@ -97,24 +98,42 @@ class Batch(Section, BatchOptions):
             raise InputError(f"Give exactly one of {', '.join(SOURCES)}; this has {' and '.join(given) or 'none'}.")
         if self.trace_end not in (None, "stop") and self.source not in ("trace", *SHAPES):
             raise InputError(f"`trace_end` has no meaning beside `{self.source}`. Remove it.")
+        are_tokens(self._sizes())
         return self
 
     @property
     def source(self) -> str:
         return next(name for name in SOURCES if getattr(self, name) is not None)
 
+    def _sizes(self) -> list[int]:
+        given = getattr(self, self.source)
+        if isinstance(given, Section):
+            return [each for key, each in given if isinstance(each, int) and key != "multiple"]
+        return [size for size, _ in self.steps] if self.steps else [given] * isinstance(given, int)
+
+    @property
+    def in_tokens(self) -> bool:
+        """A trace file says so itself."""
+        return are_tokens(self._sizes())
+
     def make_shape(self, data_info: DatasetInfo) -> Trace:
-        shape = shapes.stages(self.steps, data_info) if self.steps else getattr(self, self.source).make(data_info)
-        lengths = [] if self.steps else [each for _, each in getattr(self, self.source) if isinstance(each, Duration)]
-        by_samples = bool(lengths) and all(length.unit != "steps" for length in lengths)
-        return Trace(shape.sizes, self.trace_end or "stop", f"batch.{self.source}", by_samples=by_samples)
+        section = getattr(self, self.source)
+        lengths = {} if self.steps else {key: each for key, each in section if isinstance(each, Duration)}
+        by_samples = bool(lengths) and all(length.unit != "steps" for length in lengths.values())
+        measured, info = (data_info.as_tokens, DatasetInfo()) if self.in_tokens else (lambda each: each, data_info)
+        if self.steps:
+            shape = shapes.stages([(size, measured(length)) for size, length in self.steps], info)
+        else:
+            shape = section.model_copy(update={key: measured(each) for key, each in lengths.items()}).make(info)
+        end, source = self.trace_end or "stop", f"batch.{self.source}"
+        return Trace(shape.sizes, end, source, by_samples=by_samples, in_tokens=self.in_tokens)
 
     def make(self, data_info: DatasetInfo) -> Batches:
         """Any source but a file."""
         if self.source in SHAPES:
             return self.make_shape(data_info)
         if self.adaptive:
-            return Adaptive(**self.adaptive.model_dump())
+            return Adaptive(**dict(self.adaptive))
         if self.per_worker:
             return PerWorker(self.per_worker)
         return Timed(self.seconds) if self.seconds else Trace.constant(self.size or 0)

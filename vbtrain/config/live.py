@@ -15,6 +15,7 @@ from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, suggest
 from vbtrain.files import read_text
 from vbtrain.schedule.sources import pack_source
+from vbtrain.schedule.tokens import parse_size
 
 _KEYS = ("stop", "optimizer.lr", "eval.every", "checkpoint.every")
 _OF_BATCH = [f"batch.{key}" for key in (*SOURCES, "trace_end")]
@@ -30,7 +31,7 @@ def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
     plain, touched = config.to_plain(), {key[:2] for key in locations.overrides}
     if len(sources := sorted(str(key[1]) for key in touched if key[0] == "batch" and {*key[1:]} & {*SOURCES})) > 1:
         raise InputError(f"Give one source of batches, and not {' and '.join(sources)}.")
-    if ("batch",) in touched and "micro" in config.batch.model_fields_set and config.batch.micro != micro:
+    if ("batch",) in touched and "micro" in config.batch.model_fields_set and config.batch.micro != parse_size(micro):
         raise InputError("`batch.micro` cannot change in a live run. Leave it out.")
     if "optimizer.lr" in keys and config.optimizer.lr is None:
         raise InputError("`optimizer.lr` takes a positive number.")

@@ -15,10 +15,13 @@ from vbtrain.config.schema import Config
 from vbtrain.config.sync import SECTIONS
 from vbtrain.errors import InputError
 from vbtrain.files import read_text
+from vbtrain.schedule.tokens import parse_size
+from vbtrain.tasks.catalog import LANGUAGE_DATA
 
 _PATHS = ("batch.trace", "model.weights", "sync.identity")
 _FUNCTIONS = ("loss", "model.name", "data.name", "data.collate", "optimizer.name", "metrics", "lr.schedule")
 _PATH_ARGUMENTS = ("root", "path", "val_path")
+_HUB_ARGUMENTS = ("pretrained", "config", "tokenizer")
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> tuple[Config, ConfigLocations]:
@@ -76,7 +79,7 @@ def _expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
     if isinstance(raw.get("callbacks"), list):
         raw["callbacks"] = [{"name": each} if isinstance(each, str) else each for each in raw["callbacks"]]
     if isinstance(raw.get("batch"), int | str):
-        raw["batch"] = {"trace" if isinstance(raw["batch"], str) else "size": raw["batch"]}
+        raw["batch"] = {"trace" if isinstance(parse_size(raw["batch"]), str) else "size": raw["batch"]}
     return {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
 
 
@@ -125,8 +128,12 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
             each["name"] = function_at(each["name"])
     for section in (raw.get("data"), raw.get("model")):
         if isinstance(section, dict) and isinstance(arguments := section.get("args"), dict):
-            for key in _PATH_ARGUMENTS:
-                # A user's own argument may be a hub name, so it counts as a path only if it leads somewhere.
-                own = ":" in str(section.get("name"))
-                if isinstance(text := arguments.get(key), str) and (not own or os.path.exists(absolute(text))):
-                    arguments[key] = absolute(text)
+            name = str(section.get("name"))
+            sources = arguments.get("sources") if name in LANGUAGE_DATA else None
+            for each in (arguments, *(sources if isinstance(sources, list) else ())):
+                for key, text in each.items() if isinstance(each, dict) else ():
+                    # What may be a hub name, as a user's own argument may, is a path only if it leads somewhere.
+                    maybe = key in _PATH_ARGUMENTS if ":" in name else key in _HUB_ARGUMENTS and text != "bytes"
+                    surely = ":" not in name and key in (*_PATH_ARGUMENTS, "test_path", "cache")
+                    if isinstance(text, str) and (surely or (maybe and os.path.exists(absolute(text)))):
+                        each[key] = absolute(text)

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, StrictBool, field_validator, model_validator
 
 from vbtrain.config.batch import SHAPES, SOURCES, Batch
 from vbtrain.config.sync import AllReduceSync, Sync
 from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
 from vbtrain.errors import InputError, suggest
-from vbtrain.fields import MOST_PROCESSES, Auto, Count, Positive, Section, Texts, Whole, values_of
+from vbtrain.fields import MOST_PROCESSES, Auto, Count, Dtype, Positive, Section, Texts, Whole, values_of
 from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
 from vbtrain.schedule.rules import RULES
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions
@@ -16,6 +16,15 @@ from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 
 BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profile"}
 _ON_OR_OFF = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
+
+
+class Lora(Section):
+    rank: Count = 8
+    alpha: Positive | None = None
+    """Default: twice the rank."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    targets: Texts = []
+    """Patterns of linear layers. Default: all but a language model's head."""
 
 
 class Model(Section, ModelOptions):
@@ -27,6 +36,10 @@ class Model(Section, ModelOptions):
     freeze: Texts = []
     """Patterns of parameter names."""
     channels_last: Auto | bool = "auto"
+    lora: Annotated[Lora | None, _ON_OR_OFF] = None
+    recompute: StrictBool | Texts = False
+    """Activation checkpointing, of the repeated blocks or of these modules."""
+    frozen_dtype: Dtype = "fp32"
 
 
 class Data(Section):
@@ -127,6 +140,7 @@ class Config(Section, RunOptions):
             **values_of(self.lr, RateOptions),
             **values_of(self.model, ModelOptions),
             **values_of(self.log, LogOptions),
+            save_frozen=not self.model.lora,
         )
 
     def to_plain(self) -> dict[str, Any]:

@@ -9,22 +9,22 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from vbtrain.devices.base import seed_host
-from vbtrain.schedule.order import sample_indices, sample_seeds
+from vbtrain.schedule.order import Positions, indices_at, sample_seeds
 
 Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
 class Batches:
-    """Maps a range of stream positions to a batch, in a worker or in one of its loaders."""
+    """Maps stream positions to a batch, in a worker or in one of its loaders."""
 
     dataset: Any
     seed: int
     shuffle: bool
     collate: Collate | None = None
 
-    def __getitem__(self, positions: range) -> Any:
-        indices = sample_indices(positions, len(self.dataset), self.seed, self.shuffle)
+    def __getitem__(self, positions: Positions) -> Any:
+        indices = indices_at(self.dataset, positions, self.seed, self.shuffle)
         dataset = self.dataset
         while type(dataset) is Subset:
             indices = np.array([int(dataset.indices[index]) for index in indices.tolist()])

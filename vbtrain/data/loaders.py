@@ -25,6 +25,7 @@ from vbtrain.devices.base import Device
 from vbtrain.errors import PeerLost, UsageError
 from vbtrain.params.layout import memory_order
 from vbtrain.processes import STOP_SIGNALS, die_with_parent
+from vbtrain.schedule.order import Positions
 from vbtrain.sockets import limit_waits, receive_into, receive_message, send_message
 
 
@@ -78,13 +79,13 @@ class Loader:
         limit_waits(self._socket, timeout)
         self._thread = ThreadPoolExecutor(1, "vbtrain-loader")
 
-    def order(self, positions: range) -> Future[list[Any]]:
+    def order(self, positions: Positions) -> Future[list[Any]]:
         """A list of the one batch; empty if fetching it raised, so that the worker can meet the error itself."""
         return self._thread.submit(self._fetch, positions)
 
-    def _fetch(self, positions: range) -> list[Any]:
+    def _fetch(self, positions: Positions) -> list[Any]:
         try:
-            send_message(self._socket, f"{positions.start} {positions.stop}".encode())
+            send_message(self._socket, pickle.dumps(positions))
             return _Unpickler(self._socket, self._device).load()
         except OSError:
             raise PeerLost("A loader process has died, or fetched nothing within `sync.timeout`.") from None
@@ -139,7 +140,7 @@ def _serve(batches: Batches, connection: socket.socket, parent: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)
     while True:
-        positions, message = range(*map(int, receive_message(connection).split())), io.BytesIO()
+        positions, message = pickle.loads(receive_message(connection)), io.BytesIO()
         try:
             (pickler := _Pickler(message)).dump([batches[positions]])
         except Exception:

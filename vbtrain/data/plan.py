@@ -2,33 +2,76 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from vbtrain.schedule.plan import Position, RankAssignment, part
-
-Cut = Callable[[int, int], list[int]]  # from a batch and a number of workers to the sizes of its micro-batches
+from vbtrain.data.lengths import deal_by_cost, group_by_length
+from vbtrain.engine.options import EngineOptions
+from vbtrain.schedule.order import Positions
+from vbtrain.schedule.plan import Position, RankAssignment, even_sizes
+from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.tokens import Tokens
 
 
 @dataclass(frozen=True)
 class StepPlan:
     span: range  # the whole step's positions in the stream of samples
     micro_batches: int  # over all workers
-    own: list[tuple[int, range]]  # this worker's: their numbers and positions
+    own: list[tuple[int, Positions]]  # this worker's: their numbers and positions
+    tokens: tuple[int, int] | None = None  # of a batch in tokens: the step's, and this worker's
+    widths: dict[int, int] = field(default_factory=dict)  # with `micro` in tokens: each one's longest sample
 
-    def split(self, largest: int | None) -> list[tuple[tuple[int, ...], range]]:
+    @property
+    def size(self) -> int:
+        """The batch, in its own unit."""
+        return self.tokens[0] if self.tokens else len(self.span)
+
+    def split(self, largest: int | None) -> list[tuple[tuple[int, ...], Positions]]:
         """This worker's micro-batches, each cut further if it is above `largest`, with the keys of their seeds."""
-        return [
-            ((number, piece) if piece else (number,), part(positions, pieces, piece))
-            for number, positions in self.own
-            for pieces in [-(-len(positions) // largest) if largest else 1]
-            for piece in range(pieces)
-        ]
+        found: list[tuple[tuple[int, ...], Positions]] = []
+        for number, positions in self.own:
+            most = max(1, largest // self.widths.get(number, 1)) if largest else len(positions)
+            for piece, cut in enumerate(consecutive(0, even_sizes(len(positions), -(-len(positions) // most)))):
+                found.append(((number, piece) if piece else (number,), positions[cut.start : cut.stop]))
+        return found
 
 
-def plan_step(position: Position, span: range, assignment: RankAssignment, cut: Cut) -> StepPlan:
-    pieces = consecutive(span.start, cut(len(span), assignment.size))
-    return StepPlan(span, len(pieces), [(number, pieces[number]) for number in assignment.share(len(pieces), position)])
+class Planner:
+    """A step's plan is a function of the position, the batch and the workers."""
+
+    def __init__(self, progress: Progress, options: EngineOptions, noise: Callable[[], bool]) -> None:
+        self._progress, self._options, self._noise = progress, options, noise
+
+    def cut(self, samples: int, workers: int) -> list[int]:
+        return self._options.cut(samples, workers, self._noise())
+
+    def plan(self, position: Position, batch: int, assignment: RankAssignment) -> StepPlan:
+        progress = self._progress
+        if not progress.config.in_tokens:
+            return self.deal(position, position.span(batch, progress.drop_at), assignment)
+        span, tokens = progress.data_info.tokens.take(position.offset, batch)
+        plan = self.deal(position, span, assignment)
+        own = sum(int(progress.data_info.tokens.counts(positions).sum()) for _, positions in plan.own)
+        return StepPlan(span, plan.micro_batches, plan.own, (tokens, own), plan.widths)
+
+    def deal(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+        if isinstance(self._options.micro, Tokens):
+            return self._deal_by_length(position, span, assignment)
+        pieces = consecutive(span.start, self.cut(len(span), assignment.size))
+        return StepPlan(span, len(pieces), [(n, pieces[n]) for n in assignment.share(len(pieces), position)])
+
+    def _deal_by_length(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+        lengths = self._progress.data_info.tokens.lengths(span)
+        groups = group_by_length(lengths, self._options.micro)
+        wanted = 0 if self._options.exact else min(len(span), max(assignment.size, 2 * self._noise()))
+        while len(groups) < wanted:  # so that no worker idles
+            largest = max(range(len(groups)), key=lambda n: (len(groups[n]) > 1) * lengths[groups[n]].sum())
+            half = len(groups[largest]) // 2
+            groups[largest : largest + 1] = groups[largest][:half], groups[largest][half:]
+        shapes = [(len(group), int(lengths[group[0]])) for group in groups]
+        numbers = deal_by_cost(shapes, assignment, position.micro_batches)
+        own: list[tuple[int, Positions]] = [(n, tuple((groups[n] + span.start).tolist())) for n in numbers]
+        return StepPlan(span, len(groups), own, widths={n: shapes[n][1] for n in numbers})
 
 
 def consecutive(start: int, sizes: list[int]) -> list[range]:
@@ -39,6 +82,6 @@ class Source(Protocol):
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
         """The next step, or None if the data has ended."""
 
-    def fetch(self, positions: range) -> Any: ...
+    def fetch(self, positions: Positions) -> Any: ...
     def commit(self) -> None: ...
     def close(self) -> None: ...

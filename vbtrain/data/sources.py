@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -10,16 +11,20 @@ from torch.utils.data import DataLoader, IterableDataset
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.loaders import Loader, refuse_connections
-from vbtrain.data.plan import Cut, Source, StepPlan, plan_step
+from vbtrain.data.plan import Planner, Source, StepPlan
 from vbtrain.data.stream import StreamSource
 from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, UsageError, require_choice
 from vbtrain.schedule.config import EPOCH_ENDS, DatasetInfo
+from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import Position, RankAssignment
 from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.tokens import TokenIndex
 
 
-def describe_dataset(data: Any, epoch_end: str, split: str = "training") -> DatasetInfo:
+def describe_dataset(
+    data: Any, epoch_end: str, seed: int = 0, shuffle: bool = True, split: str = "training"
+) -> DatasetInfo:
     """Anything with a length and an index is a data set; other iterables are streams."""
     require_choice("epoch_end", epoch_end, EPOCH_ENDS)
     if isinstance(data, DataLoader):
@@ -27,14 +32,15 @@ def describe_dataset(data: Any, epoch_end: str, split: str = "training") -> Data
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
     if indexed and not len(data):
         raise InputError(f"The {split} set is empty.")
-    return DatasetInfo.of(len(data) if indexed else None, epoch_end, getattr(data, "tokens_per_sample", None))
+    info = DatasetInfo.of(len(data) if indexed else None, epoch_end, getattr(data, "tokens_per_sample", None))
+    return replace(info, index=TokenIndex(data, seed, shuffle)) if indexed and TokenIndex.possible(data) else info
 
 
 class Sources:
     """Opens the source for each call of `Engine.steps`. A stream that was left is taken up where it stands."""
 
-    def __init__(self, progress: Progress, group: WorkerGroup, device: Device, seed: int, cut: Cut) -> None:
-        self._progress, self._group, self._device, self._seed, self._cut = progress, group, device, seed, cut
+    def __init__(self, progress: Progress, group: WorkerGroup, device: Device, seed: int, planner: Planner) -> None:
+        self._progress, self._group, self._device, self._seed, self._planner = progress, group, device, seed, planner
         self._stream: StreamSource | None = None
 
     def open(self, data: Any, shuffle: bool | None, collate: Collate | None, loaders: int, shared: bool) -> Source:
@@ -43,26 +49,25 @@ class Sources:
             batches = Batches(data, self._seed, shuffle is not False, collate)
             if loaders:
                 refuse_connections(data)
-                return PrefetchingSource(batches, progress, self._cut, self._device, loaders, group.timeout)
-            return DatasetSource(batches, progress, self._cut)
+                return PrefetchingSource(batches, progress, self._planner, self._device, loaders, group.timeout)
+            return DatasetSource(batches, progress, self._planner)
         if shuffle or loaders:
             raise InputError("A stream is read in order by the worker itself. Drop `shuffle` and `loaders`.")
         if not (self._stream and self._stream.items is data and progress.stream_read):
             self._stream = StreamSource(
-                data, collate, progress, self._cut, None if shared or group.size == 1 else group
+                data, collate, progress, self._planner, None if shared or group.size == 1 else group
             )
         return self._stream
 
 
 class DatasetSource:
-    def __init__(self, batches: Batches, progress: Progress, cut: Cut) -> None:
-        self._batches, self._progress, self._cut = batches, progress, cut
+    def __init__(self, batches: Batches, progress: Progress, planner: Planner) -> None:
+        self._batches, self._progress, self._planner = batches, progress, planner
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan:
-        position = self._progress.position
-        return plan_step(position, position.span(batch, self._progress.drop_at), assignment, self._cut)
+        return self._planner.plan(self._progress.position, batch, assignment)
 
-    def fetch(self, positions: range) -> Any:
+    def fetch(self, positions: Positions) -> Any:
         return self._batches[positions]
 
     def commit(self) -> None:
@@ -76,29 +81,29 @@ class PrefetchingSource(DatasetSource):
     """Loaders run ahead on a forecast of the plan. When the forecast fails they start again from the truth."""
 
     def __init__(
-        self, batches: Batches, progress: Progress, cut: Cut, device: Device, loaders: int, timeout: float
+        self, batches: Batches, progress: Progress, planner: Planner, device: Device, loaders: int, timeout: float
     ) -> None:
-        super().__init__(batches, progress, cut)
+        super().__init__(batches, progress, planner)
         self._loaders = [Loader(batches, device, timeout) for _ in range(loaders)]
         self._device = device
-        self._on_the_way: dict[range, Callable[[], Any]] = {}  # the next batch, to the device
+        self._on_the_way: dict[Positions, Callable[[], Any]] = {}  # the next batch, to the device
         self._turns = itertools.cycle(self._loaders)
-        self._upcoming: Iterator[range] = iter(())
-        self._ordered: dict[range, Future[list[Any]]] = {}
+        self._upcoming: Iterator[Positions] = iter(())
+        self._ordered: dict[Positions, Future[list[Any]]] = {}
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan:
-        self._assignment, self._plan = assignment, super().plan(batch, assignment)
+        self._batch, self._assignment, self._plan = batch, assignment, super().plan(batch, assignment)
         self._planned = {positions for _, positions in self._plan.own}
         return self._plan
 
-    def fetch(self, positions: range) -> Any:
+    def fetch(self, positions: Positions) -> Any:
         if positions not in self._planned:  # cut smaller after running out of memory
             return super().fetch(positions)
         if next(iter(self._ordered), None) != positions:
             for order in self._ordered.values():
                 order.cancel()
             forecast = self._forecast(self._progress.position, self._plan, self._assignment)
-            self._ordered, self._upcoming = {}, itertools.dropwhile(positions.__ne__, forecast)
+            self._ordered, self._upcoming = {}, itertools.dropwhile(lambda each: each != positions, forecast)
         for upcoming in itertools.islice(self._upcoming, 2 * len(self._loaders) + 1 - len(self._ordered)):
             self._ordered[upcoming] = next(self._turns).order(upcoming)
         fetched = self._ordered.pop(positions).result()
@@ -108,16 +113,16 @@ class PrefetchingSource(DatasetSource):
                 self._on_the_way[upcoming] = self._device.prefetch(order.result()[0])
         return arriving() if arriving else fetched[0] if fetched else super().fetch(positions)
 
-    def _forecast(self, position: Position, plan: StepPlan, assignment: RankAssignment) -> Iterator[range]:
+    def _forecast(self, position: Position, plan: StepPlan, assignment: RankAssignment) -> Iterator[Positions]:
         progress, idle_steps = self._progress, 0
         while idle_steps < 1000:
             yield from (positions for _, positions in plan.own)
             idle_steps = 0 if plan.own else idle_steps + 1
             position = position.after(plan.span, plan.micro_batches)
-            batch = progress.lengths.timeline.size(position.step) if progress.lengths.timeline else len(plan.span)
+            batch = progress.lengths.timeline.size(position.step) if progress.lengths.timeline else self._batch
             if batch is None or position.step == progress.lengths.steps:
                 return
-            plan = plan_step(position, position.span(batch, progress.drop_at), assignment, self._cut)
+            plan = self._planner.plan(position, batch, assignment)
 
     def close(self) -> None:
         while self._loaders:

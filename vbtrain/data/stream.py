@@ -8,8 +8,9 @@ from torch.utils.data import default_collate
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Collate
-from vbtrain.data.plan import Cut, StepPlan, consecutive, plan_step
+from vbtrain.data.plan import Planner, StepPlan, consecutive
 from vbtrain.errors import InputError
+from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import RankAssignment, part
 from vbtrain.schedule.progress import Progress
 
@@ -18,11 +19,16 @@ class StreamSource:
     """With a `group`, each of its workers has a stream of its own. Without, all read the same and keep a share."""
 
     def __init__(
-        self, items: Iterable[Any], collate: Collate | None, progress: Progress, cut: Cut, group: WorkerGroup | None
+        self,
+        items: Iterable[Any],
+        collate: Collate | None,
+        progress: Progress,
+        planner: Planner,
+        group: WorkerGroup | None,
     ) -> None:
         self.items = items
         self._iterator, self._collate = iter(items), collate or default_collate
-        self._progress, self._cut, self._group = progress, cut, group
+        self._progress, self._planner, self._group = progress, planner, group
         self._streams, self._own = (group.size, group.rank) if group else (1, 0)
         self._held: list[Any] = []  # kept until a later step begins, as this one may be redone
         self._held_from = 0
@@ -41,8 +47,8 @@ class StreamSource:
         span = position.span(sum(self._found), None)
         self._first_position = span.start + sum(self._found[: self._own])
         if self._group is None:
-            return plan_step(position, span, assignment, self._cut)
-        cuts = [self._cut(found, 1) for found in self._found]
+            return self._planner.deal(position, span, assignment)
+        cuts = [self._planner.cut(found, 1) for found in self._found]
         own, before = consecutive(self._first_position, cuts[self._own]), sum(map(len, cuts[: self._own]))
         return StepPlan(span, sum(map(len, cuts)), list(enumerate(own, before)))
 
@@ -69,8 +75,8 @@ class StreamSource:
         self._held += itertools.islice(self._iterator, max(0, count - len(self._held)))
         return min(count, len(self._held))
 
-    def fetch(self, positions: range) -> Any:
-        return self._collate(self._held[positions.start - self._first_position : positions.stop - self._first_position])
+    def fetch(self, positions: Positions) -> Any:
+        return self._collate([self._held[position - self._first_position] for position in positions])
 
     def commit(self) -> None:
         self._progress.stream_read = [

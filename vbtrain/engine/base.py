@@ -18,6 +18,7 @@ from vbtrain.backends import AllReduce, Backend
 from vbtrain.checkpoint.manifest import displaced, newest_whole, read_whole
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.stats import StepStats
+from vbtrain.data.plan import Planner
 from vbtrain.data.sources import Sources, describe_dataset
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.checks import tell_of_batch_norm
@@ -26,6 +27,7 @@ from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.step import Attempt, row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.tokens import Tokens, sized
 
 Schedulers = LRScheduler | Sequence[LRScheduler] | None
 
@@ -55,25 +57,32 @@ class EngineBase:
         self.row_fields = row_fields(self.options, self.state.requirements)
         self.warn = WarnOnce()
         self._autocast = low_precision_dtype(self.options.precision)
-        self._sources = Sources(self.progress, self.state.group, self.state.device, self.options.seed, self.cut)
+        planner = Planner(self.progress, self.options, lambda: self.state.requirements.noise)
+        self._sources = Sources(self.progress, self.state.group, self.state.device, self.options.seed, planner)
         self._attempt: Attempt | None = None
         self._failed_tries = 0
 
     def _bind(self, data: Any, shuffle: bool | None, epoch_end: str, shared: bool) -> None:
         """The data is known now, and with it the run's lengths and all that the result depends on."""
-        state, progress, info = self.state, self.progress, describe_dataset(data, epoch_end)
+        state, progress = self.state, self.progress
+        info = describe_dataset(data, epoch_end, self.options.seed, shuffle is not False)
+        if isinstance(self.options.micro, Tokens) or progress.config.in_tokens:
+            info.tokens.take(0, 1)  # refused now, if it has no lengths
         state.params.check()
         progress.bind(info)
         own_streams = info.size is None and not shared
-        requirements = replace(state.requirements, token_counts=progress.lengths.in_tokens, own_streams=own_streams)
+        requirements = replace(state.requirements, token_counts=progress.lengths.counted, own_streams=own_streams)
         self._backend.check(requirements, self.workers)
-        noise_cut = self._count_micro_batches if requirements.noise else None
+        alike = self.options.cuts_like(progress.config.batches)
+        noise_cut = self._count_micro_batches if requirements.noise and alike else None
         for warning in progress.config.warnings(progress.lengths, noise_cut):
             self.warn(warning)
-        if self.warn.fresh(["BatchNorm"]):
+        if self.warn.fresh(["BatchNorm"]) and alike:
             largest = progress.config.largest_batch(progress.lengths) or 2 * self.options.micro
             tell_of_batch_norm(self.model, largest, self._count_micro_batches(largest))
         state.fingerprint.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
+        if isinstance(digest := getattr(data, "digest", None), str):
+            state.fingerprint.add(**{"the data's content": digest})
         if state.fingerprint.changed:
             state.fingerprint.changed = False
             for warning in state.steering.rate_jump("That"):
@@ -82,6 +91,16 @@ class EngineBase:
 
     def cut(self, batch: int, workers: int | None = None) -> list[int]:
         return self.options.cut(batch, workers or self.workers, self.state.requirements.noise)
+
+    def _samples_in_micro(self) -> int:
+        micro = self.options.micro
+        return max(1, int(micro / self.progress.data_info.tokens.mean)) if isinstance(micro, Tokens) else micro
+
+    def halve_micro_batches(self) -> int:
+        """This worker has run out of memory in the step in hand. Returns its new limit, or 0 if there is none lower."""
+        smaller = (self._attempt.largest + 1) // 2 if self._attempt else 0
+        self.largest_micro_batch = sized(smaller, isinstance(self.options.micro, Tokens)) or None
+        return self.largest_micro_batch or 0
 
     def _count_micro_batches(self, batch: int) -> int:
         return len(self.cut(batch))
@@ -126,7 +145,7 @@ class EngineBase:
 
     def count_steps(self, data: Dataset[Any] | Iterable[Any] | None = None, *, epoch_end: str = "carry") -> int:
         """How many steps the whole run has. `data` is needed where `stop` is in epochs."""
-        steps = self.progress.measure(self.progress.config, describe_dataset(data, epoch_end)).steps
+        steps = self.progress.measure(self.progress.config, describe_dataset(data, epoch_end, self.options.seed)).steps
         if steps is None:
             raise InputError("The number of steps is not known beforehand. Give `stop` in steps, or a trace that ends.")
         return steps

@@ -76,13 +76,13 @@ class Engine(EngineBase):
                     state.tell_of_workers()
                 assignment = state.strategy.begin_step(progress.step, place)
                 state.stopwatch.lap("sync")
-                batch_size = progress.next_batch(sum(assignment.speeds), self.options.micro * assignment.size)
+                batch_size = progress.next_batch(sum(assignment.speeds), self._samples_in_micro() * assignment.size)
                 if (plan := source.plan(batch_size, assignment)) is None:
                     return
                 self._attempt = attempt = Attempt(source, place, plan, plan.split(self.largest_micro_batch))
                 attempt.batches = self._micro_batches(attempt)
                 sizes = [len(positions) for _, positions in attempt.micro_batches]
-                yield Step(progress.step + 1, attempt.batch_size, sizes, attempt.batches)
+                yield Step(progress.step + 1, len(plan.span), sizes, attempt.batches)
                 if self._attempt:
                     raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
             if progress.config.own_clock and progress.config.stop and progress.completion < 1:
@@ -193,6 +193,7 @@ class Engine(EngineBase):
         self._start(attempt)
         params.end_backward(attempt.stats)
         state.trained.note(attempt.stats)
+        attempt.stats.tokens = attempt.plan.tokens[1] if attempt.plan.tokens else 0
         attempt.read_records(state.device)
         state.stopwatch.lap("compute")
         attempt.stats.busy, attempt.stats.overhead = state.stopwatch.split()
@@ -226,7 +227,8 @@ class Engine(EngineBase):
         state, progress, attempt = self.state, self.progress, self._reduce(expose=False)
         self._attempt, self.last_stats = None, attempt.stats
         stats, plan = attempt.stats, attempt.plan
-        report = Report(kind="train", step=progress.step + 1, batch_size=attempt.batch_size)
+        report = Report(kind="train", step=progress.step + 1, batch_size=len(plan.span))
+        report.update({"batch_tokens": plan.size} if plan.tokens else {})
         report.update(samples=progress.samples, loss=math.nan, lr=math.nan)
         if stats.redo:
             report.committed, self._failed_tries = False, self._failed_tries + 1
@@ -245,7 +247,9 @@ class Engine(EngineBase):
             state.stopwatch.lap("update")
             state.params.all_gather()
             outcome = state.strategy.end_step(stats, attempt.usable)
-            progress.advance(plan.span, plan.micro_batches, outcome.count, outcome.updated)
+            progress.advance(
+                plan.span, plan.micro_batches, outcome.count, outcome.updated, report.get("batch_tokens", 0)
+            )
             progress.pace.observe(stats.busy / attempt.batch_size, stats.overhead)
             attempt.source.commit()
             for scheduler in state.schedulers if outcome.updated else ():

@@ -52,7 +52,7 @@ class Fingerprint:
             schedule=schedule_name(schedule_config.schedule),
             **{
                 key: getattr(schedule_config, key)
-                for key in ("reference", "warmup", "factor", "decay", "floor", "clock", "stop")
+                for key in ("reference", "warmup", "factor", "decay", "floor", "scale_decay", "clock", "stop")
             },
             milestones=list(map(str, schedule_config.milestones)),
             **settings,

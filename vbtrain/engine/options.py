@@ -8,12 +8,13 @@ from pydantic import BeforeValidator, Field
 
 from vbtrain.dtypes import dtype_name, low_precision_dtype
 from vbtrain.errors import InputError, require_choice
-from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Texts, Threads, Whole, default, values_of
+from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Size, Texts, Threads, Whole, default, values_of
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.config import RateOptions, ScheduleConfig
 from vbtrain.schedule.plan import micro_batch_sizes
 from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.tokens import Tokens, parse_size, plain_size
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
 CUT_KEYS = ("micro", "shapes")  # of the batch section: how a batch is cut, whatever its source
@@ -31,7 +32,7 @@ class RunOptions:
 
 @dataclass(kw_only=True)
 class BatchOptions:
-    micro: Annotated[Count, Field(description="The most samples in one forward pass.")] = 32
+    micro: Annotated[Size, Field(description="The most samples, or tokens, in one forward pass.")] = 32
     shapes: Annotated[Literal["any", "few"], Field(description="few: cut batches into few distinct sizes.")] = "any"
     trace_end: Annotated[Literal["stop", "hold", "repeat"] | None, Field(description=_TRACE_END)] = None
 
@@ -63,7 +64,12 @@ class LogOptions:
 
 @dataclass(kw_only=True)
 class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelOptions, LogOptions):
+    save_frozen: bool = True  # or else checkpoints and model files leave frozen parameters out
+
     def __post_init__(self) -> None:
+        self.micro = parse_size(self.micro)
+        if isinstance(self.micro, Tokens) and self.shapes == "few":
+            raise InputError("`shapes: few` is for a `micro` in samples. Pack the data for few shapes in tokens.")
         if not isinstance(self.micro, int) or self.micro < 1:
             raise InputError(f"`micro` is a positive whole number, not {self.micro!r}.")
         if self.clip_norm is not None and not self.clip_norm > 0:
@@ -89,11 +95,15 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         """The sizes of a batch's micro-batches."""
         return micro_batch_sizes(batch, self.micro, workers, exact=self.exact, noise=noise, few=self.shapes == "few")
 
+    def cuts_like(self, batches: Batches) -> bool:
+        """Whether `micro` is in the unit of the batch."""
+        return isinstance(self.micro, Tokens) == batches.in_tokens
+
     def schedule_config(self, batches: Batches) -> ScheduleConfig:
         return ScheduleConfig(batches, self.stop, **values_of(self, RateOptions))
 
     def requirements(self, batches: Batches, elementwise: bool) -> Requirements:
-        if isinstance(batches, Adaptive) and self.exact and batches.min <= self.micro:
+        if isinstance(batches, Adaptive) and self.exact and self.cuts_like(batches) and batches.min <= self.micro:
             raise InputError(
                 "An adaptive batch measures noise between micro-batches, and exact mode cuts by `micro` alone. "
                 f"Set `micro` below the smallest batch, {batches.min}."
@@ -117,7 +127,8 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         """The options that the result depends on, beside those of the schedule."""
         types = ("precision", "state_dtype", "gradient_dtype", "parameter_dtype")
         return {
-            **{name: getattr(self, name) for name in ("micro", "shapes", "clip_norm", "seed", "exact", "noise_scale")},
+            "micro": plain_size(self.micro),
+            **{name: getattr(self, name) for name in ("shapes", "clip_norm", "seed", "exact", "noise_scale")},
             **{name: dtype_name(getattr(self, name)) for name in types},
             "keep_fp32": list(self.keep_fp32),
             "buffers": list(self.buffers.items()),

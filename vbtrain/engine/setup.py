@@ -30,6 +30,7 @@ from vbtrain.params.flat import FlatParameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.tokens import are_tokens, parse_size
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
 
@@ -85,14 +86,15 @@ def build_state(
 def read_batches(trace: Any, end: str) -> Batches:
     if isinstance(trace, Batches):
         return trace
-    if isinstance(trace, int):
+    if isinstance(trace := parse_size(trace), int):
         return Trace.constant(trace)
     if isinstance(trace, str | os.PathLike):
         read, warnings = read_trace(Path(trace), end)
         for warning in warnings:
             log.warning(warning)
         return read
-    return Trace(trace, end)
+    sizes = list(map(parse_size, trace)) if isinstance(trace, list | tuple) else None
+    return Trace(sizes or trace, end, in_tokens=are_tokens(sizes or ()))
 
 
 def _loss_scale(requirements: Requirements) -> LossScale | None:

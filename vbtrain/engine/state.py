@@ -30,6 +30,7 @@ from vbtrain.names import listed, unwrapped
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.base import Parameters
+from vbtrain.params.base_weights import BaseWeights
 from vbtrain.params.untrained import untrained_state
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
@@ -65,7 +66,7 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self.writer, self.trained, self._closed = Writer(self.group), TrainedSet(self), False
-        self.steering = Steering(self)
+        self.steering, self.base = Steering(self), BaseWeights(self.model, not self.options.save_frozen)
         self._callbacks: Mapping[str, Stateful] = {}
         self._unclaimed: dict[str, dict[str, Any]] = {}  # callbacks' states that were loaded before the callbacks came
 
@@ -131,9 +132,13 @@ class TrainingState:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and JSON values, under the names of docs/checkpoints.md. Of sharded tensors, this worker's slices."""
+        base = self.base.unchanged()
         return {
             **self.strategy.state_dict(),  # first, as it may have a round to finish
-            **self.params.state_dict(),
+            **{
+                name: each for name, each in self.params.state_dict().items() if name.removeprefix("model/") not in base
+            },
+            "base": base,
             **self.trained.state_dict(),
             **self.optimizers.state_dict(),
             **self.callback_states(),
@@ -154,6 +159,7 @@ class TrainingState:
             raise InputError(
                 f"This state includes {len(schedulers)} learning-rate scheduler(s). Give the engine as many first."
             )
+        self.base.require(state["base"])
         self.trained.load_state_dict(state)
         if own:
             self.strategy.load_state_dict(state)
@@ -217,7 +223,7 @@ class TrainingState:
         if saved != ours:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
         others = {unwrapped(key): each for key, each in untrained_state(self.model, self.params.trained).items()}
-        free = {*reader.state["resized"], *self.params.resized_buffers()}
+        free = {*reader.state["resized"], *reader.state["base"], *self.params.resized_buffers()}
         for name, value in (self.params.trained | others).items():
             fixed = isinstance(value, Tensor) and value.numel() and name not in free
             if fixed and reader.shape(f"model/{name}") != tuple(value.shape):

@@ -73,11 +73,12 @@ class Steering:
         if "optimizer.lr" in change and (state.schedulers or self._lr is None):
             raise InputError("`optimizer.lr` cannot change, as a scheduler or the optimizer's groups set every rate.")
         intervals = [Duration.parse(change[key]["value"], time=True) for key in INTERVALS if key in change]
-        in_tokens = "tokens" in (each.unit for each in intervals) and not progress.data_info.tokens_per_sample
+        stated = progress.data_info.tokens_per_sample or config.in_tokens
+        in_tokens = "tokens" in (each.unit for each in intervals) and not stated
         wanted = state.options.requirements(config.batches, elementwise=True)
         requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
         state.membership.check(requirements)
-        state.strategy.check(replace(requirements, token_counts=lengths.in_tokens or in_tokens), state.group.size)
+        state.strategy.check(replace(requirements, token_counts=lengths.counted or in_tokens), state.group.size)
         return config.warnings(lengths) if {"batch", "stop"} & change.keys() else []
 
     def _schedule_config(self, change: Change) -> ScheduleConfig:

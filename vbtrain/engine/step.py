@@ -13,6 +13,7 @@ from vbtrain.devices.base import Device, Number
 from vbtrain.engine.options import EngineOptions
 from vbtrain.errors import UsageError
 from vbtrain.requirements import Requirements
+from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import RankAssignment
 
 _ROW_FIELDS = {"kind", "step", "batch_size", "samples", "tokens", "loss", "lr", "seconds", "skipped", "gain"}
@@ -22,7 +23,7 @@ def row_fields(options: EngineOptions, requirements: Requirements) -> set[str]:
     """The names that a user's metric cannot have in this run."""
     scales = requirements.fp16 or requirements.gradient_dtype == torch.float16
     optional = {"grad_norm": options.clip_norm, "noise_scale": requirements.noise, "loss_scale": scales}
-    return {*_ROW_FIELDS, "members", "fingerprint", *filter(optional.get, optional)}
+    return {*_ROW_FIELDS, "members", "fingerprint", "batch_tokens", *filter(optional.get, optional)}
 
 
 class Report(dict[str, Any]):
@@ -66,7 +67,7 @@ class Attempt:
     source: Source
     assignment: RankAssignment  # the membership's
     plan: StepPlan
-    micro_batches: list[tuple[tuple[int, ...], range]]  # the key of each one's seed, and its positions
+    micro_batches: list[tuple[tuple[int, ...], Positions]]  # the key of each one's seed, and its positions
     batches: Generator[Any, None, None] = field(init=False)
     started: bool = False  # the parameters have been readied for it
     begun: int = 0  # micro-batches handed to the user's loop
@@ -82,7 +83,14 @@ class Attempt:
 
     @property
     def batch_size(self) -> int:
-        return len(self.plan.span)
+        """In its own unit."""
+        return self.plan.size
+
+    @property
+    def largest(self) -> int:
+        """Of this worker's micro-batches that could be cut further, in the unit of `micro`; or 0."""
+        sizes = [len(each) * self.plan.widths.get(key[0], 1) for key, each in self.micro_batches if len(each) > 1]
+        return max(sizes, default=0)
 
     def record(
         self, count: Number, square_norm: Number, sums: Mapping[str, Number], counts: Mapping[str, Number]

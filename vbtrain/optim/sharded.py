@@ -143,8 +143,8 @@ class ShardedOptimizer:
         group = given | {"lr": float(given["lr"]) * scaling.rate}
         if "fused" in group:
             group["fused"] = self._is_fused(given) or None
-        if scaling.gradient != 1:
-            group["weight_decay"] = given["weight_decay"] * scaling.gradient
+        if scaling.gradient * scaling.decay != 1 and "weight_decay" in given:
+            group["weight_decay"] = given["weight_decay"] * scaling.gradient * scaling.decay
         if scaling.betas and past:
             # torch corrects for beta**t, but the betas have varied. The difference folds into the rate and epsilon.
             updates, first, second = past
@@ -154,7 +154,7 @@ class ShardedOptimizer:
             group["lr"] *= fold
             group["eps"] = given["eps"] / math.sqrt(scaling.betas) * root
             if given.get("decoupled_weight_decay"):
-                group["weight_decay"] = given["weight_decay"] / fold
+                group["weight_decay"] = group["weight_decay"] / fold
         return group
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class WholeOptimizer:
         for shard in shards:
             shard.master.grad = shard.gradient.to(shard.master.device)
         try:
-            with _scaled(groups, "lr", scaling.rate), _scaled(groups, "weight_decay", scaling.gradient):
+            with _scaled(groups, "lr", scaling.rate), _scaled(groups, "weight_decay", scaling.gradient * scaling.decay):
                 self.optimizer.step()
         finally:
             for shard in shards:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vbtrain.comm.stats import Fixed, to_fixed
 from vbtrain.params.layout import Layout
-from vbtrain.params.norms import exact_square_norm, square_norm
+from vbtrain.params.norms import LONG_CHUNK, exact_square_norm, square_norm
 
 
 class GradBuffer:
@@ -61,7 +61,7 @@ class GradBuffer:
             self.flat[span].mul_(factor)
 
     def square_norm(self, spans: Sequence[slice]) -> Fixed:
-        return to_fixed(float(square_norm([self.means[span] for span in spans])))
+        return to_fixed(float(square_norm([self.means[span] for span in spans], LONG_CHUNK)))
 
 
 _ZERO, _NOT_FINITE = -9999, 9999

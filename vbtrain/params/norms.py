@@ -1,7 +1,10 @@
 """Squared norms that neither overflow nor vanish, and a form that does not depend on the sharding."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,23 +13,34 @@ from torch import Tensor
 from vbtrain.comm.stats import POINT, Fixed
 from vbtrain.params.layout import BLOCK, memory_order
 
-_DOT = 1 << 20  # a longer sum in float32 would keep fewer than five digits
+LONG_CHUNK = 1 << 20  # a longer sum in float32 would keep fewer than five digits
 _CHUNK, _DEVICE_CHUNK = 1 << 17, 1 << 24  # one stays in a CPU's cache, and the other needs few launches
 
 
-def square_norm(tensors: Sequence[Tensor]) -> float | Tensor:
+def square_norm(tensors: Sequence[Tensor], chunk: int = _CHUNK) -> float | Tensor:
     """On CUDA the result is a tensor, so that the host need not wait for it."""
     if tensors and tensors[0].is_cuda:
         return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64)).square().sum()
-    total = 0.0
-    for tensor in tensors:
-        flat = tensor if tensor.dim() == 1 else tensor.permute(memory_order(tensor.stride())).reshape(-1)
-        for chunk in flat.split(_DOT) if len(flat) > _DOT else [flat]:
-            square = float(torch.dot(chunk, chunk))
-            if not 1e-25 < square < math.inf:
-                square = float(chunk.double().square().sum())
-            total += square
-    return total
+    return add_up([part for tensor in tensors for part in square_parts(tensor, chunk)])
+
+
+def square_parts(tensor: Tensor, chunk: int = _CHUNK) -> list[Any]:
+    """What one tensor adds to a `square_norm`. With noise measured, an exact run's bits depend on this very cut."""
+    if not tensor.is_cpu:
+        return [torch.linalg.vector_norm(tensor, dtype=torch.float64).square()]
+    flat = tensor if tensor.dim() == 1 else tensor.permute(memory_order(tensor.stride())).reshape(-1)
+    parts = []
+    for piece in flat.split(chunk) if len(flat) > chunk else [flat]:
+        square = float(torch.dot(piece, piece))
+        parts.append(square if 1e-25 < square < math.inf else float(piece.double().square().sum()))
+    return parts
+
+
+def add_up(parts: Sequence[Any]) -> float | Tensor:
+    """From left to right. Python's own `sum` rounds otherwise from 3.12 on."""
+    if parts and isinstance(parts[0], Tensor):
+        return torch.stack(list(parts)).sum()
+    return functools.reduce(operator.add, parts, 0.0)
 
 
 def exact_square_norm(slices: Sequence[Tensor]) -> Fixed:

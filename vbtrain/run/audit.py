@@ -25,7 +25,7 @@ from vbtrain.run.worker import WorkerContext, build_engine, step_options
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.folder import RunFolder
-from vbtrain.trainer.logs import read_rows, strict_json
+from vbtrain.trainer.logs import last_row, read_rows, strict_json
 from vbtrain.trainer.settings import Plain, with_values
 from vbtrain.trainer.trainer import Trainer
 
@@ -92,7 +92,9 @@ def _read_log(folder: RunFolder) -> dict[int, Plain]:
 
 
 def _read_batches(folder: RunFolder, last: int) -> Trace:
-    sizes = {row["step"]: row["batch_size"] for row in read_rows(folder.metrics) if row["kind"] == "train"}
+    logged = (row for row in read_rows(folder.metrics) if row["kind"] == "train")
+    sizes = {row["step"]: row.get("batch_tokens", row["batch_size"]) for row in logged}
+    in_tokens = "batch_tokens" in last_row(folder.metrics, "train")
     with suppress(OSError), folder.trace.open() as file:  # it also has the steps from before a peer joined
         rows = (line.rstrip().split(",") for line in file if line.endswith("\n"))
         for step, size in (map(int, row) for row in rows if len(row) == 2 and all(map(str.isdigit, row))):
@@ -102,7 +104,7 @@ def _read_batches(folder: RunFolder, last: int) -> Trace:
         raise InputError(
             f"Neither {folder.trace} nor the metrics have the batch of step {missing}. Restore one of them."
         )
-    return Trace([sizes[step] for step in range(1, last + 1)], source=str(folder.trace))
+    return Trace([sizes[step] for step in range(1, last + 1)], source=str(folder.trace), in_tokens=in_tokens)
 
 
 def _nearest_checkpoint(folder: RunFolder, step: int) -> Manifest | None:

@@ -1,7 +1,7 @@
 """Evaluate a checkpoint on any split, and write nothing."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from vbtrain.run.job import Job, resumed_job, with_trace
 from vbtrain.run.preflight import check_job, thread_count
 from vbtrain.run.task import held_out_split
 from vbtrain.run.worker import WorkerContext, build_engine
+from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.trainer import Trainer, by_name
 
 
@@ -32,28 +33,42 @@ def checkpoint_job(path: Path, overrides: Sequence[str]) -> Job:
     config.workers = config.workers if ("workers",) in job.locations.overrides else 1
     config.sync, config.optimizer.shards, config.compile = AllReduceSync(), "auto", False
     if config.batch.seconds:
-        config.batch.seconds, config.batch.size = None, config.batch.micro
+        config.batch.seconds, config.batch.size = None, 1
     return check_job(with_trace(replace(job, config=config, checkpoint=manifest.folder), manifest), config.workers)
 
 
-def evaluate(job: Job, split: str) -> dict[str, Any]:
-    """An eval row. Of the callbacks only `ema` takes part, as the user's own may write files."""
+@contextmanager
+def restored(job: Job) -> Iterator[tuple[Trainer, list[Callback]]]:
+    """Of the callbacks only `ema` takes part, as the user's own may write files."""
     config, group = job.config, find_group(None)
     assert job.checkpoint
     torch.set_num_threads(thread_count(config, group.size))
     task, engine, _ = build_engine(job, WorkerContext(group, group.rank, group.size, lambda *_: None, lambda: None))
-    with ExitStack() as cleanup:
-        cleanup.callback(engine.state.close, release=False)
-        data = task.val if split == "val" else held_out_split(config, job.locations, split)
-        if data is None:
-            raise InputError(f"The data has no split '{split}'. Name another with --split.")
+    try:
         callbacks = build_callbacks(config, job.locations, only=["ema"])
-        options = {"collate": task.collate, "metrics": build_metrics(config, job.locations)}
-        trainer = Trainer(engine, task.loss, task.train, data, **options)
+        trainer = Trainer(
+            engine,
+            task.loss,
+            task.train,
+            task.val,
+            collate=task.collate,
+            metrics=None if task.val is None else build_metrics(config, job.locations),
+        )
         engine.state.fingerprint.quiet = True  # nothing is trained, so nothing will differ
         engine.load(job.checkpoint)
         engine.state.track(by_name(callbacks))
+        yield trainer, callbacks
+    finally:
+        engine.state.close(release=False)
+
+
+def evaluate(job: Job, split: str) -> dict[str, Any]:
+    """An eval row."""
+    with restored(job) as (trainer, callbacks):
+        trainer.val = trainer.val if split == "val" else held_out_split(job.config, job.locations, split)
+        if trainer.val is None:
+            raise InputError(f"The data has no split '{split}'. Name another with --split.")
         metrics = trainer.evaluate()
         for callback in callbacks:
             callback.on_eval_end(trainer, metrics)
-        return {"kind": "eval", "step": engine.step, "samples": engine.progress.samples, **metrics}
+        return {"kind": "eval", "step": trainer.engine.step, "samples": trainer.engine.progress.samples, **metrics}

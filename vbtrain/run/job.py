@@ -105,7 +105,8 @@ def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
 def saved_trace(manifest: Manifest, end: str | None) -> Trace:
     (place,) = manifest.content["tensors"][TRACE_TENSOR]
     with safe_open(manifest.folder / place["file"], "numpy") as file:
-        return Trace(file.get_tensor(TRACE_TENSOR), end or "stop")
+        in_tokens = manifest.content["states"][0]["course"].get("in_tokens", False)
+        return Trace(file.get_tensor(TRACE_TENSOR), end or "stop", in_tokens=in_tokens)
 
 
 def _fresh_folder(name: str) -> Path:

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from vbtrain.config.schema import Group, Optimizer
 from vbtrain.errors import InputError, suggest
 from vbtrain.names import listed, matching
 from vbtrain.optim.kinds import is_optimizer
+from vbtrain.params.watch import named_parameters
 from vbtrain.tasks.usercode import check_arguments, load_function
+
+_MUON_DEFAULTS, _OF_ADAMW = {"lr": 1e-3, "weight_decay": 0.1}, ("lr", "weight_decay", "betas")
 
 
 @dataclass(frozen=True)
@@ -64,24 +67,53 @@ def check_argument(kind: type[optim.Optimizer], key: str, value: Any) -> None:
         raise InputError(f"expected a value like {str(usual).lower()}, not {value!r}.")
 
 
+def taker_of(kind: Any, key: str) -> Any:
+    """Beside Muon, `betas` are for the AdamW that takes the other parameters."""
+    return optim.AdamW if kind is optim.Muon and key == "betas" else kind
+
+
 def try_out(kind: type[optim.Optimizer], arguments: dict[str, Any]) -> None:
-    _construct(kind, [torch.zeros(2, 2, requires_grad=True)], arguments)
+    for taker in {kind, *(taker_of(kind, key) for key in arguments)}:
+        own = {key: value for key, value in arguments.items() if taker_of(kind, key) is taker}
+        _construct(taker, [torch.zeros(2, 2, requires_grad=True)], own)
 
 
-def build_optimizers(section: Optimizer, parameters: dict[str, Tensor], rule: str) -> tuple[list[Any], list[str]]:
+def _not_for_muon(model: nn.Module) -> set[int]:
+    """Vectors, embeddings and the head, by id. A model that trains matrices alone is Muon's whole."""
+    if all(each.dim() == 2 for each in model.parameters() if each.requires_grad):
+        return set()
+    linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    head = getattr(model, "get_output_embeddings", lambda: None)() or next(reversed(linear), None)
+    ends = [
+        module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag) or module is head
+    ]
+    others = [each for module in ends for each in module.parameters()]
+    return {id(each) for each in (*others, *(each for each in model.parameters() if each.dim() != 2))}
+
+
+def build_optimizers(section: Optimizer, model: nn.Module, rule: str) -> tuple[list[Any], list[str]]:
     """With their rules. A parameter takes the first group that matches it; `no_decay` splits groups further."""
+    parameters, shared = named_parameters(model), arguments_of(section)
     undecayed = matching(parameters, section.no_decay, "no_decay")
     matches = [matching(parameters, group.match, "groups") for group in section.groups]
-    members: dict[tuple[int, bool], dict[str, Tensor]] = {}
+    for_adamw = _not_for_muon(model) if section.name.lower() == "muon" else set()
+    members: dict[tuple[int, bool, bool], dict[str, Tensor]] = {}
     for name, parameter in parameters.items():
         number = next((number for number, names in enumerate(matches) if name in names), -1)
-        members.setdefault((number, name in undecayed), {})[name] = parameter
+        beside = id(parameter) in for_adamw and not (number >= 0 and section.groups[number].name)
+        members.setdefault((number, beside, name in undecayed), {})[name] = parameter
     groups: dict[Choice, list[dict[str, Any]]] = {}
-    for number, plain in sorted(members):
+    for number, beside, plain in sorted(members):
         group = section.groups[number] if number >= 0 else None
-        arguments = (arguments_of(group) if group else {}) | ({"weight_decay": 0.0} if plain else {})
-        groups.setdefault(choice_of(section, group, rule), []).append({"params": members[number, plain]} | arguments)
-    built = {choice: _build(choice, arguments_of(section), own) for choice, own in groups.items()}
+        choice, arguments = choice_of(section, group, rule), arguments_of(group) if group else {}
+        if beside:
+            given = _MUON_DEFAULTS | shared | arguments
+            choice, arguments = Choice("adamw", choice.rule, False), {k: given[k] for k in _OF_ADAMW if k in given}
+        arguments |= {"weight_decay": 0.0} if plain else {}
+        groups.setdefault(choice, []).append({"params": members[number, beside, plain]} | arguments)
+    if any(beside for _, beside, _ in members):  # one rate then suits both (Liu et al. 2025)
+        shared = {"adjust_lr_fn": "match_rms_adamw"} | {key: each for key, each in shared.items() if key != "betas"}
+    built = {choice: _build(choice, shared, own) for choice, own in groups.items()}
     if not (chosen := [choice for choice in built if built[choice] is not None]):
         raise InputError("there is nothing to train: every parameter is frozen.")
     return [built[choice] for choice in chosen], [choice.rule for choice in chosen]

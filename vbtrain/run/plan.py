@@ -1,6 +1,7 @@
 """The whole plan of a run, for `--dry-run`."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -38,13 +39,13 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     trained = list(check_parts(task.model, optimizers, rules, options).values())
     lengths = schedule_config.lengths(task.data_info, Start(workers=workers))
     requirements = options.requirements(schedule_config.batches, all(is_elementwise(type(each)) for each in optimizers))
-    backend.check(replace(requirements, token_counts=lengths.in_tokens), workers)
+    backend.check(replace(requirements, token_counts=lengths.counted), workers)
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
     facts, trace = plan_summary(config, schedule_config, task.data_info, workers, float(groups[0].get("lr") or 0))
     facts["warnings"] += _rehearse(job, task, optimizers, row_fields(options, requirements))
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
     cut = len(options.cut(largest, workers, requirements.noise))
-    tell_of_batch_norm(task.model, largest, cut)
+    tell_of_batch_norm(task.model, largest, cut if options.cuts_like(schedule_config.batches) else 1)
     reference = config.lr.reference_batch or lengths.present or schedule_config.reference
     count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))
     size = f"{task.data_info.size:,} samples" if task.data_info.size else "a stream"
@@ -76,6 +77,9 @@ def _known(lines: dict[str, str], config: ScheduleConfig, lengths: Lengths) -> d
     present = {"present batch": f"{lengths.present:,}, with these workers"} if lengths.present else {}
     if lengths.steps:
         return {"steps": f"{lengths.steps:,}"} | lines | present
+    if config.in_tokens and lengths.timeline and not config.own_clock and lengths.stop < math.inf:
+        fewest = lengths.timeline.steps_to_reach(math.ceil(lengths.stop))
+        return {"steps": f"at least {fewest:,}, as a step takes whole samples", "range": lines["range"]} | present
     if lengths.in_tokens:
         why = "the loss counts the tokens"
     else:

@@ -21,11 +21,13 @@ def trace_facts(trace: Trace, data_info: DatasetInfo) -> dict[str, Any]:
     sizes = trace.sizes
     facts: dict[str, Any] = {
         "steps": trace.rows,
-        "samples": trace.total,
+        "tokens" if trace.in_tokens else "samples": trace.total,
         "min": int(sizes.min()),
         "max": int(sizes.max()),
     }
     facts |= {"changes": int(np.count_nonzero(np.diff(sizes))), "epochs": None}
+    if trace.in_tokens:
+        return facts
     if data_info.size and data_info.drop:
         lengths = np.diff([0, *Trace(sizes, source=trace.source, lines=trace.lines).epoch_ends(data_info.size)])
         facts |= {"epochs": len(lengths), "epoch_steps": lengths[:_SHOWN_EPOCHS].tolist()}
@@ -42,16 +44,20 @@ def plan_summary(
     options = config.engine_options()
     noise = options.measures_noise(schedule_config.batches)
 
+    alike = options.cuts_like(schedule_config.batches)
+
     def cut(batch: int) -> int:
         return len(options.cut(batch, workers, noise))
 
-    facts: dict[str, Any] = {"warnings": schedule_config.warnings(lengths, cut if noise else None)}
+    facts: dict[str, Any] = {"warnings": schedule_config.warnings(lengths, cut if noise and alike else None)}
     trace = schedule_config.trace
     if trace is None or (lengths.steps or 0) > MAX_ROWS:
         return facts, None
     if lengths.steps and lengths.steps != trace.rows:
         trace = shapes.fit(trace, Duration(lengths.steps, "steps"), data_info)
     trace = data_info.as_taken(trace)
+    if trace.in_tokens or not alike:  # the cut depends on each step's own samples
+        return facts | trace_facts(trace, data_info), trace
     sizes, counts = np.unique(trace.sizes, return_counts=True)
     idle = np.array([max(0, workers - cut(size)) for size in sizes.tolist()])
     facts |= trace_facts(trace, data_info) | {"workers": workers, "idle_steps": int(counts[idle > 0].sum())}
@@ -79,7 +85,7 @@ def _rate_range(schedule_config: ScheduleConfig, lengths: Lengths, trace: Trace)
 def describe_batches(facts: dict[str, Any]) -> dict[str, str]:
     if "steps" not in facts:
         return {}
-    lines = {"steps": f"{facts['steps']:,}", "samples": f"{facts['samples']:,}"}
+    lines: dict[str, str] = {key: f"{facts[key]:,}" for key in ("steps", "samples", "tokens") if key in facts}
     lines |= {"range": f"{facts['min']} to {facts['max']}", "changes": f"{facts['changes']:,}"}
     if facts["epochs"] is not None:
         first = ", ".join(map(str, itertools.islice(facts.get("epoch_steps", ()), 5)))

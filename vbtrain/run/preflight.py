@@ -18,6 +18,7 @@ from vbtrain.run import optimizers
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
 from vbtrain.schedule.config import DatasetInfo
+from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import Trace
 from vbtrain.tasks import data, models
 from vbtrain.trainer.trackers.base import chosen_trackers
@@ -54,6 +55,8 @@ def check_job(job: Job, workers: int | None) -> Job:
     config, locations = job.config, job.locations
     _check_device(job)
     _check_names(job)
+    if config.model.frozen_dtype not in ("fp32", config.precision):
+        raise locations.error("model.frozen_dtype", f"this needs `precision: {config.model.frozen_dtype}` too.")
     shards = config.optimizer.shards
     if workers and isinstance(shards, int) and workers % shards:
         if not (job.resume or job.checkpoint) or ("optimizer", "shards") in locations.overrides:
@@ -64,7 +67,10 @@ def check_job(job: Job, workers: int | None) -> Job:
     elementwise = _check_optimizer(job)
     # A shape is only made once the data is known; for these checks any trace with its end will do.
     pending = config.batch.source in ("trace", *SHAPES) and job.trace is None
-    trace = Trace([1], config.batch.trace_end or "stop") if pending else job.trace
+    in_tokens = config.batch.in_tokens or (
+        config.batch.source == "trace" and isinstance(config.lr.reference_batch, Tokens)
+    )
+    trace = Trace([1], config.batch.trace_end or "stop", in_tokens=in_tokens) if pending else job.trace
     schedule_config = make_schedule_config(config, locations, trace, DatasetInfo())
     with locations.blame("exact"):
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise)
@@ -125,7 +131,7 @@ def _check_optimizer(job: Job) -> bool:
             check_optimizer(kind, choice.rule, section.shards, low_precision)
         for key, value in optimizers.arguments_of(part).items():
             with blame(f"{name}.{key}"):
-                optimizers.check_argument(kind, key, value)
+                optimizers.check_argument(optimizers.taker_of(kind, key), key, value)
         with blame(name):
             inherited = optimizers.arguments_of(section) if choice.inherits else {}
             optimizers.try_out(kind, inherited | optimizers.arguments_of(part))

@@ -13,6 +13,7 @@ from vbtrain.run.task import Task
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.shapes import fit
+from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import MAX_ROWS
 from vbtrain.trainer.rehearsal import Rehearsal
 from vbtrain.trainer.trial import trial_pass
@@ -26,7 +27,8 @@ def probe_model(task: Task, config: Config, schedule_config: ScheduleConfig) -> 
     model = task.model
     if any(map(nn.parameter.is_lazy, model.parameters())):
         _try_pass(task, config.seed, 2)
-    if any(isinstance(module, _BatchNorm) for module in model.modules()):
+    by_samples = not (schedule_config.in_tokens or isinstance(config.batch.micro, Tokens))
+    if by_samples and any(isinstance(module, _BatchNorm) for module in model.modules()):
         _check_single_samples(task, config, schedule_config)
     wanted = config.model.channels_last
     if wanted == "auto":  # on CUDA it pays only with tensor cores

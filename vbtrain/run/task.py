@@ -2,35 +2,27 @@
 
 import inspect
 import itertools
-import logging
-from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import IterableDataset
 
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
-from vbtrain.data.batches import Batches, Collate
+from vbtrain.data.batches import Collate
 from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import Device, seed_host
-from vbtrain.dtypes import dtype_name
 from vbtrain.errors import InputError
-from vbtrain.names import matching, unwrapped
-from vbtrain.params.buffers import find_buffers
+from vbtrain.run.model import build_model, tokenizer_of
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.order import derive_seed
-from vbtrain.tasks import data, losses, models
-from vbtrain.tasks.catalog import CATALOG
+from vbtrain.tasks import data, losses
+from vbtrain.tasks.catalog import CATALOG, LANGUAGE_DATA
 from vbtrain.tasks.imagefiles import NotDownloaded
-from vbtrain.tasks.usercode import check_arguments, load_function
-
-log = logging.getLogger(__name__)
+from vbtrain.tasks.lm.data import language_data
+from vbtrain.tasks.usercode import call_builtin, check_arguments, load_function
 
 _MOST_HELD = 1_000_000
 
@@ -54,7 +46,7 @@ def build_task(
     with locations.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
         if (train := _build_split(config, "train", download, place)) is None:
             raise InputError("the function returned None for the split 'train'.")
-        data_info, examples = describe_dataset(train, config.data.epoch_end), train
+        data_info, examples = describe_dataset(train, config.data.epoch_end, config.seed, config.data.shuffle), train
         if data_info.size is None:
             examples = _first_of_stream(config)
     val = held_out_split(config, locations, "val", download)
@@ -62,18 +54,9 @@ def build_task(
         collate = load_function(config.data.collate) if config.data.collate else None
     with locations.blame("loss"):
         loss = losses.load_loss(config.loss)
-    with locations.blame("model"):
-        model = _build_model(config, examples, collate)
-    _widen(model, config.precision)
-    with locations.blame("model.buffers"):
-        find_buffers(model, config.model.buffers)
-    if config.model.weights:
-        with locations.blame("model.weights"):
-            _load_weights(model, config.model.weights)
-    with locations.blame("model.freeze"):
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        for name in matching(parameters, config.model.freeze, "freeze"):
-            parameters[name].requires_grad_(False)
+    if config.model.name == "causal-lm" and loss is losses.cross_entropy:
+        loss = losses.language_loss
+    model = build_model(config, locations, examples, collate)
     own_streams = data_info.size is None and _takes_place(config.data.name)
     return Task(model.to(device.where), train, val, collate, loss, data_info, device, examples, own_streams)
 
@@ -123,68 +106,13 @@ def _build_split(config: Config, split: str, download: bool, place: tuple[int, i
         if place[1] > 1 and _takes_place(name) and describe_dataset(made, "carry").size:
             raise InputError("only a stream takes `rank` and `workers`. The engine shares out a data set itself.")
         return made
+    if name in LANGUAGE_DATA:
+        if not (tokenizer := tokenizer_of(config)):
+            raise InputError("name a `tokenizer`: a hub name, a folder, or `bytes`.")
+        return call_builtin(language_data, name, split, **arguments | {"tokenizer": tokenizer})
     if download or name not in CATALOG or name == "digits":
         return data.build_data(name, split, arguments)
     try:
         return data.build_data(name, split, arguments | {"download": False})
     except NotDownloaded:
         return data.stand_in(name) if split == "train" else None
-
-
-def _build_model(config: Config, train: Any, collate: Collate | None) -> nn.Module:
-    name, arguments = config.model.name, dict(config.model.args)
-    if ":" in name:
-        function = load_function(name)
-        check_arguments(function, 0, arguments)
-        seed_host(derive_seed("weights", config.seed))
-        model = function(**arguments)
-        if not isinstance(model, nn.Module):
-            raise InputError(f"the function returned a {type(model).__name__}, not a torch.nn.Module.")
-        return model.train() if not model.training else model
-    sample = Batches(train, config.seed, False, collate)[range(1)]
-    if not (isinstance(sample, list | tuple) and len(sample) == 2 and isinstance(sample[0], torch.Tensor)):
-        raise InputError("a built-in model needs (inputs, target) samples. For others, name your own file.py:function.")
-    classes = arguments.pop("classes", None) or arguments.pop("num_classes", None) or data.count_classes(train)
-    if not isinstance(classes, int) or classes < 1:
-        raise InputError("cannot tell how many classes the data has. Give their number as model.args.classes.")
-    seed_host(derive_seed("weights", config.seed))
-    return models.build_model(name, tuple(sample[0].shape[1:]), classes, arguments)
-
-
-def _widen(model: nn.Module, precision: str) -> None:
-    """`from_pretrained` keeps a file's 16-bit type, in which small updates would be lost."""
-    if narrow := {each.dtype for each in model.parameters()} & {torch.bfloat16, torch.float16}:
-        name = dtype_name(narrow.pop())
-        hint = f" To compute in {name}, set `precision: {name}`." if precision == "fp32" else ""
-        log.info(f"The model's {name} weights are trained and saved as float32.{hint}")
-        model.float()
-
-
-def _load_weights(model: nn.Module, path: str) -> None:
-    try:
-        tensors = load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {path} as safetensors: {error}") from None
-    own = model.state_dict(keep_vars=True)
-    keys = dict(zip(_bare(own), own, strict=True))
-    tensors = {keys.get(bare, name): each for bare, (name, each) in zip(_bare(tensors), tensors.items(), strict=True)}
-    resizable = {name for name, _ in model.named_buffers()} if any(not each.numel() for each in model.buffers()) else ()
-    given = {id(own[name]) for name in tensors if name in own}  # tied weights need only one of their names
-    problems = {
-        "lacks": [name for name, value in own.items() if id(value) not in given and "num_batches_tracked" not in name],
-        "has unknown": [name for name in tensors if name not in own],
-        "has another shape for": [
-            n for n, t in tensors.items() if n in own and n not in resizable and own[n].shape != t.shape
-        ],
-    }
-    if found := [f"{kind} {', '.join(names[:5])}" for kind, names in problems.items() if names]:
-        raise InputError(f"{path} does not fit the model: it {'; it '.join(found)}.")
-    values: Any = OrderedDict(tensors)
-    values._metadata = getattr(own, "_metadata", None)  # noqa: SLF001 (the modules' versions)
-    model.load_state_dict(values, strict=False)
-
-
-def _bare(names: Collection[str]) -> list[str]:
-    """Without the marks of torch.compile, activation checkpointing and DistributedDataParallel."""
-    plain = list(map(unwrapped, names))
-    return [name.removeprefix("module.") for name in plain] if all(n.startswith("module.") for n in plain) else plain

@@ -26,6 +26,7 @@ from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.probe import probe_model
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.tokens import Tokens
 from vbtrain.tasks.catalog import CATALOG
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.folder import RunFolder
@@ -78,6 +79,9 @@ def prepare(
     config, locations = job.config, job.locations
     task = build_task(config, locations, device, download, place)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
+    if schedule_config.in_tokens or isinstance(config.batch.micro, Tokens):
+        with locations.blame("batch"):
+            task.data_info.tokens.take(0, 1)
     if not resumed:  # or else the run's past has a say
         with locations.blame("batch"):
             lengths = schedule_config.lengths(task.data_info)
@@ -85,13 +89,14 @@ def prepare(
             lengths.schedule.decay(0)  # it may be the user's own
     if config.checkpoint.best and task.val is None and (download or config.data.name not in CATALOG):
         raise locations.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
-    if "tokens" in (config.eval.every.unit, config.checkpoint.every.unit) and not task.data_info.tokens_per_sample:
+    stated = task.data_info.tokens_per_sample or schedule_config.in_tokens
+    if "tokens" in (config.eval.every.unit, config.checkpoint.every.unit) and not stated:
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise=False)
         with locations.blame("sync"):
             make_backend(config).check(replace(requirements, token_counts=True), None)
     probe_model(task, config, schedule_config)
     with locations.blame("optimizer"):
-        optimizers, rules = build_optimizers(config.optimizer, named_parameters(task.model), config.lr.rule)
+        optimizers, rules = build_optimizers(config.optimizer, task.model, config.lr.rule)
     return task, schedule_config, optimizers, rules
 
 
@@ -157,7 +162,7 @@ def _compiles_model_alone(config: Config, device: Device) -> bool:
 def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
     """The Trainer's options that say how steps are taken."""
     device = engine.state.device
-    built_in = ":" not in config.model.name and config.loss == "cross-entropy"
+    built_in = ":" not in config.model.name and config.model.name != "causal-lm" and config.loss == "cross-entropy"
     return {
         **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders")},
         "collate": task.collate,

@@ -1,9 +1,11 @@
 """Batch sizes that the run chooses, from gradient noise, from the clock or from the workers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from vbtrain.errors import InputError, require_choice
+from vbtrain.schedule.tokens import are_tokens, parse_size
 
 _EVERY = 10  # steps between changes, so that loaders can still prefetch
 _LARGEST_CHANGE = 1.2
@@ -17,8 +19,10 @@ class Adaptive:
     max: int
     factor: float = 2.0
     goal: str = "noise"
+    in_tokens: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
+        _read_sizes(self, "min", "max")
         require_choice("goal", self.goal, ("noise", "goodput"))
         if not 4 <= self.min <= self.max or self.factor <= 0:
             raise InputError("An adaptive batch needs 4 <= min <= max and a positive factor.")
@@ -38,6 +42,7 @@ class Timed:
     """In a swarm: the batch that its members finish in `seconds`."""
 
     seconds: float
+    in_tokens: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,20 @@ class PerWorker:
     """`size` samples for each worker that takes part in the step (André, Strati and Klimovic 2022)."""
 
     size: int
+    in_tokens: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
+        _read_sizes(self, "size")
         if not isinstance(self.size, int) or self.size < 1:
             raise InputError(f"A batch for each worker is a positive whole number, not {self.size!r}.")
+
+
+def _read_sizes(source: Adaptive | PerWorker, *names: str) -> None:
+    """They may be given like '4096 tokens'."""
+    sizes = {name: parse_size(getattr(source, name)) for name in names}
+    if source.in_tokens or are_tokens(sizes.values()):
+        sizes = {name: int(size) for name, size in sizes.items()} | {"in_tokens": True}
+    vars(source).update(sizes)
 
 
 def step_seconds(rounds: float, compute: float, sync: float, overlap: float = 1.0) -> float:

@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator, WithJsonSchema
 
 from vbtrain.errors import InputError, suggest
-from vbtrain.fields import Count, Length, LengthOrZero, Positive, check_choices, default
+from vbtrain.fields import Length, LengthOrZero, Positive, Size, check_choices, default
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule, Shape, schedule_name
 from vbtrain.schedule.sources import Batches
 from vbtrain.schedule.timeline import Start, Timeline
+from vbtrain.schedule.tokens import TokenIndex, Tokens, parse_size, sized
 from vbtrain.schedule.trace import Trace
 
 EPOCH_ENDS = ("carry", "drop", "keep")
@@ -29,10 +30,26 @@ class DatasetInfo:
     drop: bool = False
     tokens_per_sample: int | None = None
     keep: bool = False
+    index: TokenIndex | None = None
 
     @classmethod
     def of(cls, size: int | None, epoch_end: str | None, tokens_per_sample: int | None = None) -> "DatasetInfo":
         return cls(size, epoch_end == "drop", tokens_per_sample, epoch_end == "keep")
+
+    @property
+    def tokens(self) -> TokenIndex:
+        if self.index is None:
+            raise InputError(
+                "Sizes in tokens need a data set with `lengths` (the tokens of each sample) or `tokens_per_sample`."
+            )
+        return self.index
+
+    def as_tokens(self, length: Duration) -> Duration:
+        """For a shape whose sizes are tokens: a length in steps, or in tokens under the name of samples."""
+        if length.unit in ("steps", "tokens"):
+            return length if length.unit == "steps" else Duration(length.amount, "samples")
+        samples = length.amount * (self.size or 0 if length.unit == "epochs" else 1)
+        return Duration(self.tokens.tokens_in(range(math.ceil(samples))), "samples")
 
     def as_taken(self, trace: Trace) -> Trace:
         """The rows of a trace, with any short steps in their places."""
@@ -51,6 +68,7 @@ class Lengths:
     steps: int | None = None  # of the whole run, where that is known beforehand
     timeline: Timeline | None = None  # unless the run chooses its batches
     present: int = 0  # the batch for the present workers, where it follows them
+    counted: bool = False  # the lengths are in tokens that only the loss counts
 
 
 def _check_shape(shape: Any) -> Shape:
@@ -65,13 +83,14 @@ _SHAPE_SCHEMA = WithJsonSchema({"anyOf": [{"enum": list(SCHEDULES)}, {"type": "s
 @dataclass(kw_only=True)
 class RateOptions:
     rule: Literal[tuple(RULES)] = "root"  # type: ignore[valid-type]
-    reference_batch: Annotated[Count | None, Field(description="Default: the first batch.")] = None
+    reference_batch: Annotated[Size | None, Field(description="Default: the first batch.")] = None
     schedule: Annotated[Shape, PlainValidator(_check_shape), _SHAPE_SCHEMA] = "constant"
     warmup: LengthOrZero = default("0 steps")
     milestones: list[Length] = default(())
     factor: Positive = 0.1
     decay: Annotated[Length | None, Field(description="wsd: how long the decay at the end is.")] = None
     floor: Annotated[float, Field(ge=0, lt=1, description="The part of the rate that a decay leaves.")] = 0.0
+    scale_decay: Annotated[bool, Field(description="Weight decay keeps its time scale at any batch.")] = False
     clock: Literal["auto", "samples"] = "auto"
 
 
@@ -85,6 +104,12 @@ class ScheduleConfig(RateOptions):
         self.stop = None if self.stop is None else Duration.parse(self.stop)
         check_choices(self, rule=RULES)
         _check_shape(self.schedule)
+        self.reference_batch = parse_size(self.reference_batch)
+        if self.reference_batch and isinstance(self.reference_batch, Tokens) != self.in_tokens:
+            raise InputError(
+                f"The batch is in {self.unit}, and `reference_batch` ({self.reference_batch}) is not. "
+                "A run keeps one unit from its start to its end."
+            )
         self.decay = None if self.decay is None else Duration.parse(self.decay)
         if (self.schedule == "wsd") != bool(self.decay):
             raise InputError("`schedule: wsd` and `decay`, the length of its end, go together. Give both or neither.")
@@ -105,6 +130,15 @@ class ScheduleConfig(RateOptions):
         return self.batches if isinstance(self.batches, Trace) else None
 
     @property
+    def in_tokens(self) -> bool:
+        """Of the batch."""
+        return self.batches.in_tokens
+
+    @property
+    def unit(self) -> str:
+        return "tokens" if self.in_tokens else "samples"
+
+    @property
     def decays(self) -> bool:
         return self.schedule not in ("constant", "step")
 
@@ -117,18 +151,20 @@ class ScheduleConfig(RateOptions):
         if self.reference_batch:
             return self.reference_batch
         if isinstance(self.batches, Trace):
-            return int(self.batches.sizes[0])
+            return sized(self.batches.sizes[0], self.in_tokens)
         if isinstance(self.batches, PerWorker):  # `Progress` puts the run's first batch in its place
-            return self.batches.size
-        return self.batches.min if isinstance(self.batches, Adaptive) else 1
+            return sized(self.batches.size, self.in_tokens)
+        return sized(self.batches.min, self.in_tokens) if isinstance(self.batches, Adaptive) else 1
 
     def lengths(self, data_info: DatasetInfo, start: Start | None = None) -> Lengths:
         """Against the run's past, and what the source will give if the workers stay as they are."""
         start, source, present = start or Start(), self.trace, 0
         if isinstance(self.batches, PerWorker):
-            source = Trace.constant(present := self.batches.size * start.workers)
+            source = Trace.constant(present := sized(self.batches.size * start.workers, self.in_tokens))
             if not self.reference_batch:
                 return replace(self, reference_batch=present).lengths(data_info, start)
+        if self.in_tokens and (data_info.drop or data_info.keep):
+            raise InputError("A batch in tokens may span epochs. Use `epoch_end: carry`.")
         if (data_info.drop or data_info.keep) and not (source and data_info.size):
             given_end = "drop" if data_info.drop else "keep"
             raise InputError(f"`epoch_end: {given_end}` needs a trace and a data set of known length. Use `carry`.")
@@ -138,21 +174,32 @@ class ScheduleConfig(RateOptions):
         # A run without a trace can still stop after a number of steps, if no decay depends on it.
         by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
         given = [d for d in (self.warmup, None if by_steps else self.stop, self.decay, *self.milestones) if d]
-        in_tokens = not data_info.tokens_per_sample and any(d.unit == "tokens" for d in given)
-        if in_tokens and (self.own_clock or any(d.unit != "tokens" for d in given) or (self.decays and not self.stop)):
+        in_tokens = self.in_tokens or (not data_info.tokens_per_sample and any(d.unit == "tokens" for d in given))
+        mixed = self.own_clock or any(d.unit != "tokens" for d in given) or (self.decays and not self.stop)
+        planned = self.in_tokens or (in_tokens and mixed and data_info.index and not (self.own_clock or data_info.drop))
+        if in_tokens and mixed and not planned:
             raise InputError(
                 "This data set has no `tokens_per_sample`, so tokens cannot be turned into samples. Give `stop`, "
                 "`warmup`, `decay` and `milestones` all in tokens (under AdaScale, with `clock: samples`), or none."
             )
 
         def measure(duration: Duration) -> float:
-            return duration.amount if in_tokens else self._in_samples(duration, data_info, trace, start)
+            if in_tokens and duration.unit == "tokens":
+                return duration.amount
+            if self.in_tokens:
+                return self._in_tokens(duration, data_info, trace, start)
+            samples = self._in_samples(duration, data_info, trace, start)
+            return data_info.tokens.tokens_in(range(math.ceil(samples))) if in_tokens else samples
 
         stop = measure(self.stop) if self.stop and not by_steps else math.inf
         length, steps = stop, None
         if self.stop and self.stop.unit == "steps" and not self.own_clock:
             steps = int(self.stop.amount)
-        if trace and not in_tokens and not (self.own_clock and self.stop):
+        if planned and trace and trace.steps and not (self.own_clock and self.stop):
+            steps = min(steps or trace.steps, trace.steps) if steps or not self.stop else None
+            if self.decays and not self.own_clock:
+                length = min(length, measure(Duration(steps or trace.steps, "steps")))
+        elif trace and not in_tokens and not (self.own_clock and self.stop):
             if steps is None and stop < math.inf:
                 steps = trace.steps_to_reach(math.ceil(stop))
             elif steps:
@@ -165,11 +212,28 @@ class ScheduleConfig(RateOptions):
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
         stable = 0.0
         if self.decay and self.decay.unit == "steps" and trace and not self.own_clock:  # they count from the end
-            stable = trace.samples_before(max(0, trace.steps_to_reach(math.ceil(length)) - int(self.decay.amount)))
+            if in_tokens and not steps:
+                raise InputError(
+                    f"The run's last steps are not known, so '{self.decay}' is not. Give `decay` in tokens."
+                )
+            last = steps or trace.steps_to_reach(math.ceil(length))
+            stable = measure(Duration(max(0, last - int(self.decay.amount)), "steps"))
         elif self.decay:
             stable = max(0, length - measure(self.decay))
         schedule = Schedule(self.schedule, warmup, length, milestones, self.factor, stable, self.floor)
-        return Lengths(schedule, stop, in_tokens, steps, trace, present)
+        return Lengths(schedule, stop, in_tokens, steps, trace, present, in_tokens and not self.in_tokens)
+
+    def _in_tokens(self, duration: Duration, data_info: DatasetInfo, trace: Timeline | None, start: Start) -> float:
+        """For a batch in tokens. A step seldom fills its batch, so steps are measured by planning them."""
+        if duration.unit != "steps":
+            return data_info.as_tokens(duration).amount
+        if self.own_clock or trace is None or duration.amount <= start.past.steps:
+            return self._in_samples(duration, data_info, trace, start)
+        tokens, offset = start.past.samples, start.position.offset
+        for step in range(start.past.steps, int(duration.amount)):
+            span, taken = data_info.tokens.take(offset, trace.samples_before(step + 1) - trace.samples_before(step))
+            tokens, offset = tokens + taken, span.stop
+        return tokens
 
     def _in_samples(self, duration: Duration, data_info: DatasetInfo, trace: Timeline | None, start: Start) -> float:
         amount = duration.amount

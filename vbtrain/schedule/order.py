@@ -5,9 +5,12 @@ Checkpoints depend on these values for ever, so they use no library's random gen
 
 import functools
 import hashlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+Positions = range | tuple[int, ...]  # in the stream of samples
 
 _ROUNDS = 8
 _BLOCK = 4096
@@ -61,6 +64,17 @@ def sample_indices(positions: range, size: int, seed: int, shuffle: bool) -> NDA
     return np.concatenate(parts)
 
 
-def sample_seeds(positions: range, seed: int) -> NDArray[np.uint64]:
+def indices_at(dataset: Any, positions: Positions, seed: int, shuffle: bool) -> NDArray[np.int64]:
+    """A mixture has an order of its own."""
+    if not isinstance(positions, range):
+        first = min(positions)
+        return indices_at(dataset, range(first, max(positions) + 1), seed, shuffle)[np.array(positions) - first]
+    if hasattr(dataset, "sample_order"):
+        return dataset.sample_order(positions, seed, shuffle)
+    return sample_indices(positions, len(dataset), seed, shuffle)
+
+
+def sample_seeds(positions: Positions, seed: int) -> NDArray[np.uint64]:
     """The seed of each sample's augmentation."""
-    return scramble(np.arange(positions.start, positions.stop, dtype=np.uint64) + np.uint64(derive_seed("data", seed)))
+    places = np.arange(positions.start, positions.stop) if isinstance(positions, range) else np.array(positions)
+    return scramble(places.astype(np.uint64) + np.uint64(derive_seed("data", seed)))

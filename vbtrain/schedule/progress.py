@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from vbtrain.errors import InputError
 from vbtrain.schedule.adaptive import Adaptive, Pace, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
 from vbtrain.schedule.noise import Noise
@@ -13,6 +14,7 @@ from vbtrain.schedule.past import Past
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.rules import Scaling, Schedule, apply_rule
 from vbtrain.schedule.timeline import Start
+from vbtrain.schedule.tokens import sized
 
 
 class Progress:
@@ -35,6 +37,8 @@ class Progress:
         self.last_rate: float | None = None
         self.schedules: list[dict[str, Any]] = []  # each that the run has followed, from its first step on
         self.replayed: list[dict[str, Any]] = []  # in an audit: the `schedules` to follow, whatever the config
+        self._in_tokens = config.in_tokens  # the unit of `past`
+        self._asked = 0  # the last batch, which a step in tokens seldom fills
         self._clock: str | None = None  # what `schedule_position` counts
         self._bound = self._recorded = self._loading = False
         self._source, self._shift = str(config.batches), 0
@@ -57,7 +61,7 @@ class Progress:
         self._source, self._shift = str(config.batches), start.shift
         for entry in [entry for entry in self.replayed if entry["step"] <= self.step][-1:] or self.replayed[:1]:
             self.lengths = replace(self.lengths, schedule=Schedule.unpack(entry), in_tokens=entry["in_tokens"])
-            self.config = replace(config, reference_batch=entry["reference"])
+            self.config = replace(config, reference_batch=sized(entry["reference"], config.in_tokens))
         self._set_clock()
 
     def measure(self, config: ScheduleConfig, data_info: DatasetInfo) -> Lengths:
@@ -65,13 +69,15 @@ class Progress:
         return config.lengths(data_info, self._start(config))
 
     def _start(self, config: ScheduleConfig) -> Start:
+        if self.step and config.in_tokens != self._in_tokens:
+            raise InputError(f"This run's batches have not been in {config.unit}, and a run keeps one unit. Keep that.")
         if self.past.steps != self.step and not (config.trace and self.recall(config.trace.first(self.step))):
             size, larger = divmod(self.samples, self.step)
             self.past, self.guessed = Past([(0, size + 1), (larger, size)], self.step), self.step if larger else 0
         trace, shift = config.trace, self._shift
         if str(config.batches) != self._source:  # a shape in samples goes on from those that were really consumed
-            shift = trace.steps_within(self.samples) - self.step if trace and trace.by_samples else 0
-        return Start(self.past, self.position, shift, self.workers)
+            shift = trace.steps_within(self.past.samples) - self.step if trace and trace.by_samples else 0
+        return Start(self.past, replace(self.position, samples=self.past.samples), shift, self.workers)
 
     def recall(self, sizes: ArrayLike) -> bool:
         """Take these for the batches that a checkpoint of format 1 lacks, if they add up."""
@@ -119,7 +125,8 @@ class Progress:
     @property
     def counts_tokens(self) -> bool:
         """Whether `tokens` is the whole run's, and says more than the samples do."""
-        return bool(self.data_info.tokens_per_sample) or (self._tokens_known and self.tokens != self.position.samples)
+        stated = self._in_tokens or bool(self.data_info.tokens_per_sample)
+        return stated or (self._tokens_known and self.tokens != self.position.samples)
 
     def meet(self, workers: int) -> bool:
         """These take part in the next step. Returns whether that changes the batch."""
@@ -131,7 +138,7 @@ class Progress:
     @property
     def reference(self) -> int:
         if isinstance(self.config.batches, PerWorker) and not self.config.reference_batch:  # before the first step
-            return self.config.batches.size * self.workers
+            return sized(self.config.batches.size * self.workers, self._in_tokens)
         return self.config.reference
 
     def next_batch(self, samples_per_second: float, micro: int) -> int:
@@ -139,7 +146,8 @@ class Progress:
         if isinstance(batches, Timed):
             return max(2, round(batches.seconds * samples_per_second)) if samples_per_second else micro
         if isinstance(batches, Adaptive):
-            last = min(max(self.past.size(step - 1), batches.min), batches.max) if step else batches.min
+            asked = self._asked if self._in_tokens or not step else self.past.size(step - 1)
+            last = min(max(asked, batches.min), batches.max)
             return batches.next_batch(step, last, self.noise_scale, self.pace)
         return (self.lengths.timeline and self.lengths.timeline.size(step)) or 0
 
@@ -161,18 +169,25 @@ class Progress:
         if config.own_clock:
             scheduled = schedule.at(math.floor(self.schedule_position) * reference, reference)
         else:
-            scheduled = schedule.at(self.schedule_position, count if self.lengths.in_tokens else batch)
+            scheduled = schedule.at(self.schedule_position, self._stride(batch, count))
         gain = self.gain(batch, count) if config.rule == "adascale" else 1.0
-        return apply_rule(rule or config.rule, batch / reference, gain, scheduled)
+        return apply_rule(rule or config.rule, batch / reference, gain, scheduled, config.scale_decay)
+
+    def _stride(self, batch: int, count: float) -> float:
+        return count if self.lengths.in_tokens and not self._in_tokens else batch
 
     def next_rate(self) -> float:
         """The multiplier of the next step's rate, as far as it can be known."""
         batch = self.next_batch(0, self.past.size(self.step - 1) if self.step else 1) or 1
-        return self.scaling(batch, batch * (self.tokens / self.samples if self.samples else 1)).effective_rate
+        return self.scaling(batch, batch * (self.tokens / self.past.samples if self.samples else 1)).effective_rate
 
-    def advance(self, span: range, micro_batches: int, count: float | None, updated: bool) -> None:
-        """`count` is what the loss counted in the whole batch, or None where only other replicas know some of it."""
-        batch = len(span)
+    def advance(self, span: range, micro_batches: int, count: float | None, updated: bool, tokens: int = 0) -> None:
+        """`count` is what the loss counted in the whole batch, or None where only other replicas know some of it.
+
+        `tokens` are those of a batch in tokens.
+        """
+        batch = tokens or len(span)
+        self._asked = self.next_batch(0, 0) if tokens else 0
         if count is None:
             self._tokens_known, count = False, batch
         self._tokens_known &= count == int(count)  # or it is a sum of weights
@@ -180,13 +195,13 @@ class Progress:
             self._record_schedule()
         self.past.append(batch)
         self.position = self.position.after(span, micro_batches)
-        self.tokens += batch * self.data_info.tokens_per_sample if self.data_info.tokens_per_sample else round(count)
+        self.tokens += tokens or batch * (self.data_info.tokens_per_sample or 0) or round(count)
         if updated:
             self.updates += 1
             if self.config.own_clock:
                 self.schedule_position += self.gain(batch, count)
             else:
-                self.schedule_position += count if self.lengths.in_tokens else batch
+                self.schedule_position += self._stride(batch, count)
         if any(entry["step"] == self.step for entry in self.replayed):
             self.follow(self.config)
 
@@ -216,6 +231,8 @@ class Progress:
             "noise_scale": repr(self.noise_scale),
             "pace": asdict(self.pace),
             "chosen": self.past.runs().tolist() if with_past else [],
+            "in_tokens": self._in_tokens,
+            "asked": self._asked,
             "guessed": self.guessed,
             "source": [self._source, self._shift],
             "schedules": list(self.schedules),
@@ -230,17 +247,18 @@ class Progress:
         self.noise_scale, self.last_rate = float(state["noise_scale"]), state["last_rate"]
         self._clock, self.stream_read = state["clock"], state["stream_read"]
         past = Past(state["chosen"], self.step)
-        self.past = past if (past.steps, past.samples) == (self.step, self.samples) else Past()
+        self._in_tokens, self._asked = state.get("in_tokens", False), state.get("asked", 0)
+        self.past = past if self._in_tokens or (past.steps, past.samples) == (self.step, self.samples) else Past()
         self.guessed, (self._source, self._shift) = state["guessed"], state["source"]
         self.schedules, config = list(state["schedules"]), self.config
         if self.schedules and self.chose_reference and not config.reference_batch:
-            config = replace(config, reference_batch=self.schedules[-1]["reference"])
+            config = replace(config, reference_batch=sized(self.schedules[-1]["reference"], config.in_tokens))
         self._loading = False
         self.follow(config)
 
     def _set_clock(self) -> None:
         clock = "adascale" if self.config.own_clock else "tokens" if self.lengths.in_tokens else "samples"
         if clock != self._clock:  # progress on another clock means nothing on this one; what was seen does
-            seen = self.tokens if clock == "tokens" else self.position.samples
+            seen = self.tokens if clock == "tokens" or self._in_tokens else self.position.samples
             self.schedule_position = seen / self.reference if self.config.own_clock else seen
         self._clock = clock

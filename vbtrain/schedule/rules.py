@@ -20,6 +20,7 @@ class Scaling:
     rate: float  # multiplies the learning rate
     gradient: float = 1.0  # multiplies the clipped gradient and the weight decay
     betas: float | None = None  # Adam's betas are raised to this power, and its epsilon is divided by the root
+    decay: float = 1.0  # multiplies the weight decay alone
 
     @property
     def effective_rate(self) -> float:
@@ -38,10 +39,11 @@ RULES: dict[str, Callable[[float, float], Scaling]] = {
 }
 
 
-def apply_rule(rule: str, scale: float, gain: float, schedule: float) -> Scaling:
+def apply_rule(rule: str, scale: float, gain: float, schedule: float, scale_decay: bool = False) -> Scaling:
     """The scaling for a batch `scale` times the reference, when the schedule stands at `schedule`."""
     scaling = RULES[rule](scale, gain)
-    return Scaling(schedule * scaling.rate, scaling.gradient, scaling.betas)
+    decay = scale / scaling.effective_rate if scale_decay else 1.0  # Bergsma et al. 2025
+    return Scaling(schedule * scaling.rate, scaling.gradient, scaling.betas, decay)
 
 
 @dataclass(frozen=True)

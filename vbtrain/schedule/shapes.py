@@ -10,6 +10,7 @@ from vbtrain.errors import InputError
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.rules import Schedule
+from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import MAX_ROWS, Trace
 
 Run = tuple[int, int]  # a batch size, and how many steps keep it
@@ -58,7 +59,7 @@ def fit(trace: Trace, length: Duration, data_info: DatasetInfo) -> Trace:
     amount, in_steps = _measure(length, data_info)
     steps = int(amount) if in_steps else trace.steps_to_reach(math.ceil(amount))
     _require_short(steps)
-    return Trace(trace.first(steps))
+    return Trace(trace.first(steps), in_tokens=trace.in_tokens)
 
 
 def in_place_of_decay(schedule: Schedule, reference: int, largest: int) -> Trace:
@@ -67,7 +68,8 @@ def in_place_of_decay(schedule: Schedule, reference: int, largest: int) -> Trace
     def size_at(samples: float) -> int:
         return round(reference / max(schedule.decay(samples), reference / largest))
 
-    return _trace(_follow(size_at, schedule.length, False, largest))
+    sizes = _trace(_follow(size_at, schedule.length, False, largest)).sizes
+    return Trace(sizes, in_tokens=isinstance(reference, Tokens))
 
 
 def _measure(length: Duration, data_info: DatasetInfo) -> tuple[float, bool]:

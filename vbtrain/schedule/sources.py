@@ -17,7 +17,11 @@ def pack_source(batches: Batches) -> dict[str, Any]:
         return {"kind": type(batches).__name__, **asdict(batches)}
     starts = np.flatnonzero(np.diff(batches.sizes, prepend=0))
     runs = {"sizes": batches.sizes[starts].tolist(), "steps": np.diff(starts, append=batches.rows).tolist()}
-    return {"kind": "Trace", **runs, "end": batches.end, "source": batches.source, "by_samples": batches.by_samples}
+    return {
+        "kind": "Trace",
+        **runs,
+        **{key: getattr(batches, key) for key in ("end", "source", "by_samples", "in_tokens")},
+    }
 
 
 def unpack_source(packed: dict[str, Any]) -> Batches:

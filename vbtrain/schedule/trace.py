@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vbtrain.errors import InputError, require_choice
+from vbtrain.schedule.tokens import Tokens, sized
 
 MAX_ROWS = 20_000_000
 MAX_BATCH = 2**31 - 1
@@ -23,10 +24,11 @@ class Trace:
         source: str = "the trace",
         lines: NDArray[np.int64] | None = None,
         by_samples: bool = False,
+        in_tokens: bool = False,
     ) -> None:
         """A run that changes to a trace `by_samples` enters it where its samples put it, and not at its step."""
         require_choice("trace_end", end, ENDS)
-        given = np.asarray(sizes)
+        given, self.in_tokens = np.asarray(sizes), in_tokens  # then all that is called samples here is tokens
         if given.ndim != 1 or not given.size or given.dtype.kind not in "iu":
             raise InputError(f"{source} must be a list of whole batch sizes, with at least one.")
         self.sizes = given.astype(np.int64, copy=False)
@@ -38,7 +40,7 @@ class Trace:
 
     @classmethod
     def constant(cls, size: int) -> "Trace":
-        return cls([size], "hold", "the batch size")
+        return cls([size], "hold", "the batch size", in_tokens=isinstance(size, Tokens))
 
     @property
     def steps(self) -> int | None:
@@ -98,6 +100,6 @@ class Trace:
     def __str__(self) -> str:
         """Equal for equal traces, wherever they came from."""
         if self.rows == 1 and self.end != "stop":
-            return f"always {self.total}"
+            return f"always {sized(self.total, self.in_tokens)}"
         digest = hashlib.sha256(self.sizes.tobytes() + self.end.encode()).hexdigest()[:12]
-        return f"a trace of {self.rows} steps and {self.total} samples ({digest})"
+        return f"a trace of {self.rows} steps and {self.total} {'tokens' if self.in_tokens else 'samples'} ({digest})"

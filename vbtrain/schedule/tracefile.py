@@ -15,8 +15,8 @@ from vbtrain.schedule.availability import find_availability_columns, read_availa
 from vbtrain.schedule.table import Row, Table, column_name, parse_count
 from vbtrain.schedule.trace import Trace
 
-HEADER = "step,batchsize\n"
-_NAMES = ({"batchsize", "batchsizes", "globalbatchsize", "globalbatch"}, {"batch", "bs", "size"})
+_OF_TOKENS = {"tokens", "batchtokens", "tokensperstep"}
+_NAMES = ({"batchsize", "batchsizes", "globalbatchsize", "globalbatch"}, {"batch", "bs", "size"}, _OF_TOKENS)
 
 
 def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
@@ -32,7 +32,9 @@ def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
         raise InputError(f"{path}: there is no batch size above 0. Write one per row under a `batchsize` header.")
     if len(pauses := lines[sizes == 0]):
         warnings.append(f"{path}: dropped {len(pauses)} row(s) of 0 as pauses, the first on line {pauses[0]}.")
-    return Trace(sizes[sizes > 0], end, str(path), lines[sizes > 0]), warnings
+    titles = [cells[column] for line, cells in table.head if line == header_line and column < len(cells)]
+    in_tokens = any(column_name(title) in _OF_TOKENS for title in titles)
+    return Trace(sizes[sizes > 0], end, str(path), lines[sizes > 0], in_tokens=in_tokens), warnings
 
 
 def _read_rows(table: Table, header_line: int, column: int, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -57,8 +59,12 @@ def _read_rows(table: Table, header_line: int, column: int, width: int) -> tuple
     return np.array(sizes, np.int64), np.array(lines, np.int64)
 
 
+def header(in_tokens: bool) -> str:
+    return "step,tokens\n" if in_tokens else "step,batchsize\n"
+
+
 def trace_lines(trace: Trace) -> Iterator[str]:
-    yield HEADER
+    yield header(trace.in_tokens)
     for step, size in enumerate(trace.sizes.tolist(), 1):
         yield f"{step},{size}\n"
 

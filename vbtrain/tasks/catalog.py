@@ -21,4 +21,5 @@ CATALOG = {
     "cifar10": Facts(50_000, (3, 32, 32), 10, (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),
     "cifar100": Facts(50_000, (3, 32, 32), 100, (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
 }
-DATA_NAMES = (*CATALOG, "image-folder", "text")
+LANGUAGE_DATA = ("documents", "chat")
+DATA_NAMES = (*CATALOG, "image-folder", "text", *LANGUAGE_DATA)

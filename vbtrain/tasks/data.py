@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from vbtrain.errors import InputError, suggest
+from vbtrain.files import cache_folder
 from vbtrain.schedule.order import permute
 from vbtrain.tasks.catalog import CATALOG, DATA_NAMES, Facts
 from vbtrain.tasks.imagefiles import read_split
@@ -75,8 +76,7 @@ def _downloadable(
 
 def _default_root(name: str) -> Path:
     packaged = Path("/usr/share/datasets") / name
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vbtrain" / name
-    return packaged if packaged.is_dir() else cache
+    return packaged if packaged.is_dir() else cache_folder() / name
 
 
 def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool = False) -> Dataset[Any] | None:

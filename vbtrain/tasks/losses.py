@@ -41,6 +41,27 @@ def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[st
         return total, (targets != IGNORED).sum(), {"accuracy": (logits.max(1).indices == targets).sum()}
 
 
+def language_loss(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """What `cross-entropy` stands for under `causal-lm`, whose forward pass computes each token's loss."""
+    if isinstance(batch, list | tuple) and len(batch) == 2:
+        batch = {"input_ids": batch[0], "targets": batch[1]}
+    elif isinstance(batch, Mapping) and "labels" in batch:  # as transformers has them
+        targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        batch = {key: each for key, each in batch.items() if key != "labels"} | {"targets": targets}
+    if not (isinstance(batch, Mapping) and {"input_ids", "targets"} <= batch.keys()):
+        raise InputError("causal-lm takes (inputs, targets), or `input_ids` with `labels`. For others, set `loss`.")
+    losses, correct = model(**{key: each for key, each in batch.items() if key != "sources"})
+    counted = batch["targets"] != IGNORED
+    metrics: dict[str, Any] = {} if model.training else {"accuracy": correct.sum()}
+    for name, rows in batch.get("sources", {}).items():
+        metrics[f"loss_{name}"] = (losses.sum(1) * rows).sum(), (counted.sum(1) * rows).sum()
+    return losses.sum(), counted.sum(), metrics
+
+
+def is_built_in(loss: Loss) -> bool:
+    return loss in (cross_entropy, language_loss)
+
+
 def _with_soft_labels(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """The classes are the dimension over which the labels sum to one: the second, as in torch, or else the last."""
     second, last = ((targets.sum(dim) - 1).abs().mean() for dim in (1, -1))

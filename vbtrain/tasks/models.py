@@ -99,12 +99,12 @@ BUILT_IN: dict[str, Any] = {"mlp": mlp, "cnn": cnn, "resnet20": resnet20, "gpt":
 
 
 def check_name(name: str) -> None:
-    if name not in BUILT_IN:
+    if name not in (*BUILT_IN, "causal-lm"):
         import torchvision
 
         known = torchvision.models.list_models(torchvision.models)
         if name not in known:
-            raise InputError(f"unknown model '{name}'. {suggest(name, [*BUILT_IN, *known])}")
+            raise InputError(f"unknown model '{name}'. {suggest(name, [*BUILT_IN, 'causal-lm', *known])}")
 
 
 def build_model(name: str, shape: Shape, classes: int, arguments: dict[str, Any]) -> nn.Module:

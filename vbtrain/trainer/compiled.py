@@ -8,6 +8,7 @@ from torch import nn
 
 from vbtrain.engine.engine import Engine
 from vbtrain.nested import signature
+from vbtrain.schedule.tokens import Tokens
 from vbtrain.tasks.losses import Loss
 
 _ROWS = 200  # of a trace are looked at
@@ -35,7 +36,9 @@ class CompiledLoss:
 def commonest_size(engine: Engine) -> int:
     """Of micro-batches. In an exact run it must not depend on a trace, which may change."""
     progress = engine.progress
-    if engine.options.exact or not (trace := progress.config.trace):
+    if isinstance(engine.options.micro, Tokens):
+        return max(1, engine.options.micro // int(progress.data_info.tokens.lengths(range(1))[0]))
+    if engine.options.exact or progress.config.in_tokens or not (trace := progress.config.trace):
         return engine.options.micro
     batches = Counter(trace.sizes[:: max(1, trace.rows // _ROWS)].tolist())
     sizes: Counter[int] = Counter()

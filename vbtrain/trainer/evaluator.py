@@ -16,11 +16,14 @@ from vbtrain.comm.communicator import Communicator, as_tensor
 from vbtrain.comm.stats import StepStats
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.data.batches import Batches
+from vbtrain.data.lengths import group_by_length
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.losses import read_count, read_metrics
+from vbtrain.errors import InputError
 from vbtrain.modes import evaluation_mode
-from vbtrain.schedule.order import derive_seed
+from vbtrain.schedule.order import Positions, derive_seed
+from vbtrain.schedule.tokens import TokenIndex, Tokens, sized
 from vbtrain.tasks.losses import unpack
 from vbtrain.trainer.callbacks.signals import Signals, StepCancelled
 from vbtrain.trainer.metrics import Metrics
@@ -56,31 +59,32 @@ class Evaluator:
         stats = StepStats.merge(group.gather(self._own_share(batches).pack()))
         if self.signals and self.signals.heed(stats.votes):
             raise EvaluationStopped
-        tokens = counts_tokens(stats, batches, size, range(min(size, engine.options.micro)))
+        tokens = counts_tokens(stats, batches, size, range(min(size, 2)))
         tokens |= bool(engine.progress.data_info.tokens_per_sample)
         return validation_metrics(stats, tokens) | group.gather({} if group.rank else self.metrics.compute())[0]
 
     def _own_share(self, batches: Batches) -> StepStats:
-        engine, size, stats = self._engine, len(batches.dataset), StepStats()
-        micro = min(engine.state.group.gather(engine.largest_micro_batch or engine.options.micro))
+        engine, micro, stats = self._engine, self._engine.options.micro, StepStats()
+        least = min(engine.state.group.gather(engine.largest_micro_batch or micro))
+        cut = evaluation_cut(batches.dataset, sized(least, isinstance(micro, Tokens)))
         with engine.state.params.without_trace(thorough=True), evaluation_mode(engine.model):
-            for first in range(0, size, engine.workers * micro):
-                start, arguments = first + engine.rank * micro, {}
+            for first in range(0, len(cut), engine.workers):
+                arguments = {}
                 try:
-                    if start < size and not stats.votes:
+                    if first + engine.rank < len(cut) and not stats.votes:
                         with self.signals.cancellable(0) if self.signals else nullcontext():
-                            arguments = self._add(stats, batches, range(start, min(start + micro, size)))
+                            arguments = self._add(stats, batches, cut[first + engine.rank])
                 except StepCancelled:
                     stats.votes = self.signals.votes() if self.signals else {}
                 if self.metrics and not self._feed_metrics(arguments, stopped=bool(stats.votes)):
                     break
         return stats
 
-    def _add(self, stats: StepStats, batches: Batches, span: range) -> dict[str, Any]:
+    def _add(self, stats: StepStats, batches: Batches, span: Positions) -> dict[str, Any]:
         """Returns the arguments of the metrics."""
         trainer, state = self._trainer, self._engine.state
         batch = state.device.move(batches[span])
-        state.device.seed(derive_seed("val", state.options.seed, span.start))
+        state.device.seed(derive_seed("val", state.options.seed, span[0]))
         autocast = state.device.autocast(low_precision_dtype(state.options.precision))
         with state.params.without_trace(thorough=False), torch.no_grad(), autocast:
             with self.metrics.watching(state.model, batch) as arguments:
@@ -107,6 +111,17 @@ class Evaluator:
         for each, _ in rounds if self._engine.rank == 0 else ():
             self.metrics.update(each)  # type: ignore[arg-type]
         return not any(stopped for _, stopped in rounds)
+
+
+def evaluation_cut(dataset: Any, micro: int) -> list[Positions]:
+    """The micro-batches, whatever the workers."""
+    everything = range(len(dataset))
+    if not isinstance(micro, Tokens):
+        return [everything[start : start + micro] for start in everything[::micro]]
+    if not TokenIndex.possible(dataset):
+        raise InputError("`micro` is in tokens, so the validation data needs `lengths` too.")
+    groups = group_by_length(TokenIndex(dataset, 0, False).lengths(everything), micro)
+    return [tuple(group.tolist()) for group in groups]
 
 
 def add_result(stats: StepStats, result: Any, device: Device, reserved: Collection[str] = ()) -> None:

@@ -19,7 +19,7 @@ from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import flush_to_disk, replacing, write_text
-from vbtrain.schedule.tracefile import HEADER
+from vbtrain.schedule.tracefile import header
 from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
 from vbtrain.trainer.control import Mailbox
 from vbtrain.trainer.logs import Log, cut_after, forgiving, last_row, place_in_metrics, read_rows, strict_json
@@ -150,7 +150,7 @@ class RunFolder:
         fcntl.flock(lock, fcntl.LOCK_UN)  # a forked process may hold the file too
         lock.close()
 
-    def open(self, step: int, evaluated: bool, origin: "RunFolder | None") -> None:
+    def open(self, step: int, evaluated: bool, origin: "RunFolder | None", in_tokens: bool = False) -> None:
         """Prepare to log what follows `step`. A new folder inherits the logs of its `origin`."""
         if origin and not self.metrics.exists():
             for source, target in ((origin.events, self.events), (origin.metrics, self.metrics)):
@@ -169,7 +169,7 @@ class RunFolder:
         self._metrics, self._trace, self._events = Log(self.metrics), Log(self.trace), Log(self.events)
         self.is_open = True
         self._metrics.append("")
-        self._trace.append("" if self.traced_steps else HEADER)
+        self._trace.append("" if self.traced_steps else header(in_tokens))
 
     def _forget_changes_after(self, step: int) -> None:
         events = list(read_rows(self.events))

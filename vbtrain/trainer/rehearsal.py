@@ -24,11 +24,12 @@ from vbtrain.engine.losses import MEAN_FOR_SUM
 from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError, UsageError
-from vbtrain.tasks.losses import Loss, cross_entropy
+from vbtrain.schedule.order import Positions
+from vbtrain.tasks.losses import Loss, is_built_in
 from vbtrain.trainer.callback import Callback, overrides
 from vbtrain.trainer.callbacks.early_stop import EarlyStop
 from vbtrain.trainer.callbacks.ema import EMA, PREFIX
-from vbtrain.trainer.evaluator import add_result, counts_tokens, validation_metrics
+from vbtrain.trainer.evaluator import add_result, counts_tokens, evaluation_cut, validation_metrics
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.options import check_metric
@@ -66,19 +67,18 @@ class Rehearsal:
         """Returns warnings."""
         found = []
         with self._evaluating():
-            if train is not None and self.loss is not cross_entropy:
+            if train is not None and not is_built_in(self.loss):
                 found = self._check_loss(self._batches(train), reserved)
             if val is not None:
-                batches, size = self._batches(val), len(val)
-                micro = self.options.micro
-                ends = {range(start, min(start + micro, size)) for start in (0, (size - 1) // micro * micro)}
+                batches, cut = self._batches(val), evaluation_cut(val, self.options.micro)
+                ends = {cut[0], cut[-1]}
                 stats = self._evaluate_within_memory(batches, ends, reserved)
                 names = {*validation_metrics(stats, tokens=True), *_OF_REPLICAS}
-                if (more := self._try_metrics(batches, range(min(size, micro, 2)))) is not None:
+                if (more := self._try_metrics(batches, cut[0][:2])) is not None:
                     _check_watched(names | more, best, callbacks)
         return found
 
-    def _try_metrics(self, batches: Batches, span: range) -> set[str] | None:
+    def _try_metrics(self, batches: Batches, span: Positions) -> set[str] | None:
         """The names of their values, if so few samples give any."""
         if not self.metrics:
             return set()
@@ -125,7 +125,7 @@ class Rehearsal:
             for module, training in modes.items():
                 module.training = training
 
-    def _evaluate(self, batches: Batches, spans: Collection[range], reserved: Collection[str]) -> StepStats:
+    def _evaluate(self, batches: Batches, spans: Collection[Positions], reserved: Collection[str]) -> StepStats:
         stats = StepStats()
         for span in spans:
             batch = self.device.move(batches[span])
@@ -134,7 +134,7 @@ class Rehearsal:
         return stats
 
     def _evaluate_within_memory(
-        self, batches: Batches, spans: Collection[range], reserved: Collection[str]
+        self, batches: Batches, spans: Collection[Positions], reserved: Collection[str]
     ) -> StepStats:
         """The first step will find out how large a micro-batch may be."""
         try:

@@ -17,6 +17,7 @@ from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError
 from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.sources import Batches as Source
+from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import Trace
 from vbtrain.tasks.losses import Loss
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState
@@ -56,12 +57,13 @@ def check_arguments(trainer: "Trainer") -> None:
         raise InputError("`checkpoint`, `resume` and trackers need a run folder. Give the Trainer an `output`.")
     if options.metrics and trainer.val is None:
         raise OptionError("metrics", "there is no validation data to compute them on. Remove this key.")
-    if trainer.val is not None and not describe_dataset(trainer.val, "carry", "validation").size:
+    if trainer.val is not None and not describe_dataset(trainer.val, "carry", split="validation").size:
         raise InputError("The validation set needs `__len__` and `__getitem__`, so that each sample counts once.")
     if options.checkpoint.best and trainer.val is None:
         raise OptionError("checkpoint.best", "there is no validation data to judge by. Remove this key.")
     in_tokens = "tokens" in (options.eval.every.unit, options.checkpoint.every.unit)
-    if in_tokens and not describe_dataset(trainer.train, options.epoch_end).tokens_per_sample:
+    known = state.progress.config.in_tokens or describe_dataset(trainer.train, options.epoch_end).tokens_per_sample
+    if in_tokens and not known:
         state.strategy.check(replace(state.requirements, token_counts=True), trainer.engine.workers)
 
 
@@ -107,6 +109,8 @@ def _rehearsal(trainer: "Trainer") -> tuple[Any, Rehearsal]:
 
 
 def _try_batch(trainer: "Trainer", batches: Source) -> None:
+    if batches.in_tokens or isinstance(trainer.engine.options.micro, Tokens):
+        return
     (train, rehearsal), progress = _rehearsal(trainer), trainer.engine.progress
     sizes = (
         np.unique(batches.sizes)

@@ -34,6 +34,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "steps": summary["steps"] if summary.get("status") == "finished" else beat.get("steps"),
         "samples": row.get("samples", summary.get("samples", 0)),
         "batch_size": row.get("batch_size"),
+        **{key: row[key] for key in ("batch_tokens", "tokens") if key in row},
         "workers": next(filter(None, reversed(counts)), None),
         **{key: row.get(key) for key in ("loss", "lr")},
         "val_step": evaluation.get("step"),

@@ -12,6 +12,7 @@ from vbtrain.checkpoint.tensorfile import write_tensors
 from vbtrain.comm.communicator import byte_pieces
 from vbtrain.engine.engine import Engine
 from vbtrain.files import replacing
+from vbtrain.names import unwrapped
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.folder import RunFolder, writing_run_files
 from vbtrain.trainer.goodput import goodput
@@ -30,7 +31,7 @@ def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | No
         if engine.rank == 0:
             summary["weights_sha256"] = weights_sha256(engine.model)
             if folder:
-                save_model(engine.model, folder.model)
+                save_model(engine, folder.model)
     summary |= {"bytes_sent": sum(sent) // group.size, "messages_sent": sum(messages) // group.size}
     summary |= {"seconds": {phase: round(seconds, 6) for phase, seconds in watch.phases.items()}}
     summary |= {"total_seconds": round(watch.seconds, 6), "workers": group.size, "threads": torch.get_num_threads()}
@@ -54,10 +55,12 @@ def weights_sha256(model: nn.Module) -> str:
 
 
 @writing_run_files()
-def save_model(model: nn.Module, path: Path) -> None:
+def save_model(engine: Engine, path: Path) -> None:
     """Tied weights are written under each of their names, so that a strict `load_state_dict` takes the file."""
+    base = engine.state.base.unchanged()
+    tensors = {name: each for name, each in model_tensors(engine.model).items() if unwrapped(name) not in base}
     with replacing(path) as scratch:
-        write_tensors(scratch, model_tensors(model), {"format": "pt"})
+        write_tensors(scratch, tensors, {"format": "pt"})
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from vbtrain.data.sources import describe_dataset
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import FolderGone, InputError, Interrupted, TrainingError, UsageError
-from vbtrain.tasks.losses import Loss, cross_entropy, load_loss, unpack
+from vbtrain.tasks.losses import Loss, is_built_in, load_loss, unpack
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.evaluator import EvaluationStopped, Evaluator
@@ -71,7 +71,7 @@ class Trainer:
     def evaluate(self, dataset: Any = None) -> dict[str, float]:
         """The metrics of the model as it is now, on `dataset` or else on `val`. All workers must call this."""
         dataset = self.val if dataset is None else dataset
-        if dataset is None or not describe_dataset(dataset, "carry", "evaluation").size:
+        if dataset is None or not describe_dataset(dataset, "carry", split="evaluation").size:
             raise InputError("An evaluation needs a data set with `__len__` and `__getitem__`.")
         with self._evaluator.consensus() as about_replicas:
             return self._evaluator.run(dataset) | about_replicas
@@ -115,8 +115,8 @@ class Trainer:
         engine.state.fingerprint.add(callbacks=sorted(stateful))
         self._run, self._stop_wanted, self._ending = restore(self, claim), False, False
         rehearse(self)
-        self._training_loss = training_loss(self)
         steps = engine.steps(self.train, **self.options.for_steps())
+        self._training_loss = training_loss(self)
         self._builtins: list[BuiltinCallback] = builtin_callbacks(
             self, self._run, claim, self._evaluator, self._publish_evaluation
         )
@@ -182,7 +182,7 @@ class Trainer:
 
     def _forward_and_backward(self, batch: Any) -> None:
         total, count, metrics = unpack(self._training_loss(self.engine.model, batch))
-        self.engine.backward(total, count, metrics=metrics, zero_if_empty=self.loss is cross_entropy)
+        self.engine.backward(total, count, metrics=metrics, zero_if_empty=is_built_in(self.loss))
 
     def _synchronize(self, now: bool) -> None:
         """Log the steps that the workers have agreed on, and act on their votes. Gossip agrees only now and then."""

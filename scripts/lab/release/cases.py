@@ -28,6 +28,7 @@ WORKLOAD = workload.config(12) | {"workers": 2, "threads": 1, "eval": {"every": 
 _SMALL_GPT = ["model.args={layers: 1, width: 32}", "data.args.val_fraction=0.001", "lr.warmup=2k tokens", "stop=12"]
 _FEW_SAMPLES = ["batch={size: 4, micro: 2}", "stop=6", "lr.warmup=0", "optimizer.lr=0.001"]
 _ADAPTIVE = ["batch.adaptive={min: 8, max: 64}", "stop=400 samples", "lr.warmup=50 samples"]
+_NOISY = ["stop=12", "lr={rule: adascale, clock: samples}", "optimizer.clip_norm=0.1", "batch={size: 50, micro: 8}"]
 _NARROW = ["precision=bf16", "optimizer.state_dtype=bf16", "optimizer.parameter_dtype=bf16", "optimizer.keep_fp32=bias"]
 
 # The arguments of `vbtrain run`; None stands for LIBRARY_PROGRAM.
@@ -37,6 +38,7 @@ CASES: dict[str, list[str] | None] = {
     "alexnet": [str(ROOT / "configs/digits.yaml"), "model.name=alexnet", *_FEW_SAMPLES],
     **{rule: _sgd(rule) for rule in ("constant", "linear", "root", "linear-momentum")},
     "adascale": _workload("workers=3", "data.loaders=1"),
+    "wide": [str(ROOT / "configs/digits.yaml"), "model={name: mlp, args: {hidden: [600, 600]}}", *_NOISY],
     "adam": _workload("lr.rule=adam", "optimizer.no_decay=bias", "optimizer.groups=[{match: 0.weight, lr: 0.003}]"),
     "adaptive": _workload(*_ADAPTIVE),
     **{name: _workload(f"optimizer.name={name}", "lr.rule=root") for name in ("rmsprop", "nadam", "adafactor")},

@@ -50,7 +50,10 @@ class GossipStrategy(Strategy):
         for what in filter(refusals.get, refusals):
             raise InputError(f"Gossip cannot have {what}. Turn it off, or use all-reduce.")
         if requirements.token_counts:
-            raise InputError("Gossip workers do not know each other's token counts. Give durations in samples.")
+            raise InputError(
+                "Gossip workers do not know each other's token counts. Give durations in samples, "
+                "or the batch in tokens."
+            )
         if workers:
             self._method.topology(workers)
 
@@ -95,7 +98,7 @@ class GossipStrategy(Strategy):
 
     def gradient_weight(self, stats: StepStats, batch: int) -> float:
         """The replicas' mean then follows the whole batch. An idle worker steps too, with a gradient of zero."""
-        if stats.samples and self.replicas > 1:
+        if stats.samples and self.replicas > 1 and not stats.tokens:
             self._counts_per_sample = self._counts_per_sample or stats.total_count / stats.samples
             if not math.isclose(self._counts_per_sample, stats.total_count / stats.samples, rel_tol=1e-6):
                 self._warn(
@@ -103,7 +106,7 @@ class GossipStrategy(Strategy):
                     "or weights that vary among samples, so the gradient is not quite the whole batch's. "
                     "All-reduce gives that."
                 )
-        return self.replicas * stats.samples / batch
+        return self.replicas * (stats.tokens or stats.samples) / batch
 
     def end_step(self, stats: StepStats, updated: bool) -> Outcome:
         if self._due and not self._rounds.overlap:

@@ -155,7 +155,7 @@ class BestCheckpoint(BuiltinCallback):
             ema = next((each for each in trainer.callbacks if isinstance(each, EMA)), None)
             with ema.applied(trainer) if ema and self._metric.startswith(PREFIX) else nullcontext():
                 if trainer.engine.rank == 0:
-                    save_model(trainer.engine.model, self._folder.root / "best.safetensors")
+                    save_model(trainer.engine, self._folder.root / "best.safetensors")
 
     def between_steps(self, trainer: "Trainer") -> None:
         if self._improved:  # only now do replicas have their own weights back

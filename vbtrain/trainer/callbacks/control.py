@@ -114,10 +114,10 @@ class Control(BuiltinCallback):
 def _batch_change(trainer: "Trainer", request: dict[str, Any]) -> dict[str, Any]:
     """The command has read any trace file, which this machine may not see."""
     engine = trainer.engine
-    section = Batch.model_validate(request["set"]["batch"] | {"micro": engine.options.micro})
+    section = Batch.model_validate(request["set"]["batch"])
     trace = unpack_source(request["trace"]) if "trace" in request else engine.progress.config.trace
     if section.source == "trace" and isinstance(trace, Trace):
-        batches: Any = Trace(trace.sizes, section.trace_end or "stop", trace.source)
+        batches: Any = Trace(trace.sizes, section.trace_end or "stop", trace.source, in_tokens=trace.in_tokens)
     else:
         batches = section.make(engine.progress.data_info)
-    return {"value": pack_source(batches), "config": request["set"]["batch"] | {"micro": engine.options.micro}}
+    return {"value": pack_source(batches), "config": request["set"]["batch"]}

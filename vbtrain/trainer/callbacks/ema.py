@@ -40,7 +40,7 @@ class EMA(Callback):
             raise InputError("A schedule-free optimizer averages the weights itself. Remove `ema`.")
         if self._half_life.unit == "epochs" and not info.size:
             raise InputError("A stream has no epochs. Give the half-life of `ema` in samples or tokens.")
-        if self._half_life.unit == "tokens" and not info.tokens_per_sample:
+        if self._half_life.unit == "tokens" and not (info.tokens_per_sample or state.progress.config.in_tokens):
             state.strategy.check(replace(state.requirements, token_counts=True), trainer.engine.workers)
 
     def _half_lives(self, trainer: "Trainer") -> float:
@@ -92,7 +92,7 @@ class EMA(Callback):
     def on_end(self, trainer: "Trainer") -> None:
         with self.applied(trainer):
             if trainer.output and trainer.engine.rank == 0:
-                save_model(trainer.engine.model, trainer.output / "ema.safetensors")
+                save_model(trainer.engine, trainer.output / "ema.safetensors")
 
     def state_dict(self) -> dict[str, Any]:
         return {"weight": self._weight, "averages": self._averages}

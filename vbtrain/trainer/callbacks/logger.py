@@ -45,7 +45,9 @@ class Logger(BuiltinCallback):
             if self._restarted or (crashed and newest)
             else {}
         )
-        folder.open(engine.step, self._run.last_eval.get("step") == engine.step, origin)
+        folder.open(
+            engine.step, self._run.last_eval.get("step") == engine.step, origin, engine.progress.config.in_tokens
+        )
         if trainer.ending:
             log.info(f"The run is already at step {engine.step:,}, and has no step to take.")
         saved = resumed.run.get("config") if resumed else None

@@ -25,20 +25,17 @@ class OutOfMemoryRetry(BuiltinCallback):
             if not engine.state.device.is_out_of_memory(error):
                 raise
             engine.abandon()
-            engine.largest_micro_batch = smaller = _halve(step, engine.options.exact)
+            _check(step, smaller := engine.halve_micro_batches(), engine.options.exact)
             log.warning(
                 f"Worker {engine.rank} ran out of memory; its micro-batches are now at most {smaller}.", extra=OWN_NEWS
             )
 
 
-def _halve(step: Step, exact: bool) -> int:
-    failed = max(step.micro_batch_sizes)
-    if failed == 1:
+def _check(step: Step, smaller: int, exact: bool) -> None:
+    if not smaller:
         raise TrainingError(f"Out of memory in step {step.number}, with one sample. Use a smaller model or shard it.")
-    smaller = (failed + 1) // 2
     if exact:
         raise TrainingError(
             f"Out of memory in step {step.number}. Smaller micro-batches would change the bits of an exact run, "
             f"so it stops here. To go on, resume with batch.micro={smaller}."
         )
-    return smaller

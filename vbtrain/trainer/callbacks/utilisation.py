@@ -31,7 +31,8 @@ class Utilisation(BuiltinCallback):
     def on_start(self, trainer: "Trainer") -> None:
         engine = trainer.engine
         peak = engine.state.device.peak_flops(str(engine.options.precision))
-        if peak and self._train is not None:
+        alike = getattr(self._train, "packed", False) or not hasattr(self._train, "lengths")  # so that two tell of all
+        if peak and self._train is not None and alike:
             counter = FlopCounterMode(display=False)
             with suppress(Exception):  # a real error comes again in the first step
                 with torch.compiler.set_stance("force_eager"), counter:

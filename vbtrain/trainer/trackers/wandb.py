@@ -17,7 +17,8 @@ class Wandb:
 
         folder = os.path.realpath(run.folder)  # its own process cannot follow ours
         self._run = wandb.init(
-            **self._options.model_dump() | {"name": self._options.name or os.path.basename(folder)},
+            **self._options.model_dump(exclude={"name"}),
+            name=self._options.name or os.path.basename(folder),
             id=run.id,
             resume="allow",
             dir=folder,

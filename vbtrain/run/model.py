@@ -1,0 +1,144 @@
+"""Build the model that a config names."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from vbtrain.config.explain import ConfigLocations
+from vbtrain.config.schema import Config
+from vbtrain.data.batches import Batches, Collate
+from vbtrain.devices.base import seed_host
+from vbtrain.dtypes import dtype_name, low_precision_dtype
+from vbtrain.errors import InputError
+from vbtrain.names import matching, unwrapped
+from vbtrain.params.buffers import find_buffers
+from vbtrain.schedule.order import derive_seed
+from vbtrain.tasks import data, models
+from vbtrain.tasks.blocks import recompute
+from vbtrain.tasks.catalog import LANGUAGE_DATA
+from vbtrain.tasks.lm.model import add_token_losses, causal_lm
+from vbtrain.tasks.lora import add_lora
+from vbtrain.tasks.usercode import call_builtin, check_arguments, load_function
+
+log = logging.getLogger(__name__)
+
+
+def build_model(config: Config, locations: ConfigLocations, train: Any, collate: Collate | None) -> nn.Module:
+    section, model = config.model, build_base(config, locations, train, collate)
+    if section.lora:
+        with locations.blame("model.lora"):
+            add_lora(model, section.lora)
+    if section.name == "causal-lm" and config.loss == "cross-entropy":
+        with locations.blame("model"):
+            add_token_losses(model, train)
+    with locations.blame("model.buffers"):
+        find_buffers(model, section.buffers)
+    if section.recompute:
+        with locations.blame("model.recompute"):
+            recompute(model, [] if section.recompute is True else section.recompute)
+    return model
+
+
+def build_base(
+    config: Config, locations: ConfigLocations, train: Any = None, collate: Collate | None = None
+) -> nn.Module:
+    """With its first weights, frozen and typed as asked, and without any adapter."""
+    section = config.model
+    with locations.blame("model"):
+        model = _construct(config, train, collate)
+    if section.weights:
+        _set_types(model, config)
+        with locations.blame("model.weights"):
+            _load_weights(model, section.weights)
+    with locations.blame("model.freeze"):
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name in matching(parameters, section.freeze, "freeze"):
+            parameters[name].requires_grad_(False)
+    _set_types(model, config)
+    return model
+
+
+def tokenizer_of(config: Config) -> str | None:
+    """The data's, which is by default the model's."""
+    named = [config.model.args.get(key) for key in ("pretrained", "config")] if config.model.name == "causal-lm" else []
+    own = config.data.args.get("tokenizer") if config.data.name in LANGUAGE_DATA else None
+    return next((each for each in (own, *named) if isinstance(each, str)), None)
+
+
+def _construct(config: Config, train: Any, collate: Collate | None) -> nn.Module:
+    name, arguments = config.model.name, dict(config.model.args)
+    if ":" in name:
+        function = load_function(name)
+        check_arguments(function, 0, arguments)
+        seed_host(derive_seed("weights", config.seed))
+        model = function(**arguments)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"the function returned a {type(model).__name__}, not a torch.nn.Module.")
+        return model.train() if not model.training else model
+    if name == "causal-lm":
+        seed_host(derive_seed("weights", config.seed))
+        narrow = config.model.lora and low_precision_dtype(config.model.frozen_dtype)
+        return call_builtin(causal_lm, tokenizer_of(config), narrow or torch.float32, **arguments)
+    sample = Batches(train, config.seed, False, collate)[range(1)]
+    if not (isinstance(sample, list | tuple) and len(sample) == 2 and isinstance(sample[0], torch.Tensor)):
+        raise InputError("this model needs (inputs, target) samples. For others, use causal-lm or file.py:function.")
+    classes = arguments.pop("classes", None) or arguments.pop("num_classes", None) or data.count_classes(train)
+    if not isinstance(classes, int) or classes < 1:
+        raise InputError("cannot tell how many classes the data has. Give their number as model.args.classes.")
+    seed_host(derive_seed("weights", config.seed))
+    return models.build_model(name, tuple(sample[0].shape[1:]), classes, arguments)
+
+
+def _set_types(model: nn.Module, config: Config) -> None:
+    """Autocast would round frozen matrices in every pass anyway, so they may be kept so."""
+    if not (dtype := low_precision_dtype(config.model.frozen_dtype)):
+        return _widen(model, config.precision)
+    for each in model.parameters():
+        if each.is_floating_point() and not nn.parameter.is_lazy(each):
+            frozen = config.model.lora or not each.requires_grad
+            each.data = each.data.to(dtype if frozen and each.dim() > 1 else torch.float32)
+
+
+def _widen(model: nn.Module, precision: str) -> None:
+    """`from_pretrained` keeps a file's 16-bit type, in which small updates would be lost."""
+    if narrow := {each.dtype for each in model.parameters()} & {torch.bfloat16, torch.float16}:
+        name = dtype_name(narrow.pop())
+        hint = f" To compute in {name}, set `precision: {name}`." if precision == "fp32" else ""
+        log.info(f"The model's {name} weights are trained and saved as float32.{hint}")
+        model.float()
+
+
+def _load_weights(model: nn.Module, path: str) -> None:
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {path} as safetensors: {error}") from None
+    own = model.state_dict(keep_vars=True)
+    keys = dict(zip(_bare(own), own, strict=True))
+    tensors = {keys.get(bare, name): each for bare, (name, each) in zip(_bare(tensors), tensors.items(), strict=True)}
+    resizable = {name for name, _ in model.named_buffers()} if any(not each.numel() for each in model.buffers()) else ()
+    given = {id(own[name]) for name in tensors if name in own}  # tied weights need only one of their names
+    problems = {
+        "lacks": [name for name, value in own.items() if id(value) not in given and "num_batches_tracked" not in name],
+        "has unknown": [name for name in tensors if name not in own],
+        "has another shape for": [
+            n for n, t in tensors.items() if n in own and n not in resizable and own[n].shape != t.shape
+        ],
+    }
+    if found := [f"{kind} {', '.join(names[:5])}" for kind, names in problems.items() if names]:
+        raise InputError(f"{path} does not fit the model: it {'; it '.join(found)}.")
+    values: Any = OrderedDict(tensors)
+    values._metadata = getattr(own, "_metadata", None)  # noqa: SLF001 (the modules' versions)
+    model.load_state_dict(values, strict=False)
+
+
+def _bare(names: Collection[str]) -> list[str]:
+    """Without the marks of torch.compile, activation checkpointing and DistributedDataParallel."""
+    plain = list(map(unwrapped, names))
+    return [name.removeprefix("module.") for name in plain] if all(n.startswith("module.") for n in plain) else plain

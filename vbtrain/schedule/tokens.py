@@ -1,0 +1,122 @@
+"""Sizes in tokens, and how many tokens the stream of samples holds where. Nothing here imports torch."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vbtrain.errors import InputError
+from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.order import Positions, indices_at
+
+_CHUNK = 1 << 16
+
+
+class Tokens(int):
+    """A size that counts tokens. Any other counts samples."""
+
+    def __str__(self) -> str:
+        return f"{int(self)} tokens"
+
+
+def parse_size(value: Any) -> Any:
+    """'4096 tokens' and '32 samples' become numbers. Anything else stays as it is."""
+    if not (
+        isinstance(value, str) and re.fullmatch(r"\s*[\d_.]+[kKMB]?\s*(tokens?|samples?)\s*", value, re.IGNORECASE)
+    ):
+        return value
+    size = Duration.parse(value)
+    return Tokens(size.amount) if size.unit == "tokens" else int(size.amount)
+
+
+def sized(size: int, tokens: bool) -> int:
+    return Tokens(size) if tokens else int(size)
+
+
+def plain_size(size: Any) -> Any:
+    """As a config has it."""
+    return str(size) if isinstance(size, Tokens) else size
+
+
+def are_tokens(sizes: Iterable[Any]) -> bool:
+    if len(units := {isinstance(size, Tokens) for size in sizes}) > 1:
+        raise InputError(
+            "Some of these sizes are in tokens, and some in samples. Write all like '4096 tokens', or none."
+        )
+    return any(units)
+
+
+class TokenIndex:
+    """From a data set's `lengths`, the tokens of each sample in a forward pass, and its `counts`, those in the loss."""
+
+    def __init__(self, dataset: Any, seed: int, shuffle: bool) -> None:
+        self._dataset, self._seed, self._shuffle, self._size = dataset, seed, shuffle, len(dataset)
+
+    @staticmethod
+    def possible(dataset: Any) -> bool:
+        return getattr(dataset, "lengths", None) is not None or bool(getattr(dataset, "tokens_per_sample", None))
+
+    def _array(self, name: str) -> Any:
+        if (given := getattr(self._dataset, name, None)) is None:
+            if name == "counts":
+                return self._lengths
+            return _Constant(self._dataset.tokens_per_sample)
+        if hasattr(given, "take") and not hasattr(given, "shape"):  # one of ours
+            return given
+        values = np.asarray(given)
+        if values.shape != (self._size,) or values.dtype.kind not in "iu" or values.min() < 1:
+            raise InputError(
+                f"The data set's `{name}` must have a whole number from 1 up for each of its {self._size:,} samples."
+            )
+        return values
+
+    @cached_property
+    def _lengths(self) -> Any:
+        return self._array("lengths")
+
+    @cached_property
+    def _counts(self) -> Any:
+        return self._array("counts")
+
+    def lengths(self, positions: Positions) -> NDArray[np.int64]:
+        return self._lengths.take(indices_at(self._dataset, positions, self._seed, self._shuffle)).astype(np.int64)
+
+    def counts(self, positions: Positions) -> NDArray[np.int64]:
+        return self._counts.take(indices_at(self._dataset, positions, self._seed, self._shuffle)).astype(np.int64)
+
+    @cached_property
+    def _epoch_tokens(self) -> int:
+        chunks = (np.arange(start, min(start + _CHUNK, self._size)) for start in range(0, self._size, _CHUNK))
+        return sum(int(self._counts.take(chunk).sum(dtype=np.int64)) for chunk in chunks)
+
+    @cached_property
+    def mean(self) -> float:
+        """Of the counts, among the first samples of the stream."""
+        return float(self.counts(range(min(self._size, _CHUNK))).mean())
+
+    def tokens_in(self, span: range) -> int:
+        epochs = 0
+        if len(span) >= self._size and span.start % self._size == 0 and not hasattr(self._dataset, "sample_order"):
+            epochs = len(span) // self._size
+        rest = span[epochs * self._size :]
+        chunks = (rest[start : start + _CHUNK] for start in range(0, len(rest), _CHUNK))
+        return (epochs and epochs * self._epoch_tokens) + sum(int(self.counts(chunk).sum()) for chunk in chunks)
+
+    def take(self, start: int, budget: int) -> tuple[range, int]:
+        """Whole samples from `start` on, as long as their tokens stay within `budget`, and at least one."""
+        ahead = int(1.25 * budget / self.mean) + 8
+        while (totals := self.counts(range(start, start + ahead)).cumsum())[-1] < budget:
+            ahead *= 2
+        taken = max(1, int(totals.searchsorted(budget, "right")))
+        return range(start, start + taken), int(totals[taken - 1])
+
+
+class _Constant:
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def take(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.full(len(indices), self._length)

@@ -1,0 +1,1 @@
+"""Language models and their data, through transformers. Its packages are the extra `lm`."""

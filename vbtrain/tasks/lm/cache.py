@@ -1,0 +1,194 @@
+"""Tokenises files once, in parallel, into arrays that are read through memory maps.
+
+A cache is named by a hash of all that it depends on. It is written under a lock and another name, and then renamed, so
+a kill or a second start never leaves or sees half of one.
+"""
+
+import fcntl
+import hashlib
+import json
+import logging
+import multiprocessing
+import os
+import shutil
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from vbtrain.errors import OWN_NEWS, InputError, TrainingError
+from vbtrain.files import flush_to_disk
+from vbtrain.processes import die_with_parent
+from vbtrain.tasks.lm.encode import LEARNT, Encoder
+from vbtrain.tasks.lm.records import Record, read_records
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+_BLOCK_BYTES = 1 << 20  # of records are tokenised, and packed, together
+_LOCK_SECONDS = 48 * 3600
+_LINE_SECONDS = 10.0
+
+Block = tuple[dict[str, Any], Counter[str]]  # arrays by name, and the encoder's notes
+Holdout = tuple[int, bool]  # every n-th record is held out; and whether those are wanted, or the others
+
+
+def array_types(vocabulary: int) -> dict[str, str]:
+    """The first two have an entry for each token, and the others for each sample."""
+    tokens = "uint16" if vocabulary <= 1 << 16 else "uint32"
+    return {"tokens": tokens, "flags": "uint8", "ends": "int64", "lengths": "int32", "counts": "int32"}
+
+
+def cached(files: Sequence[Path], encoder: Encoder, holdout: Holdout, root: Path, label: str) -> Path:
+    """The folder with the arrays and meta.json. It is made now if need be."""
+    tokenizer = encoder.tokenizer
+    stats = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    about = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token, tokenizer.bos_token]
+    key = json.dumps([_VERSION, stats, about, encoder.context, encoder.pack, encoder.field, holdout])
+    folder = root / hashlib.sha256(key.encode()).hexdigest()[:24]
+    try:
+        if not _is_whole(folder):
+            root.mkdir(parents=True, exist_ok=True)
+            with _locked(folder.with_suffix(".lock"), label):
+                if not _is_whole(folder):
+                    _build(folder, files, encoder, holdout, label)
+    except OSError as error:
+        raise InputError(
+            f"cannot write the tokens to {root}: {error.strerror}. Name another folder as `cache`."
+        ) from None
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "meta.json").read_bytes())["bytes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+@contextmanager
+def _locked(path: Path, label: str) -> Iterator[None]:
+    """Not flock, which the forked processes would hold too."""
+    with path.open("ab") as file:
+        for waited in range(10 * _LOCK_SECONDS):
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except (BlockingIOError, PermissionError):
+                if waited == 300:
+                    log.info(f"Waiting for another process to tokenise {label}.")
+                time.sleep(0.1)
+        else:
+            raise TrainingError(f"Another process has been tokenising {label} for 48 hours. It holds {path}.")
+        yield
+
+
+def _build(folder: Path, files: Sequence[Path], encoder: Encoder, holdout: Holdout, label: str) -> None:
+    scratch, types = folder.with_suffix(".tmp"), array_types(len(encoder.tokenizer))
+    for leftover in (folder, scratch):
+        shutil.rmtree(leftover, ignore_errors=True)
+    scratch.mkdir()
+    notes, digest, written, longest = Counter[str](), hashlib.sha256(), 0, 0
+    with ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        outputs = {name: cleanup.enter_context((scratch / name).open("wb")) for name in types}
+        show = cleanup.enter_context(_progress(label, sum(path.stat().st_size for path in files)))
+        for arrays, found in _encoded(_blocks(files, encoder, holdout, show), encoder, cleanup):
+            arrays["ends"] += written
+            written, notes = written + len(arrays["tokens"]), notes + found
+            longest = int(arrays["lengths"].max(initial=longest))
+            for name, file in outputs.items():
+                file.write(data := arrays[name].astype(types[name]).tobytes())
+                digest.update(data)
+        for name, file in outputs.items():
+            file.flush()
+            flush_to_disk(scratch / name)
+        meta = {"types": types, "longest": longest, "bytes": {name: file.tell() for name, file in outputs.items()}}
+        (scratch / "meta.json").write_text(json.dumps(meta | {"notes": notes, "digest": digest.hexdigest()[:16]}))
+        scratch.rename(folder)
+
+
+def _blocks(
+    files: Sequence[Path], encoder: Encoder, holdout: Holdout, show: Callable[[float], None]
+) -> Iterator[list[Record]]:
+    (every, held), block, size = holdout, list[Record](), 0
+    columns = [encoder.field] if encoder.field else ["messages", "prompt", "completion"]
+    for number, (record, done) in enumerate(read_records(files, columns), 1):
+        if (every > 0 and number % every == 0) == held:
+            block.append(record)
+            size += record.size
+        if size >= _BLOCK_BYTES:
+            yield block
+            show(done)
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _encoded(blocks: Iterator[list[Record]], encoder: Encoder, cleanup: ExitStack) -> Iterator[Block]:
+    """In order, with only a few blocks in memory."""
+    if len(first := list(islice(blocks, 2))) < 2:
+        yield from (_encode(block, encoder) for block in first)
+        return
+    cores, pending = len(os.sched_getaffinity(0)), deque[Future[Block]]()
+    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _begin, (encoder, os.getpid()))
+    cleanup.callback(pool.shutdown, cancel_futures=True)
+    try:
+        for block in chain(first, blocks):
+            pending.append(pool.submit(_encode, block))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+    except BrokenProcessPool:
+        raise TrainingError("A process that was tokenising has died, perhaps for lack of memory.") from None
+
+
+_forked: list[Encoder] = []
+
+
+def _begin(encoder: Encoder, parent: int) -> None:
+    die_with_parent(parent)
+    _forked.append(encoder)
+
+
+def _encode(records: list[Record], encoder: Encoder | None = None) -> Block:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
+    encoded = (encoder or _forked[0])(records)
+    pieces, samples = [piece for sample in encoded.samples for piece in sample], encoded.samples
+    sizes = np.array([sum(len(tokens) for tokens, _ in sample) for sample in samples], np.int64)
+    return {
+        "tokens": np.concatenate([np.zeros(0, np.int64), *(tokens for tokens, _ in pieces)]),
+        "flags": np.concatenate([np.zeros(0, np.uint8), *(flags for _, flags in pieces)]),
+        "ends": sizes.cumsum(),
+        "lengths": sizes - np.array(list(map(len, samples)), np.int64),
+        "counts": np.array([sum(int((flags == LEARNT).sum()) for _, flags in sample) for sample in samples]),
+    }, encoded.notes
+
+
+@contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal, and a line now and then elsewhere."""
+    console, said_at = Console(stderr=True), time.monotonic()
+    options: dict[str, Any] = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
+    with Progress(console=console, transient=True, disable=not console.is_terminal, **options) as bar:
+        task = bar.add_task(f"Tokenising {escape(label)}", total=total)
+
+        def show(done: float) -> None:
+            nonlocal said_at
+            bar.update(task, completed=done, refresh=True)
+            if not console.is_terminal and time.monotonic() - said_at > _LINE_SECONDS:
+                said_at = time.monotonic()
+                log.info(f"Tokenising {label}: {done / total:.0%}.", extra=OWN_NEWS)
+
+        yield show

@@ -1,0 +1,119 @@
+"""Data sets of tokens: one cache, and several joined or mixed."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vbtrain.errors import InputError
+from vbtrain.schedule.order import derive_seed, permute, sample_indices
+from vbtrain.tasks.lm.encode import FIRST, LEARNT
+from vbtrain.tasks.losses import IGNORED
+
+BLOCK = 1000  # samples of the stream, among which a mixture's weights hold exactly
+
+Sample = dict[str, NDArray[np.int64]]
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        meta = json.loads((folder / "meta.json").read_bytes())
+        self._tokens, self._flags, self._ends, self.lengths, self.counts = (
+            np.memmap(folder / name, dtype, "r") if meta["bytes"][name] else np.zeros(0, dtype)
+            for name, dtype in meta["types"].items()
+        )
+        self.notes, self.digest, self.longest = meta["notes"], meta["digest"], meta["longest"]
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> Sample:
+        span = slice(self._ends[index - 1] if index else 0, self._ends[index])
+        tokens, flags = self._tokens[span].astype(np.int64), np.asarray(self._flags[span])
+        first = flags == FIRST
+        inputs, places = ~np.roll(first, -1), np.arange(len(tokens))
+        return {
+            "input_ids": tokens[inputs],
+            "targets": np.where(flags == LEARNT, tokens, IGNORED)[~first],
+            "position_ids": (places - np.maximum.accumulate(places * first))[inputs],
+        }
+
+
+class _Joined:
+    """Several arrays as one, without a copy."""
+
+    def __init__(self, arrays: Sequence[Any], starts: NDArray[np.int64]) -> None:
+        self._arrays, self._starts = arrays, starts
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def take(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        values, sources = np.empty(len(indices), np.int64), self._starts.searchsorted(indices, "right") - 1
+        for source, array in enumerate(self._arrays):
+            values[sources == source] = array[indices[sources == source] - self._starts[source]]
+        return values
+
+
+class Corpora:
+    """One after the other. With `names`, a batch tells the loss where each sample is from."""
+
+    def __init__(self, parts: Sequence[Corpus], vocabulary: int, packed: bool, names: Sequence[str] = ()) -> None:
+        self._parts, self._names, self.classes, self.packed = parts, names, vocabulary, packed
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.lengths = _Joined([part.lengths for part in parts], self._starts)
+        self.counts = _Joined([part.counts for part in parts], self._starts)
+        self.digest = "+".join(part.digest for part in parts)
+        self.longest = max(part.longest for part in parts)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _source(self, index: int) -> int:
+        return int(self._starts.searchsorted(index, "right")) - 1
+
+    def __getitem__(self, index: int) -> Sample:
+        source = self._source(index)
+        return self._parts[source][index - self._starts[source]]
+
+    def get_batch(self, indices: NDArray[np.int64], seeds: Any) -> dict[str, Any]:
+        """Padded on the right, where a causal model needs no mask."""
+        samples, width = [self[index] for index in indices], int(self.lengths.take(indices).max())
+        batch: dict[str, Any] = {}
+        for key in ("input_ids", "targets", *["position_ids"] * self.packed):
+            padding = np.arange(width) if key == "position_ids" else np.full(width, IGNORED * (key == "targets"))
+            batch[key] = torch.from_numpy(np.stack([np.concatenate([each[key], padding])[:width] for each in samples]))
+        sources = torch.tensor([self._source(index) for index in indices])
+        return batch | ({"sources": {name: sources == n for n, name in enumerate(self._names)}} if self._names else {})
+
+
+class Mixture(Corpora):
+    """As in Levanter, what a position of the stream holds depends on nothing else. Each source has its own epochs."""
+
+    def __init__(self, parts: Sequence[Corpus], weights: Sequence[float], vocabulary: int, packed: bool) -> None:
+        super().__init__(parts, vocabulary, packed)
+        self._quotas = np.floor(np.array(weights) / sum(weights) * BLOCK + 1e-9).astype(np.int64)
+        if not self._quotas.all():
+            raise InputError(f"a source's weight is under 1/{BLOCK} of the sum, so it would never be drawn. Raise it.")
+        self._quotas[np.argmax(weights)] += BLOCK - self._quotas.sum()
+        self.digest += f" in shares of {self._quotas.tolist()}"
+        self._block = functools.lru_cache(8)(self._make_block)
+
+    def sample_order(self, positions: range, seed: int, shuffle: bool) -> NDArray[np.int64]:
+        first = positions.start // BLOCK
+        blocks = [self._block(number, seed, shuffle) for number in range(first, -(-positions.stop // BLOCK))]
+        return np.concatenate(blocks)[positions.start - first * BLOCK :][: len(positions)]
+
+    def _make_block(self, number: int, seed: int, shuffle: bool) -> NDArray[np.int64]:
+        order = permute(np.arange(BLOCK), BLOCK, derive_seed("mixture", seed), number)
+        sources, indices = self._quotas.cumsum().searchsorted(order, "right"), np.empty(BLOCK, np.int64)
+        for source, (part, quota) in enumerate(zip(self._parts, self._quotas.tolist(), strict=True)):
+            drawn = range(number * quota, (number + 1) * quota)
+            own = sample_indices(drawn, len(part), derive_seed("source", seed, source), shuffle)
+            indices[sources == source] = own + self._starts[source]
+        return indices

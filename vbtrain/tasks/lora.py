@@ -1,0 +1,45 @@
+"""LoRA (Hu et al. 2021), through peft."""
+
+from typing import Any
+
+from torch import nn
+
+from vbtrain.config.schema import Lora
+from vbtrain.errors import InputError
+from vbtrain.names import matching
+from vbtrain.tasks.lm.tokenizer import require_extra
+
+
+def add_lora(model: nn.Module, lora: Lora) -> Any:
+    """In place, so that the model keeps its class. All else is frozen. Returns peft's config."""
+    require_extra("peft", "LoRA")
+    from peft import LoraConfig, inject_adapter_in_model
+
+    modules, head = dict(model.named_modules()), getattr(model, "get_output_embeddings", lambda: None)()
+    linear = [name for name, each in modules.items() if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D"]
+    targets = matching(linear, lora.targets, "targets", "linear layer") or {n for n in linear if modules[n] is not head}
+    if not targets:
+        raise InputError("the model has no linear layer to adapt.")
+    config = LoraConfig(
+        task_type="CAUSAL_LM" if head is not None else None,
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_dropout=lora.dropout,
+        target_modules=sorted(targets),
+        fan_in_fan_out=not any(isinstance(modules[name], nn.Linear) for name in targets),  # as in GPT-2
+    )
+    inject_adapter_in_model(config, model)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return config
+
+
+def merge_lora(model: nn.Module) -> None:
+    """Fold each adapter into its weight, and give the model its plain layers back."""
+    from peft.tuners.lora import LoraLayer
+
+    for name, module in list(model.named_modules()):
+        if isinstance(module, LoraLayer):
+            module.merge()
+            model.set_submodule(name, module.get_base_layer())
