@@ -28,10 +28,17 @@ def test_a_checkpoint_of_each_format_resumes(project, name, workers, tolerance):
     project.vbtrain("report", "run")
 
 
+def test_format_1_resumes_on_a_sharded_model(project):
+    shutil.copytree(FIXTURES / "format-1", project / "run")
+    project.vbtrain("resume", "run", "workers=2", "model.shards=all")
+    expected = load_file(FIXTURES / "format-1-final.safetensors")
+    assert_close(load_file(project / "run/model.safetensors"), expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("commit", RELEASES)
 def test_a_few_cases_give_the_bits_of_each_release(tmp_path, commit):
     """scripts/compare-release runs them all."""
     if not has_commit(commit):
         pytest.skip("needs the git history")
-    cases = ["adascale", "choco", "library", "grid"]
+    cases = ["wide", "adascale", "choco", "library", "grid"]
     assert {case: problems for case, _, problems in compare(commit, cases, tmp_path)} == {case: [] for case in cases}

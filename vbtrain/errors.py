@@ -32,6 +32,10 @@ class PeerLost(TrainingError):
     """Another worker died or stopped answering. The cause, if there is one, is that worker's to report."""
 
 
+class Abandoned(TrainingError):
+    """Another worker has given up the step, so a pass of a sharded model cannot go on."""
+
+
 class FolderGone(TrainingError):
     """The run folder was deleted."""
 

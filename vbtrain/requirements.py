@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Requirements:
     shards: int | str = "auto"
+    model_shards: int | str = 1
     exact: bool = False
     triton: bool = False  # exact sums in a kernel
     fp16: bool = False
@@ -24,6 +25,15 @@ class Requirements:
     token_counts: bool = False  # a duration is in tokens, and only the loss can count them
     own_streams: bool = False  # each worker reads a stream of its own
 
+    def count_model_shards(self, workers: int) -> int:
+        if isinstance(self.model_shards, str):
+            return workers
+        if workers % self.model_shards:
+            raise InputError(f"{self.model_shards} shards of the model do not divide {workers} workers. Use `all`.")
+        return self.model_shards
+
     def refuse_sharding(self, backend: str, reason: str) -> None:
+        if self.model_shards != 1:
+            raise InputError(f"The {backend} backend cannot shard the model, as {reason}. Use all-reduce.")
         if self.shards not in ("auto", 1) or self.parameter_dtype:
             raise InputError(f"The {backend} backend cannot shard the optimizer, as {reason}. Use `shards: 1`.")

@@ -23,7 +23,7 @@ LLAMA = TINY | {"model_type": "llama", "num_key_value_heads": 2}
 
 def built(config, data=None):
     torch.manual_seed(0)
-    lm.add_token_losses(model := lm.causal_lm("bytes", torch.float32, config=config), data)
+    lm.add_token_losses(model := lm.causal_lm("bytes", False, config=config), data)
     return model
 
 

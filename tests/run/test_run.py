@@ -3,6 +3,7 @@
 import hashlib
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -153,7 +154,8 @@ def test_channels_last_is_chosen_where_outputs_outweigh_weights(project, channel
     model = torch.nn.Sequential(torch.nn.Conv2d(channels, 10, 3, padding=1), torch.nn.AdaptiveAvgPool2d(1))
     samples = [(torch.randn(channels, side, side), torch.zeros(1, 1).long())] * 2
     config, _ = load_config(project / "config.yaml", [])
-    probe_model(Task(model, samples, None, None, cross_entropy, None, Device()), config, None)
+    schedule = SimpleNamespace(in_tokens=False)
+    probe_model(Task(model, samples, None, None, cross_entropy, None, Device(), samples, False), config, schedule)
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last) == reordered
 
 

@@ -45,7 +45,7 @@ def test_a_stream_trains_as_its_list_does_on_any_workers_and_over_a_resume(proje
     project.vbtrain("resume", "stream", "workers=2")
     for key in ("weights_sha256", "val_loss"):
         assert summary(project / "stream")[key] == summary(project / "list")[key]
-    project.run("own", "data=own.py:own", "workers=2", "exact=false", "stop=1000")
+    assert "before `stop`" in project.run("own", "data=own.py:own", "workers=2", "exact=false", "stop=1000").stderr
     assert summary(project / "own")["samples"] == 100
     assert summary(project / "own")["val_loss"] == pytest.approx(summary(project / "list")["val_loss"], rel=1e-4)
     assert "Remove `shuffle`" in project.run("no", "data={name: own.py:shared, shuffle: true}", status=2).stderr

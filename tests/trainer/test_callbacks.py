@@ -121,6 +121,16 @@ def test_early_stopping_counts_over_a_resume_and_stays_stopped(tmp_path):
     assert [fit(stop_after=5), fit(), fit(), fit(patience=4)] == [5, 7, 7, 9]
 
 
+def test_another_frameworks_hook_is_named(caplog):
+    class Keras(Callback):
+        def on_train_end(self): ...
+
+    model = network()
+    with Engine(model, sgd(model), [4]) as engine:
+        Trainer(engine, "cross-entropy", dataset(), callbacks=[Keras()])
+    assert "Keras.on_train_end is no hook" in caplog.text
+
+
 def test_a_profile_of_chosen_steps(hard):
     hard.run("run", "callbacks=[{name: profile, args: {first: 3, steps: 2}}]")
     events = json.loads((hard / "run/profile/steps-3-4-rank-0.json").read_text())["traceEvents"]

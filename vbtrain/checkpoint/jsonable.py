@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.errors import InputError
 
 
-def encode(value: Any, set_aside: Callable[[torch.Tensor], str] | None = None) -> Any:
+def encode(value: Any, set_aside: Callable[[Any], str] | None = None) -> Any:
     """Tensors are written out in the JSON, unless `set_aside` takes each and returns the name that it is kept under."""
     if isinstance(value, np.generic):
         return encode(value.item())
@@ -34,7 +35,9 @@ def encode(value: Any, set_aside: Callable[[torch.Tensor], str] | None = None) -
     if isinstance(value, dict):
         kind = "counter" if isinstance(value, Counter) else "dict"
         return {kind: [encode(list(item), set_aside) for item in value.items()]}
-    if isinstance(value, torch.Tensor) and set_aside:
+    if isinstance(value, torch.Tensor | TensorSlice) and set_aside:
+        if type(value).__name__ == "DTensor":  # its module is slow to import
+            raise InputError("A sharded tensor cannot be saved here. Keep its `full_tensor()`.")
         return {"saved": set_aside(value)}
     if isinstance(value, torch.Tensor):
         return {"tensor": [encode(value.tolist()), str(value.dtype).removeprefix("torch.")]}

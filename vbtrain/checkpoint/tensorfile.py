@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -21,7 +21,7 @@ def write_tensors(
     """With `like`, which has their shapes and types, each of `tensors` is asked for once, when its turn comes."""
     like = tensors if like is None else like
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
-    names, end = sorted(like, key=lambda name: (-like[name].itemsize, name)), 0  # so that each is aligned
+    names, end = storage_order(like), 0
     for name in names:
         tensor, start = like[name], end
         end += tensor.numel() * tensor.itemsize
@@ -32,6 +32,27 @@ def write_tensors(
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             file.writelines(byte_pieces(tensors[name]))
+
+
+def storage_order(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Wider types first, so that each tensor is aligned."""
+    return sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+
+
+class Lazily(Mapping[str, Tensor]):
+    """Each tensor is made when it is asked for, and not kept."""
+
+    def __init__(self, names: Collection[str], make: Callable[[str], Tensor]) -> None:
+        self._names, self._make = names, make
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._make(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 @functools.cache

@@ -54,9 +54,9 @@ class WorkerGroup:
         self.leaders = [ranks[0] for ranks in self.hosts]
         # A host's own name often resolves to loopback; the route to a remote worker gives an address that works.
         remote = [other for _, other in workers if not is_loopback(other)]
-        self._address = address_towards(remote[0]) if remote and is_loopback(address) else address
+        self.address = address_towards(remote[0]) if remote and is_loopback(address) else address
         if len(self.hosts) == 1:
-            self._address = "127.0.0.1"
+            self.address = "127.0.0.1"
         host_store = dist.PrefixStore(f"host/{self.local[0]}", self.store)
         self.host_comm = HostCommunicator(host_store, self.local.index(rank), len(self.local), timeout)
         self._across = (
@@ -74,7 +74,7 @@ class WorkerGroup:
         It moves tensors that lie on the host, or with `where` on this worker's device.
         """
         store = dist.PrefixStore(f"comm/{name}/{next(self._names[name])}/{ranks[0]}", self.store)
-        place = (store, ranks.index(self.rank), len(ranks), self._address, self.timeout)
+        place = (store, ranks.index(self.rank), len(ranks), self.address, self.timeout)
         if where and self.uses_nccl:
             self._communicators.append(nccl := NcclCommunicator(nccl_backend(*place), self.traffic, self.timeout))
             nccl.warm_up(where)

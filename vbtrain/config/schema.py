@@ -40,6 +40,10 @@ class Model(Section, ModelOptions):
     recompute: StrictBool | Texts = False
     """Activation checkpointing, of the repeated blocks or of these modules."""
     frozen_dtype: Dtype = "fp32"
+    shards: Literal["all"] | Count = 1
+    """Workers that share one copy of the model, through FSDP2."""
+    units: Texts = []
+    """Patterns of the modules whose weights are gathered together. Default: the repeated blocks."""
 
 
 class Data(Section):
@@ -141,6 +145,8 @@ class Config(Section, RunOptions):
             **values_of(self.model, ModelOptions),
             **values_of(self.log, LogOptions),
             save_frozen=not self.model.lora,
+            model_shards=self.model.shards,
+            model_units=self.model.units,
         )
 
     def to_plain(self) -> dict[str, Any]:

@@ -37,8 +37,12 @@ def check_parts(
         for inner in family(optimizer)[1:]:
             check_optimizer(type(inner), "constant", 1, False)
     trained = {name: each for name, each in optimized_parameters(model, optimizers).items() if each.requires_grad}
-    check_trained(trained)
-    _check_aliases(model, trained)
+    if options.model_shards != 1:
+        for kind in (type(each) for each in optimizers if not is_elementwise(type(each))):
+            raise InputError(f"{kind.__name__} needs whole tensors, and a sharded model has none. Use AdamW or SGD.")
+    else:
+        check_trained(trained)
+    _check_aliases(model, {name: each for name, each in trained.items() if not each.is_meta})
     treatment_of(model, optimizers, options)
     find_buffers(model, options.buffers)
     return trained

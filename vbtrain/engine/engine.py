@@ -80,6 +80,7 @@ class Engine(EngineBase):
                 if (plan := source.plan(batch_size, assignment)) is None:
                     return
                 self._attempt = attempt = Attempt(source, place, plan, plan.split(self.largest_micro_batch))
+                attempt.add_fillers(state.params.rounds(len(attempt.micro_batches)))
                 attempt.batches = self._micro_batches(attempt)
                 sizes = [len(positions) for _, positions in attempt.micro_batches]
                 yield Step(progress.step + 1, len(plan.span), sizes, attempt.batches)
@@ -111,8 +112,8 @@ class Engine(EngineBase):
                     yield batch
             finally:
                 attempt.forward = None
-            attempt.stats.samples += len(positions)
-            state.params.end_micro_batch(key, len(positions))
+            attempt.stats.samples += (samples := 0 if attempt.filling else len(positions))
+            state.params.end_micro_batch(key, samples)
             state.membership.heartbeat()
             state.stopwatch.lap("compute")
 
@@ -157,9 +158,10 @@ class Engine(EngineBase):
         counted, (sums, counts) = read_count(count, zero_if_empty), read_metrics(metrics or {}, self.row_fields)
         attempt.forward.close()
         attempt.backward_calls += 1
+        if attempt.filling or (isinstance(counted, float) and counted == 0):  # a mean over nothing is NaN
+            self.state.params.skip_backward(loss, gradient)
+            return None if attempt.filling else attempt.record(counted, 0.0, sums, counts)
         if isinstance(counted, float):
-            if counted == 0:
-                return attempt.record(counted, 0.0, sums, counts)  # a mean over nothing is NaN, and stays out
             self._check_loss(attempt, loss, counted)
         if gradient is None:
             sums["loss"] = loss.detach()

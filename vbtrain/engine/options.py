@@ -1,6 +1,6 @@
 """The engine's options, in groups as the config has them. Nothing here imports torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
@@ -64,6 +64,11 @@ class LogOptions:
 
 @dataclass(kw_only=True)
 class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelOptions, LogOptions):
+    model_shards: Literal["all"] | int = 1
+    model_units: Sequence[str] = ()
+    # A model that is to be sharded may come on the host and in 16 bits. These say what its shards become.
+    device: Any = None
+    frozen_dtype: Any = None
     save_frozen: bool = True  # or else checkpoints and model files leave frozen parameters out
 
     def __post_init__(self) -> None:
@@ -79,6 +84,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         require_choice("`shapes`", self.shapes, ("any", "few"))
         if self.triton and not self.exact:
             raise InputError("`triton` speeds up the sums of `exact`, and has no use without it. Remove it.")
+        self._check_model_shards()
         self.buffers = self.buffers or {}
         if not isinstance(self.buffers, Mapping):
             raise InputError(
@@ -90,6 +96,22 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             raise InputError(
                 "`exact` sums whole numbers, which a 16-bit `gradient_dtype` would round. Drop one of them."
             )
+
+    def _check_model_shards(self) -> None:
+        if self.model_shards != "all" and not (isinstance(self.model_shards, int) and self.model_shards > 0):
+            raise InputError(f"`model_shards` is 'all' or a positive whole number, not {self.model_shards!r}.")
+        if self.model_shards == 1:
+            if self.device or self.frozen_dtype:
+                raise InputError("`device` and `frozen_dtype` are for `model_shards`. Move or cast the model yourself.")
+            return
+        given = {
+            "optimizer.shards": self.shards != "auto",
+            "parameter_dtype": dtype_name(self.parameter_dtype) != "fp32",
+        }
+        for name in [
+            name for name, on in (given | {"no_overlap": self.no_overlap, "triton": self.triton}).items() if on
+        ]:
+            raise InputError(f"A sharded model has its own way to update and exchange weights. Remove `{name}`.")
 
     def cut(self, batch: int, workers: int, noise: bool) -> list[int]:
         """The sizes of a batch's micro-batches."""
@@ -110,6 +132,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             )
         return Requirements(
             1 if self.shards == "auto" and not elementwise else self.shards,
+            self.model_shards,
             exact=self.exact,
             triton=self.triton,
             fp16=dtype_name(self.precision) == "fp16",

@@ -16,6 +16,7 @@ from vbtrain.backends import Backend
 from vbtrain.comm.communicator import byte_pieces, raw_bytes
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices import device_for
+from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.checks import check_parts
 from vbtrain.engine.fingerprint import Fingerprint
@@ -25,6 +26,7 @@ from vbtrain.errors import InputError
 from vbtrain.optim.kinds import has_own_step, is_elementwise
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
+from vbtrain.params.base import Parameters
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.flat import FlatParameters
 from vbtrain.requirements import Requirements
@@ -46,14 +48,15 @@ def build_state(
     backend: Backend,
     group: ProcessGroup | WorkerGroup | None,
 ) -> TrainingState:
-    progress, trained = Progress(options.schedule_config(batches)), check_parts(model, optimizers, rules, options)
+    progress = Progress(options.schedule_config(batches))
+    # Only their names and place, since sharding replaces the parameters.
+    trained = {name: each.device for name, each in check_parts(model, optimizers, rules, options).items()}
     requirements = options.requirements(
         batches, all(is_elementwise(type(each)) and not has_own_step(each) for each in optimizers)
     )
     backend.check(requirements, None)
 
-    first = next(iter(trained.values()))
-    device = device_for(first.device)
+    device = device_for(torch.device(options.device or next(iter(trained.values()), "cpu")))
     if threads := (None if options.threads == "auto" else options.threads) or int(options.exact):
         torch.set_num_threads(threads)
     if options.exact:
@@ -61,16 +64,15 @@ def build_state(
 
     strategy, membership = backend.strategy, backend.membership
     membership.connect(group, device)
-    reducer = strategy.make_reducer(membership, device, requirements)
     progress.meet(membership.group.size)
     copy_first_model(model, membership.group)
-    buffers = Buffers(model, device, first.dtype, options.buffers, singly=options.exact)
+    params = _hold_parameters(model, optimizers, options, requirements, backend, device)
     state = TrainingState(
         model,
         options,
         requirements,
         device,
-        FlatParameters(model, buffers, reducer, membership.group, requirements),
+        params,
         strategy,
         membership,
         Optimizers(model, optimizers, rules, requirements, low_precision_dtype(options.state_dtype)),
@@ -81,6 +83,36 @@ def build_state(
     state.trained.lay_out(trained)
     state.params.hand_over()
     return state
+
+
+def _hold_parameters(
+    model: nn.Module,
+    optimizers: Sequence[Any],
+    options: EngineOptions,
+    requirements: Requirements,
+    backend: Backend,
+    device: Device,
+) -> Parameters:
+    group = backend.membership.group
+    shards = requirements.count_model_shards(group.size)
+    if options.model_shards != 1:
+        from vbtrain.params.fsdp import wrap  # slow to import
+        from vbtrain.params.fsdp.parameters import ShardedParameters
+
+        frozen = options.frozen_dtype and (low_precision_dtype(options.frozen_dtype) or torch.float32)
+        units, first = wrap.find_units(model, options.model_units), group.rank // shards * shards
+        if shards > 1:
+            wrap.require_fsdp()
+            mesh = wrap.make_mesh(group, range(first, first + shards), device.where)
+            wrap.shard_model(model, optimizers, units, mesh, frozen)
+        else:  # a single worker
+            wrap.widen(model.to(device.where), frozen)
+    dtype = next((each.dtype for each in model.parameters() if each.requires_grad), torch.float32)
+    buffers = Buffers(model, device, dtype, options.buffers, singly=options.exact)
+    if shards > 1:
+        return ShardedParameters(model, units, buffers, group, device, requirements)
+    reducer = backend.strategy.make_reducer(backend.membership, device, requirements)
+    return FlatParameters(model, buffers, reducer, group, requirements)
 
 
 def read_batches(trace: Any, end: str) -> Batches:

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from vbtrain.checkpoint import jsonable
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
+from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.checkpoint.write import Writer
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices.base import Device
@@ -66,7 +67,7 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self.writer, self.trained, self._closed = Writer(self.group), TrainedSet(self), False
-        self.steering, self.base = Steering(self), BaseWeights(self.model, not self.options.save_frozen)
+        self.steering, self.base = Steering(self), BaseWeights(self.model, not self.options.save_frozen, self.params)
         self._callbacks: Mapping[str, Stateful] = {}
         self._unclaimed: dict[str, dict[str, Any]] = {}  # callbacks' states that were loaded before the callbacks came
 
@@ -127,7 +128,9 @@ class TrainingState:
                 state["callbacks"][name], tensors = jsonable.split(values, f"callback/{name}")
             except InputError as error:
                 raise InputError(f"The state of the callback {name}: {error}") from None
-            state |= tensors if self.params.shard == 0 else {}
+            state |= {
+                key: each for key, each in tensors.items() if not self.params.shard or isinstance(each, TensorSlice)
+            }
         return state
 
     def state_dict(self) -> dict[str, Any]:
@@ -242,7 +245,7 @@ class TrainingState:
             self.writer.wait()
             if first and self.progress.finished and not sys.exception():
                 self.membership.finish()
-            if first and release and not sys.exception():
+            if first and release and not (self.params.lockstep or sys.exception()):
                 self._release()
         finally:
             for part in (self.optimizers, self.params, self.strategy, self.membership):

@@ -89,8 +89,16 @@ class Attempt:
     @property
     def largest(self) -> int:
         """Of this worker's micro-batches that could be cut further, in the unit of `micro`; or 0."""
-        sizes = [len(each) * self.plan.widths.get(key[0], 1) for key, each in self.micro_batches if len(each) > 1]
+        sizes = [len(each) * self.plan.widths.get(key[0], 1) for key, each in self.micro_batches if key and each[1:]]
         return max(sizes, default=0)
+
+    def add_fillers(self, rounds: int) -> None:
+        """Passes that this worker runs only because the others do. Two samples are the fewest that BatchNorm takes."""
+        self.micro_batches += [((), self.plan.span[:2])] * (rounds - len(self.micro_batches))
+
+    @property
+    def filling(self) -> bool:
+        return not self.micro_batches[self.begun - 1][0]
 
     def record(
         self, count: Number, square_norm: Number, sums: Mapping[str, Number], counts: Mapping[str, Number]

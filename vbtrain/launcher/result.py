@@ -46,6 +46,12 @@ def result_of(error: BaseException) -> ExitResult:
         return ExitResult(
             "lost" if isinstance(error, PeerLost) else "failed", str(error), diverged=isinstance(error, Diverged)
         )
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # outside a micro-batch
+        return ExitResult(
+            "failed",
+            "Out of memory for the weights or the optimizer's state. Try `model.shards: all` on more workers, or "
+            "`model.lora`. `--dry-run` estimates the memory.",
+        )
     # The user sees the frames of their own code.
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [

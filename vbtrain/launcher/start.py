@@ -35,7 +35,7 @@ class RendezvousOptions:
             return cls(fewest, most, "", 0, Path(rendezvous.removeprefix("file://")).expanduser().absolute())
         if not address or not 0 < int(address[2]) < 65536 or "/" in address[1]:
             raise InputError(
-                "--rendezvous takes HOST:PORT, like node1:29400, or a shared folder, like /shared/run or ./run. "
+                "--rendezvous takes HOST:PORT, like node1:29400, or a shared folder with a slash in it, like ./meet. "
                 "It goes with --nodes MIN[:MAX]."
             )
         return cls(fewest, most, address[1], int(address[2]))

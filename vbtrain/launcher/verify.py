@@ -51,8 +51,9 @@ def _run(job: Job, output: Path, workers: int, steps: int, emit: Emit) -> tuple[
     config.eval.every = config.checkpoint.every = _NEVER
     if config.sync.backend == "dht":  # never join the user's real swarm; its arithmetic is all-reduce's
         config.sync = AllReduceSync()
-    if isinstance(config.optimizer.shards, int) and workers % config.optimizer.shards:
-        config.optimizer.shards = "all"
+    for section in (config.optimizer, config.model):
+        if isinstance(section.shards, int) and workers % section.shards:
+            section.shards = "all"
     result = start(replace(job, config=config, output=output, resume=True, stop_after=steps, record_hashes=True), emit)
     if result.signal:
         raise Interrupted(result.signal)

@@ -18,7 +18,7 @@ from vbtrain.devices.base import Number
 from vbtrain.errors import WarnOnce
 from vbtrain.params.accumulator import GradAccumulator
 from vbtrain.params.arrival import AwaitWeights
-from vbtrain.params.base import Treatment
+from vbtrain.params.base import Parameters, Treatment
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer, kernel_sums
 from vbtrain.params.guard import WeightGuard
@@ -29,7 +29,7 @@ from vbtrain.params.untrained import load_untrained, save_untrained
 from vbtrain.requirements import Requirements
 
 
-class FlatParameters:
+class FlatParameters(Parameters):
     """params/base.py says what each method is for."""
 
     def __init__(

@@ -29,6 +29,12 @@ class GradBuffer:
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
         """By slot. Many tensors take one operation, since on a GPU each launch costs more than its work."""
+        self.accumulate(terms)
+
+    def scale_in_place(self, terms: Mapping[int, Tensor]) -> None:
+        """The first half of `add`, for terms that are summed over the workers before the second."""
+
+    def accumulate(self, terms: Mapping[int, Tensor]) -> None:
         if first := {index: term for index, term in terms.items() if not self._filled[index]}:
             torch._foreach_copy_([self._views[index] for index in first], list(first.values()))
         if later := {index: term for index, term in terms.items() if self._filled[index]}:
@@ -108,7 +114,12 @@ class ExactGradBuffer(GradBuffer):
             self._largest += zip(terms, torch._foreach_max(torch._foreach_abs(values)), strict=True)
         # Not in place: autograd may give two parameters one tensor as their gradient.
         scaled = _scale(values, 1.0, [self._shifts[index] for index in terms], in_place=False)
-        super().add(dict(zip(terms, scaled, strict=True)))
+        self.accumulate(dict(zip(terms, scaled, strict=True)))
+
+    def scale_in_place(self, terms: Mapping[int, Tensor]) -> None:
+        if terms := {index: term for index, term in terms.items() if term.numel()}:
+            self._largest += [(index, end) for index, term in terms.items() for end in (term.amin(), term.amax())]
+            _scale(list(terms.values()), 1.0, [self._shifts[index] for index in terms], in_place=True)
 
     def peaks(self) -> list[int]:
         peaks = [_ZERO] * len(self.exponents)

@@ -32,7 +32,7 @@ from vbtrain.trainer.trainer import Trainer
 # The log has the batches, and history.json the schedules. The rest of these does not reach the result.
 _REPLAYED: Plain = {"stop": None, "lr.schedule": "constant", "lr.warmup": 0, "lr.milestones": [], "workers": 1}
 _REPLAYED |= {"sync": {"backend": "all-reduce"}, "optimizer.shards": 1, "checkpoint": {}, "eval": {}, "log": {}}
-_REPLAYED |= {"lr.decay": None, "lr.floor": 0, "metrics": None}
+_REPLAYED |= {"lr.decay": None, "lr.floor": 0, "metrics": None, "model.shards": 1}
 
 
 @dataclass

@@ -15,7 +15,7 @@ from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.logs import strict_json
-from vbtrain.trainer.summary import model_tensors
+from vbtrain.trainer.summary import whole_tensors
 from vbtrain.trainer.trainer import Trainer
 
 _PROGRESS_SECONDS = 0.2
@@ -85,8 +85,7 @@ class WeightHashes(Callback):
     """For `vbtrain verify`: a checksum of every tensor after every step."""
 
     def on_step_end(self, trainer: Trainer, report: Report) -> None:
+        hashes = {name: zlib.crc32(raw_bytes(each).numpy().data) for name, each in whole_tensors(trainer.engine)}
         if trainer.engine.rank == 0 and trainer.output:
-            tensors = model_tensors(trainer.engine.model)
-            hashes = {name: zlib.crc32(raw_bytes(tensor).numpy().data) for name, tensor in tensors.items()}
             with (trainer.output / "hashes.jsonl").open("a") as file:
                 file.write(json.dumps({"step": report["step"], "tensors": hashes}) + "\n")

@@ -32,6 +32,7 @@ def checkpoint_job(path: Path, overrides: Sequence[str]) -> Job:
     config = job.config.model_copy(deep=True)
     config.workers = config.workers if ("workers",) in job.locations.overrides else 1
     config.sync, config.optimizer.shards, config.compile = AllReduceSync(), "auto", False
+    config.model.shards = 1 if config.model.shards == 1 else "all"
     if config.batch.seconds:
         config.batch.seconds, config.batch.size = None, 1
     return check_job(with_trace(replace(job, config=config, checkpoint=manifest.folder), manifest), config.workers)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vbtrain.checkpoint.manifest import read_manifest
 from vbtrain.checkpoint.read import Reader
-from vbtrain.checkpoint.tensorfile import write_tensors
+from vbtrain.checkpoint.tensorfile import Lazily, write_tensors
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError
 from vbtrain.params.base_weights import BaseWeights
@@ -31,6 +31,7 @@ _METADATA = {"format": "pt"}
 def export(job: Job, folder: Path, merge: bool, ema: bool) -> None:
     """The folder appears whole, or not at all."""
     config = job.config
+    config.model.shards = 1
     _check(config, folder, merge, ema)
     try:
         folder.absolute().parent.mkdir(parents=True, exist_ok=True)
@@ -64,29 +65,14 @@ def _check(config: Config, folder: Path, merge: bool, ema: bool) -> None:
         raise InputError("peft could not find this adapter's base, as it is not a pretrained model. Add --merge.")
 
 
-class _Saved(Mapping[str, Tensor]):
-    """The model's tensors in a checkpoint, each read when it is asked for."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._names = reader, [name[6:] for name in reader if name.startswith("model/")]
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._reader[f"model/{name}"]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
 @contextmanager
 def _weights(job: Job, ema: bool) -> Iterator[tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]:
     """The tensors, and others of their shapes and types. The user's own optimizer may evaluate other weights."""
     optimizer = job.config.optimizer
     if not (ema or any(":" in (name or "") for name in (optimizer.name, *(g.name for g in optimizer.groups)))):
         reader = _reader(job)
-        yield _Saved(reader), {name: reader.meta(f"model/{name}") for name in _Saved(reader)}
+        shapes = {name.removeprefix("model/"): reader.meta(name) for name in reader if name.startswith("model/")}
+        yield Lazily(shapes, lambda name: reader[f"model/{name}"]), shapes
         return
     with restored(job) as (trainer, callbacks), ExitStack() as stack:
         stack.enter_context(trainer.engine.consensus())
@@ -112,7 +98,9 @@ def _write_config(job: Job, folder: Path) -> None:
         with suppress(OSError):  # not every model has one
             if arguments.get("pretrained"):
                 GenerationConfig.from_pretrained(arguments["pretrained"]).save_pretrained(folder)
-    elif not hasattr(settings := getattr(build_base(config, job.locations), "config", None), "save_pretrained"):
+    elif not hasattr(
+        settings := getattr(build_base(config, job.locations, weightless=True), "config", None), "save_pretrained"
+    ):
         raise InputError("The model has no config of transformers. Use the run's model.safetensors.")
     settings.dtype = torch.float32
     settings.save_pretrained(folder)

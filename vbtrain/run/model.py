@@ -2,7 +2,8 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from vbtrain.names import matching, unwrapped
 from vbtrain.params.buffers import find_buffers
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, models
-from vbtrain.tasks.blocks import recompute
+from vbtrain.tasks.blocks import find_blocks, recompute
 from vbtrain.tasks.catalog import LANGUAGE_DATA
 from vbtrain.tasks.lm.model import add_token_losses, causal_lm
 from vbtrain.tasks.lora import add_lora
@@ -29,14 +30,20 @@ from vbtrain.tasks.usercode import call_builtin, check_arguments, load_function
 log = logging.getLogger(__name__)
 
 
-def build_model(config: Config, locations: ConfigLocations, train: Any, collate: Collate | None) -> nn.Module:
-    section, model = config.model, build_base(config, locations, train, collate)
+def build_model(
+    config: Config, locations: ConfigLocations, train: Any, collate: Collate | None, weightless: bool = False
+) -> nn.Module:
+    section, model = config.model, build_base(config, locations, train, collate, weightless)
     if section.lora:
         with locations.blame("model.lora"):
-            add_lora(model, section.lora)
+            add_lora(model, section.lora, derive_seed("adapter", config.seed))
     if section.name == "causal-lm" and config.loss == "cross-entropy":
         with locations.blame("model"):
             add_token_losses(model, train)
+    with locations.blame("model.units"):
+        if section.units and section.shards == 1:
+            log.info("`model.units` takes effect with `model.shards`.")
+        find_blocks(model, section.units)
     with locations.blame("model.buffers"):
         find_buffers(model, section.buffers)
     if section.recompute:
@@ -46,22 +53,43 @@ def build_model(config: Config, locations: ConfigLocations, train: Any, collate:
 
 
 def build_base(
-    config: Config, locations: ConfigLocations, train: Any = None, collate: Collate | None = None
+    config: Config,
+    locations: ConfigLocations,
+    train: Any = None,
+    collate: Collate | None = None,
+    weightless: bool = False,
 ) -> nn.Module:
     """With its first weights, frozen and typed as asked, and without any adapter."""
-    section = config.model
+    section, model = config.model, None
+    late = section.shards != 1 and not weightless  # weights stay in their mapped file, until each unit is sharded
     with locations.blame("model"):
-        model = _construct(config, train, collate)
-    if section.weights:
-        _set_types(model, config)
+        if weightless or (late and section.weights):
+            with suppress(NotImplementedError, RuntimeError), _without_weights():  # the function may need the values
+                model = _construct(config, train, collate, weightless=True)
+        model = _construct(config, train, collate) if model is None else model
+    if section.weights and not weightless:
+        if not late:
+            _set_types(model, config)
         with locations.blame("model.weights"):
-            _load_weights(model, section.weights)
+            _load_weights(model, section.weights, mapped=late)
     with locations.blame("model.freeze"):
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name in matching(parameters, section.freeze, "freeze"):
             parameters[name].requires_grad_(False)
-    _set_types(model, config)
-    return model
+    if not late:
+        _set_types(model, config)
+    return model.to("meta") if weightless else model
+
+
+@contextmanager
+def _without_weights() -> Iterator[None]:
+    """Parameters go to the meta device before they are filled. Buffers stay, since a file lacks some of them."""
+
+    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
 
 
 def tokenizer_of(config: Config) -> str | None:
@@ -71,7 +99,7 @@ def tokenizer_of(config: Config) -> str | None:
     return next((each for each in (own, *named) if isinstance(each, str)), None)
 
 
-def _construct(config: Config, train: Any, collate: Collate | None) -> nn.Module:
+def _construct(config: Config, train: Any, collate: Collate | None, weightless: bool = False) -> nn.Module:
     name, arguments = config.model.name, dict(config.model.args)
     if ":" in name:
         function = load_function(name)
@@ -83,8 +111,7 @@ def _construct(config: Config, train: Any, collate: Collate | None) -> nn.Module
         return model.train() if not model.training else model
     if name == "causal-lm":
         seed_host(derive_seed("weights", config.seed))
-        narrow = config.model.lora and low_precision_dtype(config.model.frozen_dtype)
-        return call_builtin(causal_lm, tokenizer_of(config), narrow or torch.float32, **arguments)
+        return call_builtin(causal_lm, tokenizer_of(config), weightless, **arguments)
     sample = Batches(train, config.seed, False, collate)[range(1)]
     if not (isinstance(sample, list | tuple) and len(sample) == 2 and isinstance(sample[0], torch.Tensor)):
         raise InputError("this model needs (inputs, target) samples. For others, use causal-lm or file.py:function.")
@@ -114,7 +141,7 @@ def _widen(model: nn.Module, precision: str) -> None:
         model.float()
 
 
-def _load_weights(model: nn.Module, path: str) -> None:
+def _load_weights(model: nn.Module, path: str, mapped: bool) -> None:
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
@@ -133,6 +160,8 @@ def _load_weights(model: nn.Module, path: str) -> None:
     }
     if found := [f"{kind} {', '.join(names[:5])}" for kind, names in problems.items() if names]:
         raise InputError(f"{path} does not fit the model: it {'; it '.join(found)}.")
+    for name in [name for name in tensors if mapped and isinstance(own[name], nn.Parameter)]:
+        torch.utils.swap_tensors(own[name], nn.Parameter(tensors.pop(name), own[name].requires_grad))
     values: Any = OrderedDict(tensors)
     values._metadata = getattr(own, "_metadata", None)  # noqa: SLF001 (the modules' versions)
     model.load_state_dict(values, strict=False)

@@ -13,6 +13,7 @@ from vbtrain.errors import OptionError
 from vbtrain.optim.kinds import groups_of, is_elementwise
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Job
+from vbtrain.run.memory import describe_memory
 from vbtrain.run.plan_summary import describe_batches, plan_summary
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.task import Task
@@ -35,20 +36,25 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         count_gpus(job.config),
         make_backend(job.config),
     )
-    task, schedule_config, optimizers, rules = prepare(job, device, download=False)
+    weightless = config.model.shards != 1 or config.model.name == "causal-lm"  # it may not fit this process
+    task, schedule_config, optimizers, rules = prepare(job, device, download=False, weightless=weightless)
     trained = list(check_parts(task.model, optimizers, rules, options).values())
     lengths = schedule_config.lengths(task.data_info, Start(workers=workers))
     requirements = options.requirements(schedule_config.batches, all(is_elementwise(type(each)) for each in optimizers))
     backend.check(replace(requirements, token_counts=lengths.counted), workers)
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
     facts, trace = plan_summary(config, schedule_config, task.data_info, workers, float(groups[0].get("lr") or 0))
-    facts["warnings"] += _rehearse(job, task, optimizers, row_fields(options, requirements))
+    if weightless:
+        build_callbacks(config, job.locations), build_metrics(config, job.locations)
+    else:
+        facts["warnings"] += _rehearse(job, task, optimizers, row_fields(options, requirements))
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
     cut = len(options.cut(largest, workers, requirements.noise))
     tell_of_batch_norm(task.model, largest, cut if options.cuts_like(schedule_config.batches) else 1)
     reference = config.lr.reference_batch or lengths.present or schedule_config.reference
     count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))
     size = f"{task.data_info.size:,} samples" if task.data_info.size else "a stream"
+    never = config.eval.every.unit == "epochs" and not task.data_info.size
     lines = {
         "output": str(job.output),
         "model": f"{config.model.name}, {count:,} trained parameters"
@@ -66,7 +72,8 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         "backend": config.sync.backend,
         **backend.strategy.describe(requirements, workers, trained),
         **backend.membership.describe(),
-        "evaluation": f"every {config.eval.every}",
+        **describe_memory(task, config, optimizers, workers),
+        "evaluation": "at the end only, as a stream has no epochs" if never else f"every {config.eval.every}",
         "checkpoints": f"every {config.checkpoint.every}, keeping {config.checkpoint.keep}",
     }
     return lines, trace if lengths.steps else None, facts["warnings"]

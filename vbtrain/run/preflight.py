@@ -57,13 +57,22 @@ def check_job(job: Job, workers: int | None) -> Job:
     _check_names(job)
     if config.model.frozen_dtype not in ("fp32", config.precision):
         raise locations.error("model.frozen_dtype", f"this needs `precision: {config.model.frozen_dtype}` too.")
-    shards = config.optimizer.shards
-    if workers and isinstance(shards, int) and workers % shards:
-        if not (job.resume or job.checkpoint) or ("optimizer", "shards") in locations.overrides:
-            raise locations.error("optimizer.shards", f"{shards} shards do not divide {workers} workers. Use `all`.")
-        log.warning(f"{shards} shards do not divide {workers} workers, so the optimizer is sharded over all.")
-        config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"shards": "all"})})
-        job = replace(job, config=config)
+    for name in ("model", "optimizer"):
+        section = getattr(config, name)
+        if workers and isinstance(section.shards, int) and workers % section.shards:
+            problem = f"{section.shards} shards do not divide {workers} workers"
+            if not (job.resume or job.checkpoint) or (name, "shards") in locations.overrides:
+                raise locations.error(f"{name}.shards", f"{problem}. Use `all`.")
+            log.warning(f"{problem}, so the {name} is sharded over all.")
+            job = replace(
+                job, config=(config := config.model_copy(update={name: section.model_copy(update={"shards": "all"})}))
+            )
+    if config.model.shards != 1:
+        from vbtrain.params.fsdp.wrap import require_fsdp
+
+        with locations.blame("model.shards"):
+            require_fsdp()
+            config.engine_options()
     elementwise = _check_optimizer(job)
     # A shape is only made once the data is known; for these checks any trace with its end will do.
     pending = config.batch.source in ("trace", *SHAPES) and job.trace is None

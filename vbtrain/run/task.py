@@ -41,8 +41,14 @@ class Task:
 
 
 def build_task(
-    config: Config, locations: ConfigLocations, device: Device, download: bool = True, place: tuple[int, int] = (0, 1)
+    config: Config,
+    locations: ConfigLocations,
+    device: Device,
+    download: bool = True,
+    place: tuple[int, int] = (0, 1),
+    weightless: bool = False,
 ) -> Task:
+    """A model that is to be sharded stays on the host, and a `weightless` one on the meta device."""
     with locations.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
         if (train := _build_split(config, "train", download, place)) is None:
             raise InputError("the function returned None for the split 'train'.")
@@ -56,9 +62,11 @@ def build_task(
         loss = losses.load_loss(config.loss)
     if config.model.name == "causal-lm" and loss is losses.cross_entropy:
         loss = losses.language_loss
-    model = build_model(config, locations, examples, collate)
+    model = build_model(config, locations, examples, collate, weightless)
+    if config.model.shards == 1 and not weightless:
+        model.to(device.where)
     own_streams = data_info.size is None and _takes_place(config.data.name)
-    return Task(model.to(device.where), train, val, collate, loss, data_info, device, examples, own_streams)
+    return Task(model, train, val, collate, loss, data_info, device, examples, own_streams)
 
 
 def held_out_split(config: Config, locations: ConfigLocations, split: str, download: bool = True) -> Any:

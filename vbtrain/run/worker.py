@@ -73,11 +73,16 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
 
 
 def prepare(
-    job: Job, device: Device, download: bool = True, resumed: bool = False, place: tuple[int, int] = (0, 1)
+    job: Job,
+    device: Device,
+    download: bool = True,
+    resumed: bool = False,
+    place: tuple[int, int] = (0, 1),
+    weightless: bool = False,
 ) -> tuple[Task, ScheduleConfig, list[Any], list[str]]:
     """`place` is the rank and the number of workers. The last two results are the optimizers and their rules."""
     config, locations = job.config, job.locations
-    task = build_task(config, locations, device, download, place)
+    task = build_task(config, locations, device, download, place, weightless)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
     if schedule_config.in_tokens or isinstance(config.batch.micro, Tokens):
         with locations.blame("batch"):
@@ -94,7 +99,8 @@ def prepare(
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise=False)
         with locations.blame("sync"):
             make_backend(config).check(replace(requirements, token_counts=True), None)
-    probe_model(task, config, schedule_config)
+    if config.model.shards == 1 and not weightless:
+        probe_model(task, config, schedule_config)
     with locations.blame("optimizer"):
         optimizers, rules = build_optimizers(config.optimizer, task.model, config.lr.rule)
     return task, schedule_config, optimizers, rules
@@ -124,6 +130,8 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     if context.prepare_backend and claim:
         context.prepare_backend(backend, claim.folder)
     options: dict[str, Any] = vars(config.engine_options()) | {"rule": rules}
+    if config.model.shards != 1:
+        options |= {"device": task.device.where, "frozen_dtype": config.model.frozen_dtype}
     engine = Engine(task.model, optimizers, schedule_config.batches, backend=backend, group=context.group, **options)
     engine.state.optimizers.main_groups = [
         number for number, group in enumerate(engine.state.optimizers.groups) if _follows_lr(config, task.model, group)
@@ -168,7 +176,9 @@ def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
         "collate": task.collate,
         "shared": not task.own_streams,
         "compile": config.compile and not _compiles_model_alone(config, device),
-        "graphs": built_in and device.has_graphs if config.graphs == "auto" else config.graphs,
+        "graphs": built_in and device.has_graphs and config.model.shards == 1
+        if config.graphs == "auto"
+        else config.graphs,
         "overlap_forward": not config.compile,
     }
 

@@ -17,6 +17,9 @@ class Synchronous(Strategy):
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         width = 8 if requirements.exact else (requirements.gradient_dtype or torch.float32).itemsize
         size = sum(parameter.numel() for parameter in parameters) * width
+        if requirements.model_shards != 1:
+            shards = f"{requirements.count_model_shards(workers)} of the model"
+            return {"gradient": f"{size:,} bytes a micro-batch from each worker", "shards": shards}
         return {"gradient": f"{size:,} bytes a step from each worker", "shards": str(requirements.shards)}
 
     def make_reducer(self, membership: Membership, device: Device, requirements: Requirements) -> Reducer:

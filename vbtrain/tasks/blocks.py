@@ -50,6 +50,10 @@ def recompute(model: nn.Module, patterns: Sequence[str]) -> None:
         block.forward = update_wrapper(partial(_checkpointed, block, block.forward), block.forward)  # type: ignore[method-assign]
 
 
+def recomputes(model: nn.Module) -> bool:
+    return any(getattr(module.forward, "func", None) is _checkpointed for module in model.modules())
+
+
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)

@@ -5,15 +5,17 @@ from typing import Any
 from torch import nn
 
 from vbtrain.config.schema import Lora
+from vbtrain.devices.base import seed_host
 from vbtrain.errors import InputError
 from vbtrain.names import matching
 from vbtrain.tasks.lm.tokenizer import require_extra
 
 
-def add_lora(model: nn.Module, lora: Lora) -> Any:
+def add_lora(model: nn.Module, lora: Lora, seed: int = 0) -> Any:
     """In place, so that the model keeps its class. All else is frozen. Returns peft's config."""
     require_extra("peft", "LoRA")
     from peft import LoraConfig, inject_adapter_in_model
+    from peft.tuners.lora import LoraLayer
 
     modules, head = dict(model.named_modules()), getattr(model, "get_output_embeddings", lambda: None)()
     linear = [name for name, each in modules.items() if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D"]
@@ -29,9 +31,11 @@ def add_lora(model: nn.Module, lora: Lora) -> Any:
         fan_in_fan_out=not any(isinstance(modules[name], nn.Linear) for name in targets),  # as in GPT-2
     )
     inject_adapter_in_model(config, model)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+    seed_host(seed)
+    for layer in (each for each in model.modules() if isinstance(each, LoraLayer)):
+        for each in (layer.lora_A, layer.lora_B):
+            each.float()
+        layer.reset_lora_parameters("default", True)  # anew, as they were rounded to the type of the base
     return config
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from vbtrain.checkpoint import jsonable
 from vbtrain.comm.communicator import Communicator, as_tensor
-from vbtrain.comm.stats import StepStats
+from vbtrain.comm.stats import StepStats, merge_votes
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.data.batches import Batches
 from vbtrain.data.lengths import group_by_length
@@ -70,15 +70,22 @@ class Evaluator:
         with engine.state.params.without_trace(thorough=True), evaluation_mode(engine.model):
             for first in range(0, len(cut), engine.workers):
                 arguments = {}
+                if engine.state.params.lockstep:  # a pass is a collective, so a signal must wait for its end
+                    stats.votes = merge_votes(engine.state.group.gather(self.signals.votes() if self.signals else {}))
                 try:
                     if first + engine.rank < len(cut) and not stats.votes:
-                        with self.signals.cancellable(0) if self.signals else nullcontext():
+                        with self._cancellable():
                             arguments = self._add(stats, batches, cut[first + engine.rank])
+                    elif engine.state.params.lockstep and not stats.votes:
+                        self._add(StepStats(), batches, cut[-1][:1])  # a filler
                 except StepCancelled:
                     stats.votes = self.signals.votes() if self.signals else {}
                 if self.metrics and not self._feed_metrics(arguments, stopped=bool(stats.votes)):
                     break
         return stats
+
+    def _cancellable(self) -> AbstractContextManager[None]:
+        return self.signals.cancellable(0) if self.signals and not self._engine.state.params.lockstep else nullcontext()
 
     def _add(self, stats: StepStats, batches: Batches, span: Positions) -> dict[str, Any]:
         """Returns the arguments of the metrics."""

@@ -14,7 +14,7 @@ import torch
 from vbtrain.checkpoint.manifest import newest_whole
 from vbtrain.data.batches import Batches
 from vbtrain.data.sources import describe_dataset
-from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError
+from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError, suggest
 from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.sources import Batches as Source
 from vbtrain.schedule.tokens import Tokens
@@ -52,9 +52,14 @@ def check_arguments(trainer: "Trainer") -> None:
     for callback in trainer.callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(f"`callbacks` takes instances of subclasses of vbtrain.Callback, not {callback!r}.")
+        for name in (name for name in dir(type(callback)) if name.startswith("on_") and not hasattr(Callback, name)):
+            hooks = [each for each in vars(Callback) if each.startswith("on_")]
+            log.warning(f"{type(callback).__name__}.{name} is no hook, so it is never called. {suggest(name, hooks)}")
     writes = chosen_trackers(options) or options.checkpoint != CheckpointOptions()
     if trainer.output is None and (writes or not isinstance(options.resume, bool)):
         raise InputError("`checkpoint`, `resume` and trackers need a run folder. Give the Trainer an `output`.")
+    if options.graphs and trainer.engine.options.model_shards != 1:
+        raise OptionError("graphs", "a sharded model's passes are collectives, which are not captured. Remove this.")
     if options.metrics and trainer.val is None:
         raise OptionError("metrics", "there is no validation data to compute them on. Remove this key.")
     if trainer.val is not None and not describe_dataset(trainer.val, "carry", split="validation").size:
@@ -109,7 +114,7 @@ def _rehearsal(trainer: "Trainer") -> tuple[Any, Rehearsal]:
 
 
 def _try_batch(trainer: "Trainer", batches: Source) -> None:
-    if batches.in_tokens or isinstance(trainer.engine.options.micro, Tokens):
+    if batches.in_tokens or isinstance(trainer.engine.options.micro, Tokens) or trainer.engine.state.params.lockstep:
         return
     (train, rehearsal), progress = _rehearsal(trainer), trainer.engine.progress
     sizes = (
@@ -134,9 +139,10 @@ def rehearse(trainer: "Trainer") -> None:
     engine, options, state = trainer.engine, trainer.options, trainer.engine.state
     train, rehearsal = _rehearsal(trainer)
     check_savable(model_tensors(engine.model))
-    if train is not None and engine.options.exact and torch.are_deterministic_algorithms_enabled():
+    deterministic = engine.options.exact and torch.are_deterministic_algorithms_enabled()
+    if train is not None and deterministic and not state.params.lockstep:
         rehearsal.train_on(train)  # an operation without a deterministic kernel would end the first step
-    if engine.rank == 0:
+    if engine.rank == 0 or state.params.lockstep:
         for warning in rehearsal.check(
             train, trainer.val, engine.row_fields, options.checkpoint.best, trainer.callbacks
         ):

@@ -2,13 +2,14 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vbtrain.checkpoint.tensorfile import write_tensors
+from vbtrain.checkpoint.tensorfile import Lazily, storage_order, write_tensors
 from vbtrain.comm.communicator import byte_pieces
 from vbtrain.engine.engine import Engine
 from vbtrain.files import replacing
@@ -28,10 +29,9 @@ def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | No
     summary |= {"val_loss": None, "val_accuracy": None, "val_step": last_eval.get("step")}
     summary |= {key: value for key, value in last_eval.items() if key.startswith("val_")}
     with engine.consensus():
-        if engine.rank == 0:
-            summary["weights_sha256"] = weights_sha256(engine.model)
-            if folder:
-                save_model(engine, folder.model)
+        summary["weights_sha256"] = weights_sha256(engine)
+        if folder:
+            save_model(engine, folder.model)
     summary |= {"bytes_sent": sum(sent) // group.size, "messages_sent": sum(messages) // group.size}
     summary |= {"seconds": {phase: round(seconds, 6) for phase, seconds in watch.phases.items()}}
     summary |= {"total_seconds": round(watch.seconds, 6), "workers": group.size, "threads": torch.get_num_threads()}
@@ -45,9 +45,17 @@ def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | No
     return group.gather(summary if engine.rank == 0 else None)[0]
 
 
-def weights_sha256(model: nn.Module) -> str:
+def whole_tensors(engine: Engine) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, by name. All workers go through this, and only the first gets any."""
+    for name, tensor in sorted(model_tensors(engine.model).items()):
+        whole = engine.state.params.whole(tensor)
+        if engine.rank == 0:
+            yield name, whole
+
+
+def weights_sha256(engine: Engine) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(model_tensors(model).items()):
+    for name, tensor in whole_tensors(engine):
         digest.update(name.encode())
         for piece in byte_pieces(tensor):
             digest.update(piece)
@@ -56,11 +64,15 @@ def weights_sha256(model: nn.Module) -> str:
 
 @writing_run_files()
 def save_model(engine: Engine, path: Path) -> None:
-    """Tied weights are written under each of their names, so that a strict `load_state_dict` takes the file."""
-    base = engine.state.base.unchanged()
+    """All workers call this. Tied weights stand under each of their names, as a strict `load_state_dict` wants."""
+    params, base = engine.state.params, engine.state.base.unchanged()
     tensors = {name: each for name, each in model_tensors(engine.model).items() if unwrapped(name) not in base}
+    if engine.rank:
+        for name in storage_order(tensors):
+            params.whole(tensors[name])
+        return
     with replacing(path) as scratch:
-        write_tensors(scratch, tensors, {"format": "pt"})
+        write_tensors(scratch, Lazily(tensors, lambda name: params.whole(tensors[name])), {"format": "pt"}, tensors)
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -148,6 +148,11 @@ class Trainer:
                 self._take_step(step)
             else:  # a swarm has brought this peer to the end, or else the data has run out
                 self._run.stream_ended = not self.engine.progress.finished
+                if self._run.stream_ended and (stop := self.engine.progress.config.stop):
+                    self.engine.warn(
+                        f"The stream has ended after step {self.engine.step:,}, before `stop` ({stop}), and so does "
+                        "the run. For several passes, make the stream itself repeat."
+                    )
                 self._synchronize(now=True)
 
     def _take_step(self, step: Step) -> None:

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from lab import network, processes
-from lab.bench import gossip, gpu, growth, links, operations, saving, sharding, speed, swarm
+from lab.bench import fsdp, gossip, gpu, growth, language, links, operations, saving, sharding, speed, swarm
 
 BENCHMARKS = {
     **{name: speed.against_peers(name) for name in speed.WORKLOADS},
@@ -16,6 +16,9 @@ BENCHMARKS = {
     "startup": speed.startup,
     "shared-memory": links.shared_memory,
     "sharding": sharding.against_zero,
+    "fsdp": fsdp.against_fsdp2,
+    "lm": language.against_trainer,
+    "tokenise": language.tokenising,
     "growth": growth.growth,
     "saving": saving.saving,
     "input": growth.large_inputs,

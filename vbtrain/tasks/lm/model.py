@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vbtrain.errors import InputError, suggest
+from vbtrain.modes import evaluation_mode
 from vbtrain.tasks.lm.tokenizer import load_tokenizer, loading
 from vbtrain.tasks.losses import IGNORED
 
@@ -48,17 +49,19 @@ def model_config(pretrained: str | None, config: dict[str, Any] | str | None, to
 
 def causal_lm(
     tokenizer: str | None,
-    dtype: Any,
+    weightless: bool,
     pretrained: str | None = None,
     config: dict[str, JsonValue] | str | None = None,
 ) -> nn.Module:
-    """`dtype` is that in which pretrained weights are loaded."""
+    """Pretrained weights keep the type of their file, and so stay mapped into memory."""
     settings = model_config(pretrained, config, tokenizer)
     with loading(pretrained or settings.model_type):
         from transformers import AutoModelForCausalLM
 
-        if pretrained:  # never from a pickle
-            model = AutoModelForCausalLM.from_pretrained(pretrained, config=settings, dtype=dtype, use_safetensors=True)
+        if pretrained and not weightless:  # never from a pickle
+            model = AutoModelForCausalLM.from_pretrained(
+                pretrained, config=settings, dtype="auto", use_safetensors=True
+            )
         else:
             model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
     return model.train()
@@ -67,20 +70,22 @@ def causal_lm(
 def add_token_losses(model: Any, data: Any) -> None:
     """Have the model return each token's loss when it is called with `targets`, and check that it fits the data."""
     _check_fit(model, data)
-    tokens = torch.arange(1, 9, device=model.device)[None] % model.config.get_text_config().vocab_size
-    narrow = next((each.dtype for each in model.parameters() if each.dtype != torch.float32), None)
-    with torch.no_grad(), torch.random.fork_rng([]), torch.autocast("cpu", narrow, enabled=bool(narrow)):
-        logits = model.eval()(input_ids=tokens, use_cache=False).logits
-        head, body = model.get_output_embeddings(), model.base_model
-        hidden = getattr(body(input_ids=tokens, use_cache=False), "last_hidden_state", None)
-        # Some models scale or cap what the head puts out.
-        plain = hidden is not None and hidden.shape[-1] == head.in_features and head(hidden).to(logits).equal(logits)
-        if getattr(data, "packed", False):
-            _check_packing(model, tokens)
-    model.train()
+    plain = model.device.type == "meta" or _has_plain_head(model, getattr(data, "packed", False))
     if not plain:
         log.info("This model changes its head's output, so the logits of a whole micro-batch are held at once.")
     model.forward = update_wrapper(partial(_forward, model, model.forward, plain), model.forward)
+
+
+def _has_plain_head(model: Any, packed: bool) -> bool:
+    """Some models scale or cap what the head puts out."""
+    tokens = torch.arange(1, 9)[None] % model.config.get_text_config().vocab_size
+    narrow = next((each.dtype for each in model.parameters() if each.dtype != torch.float32), None)
+    with evaluation_mode(model), torch.no_grad(), torch.autocast("cpu", narrow, enabled=bool(narrow)):
+        if packed:
+            _check_packing(model, tokens)
+        logits, head = model(input_ids=tokens, use_cache=False).logits, model.get_output_embeddings()
+        hidden = getattr(model.base_model(input_ids=tokens, use_cache=False), "last_hidden_state", None)
+        return hidden is not None and hidden.shape[-1] == head.in_features and head(hidden).to(logits).equal(logits)
 
 
 def _check_fit(model: Any, data: Any) -> None:

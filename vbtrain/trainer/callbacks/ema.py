@@ -31,11 +31,14 @@ class EMA(Callback):
                 f"A half-life of '{self._half_life}' would change with the batch. Give it like '10k samples' or "
                 "'1M tokens'."
             )
-        self._averages: dict[str, Tensor] = {}
+        self._averages: dict[str, Tensor] = {}  # this worker's part of each
+        self._loaded: dict[str, Tensor] = {}  # whole, until the model is at hand
+        self._tensors: dict[str, Tensor] = {}
         self._weight = 0.0  # of all the steps so far
 
     def on_start(self, trainer: "Trainer") -> None:
         state, info = trainer.engine.state, trainer.engine.progress.data_info
+        self._live(trainer)
         if state.optimizers.have_modes:
             raise InputError("A schedule-free optimizer averages the weights itself. Remove `ema`.")
         if self._half_life.unit == "epochs" and not info.size:
@@ -57,32 +60,32 @@ class EMA(Callback):
         if report.get("skipped") or not share:
             return
         self._weight += (1 - self._weight) * share
-        live = self._live(trainer)
+        live = {name: self._params.local(each) for name, each in self._live(trainer).items()}
         for name, tensor in live.items():
-            average = self._averages.get(name)
-            fits = average is not None and average.shape == tensor.shape  # or it was unfrozen or resized just now
-            self._averages[name] = average.to(tensor.device) if average is not None and fits else tensor.clone()
-        torch._foreach_lerp_([self._averages[name] for name in live], list(live.values()), share / self._weight)
+            if name not in self._averages or self._averages[name].shape != tensor.shape:  # unfrozen or resized now
+                self._averages[name] = tensor.clone()
+        averages = [self._averages[name] for name in live]
+        torch._foreach_lerp_(averages, list(live.values()), share / self._weight)
 
     def _live(self, trainer: "Trainer") -> dict[str, Tensor]:
-        params = trainer.engine.state.params
+        """It also takes this worker's part of a state that has been loaded."""
+        self._params = params = trainer.engine.state.params
         buffers = {id(buffer) for buffer in params.float_buffers()}
         named = {unwrapped(name): each for name, each in trainer.engine.model.named_buffers() if id(each) in buffers}
-        return params.trained | named
+        self._tensors = live = params.trained | named
+        while self._loaded:
+            name, whole = self._loaded.popitem()
+            if name in live:
+                self._averages[name] = params.cut(live[name], whole).to(live[name].device, copy=True)
+        return live
 
     @contextmanager
     def applied(self, trainer: "Trainer") -> Iterator[None]:
         """Within this block, on all workers, the model has the averaged weights."""
         live = {name: each for name, each in self._live(trainer).items() if name in self._averages}
         averages = trainer.engine.state.strategy.mean([self._averages[name] for name in live])
-        homes = [tensor.data for tensor in live.values()]
-        try:
-            for tensor, average in zip(live.values(), averages, strict=True):
-                tensor.data = torch.empty_like(tensor).copy_(average)  # in the model's own memory format
+        with self._params.substituting(list(live.values()), averages):
             yield
-        finally:
-            for tensor, home in zip(live.values(), homes, strict=True):
-                tensor.data = home
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         with self.applied(trainer):
@@ -91,11 +94,16 @@ class EMA(Callback):
 
     def on_end(self, trainer: "Trainer") -> None:
         with self.applied(trainer):
-            if trainer.output and trainer.engine.rank == 0:
+            if trainer.output:
                 save_model(trainer.engine, trainer.output / "ema.safetensors")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weight": self._weight, "averages": self._averages}
+        own = {
+            n: self._params.for_saving(each, self._averages[n])
+            for n, each in self._tensors.items()
+            if n in self._averages
+        }
+        return {"weight": self._weight, "averages": own | self._loaded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._weight, self._averages = state["weight"], {name: each.clone() for name, each in state["averages"].items()}
+        self._weight, self._averages, self._loaded = state["weight"], {}, dict(state["averages"])

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from vbtrain.dtypes import dtype_name
+from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Step
-from vbtrain.errors import OWN_NEWS, TrainingError
+from vbtrain.errors import OWN_NEWS, Abandoned, TrainingError
+from vbtrain.tasks.blocks import recomputes
 from vbtrain.trainer.callback import BuiltinCallback
 
 if TYPE_CHECKING:
@@ -21,20 +24,34 @@ class OutOfMemoryRetry(BuiltinCallback):
         engine = trainer.engine
         try:
             yield
+        except Abandoned:
+            engine.abandon()
         except (RuntimeError, MemoryError) as error:
             if not engine.state.device.is_out_of_memory(error):
                 raise
             engine.abandon()
-            _check(step, smaller := engine.halve_micro_batches(), engine.options.exact)
+            _check(step, smaller := engine.halve_micro_batches(), engine)
             log.warning(
                 f"Worker {engine.rank} ran out of memory; its micro-batches are now at most {smaller}.", extra=OWN_NEWS
             )
 
 
-def _check(step: Step, smaller: int, exact: bool) -> None:
+def next_to_try(engine: Engine) -> str:
+    """The cheapest of the settings that are left."""
+    untried = {
+        "`precision: bf16`": dtype_name(engine.options.precision) == "fp32",
+        "`model.recompute: true`": not recomputes(engine.model),
+        "`model.shards: all`": engine.workers > 1
+        and not (engine.state.params.lockstep and engine.state.params.shards == engine.workers),
+        "more workers with `model.shards: all`, or `model.lora`": True,
+    }
+    return f"Try {next(filter(untried.get, untried))} next. `--dry-run` estimates the memory."
+
+
+def _check(step: Step, smaller: int, engine: Engine) -> None:
     if not smaller:
-        raise TrainingError(f"Out of memory in step {step.number}, with one sample. Use a smaller model or shard it.")
-    if exact:
+        raise TrainingError(f"Out of memory in step {step.number}, with one sample. {next_to_try(engine)}")
+    if engine.options.exact:
         raise TrainingError(
             f"Out of memory in step {step.number}. Smaller micro-batches would change the bits of an exact run, "
             f"so it stops here. To go on, resume with batch.micro={smaller}."

@@ -32,7 +32,7 @@ class Utilisation(BuiltinCallback):
         engine = trainer.engine
         peak = engine.state.device.peak_flops(str(engine.options.precision))
         alike = getattr(self._train, "packed", False) or not hasattr(self._train, "lengths")  # so that two tell of all
-        if peak and self._train is not None and alike:
+        if peak and self._train is not None and alike and not engine.state.params.lockstep:
             counter = FlopCounterMode(display=False)
             with suppress(Exception):  # a real error comes again in the first step
                 with torch.compiler.set_stance("force_eager"), counter:

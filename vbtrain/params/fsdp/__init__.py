@@ -1,0 +1,1 @@
+"""Models larger than one worker, on torch's `fully_shard`."""

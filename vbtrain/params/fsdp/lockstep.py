@@ -1,0 +1,75 @@
+"""Every pass of a sharded model is a series of collectives, so one worker that drops out would hang the rest.
+
+They therefore name each collective to each other first. One that has run out of memory says so instead.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vbtrain.comm.communicator import Communicator
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.devices.base import Device
+from vbtrain.errors import Abandoned, PeerLost, TrainingError, UsageError
+from vbtrain.interrupts import uninterruptible
+
+_GAVE_UP = "gave up"
+
+
+class Lockstep:
+    def __init__(self, group: WorkerGroup, device: Device) -> None:
+        self._group, self._device = group, device
+        self.broken = False  # all workers know that this try at the step is over
+
+    @contextmanager
+    def collective(self, name: str) -> Iterator[None]:
+        with uninterruptible():
+            self._agree(name)
+            try:
+                yield
+            except RuntimeError as error:
+                if self._device.is_out_of_memory(error):  # the others are past their chance to hear of it
+                    raise TrainingError(
+                        f"Out of memory in {name}. Use more `model.shards`, or smaller units."
+                    ) from None
+                raise
+
+    def _agree(self, name: str) -> None:
+        if not self.broken:
+            names = self._group.gather(name)
+            self.broken = _GAVE_UP in names
+            if not self.broken and (other := next((each for each in names if each != name), None)):
+                raise UsageError(
+                    f"One worker has come to {name}, and another to {other}. All workers must call the same units of a "
+                    "sharded model, in the same order. Name larger units, which hold what only some samples use."
+                )
+        if self.broken:
+            raise Abandoned("Another worker has given up this step, as after running out of memory.")
+
+    def finish(self, gave_up: bool) -> bool:
+        """This worker has no more collectives in this try. Returns whether all came to the end."""
+        with uninterruptible(), suppress(Abandoned, *[PeerLost] * gave_up):
+            self._agree(_GAVE_UP if gave_up else "the end of its passes")
+        return not self.broken
+
+
+class Collective:
+    """What FSDP asks of a replacement for one of its collectives."""
+
+    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class GatherWeights(Collective):
+    def __init__(self, name: str, comm: Communicator, lockstep: Lockstep) -> None:
+        self._name, self._comm, self._lockstep = f"gathering the weights of {name}", comm, lockstep
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
+        shards = output_tensor.view(self._comm.size, -1)
+        if shards[self._comm.rank].data_ptr() != input_tensor.data_ptr():
+            shards[self._comm.rank].copy_(input_tensor)
+        with self._lockstep.collective(self._name):
+            self._comm.all_gather(dict(enumerate(shards)))

@@ -1,0 +1,45 @@
+"""The exact norm and the checksum of sharded tensors, with the bits that one worker's flat buffer gives."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vbtrain.comm.communicator import Communicator
+from vbtrain.comm.stats import Fixed
+from vbtrain.params.bits import bits
+from vbtrain.params.layout import BLOCK
+from vbtrain.params.norms import exact_square_norm
+
+
+class ExactNorm:
+    """The flat buffer is summed in blocks. Those within one shard stay there; the others are put together."""
+
+    def __init__(self, spans: Sequence[Sequence[range]], comm: Communicator) -> None:
+        """`spans` has, for each worker, where its shard of each tensor would lie in the flat buffer."""
+        ends = {end // BLOCK for own in spans for span in own for end in (span.start, span.stop) if end % BLOCK}
+        self._edges = {block: row for row, block in enumerate(sorted(ends))}
+        self._own, self._comm = spans[comm.rank], comm
+
+    def own_share(self, shards: Sequence[Tensor]) -> Fixed:
+        edges, inner = shards[0].new_zeros(len(self._edges), BLOCK), []
+        for span, values in zip(self._own, shards, strict=True):
+            head = min(len(span), -span.start % BLOCK)
+            tail = (len(span) - head) % BLOCK
+            first, middle, last = values.split([head, len(span) - head - tail, tail])
+            inner.append(middle)
+            for start, piece in ((span.start, first), (span.stop - tail, last)):
+                if len(piece):
+                    edges[self._edges[start // BLOCK], start % BLOCK :][: len(piece)] = piece
+        self._comm.all_reduce(edges.view(-1))  # one term and zeros, so nothing is rounded
+        return exact_square_norm([*inner, edges.view(-1)] if self._comm.rank == 0 else inner)
+
+
+def word_sum(values: Tensor, start: int) -> int:
+    """What this piece, from the element `start` on, adds to the sum of its tensor's 64-bit words."""
+    if values.itemsize == 8:
+        return int(bits(values).sum())
+    halves = [
+        bits(values[first::2]).to(torch.int64).bitwise_and_(0xFFFFFFFF).sum() for first in (start % 2, 1 - start % 2)
+    ]
+    return int(halves[0]) + (int(halves[1]) << 32)

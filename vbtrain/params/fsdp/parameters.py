@@ -1,0 +1,293 @@
+"""Each worker holds some rows of every parameter, with their gradient sums and their optimizer's state."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from vbtrain.checkpoint.slices import TensorSlice
+from vbtrain.comm.communicator import PLAIN, Codec
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.stats import Finding, StepStats, from_fixed
+from vbtrain.comm.tensors import gather_tensors
+from vbtrain.devices.base import Device, Number
+from vbtrain.errors import UsageError
+from vbtrain.names import listed, unwrapped
+from vbtrain.params.base import Parameters, ParamShard, Treatment
+from vbtrain.params.buffers import Buffers
+from vbtrain.params.fsdp.lockstep import GatherWeights, Lockstep
+from vbtrain.params.fsdp.norm import ExactNorm, word_sum
+from vbtrain.params.fsdp.sums import ShardedSums
+from vbtrain.params.fsdp.units import own_parameters, refuse_edits
+from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
+from vbtrain.params.layout import Layout
+from vbtrain.params.untrained import load_untrained, save_untrained
+from vbtrain.params.watch import named_parameters
+from vbtrain.requirements import Requirements
+
+
+class ShardedParameters(Parameters):
+    """params/base.py says what each method is for. Groups of `shards` neighbours are replicas of each other."""
+
+    lockstep = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        units: Sequence[Any],
+        buffers: Buffers,
+        group: WorkerGroup,
+        device: Device,
+        requirements: Requirements,
+    ) -> None:
+        self._model, self._units, self._buffers, self._group = model, units, buffers, group
+        self._requirements, self._lockstep = requirements, Lockstep(group, device)
+        self.shards = requirements.count_model_shards(group.size)
+        self.shard, self.trained = group.rank % self.shards, {}
+        first, everyone = group.rank - self.shard, range(group.size)
+        self._among_shards = group.communicator("shards", range(first, first + self.shards), device.where)
+        self._among_copies = group.communicator("copies", everyone[self.shard :: self.shards], device.where)
+        self._everyone = group.communicator("everyone", everyone)
+        self._codec = Codec(requirements.gradient_dtype) if requirements.gradient_dtype else PLAIN
+        self._all = named_parameters(model)
+
+    def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
+        if self.trained:
+            raise UsageError("A sharded model trains the same parameters from start to end. Unfreeze them before.")
+        self.trained, exact = trained, self._requirements.exact
+        own = {name: self.local(each) for name, each in trained.items()}
+        first, layout = next(iter(own.values())), Layout(own, set(), self._buffers.sizes, 1)
+        sums = first.new_zeros(layout.size, dtype=torch.int64 if exact else first.dtype)
+        self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, sums, first.dtype)
+        self._of_weights, self._of_buffers = slice(0, layout.weights_size), slice(layout.weights_size, layout.size)
+        means = [slot.flat(self._grads.means) for slot in layout.slots]
+        self._means, self._buffer_means = means[: len(own)], means[len(own) :]
+        whole = Layout({n: torch.empty(p.shape, device="meta") for n, p in trained.items()}, treatment.keep_fp32, [], 1)
+        self.local_shards = [
+            ParamShard(index, slot, self._span(trained[slot.name]).start, values, values, means[index], low_precision)
+            for index, (slot, values) in enumerate(zip(whole.slots, own.values(), strict=True))
+            for low_precision in [slot.name not in treatment.keep_fp32]
+            if len(values)
+        ]
+        spans = [[slot.span[self._span(trained[slot.name], n)] for slot in whole.slots] for n in range(self.shards)]
+        self._norm = ExactNorm(spans, self._among_shards)
+        self._sums = ShardedSums(trained, self._grads, self._among_shards, self._lockstep, self._codec)
+        self._sums.measures_noise = self._requirements.noise
+        names = {module: unwrapped(name) for name, module in self._model.named_modules()}
+        for unit in self._units:
+            name = f"'{names[unit]}'" if names[unit] else "the model"
+            unit.set_custom_all_gather(GatherWeights(name, self._among_shards, self._lockstep))
+            self._sums.attach(name, unit)
+            refuse_edits(unit, name)
+        self._places = self._where_all_are()
+
+    def _span(self, parameter: Tensor, shard: int | None = None) -> slice:
+        """Of its elements, as torch.chunk cuts the rows."""
+        size, shard = parameter.numel(), self.shard if shard is None else shard
+        each = -(-len(parameter) // self.shards) * parameter.shape[1:].numel()
+        return slice(min(size, shard * each), min(size, (shard + 1) * each))
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor._local_tensor.detach().view(-1) if isinstance(tensor, DTensor) else tensor
+
+    def cut(self, like: Tensor, whole: Tensor) -> Tensor:
+        return whole.reshape(-1)[self._span(like)] if isinstance(like, DTensor) else whole
+
+    def for_saving(self, like: Tensor, local: Tensor) -> Tensor | TensorSlice:
+        if not isinstance(like, DTensor):
+            return local
+        return TensorSlice(local, tuple(like.shape), tuple(range(like.dim())), self._span(like).start)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        comm, own = self._among_shards, self.local(tensor)
+        if not isinstance(tensor, DTensor) or self._group.rank >= self.shards:
+            return tensor
+        if comm.rank:
+            comm.exchange({0: own} if len(own) else {}, {})
+            return tensor
+        whole = own.new_empty(tensor.numel())
+        parts = {shard: whole[self._span(tensor, shard)] for shard in range(self.shards)}
+        parts.pop(0).copy_(own)
+        comm.exchange({}, {shard: part for shard, part in parts.items() if len(part)})
+        return whole.view(tensor.shape)
+
+    def sum_over_shards(self, values: Sequence[Any]) -> list[Any]:
+        return [sum(each) for each in zip(*self._group.gather(list(values))[: self.shards], strict=True)]
+
+    @contextmanager
+    def substituting(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+        before = [self.local(tensor).clone() for tensor in tensors]
+        try:
+            self._write(tensors, values)
+            yield
+        finally:
+            self._write(tensors, before)
+
+    @torch.no_grad()
+    def _write(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        self._reshard()
+        for tensor, each in zip(tensors, values, strict=True):
+            self.local(tensor).copy_(each)
+
+    def _reshard(self) -> None:
+        """After a forward pass alone, the outermost unit still holds whole weights, which would go stale."""
+        for unit in self._units:
+            unit.reshard()
+
+    def _where_all_are(self) -> dict[str, object]:
+        found = named_parameters(self._model)
+        return {name: (id(each), each.requires_grad, self.local(each).data_ptr()) for name, each in found.items()}
+
+    def measure_noise(self, measure: bool) -> None:
+        self._requirements, self._sums.measures_noise = replace(self._requirements, noise=measure), measure
+
+    def check(self) -> None:
+        self._reshard()
+        if changed := dict(self._where_all_are().items() ^ self._places.items()):
+            raise UsageError(
+                f"The parameter {listed(changed)} was replaced, frozen or unfrozen, which a sharded model cannot "
+                "follow. Do that before training, or change its values in place."
+            )
+
+    def rounds(self, own: int) -> int:
+        return max(self._group.gather(own))
+
+    def begin_step(self, micro_batches: int) -> None:
+        self.check()
+        self._lockstep.broken, self._sums.used, self._sums_digest = False, 0, 0
+        self._grads.begin(micro_batches)
+        self._buffers.remember()
+
+    @property
+    def outdated(self) -> bool:
+        return False
+
+    def forward_pass(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
+        return self._sums.backward(output, gradient, counts=True)
+
+    def skip_backward(self, output: Tensor, gradient: Tensor | None) -> None:
+        self._sums.backward(output, gradient, counts=False)
+
+    @torch.no_grad()
+    def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
+        if not samples:
+            return self._buffers.restore()
+        changes = self._buffers.take_changes(key, samples)
+        self._grads.add({len(self.trained) + slot: change for slot, change in changes})
+
+    def abandon(self) -> None:
+        self._lockstep.finish(gave_up=True)
+        self._units[-1].reset_iter_state()
+        self._reshard()
+        for unit in self._units:
+            for each in own_parameters(unit):
+                if hasattr(each, "_unsharded_param"):
+                    each.unsharded_param.grad = None
+        self._buffers.restore()
+
+    def end_backward(self, stats: StepStats) -> None:
+        stats.redo = not self._lockstep.finish(gave_up=stats.redo)
+        self._lockstep.broken = False
+        self._reshard()
+        self._grads.complete(range(len(self._grads.layout.slots)))
+        stats.used, stats.peaks = self._sums.used, self._grads.peaks()
+        self._buffers.end_backward(stats)
+
+    def reduce(self, stats: StepStats) -> None:
+        if stats.found(Finding.GATHERED):
+            self._buffers.unpack(gather_tensors(self._everyone, self._buffers.pack()))
+        self._among_copies.all_reduce(self._grads.flat[self._of_weights], self._codec)
+        for comm in (self._among_shards, self._among_copies):
+            comm.all_reduce(self._grads.flat[self._of_buffers])
+
+    def accept(self, stats: StepStats) -> bool:
+        return not stats.redo and (not self._grads.finite(stats.peaks) or self._grads.fit(stats.peaks))
+
+    def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
+        if not self._grads.finite(stats.peaks):
+            return False
+        if self._requirements.exact:
+            self._sums_digest = int(self._grads.flat[self._of_weights if self.shard else slice(None)].sum())
+        self._grads.divide([self._of_weights], factor)
+        return True
+
+    def square_norm(self) -> float:
+        exact = self._requirements.exact
+        own = self._norm.own_share(self._means) if exact else self._grads.square_norm([self._of_weights])
+        return from_fixed(self.sum_over_shards([own])[0])
+
+    def expose_gradients(self, used: int) -> None:
+        for index, (parameter, mean) in enumerate(zip(self.trained.values(), self._means, strict=True)):
+            if used >> index & 1:
+                parameter.grad = torch.empty_like(parameter)
+                self.local(parameter.grad).copy_(mean)
+
+    def take_back_gradients(self) -> int:
+        used = 0
+        for index, (parameter, mean) in enumerate(zip(self.trained.values(), self._means, strict=True)):
+            mean.zero_() if parameter.grad is None else mean.copy_(self.local(parameter.grad))
+            used, parameter.grad = used | (parameter.grad is not None) << index, None
+        return used
+
+    def begin_update(self, factor: float) -> None:
+        if factor != 1:
+            self._grads.means[self._of_weights].mul_(factor)
+
+    def end_update(self, used: int, stats: StepStats) -> None:
+        if stats.samples:
+            self._grads.divide([self._of_buffers], 1 / stats.samples)
+            self._buffers.apply(self._buffer_means, stats)
+
+    def digest(self) -> int:
+        weights = sum(word_sum(each.master, each.start or 0) for each in self.local_shards)
+        sums, weights = self.sum_over_shards([self._sums_digest, weights])
+        return sums % 2**64 + (weights % 2**64 << 64)
+
+    @contextmanager
+    def without_trace(self, thorough: bool) -> Iterator[None]:
+        try:
+            with self._buffers.without_trace():
+                yield
+        except BaseException:
+            self._units[-1].reset_iter_state()
+            raise
+        finally:
+            self._reshard()
+
+    def float_buffers(self) -> Sequence[Tensor]:
+        return self._buffers.floats()
+
+    def resized_buffers(self) -> list[str]:
+        return self._buffers.resized()
+
+    def _slot_keys(self) -> list[str]:
+        return [*self.trained, *self._buffers.slot_names()]
+
+    def state_dict(self) -> dict[str, Any]:
+        self._reshard()
+        state = save_untrained(self._model, self._all, with_tensors=self.shard == 0)
+        state |= {f"model/{name}": self.for_saving(each, self.local(each)) for name, each in self._every_name().items()}
+        exponents = list(self._grads.exponents)
+        return state | {"exponents": exponents, "slots": self._slot_keys(), "resized": self.resized_buffers()}
+
+    def _every_name(self) -> dict[str, Tensor]:
+        """As an unsharded checkpoint has them: a frozen parameter that is tied stands under each."""
+        trained, named = set(map(id, self.trained.values())), self._model.named_parameters(remove_duplicate=False)
+        return self.trained | {unwrapped(name): each for name, each in named if id(each) not in trained}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, parameter in self._all.items():
+            if f"model/{name}" in state:
+                self._write([parameter], [self.cut(parameter, state[f"model/{name}"])])
+        self._buffers.make_room(state["resized"], state)
+        load_untrained(self._model, self._all, state)
+        if state["exponents"] and self._grads.exponents:
+            saved = dict(zip(state["slots"] or self._slot_keys(), state["exponents"], strict=True))
+            self._grads.exponents = [saved.get(key, 0) for key in self._slot_keys()]

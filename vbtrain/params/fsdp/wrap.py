@@ -1,0 +1,91 @@
+"""Shards a model with `fully_shard`, one unit at a time, and points its optimizers at the shards."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from vbtrain.comm.addresses import interface_of
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.errors import InputError
+from vbtrain.names import listed
+from vbtrain.optim.kinds import groups_of
+from vbtrain.tasks.blocks import find_blocks
+
+_NEEDED = ("set_custom_all_gather", "set_custom_reduce_scatter", "set_reduce_scatter_unused_params", "reset_iter_state")
+
+
+def require_fsdp() -> None:
+    if missing := [name for name in _NEEDED if not hasattr(FSDPModule, name)]:
+        raise InputError(
+            f"Sharding a model needs FSDPModule.{missing[0]}, which torch {torch.__version__} lacks. Upgrade torch; "
+            "2.14 has it."
+        )
+
+
+def find_units(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
+    """The modules whose weights are gathered together. The model comes last, and has all that no other has."""
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    blocks = find_blocks(model, patterns).values()
+
+    def alone(block: nn.Module) -> bool:
+        """A weight that is tied to one outside must be there whenever either is needed."""
+        own = Counter(id(each) for _, each in block.named_parameters(remove_duplicate=False))
+        return bool(own) and all(uses[key] == count for key, count in own.items())
+
+    return [*filter(alone, blocks), model]
+
+
+def shard_model(
+    model: nn.Module,
+    optimizers: Sequence[Any],
+    units: Sequence[nn.Module],
+    mesh: DeviceMesh,
+    frozen_dtype: torch.dtype | None,
+) -> None:
+    """16-bit weights are widened here, so that a file that is mapped into memory is never copied whole."""
+    if unfit := [name for name, each in model.named_parameters() if not (each.dim() and each.is_contiguous())]:
+        raise InputError(
+            f"FSDP cuts a parameter along its first dimension, and {listed(unfit)} has none or is not contiguous. "
+            "Give a scalar the shape (1,), and do not use channels_last."
+        )
+    if any(optimizer.state for optimizer in optimizers):
+        raise InputError(
+            "The optimizer has stepped already. Make a new one for a sharded model, and use engine.load()."
+        )
+    names = {id(each): name for name, each in model.named_parameters()}
+    groups = [(group, [names[id(each)] for each in group["params"]]) for group in groups_of(optimizers)]
+    for group, _ in groups:
+        group["params"].clear()  # so that each unit's whole weights are freed as it is sharded
+    for unit in units:
+        widen(unit, frozen_dtype)
+        sharded = fully_shard(unit, mesh=mesh)
+        sharded.set_gradient_divide_factor(1.0)  # the engine divides once, at the end
+        sharded.set_force_sum_reduction_for_comms(True)
+        sharded.set_reduce_scatter_unused_params(True, recurse=False)
+    for group, members in groups:
+        group["params"] += map(model.get_parameter, members)
+
+
+def widen(unit: nn.Module, frozen_dtype: torch.dtype | None) -> None:
+    for each in unit.parameters():
+        if type(each) is nn.Parameter and each.is_floating_point() and each.dtype != torch.float64:
+            wide = each.requires_grad or (frozen_dtype and each.dim() == 1)
+            each.data = each.data.to(torch.float32 if wide else frozen_dtype or each.dtype)
+
+
+def make_mesh(group: WorkerGroup, ranks: Sequence[int], where: torch.device) -> DeviceMesh:
+    """FSDP takes its rank and size from this. The tensors travel through our own communicators."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_of(group.address) or "lo")
+    if not dist.is_initialized():
+        store = dist.PrefixStore("fsdp", group.store)
+        dist.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
+    in_world = group.gather(dist.get_rank())
+    own: Any = dist.new_group([in_world[rank] for rank in ranks], backend="gloo", use_local_synchronization=True)
+    return DeviceMesh.from_group(own, where.type)
