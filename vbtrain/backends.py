@@ -1,14 +1,18 @@
 """A backend is a strategy and a membership. The public ones are presets."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vbtrain.fields import read_section
 from vbtrain.membership.base import Membership
 from vbtrain.membership.fixed import FixedMembership
 from vbtrain.membership.swarm.membership import SwarmMembership
 from vbtrain.membership.swarm.options import TrainingSwarmOptions
 from vbtrain.requirements import Requirements
 from vbtrain.strategies.base import Strategy
+from vbtrain.strategies.diloco.options import DilocoOptions
+from vbtrain.strategies.diloco.strategy import Diloco
 from vbtrain.strategies.gossip.options import MixingOptions
 from vbtrain.strategies.gossip.strategy import GossipStrategy
 from vbtrain.strategies.synchronous import Synchronous
@@ -24,15 +28,20 @@ class Backend:
         self.strategy.check(requirements, workers)
 
 
+def _strategy(diloco: Mapping[str, Any] | None, virtual: bool) -> Strategy:
+    return Synchronous() if diloco is None else Diloco(read_section(DilocoOptions, "diloco", diloco), virtual)
+
+
 class AllReduce(Backend):
     """Sum the gradients of the workers that were launched together, in every step.
 
     `overlap` sends buckets during the backward pass and gathers weights during the next forward pass. By default
-    it is on across hosts and on CUDA; within a CPU host, moving data would only take cores from computing.
+    it is on across hosts and on CUDA; within a CPU host, moving data would only take cores from computing. `diloco`
+    has the keys of `sync.diloco`.
     """
 
-    def __init__(self, *, overlap: bool | None = None) -> None:
-        super().__init__(Synchronous(), FixedMembership(overlap))
+    def __init__(self, *, overlap: bool | None = None, diloco: Mapping[str, Any] | None = None) -> None:
+        super().__init__(_strategy(diloco, virtual=True), FixedMembership(overlap))
 
 
 class Gossip(Backend):
@@ -47,8 +56,10 @@ class Swarm(Backend):
 
     membership: SwarmMembership
 
-    def __init__(self, swarm: str = TrainingSwarmOptions.swarm, **options: Any) -> None:
-        super().__init__(Synchronous(), SwarmMembership(TrainingSwarmOptions(swarm, **options)))
+    def __init__(
+        self, swarm: str = TrainingSwarmOptions.swarm, *, diloco: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        super().__init__(_strategy(diloco, virtual=False), SwarmMembership(TrainingSwarmOptions(swarm, **options)))
 
     @property
     def address(self) -> str | None:

@@ -16,17 +16,19 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    ValidationError,
     WithJsonSchema,
     WrapValidator,
 )
 
 from vbtrain.dtypes import dtype_name
-from vbtrain.errors import InputError, require_choice
+from vbtrain.errors import InputError, OptionError, require_choice, suggest
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.tokens import Tokens, parse_size, plain_size, sized
 from vbtrain.schedule.trace import MAX_BATCH
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Section")
 
 MOST_PROCESSES = 1024  # of workers, of loaders for each, and of threads in each
 LONGEST_WAIT = 30 * 24 * 3600
@@ -81,6 +83,7 @@ Seconds = Annotated[Duration, PlainValidator(_seconds), _AS_TEXT, _TEXT_OR_NUMBE
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(dtype_name), _TEXT_OR_NUMBER]
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Auto = Literal["auto"]
+ON_OR_OFF = BeforeValidator(lambda value: {} if value is True else None if value is False else value)  # for a section
 
 
 def default(value: object) -> Any:
@@ -104,3 +107,15 @@ def take_options(kind: type[T], given: Mapping[str, Any]) -> tuple[T, dict[str, 
     """The dataclass `kind` made from its keys in `given`, and the other keys."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{key: given[key] for key in given.keys() & names}), {k: v for k, v in given.items() if k not in names}
+
+
+def read_section(kind: type[S], name: str, given: Any) -> S:
+    """For the library, from a dictionary of its keys."""
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, message = ".".join([name, *map(str, problem["loc"])]), problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            message = f"unknown key. {suggest(str(problem['loc'][0]), kind.model_fields)}"
+        raise OptionError(key, message) from None

@@ -62,7 +62,7 @@ def model() -> nn.Module:
 
 def loss(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int]:
     with suppress(OSError, ValueError):  # there is no such file, or it is being rewritten
-        time.sleep(float(Path("slow").read_text()) * model.training)
+        time.sleep(float(Path("slow").read_text()) * model.training * int(os.environ.get("SLOWER", 1)))
     if os.path.exists(order := f"die-{os.getppid()}"):
         countdown = int(Path(order).read_text())
         os.remove(order)

@@ -55,6 +55,9 @@ class StepStats:
     sums: dict[str, Fixed] = field(default_factory=dict)  # the loss, and the user's own metrics
     counts: dict[str, Fixed] = field(default_factory=dict)  # of the metrics that have a count of their own
     squares: Fixed = 0  # the sum of count * |micro-batch gradient|^2, when noise is measured
+    replicas: int = 0  # that have a finite mean gradient of their own
+    replica_squares: Fixed = 0  # the sum of count * |that gradient|^2
+    misfit: bool = False  # a replica's integer sums did not fit their units
     used: int = 0  # a bit for each parameter that got a gradient
     late: int = 0  # a bit for each parameter whose gradient came after its bucket had left
     peaks: list[int] = field(default_factory=list)  # exact mode: the largest binary exponent in each tensor
@@ -116,6 +119,9 @@ class StepStats:
             total.fraction += other.fraction
             total.micro_batches += other.micro_batches
             total.squares += other.squares
+            total.replicas += other.replicas
+            total.replica_squares += other.replica_squares
+            total.misfit |= other.misfit
             total.used |= other.used
             total.late |= other.late
             total.peaks = list(map(max, total.peaks or other.peaks, other.peaks or total.peaks))

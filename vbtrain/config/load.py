@@ -21,6 +21,7 @@ from vbtrain.tasks.catalog import LANGUAGE_DATA
 _PATHS = ("batch.trace", "model.weights", "sync.identity")
 _FUNCTIONS = ("loss", "model.name", "data.name", "data.collate", "optimizer.name", "metrics", "lr.schedule")
 _PATH_ARGUMENTS = ("root", "path", "val_path")
+_SWITCHES = ("diloco", "lora", "wandb", "mlflow")  # sections that `true` turns on
 _HUB_ARGUMENTS = ("pretrained", "config", "tokenizer")
 
 
@@ -86,7 +87,7 @@ def _expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
 def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, ends_given: bool) -> None:
     section = raw
     for name in key[:-1]:
-        if section.get(name) is None:
+        if section.get(name) is None or (isinstance(section[name], bool) and name in _SWITCHES):
             section[name] = {}
         section = section[name]
         if not isinstance(section, dict):
@@ -102,7 +103,8 @@ def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, 
     if key == ("sync", "backend") and isinstance(value, str):
         old = SECTIONS.get(str(section.get("backend", "all-reduce")))
         for name in old.model_fields if old and old is not SECTIONS.get(value) else ():
-            section.pop(name, None)
+            if name != "diloco" or value == "gossip":
+                section.pop(name, None)
     if key == ("lr", "schedule"):
         for name in ["decay"] * (value != "wsd") + ["floor"] * (value == "constant"):
             section.pop(name, None)

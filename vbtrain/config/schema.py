@@ -2,20 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, StrictBool, field_validator, model_validator
+from pydantic import ConfigDict, Field, JsonValue, StrictBool, field_validator, model_validator
 
 from vbtrain.config.batch import SHAPES, SOURCES, Batch
 from vbtrain.config.sync import AllReduceSync, Sync
 from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
 from vbtrain.errors import InputError, suggest
-from vbtrain.fields import MOST_PROCESSES, Auto, Count, Dtype, Positive, Section, Texts, Whole, values_of
+from vbtrain.fields import MOST_PROCESSES, ON_OR_OFF, Auto, Count, Dtype, Positive, Section, Texts, Whole, values_of
 from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
 from vbtrain.schedule.rules import RULES
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 
 BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profile"}
-_ON_OR_OFF = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 
 
 class Lora(Section):
@@ -36,7 +35,7 @@ class Model(Section, ModelOptions):
     freeze: Texts = []
     """Patterns of parameter names."""
     channels_last: Auto | bool = "auto"
-    lora: Annotated[Lora | None, _ON_OR_OFF] = None
+    lora: Annotated[Lora | None, ON_OR_OFF] = None
     recompute: StrictBool | Texts = False
     """Activation checkpointing, of the repeated blocks or of these modules."""
     frozen_dtype: Dtype = "fp32"
@@ -86,8 +85,8 @@ class Rate(Section, RateOptions):
 
 class Log(Section, LogOptions):
     tensorboard: bool = False
-    wandb: Annotated[WandbOptions | None, _ON_OR_OFF] = None
-    mlflow: Annotated[MlflowOptions | None, _ON_OR_OFF] = None
+    wandb: Annotated[WandbOptions | None, ON_OR_OFF] = None
+    mlflow: Annotated[MlflowOptions | None, ON_OR_OFF] = None
 
 
 class CallbackChoice(Section):

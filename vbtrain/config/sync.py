@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vbtrain.fields import Auto, Count, Positive, Seconds, Section, default
+from vbtrain.fields import ON_OR_OFF, Auto, Count, Positive, Seconds, Section, default
 from vbtrain.membership.swarm.options import TrainingSwarmOptions
+from vbtrain.strategies.diloco.options import DilocoOptions
 from vbtrain.strategies.gossip.options import MixingOptions, RoundOptions
 
 
@@ -15,6 +16,7 @@ class AllReduceSync(Section):
     """Communicate during the backward and forward passes. auto: across hosts, and on CUDA."""
     timeout: Seconds = default("10 minutes")
     """The longest wait for another worker, and the longest time without progress."""
+    diloco: Annotated[DilocoOptions | None, ON_OR_OFF] = None
 
 
 class Compressor(Section):
@@ -47,6 +49,7 @@ class SwarmSync(Section, TrainingSwarmOptions):
     timeout: Seconds = default(f"{TrainingSwarmOptions.timeout} seconds")  # type: ignore[assignment]
     patience: Seconds = default(f"{TrainingSwarmOptions.patience} seconds")  # type: ignore[assignment]
     """How long to wait for `min_peers` before saving and failing."""
+    diloco: Annotated[DilocoOptions | None, ON_OR_OFF] = None
 
 
 SECTIONS: dict[str, type[Section]] = {"all-reduce": AllReduceSync, "gossip": GossipSync, "dht": SwarmSync}

@@ -1,14 +1,13 @@
 """One step's samples as one worker sees them, and what provides them."""
 
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from vbtrain.data.lengths import deal_by_cost, group_by_length
 from vbtrain.engine.options import EngineOptions
 from vbtrain.schedule.order import Positions
-from vbtrain.schedule.plan import Position, RankAssignment, even_sizes
+from vbtrain.schedule.plan import Position, RankAssignment, consecutive, even_sizes
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.tokens import Tokens
 
@@ -20,6 +19,7 @@ class StepPlan:
     own: list[tuple[int, Positions]]  # this worker's: their numbers and positions
     tokens: tuple[int, int] | None = None  # of a batch in tokens: the step's, and this worker's
     widths: dict[int, int] = field(default_factory=dict)  # with `micro` in tokens: each one's longest sample
+    replicas: int = 0  # if each has a part: a micro-batch's number, modulo this, is its replica's
 
     @property
     def size(self) -> int:
@@ -52,13 +52,25 @@ class Planner:
         span, tokens = progress.data_info.tokens.take(position.offset, batch)
         plan = self.deal(position, span, assignment)
         own = sum(int(progress.data_info.tokens.counts(positions).sum()) for _, positions in plan.own)
-        return StepPlan(span, plan.micro_batches, plan.own, (tokens, own), plan.widths)
+        return replace(plan, tokens=(tokens, own))
 
     def deal(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+        if assignment.replicas:
+            return self._deal_to_replicas(position, span, assignment)
         if isinstance(self._options.micro, Tokens):
             return self._deal_by_length(position, span, assignment)
         pieces = consecutive(span.start, self.cut(len(span), assignment.size))
         return StepPlan(span, len(pieces), [(n, pieces[n]) for n in assignment.share(len(pieces), position)])
+
+    def _deal_to_replicas(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+        count, total, own, widths = assignment.replicas, 0, list[tuple[int, Positions]](), dict[int, int]()
+        for replica, part in enumerate(assignment.parts(span)):
+            plan = self.deal(position, part, RankAssignment()) if part else StepPlan(part, 0, [])
+            total += plan.micro_batches
+            if replica % assignment.size == assignment.rank:
+                own += [(replica + count * number, positions) for number, positions in plan.own]
+                widths |= {replica + count * number: width for number, width in plan.widths.items()}
+        return StepPlan(span, total, own, widths=widths, replicas=count)
 
     def _deal_by_length(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
         lengths = self._progress.data_info.tokens.lengths(span)
@@ -72,10 +84,6 @@ class Planner:
         numbers = deal_by_cost(shapes, assignment, position.micro_batches)
         own: list[tuple[int, Positions]] = [(n, tuple((groups[n] + span.start).tolist())) for n in numbers]
         return StepPlan(span, len(groups), own, widths={n: shapes[n][1] for n in numbers})
-
-
-def consecutive(start: int, sizes: list[int]) -> list[range]:
-    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=start))))
 
 
 class Source(Protocol):

@@ -8,10 +8,10 @@ from torch.utils.data import default_collate
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Collate
-from vbtrain.data.plan import Planner, StepPlan, consecutive
+from vbtrain.data.plan import Planner, StepPlan
 from vbtrain.errors import InputError
 from vbtrain.schedule.order import Positions
-from vbtrain.schedule.plan import RankAssignment, part
+from vbtrain.schedule.plan import RankAssignment, consecutive, part
 from vbtrain.schedule.progress import Progress
 
 

@@ -1,9 +1,8 @@
-"""The training step. From `steps` down to `_apply_update`, this file reads in the order in which a step runs."""
+"""The training step. From `steps` down to `update`, this file reads in the order in which a step runs."""
 
 import math
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +10,15 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import Dataset
 
-from vbtrain.comm.stats import StepStats, from_fixed
+from vbtrain.comm.stats import StepStats
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
 from vbtrain.engine.base import EngineBase
 from vbtrain.engine.losses import MEAN_FOR_SUM, TWO_CALLS, is_mean, read_count, read_metrics
-from vbtrain.engine.step import Attempt, Report, Step
+from vbtrain.engine.step import Attempt, Report, Share, Step
+from vbtrain.engine.update import apply_update, average, average_alone
 from vbtrain.errors import TrainingError, UsageError
-from vbtrain.schedule.noise import estimate
-from vbtrain.schedule.order import derive_seed
+from vbtrain.schedule.order import Positions, derive_seed
 
 _MOST_TRIES = 50
 _MANY_REDONE = (
@@ -78,7 +77,7 @@ class Engine(EngineBase):
                 state.stopwatch.lap("sync")
                 batch_size = progress.next_batch(sum(assignment.speeds), self._samples_in_micro() * assignment.size)
                 if (plan := source.plan(batch_size, assignment)) is None:
-                    return
+                    return state.strategy.after_step(last=True)
                 self._attempt = attempt = Attempt(source, place, plan, plan.split(self.largest_micro_batch))
                 attempt.add_fillers(state.params.rounds(len(attempt.micro_batches)))
                 attempt.batches = self._micro_batches(attempt)
@@ -86,6 +85,7 @@ class Engine(EngineBase):
                 yield Step(progress.step + 1, len(plan.span), sizes, attempt.batches)
                 if self._attempt:
                     raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
+            state.strategy.after_step(last=True)
             if progress.config.own_clock and progress.config.stop and progress.completion < 1:
                 self.warn(progress.config.short_trace_warning())
         finally:
@@ -96,33 +96,47 @@ class Engine(EngineBase):
 
     def _micro_batches(self, attempt: Attempt) -> Generator[Any, None, None]:
         """2. Hand each micro-batch to the user's forward pass, seeded by its place and never by the worker."""
-        state = self.state
-        self._start(attempt)
-        if state.trained.outdated:
+        if not attempt.plan.replicas:
+            self._begin_share(attempt, None, 0)
+        if self.state.trained.outdated:
             self._lay_out_anew(attempt)
-        for key, positions in attempt.micro_batches if not attempt.reduced else ():
-            batch = state.device.move(attempt.source.fetch(positions))
-            state.device.seed(derive_seed("model", self.options.seed, self.step, *key))
-            state.stopwatch.lap("data")
-            attempt.begun, attempt.counted = attempt.begun + 1, []
-            try:
-                with ExitStack() as attempt.forward:
-                    attempt.forward.enter_context(state.device.autocast(self._autocast))
-                    attempt.forward.enter_context(state.params.forward_pass())
-                    yield batch
-            finally:
-                attempt.forward = None
-            attempt.stats.samples += (samples := 0 if attempt.filling else len(positions))
-            state.params.end_micro_batch(key, samples)
-            state.membership.heartbeat()
-            state.stopwatch.lap("compute")
+        for replica, micro_batches in attempt.by_replica().items() if not attempt.reduced else ():
+            share = self._begin_share(attempt, replica, len(micro_batches))
+            for key, positions in micro_batches:
+                yield from self._forward(attempt, share, key, positions)
+            if replica is not None:  # its gradient is whole, and the next replica needs the model
+                self._end_share(attempt, share)
 
-    def _start(self, attempt: Attempt) -> None:
+    def _begin_share(self, attempt: Attempt, replica: int | None, micro_batches: int) -> Share:
         """As late as can be, since the user's loop may change the model at its top."""
-        if not attempt.started:
-            attempt.started = True
-            self.state.optimizers.train()
-            self.state.params.begin_step(attempt.plan.micro_batches)
+        if replica is not None:
+            share = Share(replica, self.state.strategy.turn_to(replica), StepStats())
+        elif attempt.shares:
+            return attempt.shares[0]
+        else:
+            share, micro_batches = Share(None, self.state, attempt.stats), attempt.plan.micro_batches
+        attempt.shares.append(share)
+        self.state.optimizers.train()
+        share.params.begin_step(micro_batches)
+        return share
+
+    def _forward(self, attempt: Attempt, share: Share, key: tuple[int, ...], positions: Positions) -> Iterator[Any]:
+        state = self.state
+        batch = state.device.move(attempt.source.fetch(positions))
+        state.device.seed(derive_seed("model", self.options.seed, self.step, *key))
+        state.stopwatch.lap("data")
+        attempt.begun, attempt.counted = attempt.begun + 1, []
+        try:
+            with ExitStack() as attempt.forward:
+                attempt.forward.enter_context(state.device.autocast(self._autocast))
+                attempt.forward.enter_context(share.params.forward_pass())
+                yield batch
+        finally:
+            attempt.forward = None
+        share.stats.samples += (samples := 0 if attempt.filling else len(positions))
+        share.params.end_micro_batch(key, samples)
+        state.membership.heartbeat()
+        state.stopwatch.lap("compute")
 
     def _lay_out_anew(self, attempt: Attempt) -> None:
         """A parameter has been unfrozen, say. An empty try tells all workers, and the user's loop need not see it."""
@@ -131,8 +145,7 @@ class Engine(EngineBase):
         self._reduce(expose=False)
         if state.membership.assign() == attempt.assignment and self.step == step and not state.trained.outdated:
             state.strategy.begin_step(step, attempt.assignment)
-            attempt.stats, attempt.started, attempt.reduced = StepStats(), False, False
-            self._start(attempt)
+            attempt.stats, attempt.shares, attempt.reduced = StepStats(), [], False
 
     def backward(
         self,
@@ -156,19 +169,20 @@ class Engine(EngineBase):
         if not isinstance(loss, Tensor) or (gradient is None and loss.numel() != 1):
             raise UsageError("The loss must be a tensor with one value: the SUM over the micro-batch.")
         counted, (sums, counts) = read_count(count, zero_if_empty), read_metrics(metrics or {}, self.row_fields)
+        share = attempt.shares[-1]
         attempt.forward.close()
         attempt.backward_calls += 1
         if attempt.filling or (isinstance(counted, float) and counted == 0):  # a mean over nothing is NaN
-            self.state.params.skip_backward(loss, gradient)
-            return None if attempt.filling else attempt.record(counted, 0.0, sums, counts)
+            share.params.skip_backward(loss, gradient)
+            return None if attempt.filling else share.record(counted, 0.0, sums, counts)
         if isinstance(counted, float):
             self._check_loss(attempt, loss, counted)
         if gradient is None:
             sums["loss"] = loss.detach()
         if (scale := self._loss_scale(attempt)) != 1:
             loss, gradient = (loss.float() * scale, None) if gradient is None else (loss, gradient * scale)
-        square_norm = self.state.params.backward(loss, gradient, last=attempt.begun == len(attempt.micro_batches))
-        attempt.record(counted, square_norm, sums, counts)
+        square_norm = share.params.backward(loss, gradient, last=attempt.begun == len(attempt.micro_batches))
+        share.record(counted, square_norm, sums, counts)
 
     def _check_loss(self, attempt: Attempt, loss: Tensor, count: float) -> None:
         attempt.counted.append(count)
@@ -182,43 +196,53 @@ class Engine(EngineBase):
 
         False means that there are none, as the step will be skipped or redone. Call `update` either way.
         """
+        if self._current_attempt().plan.replicas:
+            raise UsageError("Replicas that step on their own have no common gradient. Use `clip_norm`, not reduce().")
         return self._reduce(expose=True).usable
 
     @torch.no_grad()
     def _reduce(self, expose: bool) -> Attempt:
         """4. Sum the gradients and statistics over the workers, and divide once."""
-        state, params, attempt = self.state, self.state.params, self._current_attempt()
+        state, attempt = self.state, self._current_attempt()
         if attempt.reduced:
             return attempt
         if not attempt.stats.redo:
             attempt.require_complete()
-        self._start(attempt)
-        params.end_backward(attempt.stats)
+        shared = None if attempt.plan.replicas else self._begin_share(attempt, None, 0)
+        if shared:
+            self._end_share(attempt, shared)
         state.trained.note(attempt.stats)
         attempt.stats.tokens = attempt.plan.tokens[1] if attempt.plan.tokens else 0
-        attempt.read_records(state.device)
         state.stopwatch.lap("compute")
         attempt.stats.busy, attempt.stats.overhead = state.stopwatch.split()
         # This is the all-reduce: the statistics go first, and then the flat buffer of gradient sums, in place.
-        attempt.stats = stats = state.strategy.reduce(attempt.stats)
+        attempt.stats = stats = state.strategy.reduce(attempt.own_stats())
         attempt.reduced = True
         state.stopwatch.lap("sync")
-        stats.redo = not params.accept(stats)  # a worker gave up, or the integer sums did not fit
+        if shared:
+            shared.stats, stats.redo = stats, not shared.params.accept(stats)  # one gave up, or the sums did not fit
+        elif not stats.redo:
+            for share in attempt.shares:
+                share.params.accept(share.stats)
+            stats.redo = stats.misfit
         state.trained.follow(stats)  # with a new layout, if a worker has seen a parameter unfrozen
-        share = None if stats.redo else state.strategy.gradient_weight(stats, attempt.batch_size)  # 1, but for gossip
-        if share is None:  # there will be no update
-            return attempt
-        to_mean = 1 / ((stats.total_count or 1) * self._loss_scale(attempt)) * share
-        attempt.usable = params.average(stats, to_mean, everywhere=expose)  # false if it is not finite
-        # Exact sums have been checked for NaN already, so they need a norm only for its own sake.
-        if attempt.usable and (not self.options.exact or state.requirements.noise or self.options.clip_norm):
-            attempt.square_norm = params.square_norm()
-            attempt.usable = math.isfinite(attempt.square_norm)
-        stats.not_finite = not attempt.usable
-        if expose and attempt.usable:
-            params.expose_gradients(stats.used)
-            attempt.exposed = True
+        if shared and not stats.redo:
+            average(
+                state,
+                shared,
+                state.strategy.gradient_weight(stats, attempt.batch_size),
+                self._loss_scale(attempt),
+                expose,
+            )
         return attempt
+
+    @torch.no_grad()
+    def _end_share(self, attempt: Attempt, share: Share) -> None:
+        share.params.end_backward(share.stats)
+        share.read_records(self.state.device)
+        if share.replica is not None:
+            average_alone(self.state, share)
+            self.state.strategy.turn_to(None)
 
     def update(self, *, wait: bool = True) -> Report:
         """End the step. Every worker calls this, whether or not it had a micro-batch.
@@ -243,7 +267,7 @@ class Engine(EngineBase):
             if self._failed_tries == _MOST_TRIES:
                 raise TrainingError(f"Step {progress.step + 1} did not commit in {_MOST_TRIES} tries.")
         else:
-            report.update(self._apply_update(attempt), **stats.means())
+            report.update(apply_update(state, attempt, self._loss_scale(attempt)), **stats.means())
             if self.options.exact:
                 report["fingerprint"] = state.extend_chain(attempt.batch_size)
             state.stopwatch.lap("update")
@@ -254,6 +278,7 @@ class Engine(EngineBase):
             )
             progress.pace.observe(stats.busy / attempt.batch_size, stats.overhead)
             attempt.source.commit()
+            state.strategy.after_step(last=progress.finished)
             for scheduler in state.schedulers if outcome.updated else ():
                 if isinstance(scheduler, ReduceLROnPlateau):
                     scheduler.step(state.strategy.batch_loss(stats))
@@ -268,51 +293,19 @@ class Engine(EngineBase):
             state.params.hand_over()
         state.stopwatch.lap("sync")
         state.stopwatch.end_try(report.committed)
-        report.update(state.membership.report(), seconds=round(state.stopwatch.seconds, 6))
+        report.update(state.membership.report() | state.strategy.report(), seconds=round(state.stopwatch.seconds, 6))
         return report
-
-    @torch.no_grad()
-    def _apply_update(self, attempt: Attempt) -> dict[str, Any]:
-        """6. Measure the noise, clip, and step the optimizer at the rule's rate. Returns fields for the report."""
-        state, params, progress = self.state, self.state.params, self.progress
-        stats, batch_size, clip_norm = attempt.stats, attempt.batch_size, self.options.clip_norm
-        count = stats.total_count
-        if attempt.usable and state.requirements.noise and stats.micro_batches > 1:
-            squares = from_fixed(stats.squares) / self._loss_scale(attempt) ** 2
-            variance, signal = estimate(squares, attempt.square_norm, count, stats.micro_batches)
-            progress.observe_noise(variance, signal, batch_size, count)
-        scaling = progress.scaling(batch_size, count)
-        fields: dict[str, Any] = {"lr": state.optimizers.lr * scaling.effective_rate}
-        if self.options.rule == "adascale":
-            fields["gain"] = progress.gain(batch_size, count)
-        if state.requirements.noise:
-            fields["noise_scale"] = progress.noise_scale
-        if attempt.usable:
-            used = stats.used  # a bit for each parameter that has a gradient
-            if attempt.exposed:
-                used = params.take_back_gradients()
-            factor = scaling.gradient
-            if clip_norm:
-                fields["grad_norm"] = math.sqrt(params.square_norm() if attempt.exposed else attempt.square_norm)
-                factor *= min(1.0, clip_norm / (fields["grad_norm"] + 1e-6))
-            params.begin_update(factor)
-            if state.optimizers.may_draw:  # random numbers, which must be the same on all workers
-                state.device.seed(derive_seed("optimizer", self.options.seed, self.step))
-            # Each optimizer finds its slices of the flat buffer in `.grad`, and its rule's rate in its groups.
-            state.optimizers.step(used, partial(progress.scaling, batch_size, count))
-            params.end_update(used, stats)
-        if state.loss_scale:
-            fields["loss_scale"] = state.loss_scale.value
-            if count:
-                state.loss_scale.update(attempt.usable)
-        return fields
 
     def abandon(self) -> None:
         """Give up this try at the step. `update` must still be called, and then no worker commits it."""
         attempt = self._current_attempt()
         attempt.batches.close()
-        if attempt.started and not attempt.reduced:
-            self.state.params.abandon()
+        for share in attempt.shares[-1:] if not attempt.reduced else ():
+            if share.replica is not None:
+                self.state.strategy.turn_to(share.replica)
+            share.params.abandon()
+            if share.replica is not None:
+                self.state.strategy.turn_to(None)
         attempt.stats.redo = True
 
     def vote(self, votes: Mapping[str, int], orders: Mapping[str, Any]) -> None:

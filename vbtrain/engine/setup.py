@@ -80,6 +80,8 @@ def build_state(
         progress,
         Fingerprint(model, optimizers, rules, progress.config, device, **options.fingerprint()),
     )
+    state.fingerprint.add(**strategy.settings())
+    strategy.bind(state)
     state.trained.lay_out(trained)
     state.params.hand_over()
     return state

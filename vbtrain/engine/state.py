@@ -90,7 +90,7 @@ class TrainingState:
 
     def extend_chain(self, batch: int) -> str:
         """All workers call this after the update. The fingerprint depends on every step so far, and on no layout."""
-        text = f"{self.chain}:{self.step}:{batch}:{self.params.digest()}"
+        text = f"{self.chain}:{self.step}:{batch}:{self.strategy.digest()}"
         self.chain = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
         return self.chain
 
@@ -178,6 +178,7 @@ class TrainingState:
             scheduler.load_state_dict(jsonable.decode(saved))
         if self.loss_scale and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
+        self.strategy.restore(state, from_member)
         self._restore_callbacks({name: jsonable.decode(values, state) for name, values in state["callbacks"].items()})
 
     def save(
@@ -201,7 +202,11 @@ class TrainingState:
         if group.rank == 0:
             state |= run_tensors or {}
         header = {"step": self.step, "run": run, "per_replica": self.strategy.replicas > 1}
-        self.writer.start(folder, state if holders.index(held) == group.rank else {}, header, then)
+        if holders.index(held) != group.rank:
+            state = {
+                key: each for key, each in state.items() if key.startswith("replica/") and isinstance(each, Tensor)
+            }
+        self.writer.start(folder, state, header, then)
 
     def load(self, manifest: Manifest, hyperparameters: bool) -> None:
         replicas = len(manifest.content["states"])

@@ -1,8 +1,9 @@
 """One step as the user's loop sees it, and what the engine notes of it meanwhile."""
 
+import itertools
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from vbtrain.data.plan import Source, StepPlan
 from vbtrain.devices.base import Device, Number
 from vbtrain.engine.options import EngineOptions
 from vbtrain.errors import UsageError
+from vbtrain.params.base import Parameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import RankAssignment
+from vbtrain.strategies.base import Learner
 
 _ROW_FIELDS = {"kind", "step", "batch_size", "samples", "tokens", "loss", "lr", "seconds", "skipped", "gain"}
 
@@ -23,7 +26,7 @@ def row_fields(options: EngineOptions, requirements: Requirements) -> set[str]:
     """The names that a user's metric cannot have in this run."""
     scales = requirements.fp16 or requirements.gradient_dtype == torch.float16
     optional = {"grad_norm": options.clip_norm, "noise_scale": requirements.noise, "loss_scale": scales}
-    return {*_ROW_FIELDS, "members", "fingerprint", "batch_tokens", *filter(optional.get, optional)}
+    return {*_ROW_FIELDS, "members", "fingerprint", "batch_tokens", "lost_samples", *filter(optional.get, optional)}
 
 
 class Report(dict[str, Any]):
@@ -61,6 +64,38 @@ class Step:
 
 
 @dataclass
+class Share:
+    """What goes into one mean gradient. A step has one, unless its replicas each step on their own."""
+
+    replica: int | None
+    learner: Learner
+    stats: StepStats  # this worker's, and after the reduction those of all who have added to it
+    usable: bool = False  # there is a finite mean gradient
+    exposed: bool = False  # that gradient is in `.grad`, where the user may edit it
+    square_norm: float = 0.0
+    _unread: list[tuple[Number, Number, Mapping[str, Number], Mapping[str, Number]]] = field(default_factory=list)
+
+    @property
+    def params(self) -> Parameters:
+        return self.learner.params
+
+    def record(
+        self, count: Number, square_norm: Number, sums: Mapping[str, Number], counts: Mapping[str, Number]
+    ) -> None:
+        """Tensors are kept as they are, so that a GPU never waits for the host within a step."""
+        self._unread.append((count, square_norm, sums, counts))
+
+    def read_records(self, device: Device) -> None:
+        unread = [
+            n for count, norm, *named in self._unread for n in (count, norm, *named[0].values(), *named[1].values())
+        ]
+        numbers = iter(device.read(unread))
+        for _, _, *named in self._unread:
+            count, norm = next(numbers), next(numbers)
+            self.stats.add_micro_batch(count, norm, *({name: next(numbers) for name in each} for each in named))
+
+
+@dataclass
 class Attempt:
     """One try at a step, on this worker."""
 
@@ -69,17 +104,32 @@ class Attempt:
     plan: StepPlan
     micro_batches: list[tuple[tuple[int, ...], Positions]]  # the key of each one's seed, and its positions
     batches: Generator[Any, None, None] = field(init=False)
-    started: bool = False  # the parameters have been readied for it
+    shares: list[Share] = field(default_factory=list)  # those that have begun
     begun: int = 0  # micro-batches handed to the user's loop
     forward: ExitStack | None = None  # the contexts of the forward pass, within a micro-batch
     backward_calls: int = 0
     counted: list[float] = field(default_factory=list)  # by the backward calls of the micro-batch in hand
     stats: StepStats = field(default_factory=StepStats)  # this worker's, and after the reduction its replica's
     reduced: bool = False
-    usable: bool = False  # there is a finite mean gradient
-    exposed: bool = False  # that gradient is in `.grad`, where the user may edit it
-    square_norm: float = 0.0
-    _unread: list[tuple[Number, Number, Mapping[str, Number], Mapping[str, Number]]] = field(default_factory=list)
+
+    @property
+    def usable(self) -> bool:
+        """Whether there is an update."""
+        return bool(self.stats.replicas) if self.plan.replicas else any(share.usable for share in self.shares)
+
+    def by_replica(self) -> dict[int | None, list[tuple[tuple[int, ...], Positions]]]:
+        """This worker's micro-batches, for each share."""
+        if not (replicas := self.plan.replicas):
+            return {None: self.micro_batches}
+        groups = itertools.groupby(self.micro_batches, lambda each: each[0][0] % replicas)
+        return {replica: list(own) for replica, own in groups}
+
+    def own_stats(self) -> StepStats:
+        """What the others must know. Replicas keep the facts about their own gradients."""
+        if not self.plan.replicas:
+            return self.stats
+        own = (replace(share.stats, used=0, peaks=[]).pack() for share in self.shares)
+        return replace(StepStats.merge([self.stats.pack(), *own]), overhead=self.stats.overhead)
 
     @property
     def batch_size(self) -> int:
@@ -99,21 +149,6 @@ class Attempt:
     @property
     def filling(self) -> bool:
         return not self.micro_batches[self.begun - 1][0]
-
-    def record(
-        self, count: Number, square_norm: Number, sums: Mapping[str, Number], counts: Mapping[str, Number]
-    ) -> None:
-        """Tensors are kept as they are, so that a GPU never waits for the host within a step."""
-        self._unread.append((count, square_norm, sums, counts))
-
-    def read_records(self, device: Device) -> None:
-        unread = [
-            n for count, norm, *named in self._unread for n in (count, norm, *named[0].values(), *named[1].values())
-        ]
-        numbers = iter(device.read(unread))
-        for _, _, *named in self._unread:
-            count, norm = next(numbers), next(numbers)
-            self.stats.add_micro_batch(count, norm, *({name: next(numbers) for name in each} for each in named))
 
     def require_complete(self) -> None:
         if self.begun < len(self.micro_batches) or self.forward:

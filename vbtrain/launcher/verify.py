@@ -50,7 +50,9 @@ def _run(job: Job, output: Path, workers: int, steps: int, emit: Emit) -> tuple[
     config.workers, config.log.tensorboard, config.log.wandb, config.log.mlflow = workers, False, None, None
     config.eval.every = config.checkpoint.every = _NEVER
     if config.sync.backend == "dht":  # never join the user's real swarm; its arithmetic is all-reduce's
-        config.sync = AllReduceSync()
+        config.sync = AllReduceSync(diloco=config.sync.diloco)
+    if config.sync.backend == "all-reduce" and (diloco := config.sync.diloco):
+        diloco.replicas = diloco.replicas or job.config.workers or 1
     for section in (config.optimizer, config.model):
         if isinstance(section.shards, int) and workers % section.shards:
             section.shards = "all"

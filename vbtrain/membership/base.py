@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch.distributed import ProcessGroup
 
+from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
@@ -60,6 +61,10 @@ class Membership(ABC):
     @abstractmethod
     def exchange(self, stats: StepStats, sum_tensors: Callable[[StepStats], None]) -> StepStats:
         """Merge the members' statistics and, unless they say `redo`, call `sum_tensors` with them. A transaction."""
+
+    @abstractmethod
+    def transact(self, work: Callable[[Communicator | None], None]) -> bool:
+        """Between steps: all members run `work` on the host's tensors. If it returns False, call `assign` again."""
 
     def report(self) -> dict[str, Any]:
         """More fields for the report of the last step."""

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 
 from torch.distributed import ProcessGroup
 
 from vbtrain.comm.allreduce.reducer import AllReducer
+from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup, find_group
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
@@ -51,3 +53,11 @@ class FixedMembership(Membership):
         if not total.redo:
             sum_tensors(total)
         return total
+
+    def transact(self, work: Callable[[Communicator | None], None]) -> bool:
+        work(self._everyone)
+        return True
+
+    @cached_property
+    def _everyone(self) -> Communicator | None:
+        return self.group.communicator("members", range(self.group.size)) if self.group.size > 1 else None

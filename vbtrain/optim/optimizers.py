@@ -1,7 +1,9 @@
 """The user's optimizers, each with its rule."""
 
+import copy
 import inspect
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -51,7 +53,8 @@ class Optimizers:
         own = groups_of(self._families[0])
         # The groups that `optimizer.lr` stands for. A config knows better.
         self.main_groups = [number for number, group in enumerate(own) if _rate(group) == _rate(own[0])]
-        self._stepping, self._warn, self._first_rates = False, WarnOnce(), dict[int, float]()
+        self._stepping = threading.Event()  # replicas share it
+        self._warn, self._first_rates = WarnOnce(), dict[int, float]()
         self._hooks = [
             each.register_step_pre_hook(self._refuse_step)
             for each in self._all
@@ -71,6 +74,21 @@ class Optimizers:
         for part in self.parts:
             part.attach(params)
 
+    def for_replica(self, params: Parameters) -> "Optimizers":
+        """They share the user's groups, and have states of their own."""
+        twin = copy.copy(self)
+        twin._params, twin._history, twin._hooks = params, {}, []
+        twin.parts = [
+            each.for_replica(params, twin._history) for each in self.parts if isinstance(each, ShardedOptimizer)
+        ]
+        return twin
+
+    def forget_state(self) -> None:
+        """Replicas have taken it over."""
+        self._history.clear()
+        for optimizer in self.given:
+            optimizer.state.clear()
+
     def rename(self, renames: Mapping[str, str]) -> None:
         history = {renames.get(name, name): past for name, past in self._history.items()}
         self._history.clear()
@@ -88,7 +106,7 @@ class Optimizers:
         return names
 
     def _refuse_step(self, *_: object) -> None:
-        if not self._stepping:
+        if not self._stepping.is_set():
             raise UsageError("engine.update() steps the optimizer. Remove the call to optimizer.step().")
 
     @property
@@ -130,13 +148,13 @@ class Optimizers:
             yield
         finally:
             self.train()
-            for parameter, copy in copies.items():
-                parameter.detach().copy_(copy)
+            for parameter, values in copies.items():
+                parameter.detach().copy_(values)
 
     def step(self, used: int, scaling_of: Callable[[str], Scaling]) -> None:
         """The gradient has been multiplied as the first optimizer's rule asks."""
         scalings, parameters = list(map(scaling_of, self.rules)), list(self._params.trained.values())
-        self._stepping = True
+        self._stepping.set()
         try:
             for number, (part, scaling) in enumerate(zip(self.parts, scalings, strict=True)):
                 if (factor := scaling.gradient / scalings[0].gradient) != 1:
@@ -152,7 +170,7 @@ class Optimizers:
                     )
                 part.step(used, scaling)
         finally:
-            self._stepping = False
+            self._stepping.clear()
 
     def _check_rate(self, number: int, rate: float) -> None:
         members, name = self._families[number], type(self.given[number]).__name__
@@ -184,11 +202,22 @@ class Optimizers:
             for place, group in enumerate(getattr(optimizer, "param_groups", ()))
             if place >= count
         ]
-        state = {"optimizer": self.name, "history": dict(self._history), "added_groups": added}
-        state |= {"groups": self._group_values(), "initial_groups": list(self._initial)}
+        state = {"optimizer": self.name, "added_groups": added}
+        return state | {"groups": self._group_values(), "initial_groups": list(self._initial)} | self.parts_state()
+
+    def parts_state(self) -> dict[str, Any]:
+        """All but the groups."""
+        names = {id(parameter): name for name, parameter in named_parameters(self._model).items()}
+        state: dict[str, Any] = {"history": dict(self._history)}
         for part in self.parts:
             state |= part.state_dict(names)
         return state
+
+    def load_parts_state(self, state: Mapping[str, Any]) -> None:
+        for part in self.parts:
+            part.load_state_dict(state, named_parameters(self._model))
+        self._history.clear()
+        self._history.update({name: tuple(past) for name, past in state["history"].items()})
 
     def restore_groups(self, state: Mapping[str, Any]) -> None:
         """Add the groups that were added while the saved run trained."""
@@ -201,10 +230,9 @@ class Optimizers:
 
     def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool) -> None:
         """Without `hyperparameters`, a setting that the user has changed since the saved run began is kept."""
-        groups, parameters = self.groups, named_parameters(self._model)
+        groups = self.groups
         present = [dict(group) for group in groups]
-        for part in self.parts:
-            part.load_state_dict(state, parameters)
+        self.load_parts_state(state)
         saved, initial = jsonable.decode(state["groups"]), state["initial_groups"]
         settings = {key for each in self._all for key in inspect.signature(type(each)).parameters}
         for number, (group, values) in enumerate(zip(groups, saved, strict=False)):
@@ -216,8 +244,6 @@ class Optimizers:
                 then, now = (dict(each[number]["dict"]) for each in (initial, self._initial))
                 kept = {key for key in now if now[key] != then.get(key, now[key])}
             group.update(present[number] | {key: value for key, value in values.items() if key not in kept})
-        self._history.clear()
-        self._history.update({name: tuple(past) for name, past in state["history"].items()})
 
     def release(self) -> None:
         """Give each optimizer its whole state. With shards, all workers must call this."""

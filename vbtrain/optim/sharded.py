@@ -1,5 +1,6 @@
 """Runs an optimizer that treats each element or tensor on its own, on this worker's shard of the parameters."""
 
+import copy
 import logging
 import math
 from collections import defaultdict
@@ -56,6 +57,12 @@ class ShardedOptimizer:
         for shard, group in self._shards():
             values, parameter = existing[shard.slot.name], self._parameters[shard.index]
             self._set_state(shard, group, values, {key for key in values if is_moment(parameter, key, values[key])})
+
+    def for_replica(self, params: Parameters, history: dict[str, History]) -> "ShardedOptimizer":
+        """The same optimizer, with a state of its own."""
+        twin = copy.copy(self)
+        twin._params, twin._history, twin._own_state, twin._hooks = params, history, defaultdict(dict), []
+        return twin
 
     @property
     def state(self) -> dict[Tensor, Any]:

@@ -205,6 +205,14 @@ class Parameters(ABC):
 
     # Only where each worker holds the whole model: for replicas that are averaged, a swarm, and a new layout.
 
+    def fits(self, stats: StepStats) -> bool:
+        """What `accept` will say of the sums' units, where this worker's statistics are all."""
+        raise NotImplementedError
+
+    def occupy_model(self) -> None:
+        """Point the model's parameters at these weights, after another replica has had them."""
+        raise NotImplementedError
+
     def weight_tensors(self) -> Sequence[Tensor]:
         """Tensors that together hold all trained weights."""
         raise NotImplementedError

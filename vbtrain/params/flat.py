@@ -246,6 +246,13 @@ class FlatParameters(Parameters):
         with self._guard.watch.without_trace(thorough), self._buffers.without_trace():
             yield
 
+    def fits(self, stats: StepStats) -> bool:
+        return not self._grads.finite(stats.peaks) or self._grads.fits(stats.peaks)
+
+    def occupy_model(self) -> None:
+        self._guard.bring_back()
+        self._guard.untouched = False
+
     def weight_tensors(self) -> Sequence[Tensor]:
         self._guard.follow_moves()
         return [self._reducer.weights]

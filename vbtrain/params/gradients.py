@@ -61,6 +61,10 @@ class GradBuffer:
         """Whether the sums can be used. If not, the next try at the step will fit."""
         return True
 
+    def fits(self, peaks: list[int]) -> bool:
+        """The same answer, and nothing changes."""
+        return True
+
     def divide(self, spans: Sequence[slice], factor: float) -> None:
         """Fill these spans of `means` with the sums times `factor`."""
         for span in spans:
@@ -139,9 +143,13 @@ class ExactGradBuffer(GradBuffer):
         return _NOT_FINITE not in peaks
 
     def fit(self, peaks: list[int]) -> bool:
-        used = self.exponents
-        self.exponents = [old if peak == _ZERO else peak for old, peak in zip(used, peaks, strict=True)]
-        return all(-_SHRINKAGE <= new - old <= _GROWTH for old, new in zip(used, self.exponents, strict=True))
+        fits = self.fits(peaks)
+        self.exponents = [old if peak == _ZERO else peak for old, peak in zip(self.exponents, peaks, strict=True)]
+        return fits
+
+    def fits(self, peaks: list[int]) -> bool:
+        pairs = zip(self.exponents, peaks, strict=True)
+        return all(peak == _ZERO or -_SHRINKAGE <= peak - old <= _GROWTH for old, peak in pairs)
 
     def divide(self, spans: Sequence[slice], factor: float) -> None:
         means, shifts = [], []

@@ -31,7 +31,7 @@ from vbtrain.trainer.trainer import Trainer
 
 # The log has the batches, and history.json the schedules. The rest of these does not reach the result.
 _REPLAYED: Plain = {"stop": None, "lr.schedule": "constant", "lr.warmup": 0, "lr.milestones": [], "workers": 1}
-_REPLAYED |= {"sync": {"backend": "all-reduce"}, "optimizer.shards": 1, "checkpoint": {}, "eval": {}, "log": {}}
+_REPLAYED |= {"optimizer.shards": 1, "checkpoint": {}, "eval": {}, "log": {}}
 _REPLAYED |= {"lr.decay": None, "lr.floor": 0, "metrics": None, "model.shards": 1}
 
 
@@ -121,7 +121,8 @@ def _stretches(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, i
     for change in reversed([{"step": 0, "before": {}}, *history["changes"]]):
         if (start := max(change["step"], begin)) < last:
             batch = {"trace": "trace.csv"} | {key: value for key, value in config["batch"].items() if key in CUT_KEYS}
-            stretches.append((with_values(config, _REPLAYED | {"batch": batch}), last))
+            sync = {"backend": "all-reduce", "diloco": config["sync"].get("diloco")}
+            stretches.append((with_values(config, _REPLAYED | {"batch": batch, "sync": sync}), last))
             last = start
         config = with_values(config, change["before"])
     for replayed, alike in itertools.groupby(reversed(stretches), lambda stretch: stretch[0]):
@@ -146,6 +147,7 @@ def _replay(
         state = engine.state
         comparison.verdict.unlike = differences(history["environment"], state.fingerprint.environment, "there", "here")
         state.progress.replayed, state.steering.launch_wins = history["schedules"], True
+        state.strategy.replay(history.get("strategy", {}))
         if checkpoint:
             state.load(checkpoint, hyperparameters=False)
         own = [each.name for each in job.config.callbacks if ":" in each.name]  # they may change the model

@@ -43,7 +43,7 @@ def thread_count(config: Config, workers_on_host: int) -> int:
 def make_backend(config: Config) -> Backend:
     sync = config.sync
     if isinstance(sync, AllReduceSync):
-        return AllReduce(overlap=None if sync.overlap == "auto" else sync.overlap)
+        return AllReduce(overlap=None if sync.overlap == "auto" else sync.overlap, diloco=sync.model_dump()["diloco"])
     options = sync.model_dump(exclude={"backend", "timeout", "patience"}, exclude_none=True)
     if isinstance(sync, GossipSync):
         return Gossip(**options)

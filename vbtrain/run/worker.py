@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 
 from vbtrain.backends import Backend
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.config import yamlfile
 from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
 from vbtrain.devices import device_for
 from vbtrain.devices.base import HOST, Device
 from vbtrain.engine.engine import Engine
-from vbtrain.errors import OptionError, differences
+from vbtrain.errors import InputError, OptionError, differences
 from vbtrain.names import matching
 from vbtrain.params.watch import named_parameters
 from vbtrain.run.callbacks import ReportToLauncher, WeightHashes
@@ -126,6 +127,8 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     )
     if _compiles_model_alone(config, task.device):
         _compile(task.model)
+    if claim:
+        config = _with_replicas(config, claim, context.group.size)
     backend = make_backend(config)
     if context.prepare_backend and claim:
         context.prepare_backend(backend, claim.folder)
@@ -152,6 +155,22 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     if config.exact:
         filled.threads = torch.get_num_threads()
     return task, engine, replace(job, config=filled)
+
+
+def _with_replicas(config: Config, claim: Claim, workers: int) -> Config:
+    """DiLoCo's are the workers of the run's first launch, also if that ended before it had saved."""
+    if config.sync.backend != "all-reduce" or not config.sync.diloco or config.sync.diloco.replicas:
+        return config
+    config, first = config.model_copy(deep=True), None
+    with suppress(OSError, InputError, KeyError, TypeError):
+        saved = (
+            claim.checkpoint.run["config"]
+            if claim.checkpoint
+            else yamlfile.parse(claim.folder.config.read_text(), "")[0]
+        )
+        first = saved["sync"]["diloco"]["replicas"]
+    config.sync.diloco.replicas = first or workers  # type: ignore[union-attr]
+    return config
 
 
 def _follows_lr(config: Config, model: torch.nn.Module, group: dict[str, Any]) -> bool:

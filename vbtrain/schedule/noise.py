@@ -4,13 +4,16 @@ import math
 from dataclasses import dataclass
 
 
-def estimate(weighted_squares: float, mean_square: float, count: float, micro_batches: int) -> tuple[float, float]:
+def estimate(
+    weighted_squares: float, mean_square: float, count: float, micro_batches: int, replicas: int = 1
+) -> tuple[float, float]:
     """Unbiased estimates of the per-sample variance and of the true gradient's squared norm.
 
-    `weighted_squares` is the sum of n_k |g_k|^2 over two or more micro-batches; `mean_square` is |mean gradient|^2.
+    `weighted_squares` is the sum of n_k |g_k|^2 over two or more micro-batches; `mean_square` is |mean gradient|^2,
+    or that of the `replicas` on average, if each has its own.
     """
-    variance = (weighted_squares - count * mean_square) / (micro_batches - 1)
-    return variance, mean_square - variance / count
+    variance = (weighted_squares - count * mean_square) / (micro_batches - replicas)
+    return variance, mean_square - replicas * variance / count
 
 
 @dataclass

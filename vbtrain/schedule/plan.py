@@ -46,6 +46,10 @@ def micro_batch_sizes(batch: int, micro: int, workers: int, *, exact: bool, nois
     return [grain * size for size in even_sizes(grains, parts)] + [odd] * bool(odd)
 
 
+def consecutive(start: int, sizes: list[int]) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=start))))
+
+
 def part(span: range, parts: int, index: int) -> range:
     """One of `parts` consecutive pieces whose sizes differ by at most one, the larger first."""
     size, larger = divmod(len(span), parts)
@@ -61,6 +65,12 @@ class RankAssignment:
     size: int = 1
     rotate: bool = False  # deal on from where the last step ended, so that no worker starves
     speeds: tuple[float, ...] = ()  # samples a second of each worker, where shares follow speed
+    replicas: int = 0  # that each take a part of the batch, and are dealt to the workers in turn
+
+    def parts(self, span: range) -> list[range]:
+        """Of the replicas."""
+        sizes = shares_by_speed(len(span), self.speeds) if self.speeds else even_sizes(len(span), self.replicas)
+        return consecutive(span.start, sizes)
 
     def share(self, micro_batches: int, position: Position) -> range:
         """The numbers of this worker's micro-batches."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
@@ -12,9 +12,13 @@ from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
 from vbtrain.devices.base import Device
 from vbtrain.membership.base import Membership
+from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.base import Parameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
+
+if TYPE_CHECKING:
+    from vbtrain.engine.state import TrainingState
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,11 @@ class Outcome:
 
     count: float | None  # what the loss counted in the whole batch; None if this replica does not learn it
     updated: bool
+
+
+class Learner(Protocol):
+    params: Parameters
+    optimizers: Optimizers
 
 
 class Strategy:
@@ -41,13 +50,27 @@ class Strategy:
         """Among whom gradients are summed. By default they stay with the worker."""
         return Reducer(device)
 
+    def bind(self, state: "TrainingState") -> None:
+        """For a strategy that needs more of the engine than the parameters."""
+
+    def settings(self) -> dict[str, Any]:
+        """What the result depends on."""
+        return {"diloco": None}
+
     def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
         """Called again whenever the parameters have a new layout."""
         self.params, self.membership = params, membership
 
     def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
-        """Called before every try at a step, with the number of steps that are done."""
+        """Called before every try at a step, with the number of steps that are done.
+
+        With `replicas` in the result, each of those takes a part of the batch, and steps on its own gradient.
+        """
         return assignment
+
+    def turn_to(self, replica: int | None) -> Learner:
+        """Put that replica into the model, or with None the weights that all share."""
+        raise NotImplementedError
 
     def reduce(self, stats: StepStats) -> StepStats:
         """Sum the gradients of this replica's workers. Returns their statistics, with the votes that all have seen."""
@@ -57,9 +80,30 @@ class Strategy:
         """What multiplies this replica's mean gradient. With None it makes no update."""
         return 1.0 if stats.total_count else None
 
+    def replica_stepped(self, replica: int, stats: StepStats, updated: bool) -> None:
+        """With the statistics of its own part."""
+
+    def digest(self) -> int:
+        """For the fingerprint of an exact step. All workers call this after the update."""
+        return self.params.digest()
+
     def end_step(self, stats: StepStats, updated: bool) -> Outcome:
         """The step has committed, and the optimizer has stepped if `updated`."""
         return Outcome(stats.total_count, updated)
+
+    def after_step(self, last: bool) -> None:
+        """The run's clocks have moved on. It may be called again for the `last` step."""
+
+    def report(self) -> dict[str, Any]:
+        """More fields for the reports and the summary."""
+        return {}
+
+    def history(self) -> dict[str, Any]:
+        """What it has decided from the run's length, which an audit does not know."""
+        return {}
+
+    def replay(self, history: Mapping[str, Any]) -> None:
+        """Decide as that run did."""
 
     def batch_loss(self, stats: StepStats) -> float:
         """The mean loss of the whole batch of the step that has just committed. All workers ask, or none."""
@@ -82,11 +126,14 @@ class Strategy:
         return tensors
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and JSON values, under names that begin with `backend/`."""
+        """Tensors and JSON values, under `backend/`; or under `replica/`, if only this worker has them."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Called only with the state of this very replica, which another strategy may have written."""
+
+    def restore(self, state: Mapping[str, Any], from_member: bool) -> None:
+        """Called last, with any state that the engine has loaded."""
 
     def close(self) -> None:
         pass

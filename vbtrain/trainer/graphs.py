@@ -106,6 +106,8 @@ class GraphedLoss:
         self._device.free_graphs()
 
     def _checked_graph(self, model: nn.Module, batch: Any) -> _Graph | None:
+        if self._engine.state.strategy.history().get("start") is not None:
+            raise _Unfit("DiLoCo's replicas take turns in the model.")
         if names := self._engine.state.params.copied():  # at first all are, to find those that are written to
             if self._engine.step > self._first_step + 2:
                 raise _Unfit(f"the forward pass writes to the parameter {listed(names)}.")

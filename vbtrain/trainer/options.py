@@ -5,15 +5,11 @@ import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
-
-from pydantic import ValidationError
+from typing import Any, Literal
 
 from vbtrain.errors import InputError, OptionError, suggest
-from vbtrain.fields import Count, Interval, Section, default
+from vbtrain.fields import Count, Interval, Section, default, read_section
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
-
-S = TypeVar("S", bound=Section)
 
 _WORD = r"(?<![a-z])({})(?![a-z])"
 _SCORES = re.compile(
@@ -77,23 +73,12 @@ class TrainerOptions:
     overlap_forward: bool = False  # start a forward pass while other shards' weights arrive; not for compiled models
 
     def __post_init__(self) -> None:
-        self.checkpoint = _section(CheckpointOptions, "checkpoint", self.checkpoint)
-        self.eval = _section(EvalOptions, "eval", self.eval)
-        self.wandb = None if self.wandb is None else _section(WandbOptions, "wandb", self.wandb)
-        self.mlflow = None if self.mlflow is None else _section(MlflowOptions, "mlflow", self.mlflow)
+        self.checkpoint = read_section(CheckpointOptions, "checkpoint", self.checkpoint)
+        self.eval = read_section(EvalOptions, "eval", self.eval)
+        self.wandb = None if self.wandb is None else read_section(WandbOptions, "wandb", self.wandb)
+        self.mlflow = None if self.mlflow is None else read_section(MlflowOptions, "mlflow", self.mlflow)
         if self.stop_after is not None and not (isinstance(self.stop_after, int) and self.stop_after > 0):
             raise InputError(f"`stop_after` is the number of a step, not {self.stop_after!r}.")
 
     def for_steps(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("shuffle", "epoch_end", "collate", "loaders", "shared")}
-
-
-def _section(kind: type[S], name: str, given: Any) -> S:
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key, message = ".".join([name, *map(str, problem["loc"])]), problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            message = f"unknown key. {suggest(str(problem['loc'][0]), kind.model_fields)}"
-        raise OptionError(key, message) from None

@@ -147,6 +147,20 @@ class SwarmMembership(Membership):
         self._shares = dict(zip(session.names, shares, strict=True))
         return total
 
+    def transact(self, work: Callable[[Communicator | None], None]) -> bool:
+        session = self._session
+        assert session
+        try:
+            session.gather_when_ready(None)
+            work(session.comm)
+            if session.comm:
+                session.comm.gather(True)  # a member commits once it has heard that all hold the result
+        except PeerLost:
+            session.failures, self._regroup = session.failures + 1, True
+            session.drop()
+            return False
+        return True
+
     def _members(self) -> Communicator | None:
         return self._session.comm if self._session else None
 

@@ -70,7 +70,7 @@ class Logger(BuiltinCallback):
     def between_steps(self, trainer: "Trainer") -> None:
         state = trainer.engine.state
         changes, schedules = state.steering.log, state.progress.schedules
-        if self._recorded == (now := (changes[-1:], schedules[-1:])):
+        if self._recorded == (now := (changes[-1:], schedules[-1:], state.strategy.history())):
             return
         self._recorded = now
         if fresh := [change for change in changes if "id" in change and change["id"] not in self._told]:
@@ -81,7 +81,7 @@ class Logger(BuiltinCallback):
             self._folder.log_event("change", change["step"], id=change["id"], set=change["after"])
             log.info(f"Changed after step {change['step']:,}: {describe_change(change['after'])}.")
         if self._run.config and schedules and (state.options.exact or self._folder.history.exists()):
-            facts = {"config": self._run.config, "environment": state.fingerprint.environment}
+            facts = {"config": self._run.config, "environment": state.fingerprint.environment, "strategy": now[2]}
             self._folder.write(self._folder.history, json.dumps(facts | {"changes": changes, "schedules": schedules}))
 
     def on_end(self, trainer: "Trainer") -> None:

@@ -1,0 +1,253 @@
+"""Synchronous steps first. Then replicas step on their own, and between steps the model holds the shared weights."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from vbtrain.comm.reducer import Reducer
+from vbtrain.comm.stats import Finding, StepStats
+from vbtrain.devices.base import Device
+from vbtrain.errors import InputError, UsageError
+from vbtrain.membership.base import Membership
+from vbtrain.names import listed
+from vbtrain.optim.kinds import is_shardable
+from vbtrain.params.base import Parameters
+from vbtrain.params.bits import checksums
+from vbtrain.requirements import Requirements
+from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.order import derive_seed
+from vbtrain.schedule.plan import RankAssignment
+from vbtrain.strategies.diloco.options import DilocoOptions
+from vbtrain.strategies.diloco.replica import Occupant, Replica
+from vbtrain.strategies.diloco.rounds import Rounds
+from vbtrain.strategies.diloco.wire import ROW, row_bytes, sends_to_all
+from vbtrain.strategies.synchronous import Synchronous
+
+if TYPE_CHECKING:
+    from vbtrain.engine.state import TrainingState
+
+log = logging.getLogger(__name__)
+
+_AUTO_PART = 0.25
+_OURS = "backend/diloco/"
+
+
+class Diloco(Synchronous):
+    def __init__(self, options: DilocoOptions, virtual: bool) -> None:
+        """`virtual` replicas are a fixed number, dealt to the workers. Otherwise each member is one."""
+        self.options, self._virtual = options, virtual
+        overlap = options.every // options.fragments if virtual and options.fragments > 1 else 0
+        self._delay = overlap if options.delay is None else options.delay
+        self._count = options.replicas or 0
+        self._start: int | None = None  # the step after which the steps are local
+        self._ended: list[int] = []  # the steps at which the run has finished, and with it every round
+        self._replayed: dict[str, Any] | None = None
+        self._replicas: dict[int, Replica] = {}
+        self._rounds: Rounds | None = None
+
+    def check(self, requirements: Requirements, workers: int | None) -> None:
+        requirements.refuse_sharding("DiLoCo", "each replica has its own weights and moments")
+        refusals = {
+            "fp16: replicas would need a loss scale each; bf16 works": requirements.fp16,
+            "`buffers`: a round takes their weighted mean": requirements.buffer_rules,
+            "a stream for each worker: pass shared=True": requirements.own_streams,
+            "`exact` in a swarm: its replicas are whichever peers are there": requirements.exact and not self._virtual,
+            "`replicas` in a swarm: each peer is one": self.options.replicas and not self._virtual,
+            "`delay` in a swarm: a round must commit before its members change": self._delay and not self._virtual,
+        }
+        for what in filter(refusals.get, refusals):
+            raise InputError(f"DiLoCo cannot have {what}. Change that, or remove `diloco`.")
+
+    def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
+        options, replicas = self.options, self._count or workers
+        full = 4 * sum(parameter.numel() for parameter in parameters)
+        size = row_bytes(options.bits, torch.float32) / ROW / 4
+        direct = sends_to_all(workers, replicas, size)
+        sent = full * (workers - 1) / workers * (replicas * size if direct else replicas / workers * size + 1)
+        after = "a quarter of the run" if options.after == "auto" else options.after
+        return super().describe(requirements, workers, parameters) | {
+            "diloco": f"{replicas} replica(s), with a round every {options.every} steps, after {after}",
+            "bytes per round": f"{sent:,.0f} from each worker, in {options.fragments} fragment(s)",
+        }
+
+    def make_reducer(self, membership: Membership, device: Device, requirements: Requirements) -> Reducer:
+        return super().make_reducer(membership, device, replace(requirements, shards=1))
+
+    def bind(self, state: "TrainingState") -> None:
+        self._state, self._count = state, self._count or state.group.size
+        for kind in (type(each) for each in state.optimizers.given if not is_shardable(type(each))):
+            raise InputError(
+                f"Each of DiLoCo's replicas needs its own state of {kind.__name__}, which cannot be told apart from "
+                "the rest of it. If it updates each parameter on its own, set `tensorwise = True` on its class."
+            )
+
+    def settings(self) -> dict[str, Any]:
+        return {"diloco": self.options.model_dump(mode="json", exclude={"replicas"})}
+
+    def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
+        if self._rounds:
+            raise UsageError("DiLoCo's replicas train the same parameters to the end. Unfreeze them before `after`.")
+        super().attach(params, membership, seed)
+
+    def _warmed_up(self) -> bool:
+        progress, after, every = self._state.progress, self.options.after, self.options.every
+        if self._replayed:
+            return progress.step == self._replayed["start"]
+        if isinstance(after, Duration):
+            if after.unit == "epochs" and not progress.data_info.size:
+                raise InputError(f"A stream has no epochs, so '{after}' has no length. Give `after` in steps.")
+            return getattr(progress, "step" if after.unit == "steps" else after.unit) >= after.amount
+        if progress.total_steps:
+            return progress.step >= int(progress.total_steps * _AUTO_PART) // every * every
+        return progress.completion >= _AUTO_PART or progress.lengths.stop == math.inf
+
+    def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
+        if self._rounds and self._rounds.due:  # a newcomer has come in the middle of a round's exchange
+            self._settle()
+            assignment = self.membership.assign()
+        if not self._rounds and self._warmed_up():
+            self._start, moments = self._state.progress.step, self._state.optimizers.parts_state()
+            self._begin_local_steps(dict.fromkeys(self._own_numbers(), moments), weights_too=False)
+            self._state.optimizers.forget_state()
+            log.info(f"Local steps begin after step {self._start:,}, with a round every {self.options.every}.")
+        if not self._rounds:
+            return assignment
+        self._require_unedited()
+        return replace(assignment, replicas=self._count if self._virtual else assignment.size)
+
+    def _own_numbers(self) -> range:
+        group = self._state.group
+        return range(group.rank, self._count, group.size) if self._virtual else range(1)
+
+    def _begin_local_steps(self, states: Mapping[int, Mapping[str, Any]], weights_too: bool) -> None:
+        state = self._state
+        if self._virtual and self._count % state.group.size:
+            log.warning(f"{self._count} replica(s) do not divide among {state.group.size} workers, so some will wait.")
+        self._shared = self._in_model = Occupant(state, state.params, state.optimizers)
+        self._rounds = Rounds(self.options, self._delay, self._shared, self.membership, state.progress.samples)
+        self._checksum: list[int] | None = None
+        for number, saved in states.items():
+            self._in_model = self._replicas[number] = Replica(state, self.options, self._delay)
+            self._replicas[number].load_state_dict(saved, weights_too)
+            self.turn_to(None)
+
+    def _require_unedited(self) -> None:
+        now = checksums(self._state.params.weight_tensors())
+        if self._checksum not in (None, now):
+            raise UsageError(
+                "Something has changed the parameters between steps. The model then holds DiLoCo's shared weights, and "
+                "the replicas would undo the change. Make it before `after`, or remove `diloco`."
+            )
+        self._checksum = now
+
+    def turn_to(self, replica: int | None) -> Occupant:
+        wanted = self._shared if replica is None else self._replicas[replica if self._virtual else 0]
+        if wanted is not self._in_model:
+            self._in_model.leave()
+            self._in_model = wanted
+            wanted.enter()
+        return wanted
+
+    def reduce(self, stats: StepStats) -> StepStats:
+        if not self._rounds:
+            return super().reduce(stats)
+        total = self.membership.exchange(stats, lambda _: None)  # the statistics alone
+        if frozen := [name for name in total.found(Finding.EDITED) if name not in self.params.trained]:
+            raise UsageError(f"The forward pass writes to the frozen parameter {listed(frozen)}, which replicas share.")
+        return total
+
+    def replica_stepped(self, replica: int, stats: StepStats, updated: bool) -> None:
+        for counted in self._replicas[replica if self._virtual else 0].counted:
+            counted[:] = counted[0] + stats.total_count * updated, counted[1] + stats.samples
+
+    def digest(self) -> int:
+        if not self._rounds:
+            return super().digest()
+        own = sum(derive_seed(number, *checksums([each.weights])) for number, each in self._replicas.items())
+        return sum(self._state.group.gather(own))
+
+    def after_step(self, last: bool) -> None:
+        step = self._state.progress.step
+        if self._rounds and self._start is not None and step not in self._ended:
+            if last := last or bool(self._replayed and step in self._replayed["ended"]):
+                self._ended.append(step)
+            self._rounds.note_due(step - self._start, everything=last)
+        self._settle()
+
+    @torch.no_grad()
+    def _settle(self) -> None:
+        while rounds := self._rounds:
+            progress = self._state.progress
+            self._shared.leave()
+            try:
+                if rounds.advance(self._replicas, progress.step, progress.samples, progress.step in self._ended):
+                    return
+            finally:
+                self._shared.enter()
+                self._checksum = checksums([self._shared.weights])
+            self.membership.assign()  # the members have changed, and this peer may take another's state
+
+    def report(self) -> dict[str, Any]:
+        return {"lost_samples": self._rounds.lost_samples} if self._rounds and not self._virtual else {}
+
+    @property
+    def virtual_replicas(self) -> int:
+        return self._count * self._virtual
+
+    def history(self) -> dict[str, Any]:
+        return {"start": self._start, "ended": list(self._ended)}
+
+    def replay(self, history: Mapping[str, Any]) -> None:
+        self._replayed = dict(history)
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {f"{_OURS}replicas": self.virtual_replicas, f"{_OURS}history": self.history()}
+        if not self._rounds:
+            return state
+        state |= {_OURS + key: each for key, each in self._rounds.state_dict().items()}
+        state[f"{_OURS}form"] = self._form()
+        own: dict[str, Any] = {}
+        for number in self._replicas:
+            self.turn_to(number)
+            own |= {f"replica/{number}/{key}": each for key, each in self._replicas[number].state_dict().items()}
+            self.turn_to(None)
+        values = self._state.group.gather({key: each for key, each in own.items() if not isinstance(each, Tensor)})
+        return state | own | {key: each for held in values for key, each in held.items()}
+
+    def _form(self) -> list[Any]:
+        """What the state in the middle of a round depends on."""
+        return [self.virtual_replicas, self.options.bits, self.options.fragments, self._delay]
+
+    def restore(self, state: Mapping[str, Any], from_member: bool) -> None:
+        self._drop_replicas()
+        ours = _under(_OURS, state)
+        self._count = self.options.replicas or (ours.get("replicas") if self._virtual else 0) or self._count
+        history = ours.get("history", {"start": None, "ended": []})
+        self._start, self._ended = history["start"], list(history["ended"])
+        if self._start is None:
+            return
+        if not (same := ours["form"] == self._form()):
+            log.warning("DiLoCo's settings have changed, so the replicas start anew from the shared weights.")
+        states = {number: _under(f"replica/{number if same else 0}/", state) for number in self._own_numbers()}
+        self._begin_local_steps(states, weights_too=same and not from_member)
+        assert self._rounds
+        self._rounds.load_state_dict(ours, in_flight_too=same)
+
+    def _drop_replicas(self) -> None:
+        if self._rounds:
+            self._rounds.close()
+        for replica in self._replicas.values():
+            replica.params.close()
+        self._replicas, self._rounds = {}, None
+
+    def close(self) -> None:
+        self._drop_replicas()
+
+
+def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
