@@ -6,4 +6,4 @@ data: {name: text, args: {context: 64, val_fraction: 0.005}}
 batch: {size: 32, micro: 8}
 optimizer: {name: adamw, lr: 3e-3, weight_decay: 0.1, no_decay: [bias, "*norm"], clip_norm: 1}
 lr: {schedule: cosine, warmup: 30 steps}
-sync: {diloco: true}
+sync: {diloco: {bits: 4}}

@@ -27,6 +27,9 @@ class Backend:
         self.membership.check(requirements)
         self.strategy.check(requirements, workers)
 
+    def check_xla(self, requirements: Requirements) -> None:
+        requirements.refuse_on_xla(type(self.strategy) is Synchronous and type(self.membership) is FixedMembership)
+
 
 def _strategy(diloco: Mapping[str, Any] | None, virtual: bool) -> Strategy:
     return Synchronous() if diloco is None else Diloco(read_section(DilocoOptions, "diloco", diloco), virtual)

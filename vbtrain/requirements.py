@@ -32,6 +32,20 @@ class Requirements:
             raise InputError(f"{self.model_shards} shards of the model do not divide {workers} workers. Use `all`.")
         return self.model_shards
 
+    def refuse_on_xla(self, synchronous: bool) -> None:
+        """`synchronous` says that the backend is all-reduce, without DiLoCo."""
+        refusals = {
+            "gossip, a swarm or DiLoCo, which need a flat buffer of weights": not synchronous,
+            "shards or `parameter_dtype`": self.shards not in ("auto", 1)
+            or self.model_shards != 1
+            or self.parameter_dtype,
+            "fp16; bf16 works": self.fp16,
+            "rules for `buffers`": self.buffer_rules,
+            "`triton`": self.triton,
+        }
+        for what in filter(refusals.get, refusals):
+            raise InputError(f"A run on XLA cannot have {what}. Turn that off, or use another device.")
+
     def refuse_sharding(self, backend: str, reason: str) -> None:
         if self.model_shards != 1:
             raise InputError(f"The {backend} backend cannot shard the model, as {reason}. Use all-reduce.")

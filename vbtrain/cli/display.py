@@ -152,6 +152,8 @@ def print_summary(summary: dict[str, Any], output: Path) -> None:
             f"{summary['goodput']:.1%}: {clock(summary['lost_seconds'])} lost to {summary['restarts']:,} restart(s) "
             f"and {summary['redone_steps']:,} redone step(s)"
         )
+    if "compilations" in summary:
+        lines["compilations"] = f"{summary['compilations']:,}"
     if "weights_sha256" in summary:
         lines["weights"] = summary["weights_sha256"]
     lines["files"] = f"{output}: model.safetensors, metrics.jsonl, summary.json, trace.csv, checkpoints/"

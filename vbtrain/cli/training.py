@@ -211,6 +211,7 @@ def _show_plan(job: "Job", meeting: "RendezvousOptions | None") -> None:
     from vbtrain.launcher.start import check_launch
 
     check_launch(job, meeting)
+    from vbtrain.devices.base import Device
     from vbtrain.launcher.result import as_our_error
     from vbtrain.run.plan import plan
     from vbtrain.run.preflight import check_job, local_workers
@@ -219,7 +220,12 @@ def _show_plan(job: "Job", meeting: "RendezvousOptions | None") -> None:
     on_host = local_workers(job.config)
     workers = on_host * (meeting.most if meeting else 1)
     with as_our_error():
-        lines, trace, warnings = plan(check_job(job, workers), on_host, workers, select_device(job.config, 0))
+        lines, trace, warnings = plan(
+            check_job(job, workers),
+            on_host,
+            workers,
+            Device() if job.config.device == "xla" else select_device(job.config, 0),
+        )
     print_lines(lines)
     if trace:
         print_plot(trace.sizes)

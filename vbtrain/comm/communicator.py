@@ -133,6 +133,8 @@ def as_tensor(data: bytes) -> Tensor:
 
 def byte_pieces(tensor: Tensor) -> Iterator[memoryview]:
     """`raw_bytes`, a few megabytes at a time, so that no large tensor is ever copied whole."""
+    if tensor.device.type == "xla":  # each piece would be compiled
+        tensor = tensor.detach().cpu()
     if tensor.numel() * tensor.itemsize <= _PIECE:
         yield raw_bytes(tensor).numpy().data
         return

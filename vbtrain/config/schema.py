@@ -109,7 +109,7 @@ class Config(Section, RunOptions):
     """Default: runs/<config name>-<date and time>."""
     workers: Count | None = Field(None, le=MOST_PROCESSES)
     """Processes on this host. Default: one per GPU, else 1."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
     compile: bool = False
     graphs: Auto | bool = False
     """CUDA graphs. auto: for a built-in model and loss."""

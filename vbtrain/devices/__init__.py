@@ -7,4 +7,8 @@ from vbtrain.devices.cuda import CudaDevice
 
 
 def device_for(where: torch.device) -> Device:
+    if where.type == "xla":
+        from vbtrain.devices.xla import XlaDevice
+
+        return XlaDevice(where)
     return CudaDevice(where) if where.type == "cuda" else Device(where)

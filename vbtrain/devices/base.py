@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vbtrain.errors import TrainingError
 
@@ -49,6 +49,9 @@ class Device:
 
     def make_deterministic(self) -> None:
         """Call this before the first operation of an exact run."""
+
+    def place(self, model: nn.Module) -> None:
+        model.to(self.where)
 
     def seed(self, seed: int) -> None:
         seed_host(seed)
@@ -94,6 +97,10 @@ class Device:
 
     def peak_memory(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def report(self) -> dict[str, int]:
+        """More fields for the summary."""
+        return {}
 
     def peak_flops(self, precision: str) -> float | None:
         return None

@@ -1,4 +1,4 @@
-"""Which GPUs this machine has, found without initialising CUDA, so that workers can still be forked."""
+"""This machine's accelerators, found without starting their runtimes, so that workers can still be forked."""
 
 import functools
 import multiprocessing
@@ -32,6 +32,13 @@ def _driver_problem() -> str | None:
     child.kill()
     child.join(5)
     return (ours.recv_bytes().decode() or None) if ours.poll() else "the driver does not answer"
+
+
+def count_tpu_chips() -> int:
+    """It looks at the PCI bus, and starts no runtime."""
+    from torch_xla._internal import tpu
+
+    return tpu.num_available_chips()
 
 
 def sharing_note(workers: int, gpus: int) -> str:

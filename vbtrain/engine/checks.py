@@ -42,7 +42,7 @@ def check_parts(
             raise InputError(f"{kind.__name__} needs whole tensors, and a sharded model has none. Use AdamW or SGD.")
     else:
         check_trained(trained)
-    _check_aliases(model, {name: each for name, each in trained.items() if not each.is_meta})
+    _check_aliases(model, {name: each for name, each in trained.items() if each.device.type not in ("meta", "xla")})
     treatment_of(model, optimizers, options)
     find_buffers(model, options.buffers)
     return trained
@@ -107,7 +107,7 @@ def _check_aliases(model: nn.Module, trained: dict[str, Tensor]) -> None:
         attributes = {} if module._forward_pre_hooks else vars(module)  # noqa: SLF001
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *attributes.items()]
         for key, tensor in own:
-            plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+            plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and addresses
             place = bisect.bisect_left(addresses, tensor.data_ptr()) if plain else -9
             for name, parameter in by_address[max(0, place - 1) : max(0, place + 2)]:
                 if tensor is not parameter and tensor.device == parameter.device and _overlap(tensor, parameter):

@@ -240,6 +240,7 @@ class Engine(EngineBase):
     def _end_share(self, attempt: Attempt, share: Share) -> None:
         share.params.end_backward(share.stats)
         share.read_records(self.state.device)
+        share.params.after_reading(share.stats)
         if share.replica is not None:
             average_alone(self.state, share)
             self.state.strategy.turn_to(None)

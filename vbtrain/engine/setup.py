@@ -5,6 +5,7 @@ import logging
 import os
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from vbtrain.backends import Backend
+from vbtrain.comm.allreduce.reducer import AllReducer
 from vbtrain.comm.communicator import byte_pieces, raw_bytes
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices import device_for
@@ -57,6 +59,8 @@ def build_state(
     backend.check(requirements, None)
 
     device = device_for(torch.device(options.device or next(iter(trained.values()), "cpu")))
+    if device.where.type == "xla":
+        backend.check_xla(requirements)
     if threads := (None if options.threads == "auto" else options.threads) or int(options.exact):
         torch.set_num_threads(threads)
     if options.exact:
@@ -96,6 +100,11 @@ def _hold_parameters(
     device: Device,
 ) -> Parameters:
     group = backend.membership.group
+    if device.where.type == "xla":
+        from vbtrain.params.separate import SeparateParameters
+
+        on_host = AllReducer(group, Device(), replace(requirements, shards=1), overlap=False)
+        return SeparateParameters(model, device, on_host, requirements)  # type: ignore[arg-type]
     shards = requirements.count_model_shards(group.size)
     if options.model_shards != 1:
         from vbtrain.params.fsdp import wrap  # slow to import

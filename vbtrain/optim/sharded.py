@@ -47,6 +47,7 @@ class ShardedOptimizer:
         """Take this worker's share of whatever state the optimizer has."""
         optimizer, self._params = self.optimizer, params
         self._names, self._parameters = list(params.trained), list(params.trained.values())
+        self._fuse &= self._parameters[0].device.type != "xla"  # its compiler does that
         existing = {name: optimizer.state.pop(each, {}) for name, each in params.trained.items()}
         if params.shards > 1 or self._requirements.parameter_dtype:
             self._own_state, optimizer.state = defaultdict(dict), _Elsewhere(dict, optimizer.state)

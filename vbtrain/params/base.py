@@ -105,6 +105,9 @@ class Parameters(ABC):
     def end_backward(self, stats: StepStats) -> None:
         """This worker has added its last micro-batch. Note in `stats` what the others must know of its sums."""
 
+    def after_reading(self, stats: StepStats) -> None:
+        """The step's numbers have come to the host, and with them whatever `end_backward` has asked for."""
+
     @abstractmethod
     def reduce(self, stats: StepStats) -> None:
         """Sum over the workers, given everyone's statistics."""

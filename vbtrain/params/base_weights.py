@@ -43,4 +43,5 @@ class BaseWeights:
 
 
 def _checksum(tensor: Tensor) -> int:
+    tensor = tensor.cpu() if tensor.device.type == "xla" else tensor
     return sum(int(piece.sum()) for piece in bits(tensor).reshape(-1).split(1 << 22))

@@ -76,13 +76,13 @@ class _Statistics:
 
     def take_changes(self, samples: int) -> dict[int, Tensor]:
         torch._foreach_copy_(self._afters, self._current())
-        self._change.copy_(_change(self._before, self._after, samples, self._change.dtype))
+        self._change.copy_(change_of(self._before, self._after, samples, self._change.dtype))
         self.restore()
         return self._changes
 
     def apply(self, changes: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(self._changes.values()), [changes[slot] for slot in self._changes])
-        self._after.copy_(_plus(self._before, self._change))
+        self._after.copy_(plus(self._before, self._change))
         torch._foreach_copy_(self._current(), self._afters)
 
 
@@ -162,7 +162,7 @@ class Buffers:
                 and buffer.slot is not None
                 and _summable(buffer, before, after)
             ):
-                yield buffer.slot, _change(before.reshape(-1), after.reshape(-1), samples, self._dtype)
+                yield buffer.slot, change_of(before.reshape(-1), after.reshape(-1), samples, self._dtype)
             elif after is not None:
                 self._samples.setdefault(buffer.name, []).append(Sample(key, samples, after.clone()))
             buffer.put(before)
@@ -232,7 +232,7 @@ class Buffers:
                 rule = buffer.rule or "mean"
                 buffer.put(merge(buffer.name, rule, before, self._samples[buffer.name], stats.samples))
             elif before is not None and buffer.slot is not None and before.shape == buffer.shape:
-                buffer.put(_plus(before, changes[buffer.slot].view(before.shape)))
+                buffer.put(plus(before, changes[buffer.slot].view(before.shape)))
         self._tell(stats)
 
     def _tell(self, stats: StepStats) -> None:
@@ -276,11 +276,11 @@ def _summable(buffer: _Buffer, before: Tensor, after: Tensor) -> bool:
     return buffer.rule in (None, "mean") and same_shape and bool(before.isfinite().all() & after.isfinite().all())
 
 
-def _change(before: Tensor, after: Tensor, samples: int, dtype: torch.dtype) -> Tensor:
+def change_of(before: Tensor, after: Tensor, samples: int, dtype: torch.dtype) -> Tensor:
     change = after - before if before.dtype != torch.bool else after.int() - before.int()
     return change.to(dtype).masked_fill_(after == before, 0).mul_(samples)
 
 
-def _plus(before: Tensor, change: Tensor) -> Tensor:
+def plus(before: Tensor, change: Tensor) -> Tensor:
     change = change.to(before.device)
     return (before + (change if before.is_floating_point() else change.round().long())).to(before.dtype)

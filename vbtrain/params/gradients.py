@@ -3,7 +3,7 @@
 import importlib.util
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ class GradBuffer:
         self._views = [slot.view(flat) for slot in layout.slots]
         self._filled = [False] * len(layout.slots)
         self.exponents: list[int] = []
+        self.shifts: list[int] = []  # exact mode: each slot's terms are multiplied by 2 to this power
 
     def begin(self, micro_batches: int) -> None:
         self._filled = [False] * len(self._filled)
@@ -51,6 +52,10 @@ class GradBuffer:
             self._filled[index] = True
 
     def peaks(self) -> list[int]:
+        return []
+
+    def peaks_of(self, extremes: Iterable[tuple[int, float]]) -> list[int]:
+        """From slots, each with an extreme of one of its terms."""
         return []
 
     def finite(self, peaks: list[int]) -> bool:
@@ -90,14 +95,13 @@ class ExactGradBuffer(GradBuffer):
     def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
         super().__init__(layout, flat, dtype)
         self.exponents = [0] * len(layout.slots)
-        self._shifts: list[int] = []
         self._largest: list[tuple[int, Tensor]] = []  # a slot, and an extreme of one of its terms
         self._pieces: dict[tuple[int, int], dict[int, Tensor]] = {}
 
     def begin(self, micro_batches: int) -> None:
         super().begin(micro_batches)
         bits = 63 - micro_batches.bit_length() - _GROWTH
-        self._shifts = [bits - exponent for exponent in self.exponents]
+        self.shifts = [bits - exponent for exponent in self.exponents]
         self._largest = []
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
@@ -106,7 +110,7 @@ class ExactGradBuffer(GradBuffer):
         values = list(terms.values())
         if len(values) == 1 and values[0].is_cpu:  # a large one, where every pass over memory counts
             (index,) = terms
-            slot, shift = self.layout.slots[index], self._shifts[index]
+            slot, shift = self.layout.slots[index], self.shifts[index]
             flat = slot.flatten(values[0])
             self._largest += [(index, end) for end in torch.aminmax(flat)]
             if not self._filled[index] and abs(shift) <= _STAGE:
@@ -117,17 +121,20 @@ class ExactGradBuffer(GradBuffer):
         else:
             self._largest += zip(terms, torch._foreach_max(torch._foreach_abs(values)), strict=True)
         # Not in place: autograd may give two parameters one tensor as their gradient.
-        scaled = _scale(values, 1.0, [self._shifts[index] for index in terms], in_place=False)
+        scaled = _scale(values, 1.0, [self.shifts[index] for index in terms], in_place=False)
         self.accumulate(dict(zip(terms, scaled, strict=True)))
 
     def scale_in_place(self, terms: Mapping[int, Tensor]) -> None:
         if terms := {index: term for index, term in terms.items() if term.numel()}:
             self._largest += [(index, end) for index, term in terms.items() for end in (term.amin(), term.amax())]
-            _scale(list(terms.values()), 1.0, [self._shifts[index] for index in terms], in_place=True)
+            _scale(list(terms.values()), 1.0, [self.shifts[index] for index in terms], in_place=True)
 
     def peaks(self) -> list[int]:
+        return self.peaks_of(self._extremes())
+
+    def peaks_of(self, extremes: Iterable[tuple[int, float]]) -> list[int]:
         peaks = [_ZERO] * len(self.exponents)
-        for index, value in self._extremes():
+        for index, value in extremes:
             if value:
                 peaks[index] = max(peaks[index], math.frexp(value)[1] if math.isfinite(value) else _NOT_FINITE)
         return peaks
@@ -157,7 +164,7 @@ class ExactGradBuffer(GradBuffer):
             self.means[span].copy_(self.flat[span])
             for index, piece in self._pieces_in(span.start, span.stop).items():
                 means.append(piece)
-                shifts.append(-self._shifts[index])
+                shifts.append(-self.shifts[index])
         if means:
             _scale(means, factor, shifts, in_place=True)
 

@@ -46,7 +46,7 @@ class KernelGradBuffer(ExactGradBuffer):
         super().begin(micro_batches)
         for tensor in (self.flat, self.means, self._peaks):
             tensor.zero_()
-        self._scales = self.means.new_tensor([math.ldexp(1, shift) for shift in self._shifts], dtype=torch.float64)
+        self._scales = self.means.new_tensor([math.ldexp(1, shift) for shift in self.shifts], dtype=torch.float64)
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
         if terms:

@@ -54,13 +54,14 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     reference = config.lr.reference_batch or lengths.present or schedule_config.reference
     count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))
     size = f"{task.data_info.size:,} samples" if task.data_info.size else "a stream"
+    device_name = "cuda" if gpus else config.device.replace("auto", "cpu")
     never = config.eval.every.unit == "epochs" and not task.data_info.size
     lines = {
         "output": str(job.output),
         "model": f"{config.model.name}, {count:,} trained parameters"
         + (f" of {everything:,}" if count < everything else ""),
         "data": f"{config.data.name}, {size}; {len(task.val or ()):,} to validate",
-        "workers": f"{workers} on {'cuda' if gpus else 'cpu'}, {thread_count(config, on_host)} thread(s) each",
+        "workers": f"{workers} on {device_name}, {thread_count(config, on_host)} thread(s) each",
         **({"sharing": sharing_note(on_host, gpus)} if 0 < gpus < on_host else {}),
         "arithmetic": config.precision + (", exact" if config.exact else ""),
         "batch": f"{config.batch.source}, in micro-batches of at most {config.batch.micro}",

@@ -1,5 +1,6 @@
 """Everything about a job that can be checked before a worker starts, and without running the user's code."""
 
+import importlib.util
 import logging
 import os
 from dataclasses import replace
@@ -10,7 +11,7 @@ from vbtrain.config.batch import SHAPES
 from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import BUILT_IN_CALLBACKS, Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
-from vbtrain.devices.placement import find_gpus
+from vbtrain.devices.placement import count_tpu_chips, find_gpus
 from vbtrain.engine.checks import check_rules
 from vbtrain.errors import InputError, OptionError, suggest
 from vbtrain.optim.kinds import check_optimizer, is_elementwise
@@ -27,10 +28,12 @@ log = logging.getLogger(__name__)
 
 
 def count_gpus(config: Config) -> int:
-    return 0 if config.device == "cpu" else find_gpus()[0]
+    return 0 if config.device in ("cpu", "xla") else find_gpus()[0]
 
 
 def local_workers(config: Config) -> int:
+    if config.device == "xla" and not config.workers and importlib.util.find_spec("torch_xla"):
+        return count_tpu_chips() or 1
     return config.workers or count_gpus(config) or 1
 
 
@@ -85,11 +88,16 @@ def check_job(job: Job, workers: int | None) -> Job:
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise)
     with locations.blame("sync"):
         make_backend(config).check(requirements, workers)
+    if config.device == "xla":
+        with locations.blame("device"):
+            make_backend(config).check_xla(requirements)
     return job
 
 
 def _check_device(job: Job) -> None:
-    if job.config.device == "cpu" or count_gpus(job.config):
+    if job.config.device == "xla" and not importlib.util.find_spec("torch_xla"):
+        raise job.locations.error("device", "torch_xla is not installed. Install the extra vbtrain[xla].")
+    if job.config.device in ("cpu", "xla") or count_gpus(job.config):
         return
     problem = find_gpus()[1]
     if job.config.device == "cuda":

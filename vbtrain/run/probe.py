@@ -30,7 +30,7 @@ def probe_model(task: Task, config: Config, schedule_config: ScheduleConfig) -> 
     by_samples = not (schedule_config.in_tokens or isinstance(config.batch.micro, Tokens))
     if by_samples and any(isinstance(module, _BatchNorm) for module in model.modules()):
         _check_single_samples(task, config, schedule_config)
-    wanted = config.model.channels_last
+    wanted = config.device != "xla" and config.model.channels_last  # its compiler chooses layouts
     if wanted == "auto":  # on CUDA it pays only with tensor cores
         convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
         wanted = convolves and (task.device.where.type == "cpu" or config.precision != "fp32")

@@ -83,7 +83,8 @@ def prepare(
 ) -> tuple[Task, ScheduleConfig, list[Any], list[str]]:
     """`place` is the rank and the number of workers. The last two results are the optimizers and their rules."""
     config, locations = job.config, job.locations
-    task = build_task(config, locations, device, download, place, weightless)
+    on_xla = device.where.type == "xla"  # its trial passes run on the host, where they compile nothing
+    task = build_task(config, locations, Device() if on_xla else device, download, place, weightless)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
     if schedule_config.in_tokens or isinstance(config.batch.micro, Tokens):
         with locations.blame("batch"):
@@ -102,12 +103,19 @@ def prepare(
             make_backend(config).check(replace(requirements, token_counts=True), None)
     if config.model.shards == 1 and not weightless:
         probe_model(task, config, schedule_config)
+    if on_xla:
+        device.place(task.model)
+        task.device = device
     with locations.blame("optimizer"):
         optimizers, rules = build_optimizers(config.optimizer, task.model, config.lr.rule)
     return task, schedule_config, optimizers, rules
 
 
-def select_device(config: Config, local_rank: int) -> Device:
+def select_device(config: Config, local_rank: int, local_size: int = 1) -> Device:
+    if config.device == "xla":
+        from vbtrain.devices.xla import start_runtime
+
+        return device_for(start_runtime(local_rank, local_size))
     gpus = count_gpus(config)
     device = device_for(torch.device("cuda", local_rank % gpus) if gpus else HOST)
     if config.exact:
@@ -121,7 +129,7 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     config = job.config
     task, schedule_config, optimizers, rules = prepare(
         job,
-        select_device(config, context.local_rank),
+        select_device(config, context.local_rank, context.local_size),
         resumed=bool(checkpoint),
         place=(context.group.rank, context.group.size),
     )

@@ -60,6 +60,8 @@ def check_arguments(trainer: "Trainer") -> None:
         raise InputError("`checkpoint`, `resume` and trackers need a run folder. Give the Trainer an `output`.")
     if options.graphs and trainer.engine.options.model_shards != 1:
         raise OptionError("graphs", "a sharded model's passes are collectives, which are not captured. Remove this.")
+    if options.compile and state.device.where.type == "xla":
+        raise OptionError("compile", "XLA compiles every step itself. Remove this.")
     if options.metrics and trainer.val is None:
         raise OptionError("metrics", "there is no validation data to compute them on. Remove this key.")
     if trainer.val is not None and not describe_dataset(trainer.val, "carry", split="validation").size:

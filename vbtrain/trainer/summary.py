@@ -41,7 +41,7 @@ def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | No
         summary["tokens_per_second"] = round(speed * progress.tokens / (progress.samples or 1), 1)
     summary["peak_memory_bytes"] = max(memory)
     summary |= {"mfu": round(speed / (run.peak_speed * progress.workers), 4)} if run.peak_speed else {}
-    summary |= engine.state.strategy.report()
+    summary |= engine.state.strategy.report() | engine.state.device.report()
     summary |= goodput(watch, folder) if engine.rank == 0 else {}
     return group.gather(summary if engine.rank == 0 else None)[0]
 

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from lab import network, processes
-from lab.bench import fsdp, gossip, gpu, growth, language, links, operations, saving, sharding, speed, swarm
+from lab.bench import diloco, fsdp, gossip, gpu, growth, language, links, operations, saving, sharding, speed, swarm
 
 BENCHMARKS = {
     **{name: speed.against_peers(name) for name in speed.WORKLOADS},
@@ -24,11 +24,18 @@ BENCHMARKS = {
     "input": growth.large_inputs,
     "gossip": gossip.operators,
     "gossip-cnn": gossip.operators_on_the_cnn,
+    "diloco": diloco.quality,
     "swarm-round": swarm.rounds,
     "swarm-shares": swarm.shares,
     "swarm-p2p": swarm.p2p_steps,
 }
-ON_LINKS = {"hosts": links.two_hosts, "wire": links.wire, "model": links.step_model, "gossip-links": gossip.slow_links}
+ON_LINKS = {
+    "hosts": links.two_hosts,
+    "wire": links.wire,
+    "model": links.step_model,
+    "gossip-links": gossip.slow_links,
+    "diloco-links": diloco.slow_link,
+}
 ON_A_GPU = {f"gpu-{name}": gpu.against_plain(name) for name in gpu.WORKLOADS}
 
 

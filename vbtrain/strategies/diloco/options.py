@@ -9,7 +9,7 @@ from vbtrain.fields import MOST_PROCESSES, Auto, Count, LengthOrZero, Positive, 
 
 
 class DilocoOptions(Section):
-    every: Count = 120
+    every: Count = 30
     """Local steps in a round."""
     replicas: Count | None = Field(None, le=MOST_PROCESSES)
     """Default: the workers of the first launch. In a swarm each peer is one."""

@@ -1,0 +1,111 @@
+"""One XLA device, through torch_xla. Operations are traced, and run when the graph is cut."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+from torch import Tensor, nn
+from torch_xla import runtime
+from torch_xla.core import xla_model
+from torch_xla.debug import metrics
+
+from vbtrain.devices.base import Device, Number
+from vbtrain.errors import WarnOnce
+from vbtrain.nested import map_tensors, signature
+
+MANY_SHAPES, SPARE_COMPILATIONS = 64, 20
+
+
+def start_runtime(local_rank: int, local_size: int) -> torch.device:
+    """What torch_xla's own launcher does in each of its processes, as a TPU host needs it to share out its chips."""
+    if local_size > 1 and runtime.device_type() == "TPU":
+        from torch_xla._internal import pjrt
+
+        pjrt.initialize_multiprocess(local_rank, local_size)
+    return torch_xla.device()
+
+
+class XlaDevice(Device):
+    _ALLOCATION_FAILURES = (*Device._ALLOCATION_FAILURES, "RESOURCE_EXHAUSTED")
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self._riders: list[Tensor] = []
+        self._shapes, self._warn = set[Hashable](), WarnOnce()
+        self._compiled_before = metrics.counter_value("UncachedCompile") or 0
+
+    @property
+    def hardware(self) -> str:
+        return f"XLA on {runtime.device_type()} {os.environ.get('TPU_ACCELERATOR_TYPE', '')}".strip()
+
+    def place(self, model: nn.Module) -> None:
+        """Moving makes new parameters, one for each name, so the tied ones are tied again."""
+        first: dict[int, str] = {}
+        ties = {name: first.setdefault(id(each), name) for name, each in model.named_parameters(remove_duplicate=False)}
+        model.to(self.where)
+        for name, original in ties.items():
+            owner, _, key = name.rpartition(".")
+            model.get_submodule(owner).register_parameter(key, model.get_parameter(original))
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch_xla.manual_seed(seed, self.where)
+
+    def move(self, batch: Any) -> Any:
+        if len(self._shapes) <= 100 * MANY_SHAPES:
+            self._shapes.add(signature(map_tensors(batch, lambda each: each.shape)))
+        return map_tensors(batch, lambda each: each.to(self.where))
+
+    def scalar(self, value: float, dtype: torch.dtype) -> Tensor:
+        """As data. A Python number may be compiled in, if it happens to be 0 or 1."""
+        return torch.tensor([value], dtype=dtype).to(self.where)[0]
+
+    def synchronize(self) -> None:
+        torch_xla.sync()
+
+    def with_next_read(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """They come to the host with the step's numbers."""
+        self._riders = tensors
+
+        def take() -> list[Tensor]:
+            if not all(each.is_cpu for each in self._riders):
+                self._to_host([])
+            tensors, self._riders = self._riders, []
+            return tensors
+
+        return take
+
+    def _to_host(self, numbers: Sequence[Number]) -> list[float]:
+        """In one transfer. Joining them first would compile again for every count of micro-batches."""
+        items: list[Any] = [*numbers, *self._riders]
+        away = [index for index, each in enumerate(items) if isinstance(each, Tensor) and not each.is_cpu]
+        torch_xla.sync()
+        for index, tensor in zip(away, torch_xla._XLAC._xla_get_cpu_tensors([items[n] for n in away]), strict=True):
+            items[index] = tensor
+        self._riders = items[len(numbers) :]
+        return [float(each) for each in items[: len(numbers)]]
+
+    def sum_within_host(self, values: Tensor) -> Tensor:
+        """Over the devices that XLA connects. Only the first of them carries the result on, and the others zeros."""
+        if runtime.world_size() == 1:
+            return values
+        return xla_model.all_reduce(xla_model.REDUCE_SUM, values) * self.scalar(
+            runtime.global_ordinal() == 0, values.dtype
+        )
+
+    def report(self) -> dict[str, int]:
+        return {"compilations": (metrics.counter_value("UncachedCompile") or 0) - self._compiled_before}
+
+    def check_compilations(self) -> None:
+        if len(self._shapes) > MANY_SHAPES:
+            self._warn(
+                f"XLA keeps compiling, as micro-batches have had more than {MANY_SHAPES} shapes. Set "
+                "`batch.shapes: few`, and pad samples to a few lengths."
+            )
+        elif self.report()["compilations"] > 3 * len(self._shapes) + SPARE_COMPILATIONS:
+            self._warn(
+                "XLA keeps compiling, though the micro-batches' shapes are not new. The model, the loss or a callback "
+                "may read a value, select by one, or depend on a Python number. PT_XLA_DEBUG_LEVEL=2 shows where."
+            )

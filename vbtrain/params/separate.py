@@ -1,0 +1,275 @@
+"""Parameters on XLA, where a view does not follow a flat buffer. Each has its own tensor of sums.
+
+A micro-batch is one graph and the update another, so neither depends on how many micro-batches there are. A worker on
+its own keeps the sums on the device. To be summed over hosts, or to be exact, they go to the host in one piece.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vbtrain.comm.reducer import Reducer
+from vbtrain.comm.stats import StepStats, from_fixed
+from vbtrain.devices.base import Number
+from vbtrain.devices.xla import XlaDevice
+from vbtrain.errors import UsageError
+from vbtrain.names import listed
+from vbtrain.params.base import Parameters, ParamShard, Treatment
+from vbtrain.params.buffers import change_of, find_buffers, plus
+from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
+from vbtrain.params.layout import Layout
+from vbtrain.params.untrained import load_untrained, save_untrained
+from vbtrain.params.watch import named_parameters
+from vbtrain.requirements import Requirements
+
+
+class SeparateParameters(Parameters):
+    """params/base.py says what each method is for."""
+
+    shard, shards = 0, 1
+
+    def __init__(self, model: nn.Module, device: XlaDevice, reducer: Reducer, requirements: Requirements) -> None:
+        self._model, self._device, self._reducer, self._requirements = model, device, reducer, requirements
+        self._on_host, self.trained = requirements.exact or not reducer.alone, {}
+        found = find_buffers(model, {}).items()
+        self._buffers: dict[str, Any] = {
+            name: each for name, each in found if each.now is not None and each.now.numel()
+        }
+
+    @torch.no_grad()
+    def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
+        known = dict(zip(self._slot_keys(), self._grads.exponents, strict=False)) if self.trained else {}
+        self.trained, exact, self._dtype = trained, self._requirements.exact, next(iter(trained.values())).dtype
+        shapes = {name: torch.empty(each.shape, device="meta") for name, each in trained.items()}
+        self._layout = layout = Layout(shapes, treatment.keep_fp32, [each.numel() for each in self._now()], 1)
+        sums = torch.empty(layout.size * self._on_host, dtype=torch.int64 if exact else self._dtype, device="meta")
+        self._reducer.allocate(layout.buckets, sums[:0], sums, share_weights=False)
+        flat = self._reducer.sums if self._on_host else torch.empty(layout.size, dtype=self._dtype, device="meta")
+        self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, flat, self._dtype)
+        self._grads.exponents = [known.get(key, 0) for key in self._slot_keys() if exact]
+        self._shapes = [each.shape for each in (*trained.values(), *self._now())]
+        self._sums = [torch.zeros(shape, dtype=sums.dtype).to(self._device.where) for shape in self._shapes]
+        self._peaks = torch.zeros(len(self._shapes), dtype=self._dtype).to(self._device.where)
+        self._means: list[Tensor] = list(trained.values())
+        self.local_shards = [
+            ParamShard(index, slot, None, each, each, each, slot.name not in treatment.keep_fp32)
+            for index, (each, slot) in enumerate(zip(trained.values(), layout.slots, strict=False))
+        ]
+        self._dirty = False
+
+    def _now(self) -> list[Tensor]:
+        return [each.now for each in self._buffers.values()]
+
+    def _slot_keys(self) -> list[str]:
+        return [*self.trained, *self._buffers]
+
+    def measure_noise(self, measure: bool) -> None:
+        self._requirements = replace(self._requirements, noise=measure)
+
+    def check(self) -> None:
+        now = named_parameters(self._model)
+        if gone := [name for name, each in self.trained.items() if now.get(name) is not each]:
+            raise UsageError(f"The parameter {listed(gone)} was replaced or renamed. Do that before making the engine.")
+
+    @torch.no_grad()
+    def begin_step(self, micro_batches: int) -> None:
+        self.check()
+        if self._dirty:  # the last try made no update
+            self._clear()
+        self._device.synchronize()  # what callbacks have traced is no part of a micro-batch's graph
+        self._grads.begin(micro_batches)
+        self._used, self._dirty = 0, True
+        self._before = [each.clone() for each in self._now()]
+        if self._requirements.exact:  # in two halves, as the whole may be outside float32's range
+            halves = [[2.0 ** (shift // 2), 2.0 ** (shift - shift // 2)] for shift in self._grads.shifts]
+            self._scales = torch.tensor(halves, dtype=self._dtype).to(self._device.where)
+
+    def _clear(self) -> None:
+        for tensor in (*self._sums, self._peaks):
+            tensor.zero_()
+        self._dirty = False
+
+    @property
+    def outdated(self) -> bool:
+        return False
+
+    def forward_pass(self) -> AbstractContextManager[Any]:
+        self._versions = {name: each._version for name, each in self.trained.items()}
+        return nullcontext()
+
+    def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
+        if edited := [name for name, each in self.trained.items() if each._version != self._versions[name]]:
+            raise UsageError(
+                f"The forward pass writes to the parameter {listed(edited)}, which XLA's workers cannot merge."
+            )
+        if output.requires_grad:
+            torch.autograd.backward(output, gradient)
+        terms = {index: each.grad for index, each in enumerate(self.trained.values()) if each.grad is not None}
+        self._model.zero_grad()
+        self._used |= sum(1 << index for index in terms)
+        self._add(terms)
+        return _square_norm(list(terms.values())) if self._requirements.noise else 0.0
+
+    @torch.no_grad()
+    def _add(self, terms: Mapping[int, Tensor]) -> None:
+        if self._requirements.exact and terms:
+            largest = [
+                terms[n].abs().max() if n in terms and terms[n].numel() else each for n, each in enumerate(self._peaks)
+            ]
+            # NaN counts as infinite, since XLA's maximum may drop it.
+            spoilt = [terms[n].isnan().any() if n in terms else each < 0 for n, each in enumerate(self._peaks)]
+            self._peaks = torch.maximum(self._peaks, torch.stack(largest).masked_fill(torch.stack(spoilt), math.inf))
+            terms = {n: (term * self._scales[n, 0] * self._scales[n, 1]).long() for n, term in terms.items()}
+        for index, term in terms.items():
+            self._sums[index].add_(term)
+
+    @torch.no_grad()
+    def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
+        pairs = enumerate(zip(self._before, self._now(), strict=True), len(self.trained))
+        if resized := [
+            name
+            for name, each, now in zip(self._buffers, self._before, self._now(), strict=True)
+            if each.shape != now.shape
+        ]:
+            raise UsageError(f"The buffer {listed(resized)} changes its shape, for which XLA would compile each time.")
+        self._add({index: change_of(before, now, samples, self._dtype) for index, (before, now) in pairs})
+        self._put_buffers(self._before)
+        self._device.synchronize()
+
+    @torch.no_grad()
+    def _put_buffers(self, values: Sequence[Tensor]) -> None:
+        for buffer, each in zip(self._now(), values, strict=True):
+            buffer.copy_(each)
+
+    def abandon(self) -> None:
+        self._model.zero_grad()
+        self._put_buffers(self._before)
+
+    @torch.no_grad()
+    def end_backward(self, stats: StepStats) -> None:
+        stats.used, wanted = self._used, [_square_norm(self._sums[: len(self.trained)])]
+        if self._on_host:
+            flat = torch.cat([each.flatten() for each in self._sums])
+            wanted = [self._device.sum_within_host(flat), self._peaks]
+        self._fetched = self._device.with_next_read(wanted)
+
+    def after_reading(self, stats: StepStats) -> None:
+        if not self._on_host:
+            self._square = float(self._fetched()[0])
+            return
+        flat, peaks = self._fetched()
+        parts = flat.split([len(slot.span) for slot in self._layout.slots])
+        self._grads.accumulate({n: each.view(self._layout.slots[n].shape) for n, each in enumerate(parts)})
+        stats.peaks = self._grads.peaks_of(enumerate(peaks.tolist()))
+
+    def reduce(self, stats: StepStats) -> None:
+        self._reducer.reduce()
+
+    def accept(self, stats: StepStats) -> bool:
+        return not stats.redo and (not self._grads.finite(stats.peaks) or self._grads.fit(stats.peaks))
+
+    def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
+        if not self._grads.finite(stats.peaks):
+            return False
+        count, weights = len(self.trained), slice(0, self._layout.weights_size)
+        if not self._on_host:
+            of_weights, of_buffers = (
+                self._device.scalar(each, self._dtype) for each in (factor, 1 / (stats.samples or 1))
+            )
+            self._means = [each * (of_weights if n < count else of_buffers) for n, each in enumerate(self._sums)]
+            self._square *= factor**2
+            return True
+        self._digest = int(self._grads.flat.sum()) % 2**64 if self._requirements.exact else 0
+        self._grads.divide([weights], factor)
+        self._grads.divide([slice(weights.stop, self._layout.size)], 1 / (stats.samples or 1))
+        self._square, means = from_fixed(self._grads.square_norm([weights])), self._grads.means.to(self._device.where)
+        self._means = [
+            slot.flat(means).view(shape) for slot, shape in zip(self._layout.slots, self._shapes, strict=True)
+        ]
+        return True
+
+    def square_norm(self) -> float:
+        return self._square
+
+    def expose_gradients(self, used: int) -> None:
+        for index, parameter in enumerate(self.trained.values()):
+            parameter.grad = self._means[index].clone() if used >> index & 1 else None
+
+    def take_back_gradients(self) -> int:
+        edited = {index: each.grad for index, each in enumerate(self.trained.values()) if each.grad is not None}
+        self._model.zero_grad()
+        self._means = [edited.get(index, each) for index, each in enumerate(self._means)]
+        (self._square,) = self._device.read([_square_norm(list(edited.values()))])
+        return sum(1 << index for index in edited)
+
+    def begin_update(self, factor: float) -> None:
+        multiplier = self._device.scalar(factor, self._dtype)
+        for shard in self.local_shards:
+            shard.gradient = self._means[shard.index] * multiplier
+
+    def end_update(self, used: int, stats: StepStats) -> None:
+        changes, self._means = self._means[len(self.trained) :], []
+        self._put_buffers([plus(before, change) for before, change in zip(self._before, changes, strict=True)])
+        for shard in self.local_shards:
+            shard.gradient = shard.weights  # or the graph would have to put it out
+        self._clear()
+        self._device.synchronize()
+        self._device.check_compilations()
+
+    def digest(self) -> int:
+        """Of the sums alone. The weights would cost a second read, and show in the next step's sums."""
+        return getattr(self, "_digest", 0)
+
+    @contextmanager
+    def without_trace(self, thorough: bool) -> Iterator[None]:
+        with self.substituting(self._now(), self._now()) if thorough else nullcontext():
+            yield
+
+    @contextmanager
+    def substituting(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+        def write(values: Sequence[Tensor]) -> None:
+            for tensor, each in zip(tensors, values, strict=True):
+                tensor.detach().copy_(each)
+            self._device.synchronize()
+
+        before = [tensor.detach().clone() for tensor in tensors]
+        write(values)
+        try:
+            yield
+        finally:
+            write(before)
+
+    def float_buffers(self) -> Sequence[Tensor]:
+        return [each for each in self._now() if each.is_floating_point()]
+
+    def resized_buffers(self) -> list[str]:
+        return []
+
+    def release(self) -> None:
+        """Each has had memory of its own all along."""
+
+    def state_dict(self) -> dict[str, Any]:
+        state = save_untrained(self._model, self.trained, with_tensors=True)
+        state |= {f"model/{name}": each.detach() for name, each in self.trained.items()}
+        return state | {"exponents": list(self._grads.exponents), "slots": self._slot_keys(), "resized": []}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, parameter in self.trained.items():
+            parameter.copy_(state[f"model/{name}"].contiguous())
+        load_untrained(self._model, self.trained, state)
+        if state["exponents"] and self._grads.exponents:
+            saved = dict(zip(state["slots"] or self._slot_keys(), state["exponents"], strict=False))
+            self._grads.exponents = [saved.get(key, 0) for key in self._slot_keys()]
+
+    def close(self) -> None:
+        self._reducer.close()
+
+
+def _square_norm(tensors: Sequence[Tensor]) -> Any:
+    return torch.stack([each.detach().square().sum() for each in tensors]).sum() if tensors else 0.0
