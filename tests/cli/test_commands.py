@@ -1,13 +1,14 @@
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 import zipfile
 
 import pytest
 
-from lab.processes import ROOT, summary
+from lab.processes import ROOT, rows, summary
 from tests.support import faulty
 
 
@@ -46,6 +47,15 @@ def test_trace_make(project, arguments, sizes):
     project.write({"model": "mlp", "data": "digits", "batch": 10, "stop": 8, "lr": decay})
     lines = project.vbtrain("trace", "make", *arguments.split()).stdout.split()
     assert lines == ["step,batchsize", *(f"{step},{size}" for step, size in enumerate(sizes, 1))]
+
+
+@pytest.mark.parametrize("rule, rates", [("linear", [1, 1, 1, 1]), ("root", [1, 1, 0.5**0.5, 0.5])])
+def test_a_grown_batch_run_as_told_has_smiths_rates_or_seesaws(project, rule, rates):
+    decay = {"schedule": "step", "milestones": [2, 4], "factor": 0.5, "rule": rule}
+    project.write({"model": "mlp", "data": "digits", "batch": 10, "stop": 8, "optimizer": {"lr": 0.1}, "lr": decay})
+    note = project.vbtrain("trace", "make", "grow", "config.yaml", "-o", "grow.csv").stderr
+    project.run("run", "batch.trace=grow.csv", *shlex.split(" ".join(note.split()).partition("run it with")[2]))
+    assert [row["lr"] for row in rows(project / "run")] == pytest.approx([0.1 * each for each in rates])
 
 
 def test_trace_convert_and_init_overwrite_nothing(project):

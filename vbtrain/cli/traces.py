@@ -223,8 +223,15 @@ def grow(
     if lengths.counted or schedule.length == float("inf"):
         raise InputError(f"{config}: the run's length is not known. Give --tokens-per-sample, or `stop` in samples.")
     _write(in_place_of_decay(schedule, reference, max(largest or 16 * reference, reference)), output)
-    settings = ["lr.schedule=constant", "lr.milestones=[]", f"lr.reference_batch={reference}", "stop=null"]
-    say("note", f"Run it with {' '.join(shlex.quote(each) if ' ' in each else each for each in settings)}.")
+    # The schedule stays, and the rule gives back what it takes. Lengths in steps would shift under the new trace.
+    unit = "tokens" if lengths.in_tokens else "samples"
+    settings = [f"lr.reference_batch={reference}"]
+    spans = {"stop": schedule.length, "lr.warmup": schedule.warmup}
+    spans |= {"lr.decay": schedule.length - schedule.stable} if loaded.lr.schedule == "wsd" else {}
+    settings += [f"{key}={round(amount)} {unit}" for key, amount in spans.items() if amount]
+    if schedule.milestones:
+        settings.append(f"lr.milestones=[{', '.join(f'{round(each)} {unit}' for each in schedule.milestones)}]")
+    say("note", f"Keep the config's schedule, and run it with {shlex.join(settings)}")
 
 
 @app.command()
