@@ -12,6 +12,7 @@ from tests.lm.test_data import TEXTS, write_rows
 from tests.lm.test_models import LLAMA
 from tests.support import oracle
 from vbtrain import EMA, Engine, InputError, Trainer, UsageError
+from vbtrain.params.fsdp.recycler import Recycler
 
 TRACE = [5, 1, 12, 2, 9]
 
@@ -225,3 +226,13 @@ def test_a_torch_that_is_too_old_is_refused(monkeypatch):
     monkeypatch.delattr(wrap.FSDPModule, "reset_iter_state")
     with pytest.raises(InputError, match="Upgrade torch"):
         wrap.require_fsdp()
+
+
+def test_a_buffer_is_used_again_only_when_its_last_view_has_gone():
+    buffers, like = Recycler(), {"dtype": torch.float32, "device": torch.device("cpu")}
+    view = buffers.allocate((4, 8), **like)[1:].fill_(1)
+    address = view.untyped_storage().data_ptr()
+    other = buffers.allocate((32,), **like).zero_()
+    assert view.eq(1).all() and other.data_ptr() != address
+    del view
+    assert buffers.allocate((16,), **like).data_ptr() == address

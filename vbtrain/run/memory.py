@@ -17,9 +17,12 @@ from vbtrain.tasks.losses import language_loss, unpack
 from vbtrain.trainer.evaluator import evaluation_cut
 
 _MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "Rprop": 2, "Adafactor": 0}
+_LARGEST_HOLE = 128 << 20  # large tensors are mapped one by one, and leave none
 
 
-def estimate(task: Task, config: Config, optimizers: list[Any], workers: int) -> tuple[dict[int, int], bool]:
+def estimate(
+    task: Task, config: Config, optimizers: list[Any], workers: int, device: str
+) -> tuple[dict[int, int], bool]:
     """Bytes by the number of shards, and whether they include the activations. The model loses its weights."""
     model, found = task.model, {}
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
@@ -34,16 +37,17 @@ def estimate(task: Task, config: Config, optimizers: list[Any], workers: int) ->
             optimizer_shards = workers if config.optimizer.shards == "all" else config.optimizer.shards
             state = weights + sums + moments // (1 if optimizer_shards == "auto" else int(optimizer_shards))
         else:  # a unit is there whole as weights, as a gradient, and in a buffer of each collective
-            passing = (
-                2 * outermost + (7 if config.exact else 5) * max(blocks, default=0) + outermost * (1 + 2 * config.exact)
-            )
+            block = max(blocks, default=0)
+            passing = 7 * block + 5 * outermost if config.exact else 5 * block + 3 * outermost
+            if device == "cpu":  # the heap's holes, between two releases of them
+                passing += min(len(blocks), 6) * min(block, _LARGEST_HOLE)
             state = (weights + sums + moments) // shards
         found[shards] = state + passing + (activations or 0)
     return found, activations is not None
 
 
-def describe_memory(task: Task, config: Config, optimizers: list[Any], workers: int) -> dict[str, str]:
-    found, whole = estimate(task, config, optimizers, workers)
+def describe_memory(task: Task, config: Config, optimizers: list[Any], workers: int, device: str) -> dict[str, str]:
+    found, whole = estimate(task, config, optimizers, workers, device)
     layouts = ", ".join(f"{decimal(size)} on {shards} shard{'s' * (shards > 1)}" for shards, size in found.items())
     return {"memory": f"for each worker, about {layouts}" + ("" if whole else "; activations come on top")}
 

@@ -15,6 +15,7 @@ import yaml
 from lab.bench.common import spread, start_gloo
 from lab.bench.saving import peak_memory
 from lab.processes import Command, on_ranks, rows, summary
+from vbtrain.devices.malloc import keep_freed_memory
 
 ROUNDS, WORKERS, STEPS = int(os.environ.get("ROUNDS", 3)), 4, 5
 LLAMA = {"model_type": "llama", "num_hidden_layers": 15, "hidden_size": 768, "intermediate_size": 2048}
@@ -43,6 +44,7 @@ def by_hand(group: Any, folder: Path) -> tuple[float, int, int]:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     os.chdir(folder)
+    keep_freed_memory()
     start_gloo(group)
     dataset, idle, mesh = data("train"), peak_memory(), init_device_mesh("cpu", (group.size,))
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**LLAMA))

@@ -18,7 +18,7 @@ from lab.bench.common import start_gloo
 from vbtrain.config.load import load_config
 from vbtrain.data.batches import Batches
 from vbtrain.devices.base import Device
-from vbtrain.launcher.process import keep_freed_memory
+from vbtrain.devices.malloc import keep_freed_memory
 from vbtrain.run.optimizers import arguments_of, optimizer_class
 from vbtrain.run.task import build_task
 

@@ -14,7 +14,7 @@ from lab.bench import own, rivals
 from lab.bench.common import engine_steps, median_seconds, spread, start_gloo
 from lab.processes import on_ranks
 from vbtrain import Engine
-from vbtrain.launcher.process import keep_freed_memory
+from vbtrain.devices.malloc import keep_freed_memory
 
 WIDTHS = (2048,) * 13 + (10,)
 

@@ -16,7 +16,7 @@ from lab.bench.links import bare_engine
 from lab.processes import on_ranks, processes_in
 from vbtrain import Engine, Swarm
 from vbtrain.comm.stats import StepStats
-from vbtrain.launcher.process import keep_freed_memory
+from vbtrain.devices.malloc import keep_freed_memory
 
 # With the group's size known, hivemind starts a round as soon as all have come.
 TUNED = {"target_group_size": 3, "min_group_size": 3, "request_timeout": 0.5}

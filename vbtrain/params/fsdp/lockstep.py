@@ -3,29 +3,36 @@
 They therefore name each collective to each other first. One that has run out of memory says so instead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices.base import Device
+from vbtrain.devices.malloc import release_freed_memory
 from vbtrain.errors import Abandoned, PeerLost, TrainingError, UsageError
 from vbtrain.interrupts import uninterruptible
+from vbtrain.params.fsdp.recycler import Recycler
 
 _GAVE_UP = "gave up"
+# Each unit's whole weights leave holes in the heap that the next unit's miss. Unchecked, they outgrow the shards.
+_RELEASE_EVERY = 16
 
 
 class Lockstep:
     def __init__(self, group: WorkerGroup, device: Device) -> None:
-        self._group, self._device = group, device
+        self._group, self._device, self.buffers = group, device, Recycler()
         self.broken = False  # all workers know that this try at the step is over
+        self._collectives = 0
 
     @contextmanager
     def collective(self, name: str) -> Iterator[None]:
+        self._collectives += 1
+        if self._collectives % _RELEASE_EVERY == 0 and self._device.where.type == "cpu":
+            release_freed_memory()
         with uninterruptible():
             self._agree(name)
             try:
@@ -56,15 +63,11 @@ class Lockstep:
         return not self.broken
 
 
-class Collective:
-    """What FSDP asks of a replacement for one of its collectives."""
+class GatherWeights:
+    """Takes the place of FSDP's all-gather."""
 
-    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
-
-
-class GatherWeights(Collective):
     def __init__(self, name: str, comm: Communicator, lockstep: Lockstep) -> None:
+        self.allocate = lockstep.buffers.allocate
         self._name, self._comm, self._lockstep = f"gathering the weights of {name}", comm, lockstep
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:

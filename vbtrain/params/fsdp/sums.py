@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from vbtrain.comm.communicator import Codec, Communicator
 from vbtrain.devices.base import Number
 from vbtrain.errors import UsageError
-from vbtrain.params.fsdp.lockstep import Collective, Lockstep
+from vbtrain.params.fsdp.lockstep import Lockstep
+from vbtrain.params.fsdp.recycler import Recycler
 from vbtrain.params.fsdp.units import own_parameters
 from vbtrain.params.gradients import GradBuffer
 from vbtrain.params.norms import add_up, square_parts
@@ -44,7 +45,7 @@ class ShardedSums:
                     whole.register_post_accumulate_grad_hook(partial(self._on_gradient, number))
 
         unit.register_forward_pre_hook(watch_gradients)
-        unit.set_custom_reduce_scatter(_ReduceScatter(partial(self._reduce, name, numbers)))
+        unit.set_custom_reduce_scatter(_ReduceScatter(partial(self._reduce, name, numbers), self._lockstep.buffers))
 
     def backward(self, output: Tensor, gradient: Tensor | None, counts: bool) -> Number:
         """Returns the gradient's squared norm, where noise is measured."""
@@ -91,9 +92,9 @@ class ShardedSums:
         self._grads.accumulate({n: each[: len(slots[n].span)] for n, each in zip(numbers, own, strict=True)})
 
 
-class _ReduceScatter(Collective):
-    def __init__(self, reduce: Callable[[Tensor], None]) -> None:
-        self._reduce = reduce
+class _ReduceScatter:
+    def __init__(self, reduce: Callable[[Tensor], None], buffers: Recycler) -> None:
+        self._reduce, self.allocate = reduce, buffers.allocate
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False

@@ -1,0 +1,30 @@
+"""The buffers of FSDP's collectives, used again. On a CPU each new one would cost a page fault for every 4 kB."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Recycler:
+    """It keeps no more blocks than have been in use at once."""
+
+    def __init__(self) -> None:
+        self._free: list[np.ndarray] = []
+
+    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        needed = math.prod(size) * dtype.itemsize
+        if device.type != "cpu" or not needed:  # CUDA's allocator does this itself
+            return torch.empty(size, dtype=dtype, device=device)
+        self._free.sort(key=len)
+        fit = next((index for index, each in enumerate(self._free) if len(each) >= needed), -1)
+        block = self._free.pop(fit) if self._free else np.empty(0, np.uint8)
+        if len(block) < needed:
+            block = np.empty(needed, np.uint8)
+        lent = block[:needed]
+        weakref.finalize(lent, self._free.append, block)  # when the last view of the tensor has gone
+        return torch.from_numpy(lent).view(dtype).view(size)
