@@ -67,7 +67,8 @@ def test_the_table_of_what_combines_is_true(project):
 
     def accepted(*overrides):
         try:
-            check_job(new_job(project / "config.yaml", overrides), 2)
+            for order in (overrides, overrides[::-1]):  # a new backend drops the keys of the old one
+                check_job(new_job(project / "config.yaml", order), 2)
         except InputError:
             return "no"
         return "yes"

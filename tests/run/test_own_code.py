@@ -67,7 +67,7 @@ def own(project):
         (["optimizer.keep_fp32=nothing"], 2, "matches no parameter"),
         (["optimizer.name=own.py:Mine", "optimizer.shards=all"], 2, "cannot be sharded"),
         (["optimizer={name: prodigyopt:Prodigy, groups: [{match: bias, lr: 2}]}"], 1, "different lr values"),
-        (["optimizer={name: muon}"], 2, "Muon takes only matrices"),
+        (["optimizer={name: muon, groups: [{match: bias, name: muon}]}"], 2, "Muon takes only matrices"),
         (["optimizer.groups=[{match: bias, name: adamw, momentum: 1}]"], 2, "AdamW has no such argument"),
         (["optimizer.groups=[{match: bias, rule: adam}]"], 2, "for Adam and AdamW, not SGD"),
         (["loss=own.py:vector_metric"], 2, "'each' is of shape (3,)"),
@@ -95,9 +95,8 @@ def test_nor_does_a_dry_run_accept_a_folder_that_holds_a_run(own):
 
 
 def test_a_group_with_its_own_optimizer_and_rule(own):
-    optimizer = (
-        "optimizer={name: muon, lr: 0.02, shards: all, groups: [{match: bias, name: adamw, lr: 0.01, rule: constant}]}"
-    )
+    groups = "[{match: bias, name: adamw, lr: 0.01, rule: constant}, {match: weight, name: muon}]"
+    optimizer = f"optimizer={{name: muon, lr: 0.02, shards: all, groups: {groups}}}"
     settings = ["batch={steps: [[16, 6], [64, 6]]}", "data.shuffle=false"]
     own.run("start", "optimizer.lr=1e-30", "stop=1")
     own.run("run", optimizer, *settings, "--stop-after", 8)

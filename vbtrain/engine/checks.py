@@ -13,7 +13,14 @@ from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.options import EngineOptions
 from vbtrain.errors import InputError, UsageError, require_choice
 from vbtrain.names import listed, matching, unwrapped
-from vbtrain.optim.kinds import check_optimizer, family, groups_of, is_elementwise, parameters_of
+from vbtrain.optim.kinds import (
+    check_for_sharded_model,
+    check_optimizer,
+    family,
+    groups_of,
+    is_elementwise,
+    parameters_of,
+)
 from vbtrain.params.base import Treatment
 from vbtrain.params.buffers import find_buffers
 from vbtrain.params.layout import memory_order
@@ -38,8 +45,8 @@ def check_parts(
             check_optimizer(type(inner), "constant", 1, False)
     trained = {name: each for name, each in optimized_parameters(model, optimizers).items() if each.requires_grad}
     if options.model_shards != 1:
-        for kind in (type(each) for each in optimizers if not is_elementwise(type(each))):
-            raise InputError(f"{kind.__name__} needs whole tensors, and a sharded model has none. Use AdamW or SGD.")
+        for optimizer in optimizers:
+            check_for_sharded_model(type(optimizer))
     else:
         check_trained(trained)
     _check_aliases(model, {name: each for name, each in trained.items() if each.device.type not in ("meta", "xla")})

@@ -51,6 +51,19 @@ def check_optimizer(kind: type, rule: str, shards: int | str, low_precision_stat
         )
 
 
+def check_for_sharded_model(kind: type) -> None:
+    if not is_elementwise(kind):
+        raise InputError(f"{kind.__name__} needs whole tensors, and a sharded model has none. Use AdamW or SGD.")
+
+
+def check_for_replicas(kind: type) -> None:
+    if not is_shardable(kind):
+        raise InputError(
+            f"Each of DiLoCo's replicas needs its own state of {kind.__name__}, which cannot be told apart from "
+            "the rest of it. If it updates each parameter on its own, set `tensorwise = True` on its class."
+        )
+
+
 def is_optimizer(value: object) -> bool:
     """A wrapper need not inherit from torch's class."""
     return isinstance(value, optim.Optimizer) or (

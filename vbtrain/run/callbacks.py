@@ -15,7 +15,7 @@ from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.logs import strict_json
-from vbtrain.trainer.summary import whole_tensors
+from vbtrain.trainer.summary import model_tensors, whole_tensors
 from vbtrain.trainer.trainer import Trainer
 
 _PROGRESS_SECONDS = 0.2
@@ -87,5 +87,6 @@ class WeightHashes(Callback):
     def on_step_end(self, trainer: Trainer, report: Report) -> None:
         hashes = {name: zlib.crc32(raw_bytes(each).numpy().data) for name, each in whole_tensors(trainer.engine)}
         if trainer.engine.rank == 0 and trainer.output:
+            hashes = {name: hashes[name] for name in model_tensors(trainer.engine.model)}  # the first layer first
             with (trainer.output / "hashes.jsonl").open("a") as file:
                 file.write(json.dumps({"step": report["step"], "tensors": hashes}) + "\n")

@@ -14,7 +14,7 @@ from vbtrain.config.sync import AllReduceSync, GossipSync
 from vbtrain.devices.placement import count_tpu_chips, find_gpus
 from vbtrain.engine.checks import check_rules
 from vbtrain.errors import InputError, OptionError, suggest
-from vbtrain.optim.kinds import check_optimizer, is_elementwise
+from vbtrain.optim.kinds import check_for_replicas, check_for_sharded_model, check_optimizer, is_elementwise
 from vbtrain.run import optimizers
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
@@ -146,6 +146,10 @@ def _check_optimizer(job: Job) -> bool:
         with blame(f"{name}.name"):
             kind = optimizers.optimizer_class(choice.name)
             check_optimizer(kind, choice.rule, section.shards, low_precision)
+            if job.config.model.shards != 1:
+                check_for_sharded_model(kind)
+            if getattr(job.config.sync, "diloco", None):
+                check_for_replicas(kind)
         for key, value in optimizers.arguments_of(part).items():
             with blame(f"{name}.{key}"):
                 optimizers.check_argument(optimizers.taker_of(kind, key), key, value)

@@ -15,7 +15,7 @@ from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, UsageError
 from vbtrain.membership.base import Membership
 from vbtrain.names import listed
-from vbtrain.optim.kinds import is_shardable
+from vbtrain.optim.kinds import check_for_replicas
 from vbtrain.params.base import Parameters
 from vbtrain.params.bits import checksums
 from vbtrain.requirements import Requirements
@@ -80,11 +80,8 @@ class Diloco(Synchronous):
 
     def bind(self, state: "TrainingState") -> None:
         self._state, self._count = state, self._count or state.group.size
-        for kind in (type(each) for each in state.optimizers.given if not is_shardable(type(each))):
-            raise InputError(
-                f"Each of DiLoCo's replicas needs its own state of {kind.__name__}, which cannot be told apart from "
-                "the rest of it. If it updates each parameter on its own, set `tensorwise = True` on its class."
-            )
+        for optimizer in state.optimizers.given:
+            check_for_replicas(type(optimizer))
 
     def settings(self) -> dict[str, Any]:
         return {"diloco": self.options.model_dump(mode="json", exclude={"replicas"})}
