@@ -19,6 +19,7 @@ def test_the_plain_script_and_its_vbtrain_version_give_the_same_weights():
     assert sum(line.startswith("+ ") and "import" not in line and len(line) > 2 for line in changes) == 5
 
 
+@pytest.mark.slow
 def test_the_timm_example_and_scikit_learns_f1_on_its_test_split(project):
     from sklearn.metrics import f1_score
 
@@ -34,6 +35,7 @@ def test_the_timm_example_and_scikit_learns_f1_on_its_test_split(project):
     assert row["val_f1"] > 0.6 and (project / "tracked.db").exists()
 
 
+@pytest.mark.slow
 def test_distilgpt2_learns_on_two_shards_as_on_one_worker_and_transformers_loads_it(project):
     from transformers import AutoConfig, AutoModelForCausalLM
 

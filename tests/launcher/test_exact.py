@@ -122,6 +122,7 @@ def test_nodes_that_share_no_folder_are_refused(hard):
     assert not (hard / "a").exists() and not (hard / "b").exists()
 
 
+@pytest.mark.slow
 def test_one_node_is_cut_off_and_another_added(project, namespaces):
     project.write(workload.config(400))
     project.run("alone", "checkpoint.every=1000")
@@ -153,6 +154,7 @@ def test_chaos(tmp_path):
     assert chaos.strike_launch(tmp_path, 16, seed=1).total() == 16
 
 
+@pytest.mark.slow
 def test_chaos_among_nodes(tmp_path):
     assert chaos.churn_nodes(tmp_path, 3, seed=2).total() == 3
 

@@ -173,6 +173,7 @@ def test_the_llama_config(project):
     assert max(summary(project / "one")[f"val_loss_{name}"] for name in ("code", "prose")) < 4.5
 
 
+@pytest.mark.slow
 def test_the_chat_config_on_two_of_its_layers(project):
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer

@@ -112,6 +112,7 @@ def test_chaos(tmp_path, transport, mid_round):
     assert len(chaos.churn_swarm(tmp_path, 4, 0, transport, mid_round)["kill"]) >= 3
 
 
+@pytest.mark.slow
 def test_a_partition_heals(project, namespaces):
     expected = chaos.unbroken_hash(project.path, 400)
     (project / "slow").write_text("0.08")
