@@ -32,6 +32,7 @@ class SeparateParameters(Parameters):
     """params/base.py says what each method is for."""
 
     shard, shards = 0, 1
+    _grads: GradBuffer
 
     def __init__(self, model: nn.Module, device: XlaDevice, reducer: Reducer, requirements: Requirements) -> None:
         self._model, self._device, self._reducer, self._requirements = model, device, reducer, requirements
