@@ -5,7 +5,8 @@ config's section inherits from it, which makes pydantic check the YAML against t
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -60,6 +61,12 @@ def _seconds(value: Any) -> Duration:
     return duration
 
 
+def _size(value: Any, check: Callable[[Any], int]) -> int:
+    if isinstance(size := parse_size(value), str) and re.search(r"\d\s*[^\W\d_]", size):
+        raise InputError(f"expected a valid integer, or tokens like '4096 tokens', not {value!r}.")
+    return sized(check(size), isinstance(size, Tokens))
+
+
 _NUMERIC = BeforeValidator(_not_bool)
 _AS_TEXT = PlainSerializer(str)
 _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
@@ -68,7 +75,7 @@ Whole = Annotated[int, Field(ge=0), _NUMERIC]
 Count = Annotated[int, Field(ge=1, le=MAX_BATCH), _NUMERIC]
 Size = Annotated[
     Count,
-    WrapValidator(lambda value, check: sized(check(size := parse_size(value)), isinstance(size, Tokens))),
+    WrapValidator(_size),
     PlainSerializer(plain_size),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": "(tokens|samples)$"}]}),
 ]

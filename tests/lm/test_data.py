@@ -1,5 +1,6 @@
 """Reading, tokenising, caching, packing and mixing."""
 
+import copy
 import gzip
 import json
 import multiprocessing
@@ -91,8 +92,26 @@ def test_only_answers_are_learnt_in_every_form(tmp_path, caplog):
     theirs = load_tokenizer(SMOL).apply_chat_template(chats[0]["messages"])["input_ids"]
     assert dataset[0]["input_ids"].tolist() == theirs[:-2] and "1 of 4 chats have no answer" in caplog.text
     assert learnt(language_data("chat", "train", "bytes", write_rows(tmp_path / "b.jsonl", chats[1:2]))) == [
-        "Ave!<|end|>"
+        "Ave!<|endoftext|>"
     ]
+
+
+def test_tool_calls_are_learnt_and_a_strange_role_is_counted(tmp_path, caplog):
+    tokenizer = copy.deepcopy(load_tokenizer("bytes"))
+    tokenizer.chat_template = (
+        "{{ tools[0].name if tools }};{% for m in messages %}{{ m.role }}:{{ m.content or m.tool_calls[0].name }};"
+        "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    tokenizer.save_pretrained(name := str(tmp_path / "tokenizer"))
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]},
+    ]
+    row = {"messages": [*messages, {"role": "Assistant", "content": "Ave"}], "tools": [{"name": "known"}]}
+    dataset = language_data("chat", "train", name, path := write_rows(tmp_path / "a.jsonl", [row]))
+    assert learnt(dataset) == ["f;"] and tokenizer.decode(dataset[0]["input_ids"]).startswith("known;user:Hi")
+    assert language_data("chat", "val", name, path) is None
+    assert "1 of 1 chats have a role other" in caplog.text and "Raise `val_fraction`" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -132,4 +151,4 @@ def test_the_cache_survives_a_kill_and_two_starts_and_notices_a_change(tmp_path,
     (folder,) = tmp_path.glob("tokens/*/")
     (folder / "tokens").write_bytes(b"")
     assert other.exitcode == 0 and learnt(documents(path)) == whole
-    assert learnt(documents(write_rows(tmp_path / "a.jsonl", [{"text": "new"}]))) == ["ew<|end|>"]
+    assert learnt(documents(write_rows(tmp_path / "a.jsonl", [{"text": "new"}]))) == ["ew<|endoftext|>"]

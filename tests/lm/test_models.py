@@ -131,7 +131,7 @@ def test_the_losses_of_transformers_trainer_and_an_export(pretrained):
     assert [row["loss"] for row in rows(pretrained / "run")] == pytest.approx(theirs, rel=1e-4)
     exported = transformers.AutoModelForCausalLM.from_pretrained(pretrained / "out")
     assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=2e-3)
-    assert transformers.AutoTokenizer.from_pretrained(pretrained / "out").eos_token == "<|end|>"
+    assert transformers.AutoTokenizer.from_pretrained(pretrained / "out").eos_token == "<|endoftext|>"
 
 
 def test_lora_saves_the_adapter_alone_merges_and_notices_another_base(pretrained):
@@ -154,6 +154,22 @@ def test_lora_saves_the_adapter_alone_merges_and_notices_another_base(pretrained
     other.model.layers[1].mlp.up_proj.weight.data[0, 0] += 1
     other.save_pretrained(pretrained / "base")
     assert "up_proj.base_layer.weight' is no longer" in pretrained.vbtrain("resume", "run", "stop=9", status=2).stderr
+
+
+def test_an_adapter_on_a_tied_head_merges_into_the_head_alone(pretrained):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    base = built(LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True})
+    base.save_pretrained(pretrained / "base")
+    assert len(AutoTokenizer.from_pretrained(pretrained / "base")) == 257
+    said = pretrained.run("run", "model.lora.targets=[lm_head]", "batch.size=20 tokens").stderr
+    assert said.count("more tokens than the batch") == 1 and "ensure_weight_tying" not in said
+    pretrained.vbtrain("export", "run", "merged", "--merge")
+    merged = AutoModelForCausalLM.from_pretrained(pretrained / "merged")
+    down, up = (each for _, each in sorted(load_file(pretrained / "run/model.safetensors").items()))
+    assert_close(merged.model.embed_tokens.weight, base.lm_head.weight)
+    assert_close(merged.lm_head.weight, base.lm_head.weight + 2 * up @ down)
+    assert len({each.stat().st_mode for each in (pretrained / "merged").iterdir()}) == 1
 
 
 def killed_and_resumed(project, config, settings, step):

@@ -21,6 +21,7 @@ from vbtrain.errors import TrainingError, UsageError
 from vbtrain.schedule.order import Positions, derive_seed
 
 _MOST_TRIES = 50
+_LONG_SAMPLE = "A sample has more tokens than the batch. Its step takes it whole, at the rate for its size."
 _MANY_REDONE = (
     "More than a tenth of the steps are being done twice. Exact mode does that when a gradient jumps a thousandfold "
     "from step to step, as it does once the loss is nearly 0. The summary counts them."
@@ -78,6 +79,8 @@ class Engine(EngineBase):
                 batch_size = progress.next_batch(sum(assignment.speeds), self._samples_in_micro() * assignment.size)
                 if (plan := source.plan(batch_size, assignment)) is None:
                     return state.strategy.after_step(last=True)
+                if plan.tokens and plan.size > batch_size:
+                    self.warn(_LONG_SAMPLE)
                 self._attempt = attempt = Attempt(source, place, plan, plan.split(self.largest_micro_batch))
                 attempt.add_fillers(state.params.rounds(len(attempt.micro_batches)))
                 attempt.batches = self._micro_batches(attempt)

@@ -1,6 +1,7 @@
 """From a checkpoint to a folder that transformers or peft loads."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -129,5 +130,7 @@ def _write_lora(job: Job, tensors: Mapping[str, Tensor], folder: Path, merge: bo
 def _write_whole(model: nn.Module, folder: Path) -> None:
     if callable(save := getattr(model, "save_pretrained", None)):
         save(folder)
+        for path in folder.glob("*.safetensors"):  # which it leaves readable by their owner alone
+            shutil.copymode(folder / "config.json", path)
     else:
         write_tensors(folder / "model.safetensors", model_tensors(model), _METADATA)

@@ -125,6 +125,8 @@ def _check_names(job: Job) -> None:
             elif key != "loss" or name != "cross-entropy":
                 built_in = suggest(name, ["cross-entropy"]) if key == "loss" else ""
                 raise InputError(f"'{name}' is not known. {built_in} Your own is file.py:function.")
+    if config.metrics and not importlib.util.find_spec("torchmetrics"):
+        raise locations.error("metrics", "torchmetrics is not installed. Install the extra vbtrain[metrics].")
     build_callbacks(config, locations, only=BUILT_IN_CALLBACKS)
     try:
         chosen_trackers(config.log)

@@ -108,7 +108,7 @@ class ScheduleConfig(RateOptions):
         if self.reference_batch and isinstance(self.reference_batch, Tokens) != self.in_tokens:
             raise InputError(
                 f"The batch is in {self.unit}, and `reference_batch` ({self.reference_batch}) is not. "
-                "A run keeps one unit from its start to its end."
+                "A run keeps one unit from its start to its end. Write a size in tokens like '4096 tokens'."
             )
         self.decay = None if self.decay is None else Duration.parse(self.decay)
         if (self.schedule == "wsd") != bool(self.decay):

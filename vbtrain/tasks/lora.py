@@ -1,5 +1,7 @@
 """LoRA (Hu et al. 2021), through peft."""
 
+import warnings
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -30,7 +32,9 @@ def add_lora(model: nn.Module, lora: Lora, seed: int = 0) -> Any:
         target_modules=sorted(targets),
         fan_in_fan_out=not any(isinstance(modules[name], nn.Linear) for name in targets),  # as in GPT-2
     )
-    inject_adapter_in_model(config, model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merge_lora` unties them
+        inject_adapter_in_model(config, model)
     seed_host(seed)
     for layer in (each for each in model.modules() if isinstance(each, LoraLayer)):
         for each in (layer.lora_A, layer.lora_B):
@@ -43,7 +47,13 @@ def merge_lora(model: nn.Module) -> None:
     """Fold each adapter into its weight, and give the model its plain layers back."""
     from peft.tuners.lora import LoraLayer
 
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     for name, module in list(model.named_modules()):
         if isinstance(module, LoraLayer):
+            base: Any = module.get_base_layer()
+            if uses[id(base.weight)] > 1:  # as a head that is tied to the embedding, which must not change with it
+                base.weight = nn.Parameter(base.weight.detach().clone(), requires_grad=False)
+                if hasattr(config := getattr(model, "config", None), "tie_word_embeddings"):
+                    config.tie_word_embeddings = False  # type: ignore[union-attr]
             module.merge()
-            model.set_submodule(name, module.get_base_layer())
+            model.set_submodule(name, base)

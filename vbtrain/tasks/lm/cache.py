@@ -123,7 +123,7 @@ def _blocks(
     files: Sequence[Path], encoder: Encoder, holdout: Holdout, show: Callable[[float], None]
 ) -> Iterator[list[Record]]:
     (every, held), block, size = holdout, list[Record](), 0
-    columns = [encoder.field] if encoder.field else ["messages", "prompt", "completion"]
+    columns = [encoder.field] if encoder.field else ["messages", "prompt", "completion", "tools"]
     for number, (record, done) in enumerate(read_records(files, columns), 1):
         if (every > 0 and number % every == 0) == held:
             block.append(record)

@@ -22,6 +22,7 @@ _NOTES = {
     "cut": "are longer than the context, and are cut",
     "unanswered": "have no answer within the context, and are left out",
     "empty": "are empty, and are left out",
+    "roles": "have a role other than system, developer, user, assistant and tool, whose messages are not learnt",
 }
 
 
@@ -73,6 +74,10 @@ def language_data(
             parts[name] = corpus
         elif split == "train":
             raise InputError(f"{chosen} has nothing to learn from.")
+        elif holdout[1]:
+            log.warning(
+                f"{chosen} is too small to hold out one in {every}. Raise `val_fraction`, or give a `val_path`."
+            )
     corpora = list(parts.values())
     if split == "train" and len(sources) > 1:
         return Mixture(corpora, [source.weight for source in sources], len(loaded), pack)

@@ -1,6 +1,7 @@
 """From records to samples: tokens, with flags that say where a document begins and which tokens are learnt."""
 
 import bisect
+import reprlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from vbtrain.errors import InputError
 from vbtrain.tasks.lm.records import Record
 
 FIRST, LEARNT = 1, 2
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 Piece = tuple[NDArray[np.int64], NDArray[np.uint8]]  # n + 1 tokens make n inputs and n targets
 
 
@@ -48,7 +50,10 @@ class Encoder:
         """One that is too long is split. Each piece begins with the last token of the one before."""
         row = record.value()
         if not isinstance(text := row if isinstance(row, str) else row.get(self.field), str):
-            raise InputError(f"{record.place}: no text under '{self.field}'. It has {list(row)}; set `field`.")
+            raise InputError(
+                f"{record.place}: no text under '{self.field}'. It has {list(row)}. "
+                "Set `field`, or leave the file out with `pattern`."
+            )
         ids, end = self._tokens(record, text, special=True).ids if text else [], self.tokenizer.eos_token_id
         tokens = np.array(ids if ids[-1:] == [end] else [*ids, end])
         notes["split"] += len(tokens) > self.context + 1
@@ -58,7 +63,7 @@ class Encoder:
             yield _piece(part, np.ones(len(part), bool))
 
     def _chat(self, record: Record, notes: Counter[str]) -> Iterator[Piece]:
-        text, answers, templated = self._render(record)
+        text, answers, templated = self._render(record, notes)
         encoding = self._tokens(record, text, special=not templated)
         ends = np.array(encoding.offsets).reshape(-1, 2)[:, 1]
         learnt = np.any([(ends > start) & (ends <= stop) for start, stop in answers], 0)[: self.context + 1]
@@ -69,7 +74,7 @@ class Encoder:
         else:
             notes["unanswered"] += 1
 
-    def _render(self, record: Record) -> tuple[str, list[tuple[int, int]], bool]:
+    def _render(self, record: Record, notes: Counter[str]) -> tuple[str, list[tuple[int, int]], bool]:
         """The text, where the answers are in it, and whether the template made it."""
         row, tokenizer = record.value(), self.tokenizer
         plain = isinstance(row, dict) and all(isinstance(row.get(key), str) for key in ("prompt", "completion"))
@@ -81,10 +86,14 @@ class Encoder:
             raise InputError(
                 f"{record.place}: the tokenizer has no chat template. Name an instruct model's `tokenizer`."
             )
+        roles, tools = {each["role"] for each in messages}, row.get("tools")
+        notes["roles"] += not roles <= _ROLES
 
         def render(count: int, prompt: bool = False) -> str:
             try:
-                return tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=prompt)
+                return tokenizer.apply_chat_template(
+                    messages[:count], tools, tokenize=False, add_generation_prompt=prompt
+                )
             except Exception as error:  # the template is a program of the model's makers
                 raise InputError(f"{record.place}: the chat template refuses these messages: {error}") from None
 
@@ -94,14 +103,19 @@ class Encoder:
             start = len(before) if text.startswith(before) else (answers[-1][1] if answers else 0)
             if text.startswith(before) and text.startswith(through):
                 answers.append((start, len(through.rstrip("\n"))))
-            elif (at := text.find(content := messages[number]["content"].strip(), start)) >= 0:
+            elif (content := (messages[number].get("content") or "").strip()) and (
+                at := text.find(content, start)
+            ) >= 0:
                 # Some templates write an answer otherwise once it is no longer the last.
                 ended = text.startswith(tokenizer.eos_token, at + len(content))
                 answers.append((at, at + len(content) + ended * len(tokenizer.eos_token)))
             else:
                 raise InputError(f"{record.place}: the chat template hides message {number + 1}. Split the chat there.")
         if not answers:
-            raise InputError(f"{record.place}: no message from the `assistant` follows another, so nothing is learnt.")
+            raise InputError(
+                f"{record.place}: no message from the `assistant` answers an earlier one. "
+                f"It has the roles {sorted(roles)}."
+            )
         return text, answers, True
 
 
@@ -113,15 +127,25 @@ def _messages(record: Record, row: Any) -> tuple[list[Any], int]:
         pairs = (("user", row["prompt"]), ("assistant", row["completion"]))
         parts = [[{"role": role, "content": each}] if isinstance(each, str) else each for role, each in pairs]
     else:
+        found = list(row) if isinstance(row, dict) else "plain text"
         raise InputError(
-            f"{record.place}: a chat is a JSONL or Parquet row with `messages`, or `prompt` and `completion`."
+            f"{record.place}: a chat is a JSONL or Parquet row with `messages`, or `prompt` and `completion`. "
+            f"This has {found}."
         )
     messages = [each for part in parts for each in (part if isinstance(part, list) else [None])]
-    if not all(
-        isinstance(m, dict) and all(isinstance(m.get(key), str) for key in ("role", "content")) for m in messages
-    ):
-        raise InputError(f"{record.place}: messages are a list, and each has a `role` and a text as its `content`.")
+    for number, message in enumerate(messages, 1):
+        if not _is_message(message):
+            raise InputError(
+                f"{record.place}: messages are a list, and each has a `role` and a text as its `content`. "
+                f"Message {number} is {reprlib.repr(message)}."
+            )
     return messages, len(parts[0])
+
+
+def _is_message(value: Any) -> bool:
+    if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
+        return False
+    return isinstance(content := value.get("content"), str) or (content is None and bool(value.get("tool_calls")))
 
 
 def _piece(tokens: NDArray[np.int64], learnt: NDArray[np.bool_]) -> Piece:

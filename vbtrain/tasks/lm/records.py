@@ -41,6 +41,8 @@ class Record(NamedTuple):
 
 def find_files(path: Path, pattern: str) -> list[Path]:
     if path.is_file():
+        if path.suffix.lower() in (".csv", ".tsv"):
+            raise InputError(f"{path} would be read as one text, and not by rows. Convert it to JSONL or Parquet.")
         return [path]
     if not path.is_dir():
         raise InputError(f"there is no file or folder {path}. Paths in a config are relative to its folder.")

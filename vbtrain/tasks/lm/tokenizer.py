@@ -41,7 +41,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def _byte_tokenizer() -> Any:
-    """A token for each byte, and one that ends a text."""
+    """A token for each byte, and one that ends a text. Under another name, Qwen's tokenizer would add its own."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -49,4 +49,4 @@ def _byte_tokenizer() -> Any:
     tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>")
