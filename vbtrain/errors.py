@@ -82,4 +82,11 @@ def require_choice(what: str, value: str, choices: Iterable[str]) -> None:
 def differences(first: Mapping[str, object], second: Mapping[str, object], first_place: str, second_place: str) -> str:
     """The keys that both have with unequal values, in words; empty if there are none."""
     changed = [key for key in second if key in first and first[key] != second[key]]
-    return "; ".join(f"{key} is {first[key]} {first_place} and {second[key]} {second_place}" for key in changed)
+    said = []
+    for key, one, other in ((key, first[key], second[key]) for key in changed):
+        if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
+            ours, theirs = ({f"{key}.{name}": each for name, each in side.items()} for side in (one, other))
+            said.append(differences(ours, theirs, first_place, second_place))
+        else:
+            said.append(f"{key} is {one} {first_place} and {other} {second_place}")
+    return "; ".join(said)

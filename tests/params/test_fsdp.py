@@ -1,5 +1,7 @@
 """A sharded model against plain PyTorch on one big batch, and against one worker's bits."""
 
+import textwrap
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -137,12 +139,19 @@ def refused(group):
         attempt(frozen, between=lambda: frozen[0].bias.requires_grad_(False)),
         attempt(edited),
         attempt(Skips(*oracle.network())),
+        attempt(oracle.network(), loss=lambda model, batch: oracle.summed_loss(model, batch) + model[0].bias.sum()),
     ]
 
 
 def test_what_sharding_cannot_follow_is_refused():
-    wanted = ("needs whole tensors", "'0.bias' was replaced, frozen", "writes to a parameter", "in the same order")
-    assert [text in said for text, said in zip(wanted, on_ranks(refused, 2)[0], strict=True)] == [True] * 4
+    wanted = (
+        "needs whole tensors",
+        "'0.bias' was replaced, frozen",
+        "writes to a parameter",
+        "in the same order",
+        "only a shard",
+    )
+    assert [text in said for text, said in zip(wanted, on_ranks(refused, 2)[0], strict=True)] == [True] * 5
 
 
 @pytest.fixture
@@ -189,6 +198,28 @@ def test_lora_on_a_mapped_16_bit_file_and_exported(language):
     assert (language / "one/model.safetensors").read_bytes() == (language / "two/model.safetensors").read_bytes()
     language.vbtrain("export", "two", "merged", "--merge")
     assert load_file(language / "merged/model.safetensors").keys() == load_file(language / "w").keys()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"), [("loss=own.py:loss", "only a shard"), ("callbacks=[own.py:Peek]", "has not")]
+)
+def test_a_pass_around_the_model_or_on_one_worker_is_explained(project, setting, message):
+    code = """
+        import torch, vbtrain
+        def model():
+            return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+        def loss(model, batch):
+            return model.forward(batch[0]).sum(), 1
+        class Peek(vbtrain.Callback):
+            def on_step_end(self, trainer, report):
+                if trainer.engine.rank == 0:
+                    trainer.engine.model(torch.zeros(1, 64))
+    """
+    project.write(textwrap.dedent(code), "own.py")
+    project.write(
+        {"model": {"name": "own.py:model", "shards": 2}, "data": "digits", "batch": 8, "workers": 2, "stop": 3}
+    )
+    assert message in project.run("run", setting, status=2).stderr
 
 
 def compiled(group):

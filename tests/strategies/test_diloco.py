@@ -163,9 +163,18 @@ def test_one_hash_on_one_two_and_four_workers_with_kills(project):
     for name in ("model.safetensors", "ema.safetensors"):
         assert (project / "run" / name).read_bytes() == (project / "one" / name).read_bytes()
     assert [row["loss"] for row in rows(project / "run")] == [row["loss"] for row in rows(project / "one")]
-    project.vbtrain("resume", "run", "stop=46")
+    project.vbtrain("resume", "run", "stop=43")
+    said = project.vbtrain("resume", "run", "stop=46", "sync.diloco.outer_lr=0.7", "sync.diloco.bits=8").stderr
+    assert "diloco.bits is 4 in the checkpoint and 8 now" in said
     project.vbtrain("audit", "run")
     assert "diloco is" in project.vbtrain("resume", "run", "stop=48", "sync.diloco=false").stderr
+    assert "turned off after step 46" in project.vbtrain("audit", "run", status=2).stderr
+
+
+def test_early_stopping_waits_for_a_round(project):
+    project.write({"model": "mlp", "data": "digits", "batch": 64, "stop": 20, "eval": {"every": 2}})
+    project.run("run", "sync.diloco={every: 10, after: 0}", "callbacks=[early-stop]", "optimizer.lr=0.1")
+    assert summary(project / "run")["status"] == "finished"
 
 
 def test_the_dry_run_shows_the_bytes_that_a_round_sends(project):

@@ -127,7 +127,8 @@ def describe_metrics(row: dict[str, Any]) -> str:
     values = {key: value for key, value in row.items() if key.startswith("val_") and key != "val_step"}
     shown = {key: value for key, value in values.items() if value is not None and math.isfinite(value)}
     return "  ".join(
-        f"{key} {value:.2%}" if key == "val_accuracy" else f"{key} {value:.4g}" for key, value in shown.items()
+        f"{key} {value:.2%}" if key in ("val_accuracy", "val_ema_accuracy") else f"{key} {value:.4g}"
+        for key, value in shown.items()
     )
 
 

@@ -96,8 +96,8 @@ def _describe(key: Key, problems: list[Any]) -> str:
     if kind in ("model_type", "model_attributes_type"):
         hint = " The learning rate itself is optimizer.lr." if key == ("lr",) else ""
         return f"expected a section of keys, not {shown}.{hint}"
-    if kind == "literal_error" and len(problems) == 1:
-        return f"{shown} is not known. {suggest(str(value), problem['ctx']['expected'].split(chr(39))[1::2])}"
+    if kind == "literal_error" and len(problems) == 1 and (names := problem["ctx"]["expected"].split("'")[1::2]):
+        return f"{shown} is not known. {suggest(str(value), names)}"
     if own := [str(each["ctx"]["error"]) for each in problems if each["type"] == "value_error"]:
         return own[0]
     wanted = dict.fromkeys(each["msg"].removeprefix("Input should be ").split(", unable")[0] for each in problems)

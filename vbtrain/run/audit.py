@@ -117,13 +117,20 @@ def _nearest_checkpoint(folder: RunFolder, step: int) -> Manifest | None:
 
 def _stretches(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, int]]:
     """Each config that was in force after step `begin`, with its last step."""
-    config, stretches = history["config"], []
+    config, stretches, diloco_ended = history["config"], [], 0
     for change in reversed([{"step": 0, "before": {}}, *history["changes"]]):
         if (start := max(change["step"], begin)) < last:
             batch = {"trace": "trace.csv"} | {key: value for key, value in config["batch"].items() if key in CUT_KEYS}
             sync = {"backend": "all-reduce", "diloco": config["sync"].get("diloco")}
+            if sync["diloco"] and diloco_ended:
+                raise InputError(
+                    f"DiLoCo was turned off after step {diloco_ended}, and the run no longer knows its rounds. "
+                    "Choose --steps after a later checkpoint."
+                )
             stretches.append((with_values(config, _REPLAYED | {"batch": batch, "sync": sync}), last))
             last = start
+        if change["before"].get("sync.diloco") and not config["sync"].get("diloco"):
+            diloco_ended = change["step"]
         config = with_values(config, change["before"])
     for replayed, alike in itertools.groupby(reversed(stretches), lambda stretch: stretch[0]):
         yield replayed, max(end for _, end in alike)

@@ -31,7 +31,8 @@ def estimate(
     moments = sum(map(_moments, optimizers)) * (4 if config.optimizer.state_dtype == "fp32" else 2)
     *blocks, outermost = _unit_sizes(model, config.model.units)
     activations = _activations(task, config)
-    for shards in (count for count in range(1, workers + 1) if workers % count == 0):
+    shardable = config.sync.backend == "all-reduce" and not config.sync.diloco and device != "xla"
+    for shards in (count for count in range(1, workers + 1 if shardable else 2) if workers % count == 0):
         if shards == 1:  # gradients pass through in pieces, unless they are rounded or measured whole
             passing = 4 * trained if config.exact else max(each.nbytes for each in model.parameters())
             optimizer_shards = workers if config.optimizer.shards == "all" else config.optimizer.shards

@@ -38,6 +38,7 @@ class Strategy:
     """A replica is a copy of the model with weights of its own. The methods stand in the order of their calls."""
 
     replica, replicas = 0, 1  # a checkpoint holds each replica's state
+    in_rounds = False  # the model that is evaluated changes only at some steps
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
         """Refuse what this strategy cannot give, without speaking to anyone. The workers may not be known yet."""

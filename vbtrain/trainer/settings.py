@@ -16,7 +16,7 @@ def flattened(config: Mapping[str, Any]) -> Plain:
     for name, value in config.items():
         split = isinstance(value, dict) and name not in _WHOLE
         flat |= {f"{name}.{key}": each for key, each in value.items()} if split else {name: value}
-    return flat
+    return flat | {"sync.diloco": config.get("sync", {}).get("diloco")}  # the rest of `sync` leaves the result alone
 
 
 def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> Plain:

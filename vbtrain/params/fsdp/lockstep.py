@@ -48,10 +48,12 @@ class Lockstep:
         if not self.broken:
             names = self._group.gather(name)
             self.broken = _GAVE_UP in names
-            if not self.broken and (other := next((each for each in names if each != name), None)):
+            for other in (each for each in names if each != name and not self.broken):
+                where = f"to {other}" if isinstance(other, str) else "has not"
                 raise UsageError(
-                    f"One worker has come to {name}, and another to {other}. All workers must call the same units of a "
-                    "sharded model, in the same order. Name larger units, which hold what only some samples use."
+                    f"One worker has come to {name}, and another {where}. "
+                    "All workers must call the same units of a sharded model, in the same order, in callbacks too. "
+                    "If only some samples use a unit, name a larger one."
                 )
         if self.broken:
             raise Abandoned("Another worker has given up this step, as after running out of memory.")

@@ -22,7 +22,7 @@ from vbtrain.params.buffers import Buffers
 from vbtrain.params.fsdp.lockstep import GatherWeights, Lockstep
 from vbtrain.params.fsdp.norm import ExactNorm, word_sum
 from vbtrain.params.fsdp.sums import ShardedSums
-from vbtrain.params.fsdp.units import own_parameters, refuse_edits
+from vbtrain.params.fsdp.units import explaining_shards, forget_pass, own_parameters, refuse_edits
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout
 from vbtrain.params.untrained import load_untrained, save_untrained
@@ -184,7 +184,7 @@ class ShardedParameters(Parameters):
 
     def abandon(self) -> None:
         self._lockstep.finish(gave_up=True)
-        self._units[-1].reset_iter_state()
+        forget_pass(self._units[-1])
         self._reshard()
         for unit in self._units:
             for each in own_parameters(unit):
@@ -253,10 +253,10 @@ class ShardedParameters(Parameters):
     @contextmanager
     def without_trace(self, thorough: bool) -> Iterator[None]:
         try:
-            with self._buffers.without_trace():
+            with self._buffers.without_trace(), explaining_shards():
                 yield
         except BaseException:
-            self._units[-1].reset_iter_state()
+            forget_pass(self._units[-1])
             raise
         finally:
             self._reshard()

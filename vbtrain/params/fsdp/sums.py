@@ -15,7 +15,7 @@ from vbtrain.devices.base import Number
 from vbtrain.errors import UsageError
 from vbtrain.params.fsdp.lockstep import Lockstep
 from vbtrain.params.fsdp.recycler import Recycler
-from vbtrain.params.fsdp.units import own_parameters
+from vbtrain.params.fsdp.units import explaining_shards, own_parameters
 from vbtrain.params.gradients import GradBuffer
 from vbtrain.params.norms import add_up, square_parts
 
@@ -52,7 +52,8 @@ class ShardedSums:
         self._counts, self._squares, self._reduced = counts, dict[int, list[Any]](), set[str]()
         try:
             if output.requires_grad:
-                torch.autograd.backward(output, gradient)
+                with explaining_shards():
+                    torch.autograd.backward(output, gradient)
         finally:
             self._counts = None
             self._drop_fsdps_own([])

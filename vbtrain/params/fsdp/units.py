@@ -1,5 +1,7 @@
 """What is asked of FSDP's units beyond their public methods."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +12,25 @@ from vbtrain.errors import UsageError
 def own_parameters(unit: Any) -> list[Any]:
     """In the order of its flat buffers, of which FSDP has no public list."""
     return [each for group in unit._get_fsdp_state()._fsdp_param_groups for each in group.fsdp_params]
+
+
+def forget_pass(root: Any) -> None:
+    """After one that failed. FSDP has nothing to reset, and fails at it, if the model has never been called."""
+    if root._get_fsdp_state()._is_root:
+        root.reset_iter_state()
+
+
+@contextmanager
+def explaining_shards() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" not in str(error):
+            raise
+        raise UsageError(
+            "A parameter of a sharded model was used outside the forward pass of its unit, where it is only a shard. "
+            "Call `model(...)` and no other method of it, and compute a penalty on weights inside their unit."
+        ) from error
 
 
 def refuse_edits(unit: Any, name: str) -> None:

@@ -38,6 +38,8 @@ _OURS = "backend/diloco/"
 
 
 class Diloco(Synchronous):
+    in_rounds = True
+
     def __init__(self, options: DilocoOptions, virtual: bool) -> None:
         """`virtual` replicas are a fixed number, dealt to the workers. Otherwise each member is one."""
         self.options, self._virtual = options, virtual
@@ -170,6 +172,8 @@ class Diloco(Synchronous):
 
     def after_step(self, last: bool) -> None:
         step = self._state.progress.step
+        if last and not self._rounds and isinstance(self.options.after, Duration):
+            self._state.warn(f"The run has ended within `after` ({self.options.after}), so DiLoCo took no local step.")
         if self._rounds and self._start is not None and step not in self._ended:
             if last := last or bool(self._replayed and step in self._replayed["ended"]):
                 self._ended.append(step)

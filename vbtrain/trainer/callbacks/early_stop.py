@@ -30,6 +30,7 @@ class EarlyStop(Callback):
         self._sign = 1 if CheckpointOptions(best=metric, best_is=best_is).higher_is_better() else -1
         self._best: float | None = None
         self._waited = 0
+        self._last_loss: float | None = None
 
     def on_start(self, trainer: "Trainer") -> None:
         if trainer.val is None:
@@ -40,7 +41,11 @@ class EarlyStop(Callback):
         if row["kind"] != "eval":
             return
         check_metric("callbacks", self.metric, row.keys() - {"kind", "step", "samples"})
-        value = trainer.engine.state.group.gather(row[self.metric])[0]  # a callback's may differ among workers
+        state = trainer.engine.state
+        value, loss = state.group.gather([row[self.metric], row.get("val_loss")])[0]  # a callback's may differ
+        if state.strategy.in_rounds and loss == self._last_loss:  # these weights have been judged
+            return
+        self._last_loss = loss
         if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > self._min_delta):
             self._best, self._waited = value, 0
         else:
@@ -54,8 +59,8 @@ class EarlyStop(Callback):
             trainer.request_stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"metric": self.metric, "best": self._best, "waited": self._waited}
+        return {"metric": self.metric, "best": self._best, "waited": self._waited, "last_loss": self._last_loss}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["metric"] == self.metric:
-            self._best, self._waited = state["best"], state["waited"]
+            self._best, self._waited, self._last_loss = state["best"], state["waited"], state.get("last_loss")
