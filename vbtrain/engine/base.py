@@ -83,8 +83,8 @@ class EngineBase:
         state.fingerprint.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
         if isinstance(digest := getattr(data, "digest", None), str):
             state.fingerprint.add(**{"the data's content": digest})
-        if state.fingerprint.changed:
-            state.fingerprint.changed = False
+        if state.fingerprint.moves_rate:
+            state.fingerprint.moves_rate = False
             for warning in state.steering.rate_jump("That"):
                 self.warn(warning)
         state.membership.join(state)

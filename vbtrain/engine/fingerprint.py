@@ -19,6 +19,9 @@ from vbtrain.schedule.rules import schedule_name
 
 log = logging.getLogger(__name__)
 
+_OF_THE_RATE = {"optimizer lr", "rule", "batch", "reference", "schedule", "warmup", "milestones", "factor", "decay"}
+_OF_THE_RATE |= {"floor", "clock", "stop", "data size"}
+
 
 class Fingerprint:
     def __init__(
@@ -40,7 +43,7 @@ class Fingerprint:
         self.settings: dict[str, Any] = {}
         self.environment = _environment(model, device) if settings["exact"] else {}
         self._earlier: dict[str, Any] = {}
-        self.changed = False  # since the checkpoint
+        self.moves_rate = False  # a change since the checkpoint may
         self.quiet = False
         self.add(
             model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
@@ -72,7 +75,7 @@ class Fingerprint:
         """Facts about the data are known later than the rest, and are compared then."""
         now = self.settings | self.environment
         if (changed := differences(earlier, now, "in the checkpoint", "now")) and not self.quiet:
-            self.changed = True
+            self.moves_rate |= any(earlier[key] != now[key] for key in _OF_THE_RATE & earlier.keys() & now.keys())
             log.warning(f"The result will differ from that of an unbroken run: {changed}.")
         self._earlier = {key: value for key, value in earlier.items() if key not in now}
 
