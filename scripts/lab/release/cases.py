@@ -42,7 +42,7 @@ CASES: dict[str, list[str] | None] = {
     "adam": _workload("lr.rule=adam", "optimizer.no_decay=bias", "optimizer.groups=[{match: 0.weight, lr: 0.003}]"),
     "adaptive": _workload(*_ADAPTIVE),
     **{name: _workload(f"optimizer.name={name}", "lr.rule=root") for name in ("rmsprop", "nadam", "adafactor")},
-    "muon": [str(ROOT / "configs/digits.yaml"), "model=mlp", "model.freeze=bias", "optimizer=muon", "stop=12"],
+    "muon": [str(ROOT / "configs/digits.yaml"), "model={name: mlp, freeze: bias}", "optimizer=muon", "stop=12"],
     "frozen": _workload("model.freeze=0.weight", "data.epoch_end=drop", "optimizer.shards=1"),
     "bf16": _workload(*_NARROW),
     "fp16": _workload("precision=fp16"),
