@@ -175,6 +175,7 @@ def test_early_stopping_waits_for_a_round(project):
     project.write({"model": "mlp", "data": "digits", "batch": 64, "stop": 20, "eval": {"every": 2}})
     project.run("run", "sync.diloco={every: 10, after: 0}", "callbacks=[early-stop]", "optimizer.lr=0.1")
     assert summary(project / "run")["status"] == "finished"
+    assert project.run("late", "sync.diloco.after=99").stderr.count("took no local step") == 1
 
 
 def test_the_dry_run_shows_the_bytes_that_a_round_sends(project):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from vbtrain.comm.stats import Finding, StepStats
+from vbtrain.devices.malloc import release_freed_memory
 from vbtrain.errors import UsageError, WarnOnce
 from vbtrain.names import listed, unwrapped
 from vbtrain.params.bits import bits, checksums
@@ -200,6 +201,8 @@ class ParameterWatch:
 
     def end_step(self) -> None:
         self._steps, self._overwritten = self._steps + 1, set()
+        if self._steps == _FIRST_STEPS:  # the heap would keep the room of those copies for good
+            release_freed_memory()
 
     @contextmanager
     def without_trace(self, thorough: bool) -> Iterator[None]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import Finding, StepStats
 from vbtrain.devices.base import Device
-from vbtrain.errors import InputError, UsageError
+from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.membership.base import Membership
 from vbtrain.names import listed
 from vbtrain.optim.kinds import check_for_replicas
@@ -51,6 +51,7 @@ class Diloco(Synchronous):
         self._replayed: dict[str, Any] | None = None
         self._replicas: dict[int, Replica] = {}
         self._rounds: Rounds | None = None
+        self._warn = WarnOnce()
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
         requirements.refuse_sharding("DiLoCo", "each replica has its own weights and moments")
@@ -173,7 +174,7 @@ class Diloco(Synchronous):
     def after_step(self, last: bool) -> None:
         step = self._state.progress.step
         if last and not self._rounds and isinstance(self.options.after, Duration):
-            self._state.warn(f"The run has ended within `after` ({self.options.after}), so DiLoCo took no local step.")
+            self._warn(f"The run has ended within `after` ({self.options.after}), so DiLoCo took no local step.")
         if self._rounds and self._start is not None and step not in self._ended:
             if last := last or bool(self._replayed and step in self._replayed["ended"]):
                 self._ended.append(step)
