@@ -36,6 +36,7 @@ def test_format_1_resumes_on_a_sharded_model(project):
 
 
 @pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.slow
 def test_a_few_cases_give_the_bits_of_each_release(tmp_path, commit):
     """scripts/compare-release runs them all."""
     if not has_commit(commit):

@@ -96,10 +96,12 @@ def torchrun_nodes(folder, *program, env=None):
     return output
 
 
+@pytest.mark.slow
 def test_every_rule_on_two_torchrun_nodes_of_unequal_size(project):
     assert torchrun_nodes(project.path, ROOT / "tests/support/oracle.py").count("every rule matches") == 3
 
 
+@pytest.mark.slow
 def test_the_command_line_under_torchrun_with_a_crash_on_one_node(project):
     """Each agent counts only its own restarts."""
     project.write(faulty.CONFIG | {"exact": True, "batch": {"size": 24, "micro": 8}})

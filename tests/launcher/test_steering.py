@@ -135,6 +135,7 @@ def test_a_change_outlasts_kills_and_the_first_command_but_not_a_newer_setting(e
     endless.vbtrain("audit", "run")
 
 
+@pytest.mark.slow
 def test_steered_three_times_while_nodes_come_and_go_with_a_kill_it_passes_an_audit(endless):
     with socket.create_server(("127.0.0.1", 0)) as server:
         meeting = ["--nodes", "1:3", "--rendezvous", f"127.0.0.1:{server.getsockname()[1]}"]

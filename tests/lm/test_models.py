@@ -183,6 +183,7 @@ def killed_and_resumed(project, config, settings, step):
     return {summary(project / name)["weights_sha256"] for name in ("one", "three")}
 
 
+@pytest.mark.slow
 def test_the_llama_config(project):
     short = ["stop=20k tokens", "lr.warmup=2k tokens", "lr.decay=5k tokens", "data.args.val_fraction=0.06"]
     assert len(killed_and_resumed(project, ROOT / "configs/llama.yaml", short, 3)) == 1

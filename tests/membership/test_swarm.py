@@ -108,6 +108,7 @@ def test_an_unreachable_peer_list(hard):
 
 
 @pytest.mark.parametrize(("transport", "mid_round"), [("gloo", False), ("p2p", True)])
+@pytest.mark.slow
 def test_chaos(tmp_path, transport, mid_round):
     assert len(chaos.churn_swarm(tmp_path, 4, 0, transport, mid_round)["kill"]) >= 3
 

@@ -79,6 +79,7 @@ def exact_runs(group, shards, folder):
     return found
 
 
+@pytest.mark.slow
 def test_every_rule_and_precision_has_the_bits_of_one_worker(tmp_path):
     assert on_ranks(exact_runs, 3, "all", tmp_path / "3")[0] == on_ranks(exact_runs, 1, 1, tmp_path / "1")[0]
     assert (tmp_path / "3/0/ema.safetensors").read_bytes() == (tmp_path / "1/0/ema.safetensors").read_bytes()

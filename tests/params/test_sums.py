@@ -60,6 +60,7 @@ def test_sums_and_peaks_follow_the_formula():
     check_sums(kernel=False)
 
 
+@pytest.mark.slow
 def test_the_kernel_gives_the_same_bits_in_tritons_interpreter(caplog):
     pytest.importorskip("triton")
     program = [sys.executable, "-c", "from tests.params.test_sums import check_kernel; check_kernel()"]

@@ -255,6 +255,7 @@ def test_compile_does_not_recompile_for_each_batch_size(project, settings):
     assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in eager], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_digits_config_reaches_97_percent_and_bf16_is_within_a_point(project):
     for precision in ("fp32", "bf16"):
         project.vbtrain("run", ROOT / "configs/digits.yaml", f"output={precision}", f"precision={precision}")

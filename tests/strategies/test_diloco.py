@@ -203,5 +203,6 @@ def test_refusals(hard, settings, message):
     assert message in hard.run("run", "sync.diloco=true", *settings, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_swarm_goes_on_through_joins_and_kills(project):
     assert churn_diloco(project.path, events=3, seed=0)["lost_samples"] > 0

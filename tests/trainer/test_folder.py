@@ -130,6 +130,7 @@ def test_a_dead_hosts_lock_is_waited_for_and_a_live_ones_is_not(tmp_path, monkey
     assert RunFolder(tmp_path).claim(restarted=False)
 
 
+@pytest.mark.slow
 def test_nodes_whose_file_systems_cache_go_on_without_the_first(project):
     """Each node sees the folder through a mount of its own, which remembers missing names for 3 seconds."""
     if not caching.available():

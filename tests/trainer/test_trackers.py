@@ -36,6 +36,7 @@ def sent(run, name):
     return json.loads(record.read_text())["sent"] if record.exists() else 0
 
 
+@pytest.mark.slow
 def test_one_tracked_run_over_a_kill_and_a_resume(project):
     from mlflow import MlflowClient
 
