@@ -25,7 +25,7 @@ def load_loss(loss: Loss | str) -> Loss:
 
 def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Classes may be the last dimension, as in a language model, or the second, as in a segmenter."""
-    if not isinstance(batch, list | tuple) or len(batch) != 2:
+    if not isinstance(batch, (list, tuple)) or len(batch) != 2:  # torch 2.9 cannot compile a union
         raise InputError("The loss `cross-entropy` takes (inputs, targets) samples. For others, set `loss: file.py:f`.")
     inputs, targets = batch
     output = model(inputs)
@@ -43,7 +43,7 @@ def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[st
 
 def language_loss(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """What `cross-entropy` stands for under `causal-lm`, whose forward pass computes each token's loss."""
-    if isinstance(batch, list | tuple) and len(batch) == 2:
+    if isinstance(batch, (list, tuple)) and len(batch) == 2:
         batch = {"input_ids": batch[0], "targets": batch[1]}
     elif isinstance(batch, Mapping) and "labels" in batch:  # as transformers has them
         targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
