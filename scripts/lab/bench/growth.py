@@ -75,7 +75,8 @@ def _move_to(run: Path, step: int) -> None:
     }
     (manifest.folder / NAME).write_text(seal(manifest.content))
     manifest.folder.rename(step_folder(run / "checkpoints", step))
-    for name, row in (("metrics.jsonl", '{"kind": "train", "step": %d}\n'), ("trace.csv", "%d,2\n")):
+    metrics = '{"kind": "train", "step": %d, "batch_size": 2, "lr": 0.001}\n'
+    for name, row in (("metrics.jsonl", metrics), ("trace.csv", "%d,2\n")):
         with (run / name).open("a") as file:
             file.writelines(row % number for number in range(6, step + 1))
     os.sync()  # or the next checkpoint would pay for flushing these logs
