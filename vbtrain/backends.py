@@ -24,11 +24,9 @@ class Backend:
     membership: Membership
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
+        requirements.check_device()
         self.membership.check(requirements)
         self.strategy.check(requirements, workers)
-
-    def check_xla(self, requirements: Requirements) -> None:
-        requirements.refuse_on_xla(type(self.strategy) is Synchronous and type(self.membership) is FixedMembership)
 
 
 def _strategy(diloco: Mapping[str, Any] | None, virtual: bool) -> Strategy:

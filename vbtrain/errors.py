@@ -79,6 +79,12 @@ def require_choice(what: str, value: str, choices: Iterable[str]) -> None:
         raise InputError(f"Unknown {what} '{value}'. {suggest(str(value), choices)}")
 
 
+def refuse(message: str, cases: Mapping[str, object]) -> None:
+    """Raise for the first case whose value is true. Its key takes the place of `{}` in the message."""
+    for case in filter(cases.get, cases):
+        raise InputError(message.format(case))
+
+
 def differences(first: Mapping[str, object], second: Mapping[str, object], first_place: str, second_place: str) -> str:
     """The keys that both have with unequal values, in words; empty if there are none."""
     changed = [key for key in second if key in first and first[key] != second[key]]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vbtrain.errors import InputError
+from vbtrain.errors import InputError, refuse
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +21,7 @@ class Requirements:
     buffer_rules: bool = False  # the user has said how some buffers merge
     gradient_dtype: "torch.dtype | None" = None  # None for float32
     parameter_dtype: "torch.dtype | None" = None
+    xla: bool = False  # the device, on which weights cannot be views of one buffer
     # These are known only with the data.
     token_counts: bool = False  # a duration is in tokens, and only the loss can count them
     own_streams: bool = False  # each worker reads a stream of its own
@@ -32,21 +33,23 @@ class Requirements:
             raise InputError(f"{self.model_shards} shards of the model do not divide {workers} workers. Use `all`.")
         return self.model_shards
 
-    def refuse_on_xla(self, synchronous: bool) -> None:
-        """`synchronous` says that the backend is all-reduce, without DiLoCo."""
-        refusals = {
-            "gossip, a swarm or DiLoCo, which need a flat buffer of weights": not synchronous,
-            "shards or `parameter_dtype`": self.shards not in ("auto", 1)
-            or self.model_shards != 1
-            or self.parameter_dtype,
-            "fp16; bf16 works": self.fp16,
-            "rules for `buffers`": self.buffer_rules,
-            "`triton`": self.triton,
-        }
-        for what in filter(refusals.get, refusals):
-            raise InputError(f"A run on XLA cannot have {what}. Turn that off, or use another device.")
+    def check_device(self) -> None:
+        if self.xla:
+            refuse(
+                "A run on XLA cannot have {}. Turn that off, or use another device.",
+                {
+                    "shards": self.shards not in ("auto", 1) or self.model_shards != 1,
+                    "`parameter_dtype`": self.parameter_dtype,
+                    "fp16; bf16 works": self.fp16,
+                    "rules for `buffers`": self.buffer_rules,
+                    "`triton`": self.triton,
+                },
+            )
 
-    def refuse_sharding(self, backend: str, reason: str) -> None:
+    def require_flat_weights(self, backend: str, reason: str) -> None:
+        """For a backend whose workers each hold all weights in one buffer, and the whole state of the optimizer."""
+        if self.xla:
+            raise InputError(f"The {backend} backend needs a flat buffer of weights, which XLA lacks. Use all-reduce.")
         if self.model_shards != 1:
             raise InputError(f"The {backend} backend cannot shard the model, as {reason}. Use all-reduce.")
         if self.shards not in ("auto", 1) or self.parameter_dtype:

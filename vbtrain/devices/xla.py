@@ -27,6 +27,10 @@ def start_runtime(local_rank: int, local_size: int) -> torch.device:
     return torch_xla.device()
 
 
+def _count_compilations() -> int:
+    return metrics.counter_value("UncachedCompile") or 0
+
+
 class XlaDevice(Device):
     _ALLOCATION_FAILURES = (*Device._ALLOCATION_FAILURES, "RESOURCE_EXHAUSTED")
 
@@ -34,7 +38,7 @@ class XlaDevice(Device):
         super().__init__(where)
         self._riders: list[Tensor] = []
         self._shapes, self._warn = set[Hashable](), WarnOnce()
-        self._compiled_before = metrics.counter_value("UncachedCompile") or 0
+        self._compiled_before = _count_compilations()
 
     @property
     def hardware(self) -> str:
@@ -96,7 +100,7 @@ class XlaDevice(Device):
         )
 
     def report(self) -> dict[str, int]:
-        return {"compilations": (metrics.counter_value("UncachedCompile") or 0) - self._compiled_before}
+        return {"compilations": _count_compilations() - self._compiled_before}
 
     def check_compilations(self) -> None:
         if len(self._shapes) > MANY_SHAPES:

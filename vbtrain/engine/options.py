@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field
 
 from vbtrain.dtypes import dtype_name, low_precision_dtype
-from vbtrain.errors import InputError, require_choice
+from vbtrain.errors import InputError, refuse, require_choice
 from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Size, Texts, Threads, Whole, default, values_of
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
@@ -107,11 +107,10 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         given = {
             "optimizer.shards": self.shards != "auto",
             "parameter_dtype": dtype_name(self.parameter_dtype) != "fp32",
+            "no_overlap": self.no_overlap,
+            "triton": self.triton,
         }
-        for name in [
-            name for name, on in (given | {"no_overlap": self.no_overlap, "triton": self.triton}).items() if on
-        ]:
-            raise InputError(f"A sharded model has its own way to update and exchange weights. Remove `{name}`.")
+        refuse("A sharded model has its own way to update and exchange weights. Remove `{}`.", given)
 
     def cut(self, batch: int, workers: int, noise: bool) -> list[int]:
         """The sizes of a batch's micro-batches."""

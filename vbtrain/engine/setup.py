@@ -56,11 +56,10 @@ def build_state(
     requirements = options.requirements(
         batches, all(is_elementwise(type(each)) and not has_own_step(each) for each in optimizers)
     )
+    device = device_for(torch.device(options.device or next(iter(trained.values()), "cpu")))
+    requirements = replace(requirements, xla=device.where.type == "xla")
     backend.check(requirements, None)
 
-    device = device_for(torch.device(options.device or next(iter(trained.values()), "cpu")))
-    if device.where.type == "xla":
-        backend.check_xla(requirements)
     if threads := (None if options.threads == "auto" else options.threads) or int(options.exact):
         torch.set_num_threads(threads)
     if options.exact:
@@ -100,7 +99,7 @@ def _hold_parameters(
     device: Device,
 ) -> Parameters:
     group = backend.membership.group
-    if device.where.type == "xla":
+    if requirements.xla:
         from vbtrain.params.separate import SeparateParameters
 
         on_host = AllReducer(group, Device(), replace(requirements, shards=1), overlap=False)

@@ -86,11 +86,11 @@ def check_job(job: Job, workers: int | None) -> Job:
     schedule_config = make_schedule_config(config, locations, trace, DatasetInfo())
     with locations.blame("exact"):
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise)
+    requirements = replace(requirements, xla=config.device == "xla")
+    with locations.blame("device"):
+        requirements.check_device()
     with locations.blame("sync"):
         make_backend(config).check(requirements, workers)
-    if config.device == "xla":
-        with locations.blame("device"):
-            make_backend(config).check_xla(requirements)
     return job
 
 

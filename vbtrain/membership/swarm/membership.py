@@ -45,7 +45,7 @@ class SwarmMembership(Membership):
         return self._session.address if self._session else None
 
     def check(self, requirements: Requirements) -> None:
-        requirements.refuse_sharding("dht", "a shard would be lost with its peer")
+        requirements.require_flat_weights("dht", "a shard would be lost with its peer")
         if self.options.compression != "none" and (requirements.exact or requirements.gradient_dtype):
             other = "`exact`, which sums whole numbers" if requirements.exact else "`gradient_dtype`"
             raise InputError(f"`compression` rounds the gradients, and cannot go with {other}. Drop one of them.")

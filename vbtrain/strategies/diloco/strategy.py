@@ -12,7 +12,7 @@ from torch import Tensor
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import Finding, StepStats
 from vbtrain.devices.base import Device
-from vbtrain.errors import InputError, UsageError, WarnOnce
+from vbtrain.errors import InputError, UsageError, WarnOnce, refuse
 from vbtrain.membership.base import Membership
 from vbtrain.names import listed
 from vbtrain.optim.kinds import check_for_replicas
@@ -54,7 +54,7 @@ class Diloco(Synchronous):
         self._warn = WarnOnce()
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
-        requirements.refuse_sharding("DiLoCo", "each replica has its own weights and moments")
+        requirements.require_flat_weights("DiLoCo", "each replica has its own weights and moments")
         refusals = {
             "fp16: replicas would need a loss scale each; bf16 works": requirements.fp16,
             "`buffers`: a round takes their weighted mean": requirements.buffer_rules,
@@ -63,8 +63,7 @@ class Diloco(Synchronous):
             "`replicas` in a swarm: each peer is one": self.options.replicas and not self._virtual,
             "`delay` in a swarm: a round must commit before its members change": self._delay and not self._virtual,
         }
-        for what in filter(refusals.get, refusals):
-            raise InputError(f"DiLoCo cannot have {what}. Change that, or remove `diloco`.")
+        refuse("DiLoCo cannot have {}. Change that, or remove `diloco`.", refusals)
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         options, replicas = self.options, self._count or workers

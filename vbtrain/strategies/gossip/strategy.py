@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vbtrain.comm.stats import StepStats, Votes, from_fixed, merge_votes
-from vbtrain.errors import InputError, WarnOnce
+from vbtrain.errors import InputError, WarnOnce, refuse
 from vbtrain.fields import take_options
 from vbtrain.membership.base import Membership
 from vbtrain.params.base import Parameters
@@ -39,7 +39,7 @@ class GossipStrategy(Strategy):
         self._agreed_at, self._steps_between_agreements = time.monotonic(), 1
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
-        requirements.refuse_sharding("gossip", "each worker has its own weights and moments")
+        requirements.require_flat_weights("gossip", "each worker has its own weights and moments")
         refusals = {
             "`exact`: replicas differ by design, so the result depends on the workers": requirements.exact,
             "fp16: its loss scale needs all workers to agree in every step; bf16 works": requirements.fp16,
@@ -47,8 +47,7 @@ class GossipStrategy(Strategy):
             "`gradient_dtype`: it sends weights, and no gradients": requirements.gradient_dtype,
             "`buffers`: each replica keeps its own, and evaluation takes their mean": requirements.buffer_rules,
         }
-        for what in filter(refusals.get, refusals):
-            raise InputError(f"Gossip cannot have {what}. Turn it off, or use all-reduce.")
+        refuse("Gossip cannot have {}. Turn it off, or use all-reduce.", refusals)
         if requirements.token_counts:
             raise InputError(
                 "Gossip workers do not know each other's token counts. Give durations in samples, "
