@@ -22,7 +22,7 @@ SHAPES = [(3,), (70, 1000), (0,), (4, 3, 5, 5), (64,), (), (129, 9)]
 def check_sums(kernel):
     like = {str(index): torch.empty(shape) for index, shape in enumerate(SHAPES)}
     like["3"] = like["3"].contiguous(memory_format=torch.channels_last)
-    layout, rng = Layout(like, set(), [], 2), random.Random(0)
+    layout, rng = Layout(like, set(), {}, 2), random.Random(0)
     flat = torch.zeros(layout.size, dtype=torch.int64)
     sums = (kernel_sums(flat, torch.float32) if kernel else ExactGradBuffer)(layout, flat, torch.float32)
     for step in range(5):

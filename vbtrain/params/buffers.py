@@ -111,7 +111,7 @@ class Buffers:
         self._all = find_buffers(model, rules)
         kinds: dict[object, list[_Buffer]] = {}
         self._others: list[_Buffer] = []
-        self.sizes: list[int] = []
+        self._sizes: list[int] = []
         slots: dict[object, int] = {}
         for buffer in self._all.values():
             tensor = buffer.now
@@ -119,20 +119,20 @@ class Buffers:
             if tensor is not None and tensor.numel():
                 group = (tensor.dtype, tensor.device) if usual and not singly else buffer
                 buffer.slot = slots.setdefault(group, len(slots))
-                self.sizes += [0] * (len(slots) - len(self.sizes))
-                self.sizes[buffer.slot] += tensor.numel()
+                self._sizes += [0] * (len(slots) - len(self._sizes))
+                self._sizes[buffer.slot] += tensor.numel()
             if not usual:
                 self._others.append(buffer)
             elif tensor is not None and tensor.numel():
                 kinds.setdefault((tensor.dtype, tensor.device), []).append(buffer)
-        self._statistics = [_Statistics(members, self.sizes, dtype) for members in kinds.values()]
+        self._statistics = [_Statistics(members, self._sizes, dtype) for members in kinds.values()]
         self._tables = [module._buffers for module in model.modules()]
         self._find_unsaved()
 
-    def slot_names(self) -> list[str]:
-        """Of the first buffer in each slot."""
+    def slot_sizes(self) -> dict[str, int]:
+        """Each under the name of its first buffer."""
         names = {buffer.slot: buffer.name for buffer in reversed(self._all.values())}
-        return [names[slot] for slot in range(len(self.sizes))]
+        return {names[slot]: size for slot, size in enumerate(self._sizes)}
 
     def floats(self) -> list[Tensor]:
         tensors = [buffer.now for buffer in self._all.values()]

@@ -43,11 +43,11 @@ class FlatParameters(Parameters):
 
     @torch.no_grad()
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
-        exponents = self._leave_layout() if self.trained else None
+        units = self._leave_layout() if self.trained else None
         self.trained, reducer, self._share_weights = trained, self._reducer, self._share_weights and not unshare
         parameters, exact = list(trained.values()), self._requirements.exact
         dtype = parameters[0].dtype
-        self._layout = layout = Layout(trained, treatment.keep_fp32, self._buffers.sizes, reducer.max_shards)
+        self._layout = layout = Layout(trained, treatment.keep_fp32, self._buffers.slot_sizes(), reducer.max_shards)
         reducer.allocate(
             layout.buckets,
             torch.empty(layout.weights_size, dtype=dtype, device="meta"),
@@ -59,8 +59,8 @@ class FlatParameters(Parameters):
         self._slots = list(zip(parameters, layout.slots, strict=False))  # the layout goes on with the buffers' slots
         self._owners = assign_whole(layout.slots, treatment.whole, self.shards)
         self._grads = self._kind_of_sums(dtype)(layout, reducer.sums, dtype)
-        if exponents:
-            self._grads.exponents = [exponents.get(key, 0) for key in self._slot_keys()]
+        if units:
+            self._grads.load_state_dict(units)
         self._buffer_means = [slot.flat(self._grads.means) for slot in layout.slots[len(parameters) :]]
         self._move_into_buffer()
         self._buckets = {id(parameter): layout.buckets[slot.bucket] for parameter, slot in self._slots}
@@ -74,10 +74,7 @@ class FlatParameters(Parameters):
             self._warn("`triton` needs Triton, and float32 sums on CUDA. This run adds them with torch's operations.")
         return ExactGradBuffer if self._requirements.exact else GradBuffer
 
-    def _slot_keys(self) -> list[str]:
-        return [*self.trained, *self._buffers.slot_names()]
-
-    def _leave_layout(self) -> dict[str, int]:
+    def _leave_layout(self) -> dict[str, Any]:
         """Give each parameter memory of its own, with its master weights. Returns what exact sums carry over."""
         self.wait()
         masters = {each.slot.name: each.for_saving(each.master) for each in self.local_shards if self._rounding}
@@ -86,7 +83,7 @@ class FlatParameters(Parameters):
             for master in self.gather({name: masters[name]} if name in masters else {}).values():
                 master = master.to(parameter.device)
                 parameter.copy_(torch.where(parameter == master.to(self._rounding), master, parameter))
-        return dict(zip(self._slot_keys(), self._grads.exponents, strict=False))
+        return self._grads.state_dict()
 
     def _move_into_buffer(self) -> None:
         weights, place = self._reducer.weights, (self.shard, self.shards)
@@ -172,9 +169,7 @@ class FlatParameters(Parameters):
         self._guard.judge(stats)
         if stats.late:
             self._accumulator.hold_back(stats.late)
-        if stats.redo or stats.late:
-            return False
-        return not self._grads.finite(stats.peaks) or self._grads.fit(stats.peaks)
+        return not (stats.redo or stats.late) and self._grads.fit(stats.peaks)
 
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
@@ -247,7 +242,7 @@ class FlatParameters(Parameters):
             yield
 
     def fits(self, stats: StepStats) -> bool:
-        return not self._grads.finite(stats.peaks) or self._grads.fits(stats.peaks)
+        return self._grads.fits(stats.peaks)
 
     def occupy_model(self) -> None:
         self._guard.bring_back()
@@ -285,11 +280,7 @@ class FlatParameters(Parameters):
             if shard.master is not shard.weights:
                 weights = shard.unrounded(weights, self._rounding)
             state[f"model/{shard.slot.name}"] = shard.for_saving(weights)
-        return state | {
-            "exponents": list(self._grads.exponents),
-            "slots": self._slot_keys(),
-            "resized": self.resized_buffers(),
-        }
+        return state | self._grads.state_dict() | {"resized": self.resized_buffers()}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -305,11 +296,7 @@ class FlatParameters(Parameters):
         self._buffers.make_room(state["resized"], state)
         load_untrained(self._model, self.trained, state)
         self._guard.reset()
-        if state["slots"] and state["exponents"] and self._grads.exponents:
-            saved = dict(zip(state["slots"], state["exponents"], strict=True))
-            self._grads.exponents = [saved.get(key, 0) for key in self._slot_keys()]
-        elif len(state["exponents"]) == len(self._grads.exponents):
-            self._grads.exponents = state["exponents"]
+        self._grads.load_state_dict(state)
 
     def release(self) -> None:
         self._accumulator.close()

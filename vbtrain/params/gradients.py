@@ -4,6 +4,7 @@ import importlib.util
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +64,7 @@ class GradBuffer:
         return True
 
     def fit(self, peaks: list[int]) -> bool:
-        """Whether the sums can be used. If not, the next try at the step will fit."""
+        """False if the step must be done again, and then it will fit. Spoilt sums would only be spoilt again."""
         return True
 
     def fits(self, peaks: list[int]) -> bool:
@@ -77,6 +78,16 @@ class GradBuffer:
 
     def square_norm(self, spans: Sequence[slice]) -> Fixed:
         return to_fixed(float(square_norm([self.means[span] for span in spans], LONG_CHUNK)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"exponents": list(self.exponents), "slots": [slot.name for slot in self.layout.slots]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """From any layout. Format 1 names no slots, so they are taken for these if there are as many."""
+        names, saved = [slot.name for slot in self.layout.slots], state["exponents"]
+        if self.exponents and len(state["slots"] or names) == len(saved):
+            by_name = dict(zip(state["slots"] or names, saved, strict=True))
+            self.exponents = [by_name.get(name, 0) for name in names]
 
 
 _ZERO, _NOT_FINITE = -9999, 9999
@@ -151,10 +162,13 @@ class ExactGradBuffer(GradBuffer):
 
     def fit(self, peaks: list[int]) -> bool:
         fits = self.fits(peaks)
-        self.exponents = [old if peak == _ZERO else peak for old, peak in zip(self.exponents, peaks, strict=True)]
+        if self.finite(peaks):
+            self.exponents = [old if peak == _ZERO else peak for old, peak in zip(self.exponents, peaks, strict=True)]
         return fits
 
     def fits(self, peaks: list[int]) -> bool:
+        if not self.finite(peaks):
+            return True
         pairs = zip(self.exponents, peaks, strict=True)
         return all(peak == _ZERO or -_SHRINKAGE <= peak - old <= _GROWTH for old, peak in pairs)
 

@@ -1,7 +1,7 @@
 """Where each trained parameter lies in the flat buffers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -43,7 +43,7 @@ class Slot:
 class Layout:
     """Parameters first, in buckets that divide among `shards`; then one bucket for the model's buffers."""
 
-    def __init__(self, parameters: dict[str, Tensor], fp32: set[str], buffer_sizes: Sequence[int], shards: int) -> None:
+    def __init__(self, parameters: dict[str, Tensor], fp32: set[str], buffers: Mapping[str, int], shards: int) -> None:
         self.buckets: list[Bucket] = []
         self._end = 0
         total = sum(parameter.numel() for parameter in parameters.values())
@@ -58,7 +58,7 @@ class Layout:
             self._close(shards, low_precision=low_precision)
         self.weights_size = self._end
         self.slots = [slots[name] for name in parameters]
-        self.slots += [self._place("", (size,), (1,)) for size in buffer_sizes]
+        self.slots += [self._place(name, (size,), (1,)) for name, size in buffers.items()]
         self._close(1, low_precision=False, sharded=False)
         self.size = self._end
 

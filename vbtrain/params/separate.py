@@ -33,6 +33,7 @@ class SeparateParameters(Parameters):
 
     shard, shards = 0, 1
     _grads: GradBuffer
+    _digest = 0
 
     def __init__(self, model: nn.Module, device: XlaDevice, reducer: Reducer, requirements: Requirements) -> None:
         self._model, self._device, self._reducer, self._requirements = model, device, reducer, requirements
@@ -44,15 +45,17 @@ class SeparateParameters(Parameters):
 
     @torch.no_grad()
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
-        known = dict(zip(self._slot_keys(), self._grads.exponents, strict=False)) if self.trained else {}
+        units = self._grads.state_dict() if self.trained else None
         self.trained, exact, self._dtype = trained, self._requirements.exact, next(iter(trained.values())).dtype
         shapes = {name: torch.empty(each.shape, device="meta") for name, each in trained.items()}
-        self._layout = layout = Layout(shapes, treatment.keep_fp32, [each.numel() for each in self._now()], 1)
+        buffers = {name: each.now.numel() for name, each in self._buffers.items()}
+        self._layout = layout = Layout(shapes, treatment.keep_fp32, buffers, 1)
         sums = torch.empty(layout.size * self._on_host, dtype=torch.int64 if exact else self._dtype, device="meta")
         self._reducer.allocate(layout.buckets, sums[:0], sums, share_weights=False)
         flat = self._reducer.sums if self._on_host else torch.empty(layout.size, dtype=self._dtype, device="meta")
         self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, flat, self._dtype)
-        self._grads.exponents = [known.get(key, 0) for key in self._slot_keys() if exact]
+        if units:
+            self._grads.load_state_dict(units)
         self._shapes = [each.shape for each in (*trained.values(), *self._now())]
         self._sums = [torch.zeros(shape, dtype=sums.dtype).to(self._device.where) for shape in self._shapes]
         self._peaks = torch.zeros(len(self._shapes), dtype=self._dtype).to(self._device.where)
@@ -65,9 +68,6 @@ class SeparateParameters(Parameters):
 
     def _now(self) -> list[Tensor]:
         return [each.now for each in self._buffers.values()]
-
-    def _slot_keys(self) -> list[str]:
-        return [*self.trained, *self._buffers]
 
     def measure_noise(self, measure: bool) -> None:
         self._requirements = replace(self._requirements, noise=measure)
@@ -172,7 +172,7 @@ class SeparateParameters(Parameters):
         self._reducer.reduce()
 
     def accept(self, stats: StepStats) -> bool:
-        return not stats.redo and (not self._grads.finite(stats.peaks) or self._grads.fit(stats.peaks))
+        return not stats.redo and self._grads.fit(stats.peaks)
 
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
@@ -224,7 +224,7 @@ class SeparateParameters(Parameters):
 
     def digest(self) -> int:
         """Of the sums alone. The weights would cost a second read, and show in the next step's sums."""
-        return getattr(self, "_digest", 0)
+        return self._digest
 
     @contextmanager
     def without_trace(self, thorough: bool) -> Iterator[None]:
@@ -257,16 +257,14 @@ class SeparateParameters(Parameters):
     def state_dict(self) -> dict[str, Any]:
         state = save_untrained(self._model, self.trained, with_tensors=True)
         state |= {f"model/{name}": each.detach() for name, each in self.trained.items()}
-        return state | {"exponents": list(self._grads.exponents), "slots": self._slot_keys(), "resized": []}
+        return state | self._grads.state_dict() | {"resized": []}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, parameter in self.trained.items():
             parameter.copy_(state[f"model/{name}"].contiguous())
         load_untrained(self._model, self.trained, state)
-        if state["exponents"] and self._grads.exponents:
-            saved = dict(zip(state["slots"] or self._slot_keys(), state["exponents"], strict=False))
-            self._grads.exponents = [saved.get(key, 0) for key in self._slot_keys()]
+        self._grads.load_state_dict(state)
 
     def close(self) -> None:
         self._reducer.close()

@@ -22,7 +22,7 @@ from vbtrain.params.buffers import Buffers
 from vbtrain.params.fsdp.lockstep import GatherWeights, Lockstep
 from vbtrain.params.fsdp.norm import ExactNorm, word_sum
 from vbtrain.params.fsdp.sums import ShardedSums
-from vbtrain.params.fsdp.units import explaining_shards, forget_pass, own_parameters, refuse_edits
+from vbtrain.params.fsdp.units import explaining_shards, forget_pass, own_parameters, refuse_edits, shard_size
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout
 from vbtrain.params.untrained import load_untrained, save_untrained
@@ -60,13 +60,13 @@ class ShardedParameters(Parameters):
             raise UsageError("A sharded model trains the same parameters from start to end. Unfreeze them before.")
         self.trained, exact = trained, self._requirements.exact
         own = {name: self.local(each) for name, each in trained.items()}
-        first, layout = next(iter(own.values())), Layout(own, set(), self._buffers.sizes, 1)
+        first, layout = next(iter(own.values())), Layout(own, set(), self._buffers.slot_sizes(), 1)
         sums = first.new_zeros(layout.size, dtype=torch.int64 if exact else first.dtype)
         self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, sums, first.dtype)
         self._of_weights, self._of_buffers = slice(0, layout.weights_size), slice(layout.weights_size, layout.size)
         means = [slot.flat(self._grads.means) for slot in layout.slots]
         self._means, self._buffer_means = means[: len(own)], means[len(own) :]
-        whole = Layout({n: torch.empty(p.shape, device="meta") for n, p in trained.items()}, treatment.keep_fp32, [], 1)
+        whole = Layout({n: torch.empty(p.shape, device="meta") for n, p in trained.items()}, treatment.keep_fp32, {}, 1)
         self.local_shards = [
             ParamShard(index, slot, self._span(trained[slot.name]).start, values, values, means[index], low_precision)
             for index, (slot, values) in enumerate(zip(whole.slots, own.values(), strict=True))
@@ -86,9 +86,9 @@ class ShardedParameters(Parameters):
         self._places = self._where_all_are()
 
     def _span(self, parameter: Tensor, shard: int | None = None) -> slice:
-        """Of its elements, as torch.chunk cuts the rows."""
+        """Of its elements."""
         size, shard = parameter.numel(), self.shard if shard is None else shard
-        each = -(-len(parameter) // self.shards) * parameter.shape[1:].numel()
+        each = shard_size(parameter, self.shards)
         return slice(min(size, shard * each), min(size, (shard + 1) * each))
 
     def local(self, tensor: Tensor) -> Tensor:
@@ -208,7 +208,7 @@ class ShardedParameters(Parameters):
             comm.all_reduce(self._grads.flat[self._of_buffers])
 
     def accept(self, stats: StepStats) -> bool:
-        return not stats.redo and (not self._grads.finite(stats.peaks) or self._grads.fit(stats.peaks))
+        return not stats.redo and self._grads.fit(stats.peaks)
 
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
@@ -267,15 +267,11 @@ class ShardedParameters(Parameters):
     def resized_buffers(self) -> list[str]:
         return self._buffers.resized()
 
-    def _slot_keys(self) -> list[str]:
-        return [*self.trained, *self._buffers.slot_names()]
-
     def state_dict(self) -> dict[str, Any]:
         self._reshard()
         state = save_untrained(self._model, self._all, with_tensors=self.shard == 0)
         state |= {f"model/{name}": self.for_saving(each, self.local(each)) for name, each in self._every_name().items()}
-        exponents = list(self._grads.exponents)
-        return state | {"exponents": exponents, "slots": self._slot_keys(), "resized": self.resized_buffers()}
+        return state | self._grads.state_dict() | {"resized": self.resized_buffers()}
 
     def _every_name(self) -> dict[str, Tensor]:
         """As an unsharded checkpoint has them: a frozen parameter that is tied stands under each."""
@@ -288,6 +284,4 @@ class ShardedParameters(Parameters):
                 self._write([parameter], [self.cut(parameter, state[f"model/{name}"])])
         self._buffers.make_room(state["resized"], state)
         load_untrained(self._model, self._all, state)
-        if state["exponents"] and self._grads.exponents:
-            saved = dict(zip(state["slots"] or self._slot_keys(), state["exponents"], strict=True))
-            self._grads.exponents = [saved.get(key, 0) for key in self._slot_keys()]
+        self._grads.load_state_dict(state)

@@ -15,7 +15,7 @@ from vbtrain.devices.base import Number
 from vbtrain.errors import UsageError
 from vbtrain.params.fsdp.lockstep import Lockstep
 from vbtrain.params.fsdp.recycler import Recycler
-from vbtrain.params.fsdp.units import explaining_shards, own_parameters
+from vbtrain.params.fsdp.units import explaining_shards, own_parameters, shard_size
 from vbtrain.params.gradients import GradBuffer
 from vbtrain.params.norms import add_up, square_parts
 
@@ -81,8 +81,8 @@ class ShardedSums:
             )
         self._reduced.add(name)
         self._drop_fsdps_own(numbers)
-        workers, rows = self._comm.size, flat.view(self._comm.size, -1)
-        widths = [-(-len(each) // workers) * each.shape[1:].numel() for each in self._last]
+        rows = flat.view(self._comm.size, -1)
+        widths = [shard_size(each, self._comm.size) for each in self._last]
         if not self._counts:
             rows.zero_()  # and not times 0, as it may hold NaN
         self._grads.scale_in_place(dict(zip(numbers, rows.split(widths, 1), strict=True)))

@@ -5,8 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vbtrain.errors import UsageError
+
+
+def shard_size(parameter: Tensor, shards: int) -> int:
+    """In elements, with its padding. FSDP cuts the rows as torch.chunk does."""
+    return -(-len(parameter) // shards) * parameter.shape[1:].numel()
 
 
 def own_parameters(unit: Any) -> list[Any]:
