@@ -82,3 +82,11 @@ def test_errors_name_the_file_the_place_and_the_fix(load, text, message):
 def test_bad_overrides(load, override, message):
     with pytest.raises(InputError, match=message):
         load(BASE, override)
+
+
+@pytest.mark.parametrize(
+    ("text", "place"), [("", "^the override"), ("sync: {diloco: {every: 5}}", "c.yaml, line 4, with the override")]
+)
+def test_keys_that_clash_name_the_override_among_them(load, text, place):
+    with pytest.raises(InputError, match=f"{place} 'sync.diloco.delay=40': sync.diloco: .*must be below"):
+        load(BASE + text, "sync.diloco.delay=40")
