@@ -186,6 +186,16 @@ def test_one_hash_from_four_shards_through_a_kill_to_three_and_to_one(language):
     ]
 
 
+def test_a_convolutional_model_keeps_its_bits_on_one_worker_and_in_an_audit(project):
+    """Left to itself, one worker would choose channels_last, which rounds differently."""
+    project.write({"model": {"name": "cnn", "shards": 2}, "data": "digits", "batch": 64, "stop": 4, "exact": True})
+    project.run("one", "model.shards=1", "model.channels_last=false")
+    project.run("run", "workers=2", "--stop-after", 2)
+    assert "will differ" not in project.vbtrain("resume", "run", "workers=1", "model.shards=1").stderr
+    assert summary(project / "run")["weights_sha256"] == summary(project / "one")["weights_sha256"]
+    assert "Steps 1 to 4 are as logged" in project.vbtrain("audit", "run").stdout
+
+
 def test_lora_on_a_mapped_16_bit_file_and_exported(language):
     from vbtrain.tasks.lm.model import causal_lm
 
@@ -246,6 +256,7 @@ def test_compile():
         (["sync=dht"], "cannot shard the model"),
         (["optimizer.shards=2"], "Remove `optimizer.shards`"),
         (["workers=3"], "do not divide 3 workers"),
+        (["model.channels_last=true"], "model.channels_last: FSDP"),
     ],
 )
 def test_refusals(hard, settings, message):

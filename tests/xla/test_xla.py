@@ -126,7 +126,15 @@ def test_tied_weights_bf16_and_a_checkpoint_that_moves_between_devices(project):
 
 
 @pytest.mark.parametrize(
-    "setting", ["sync=gossip", "sync.diloco=true", "precision=fp16", "optimizer.shards=2", "compile=true"]
+    "setting",
+    [
+        "sync=gossip",
+        "sync.diloco=true",
+        "precision=fp16",
+        "optimizer.shards=2",
+        "compile=true",
+        "model.channels_last=true",
+    ],
 )
 def test_refusals(project, setting):
     project.write({"model": "mlp", "data": "digits", "batch": 8, "stop": 2, "device": "xla", "workers": 2})

@@ -58,6 +58,7 @@ def check_job(job: Job, workers: int | None) -> Job:
     config, locations = job.config, job.locations
     _check_device(job)
     _check_names(job)
+    _check_memory_format(job)
     if config.model.frozen_dtype not in ("fp32", config.precision):
         raise locations.error("model.frozen_dtype", f"this needs `precision: {config.model.frozen_dtype}` too.")
     for name in ("model", "optimizer"):
@@ -105,6 +106,13 @@ def _check_device(job: Job) -> None:
         raise job.locations.error("device", f"this machine has no usable GPU{why}. Use `cpu` or `auto`.")
     if problem:
         log.warning(f"This machine has a GPU that torch cannot use ({problem}), so the run is on the CPU.")
+
+
+def _check_memory_format(job: Job) -> None:
+    config = job.config
+    if config.model.channels_last is True and (config.model.shards != 1 or config.device == "xla"):
+        why = "XLA's compiler chooses the layouts" if config.device == "xla" else "FSDP needs contiguous parameters"
+        raise job.locations.error("model.channels_last", f"{why}. Set this to `auto`.")
 
 
 def _check_names(job: Job) -> None:

@@ -162,6 +162,8 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
         filled.optimizer.lr = config.optimizer.lr or getattr(optimizers[0], "defaults", {}).get("lr")
     if config.exact:
         filled.threads = torch.get_num_threads()
+        if config.model.shards != 1:  # or one worker, in an audit or a resume, might choose it and get other bits
+            filled.model.channels_last = False
     return task, engine, replace(job, config=filled)
 
 
