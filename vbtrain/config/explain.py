@@ -29,10 +29,12 @@ class ConfigLocations:
             if key[:length] in self.overrides:
                 return f"the override '{self.overrides[key[:length]]}'"
         # Where a section's keys clash, an override of one of them is the likely cause.
-        within = [f"the override '{text}'" for other, text in self.overrides.items() if other[: len(key)] == key]
+        within = " and ".join(f"'{text}'" for other, text in self.overrides.items() if other[: len(key)] == key)
         lines = [self.lines[key[:length]] for length in range(len(key), 0, -1) if key[:length] in self.lines]
-        in_file = [f"{self.source}, line {line}" for line in lines[:1]]
-        return ", with ".join(in_file + within[-1:]) or self.source
+        place = f"{self.source}, line {lines[0]}" if lines else self.source
+        if within:
+            return f"{place}, with the override {within}" if lines else f"the override {within}"
+        return place
 
     def error(self, dotted: str, message: object) -> InputError:
         key = tuple(int(part) if part.isdigit() else part for part in dotted.split("."))
