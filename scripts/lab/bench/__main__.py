@@ -42,10 +42,14 @@ ON_A_GPU = {f"gpu-{name}": gpu.against_plain(name) for name in gpu.WORKLOADS}
 def main() -> None:
     known = BENCHMARKS | ON_LINKS | ON_A_GPU
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(known)}")
-    names = parser.parse_args().names or list(known)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; default: all but gpu-*")
+    names = parser.parse_args().names or [*BENCHMARKS, *ON_LINKS]
     if unknown := set(names) - set(known):
         parser.error(f"unknown benchmark {min(unknown)}; choose from {', '.join(known)}")
+    if set(names) - set(ON_A_GPU):
+        if set(names) & set(ON_A_GPU):
+            parser.error("the CPU's benchmarks hide the GPU, so run gpu-* in a command of their own")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     peers = ["accelerate", "fairscale.optim", "lightning", "torchvision"] if set(names) & set(speed.WORKLOADS) else []
     processes.context.set_forkserver_preload([*processes.PRELOADED, *peers])
     print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, torch {metadata.version('torch')}")
