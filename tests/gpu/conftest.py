@@ -1,8 +1,12 @@
-"""These tests run in processes of their own, which see the GPUs that tests/conftest.py hides from the rest."""
+"""These tests run in processes of their own, which see the GPUs that tests/conftest.py hides from the rest.
+
+With STAND_IN_GPUS=1 they run on the stand-in for a GPU instead.
+"""
 
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,10 +20,18 @@ def gpu_environment():
     """One GPU, so that the tests mean the same on a machine with several."""
     first = os.environ["TESTS_CUDA_VISIBLE_DEVICES"].replace("all", "0").split(",")[0]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": first, "PYTHONPATH": f"{ROOT}:{ROOT / 'scripts'}"}
+    if "STAND_IN_GPUS" in environment:
+        return environment | {"PYTHONPATH": f"{Path(__file__).with_name('stand_in')}:{environment['PYTHONPATH']}"}
     probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"]
     if not os.path.exists("/dev/nvidiactl") or subprocess.run(probe, env=environment, capture_output=True).returncode:
         pytest.skip("needs a CUDA GPU")
     return environment
+
+
+@pytest.fixture
+def real_gpu(gpu_environment):
+    if "STAND_IN_GPUS" in gpu_environment:
+        pytest.skip("needs a real GPU")
 
 
 @pytest.fixture

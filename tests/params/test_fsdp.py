@@ -155,8 +155,7 @@ def test_what_sharding_cannot_follow_is_refused():
     assert [text in said for text, said in zip(wanted, on_ranks(refused, 2)[0], strict=True)] == [True] * 5
 
 
-@pytest.fixture
-def language(project):
+def write_language_project(project):
     write_rows(project / "a.jsonl", [{"text": text} for text in TEXTS])
     arguments = {"path": "a.jsonl", "tokenizer": "bytes", "context": 32, "val_fraction": 0.1, "cache": "."}
     config = {
@@ -170,6 +169,11 @@ def language(project):
         "checkpoint": {"every": 2},
     }
     project.write(config | {"optimizer": {"name": "adamw", "lr": 0.01, "clip_norm": 0.1}})
+
+
+@pytest.fixture
+def language(project):
+    write_language_project(project)
     return project
 
 
