@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from vbtrain.dtypes import dtype_name
 from vbtrain.engine.step import Step
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.rehearsal import Rehearsal
@@ -30,7 +31,7 @@ class Utilisation(BuiltinCallback):
 
     def on_start(self, trainer: "Trainer") -> None:
         engine = trainer.engine
-        peak = engine.state.device.peak_flops(str(engine.options.precision))
+        peak = engine.state.device.peak_flops(dtype_name(engine.options.precision))
         alike = getattr(self._train, "packed", False) or not hasattr(self._train, "lengths")  # so that two tell of all
         if peak and self._train is not None and alike and not engine.state.params.lockstep:
             counter = FlopCounterMode(display=False)
