@@ -8,11 +8,11 @@ import torch
 import yaml
 
 from lab import network, workload
-from lab.processes import PRELOADED, Command, context, processes_in, wait_until
+from lab.processes import LANGUAGE_MODULES, PRELOADED, Command, context, processes_in, wait_until
 
 torch.set_num_threads(1)
 # Each of a test's workers would take seconds to import these. One that is not installed is passed over.
-context.set_forkserver_preload([*PRELOADED, "transformers.models.llama.modeling_llama", "peft"])
+context.set_forkserver_preload([*PRELOADED, *LANGUAGE_MODULES])
 
 # Only the tests in tests/gpu see a GPU, in processes of their own. xdist's workers inherit what is noted here.
 os.environ.setdefault("TESTS_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))

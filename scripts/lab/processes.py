@@ -25,8 +25,13 @@ ROOT = Path(__file__).resolve().parents[2]
 _CLONE_NEWNET = 0x40000000
 
 PRELOADED = ["vbtrain.launcher.supervisor", "vbtrain.launcher.nodes", "vbtrain.membership.swarm.node"]
+LANGUAGE_MODULES = ["transformers.models.llama.modeling_llama", "peft"]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(PRELOADED)
+
+# Under nohup, commands would ignore the hang-ups that tests send them. Unlike that setting, a handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def enter_namespace(name: str | None) -> None:

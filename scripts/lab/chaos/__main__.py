@@ -5,7 +5,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from lab.chaos import churn_diloco, churn_nodes, churn_swarm, strike_launch
+from lab.chaos import churn_diloco, churn_nodes, churn_swarm, combine_features, strike_launch
+from lab.processes import LANGUAGE_MODULES, PRELOADED, context
 
 
 def _swarm(transport: str, mid_round: bool):
@@ -27,7 +28,7 @@ SCENARIOS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
-    parser.add_argument("scenario", nargs="?", choices=["all", *SCENARIOS, "diloco"], default="all")
+    parser.add_argument("scenario", nargs="?", choices=["all", *SCENARIOS, "diloco", "features"], default="all")
     parser.add_argument("--events", type=int, help="faults in each scenario; by default 300 in all")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -35,6 +36,11 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             found = churn_diloco(Path(folder).resolve(), events := arguments.events or 20, arguments.seed)
         print(f"diloco: equal weights after {events} joins and kills, which lost {found['lost_samples']} samples")
+    if arguments.scenario == "features":
+        context.set_forkserver_preload([*PRELOADED, *LANGUAGE_MODULES])
+        with tempfile.TemporaryDirectory() as folder:
+            found = combine_features(Path(folder).resolve(), arguments.events or 100, arguments.seed)
+        print(f"features: {found['trained']} combinations kept every promise, and {found['refused']} were refused")
     for name, (scenario, faults) in SCENARIOS.items():
         if arguments.scenario in ("all", name):
             with tempfile.TemporaryDirectory() as folder:
