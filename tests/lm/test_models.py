@@ -172,6 +172,71 @@ def test_an_adapter_on_a_tied_head_merges_into_the_head_alone(pretrained):
     assert len({each.stat().st_mode for each in (pretrained / "merged").iterdir()}) == 1
 
 
+def classifier(folder):
+    from transformers import AutoModelForSequenceClassification
+
+    return AutoModelForSequenceClassification.from_pretrained(folder)
+
+
+def translator(folder):
+    from transformers import AutoModelForSeq2SeqLM
+
+    return AutoModelForSeq2SeqLM.from_pretrained(folder)
+
+
+def pairs(split):
+    tokens = torch.randint(1, 11, (16, 5), generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(tokens, tokens[:, :1] % 2)
+
+
+def own_loss(model, batch):
+    return model(input_ids=batch[0], labels=batch[1].contiguous()).loss * len(batch[0]), len(batch[0])
+
+
+def adapt(project, function, base):
+    base.save_pretrained(project / "base")
+    model = {"name": f"{__file__}:{function}", "args": {"folder": str(project / "base")}, "lora": {"rank": 2}}
+    config = {"model": model, "data": f"{__file__}:pairs", "loss": f"{__file__}:own_loss"}
+    project.write(config | {"batch": 8, "stop": 6, "optimizer": {"name": "adamw", "lr": 0.05}})
+
+
+def assert_loads_as_trained(kind, project, export):
+    with torch.no_grad():
+        total, count = own_loss(kind.from_pretrained(project / export).eval(), pairs("val").tensors)
+    assert total / count == pytest.approx(summary(project / "run")["val_loss"], rel=1e-5)
+
+
+def test_a_new_head_is_trained_whole_and_goes_with_the_adapter(project):
+    import peft
+    import transformers
+
+    settings = transformers.DistilBertConfig(vocab_size=11, dim=16, hidden_dim=16, n_layers=1, n_heads=2)
+    adapt(project, "classifier", transformers.DistilBertModel(settings))
+    project.run("run", "workers=2")
+    assert {"classifier.weight", "pre_classifier.bias"} < load_file(project / "run/model.safetensors").keys()
+    assert "names no tokenizer" in project.vbtrain("export", "run", "adapter").stderr
+    project.vbtrain("export", "run", "merged", "--merge")
+    assert_loads_as_trained(peft.AutoPeftModel, project, "adapter")
+    assert_loads_as_trained(peft.AutoPeftModelForSequenceClassification, project, "adapter")
+    assert_loads_as_trained(transformers.AutoModelForSequenceClassification, project, "merged")
+    frozen = ["model.lora={targets: [q_lin], modules_to_save: []}", "optimizer.groups=[{match: classifier, lr: 1}]"]
+    assert project.run("frozen", *frozen).stderr.count("is all frozen") == 1
+    assert "drawn at random" in project.vbtrain("export", "frozen", "nothing", status=2).stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_an_adapter_of_t5_with_its_tied_embeddings(project):
+    import peft
+    import transformers
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    settings = transformers.T5Config(vocab_size=11, decoder_start_token_id=0, **sizes)
+    adapt(project, "translator", transformers.T5ForConditionalGeneration(settings))
+    project.run("run", "model.lora.modules_to_save=[lm_head]")
+    project.vbtrain("export", "run", "adapter")
+    assert_loads_as_trained(peft.AutoPeftModelForSeq2SeqLM, project, "adapter")
+
+
 def killed_and_resumed(project, config, settings, step):
     """The hashes of one worker, and of three that are killed after `step`."""
     settings = [*settings, "data.args.cache=.", "checkpoint.every=1"]

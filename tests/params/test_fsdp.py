@@ -206,7 +206,8 @@ def test_lora_on_a_mapped_16_bit_file_and_exported(language):
     save_file(
         {n: each.bfloat16() for n, each in causal_lm("bytes", False, config=LLAMA).state_dict().items()}, language / "w"
     )
-    settings = ["model.weights=w", "model.lora=true", "precision=bf16", "model.frozen_dtype=bf16", "stop=3"]
+    settings = ["model.weights=w", "precision=bf16", "model.frozen_dtype=bf16", "stop=3"]
+    settings += ["model.lora.modules_to_save=[lm_head]"]
     assert "on 2 shards" in language.run("two", *settings, "workers=2", "model.shards=all", "--dry-run").stdout
     language.run("one", *settings)
     language.run("two", *settings, "workers=2", "model.shards=all")

@@ -24,6 +24,8 @@ class Lora(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     targets: Texts = []
     """Patterns of linear layers. Default: all but a language model's head."""
+    modules_to_save: Texts | None = None
+    """Patterns of modules that are trained whole. Default: a transformers model's head for a task."""
 
 
 class Model(Section, ModelOptions):

@@ -32,10 +32,13 @@ class BaseWeights:
         now = self._checksums(lambda name, each: name in self._first and not each.requires_grad) if self._first else {}
         return {name: checksum for name, checksum in now.items() if checksum == self._first[name]}
 
+    def differing(self, saved: Mapping[str, int]) -> list[str]:
+        now = self._checksums(lambda name, _: name in saved) if saved else {}
+        return [name for name in saved if now.get(name) != saved[name]]
+
     def require(self, saved: Mapping[str, int]) -> None:
         """Refuse a state that was trained on another base."""
-        now = self._checksums(lambda name, _: name in saved) if saved else {}
-        if other := [name for name in saved if now.get(name) != saved[name]]:
+        if other := self.differing(saved):
             raise InputError(
                 f"The checkpoint holds only what was trained, and the frozen weight {listed(other)} is no longer the "
                 "one that it was trained on. Load the same base model, in the same `frozen_dtype`."

@@ -1,5 +1,6 @@
 """From a checkpoint to a folder that transformers or peft loads."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -16,15 +17,18 @@ from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.tensorfile import Lazily, write_tensors
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError
+from vbtrain.names import listed
 from vbtrain.params.base_weights import BaseWeights
 from vbtrain.run.evaluate import restored
 from vbtrain.run.job import Job
 from vbtrain.run.model import build_base, tokenizer_of
 from vbtrain.tasks.lm.model import model_config
 from vbtrain.tasks.lm.tokenizer import load_tokenizer, require_extra
-from vbtrain.tasks.lora import add_lora, merge_lora
+from vbtrain.tasks.lora import adapter_tensors, add_lora, merge_lora
 from vbtrain.trainer.callbacks.ema import EMA
 from vbtrain.trainer.summary import model_tensors
+
+log = logging.getLogger(__name__)
 
 _METADATA = {"format": "pt"}
 
@@ -40,12 +44,14 @@ def export(job: Job, folder: Path, merge: bool, ema: bool) -> None:
             (scratch := Path(parent, "model")).mkdir()
             with _weights(job, ema) as (tensors, shapes):
                 if config.model.lora:
-                    _write_lora(job, tensors, scratch, merge)
+                    (_write_merged if merge else _write_adapter)(job, tensors, scratch)
                 else:
                     write_tensors(scratch / "model.safetensors", tensors, _METADATA, shapes)
                     _write_config(job, scratch)
             if tokenizer := tokenizer_of(config):
                 load_tokenizer(tokenizer).save_pretrained(scratch)
+            else:
+                log.warning(f"The config names no tokenizer, so {folder} has none. Save yours there if it needs one.")
             os.replace(scratch, folder.absolute())
     except OSError as error:
         raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another folder.") from None
@@ -107,24 +113,36 @@ def _write_config(job: Job, folder: Path) -> None:
     settings.save_pretrained(folder)
 
 
-def _write_lora(job: Job, tensors: Mapping[str, Tensor], folder: Path, merge: bool) -> None:
-    from peft import get_peft_model_state_dict
-
+def _with_lora(job: Job, seed: int) -> tuple[Any, Any]:
+    """The model before training, and peft's config."""
     assert job.config.model.lora
-    model: Any = build_base(job.config, job.locations)
-    adapter = add_lora(model, job.config.model.lora)
+    model = build_base(job.config.model_copy(update={"seed": seed}), job.locations)
+    return model, add_lora(model, job.config.model.lora)
+
+
+def _write_merged(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    model, _ = _with_lora(job, job.config.seed)
     BaseWeights(model, leave_out=False).require(_reader(job).state["base"])
     model.load_state_dict(dict(tensors), strict=False)
-    if merge:
-        merge_lora(model.float())
-        del model.peft_config
-        _write_whole(model, folder)
-    else:
-        state = get_peft_model_state_dict(model, save_embedding_layers=False)
-        named = {f"base_model.model.{name}": tensor for name, tensor in state.items()}
-        write_tensors(folder / "adapter_model.safetensors", named, _METADATA)
-        adapter.base_model_name_or_path, adapter.inference_mode = getattr(model, "name_or_path", None), True
-        adapter.save_pretrained(folder)
+    merge_lora(model.float())
+    del model.peft_config
+    _write_whole(model, folder)
+
+
+def _write_adapter(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """The base is built from another seed, as it will be for whoever loads the adapter."""
+    (model, adapter), base = _with_lora(job, job.config.seed + 1), _reader(job).state["base"]
+    if drawn := BaseWeights(model, leave_out=False).differing(base):
+        BaseWeights(_with_lora(job, job.config.seed)[0], leave_out=False).require(base)
+        raise InputError(
+            f"The frozen weight {listed(drawn)} was drawn at random, so peft would load another. Add --merge, or train "
+            "its module through `model.lora.modules_to_save`."
+        )
+    first, tensors = model_tensors(model), dict(tensors)
+    changed = [n for n in first if n in tensors and ".lora_" not in n and not first[n].equal(tensors[n])]
+    model.load_state_dict(tensors, strict=False)
+    write_tensors(folder / "adapter_model.safetensors", adapter_tensors(model, adapter, changed), _METADATA)
+    adapter.save_pretrained(folder)
 
 
 def _write_whole(model: nn.Module, folder: Path) -> None:

@@ -24,7 +24,7 @@ from vbtrain.tasks import data, models
 from vbtrain.tasks.blocks import find_blocks, recompute
 from vbtrain.tasks.catalog import LANGUAGE_DATA
 from vbtrain.tasks.lm.model import add_token_losses, causal_lm
-from vbtrain.tasks.lora import add_lora
+from vbtrain.tasks.lora import add_lora, freeze_base
 from vbtrain.tasks.usercode import call_builtin, check_arguments, load_function
 
 log = logging.getLogger(__name__)
@@ -67,15 +67,18 @@ def build_base(
             with suppress(NotImplementedError, RuntimeError), _without_weights():  # the function may need the values
                 model = _construct(config, train, collate, weightless=True)
         model = _construct(config, train, collate) if model is None else model
+    if section.lora:
+        with locations.blame("model.lora"):
+            freeze_base(model, section.lora)
+    with locations.blame("model.freeze"):
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name in matching(parameters, section.freeze, "freeze"):
+            parameters[name].requires_grad_(False)
     if section.weights and not weightless:
         if not late:
             _set_types(model, config)
         with locations.blame("model.weights"):
             _load_weights(model, section.weights, mapped=late)
-    with locations.blame("model.freeze"):
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        for name in matching(parameters, section.freeze, "freeze"):
-            parameters[name].requires_grad_(False)
     if not late:
         _set_types(model, config)
     return model.to("meta") if weightless else model
@@ -128,8 +131,7 @@ def _set_types(model: nn.Module, config: Config) -> None:
         return _widen(model, config.precision)
     for each in model.parameters():
         if each.is_floating_point() and not nn.parameter.is_lazy(each):
-            frozen = config.model.lora or not each.requires_grad
-            each.data = each.data.to(dtype if frozen and each.dim() > 1 else torch.float32)
+            each.data = each.data.to(torch.float32 if each.requires_grad or each.dim() < 2 else dtype)
 
 
 def _widen(model: nn.Module, precision: str) -> None:

@@ -1,6 +1,7 @@
 """Build the optimizers that a config names, with their parameter groups."""
 
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from vbtrain.names import listed, matching
 from vbtrain.optim.kinds import is_optimizer
 from vbtrain.params.watch import named_parameters
 from vbtrain.tasks.usercode import check_arguments, load_function
+
+log = logging.getLogger(__name__)
 
 _MUON_DEFAULTS, _OF_ADAMW = {"lr": 1e-3, "weight_decay": 0.1}, ("lr", "weight_decay", "betas")
 
@@ -96,6 +99,11 @@ def build_optimizers(section: Optimizer, model: nn.Module, rule: str) -> tuple[l
     parameters, shared = named_parameters(model), arguments_of(section)
     undecayed = matching(parameters, section.no_decay, "no_decay")
     matches = [matching(parameters, group.match, "groups") for group in section.groups]
+    for names in matches:
+        if names and not any(parameters[name].requires_grad for name in names):
+            log.warning(
+                f"The group of {listed(sorted(names))} is all frozen. It trains only if your code unfreezes it."
+            )
     for_adamw = _not_for_muon(model) if section.name.lower() == "muon" else set()
     members: dict[tuple[int, bool, bool], dict[str, Tensor]] = {}
     for name, parameter in parameters.items():
