@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from vbtrain.errors import InputError
 
@@ -26,6 +27,11 @@ def matching(names: Iterable[str], patterns: Sequence[str], option: str, what: s
             raise InputError(f"`{option}`: '{pattern}' matches no {what}. {examples}")
         found |= hits
     return found
+
+
+def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a state whose keys begin so, without that beginning."""
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def listed(names: Iterable[str]) -> str:

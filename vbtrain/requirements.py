@@ -46,11 +46,11 @@ class Requirements:
                 },
             )
 
-    def require_flat_weights(self, backend: str, reason: str) -> None:
+    def require_flat_weights(self, backend: str, reason: str, way_out: str = "Use all-reduce") -> None:
         """For a backend whose workers each hold all weights in one buffer, and the whole state of the optimizer."""
         if self.xla:
-            raise InputError(f"The {backend} backend needs a flat buffer of weights, which XLA lacks. Use all-reduce.")
+            raise InputError(f"The {backend} backend needs a flat buffer of weights, which XLA lacks. {way_out}.")
         if self.model_shards != 1:
-            raise InputError(f"The {backend} backend cannot shard the model, as {reason}. Use all-reduce.")
+            raise InputError(f"The {backend} backend cannot shard the model, as {reason}. {way_out}.")
         if self.shards not in ("auto", 1) or self.parameter_dtype:
             raise InputError(f"The {backend} backend cannot shard the optimizer, as {reason}. Use `shards: 1`.")

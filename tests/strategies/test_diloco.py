@@ -167,8 +167,33 @@ def test_one_hash_on_one_two_and_four_workers_with_kills(project):
     said = project.vbtrain("resume", "run", "stop=46", "sync.diloco.outer_lr=0.7", "sync.diloco.bits=8").stderr
     assert "diloco.bits is 4 in the checkpoint and 8 now" in said
     project.vbtrain("audit", "run")
-    assert "diloco is" in project.vbtrain("resume", "run", "stop=48", "sync.diloco=false").stderr
-    assert "turned off after step 46" in project.vbtrain("audit", "run", status=2).stderr
+
+
+def test_one_replica_hands_its_optimizer_over_when_diloco_is_turned_off(tmp_path):
+    """Without an outer step of its own, one replica is plain training."""
+
+    def train(model, diloco, until, state=None):
+        with Engine(model, oracle.adamw(model), TRACE, rule="constant", backend=AllReduce(diloco=diloco)) as engine:
+            if state:
+                engine.load(state)
+            oracle.train(engine, model, oracle.dataset(), until=until)
+            engine.save(tmp_path / str(until))
+
+    train(net(), {"after": 2, "every": 4, "outer_momentum": 0}, 6)
+    train(model := net(), None, None, tmp_path / "6")
+    plain = net()
+    assert_close(oracle.weights(model), oracle.plain(plain, oracle.adamw(plain), oracle.dataset(), TRACE))
+
+
+def test_turning_it_off_in_mid_round_is_said_and_can_be_audited(project):
+    project.write(workload.config(40) | {"sync": {"diloco": {"every": 4, "after": 2}}})
+    assert "2 replica(s)" in project.run("run", "workers=2", "--stop-after", 8).stderr
+    assert "those of step 6" in project.vbtrain("eval", "run").stderr
+    assert "`diloco: false`" in project.vbtrain("resume", "run", "model.shards=all", status=2).stderr
+    said = project.vbtrain("resume", "run", "sync.diloco=false", "model.shards=all", "--stop-after", 11).stderr
+    assert "steps 7 to 8 is lost" in said
+    project.vbtrain("resume", "run", "sync.diloco={every: 2, after: 12}", "model.shards=1", "--stop-after", 15)
+    assert "Steps 1 to 15 are as logged" in project.vbtrain("audit", "run").stdout
 
 
 def test_early_stopping_waits_for_a_round(project):

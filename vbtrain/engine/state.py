@@ -27,7 +27,7 @@ from vbtrain.engine.stopwatch import Stopwatch
 from vbtrain.engine.trained import TrainedSet
 from vbtrain.errors import InputError, PeerLost, UsageError
 from vbtrain.membership.base import Membership
-from vbtrain.names import listed, unwrapped
+from vbtrain.names import listed, under, unwrapped
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.base import Parameters
@@ -35,7 +35,7 @@ from vbtrain.params.base_weights import BaseWeights
 from vbtrain.params.untrained import untrained_state
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
-from vbtrain.strategies.base import Strategy
+from vbtrain.strategies.base import WEIGHTS_STEP, Strategy
 
 log = logging.getLogger(__name__)
 
@@ -217,7 +217,10 @@ class TrainingState:
         self._check_fit(manifest, reader)
         self.params.wait()
         self.group.barrier()  # weights may be shared, and someone may still be reading them
-        self.load_state_dict(ChainMap(reader.state, reader), hyperparameters, own, from_member=False)  # type: ignore[arg-type]
+        state: Mapping[str, Any] = ChainMap(reader.state, reader)  # type: ignore[arg-type]
+        self.load_state_dict(state, hyperparameters, own, from_member=False)
+        if WEIGHTS_STEP in state and not self.strategy.in_rounds:
+            self._leave_rounds(state)
         self.stopwatch.load_state_dict(reader.state)
         self.group.traffic.bytes, self.group.traffic.messages = reader.state["traffic"]
         if self.progress.chose_reference and not self.options.reference_batch:
@@ -225,6 +228,15 @@ class TrainingState:
         self.fingerprint.compare_with(reader.state["identity"])
         self.loaded = manifest
         self.group.barrier()
+
+    def _leave_rounds(self, state: Mapping[str, Any]) -> None:
+        """The saved run's replicas had the optimizer's state, and the steps of their open round."""
+        self.optimizers.load_parts_state(under("replica/0/", state))
+        if (included := state[WEIGHTS_STEP]) < self.step and not self.fingerprint.quiet:
+            log.warning(
+                f"The checkpoint is from the middle of a round, so what was learnt in steps {included + 1:,} to "
+                f"{self.step:,} is lost. To keep it, go on from the end of a round."
+            )
 
     def _check_fit(self, manifest: Manifest, reader: Reader) -> None:
         saved, ours = reader.state["optimizer"], self.optimizers.name

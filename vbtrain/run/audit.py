@@ -58,13 +58,14 @@ def audit(
     begin = checkpoint.step if checkpoint else 0
     verdict = Verdict(max(begin + 1, min(logged)), last, checkpoint.folder if checkpoint else None)
     verdict.unlogged = sum(step not in logged for step in range(verdict.first, last + 1))
-    jobs = [(_job(folder, config, overrides, trace), end) for config, end in _stretches(history, begin, last)]
+    jobs = [
+        (_job(folder, config, overrides, trace), history | {"strategy": strategy}, end)
+        for config, strategy, end in _stretches(history, begin, last)
+    ]
     comparison = _Comparison(logged, verdict, on_step, history["schedules"][0]["step"])
     with tempfile.TemporaryDirectory(prefix="vbtrain-audit-") as scratch:
-        for job, end in jobs:
-            checkpoint = _replay(
-                job, checkpoint, end, history, comparison, Path(scratch, "state") if end < last else None
-            )
+        for job, then, end in jobs:
+            checkpoint = _replay(job, checkpoint, end, then, comparison, Path(scratch, "state") if end < last else None)
             if verdict.difference:
                 break
     return verdict
@@ -115,25 +116,18 @@ def _nearest_checkpoint(folder: RunFolder, step: int) -> Manifest | None:
     return None
 
 
-def _stretches(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, int]]:
-    """Each config that was in force after step `begin`, with its last step."""
-    config, stretches, diloco_ended = history["config"], [], 0
+def _stretches(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, Plain, int]]:
+    """Each config that was in force after step `begin`, with its strategy's history and its last step."""
+    config, strategy, stretches = history["config"], history.get("strategy", {}), []
     for change in reversed([{"step": 0, "before": {}}, *history["changes"]]):
         if (start := max(change["step"], begin)) < last:
             batch = {"trace": "trace.csv"} | {key: value for key, value in config["batch"].items() if key in CUT_KEYS}
             sync = {"backend": "all-reduce", "diloco": config["sync"].get("diloco")}
-            if sync["diloco"] and diloco_ended:
-                raise InputError(
-                    f"DiLoCo was turned off after step {diloco_ended}, and the run no longer knows its rounds. "
-                    "Choose --steps after a later checkpoint."
-                )
-            stretches.append((with_values(config, _REPLAYED | {"batch": batch, "sync": sync}), last))
+            stretches.append((with_values(config, _REPLAYED | {"batch": batch, "sync": sync}), strategy, last))
             last = start
-        if change["before"].get("sync.diloco") and not config["sync"].get("diloco"):
-            diloco_ended = change["step"]
-        config = with_values(config, change["before"])
-    for replayed, alike in itertools.groupby(reversed(stretches), lambda stretch: stretch[0]):
-        yield replayed, max(end for _, end in alike)
+        config, strategy = with_values(config, change["before"]), change.get("strategy", strategy)
+    for _, alike in itertools.groupby(reversed(stretches), lambda stretch: stretch[:2]):
+        yield list(alike)[-1]
 
 
 def _job(folder: RunFolder, plain: Plain, overrides: Sequence[str], trace: Trace) -> Job:
@@ -154,7 +148,7 @@ def _replay(
         state = engine.state
         comparison.verdict.unlike = differences(history["environment"], state.fingerprint.environment, "there", "here")
         state.progress.replayed, state.steering.launch_wins = history["schedules"], True
-        state.strategy.replay(history.get("strategy", {}))
+        state.strategy.replay(history["strategy"])
         if checkpoint:
             state.load(checkpoint, hyperparameters=False)
         own = [each.name for each in job.config.callbacks if ":" in each.name]  # they may change the model

@@ -1,5 +1,6 @@
 """Evaluate a checkpoint on any split, and write nothing."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from vbtrain.checkpoint.manifest import newest_whole, read_whole
+from vbtrain.checkpoint.read import Reader
 from vbtrain.comm.group import find_group
 from vbtrain.config.sync import AllReduceSync
 from vbtrain.errors import InputError
@@ -17,8 +19,11 @@ from vbtrain.run.job import Job, resumed_job, with_trace
 from vbtrain.run.preflight import check_job, thread_count
 from vbtrain.run.task import held_out_split
 from vbtrain.run.worker import WorkerContext, build_engine
+from vbtrain.strategies.base import WEIGHTS_STEP
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.trainer import Trainer, by_name
+
+log = logging.getLogger(__name__)
 
 
 def checkpoint_job(path: Path, overrides: Sequence[str]) -> Job:
@@ -29,6 +34,10 @@ def checkpoint_job(path: Path, overrides: Sequence[str]) -> Job:
     manifest = read_whole(job.checkpoint) if job.checkpoint else newest_whole(job.output / "checkpoints")
     if manifest is None:
         raise InputError(f"{path} has no checkpoint yet.")
+    if (included := Reader(manifest).state.get(WEIGHTS_STEP, manifest.step)) < manifest.step:
+        log.warning(
+            f"Step {manifest.step:,} is in the middle of a round, so these weights are those of step {included:,}."
+        )
     config = job.config.model_copy(deep=True)
     config.workers = config.workers if ("workers",) in job.locations.overrides else 1
     config.sync, config.optimizer.shards, config.compile = AllReduceSync(), "auto", False

@@ -179,6 +179,8 @@ def _with_replicas(config: Config, claim: Claim, workers: int) -> Config:
             else yamlfile.parse(claim.folder.config.read_text(), "")[0]
         )
         first = saved["sync"]["diloco"]["replicas"]
+    if not first:
+        log.info(f"DiLoCo has {workers} replica(s), as many as workers. The result depends on `sync.diloco.replicas`.")
     config.sync.diloco.replicas = first or workers  # type: ignore[union-attr]
     return config
 

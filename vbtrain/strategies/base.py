@@ -20,6 +20,10 @@ from vbtrain.schedule.plan import RankAssignment
 if TYPE_CHECKING:
     from vbtrain.engine.state import TrainingState
 
+# Keys of a strategy's state that others read, as a run may go on under another strategy.
+HISTORY = "backend/history"  # what `history` returns
+WEIGHTS_STEP = "backend/weights_step"  # where replicas work in rounds: the last step that the model's weights include
+
 
 @dataclass(frozen=True)
 class Outcome:

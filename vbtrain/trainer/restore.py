@@ -10,6 +10,7 @@ from vbtrain.engine.options import CUT_KEYS
 from vbtrain.schedule.past import Past
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.trace import Trace
+from vbtrain.strategies.base import HISTORY
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, describe_change
@@ -45,7 +46,10 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     if (before := run.get("config")) and restored.config:
         old = flattened(before)
         if keys := changed_keys(before, restored.config):
-            state.steering.log.append({"step": state.step, "before": {key: old[key] for key in keys}})
+            change = {"step": state.step, "before": {key: old[key] for key in keys}}
+            if state.loaded and not state.strategy.history() and (ended := Reader(state.loaded).state.get(HISTORY)):
+                change["strategy"] = ended  # an audit of the earlier steps needs it
+            state.steering.log.append(change)
         if changes_evaluation(before, restored.config):
             restored.last_eval, restored.save_due = {}, True
     return restored

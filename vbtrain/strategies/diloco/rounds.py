@@ -24,7 +24,7 @@ class Rounds:
     """The model is empty while its methods run: every occupant has its own buffers."""
 
     def __init__(
-        self, options: DilocoOptions, delay: int, shared: Occupant, membership: Membership, samples: int
+        self, options: DilocoOptions, delay: int, shared: Occupant, membership: Membership, step: int, samples: int
     ) -> None:
         self._options, self._delay, self._shared, self._membership = options, delay, shared, membership
         rows = [part(range(len(shared.weights) // ROW), options.fragments, n) for n in range(options.fragments)]
@@ -37,6 +37,7 @@ class Rounds:
         self._means: dict[int, Mean] = {}
         self._samples_before = samples  # when the first fragment last left
         self.lost_samples = 0
+        self.included = [step] * options.fragments  # the last step that each fragment of the shared weights has seen
 
     def note_due(self, local_steps: int, everything: bool) -> None:
         every, fragments = self._options.every, self._options.fragments
@@ -81,7 +82,7 @@ class Rounds:
         for fragment in [fragment for fragment, when in self._landing.items() if at_once or when <= step]:
             self._wait([fragment])
             mean, span, weights = self._means.pop(fragment), self._spans[fragment], self._shared.weights
-            del self._landing[fragment]
+            self.included[fragment] = self._landing.pop(fragment) - self._delay
             if mean.change is None:
                 continue
             # Nesterov momentum, in single operations, which round alike wherever a fragment begins.
@@ -107,14 +108,16 @@ class Rounds:
             tensors |= {} if mean.change is None else {f"change/{fragment}": mean.change}
             tensors |= {f"buffer/{name}": each for name, each in mean.buffers.items()}
         facts = [list(self.due), list(self._landing.items()), self._samples_before, self.lost_samples]
-        return tensors | {"rounds": facts}
+        return tensors | {"rounds": facts, "included": list(self.included)}
 
     def load_state_dict(self, state: Mapping[str, Any], in_flight_too: bool) -> None:
         due, landing, samples_before, self.lost_samples = state["rounds"]
         if state["momentum"].shape == self._momentum.shape:
             self._momentum.copy_(state["momentum"])
         if not in_flight_too:
+            self.included = [min(state["included"])] * len(self.included)
             return
+        self.included = list(state["included"])
         self.due, self._landing, self._samples_before = list(due), dict(landing), samples_before
         buffers = {key.removeprefix("buffer/"): state[key].clone() for key in state if key.startswith("buffer/")}
         for fragment in self._landing:

@@ -14,7 +14,7 @@ from vbtrain.comm.stats import Finding, StepStats
 from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, UsageError, WarnOnce, refuse
 from vbtrain.membership.base import Membership
-from vbtrain.names import listed
+from vbtrain.names import listed, under
 from vbtrain.optim.kinds import check_for_replicas
 from vbtrain.params.base import Parameters
 from vbtrain.params.bits import checksums
@@ -22,6 +22,7 @@ from vbtrain.requirements import Requirements
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.plan import RankAssignment
+from vbtrain.strategies.base import HISTORY, WEIGHTS_STEP
 from vbtrain.strategies.diloco.options import DilocoOptions
 from vbtrain.strategies.diloco.replica import Occupant, Replica
 from vbtrain.strategies.diloco.rounds import Rounds
@@ -54,7 +55,9 @@ class Diloco(Synchronous):
         self._warn = WarnOnce()
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
-        requirements.require_flat_weights("DiLoCo", "each replica has its own weights and moments")
+        requirements.require_flat_weights(
+            "DiLoCo", "each replica has its own weights and moments", "Set `diloco: false`"
+        )
         refusals = {
             "fp16: replicas would need a loss scale each; bf16 works": requirements.fp16,
             "`buffers`: a round takes their weighted mean": requirements.buffer_rules,
@@ -128,7 +131,9 @@ class Diloco(Synchronous):
         if self._virtual and self._count % state.group.size:
             log.warning(f"{self._count} replica(s) do not divide among {state.group.size} workers, so some will wait.")
         self._shared = self._in_model = Occupant(state, state.params, state.optimizers)
-        self._rounds = Rounds(self.options, self._delay, self._shared, self.membership, state.progress.samples)
+        self._rounds = Rounds(
+            self.options, self._delay, self._shared, self.membership, state.step, state.progress.samples
+        )
         self._checksum: list[int] | None = None
         for number, saved in states.items():
             self._in_model = self._replicas[number] = Replica(state, self.options, self._delay)
@@ -207,11 +212,11 @@ class Diloco(Synchronous):
         self._replayed = dict(history)
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {f"{_OURS}replicas": self.virtual_replicas, f"{_OURS}history": self.history()}
+        state: dict[str, Any] = {f"{_OURS}replicas": self.virtual_replicas, HISTORY: self.history()}
         if not self._rounds:
             return state
         state |= {_OURS + key: each for key, each in self._rounds.state_dict().items()}
-        state[f"{_OURS}form"] = self._form()
+        state |= {f"{_OURS}form": self._form(), WEIGHTS_STEP: min(self._rounds.included)}
         own: dict[str, Any] = {}
         for number in self._replicas:
             self.turn_to(number)
@@ -226,15 +231,15 @@ class Diloco(Synchronous):
 
     def restore(self, state: Mapping[str, Any], from_member: bool) -> None:
         self._drop_replicas()
-        ours = _under(_OURS, state)
+        ours = under(_OURS, state)
         self._count = self.options.replicas or (ours.get("replicas") if self._virtual else 0) or self._count
-        history = ours.get("history", {"start": None, "ended": []})
+        history = state.get(HISTORY, {"start": None, "ended": []})
         self._start, self._ended = history["start"], list(history["ended"])
         if self._start is None:
             return
         if not (same := ours["form"] == self._form()):
             log.warning("DiLoCo's settings have changed, so the replicas start anew from the shared weights.")
-        states = {number: _under(f"replica/{number if same else 0}/", state) for number in self._own_numbers()}
+        states = {number: under(f"replica/{number if same else 0}/", state) for number in self._own_numbers()}
         self._begin_local_steps(states, weights_too=same and not from_member)
         assert self._rounds
         self._rounds.load_state_dict(ours, in_flight_too=same)
@@ -248,7 +253,3 @@ class Diloco(Synchronous):
 
     def close(self) -> None:
         self._drop_replicas()
-
-
-def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
