@@ -141,6 +141,7 @@ def refused(group):
         attempt(edited),
         attempt(Skips(*oracle.network())),
         attempt(oracle.network(), loss=lambda model, batch: oracle.summed_loss(model, batch) + model[0].bias.sum()),
+        attempt(oracle.network(), loss=lambda model, batch: model(batch[0][None]).mul_(2).sum()),
     ]
 
 
@@ -151,8 +152,9 @@ def test_what_sharding_cannot_follow_is_refused():
         "writes to a parameter",
         "in the same order",
         "only a shard",
+        "is changed in place",
     )
-    assert [text in said for text, said in zip(wanted, on_ranks(refused, 2)[0], strict=True)] == [True] * 5
+    assert [text in said for text, said in zip(wanted, on_ranks(refused, 2)[0], strict=True)] == [True] * 6
 
 
 def write_language_project(project):
@@ -210,7 +212,7 @@ def test_lora_on_a_mapped_16_bit_file_and_exported(language):
     settings += ["model.lora.modules_to_save=[lm_head]"]
     assert "on 2 shards" in language.run("two", *settings, "workers=2", "model.shards=all", "--dry-run").stdout
     language.run("one", *settings)
-    language.run("two", *settings, "workers=2", "model.shards=all")
+    assert "Warning" not in language.run("two", *settings, "workers=2", "model.shards=all").stderr
     assert (language / "one/model.safetensors").read_bytes() == (language / "two/model.safetensors").read_bytes()
     language.vbtrain("export", "two", "merged", "--merge")
     assert load_file(language / "merged/model.safetensors").keys() == load_file(language / "w").keys()

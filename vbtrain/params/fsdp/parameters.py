@@ -22,7 +22,14 @@ from vbtrain.params.buffers import Buffers
 from vbtrain.params.fsdp.lockstep import GatherWeights, Lockstep
 from vbtrain.params.fsdp.norm import ExactNorm, word_sum
 from vbtrain.params.fsdp.sums import ShardedSums
-from vbtrain.params.fsdp.units import explaining_shards, forget_pass, own_parameters, refuse_edits, shard_size
+from vbtrain.params.fsdp.units import (
+    OutputWatch,
+    explaining_shards,
+    forget_pass,
+    own_parameters,
+    refuse_edits,
+    shard_size,
+)
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout
 from vbtrain.params.untrained import load_untrained, save_untrained
@@ -53,7 +60,7 @@ class ShardedParameters(Parameters):
         self._among_copies = group.communicator("copies", everyone[self.shard :: self.shards], device.where)
         self._everyone = group.communicator("everyone", everyone)
         self._codec = Codec(requirements.gradient_dtype) if requirements.gradient_dtype else PLAIN
-        self._all = named_parameters(model)
+        self._all, self._outputs = named_parameters(model), OutputWatch()
 
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
         if self.trained:
@@ -82,6 +89,7 @@ class ShardedParameters(Parameters):
             name = f"'{names[unit]}'" if names[unit] else "the model"
             unit.set_custom_all_gather(GatherWeights(name, self._among_shards, self._lockstep))
             self._sums.attach(name, unit)
+            self._outputs.attach(unit, name)
             refuse_edits(unit, name)
         self._places = self._where_all_are()
 
@@ -170,9 +178,11 @@ class ShardedParameters(Parameters):
         return nullcontext()
 
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
+        self._outputs.check()
         return self._sums.backward(output, gradient, counts=True)
 
     def skip_backward(self, output: Tensor, gradient: Tensor | None) -> None:
+        self._outputs.check()
         self._sums.backward(output, gradient, counts=False)
 
     @torch.no_grad()

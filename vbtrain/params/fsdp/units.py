@@ -1,5 +1,6 @@
 """What is asked of FSDP's units beyond their public methods."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,3 +55,35 @@ def refuse_edits(unit: Any, name: str) -> None:
 
     unit.register_forward_pre_hook(before)
     unit.register_forward_hook(after, prepend=True)
+
+
+class OutputWatch:
+    """FSDP hooks a unit's outputs for the backward pass, and an edit in place drops the hook of one that is a view.
+
+    torch warns of every such view. This refuses those that are really edited.
+    """
+
+    def __init__(self) -> None:
+        self._views: list[tuple[str, Tensor, int]] = []
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+
+    def attach(self, unit: Any, name: str) -> None:
+        from torch.distributed.fsdp._common_utils import collect_grad_tensors
+
+        @torch.compiler.disable
+        def note(_: object, __: object, output: Any) -> None:
+            for each in collect_grad_tensors(output) if torch.is_grad_enabled() else ():
+                if each._base is not None:
+                    witness = each.detach()
+                    witness.data = each.new_empty(0)  # it shares the count of edits, and holds no memory
+                    self._views.append((name, witness, witness._version))
+
+        unit.register_forward_hook(note, prepend=True)
+
+    def check(self) -> None:
+        views, self._views = self._views, []
+        if edited := [name for name, witness, version in views if witness._version != version]:
+            raise UsageError(
+                f"The output of {edited[0]} is changed in place, so a sharded model would miss its backward pass. "
+                "Write `x = x + y` for `x += y`, and turn `inplace` off."
+            )
