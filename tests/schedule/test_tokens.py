@@ -132,6 +132,7 @@ def test_steering_and_one_unit_for_a_whole_run(project):
     assert "one unit" in project.vbtrain("set", "run", "batch.size=8", status=2).stderr
     project.vbtrain("set", "run", "batch.per_worker=150 tokens")
     wait_until(lambda: rows(run)[-1]["batch_tokens"] > 270, "the new batch")
+    assert " tokens, in " in project.vbtrain("status", "run").stdout
     project.vbtrain("stop", "run")
     command.wait()
     project.vbtrain("resume", "run", "workers=1", "--stop-after", last_step(run) + 2)
@@ -139,6 +140,16 @@ def test_steering_and_one_unit_for_a_whole_run(project):
         120 < rows(run)[-1]["batch_tokens"] <= 150
         and "one unit" in project.vbtrain("resume", "run", "batch.size=8", status=2).stderr
     )
+
+
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_a_loss_that_counts_other_tokens_than_the_batch_gets_a_warning(caplog, forgotten):
+    texts, network = data("train"), model()
+    if forgotten:
+        texts.lengths = list(map(len, texts))
+    with vbtrain.Engine(network, torch.optim.SGD(network.parameters(), 0.1), ["100 tokens"] * 2) as engine:
+        vbtrain.Trainer(engine, loss, texts, collate=collate).fit()
+    assert caplog.text.count("give the data set `counts`") == forgotten
 
 
 @pytest.mark.parametrize("sync", ["gossip", "dht"])

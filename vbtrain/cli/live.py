@@ -33,6 +33,8 @@ def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print
     lines = {"status": facts["status"], "step": f"{facts['step']:,}{of}", "samples": f"{facts['samples']:,}"}
     forms = {"batch_size": ("batch", ","), "workers": ("workers", ","), "loss": ("loss", ".4g"), "lr": ("rate", ".3g")}
     lines |= {label: format(facts[key], form) for key, (label, form) in forms.items() if facts[key] is not None}
+    if "batch_tokens" in facts:
+        lines["batch"] = f"{facts['batch_tokens']:,} tokens, in {facts['batch_size']:,} samples"
     if metrics := describe_metrics(facts):
         lines["validation"] = f"{metrics} (at step {facts['val_step']:,})"
     if changes := [f"{describe_change(each['set'])} after step {each['step']:,}" for each in facts["changes"]]:

@@ -14,7 +14,15 @@ from vbtrain.comm.stats import StepStats
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
 from vbtrain.engine.base import EngineBase
-from vbtrain.engine.losses import MEAN_FOR_SUM, TWO_CALLS, is_mean, read_count, read_metrics
+from vbtrain.engine.losses import (
+    MEAN_FOR_SUM,
+    OTHER_TOKENS,
+    TWO_CALLS,
+    counts_other_tokens,
+    is_mean,
+    read_count,
+    read_metrics,
+)
 from vbtrain.engine.step import Attempt, Report, Share, Step
 from vbtrain.engine.update import apply_update, average, average_alone
 from vbtrain.errors import TrainingError, UsageError
@@ -277,6 +285,8 @@ class Engine(EngineBase):
             state.stopwatch.lap("update")
             state.params.all_gather()
             outcome = state.strategy.end_step(stats, attempt.usable)
+            if plan.tokens and outcome.count and counts_other_tokens(outcome.count, plan.size, len(plan.span)):
+                self.warn(OTHER_TOKENS)
             progress.advance(
                 plan.span, plan.micro_batches, outcome.count, outcome.updated, report.get("batch_tokens", 0)
             )

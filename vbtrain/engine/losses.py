@@ -14,6 +14,10 @@ MEAN_FOR_SUM = (
     "The loss looks like a mean, but it is divided by its count, so it must be the SUM. Training would be too slow "
     "by that count. Pass reduction='sum', or multiply by the count. If it is meant so, ignore this."
 )
+OTHER_TOKENS = (
+    "The loss counts other tokens than the batch is measured in, and the rule and the schedule follow the batch. To "
+    "measure it in the loss's tokens, give the data set `counts`."
+)
 TWO_CALLS = (
     "engine.backward() was called twice in one micro-batch, and the counts add up, so two terms over the same "
     "samples each get half their weight. Add such terms, and call it once."
@@ -61,3 +65,8 @@ def _is_number(value: Any) -> bool:
 
 def _describe(value: Any) -> str:
     return f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+
+
+def counts_other_tokens(count: float, tokens: int, samples: int) -> bool:
+    """A loss may well count samples, or sum weights."""
+    return count not in (tokens, samples) and count == int(count)
