@@ -141,6 +141,7 @@ def test_a_profile_of_chosen_steps(hard):
     ("setting", "message"),
     [
         ("callbacks=[emma]", "Did you mean 'ema'"),
+        ("callbacks=[ema]", "half_life: 10k samples"),
         ("callbacks=[{name: ema, args: {half_life: 10 steps}}]", "would change with the batch"),
         ("callbacks=[{name: early-stop, args: {patients: 1}}]", "Did you mean 'patience'"),
         ("callbacks=[{name: early-stop, args: {metric: val_los}}]", "Did you mean 'val_loss'"),

@@ -23,6 +23,8 @@ def build_callbacks(config: Config, locations: ConfigLocations, only: Collection
 
 
 def _build_callback(name: str, arguments: dict[str, Any]) -> Callback:
+    if name == "ema" and not arguments:
+        raise InputError("`ema` needs a half-life. Write it like {name: ema, args: {half_life: 10k samples}}.")
     if name in BUILT_IN_CALLBACKS:
         return call_builtin(getattr(importlib.import_module("vbtrain"), BUILT_IN_CALLBACKS[name]), **arguments)
     check_arguments(function := load_function(name), 0, arguments)

@@ -66,7 +66,9 @@ def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = N
             raise InputError(f"{path} holds no run. Start one with `vbtrain run CONFIG`.")
         config, locations = load_config(home.config, overrides)
     elif "config" not in manifest.run:
-        raise InputError(f"{path} was written by the library and has no config. Open it with engine.load().")
+        raise InputError(
+            f"{path} was written by the library and has no config. Run its script again, or open it with engine.load()."
+        )
     else:
         locations = ConfigLocations(f"the config in {manifest.folder}")
         config, locations = make_config(manifest.run["config"], overrides, locations, Path.cwd())

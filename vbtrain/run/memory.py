@@ -50,6 +50,7 @@ def estimate(
 def describe_memory(task: Task, config: Config, optimizers: list[Any], workers: int, device: str) -> dict[str, str]:
     found, whole = estimate(task, config, optimizers, workers, device)
     layouts = ", ".join(f"{decimal(size)} on {shards} shard{'s' * (shards > 1)}" for shards, size in found.items())
+    layouts += " of the model" * (len(found) > 1)
     return {"memory": f"for each worker, about {layouts}" + ("" if whole else "; activations come on top")}
 
 
