@@ -12,6 +12,7 @@ from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.thread import CommThread, PendingOp
 from vbtrain.devices.base import Device
 from vbtrain.membership.base import Membership
+from vbtrain.names import under
 from vbtrain.schedule.plan import part
 from vbtrain.strategies.diloco.options import DilocoOptions
 from vbtrain.strategies.diloco.replica import Occupant, Replica
@@ -119,7 +120,7 @@ class Rounds:
             return
         self.included = list(state["included"])
         self.due, self._landing, self._samples_before = list(due), dict(landing), samples_before
-        buffers = {key.removeprefix("buffer/"): state[key].clone() for key in state if key.startswith("buffer/")}
+        buffers = {name: each.clone() for name, each in under("buffer/", state).items()}
         for fragment in self._landing:
             change = state[f"change/{fragment}"].clone() if f"change/{fragment}" in state else None
             self._means[fragment] = Mean(change, {} if fragment else buffers, 0)
