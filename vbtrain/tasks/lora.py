@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vbtrain.config.schema import Lora
+from vbtrain.config.model import Lora
 from vbtrain.devices.base import seed_host
 from vbtrain.errors import InputError
 from vbtrain.names import listed, matching

@@ -1,0 +1,38 @@
+"""The config's `model` section."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue, StrictBool
+
+from vbtrain.engine.options import ModelOptions
+from vbtrain.fields import ON_OR_OFF, Auto, Count, Dtype, Positive, Section, Texts
+
+
+class Lora(Section):
+    rank: Count = 8
+    alpha: Positive | None = None
+    """Default: twice the rank."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    targets: Texts = []
+    """Patterns of linear layers. Default: all but a language model's head."""
+    modules_to_save: Texts | None = None
+    """Patterns of modules that are trained whole. Default: a transformers model's head for a task."""
+
+
+class Model(Section, ModelOptions):
+    name: str
+    """Built in, a torchvision name, file.py:function or module:function."""
+    args: dict[str, JsonValue] = {}
+    weights: str | None = None
+    """A safetensors file to start from."""
+    freeze: Texts = []
+    """Patterns of parameter names."""
+    channels_last: Auto | bool = "auto"
+    lora: Annotated[Lora | None, ON_OR_OFF] = None
+    recompute: StrictBool | Texts = False
+    """Activation checkpointing, of the repeated blocks or of these modules."""
+    frozen_dtype: Dtype = "fp32"
+    shards: Literal["all"] | Count = 1
+    """Workers that share one copy of the model, through FSDP2."""
+    units: Texts = []
+    """Patterns of the modules whose weights are gathered together. Default: the repeated blocks."""
