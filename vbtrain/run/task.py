@@ -15,7 +15,8 @@ from vbtrain.data.batches import Collate
 from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import Device, seed_host
 from vbtrain.errors import InputError
-from vbtrain.run.model import build_model, tokenizer_of
+from vbtrain.run.model import build_model
+from vbtrain.run.tokenizer import tokenizer_name
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, losses
@@ -115,7 +116,7 @@ def _build_split(config: Config, split: str, download: bool, place: tuple[int, i
             raise InputError("only a stream takes `rank` and `workers`. The engine shares out a data set itself.")
         return made
     if name in LANGUAGE_DATA:
-        if not (tokenizer := tokenizer_of(config)):
+        if not (tokenizer := tokenizer_name(config)):
             raise InputError("name a `tokenizer`: a hub name, a folder, or `bytes`.")
         return call_builtin(language_data, name, split, **arguments | {"tokenizer": tokenizer})
     if download or name not in CATALOG or name == "digits":

@@ -13,7 +13,7 @@ from vbtrain.tasks.lm.cache import cached
 from vbtrain.tasks.lm.corpus import Corpora, Corpus, Mixture
 from vbtrain.tasks.lm.encode import Encoder
 from vbtrain.tasks.lm.records import find_files
-from vbtrain.tasks.lm.tokenizer import load_tokenizer
+from vbtrain.tasks.lm.tokenizer import extended_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,8 @@ def language_data(
     pattern: str = "*",
     field: str | None = None,
     cache: str | None = None,
+    chat_template: str | None = None,
+    add_tokens: list[str] | None = None,
 ) -> Corpora | None:
     if bool(path) == bool(sources) or (sources and (val_path or test_path)):
         raise InputError("give either `path`, or `sources` that each have their own paths.")
@@ -60,7 +62,7 @@ def language_data(
     if kind == "chat" and any([field, *(source.field for source in sources)]):
         raise InputError("a chat is read from `messages`, or `prompt` and `completion`. Remove `field`.")
     root = Path(cache) if cache else cache_folder() / "tokens"
-    loaded, parts = load_tokenizer(tokenizer), {}
+    loaded, parts = extended_tokenizer(tokenizer, chat_template, add_tokens or ()), {}
     for name, source in zip(names, sources, strict=True):
         every = round(1 / val_fraction) if val_fraction and not source.val_path else 0
         paths = {"train": source.path, "val": source.path if every else source.val_path, "test": source.test_path}

@@ -1,23 +1,29 @@
 """Tokenizers, and loading things from the hub with errors that a user can act on."""
 
+import copy
 import functools
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from vbtrain.errors import InputError
+from vbtrain.files import read_text
 
 BYTES = "bytes"
+_MAX_TEMPLATE_BYTES = 1 << 20
 
 
 def require_extra(package: str, what: str) -> None:
+    """Raise an error that names the extra to install, if `package` is missing."""
     if not importlib.util.find_spec(package):
         raise InputError(f"{what} needs {package}. Install the extra vbtrain[lm].")
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Turn an error from loading `name` with transformers into one that a user can act on."""
     require_extra("transformers", f"'{name}'")
     from transformers.utils import logging
 
@@ -31,17 +37,66 @@ def loading(name: str) -> Iterator[None]:
 
 @functools.cache
 def load_tokenizer(name: str) -> Any:
+    """Return the tokenizer of a hub name, a folder or `bytes`. All callers share it, so they must not change it."""
     with loading(name):
         from transformers import AutoTokenizer
 
-        tokenizer = _byte_tokenizer() if name == BYTES else AutoTokenizer.from_pretrained(name)
+        if name == BYTES:
+            return _byte_tokenizer()
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if tokenizer.eos_token_id is None or not tokenizer.is_fast:
         raise InputError(f"the tokenizer '{name}' needs a token that ends a text, and a tokenizer.json. Name another.")
     return tokenizer
 
 
+def extended_tokenizer(name: str, chat_template: str | None = None, add_tokens: Sequence[str] = ()) -> Any:
+    """Return the tokenizer `name` with more tokens, and with the chat template of a file or of another model."""
+    if chat_template is None and not add_tokens:
+        return load_tokenizer(name)
+    from_file = chat_template is not None and _names_a_file(chat_template)
+    template_text = _read_template(Path(chat_template)) if chat_template and from_file else None
+    return _extend(name, template_text, None if from_file else chat_template, tuple(add_tokens))
+
+
+@functools.lru_cache(4)
+def _extend(name: str, template_text: str | None, lender_name: str | None, add_tokens: tuple[str, ...]) -> Any:
+    """Copy a tokenizer and extend it. A template file is given by its text, so that an edit to it is noticed."""
+    from tokenizers import AddedToken
+
+    tokenizer = copy.deepcopy(load_tokenizer(name))
+    if template_text is not None:
+        tokenizer.chat_template = template_text
+    if lender_name is not None:
+        lender = load_tokenizer(lender_name)
+        if not lender.chat_template:
+            raise InputError(f"chat_template: '{lender_name}' has no chat template. Name an instruct model or a file.")
+        tokenizer.chat_template = lender.chat_template
+        present = tokenizer.get_added_vocab()
+        tokenizer.add_tokens([token for token in template_tokens(lender) if token.content not in present])
+    present = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in add_tokens if text not in present])
+    return tokenizer
+
+
+def template_tokens(tokenizer: Any) -> list[Any]:
+    """Return the tokenizer's added tokens that its chat template spells out, in the order of their ids."""
+    templates = tokenizer.chat_template or ""
+    source = "".join(templates.values()) if isinstance(templates, dict) else templates
+    added = [token for _, token in sorted(tokenizer.added_tokens_decoder.items())]
+    return [token for token in added if token.content.strip() and token.content in source]
+
+
+def _names_a_file(chat_template: str) -> bool:
+    path = Path(chat_template)
+    return path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2")
+
+
+def _read_template(path: Path) -> str:
+    return read_text(path, "chat template", _MAX_TEMPLATE_BYTES)
+
+
 def _byte_tokenizer() -> Any:
-    """A token for each byte, and one that ends a text. Under another name, Qwen's tokenizer would add its own."""
+    """Build a tokenizer with a token for each byte, and one that ends a text."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
