@@ -10,6 +10,7 @@ from typing import Any
 
 from vbtrain.trainer.trackers.base import MlflowOptions, Row, TrackedRun, numbers
 
+_LONGEST_NAME = 200  # MLflow's limit is 250, and `_allowed` or a prefix may add to a name
 _LONGEST_VALUE = 6000
 
 
@@ -59,4 +60,6 @@ def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _allowed(name: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", name)
+    """Return a name that MLflow accepts. It treats names as relative paths, and refuses a whole batch for a bad one."""
+    parts = re.sub(r"[^\w./ -]", "_", name)[:_LONGEST_NAME].split("/")
+    return "/".join(part if part.strip(".") and not part.startswith("..") else f"_{part}" for part in parts)

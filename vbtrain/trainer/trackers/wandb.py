@@ -1,8 +1,12 @@
 """Weights & Biases."""
 
+import multiprocessing
 import os
+import secrets
+import sys
 from collections.abc import Sequence
 
+from vbtrain.redaction import scrub
 from vbtrain.trainer.trackers.base import AXES, Row, TrackedRun, WandbOptions, numbers
 
 
@@ -16,15 +20,18 @@ class Wandb:
         import wandb
 
         folder = os.path.realpath(run.folder)  # its own process cannot follow ours
+        secret_in_command = any(scrub(word) != word for word in sys.argv)  # wandb's metadata has the command line
+        new_id = secrets.token_hex(4) if wandb.run else None  # WANDB_RUN_ID may name the script's own run
         self._run = wandb.init(
             **self._options.model_dump(exclude={"name"}),
             name=self._options.name or os.path.basename(folder),
-            id=run.id,
+            id=run.id or new_id,
+            reinit="create_new",  # a run that the script has started is left alone
             resume="allow",
             dir=folder,
             config=dict(run.config),
             allow_val_change=True,
-            settings=wandb.Settings(console="off", silent=True),
+            settings=wandb.Settings(console="off", silent=True, x_disable_meta=secret_in_command),
         )
         # Its own step may never go back, and ours does after a crash.
         self._run.define_metric("*", step_metric="step")
@@ -38,4 +45,6 @@ class Wandb:
         import wandb
 
         self._run.finish(int(failed))
-        wandb.teardown()
+        # wandb ends its service process in an `atexit` hook, which a forked worker never runs.
+        if multiprocessing.parent_process() and not wandb.setup().most_recent_active_run:
+            wandb.teardown()
