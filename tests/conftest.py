@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 # Before torch is loaded: threads that spin while they wait would starve the tests that run beside them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -17,6 +20,9 @@ context.set_forkserver_preload([*PRELOADED, *LANGUAGE_MODULES])
 # Only the tests in tests/gpu see a GPU, in processes of their own. xdist's workers inherit what is noted here.
 os.environ.setdefault("TESTS_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# The record of what has been launched, and the secret of swarms on loopback, are the tests' own.
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="vbtrain-state-")
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 

@@ -2,11 +2,29 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from vbtrain.errors import InputError
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+")  # `Path` makes one slash of the two
+
+
+def require_local(path: str | os.PathLike[str]) -> None:
+    """Refuse a URL, which the file system would take for a folder named like `s3:`."""
+    if match := _URL.match(text := os.fspath(path)):
+        url = text if "://" in text else f"{match[1]}://{text[match.end() :]}"
+        raise InputError(
+            f"{url} is a URL, and vbtrain reads and writes only files. Give a path on a local or mounted file system."
+        )
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Return a path that a user has given, with `~` expanded. A URL is refused."""
+    require_local(path)
+    return Path(path).expanduser()
 
 
 def read_text(path: Path, what: str, max_bytes: int) -> str:
@@ -26,6 +44,11 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vbtrain"
+
+
+def state_folder() -> Path:
+    """Return the folder for what vbtrain must remember for this user on this machine."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "vbtrain"
 
 
 def flush_to_disk(path: Path) -> None:

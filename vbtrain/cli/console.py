@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -13,7 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from vbtrain.errors import InputError, Interrupted, TrainingError
+from vbtrain.files import require_local
 from vbtrain.processes import under_torchrun
+from vbtrain.redaction import scrub
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -24,13 +27,14 @@ _BARS = " ▁▂▃▄▅▆▇█"
 
 def say(kind: str, message: str) -> None:
     label = (f"{kind}: ", _STYLES[kind]) if kind in _STYLES else ""
-    err.print(Text.assemble(label, message), soft_wrap=True)
+    err.print(Text.assemble(label, scrub(message)), soft_wrap=True)
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
         try:
+            _refuse_urls(kwargs.values())
             command(*args, **kwargs)
         except Interrupted as interruption:
             raise typer.Exit(128 + interruption.signal) from None
@@ -46,10 +50,18 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _refuse_urls(arguments: Iterable[Any]) -> None:
+    for argument in arguments:
+        if isinstance(argument, Path):
+            require_local(argument)
+        elif isinstance(argument, list):
+            _refuse_urls(argument)
+
+
 def print_lines(lines: Mapping[str, str]) -> None:
     width = max(map(len, lines))
     for label, value in lines.items():
-        out.print(Text.assemble((label.ljust(width + 2), "bold"), value), soft_wrap=True)
+        out.print(Text.assemble((label.ljust(width + 2), "bold"), scrub(value)), soft_wrap=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -57,7 +69,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for title in header:
         table.add_column(Text(title), overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(scrub(cell)) for cell in row))
     (out if out.is_terminal else Console(width=10_000)).print(table)
 
 

@@ -19,16 +19,15 @@ from vbtrain.schedule.tokens import parse_size
 
 _KEYS = ("stop", "optimizer.lr", "eval.every", "checkpoint.every")
 _OF_BATCH = [f"batch.{key}" for key in (*SOURCES, "trace_end")]
-_STAND_IN = {"model": "mlp", "data": "digits", "batch": 1, "stop": 1}  # for a script's run, which has no config
+_STAND_IN = {"model": "mlp", "data": "digits", "batch": 1, "stop": 1}
 
 
 def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
     keys = {_live_key(override) for override in overrides}
-    raw, _ = yamlfile.parse(read_text(config_file, "config", yamlfile.MAX_BYTES), str(config_file))
-    raw = raw if isinstance(raw, dict) and "data" in raw else dict(_STAND_IN)
+    raw = _live_sections(config_file)
     micro = raw["batch"].get("micro") if isinstance(raw["batch"], dict) else None
     config, locations = make_config(raw, overrides, ConfigLocations(str(config_file)), config_file.absolute().parent)
-    plain, touched = config.to_plain(), {key[:2] for key in locations.overrides}
+    plain, touched = config.values(), {key[:2] for key in locations.overrides}
     if len(sources := sorted(str(key[1]) for key in touched if key[0] == "batch" and {*key[1:]} & {*SOURCES})) > 1:
         raise InputError(f"Give one source of batches, and not {' and '.join(sources)}.")
     if ("batch",) in touched and "micro" in config.batch.model_fields_set and config.batch.micro != parse_size(micro):
@@ -39,6 +38,14 @@ def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
     if touched & {("batch",), ("batch", "trace")} and (trace := read_configured_trace(config)):
         request["trace"] = pack_source(trace)
     return request
+
+
+def _live_sections(config_file: Path) -> dict[str, Any]:
+    """Return a config with only those of the run's settings that may change, since the others may need secrets."""
+    saved, _ = yamlfile.parse(read_text(config_file, "config", yamlfile.MAX_BYTES), str(config_file))
+    if not (isinstance(saved, dict) and "data" in saved):  # a script's run has no config
+        return dict(_STAND_IN)
+    return _STAND_IN | {name: saved[name] for name in ("batch", "stop", "eval", "checkpoint") if name in saved}
 
 
 def _live_key(override: str) -> str:

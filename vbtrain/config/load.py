@@ -1,7 +1,6 @@
-"""Read a config, apply KEY=VALUE overrides, and make its paths absolute."""
+"""Reads a config, applies KEY=VALUE overrides, and fills in its environment variables."""
 
 import copy
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,64 +10,83 @@ from pydantic import ValidationError
 from vbtrain.config import yamlfile
 from vbtrain.config.batch import SHAPES, SOURCES
 from vbtrain.config.explain import ConfigLocations, explain
+from vbtrain.config.paths import anchor_paths
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import SECTIONS
-from vbtrain.errors import InputError
+from vbtrain.config.variables import expand, expand_known, map_texts
+from vbtrain.engine.options import CUT_KEYS
+from vbtrain.errors import InputError, OptionError
 from vbtrain.files import read_text
+from vbtrain.redaction import hide_secrets
 from vbtrain.schedule.tokens import parse_size
-from vbtrain.tasks.catalog import LANGUAGE_DATA
 
-_PATHS = ("batch.trace", "model.weights", "sync.identity")
-_FUNCTIONS = ("loss", "model.name", "data.name", "data.collate", "optimizer.name", "metrics", "lr.schedule")
-_PATH_ARGUMENTS = ("root", "path", "val_path")
 _SWITCHES = ("diloco", "lora", "wandb", "mlflow")  # sections that `true` turns on
-_HUB_ARGUMENTS = ("pretrained", "config", "tokenizer")
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> tuple[Config, ConfigLocations]:
+    """Return the config in a file, and the places at which its keys were set."""
+    raw, locations = read_config_file(path)
+    return make_config(raw, overrides, locations, path.absolute().parent)
+
+
+def read_config_file(path: Path) -> tuple[dict[str, Any], ConfigLocations]:
+    """Return the keys in a config file as they are written, before any check."""
     raw, lines = yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))
     if not isinstance(raw, dict):
         raise InputError(f"{path}: a config is a set of keys, with `model`, `data` and `batch`. See `vbtrain init`.")
-    return make_config(raw, overrides, ConfigLocations(str(path), lines), path.absolute().parent)
+    return raw, ConfigLocations(str(path), lines)
 
 
 def make_config(
     raw: dict[str, Any], overrides: Sequence[str], locations: ConfigLocations, folder: Path
 ) -> tuple[Config, ConfigLocations]:
-    raw = _expand_shorthand(_unshared(raw))
-    _anchor_paths(raw, folder)
-    from_file = ("batch", "trace_end") in locations.lines
-    for override in overrides:
-        key, value = parse_override(override)
-        _override(raw, key, value, override, ends_given=("batch", "trace_end") in locations.overrides or from_file)
-        locations.overrides[key] = override
-    raw = _expand_shorthand(raw)
-    _anchor_paths(raw, Path.cwd())
-    if isinstance(raw.get("sync"), dict):
-        raw["sync"].setdefault("backend", "all-reduce")
+    """Check `raw` with the overrides applied. Its relative paths start from `folder`."""
     try:
-        return Config.model_validate(raw), locations
+        written = _apply_overrides(anchor_paths(expand_shorthand(raw), folder), overrides, locations)
+        hide_secrets(written)  # from here on, messages leave them out
+        config = Config.model_validate(map_texts(written, expand))
+    except OptionError as error:
+        raise locations.error(error.key, error.problem) from None
     except ValidationError as error:
         raise explain(error, locations) from None
+    config.remember_variables(written)
+    return config, locations
 
 
 def parse_override(text: str) -> tuple[tuple[str, ...], Any]:
+    """Return the key and the value of KEY=VALUE."""
     dotted, equals, value = text.partition("=")
     key = tuple(dotted.strip().split("."))
     if not equals or not all(key):
         raise InputError(f"'{text}' is not KEY=VALUE. Write it like lr.rule=linear or \"stop=5 epochs\".")
-    return key, value if key == ("output",) and value != "null" else yamlfile.parse(value, f"the override '{text}'")[0]
+    if key == ("output",) and value != "null":
+        return key, value
+    hide_secrets(value, key)  # so that an error in its YAML does not show a secret
+    return key, yamlfile.parse(value, f"the override '{text}'")[0]
+
+
+def _apply_overrides(raw: dict[str, Any], overrides: Sequence[str], locations: ConfigLocations) -> dict[str, Any]:
+    for override in overrides:
+        key, value = parse_override(override)
+        ends_given = ("batch", "trace_end") in locations.overrides or ("batch", "trace_end") in locations.lines
+        _override(raw, key, value, override, ends_given)
+        locations.overrides[key] = override
+    raw = anchor_paths(expand_shorthand(raw), Path.cwd())
+    if isinstance(raw.get("sync"), dict):
+        raw["sync"].setdefault("backend", "all-reduce")
+    return raw
 
 
 def _unshared(value: Any) -> Any:
-    """A copy in which aliases are separate values, so that overriding one leaves the others."""
+    """Return a copy in which aliases are separate values, so that overriding one leaves the others."""
     if isinstance(value, dict):
         return {key: _unshared(item) for key, item in value.items()}
     return [_unshared(item) for item in value] if isinstance(value, list) else copy.copy(value)
 
 
-def _expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
-    """`model: cnn` stands for `model: {name: cnn}`, and a section with nothing in it for its defaults."""
+def expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy without short forms: `model: cnn` becomes `model: {name: cnn}`, and empty sections go."""
+    raw = _unshared(raw)
     for section, key in (("model", "name"), ("data", "name"), ("optimizer", "name"), ("sync", "backend")):
         if isinstance(raw.get(section), str):
             raw[section] = {key: raw[section]}
@@ -80,8 +98,16 @@ def _expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
     if isinstance(raw.get("callbacks"), list):
         raw["callbacks"] = [{"name": each} if isinstance(each, str) else each for each in raw["callbacks"]]
     if isinstance(raw.get("batch"), int | str):
-        raw["batch"] = {"trace" if isinstance(parse_size(raw["batch"]), str) else "size": raw["batch"]}
+        raw["batch"] = _batch_section(raw["batch"])
     return {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
+
+
+def _batch_section(value: Any) -> Any:
+    """Return the section for which a size or a file name stands."""
+    if not isinstance(value, int | str):
+        return value
+    size = parse_size(expand_known(value) if isinstance(value, str) else value)
+    return {"trace" if isinstance(size, str) else "size": value}
 
 
 def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, ends_given: bool) -> None:
@@ -100,6 +126,9 @@ def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, 
         usual = any(batch.get("trace_end") == SHAPES.get(other, "stop") for other in old_sources)
         if key[1] not in ("trace", *SHAPES) or (usual and key[1] in SHAPES and not ends_given):
             batch.pop("trace_end", None)
+    if key == ("batch",) and isinstance(raw.get("batch"), dict) and isinstance(_batch_section(value), dict):
+        cut = {name: raw["batch"][name] for name in CUT_KEYS if name in raw["batch"]}
+        value = cut | _batch_section(value)  # another source of sizes does not change what fits in memory
     if key == ("sync", "backend") and isinstance(value, str):
         old = SECTIONS.get(str(section.get("backend", "all-reduce")))
         for name in old.model_fields if old and old is not SECTIONS.get(value) else ():
@@ -109,33 +138,3 @@ def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, 
         for name in ["decay"] * (value != "wsd") + ["floor"] * (value == "constant"):
             section.pop(name, None)
     section[key[-1]] = value
-
-
-def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
-    def absolute(text: str) -> str:
-        return os.path.normpath(folder / os.path.expanduser(text))
-
-    def function_at(text: str) -> str:
-        file, colon, function = text.rpartition(":")
-        return absolute(file) + colon + function if file.endswith(".py") else text
-
-    for dotted in (*_PATHS, *_FUNCTIONS):
-        name, _, key = dotted.rpartition(".")
-        section = raw.get(name) if name else raw
-        if isinstance(section, dict) and isinstance(text := section.get(key), str):
-            section[key] = absolute(text) if dotted in _PATHS else function_at(text)
-    groups = raw["optimizer"].get("groups") if isinstance(raw.get("optimizer"), dict) else None
-    for each in (each for items in (groups, raw.get("callbacks")) if isinstance(items, list) for each in items):
-        if isinstance(each, dict) and isinstance(each.get("name"), str):
-            each["name"] = function_at(each["name"])
-    for section in (raw.get("data"), raw.get("model")):
-        if isinstance(section, dict) and isinstance(arguments := section.get("args"), dict):
-            name = str(section.get("name"))
-            sources = arguments.get("sources") if name in LANGUAGE_DATA else None
-            for each in (arguments, *(sources if isinstance(sources, list) else ())):
-                for key, text in each.items() if isinstance(each, dict) else ():
-                    # What may be a hub name, as a user's own argument may, is a path only if it leads somewhere.
-                    maybe = key in _PATH_ARGUMENTS if ":" in name else key in _HUB_ARGUMENTS and text != "bytes"
-                    surely = ":" not in name and key in (*_PATH_ARGUMENTS, "test_path", "cache")
-                    if isinstance(text, str) and (surely or (maybe and os.path.exists(absolute(text)))):
-                        each[key] = absolute(text)

@@ -1,15 +1,20 @@
 """The config, as docs/config.md describes it."""
 
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import ConfigDict, Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from vbtrain.config.batch import SHAPES, SOURCES, Batch
 from vbtrain.config.model import Model
 from vbtrain.config.sync import AllReduceSync, Sync
+from vbtrain.config.variables import escape, map_texts
 from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
 from vbtrain.errors import InputError, suggest
 from vbtrain.fields import MOST_PROCESSES, ON_OR_OFF, Auto, Count, Positive, Section, Texts, Whole, values_of
+from vbtrain.redaction import Key, hide_secrets
 from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
 from vbtrain.schedule.rules import RULES
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions
@@ -101,6 +106,8 @@ class Config(Section, RunOptions):
     eval: EvalOptions = EvalOptions()
     log: Log = Log()
     callbacks: list[CallbackChoice] = []
+    # For each key that names an environment variable: the text as it was written, and the value that it gave.
+    _variables: dict[Key, tuple[str, Any]] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _fill_trace_end(self) -> Self:
@@ -121,8 +128,19 @@ class Config(Section, RunOptions):
             model_units=self.model.units,
         )
 
-    def to_plain(self) -> dict[str, Any]:
-        """Every key with its value, without `output` and the batch sources that are not in use."""
+    def remember_variables(self, written: dict[str, Any]) -> None:
+        """Note where `written`, from which this config was made, names environment variables."""
+        values = self.model_dump(mode="json")
+
+        def note(text: str, key: Key) -> None:
+            if "${" in text:
+                with suppress(LookupError, TypeError):
+                    self._variables[key] = (text, reduce(getitem, key, values))
+
+        map_texts(written, note)
+
+    def values(self) -> dict[str, Any]:
+        """Return every key with its value, without `output` and the batch sources that are not in use."""
         plain = self.model_dump(mode="json", exclude={"output"})
         plain["batch"] = {
             key: value for key, value in plain["batch"].items() if value is not None or key not in SOURCES
@@ -130,3 +148,17 @@ class Config(Section, RunOptions):
         for section, key in (("optimizer", "name"), ("batch", self.batch.source), ("sync", "backend")):
             plain[section] = {key: None} | plain[section]  # the key that says what the others are about comes first
         return plain
+
+    def to_plain(self) -> dict[str, Any]:
+        """Return `values` in the form that may be saved: with variables unexpanded, and without secrets."""
+        values = self.values()
+        plain = map_texts(values, lambda text, _: escape(text))
+        for key, (text, value) in self._variables.items():
+            with suppress(LookupError, TypeError):
+                if reduce(getitem, key, values) == value:  # otherwise it has been changed since
+                    _put(plain, key, text)
+        return hide_secrets(plain)
+
+
+def _put(plain: Any, key: Key, value: Any) -> None:
+    reduce(getitem, key[:-1], plain)[key[-1]] = value

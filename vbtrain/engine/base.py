@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
@@ -26,6 +25,7 @@ from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.step import Attempt, row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
+from vbtrain.files import local_path
 from vbtrain.schedule.sources import Batches
 from vbtrain.schedule.tokens import Tokens, sized
 
@@ -163,7 +163,7 @@ class EngineBase:
     def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> None:
         """Write a checkpoint folder, on all workers. Without `wait`, return once the state is copied."""
         self._require_between_steps("save")
-        self.state.save(Path(path), run={})
+        self.state.save(local_path(path), run={})
         if wait:
             self.state.writer.wait()
             self.state.group.barrier()
@@ -171,7 +171,7 @@ class EngineBase:
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""
         self._require_between_steps("load")
-        folder = Path(path)
+        folder = local_path(path)
         if not folder.exists() and displaced(folder).exists():  # a kill came while it was being replaced
             folder = displaced(folder)
         self.state.load(newest_whole(folder / "checkpoints") or read_whole(folder), hyperparameters=True)

@@ -6,7 +6,6 @@ import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from vbtrain.engine.fingerprint import Fingerprint
 from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError
+from vbtrain.files import local_path
 from vbtrain.optim.kinds import has_own_step, is_elementwise
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
@@ -131,7 +131,7 @@ def read_batches(trace: Any, end: str) -> Batches:
     if isinstance(trace := parse_size(trace), int):
         return Trace.constant(trace)
     if isinstance(trace, str | os.PathLike):
-        read, warnings = read_trace(Path(trace), end)
+        read, warnings = read_trace(local_path(trace), end)
         for warning in warnings:
             log.warning(warning)
         return read

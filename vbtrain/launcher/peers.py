@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import shlex
 import socket
 import time
@@ -126,8 +127,11 @@ class _LocalPeer(PeerHooks):
         """A peer that starts again must find its old swarm, even if it was the one that founded it."""
         keys = [f"address/{index}" for index in range(self._context.local_size) if index != self._context.local_rank]
         siblings = [self._store.get(key).decode() for key in keys if self._store.check([key])]
-        earlier = self._members.read_text(errors="replace").split() if self._members.is_file() else ()
-        return [*filter(is_address, earlier), *filter(None, siblings)]
+        earlier = self._members.read_text(errors="replace").split() if self._members.is_file() else []
+        earlier = [address for address in earlier if is_address(address)]
+        if not os.environ.get(SECRET_VARIABLE):  # this peer stays on loopback, whatever a file in its folder says
+            earlier = [address for address in earlier if host_of(address).loopback]
+        return [*earlier, *filter(None, siblings)]
 
     def listening(self, address: str | None, key_file: Path) -> None:
         self._store.set(f"address/{self._context.local_rank}", address or "")

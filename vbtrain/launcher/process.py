@@ -2,9 +2,11 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 
 from vbtrain.devices.malloc import keep_freed_memory
 from vbtrain.launcher.result import ExitResult, result_of
+from vbtrain.redaction import scrub
 from vbtrain.run.job import Job
 from vbtrain.run.worker import WorkerContext, run_worker
 
@@ -15,5 +17,6 @@ def work(job: Job, make_context: Callable[[], WorkerContext]) -> ExitResult:
     try:
         summary, signal = run_worker(job, make_context())
     except BaseException as error:
-        return result_of(error)
+        result = result_of(error)
+        return replace(result, message=scrub(result.message))
     return ExitResult("done", summary=summary, signal=signal, output=job.output)

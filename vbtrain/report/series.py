@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from vbtrain.config import yamlfile
 from vbtrain.errors import InputError
 from vbtrain.files import read_text
+from vbtrain.redaction import hide_secrets, scrub
 from vbtrain.trainer.folder import RunFolder, describe_change
 
 POINTS = 1000
@@ -57,11 +58,14 @@ def read_run(path: Path) -> dict[str, Any]:
     summary = {"status": "in progress", "steps": int(steps[-1]) if len(steps) else 0, **(evaluations or [{}])[-1]}
     with suppress(OSError, ValueError):
         summary |= json.loads(folder.summary.read_text())
+    config = _read_config(folder.config)
+    if isinstance(summary.get("error"), str):
+        summary["error"] = scrub(summary["error"])
     return {
         "curves": {name: points for name, points in curves.items() if points},
         "marks": curve([row["step"] for row in marks], [0] * len(marks)) | {"text": list(map(_mark_text, marks))},
         "summary": summary,
-        "config": _read_config(folder.config),
+        "config": config,
     }
 
 
@@ -126,5 +130,6 @@ def _read_config(path: Path) -> dict[str, str]:
             yield prefix, value if isinstance(value, str) else json.dumps(value)
 
     with suppress(InputError):  # it is missing, or cut short
-        return dict(flatten("", yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))[0]))
+        config, _ = yamlfile.parse(read_text(path, "config", yamlfile.MAX_BYTES), str(path))
+        return dict(flatten("", hide_secrets(config)))
     return {}

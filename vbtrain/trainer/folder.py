@@ -19,6 +19,7 @@ from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import flush_to_disk, replacing, write_text
+from vbtrain.redaction import scrub
 from vbtrain.schedule.tracefile import header
 from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
 from vbtrain.trainer.control import Mailbox
@@ -216,7 +217,8 @@ class RunFolder:
         with suppress(OSError, TrainingError):
             last = last_row(self.metrics, "train") or {"step": 0, "samples": 0}
             unknown = dict.fromkeys(("val_loss", "val_accuracy", "weights_sha256"))
-            summary = {"status": status, "steps": last["step"], "samples": last["samples"], **unknown, "error": error}
+            summary = {"status": status, "steps": last["step"], "samples": last["samples"], **unknown}
+            summary["error"] = error and scrub(error)
             self.write_summary(summary | ({"diverged": True} if diverged else {}))
 
 

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from vbtrain.errors import InputError, OptionError, suggest
 from vbtrain.fields import Count, Interval, Section, default, read_section
+from vbtrain.files import local_path
+from vbtrain.redaction import hide_secrets
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 
 _WORD = r"(?<![a-z])({})(?![a-z])"
@@ -74,9 +76,12 @@ class TrainerOptions:
 
     def __post_init__(self) -> None:
         self.checkpoint = read_section(CheckpointOptions, "checkpoint", self.checkpoint)
+        self.config = hide_secrets(self.config)
         self.eval = read_section(EvalOptions, "eval", self.eval)
         self.wandb = None if self.wandb is None else read_section(WandbOptions, "wandb", self.wandb)
         self.mlflow = None if self.mlflow is None else read_section(MlflowOptions, "mlflow", self.mlflow)
+        if not isinstance(self.resume, bool):
+            self.resume = local_path(self.resume)
         if self.stop_after is not None and not (isinstance(self.stop_after, int) and self.stop_after > 0):
             raise InputError(f"`stop_after` is the number of a step, not {self.stop_after!r}.")
 

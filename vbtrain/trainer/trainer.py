@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from vbtrain.data.sources import describe_dataset
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import FolderGone, InputError, Interrupted, TrainingError, UsageError
+from vbtrain.files import local_path
 from vbtrain.tasks.losses import Loss, is_built_in, load_loss, unpack
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.claim import Claim
@@ -49,7 +49,7 @@ class Trainer:
     ) -> None:
         self.engine, self.loss, self.train, self.val = engine, load_loss(loss), train, val
         self._claim = output if isinstance(output, Claim) else None  # the command line claims the folder earlier
-        self.output = output.folder.path if isinstance(output, Claim) else Path(output).expanduser() if output else None
+        self.output = output.folder.path if isinstance(output, Claim) else local_path(output) if output else None
         self.callbacks, self.options = list(callbacks), TrainerOptions(**options)
         self._run, self._stop_wanted, self._ending = RunState(), False, False
         self._logged: dict[str, float] = {}

@@ -5,6 +5,9 @@ import importlib.util
 import ipaddress
 import os
 import re
+import secrets
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -12,6 +15,7 @@ from pydantic import Field
 
 from vbtrain.errors import InputError
 from vbtrain.fields import Count, Texts, check_choices, default
+from vbtrain.files import state_folder
 
 SECRET_VARIABLE = "VBTRAIN_SWARM_SECRET"
 _ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/\d+(/p2p/\w+/p2p-circuit)?/p2p/[1-9A-HJ-NP-Za-km-z]{40,}")
@@ -113,9 +117,24 @@ class SwarmOptions:
 
     def key(self) -> bytes:
         """Signs records and streams. It is slow to derive, which makes guessing the secret slow too."""
-        return hashlib.scrypt(
-            os.environb.get(SECRET_VARIABLE.encode(), b""), salt=b"vbtrain swarm", n=1 << 14, r=8, p=1
-        )
+        secret = os.environb.get(SECRET_VARIABLE.encode()) or _own_secret()
+        return hashlib.scrypt(secret, salt=b"vbtrain swarm", n=1 << 14, r=8, p=1)
+
+
+def _own_secret() -> bytes:
+    """Return the secret of this user's swarms on loopback. It is made on first use, and only the user can read it."""
+    path = state_folder() / "swarm-secret"
+    try:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file, suppress(FileExistsError):
+                file.write(secrets.token_hex(32).encode())
+                os.link(file.name, path)  # of several peers that start together, the first one's secret stays
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the swarm's secret in {path}: {error.strerror}. Set {SECRET_VARIABLE} to a long text."
+        ) from None
 
 
 @dataclass

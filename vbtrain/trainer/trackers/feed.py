@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vbtrain.files import write_text
+from vbtrain.redaction import scrub
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.trackers.base import TITLES, TrackedRun, Tracker, chosen_trackers
@@ -63,7 +64,8 @@ class Feed:
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 if not self._told:
                     self._told = True
-                    log.warning(f"{self.title} cannot be written to ({error}). Training goes on; it is tried again.")
+                    cause = scrub(str(error))
+                    log.warning(f"{self.title} cannot be written to ({cause}). Training goes on; it is tried again.")
             self._done.wait(pause)
 
     def _catch_up(self) -> None:
