@@ -4,6 +4,7 @@ import typer
 
 from vbtrain.cli import live, project, results, traces, training
 from vbtrain.cli.console import reporting_errors
+from vbtrain.version import VERSION
 
 app = typer.Typer(
     help="Train PyTorch models with any batch size at any step, on any number of workers.",
@@ -24,9 +25,7 @@ app.add_typer(traces.app, name="trace")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib import metadata
-
-        print(f"vbtrain {metadata.version('vbtrain')}")
+        print(f"vbtrain {VERSION}")
         raise typer.Exit
 
 

@@ -26,10 +26,11 @@ def compare(
 ) -> None:
     """Run a grid of settings, and print the mean and standard deviation over seeds."""
     from vbtrain.launcher.grid import make_grid, run_cell
-    from vbtrain.report.page import write_report
+    from vbtrain.report.page import require_replaceable, write_report
 
     listening_display()
     cells, folder = make_grid(config, grid)
+    require_replaceable(folder / "report.html")
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     keys = [key for key in cells[0].choices if key != "seed"]
     for number, cell in enumerate(cells, 1):

@@ -29,6 +29,14 @@ Checkpoint = Annotated[Path, typer.Argument(metavar="CKPT", help="A checkpoint, 
 StopAfter = Annotated[int | None, typer.Option(metavar="STEP", min=1, help="Save and exit after this step.")]
 Nodes = Annotated[str | None, typer.Option(metavar="MIN[:MAX]", help="Train with this many machines.")]
 Rendezvous = Annotated[str | None, typer.Option(metavar="FOLDER|HOST:PORT", help="Where they meet, the same on all.")]
+TrustCode = Annotated[
+    bool,
+    typer.Option(
+        "--trust-code",
+        envvar="VBTRAIN_TRUST_CODE",
+        help="Allow the code, trackers and peers that the run names, although you have not launched them here.",
+    ),
+]
 
 
 def run(
@@ -61,13 +69,14 @@ def resume(
     stop_after: StopAfter = None,
     nodes: Nodes = None,
     rendezvous: Rendezvous = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Continue a run, with any number of workers."""
     from vbtrain.launcher.start import RendezvousOptions
     from vbtrain.run.job import resumed_job
 
     display, meeting = listening_display(), RendezvousOptions.parse(nodes, rendezvous)
-    _train(resumed_job(checkpoint, overrides or [], stop_after), display, meeting)
+    _train(resumed_job(checkpoint, overrides or [], stop_after, trust_code=trust_code), display, meeting)
 
 
 def verify(
@@ -105,6 +114,7 @@ def audit(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of an exact run.", show_default=False)],
     overrides: Overrides = None,
     steps: Annotated[str, typer.Option(metavar="FIRST:LAST", help="Default: all.", show_default=False)] = ":",
+    trust_code: TrustCode = False,
 ) -> None:
     """Replay an exact run on one worker, and name the first step that differs from its log."""
     if not (ends := re.fullmatch(r"([1-9]\d{0,17})?:([1-9]\d{0,17})?|([1-9]\d{0,17})", steps)):
@@ -126,16 +136,21 @@ def audit(
             say("note", f"Replayed step {step:,}.")
 
     with as_our_error():
-        verdict = audit(RunFolder(run), overrides or [], first, last, on_step)
+        verdict = audit(RunFolder(run), overrides or [], first, last, on_step, trust_code)
     start = verdict.start or "the start"
+    edited = f"The code has changed since those steps were taken: {', '.join(verdict.edited)}."
     if not (found := verdict.difference):
         out.print(f"Steps {verdict.first} to {verdict.last} are as logged, in a replay from {start}.", soft_wrap=True)
+        if verdict.edited:
+            say("warning", edited)
         if verdict.unlogged:
             say("warning", f"{verdict.unlogged:,} of them have no row in the log; later fingerprints cover them.")
         return
     out.print(f"The first difference is in step {found['step']}, in a replay from {start}.", soft_wrap=True)
     sides = ("logged", "replayed")
     print_table(("", *found["logged"]), [(side, *map(str, found[side].values())) for side in sides])
+    if verdict.edited:
+        raise TrainingError(f"{edited} That may be the cause.")
     if verdict.unlike:
         raise TrainingError(f"This machine is not of the run's kind, which may be the cause: {verdict.unlike}.")
     raise TrainingError(
@@ -149,6 +164,7 @@ def eval_(
     overrides: Overrides = None,
     split: Annotated[str, typer.Option(metavar="NAME", help="What the data function is asked for.")] = "val",
     as_json: Annotated[bool, typer.Option("--json", help="Print the eval row as JSON.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Evaluate a checkpoint on any split. It writes nothing."""
     from vbtrain.launcher.function import launch
@@ -157,7 +173,7 @@ def eval_(
     from vbtrain.trainer.logs import strict_json
 
     listening_display(quiet=True)
-    job = checkpoint_job(checkpoint, overrides or [])
+    job = checkpoint_job(checkpoint, overrides or [], trust_code)
     with as_our_error(), redirect_stdout(sys.stderr):  # the user's code may print
         row = (
             evaluate(job, split) if job.config.workers == 1 else launch(evaluate, job.config.workers, args=(job, split))
@@ -174,6 +190,7 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.", show_default=False)],
     merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base.")] = False,
     ema: Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a folder that transformers or peft loads, with the tokenizer."""
     from vbtrain.launcher.result import as_our_error
@@ -182,7 +199,7 @@ def export(
 
     listening_display(quiet=True)
     with as_our_error():
-        export(job := checkpoint_job(checkpoint, ["device=cpu"]), folder, merge, ema)
+        export(job := checkpoint_job(checkpoint, ["device=cpu"], trust_code), folder, merge, ema)
     out.print(f"Wrote {folder} from {job.checkpoint}.", soft_wrap=True)
 
 

@@ -105,6 +105,10 @@ class Batch(Section, BatchOptions):
     def source(self) -> str:
         return next(name for name in SOURCES if getattr(self, name) is not None)
 
+    def first_size(self) -> int | None:
+        """Return the size of the first batch, or of a worker's share. A trace file and `seconds` state none."""
+        return next(iter(self._sizes()), None)
+
     def _sizes(self) -> list[int]:
         given = getattr(self, self.source)
         if isinstance(given, Section):

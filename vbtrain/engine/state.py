@@ -36,6 +36,7 @@ from vbtrain.params.untrained import untrained_state
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 from vbtrain.strategies.base import WEIGHTS_STEP, Strategy
+from vbtrain.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -201,7 +202,7 @@ class TrainingState:
         state["traffic"] = [sum(sent) // group.size, sum(messages) // group.size]
         if group.rank == 0:
             state |= run_tensors or {}
-        header = {"step": self.step, "run": run, "per_replica": self.strategy.replicas > 1}
+        header = {"vbtrain": VERSION, "step": self.step, "run": run, "per_replica": self.strategy.replicas > 1}
         if holders.index(held) != group.rank:
             state = {
                 key: each for key, each in state.items() if key.startswith("replica/") and isinstance(each, Tensor)

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import socket
 import time
 from contextlib import suppress
@@ -18,6 +19,7 @@ from vbtrain.errors import InputError, TrainingError
 Entry = dict[str, Any]
 
 _STALE_SECONDS = 600.0
+_ENTRY = re.compile(r"\w+-\d{12}\.(json|tmp)")  # any other file in the folder is the user's
 
 
 class Board(Protocol):
@@ -43,7 +45,7 @@ class FolderBoard:
             self._folder.mkdir(parents=True, exist_ok=True)
             for path in self._folder.iterdir():
                 with suppress(FileNotFoundError):
-                    if time.time() - path.stat().st_mtime > _STALE_SECONDS:
+                    if _ENTRY.fullmatch(path.name) and time.time() - path.stat().st_mtime > _STALE_SECONDS:
                         path.unlink()
         except OSError as error:
             raise InputError(f"--rendezvous: cannot write to {folder}: {error.strerror}.") from None
@@ -57,7 +59,7 @@ class FolderBoard:
             self._written.pop(0).unlink(missing_ok=True)
 
     def read(self) -> list[Entry]:
-        files = sorted(name for name in os.listdir(self._folder) if name.endswith(".json"))
+        files = sorted(name for name in os.listdir(self._folder) if _ENTRY.fullmatch(name) and name.endswith(".json"))
         known, self._read = self._read, {}
         for file in {file.partition("-")[0]: file for file in files}.values():
             with suppress(OSError, ValueError):

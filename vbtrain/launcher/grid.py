@@ -1,9 +1,11 @@
 """A grid of runs that goes on where it was interrupted."""
 
+import glob
 import hashlib
 import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,13 +13,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from vbtrain.config import yamlfile
 from vbtrain.config.schema import Config
+from vbtrain.config.stored import portable
+from vbtrain.config.variables import expand, map_texts
 from vbtrain.errors import InputError, Interrupted
+from vbtrain.files import local_path
 from vbtrain.launcher.start import start
+from vbtrain.redaction import Key, hide_secrets
+from vbtrain.run.code import code_digests
 from vbtrain.run.job import Emit, Job, new_job
+from vbtrain.schedule.tokens import Tokens, sized
 from vbtrain.trainer.folder import RunFolder, read_summary
 
 MAX_RUNS = 1000
@@ -34,7 +40,27 @@ class Cell:
 
 
 def make_grid(config: Path, arguments: Sequence[str]) -> tuple[list[Cell], Path]:
-    """Every cell is checked here, before the first one runs. Also returns the folder that holds them."""
+    """Return the cells and the folder that holds them. Every cell is checked here, before the first one runs."""
+    axes, folder = _parse_axes(arguments)
+    combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    jobs = [new_job(config, _overrides(chosen)) for chosen in combinations]
+    if len({_first_batch(job) for job in jobs}) > 1:
+        fixed = {key: values[0] for key, values in axes.items() if len(values) == 1}
+        _share_reference_batch(jobs, config, _overrides(fixed))
+    folder = folder or local_path(jobs[0].config.output or f"runs/compare-{config.stem}")
+    cells = []
+    for chosen, job in zip(combinations, jobs, strict=True):
+        choices = {key: _shown(key, value, axes[key]) for key, value in chosen.items() if len(axes[key]) > 1}
+        cells.append(Cell(choices, replace(job, output=folder / _folder_name(choices, job), resume=True)))
+    from vbtrain.run.preflight import check_job, local_workers
+
+    for cell in cells:
+        check_job(replace(cell.job, resume=False), local_workers(cell.job.config))
+    return cells, folder
+
+
+def _parse_axes(arguments: Sequence[str]) -> tuple[dict[str, list[Any]], Path | None]:
+    """Return the values of each key, and the grid's folder if `output` is given."""
     axes: dict[str, list[Any]] = {}
     folder = None
     for argument in arguments:
@@ -42,48 +68,79 @@ def make_grid(config: Path, arguments: Sequence[str]) -> tuple[list[Cell], Path]
         if not (key and equals and values) or key in axes:
             raise InputError(f"'{argument}' is not KEY=A,B,C with a new key. Write it like lr.rule=root,linear.")
         if key == "output":
-            folder = Path(values)
+            folder = local_path(expand(values, ("output",)))
         else:
-            parsed = yamlfile.parse(f"[{values}]", f"the argument '{argument}'")[0]
+            quoted = re.sub(
+                r"(^|,)([^,'\"\[\]{}]*\$\{\w+\}[^,'\"\[\]{}]*)(?=,|$)", r"\1'\2'", values
+            )  # ${NAME} is no map
+            parsed = yamlfile.parse(f"[{quoted}]", f"the argument '{argument}'")[0]
             axes[key] = list({json.dumps(value): value for value in parsed}.values())
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise InputError(f"That grid has {count:,} runs, and the limit is {MAX_RUNS:,}. Use fewer values.")
-    cells = []
-    for combination in itertools.product(*axes.values()):
-        chosen = dict(zip(axes, combination, strict=True))
-        job = new_job(config, [f"{key}={json.dumps(value)}" for key, value in chosen.items()])
-        folder = folder or Path(job.config.output or f"runs/compare-{config.stem}")
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in chosen.items()}
-        choices = {key: text for key, text in texts.items() if len(axes[key]) > 1}
-        cells.append(Cell(choices, replace(job, output=_run_folder(folder, choices, job), resume=True)))
-    from vbtrain.run.preflight import check_job, local_workers
-
-    for cell in cells:
-        check_job(replace(cell.job, resume=False), local_workers(cell.job.config))
-    return cells, cells[0].job.output.parent
+    return axes, folder
 
 
-def _run_folder(grid: Path, choices: dict[str, str], job: Job) -> Path:
-    """Its name ends in a hash of the settings, so that an edited config never reuses an old result."""
+def _overrides(values: dict[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(value)}" for key, value in values.items()]
+
+
+def _shown(key: str, value: Any, axis: list[Any]) -> str:
+    """Return a value as the table and the folder's name show it. Of one with a secret, they show the position."""
+    if hide_secrets(value, tuple(key.split("."))) != value:
+        return f"#{axis.index(value) + 1}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _first_batch(job: Job) -> int | None:
+    """Return the batch that `lr.reference_batch` defaults to, if there is one."""
+    if job.trace:
+        return sized(job.trace.sizes[0], job.trace.in_tokens)
+    return job.config.batch.first_size()
+
+
+def _share_reference_batch(jobs: Sequence[Job], config: Path, fixed_overrides: Sequence[str]) -> None:
+    """Have `optimizer.lr` be valid at the config's own first batch in every cell, so that the rule acts across them."""
+    sizes = [_first_batch(job) for job in jobs]
+    with suppress(InputError):  # the config may be incomplete without the keys that vary
+        sizes.insert(0, _first_batch(new_job(config, fixed_overrides)))
+    for job in jobs:
+        if job.config.lr.reference_batch is None and (own := _first_batch(job)):
+            same_unit = (size for size in sizes if size and isinstance(size, Tokens) == isinstance(own, Tokens))
+            job.config.lr.reference_batch = next(same_unit)
+
+
+def _folder_name(choices: dict[str, str], job: Job) -> str:
+    """Return a name that ends in a hash of the settings, code and data, so that no edit reuses an old result."""
+    assert job.config_file
     words = "_".join(f"{key.rpartition('.')[2]}={value.rpartition('/')[2]}" for key, value in choices.items())
-    stem, settings = re.sub(r"[^A-Za-z0-9=._-]+", "-", words)[:100] or "run", job.config.to_plain()
-
-    def folder_for(settings: dict[str, Any]) -> Path:
-        return grid / f"{stem}-{hashlib.sha256(json.dumps([settings, str(job.trace)]).encode()).hexdigest()[:6]}"
-
-    # An earlier release had fewer keys, in another order. Its config.yaml shows which.
-    for saved in sorted(grid.glob(f"{stem}-*/config.yaml")):
-        with suppress(InputError, ValidationError):
-            earlier = _arranged(settings, like=yamlfile.parse(saved.read_text("utf-8"), str(saved))[0])
-            if folder_for(earlier) == saved.parent and Config.model_validate(earlier).to_plain() == settings:
-                return saved.parent
-    return folder_for(settings)
+    stem = re.sub(r"[^A-Za-z0-9=._-]+", "-", words)[:100] or "run"
+    inputs = {
+        "settings": hide_secrets(job.config.values()),
+        "trace": str(job.trace),
+        "code": [list(item) for item in code_digests(job.config).items()],
+        "files": _file_stamps(job.config),
+    }
+    text = json.dumps(portable(inputs, job.config_file.parent))
+    return f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 
 
-def _arranged(value: Any, like: Any) -> Any:
-    if isinstance(value, dict) and isinstance(like, dict):
-        return {key: _arranged(value[key], like[key]) for key in like if key in value}
-    return value
+def _file_stamps(config: Config) -> list[list[Any]]:
+    """Return the path, size and time of change of each file that the model and data sections name."""
+    stamps: list[list[Any]] = []
+    sections = config.model_dump(include={"model": {"name", "weights", "args"}, "data": {"name", "args"}})
+
+    def note(text: str, key: Key) -> None:
+        if not os.path.isabs(text):
+            return
+        # A run may write to `root` and `cache`, and the user's own function to any folder.
+        is_only_read = ":" not in sections[str(key[0])]["name"] and key[-1] not in ("root", "cache")
+        pattern = os.path.join(glob.escape(text), "**") if os.path.isdir(text) and is_only_read else text
+        for path in [text] if os.path.isfile(text) else sorted(glob.glob(pattern, recursive=True)):
+            if os.path.isfile(path):
+                stamps.append([path, os.path.getsize(path), os.path.getmtime(path)])
+
+    map_texts(sections, note)
+    return stamps
 
 
 def run_cell(cell: Cell, emit: Emit) -> dict[str, Any]:

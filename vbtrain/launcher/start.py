@@ -8,6 +8,7 @@ from vbtrain.errors import InputError, Interrupted
 from vbtrain.launcher.result import ExitResult
 from vbtrain.processes import under_torchrun
 from vbtrain.run.job import Emit, Job
+from vbtrain.run.trust import remember_launch
 from vbtrain.trainer.folder import RunFolder
 
 
@@ -52,6 +53,7 @@ def check_launch(job: Job, meeting: RendezvousOptions | None) -> None:
 
 def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> ExitResult:
     check_launch(job, meeting)
+    remember_launch(job.config)
 
     # Imported only now, so that bad input is refused before the seconds that torch takes.
     from vbtrain.launcher.cluster import RunOver

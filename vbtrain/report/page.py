@@ -13,10 +13,21 @@ from vbtrain.errors import InputError
 from vbtrain.files import write_text
 from vbtrain.report.series import read_run
 
+_TITLE = b"<title>vbtrain report</title>"
+
+
+def require_replaceable(output: Path) -> None:
+    """Refuse to write a report over anything but an earlier report."""
+    if output.is_file():
+        with output.open("rb") as file:
+            if _TITLE in file.read(1000):
+                return
+    if os.path.lexists(output):
+        raise InputError(f"{output} exists and is not a report of vbtrain's. Move it, or choose another output.")
+
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
-    if output.is_dir() or (output.exists() and output.suffix not in (".html", ".htm")):
-        raise InputError(f"{output} exists and is not an HTML file. Choose another --output.")
+    require_replaceable(output)
     paths = list(dict.fromkeys(map(os.path.abspath, folders)))
     runs: list[dict[str, Any]] = [
         read_run(Path(os.path.relpath(path))) | {"name": name}

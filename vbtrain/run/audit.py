@@ -5,7 +5,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,21 @@ from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, read_whol
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import make_config
+from vbtrain.config.stored import StoredRun
 from vbtrain.engine.options import CUT_KEYS
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged, InputError, Interrupted, differences
+from vbtrain.run.code import code_digests
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
 from vbtrain.run.preflight import check_job, thread_count
+from vbtrain.run.trust import require_trust, require_trusted_schedules
 from vbtrain.run.worker import WorkerContext, build_engine, step_options
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.logs import last_row, read_rows, strict_json
-from vbtrain.trainer.settings import Plain, with_values
+from vbtrain.trainer.settings import Plain, changed_files, with_values
 from vbtrain.trainer.trainer import Trainer
 
 # The log has the batches, and history.json the schedules. The rest of these does not reach the result.
@@ -43,12 +46,20 @@ class Verdict:
     difference: dict[str, Any] | None = None  # the first step that differs, with the log's row and the replay's
     unlogged: int = 0  # steps of the stretch that have no row, as when a swarm took them without this peer
     unlike: str = ""  # how this machine differs from the run's
+    edited: list[str] = field(default_factory=list)  # the user's code files that have changed since these steps
 
 
 def audit(
-    folder: RunFolder, overrides: Sequence[str], first: int | None, last: int | None, on_step: Callable[[int], None]
+    folder: RunFolder,
+    overrides: Sequence[str],
+    first: int | None,
+    last: int | None,
+    on_step: Callable[[int], None],
+    trust_code: bool = False,
 ) -> Verdict:
-    history, logged = _read_history(folder), _read_log(folder)
+    stored = StoredRun(_read_history(folder), folder.path.resolve())
+    written, logged = stored.as_written(dict(stored.record)), _read_log(folder)
+    history = stored.relocated(written)
     first, last = first or min(logged), last or max(logged)
     if not min(logged) <= first <= last <= max(logged):
         raise InputError(
@@ -59,9 +70,13 @@ def audit(
     verdict = Verdict(max(begin + 1, min(logged)), last, checkpoint.folder if checkpoint else None)
     verdict.unlogged = sum(step not in logged for step in range(verdict.first, last + 1))
     jobs = [
-        (_job(folder, config, overrides, trace), history | {"strategy": strategy}, end)
-        for config, strategy, end in _stretches(history, begin, last)
+        (_job(stored, folder, config, overrides, trace, trust_code), history | {"strategy": strategy}, end)
+        for config, strategy, end in _stretches(written, begin, last)
     ]
+    if not trust_code:
+        own = [entry["kind"] for entry in written["schedules"] if ":" in entry["kind"]]
+        require_trusted_schedules({kind: stored.relocated(kind) for kind in own}, str(folder.history))
+    verdict.edited = _edited_files(history, begin, [job for job, _, _ in jobs])
     comparison = _Comparison(logged, verdict, on_step, history["schedules"][0]["step"])
     with tempfile.TemporaryDirectory(prefix="vbtrain-audit-") as scratch:
         for job, then, end in jobs:
@@ -69,6 +84,13 @@ def audit(
             if verdict.difference:
                 break
     return verdict
+
+
+def _edited_files(history: Plain, begin: int, jobs: Sequence[Job]) -> list[str]:
+    """Return the user's code files that are no longer as they were in some step after `begin`."""
+    now = {path: digest for job in jobs for path, digest in code_digests(job.config).items()}
+    versions = [history, *(change for change in history["changes"] if change["step"] > begin)]
+    return sorted({path for version in versions for path in changed_files(dict(version.get("code", [])), now)})
 
 
 def _read_history(folder: RunFolder) -> Plain:
@@ -130,8 +152,13 @@ def _stretches(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, P
         yield list(alike)[-1]
 
 
-def _job(folder: RunFolder, plain: Plain, overrides: Sequence[str], trace: Trace) -> Job:
-    config, locations = make_config(plain, overrides, ConfigLocations(f"the config in {folder.history}"), Path.cwd())
+def _job(
+    stored: StoredRun, folder: RunFolder, written: Plain, overrides: Sequence[str], trace: Trace, trust_code: bool
+) -> Job:
+    locations = ConfigLocations(f"the config in {folder.history}")
+    config, locations = make_config(stored.relocated(written), overrides, locations, Path.cwd())
+    if not trust_code:
+        require_trust(config, written, locations)
     if not config.exact:
         raise InputError("Some of these steps were taken without `exact`. Choose --steps after a later checkpoint.")
     return check_job(Job(config, locations, folder.path, trace), 1)

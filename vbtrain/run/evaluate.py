@@ -26,9 +26,9 @@ from vbtrain.trainer.trainer import Trainer, by_name
 log = logging.getLogger(__name__)
 
 
-def checkpoint_job(path: Path, overrides: Sequence[str]) -> Job:
+def checkpoint_job(path: Path, overrides: Sequence[str], trust_code: bool = False) -> Job:
     """For reading a checkpoint: on one worker unless `workers` is given, and in no swarm."""
-    job = resumed_job(path, overrides)
+    job = resumed_job(path, overrides, trust_code=trust_code, trains=False)
     if ("output",) in job.locations.overrides:
         raise InputError("This command writes nothing to a run folder. Remove `output`.")
     manifest = read_whole(job.checkpoint) if job.checkpoint else newest_whole(job.output / "checkpoints")

@@ -12,13 +12,17 @@ from safetensors import safe_open
 from vbtrain.checkpoint.manifest import NAME, Manifest, newest_whole, read_manifest
 from vbtrain.config.batch import SOURCES, Batch
 from vbtrain.config.explain import ConfigLocations
-from vbtrain.config.load import load_config, make_config
+from vbtrain.config.load import expand_shorthand, load_config, make_config, read_config_file
 from vbtrain.config.schedule import read_configured_trace
 from vbtrain.config.schema import Config
+from vbtrain.config.stored import StoredRun
+from vbtrain.config.variables import expand, map_texts
 from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError
+from vbtrain.run.trust import require_trust
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
+from vbtrain.trainer.trackers.base import TITLES
 
 Emit = Callable[[str, Any], None]  # tells the user: "started", "progress", "eval", "warning" or "note", with JSON
 
@@ -34,6 +38,7 @@ class Job:
     stop_after: int | None = None
     record_hashes: bool = False
     from_checkpoint: bool = False  # the config came from there, and so has the live changes in it
+    config_file: Path | None = None  # that the user has named, if any
 
 
 def new_job(
@@ -45,11 +50,22 @@ def new_job(
         why = "--resume" if resume else "A run on several nodes"
         raise InputError(f"{why} needs a fixed folder. Set `output` in {path}, or add output=runs/NAME.")
     output = Path(config.output).expanduser() if config.output else _fresh_folder(path.stem)
-    return Job(config, locations, output, read_configured_trace(config), resume, stop_after=stop_after)
+    trace = read_configured_trace(config)
+    return Job(config, locations, output, trace, resume, stop_after=stop_after, config_file=path.absolute())
 
 
-def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = None) -> Job:
-    """`path` is a checkpoint or a run folder."""
+def resumed_job(
+    path: Path,
+    overrides: Sequence[str],
+    stop_after: int | None = None,
+    *,
+    trust_code: bool = False,
+    trains: bool = True,
+) -> Job:
+    """Return the job that goes on from `path`, which is a checkpoint or a run folder.
+
+    Unless it `trains`, the job has no trackers and no swarm.
+    """
     named = path.absolute().parent.name == "checkpoints" and path.name.startswith("step-")
     named |= (path / NAME).exists()
     if not path.is_dir():
@@ -64,14 +80,20 @@ def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = N
     if manifest is None:  # killed before its first save
         if not (home and home.holds_run and home.config.exists()):
             raise InputError(f"{path} holds no run. Start one with `vbtrain run CONFIG`.")
-        config, locations = load_config(home.config, overrides)
+        written, locations = read_config_file(home.config)
+        raw = written
     elif "config" not in manifest.run:
         raise InputError(
             f"{path} was written by the library and has no config. Run its script again, or open it with engine.load()."
         )
     else:
         locations = ConfigLocations(f"the config in {manifest.folder}")
-        config, locations = make_config(manifest.run["config"], overrides, locations, Path.cwd())
+        stored = StoredRun.of(manifest)
+        written, raw = stored.as_written(manifest.run["config"]), stored.config()
+    raw = {key: value for key, value in expand_shorthand(raw).items() if key != "output"}  # the user's to choose
+    config, locations = make_config(raw if trains else _without_training(raw), overrides, locations, Path.cwd())
+    if not trust_code:
+        require_trust(config, written, locations)
     output = Path(config.output).expanduser() if config.output else home.path if home else _fresh_folder(path.name)
     if manifest and home and not named and output.resolve() != home.path.resolve():
         manifest, named = newest_whole(home.checkpoints), True
@@ -89,6 +111,13 @@ def resumed_job(path: Path, overrides: Sequence[str], stop_after: int | None = N
     )
 
 
+def _without_training(raw: dict[str, Any]) -> dict[str, Any]:
+    """Return a config without the parts that only training uses, and which may need secrets or trust."""
+    log = {key: value for key, value in raw.get("log", {}).items() if key not in TITLES}
+    in_swarm = raw.get("sync", {}).get("backend") == "dht"
+    return raw | {"log": log} | ({"sync": {"diloco": raw["sync"].get("diloco")}} if in_swarm else {})
+
+
 def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
     """A resumed job takes its trace from the checkpoint that the workers have found whole."""
     config = job.config
@@ -96,9 +125,10 @@ def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
         return job
     if checkpoint is None:
         return replace(job, trace=read_configured_trace(config))
-    if (saved := checkpoint.run["config"]["batch"]).get("trace") != config.batch.trace:  # changed live since the launch
+    saved = StoredRun.of(checkpoint).config()["batch"]
+    if saved.get("trace") not in (config.batch.trace, config.to_plain()["batch"]["trace"]):  # changed live since then
         cut = {key: getattr(config.batch, key) for key in CUT_KEYS}
-        config = config.model_copy(update={"batch": Batch.model_validate(saved | cut)})
+        config = config.model_copy(update={"batch": Batch.model_validate(map_texts(saved, expand) | cut)})
     return replace(
         job, config=config, trace=saved_trace(checkpoint, config.batch.trace_end) if config.batch.trace else None
     )

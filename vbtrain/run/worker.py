@@ -13,6 +13,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.config import yamlfile
 from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
+from vbtrain.config.stored import StoredRun
 from vbtrain.devices import device_for
 from vbtrain.devices.base import HOST, Device
 from vbtrain.engine.engine import Engine
@@ -20,6 +21,8 @@ from vbtrain.errors import InputError, OptionError, differences
 from vbtrain.names import matching
 from vbtrain.params.watch import named_parameters
 from vbtrain.run.callbacks import ReportToLauncher, WeightHashes
+from vbtrain.run.code import code_digests
+from vbtrain.run.experiment import require_same_experiment
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Emit, Job, with_trace
 from vbtrain.run.optimizers import arguments_of, build_optimizers, choice_of, optimizer_class
@@ -60,6 +63,9 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
     )
     try:
         context.emit("claimed", None)
+        claim = replace(claim, code=code_digests(job.config), config_file=job.config_file and str(job.config_file))
+        if claim.checkpoint and not restarted:
+            require_same_experiment(job, StoredRun.of(claim.checkpoint), claim.code)
         job = with_trace(job, claim.checkpoint)
         task, engine, job = build_engine(job, context, claim)
         engine.state.steering.launch_wins = job.from_checkpoint and not restarted
@@ -224,7 +230,7 @@ def _compile(model: torch.nn.Module) -> None:
 
 def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, engine: Engine) -> Trainer:
     config, plain = job.config, job.config.to_plain()
-    before = claim.checkpoint.run.get("config") if claim.checkpoint else None
+    before = StoredRun.of(claim.checkpoint).settings() if claim.checkpoint else None
     if before and (changed := differences(_code(before), _code(plain), "before", "now")):
         log.warning(f"The result may differ from that of an unbroken run: {changed}.")
     reporter = ReportToLauncher(config, context.emit, context.beat, context.watched)

@@ -60,6 +60,7 @@ class RunState:
     diverging: bool = False  # the last gradient was not finite
     signal: int | None = None
     config: dict[str, Any] | None = None  # with the live changes
+    launch: dict[str, Any] = field(default_factory=dict)  # the run folder, the config's file and the code's hashes
     peak_speed: float | None = None  # of one worker, in samples a second
     save_due: bool = False  # the settings have changed, and a crash must not undo that
 

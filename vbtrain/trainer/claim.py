@@ -1,7 +1,7 @@
 """Taking a run folder for one launch, and choosing the checkpoint to go on from."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ class Claim:
     folder: RunFolder
     checkpoint: Manifest | None
     restarted: bool = False  # these workers replace others that had begun the run
+    code: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each of the user's files that a config names
+    config_file: str | None = None
 
 
 def claim_folder(

@@ -7,6 +7,7 @@ replaces it by `.answer`.
 import fcntl
 import json
 import os
+import re
 import secrets
 import socket
 import time
@@ -17,6 +18,7 @@ from typing import IO, Any
 from vbtrain.files import write_text
 
 BEAT_SECONDS = 2.0
+_MESSAGE = re.compile(r"\d{20}-[0-9a-f]{8}\.(request|taken|answer)")
 
 
 class Mailbox:
@@ -56,10 +58,14 @@ class Mailbox:
 
     def collect(self) -> dict[str, dict[str, Any]]:
         """For the run: the requests that have no answer yet, also those that it took before a restart."""
-        for path in self.path.glob("*.request"):
+        for path in self._messages("request"):
             with suppress(FileNotFoundError):
                 path.rename(path.with_suffix(".taken"))
-        return {path.stem: _read(path) or {} for path in sorted(self.path.glob("*.taken"))}
+        return {path.stem: _read(path) or {} for path in self._messages("taken")}
+
+    def _messages(self, stage: str = "*") -> list[Path]:
+        """Return our own files only, since the user may have had a folder of this name."""
+        return sorted(path for path in self.path.glob(f"*.{stage}") if _MESSAGE.fullmatch(path.name))
 
     def answer(self, key: str, answer: dict[str, Any] | None) -> None:
         if answer is not None:
@@ -79,7 +85,7 @@ class Mailbox:
 
     def clear(self) -> None:
         """A new launch does not take what was meant for an earlier one."""
-        for path in [*self.path.glob("[0-9]*"), self._heartbeat]:
+        for path in [*self._messages(), self._heartbeat]:
             with suppress(OSError):
                 path.unlink()
 

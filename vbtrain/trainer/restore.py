@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.config.stored import StoredRun
 from vbtrain.engine.options import CUT_KEYS
+from vbtrain.engine.state import TrainingState
+from vbtrain.redaction import hide_secrets
 from vbtrain.schedule.past import Past
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.trace import Trace
@@ -15,7 +18,7 @@ from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, describe_change
 from vbtrain.trainer.logs import read_rows
-from vbtrain.trainer.settings import changed_keys, changes_evaluation, flattened, with_values
+from vbtrain.trainer.settings import changed_files, changed_keys, changes_evaluation, flattened, with_values
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -43,16 +46,44 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     if state.steering.live and options.config and restored.config != options.config:
         live = describe_change({key: change["config"] for key, change in state.steering.live.items()})
         log.info(f"Live changes still hold: {live}. To undo one, give the key to `vbtrain resume`.")
-    if (before := run.get("config")) and restored.config:
-        old = flattened(before)
-        if keys := changed_keys(before, restored.config):
-            change = {"step": state.step, "before": {key: old[key] for key in keys}}
-            if state.loaded and not state.strategy.history() and (ended := Reader(state.loaded).state.get(HISTORY)):
-                change["strategy"] = ended  # an audit of the earlier steps needs it
-            state.steering.log.append(change)
-        if changes_evaluation(before, restored.config):
-            restored.last_eval, restored.save_due = {}, True
+    stored = StoredRun.of(state.loaded) if state.loaded else None
+    if claim and restored.config:
+        restored.launch = _launch_record(claim, stored)
+    if stored and stored.config() and restored.config:
+        _note_changes(state, stored, restored, claim.code if claim else {})
     return restored
+
+
+def _launch_record(claim: Claim, stored: StoredRun | None) -> dict[str, Any]:
+    earlier_file = stored.relocated(stored.record.get("config_file")) if stored else None
+    return {
+        "folder": str(claim.folder.path.resolve()),
+        "config_file": claim.config_file or earlier_file,
+        "code": [list(item) for item in claim.code.items()],
+    }
+
+
+def _note_changes(state: TrainingState, stored: StoredRun, run: RunState, code: dict[str, str]) -> None:
+    """Add to the log of changes how this launch's settings and code differ from the checkpoint's."""
+    assert run.config and state.loaded
+    changes = stored.relocated(stored.as_written(state.steering.log))
+    state.steering.log = [change | {"before": hide_secrets(change["before"])} for change in changes]
+    before = stored.settings()
+    keys, edited = changed_keys(before, run.config), changed_files(stored.code(), code)
+    if keys or edited:
+        old = flattened(before)
+        change: dict[str, Any] = {"step": state.step, "before": {key: old[key] for key in keys}}
+        if not state.strategy.history() and (ended := Reader(state.loaded).state.get(HISTORY)):
+            change["strategy"] = ended  # an audit of the earlier steps needs it
+        if edited:
+            change["code"] = [[path, stored.code()[path]] for path in edited]
+            log.warning(
+                f"The code has changed since the checkpoint, so the result may differ from that of an unbroken run: "
+                f"{', '.join(edited)}."
+            )
+        state.steering.log.append(change)
+    if edited or changes_evaluation(before, run.config):
+        run.last_eval, run.save_due = {}, True
 
 
 def present_config(trainer: "Trainer") -> dict[str, Any] | None:

@@ -32,5 +32,10 @@ def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[st
     return [key for key in new if key in old and old[key] != new[key] and key not in ("workers", "sync")]
 
 
+def changed_files(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """Return the paths for which both mappings have a hash, and not the same."""
+    return [path for path in after if path in before and before[path] != after[path]]
+
+
 def changes_evaluation(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
     return any(key in _OF_EVALUATION for key in changed_keys(before, after))

@@ -108,7 +108,7 @@ class Checkpoints(BuiltinCallback):
         config = self._run.config
         trace, run = self._engine.progress.config.trace, self._facts()
         tensors = {TRACE_TENSOR: torch.from_numpy(trace.sizes).int()} if trace and config else {}
-        state, run = self._engine.state, ({"config": config} if config else {}) | run
+        state, run = self._engine.state, ({"config": config} if config else {}) | self._run.launch | run
         rescue = (
             f"-rescued-{time.strftime('%Y%m%d-%H%M%S')}" if state.group.rank == 0 and not self._folder.place else ""
         )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.config import yamlfile
+from vbtrain.config.stored import StoredRun
 from vbtrain.engine.step import Report
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.claim import Claim
@@ -16,6 +17,7 @@ from vbtrain.trainer.folder import RunFolder, describe_change, read_summary
 from vbtrain.trainer.goodput import loss_by_restart
 from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.settings import changes_evaluation
+from vbtrain.version import VERSION
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -50,7 +52,7 @@ class Logger(BuiltinCallback):
         )
         if trainer.ending:
             log.info(f"The run is already at step {engine.step:,}, and has no step to take.")
-        saved = resumed.run.get("config") if resumed else None
+        saved = StoredRun.of(resumed).settings() if resumed else None
         idle = trainer.ending and saved and self._run.config and not changes_evaluation(saved, self._run.config)
         self._write_config(trainer, saved if idle else self._run.config)  # settings that took no step leave no mark
         kind = "restart" if self._restarted else "resume" if resumed else "start"
@@ -82,6 +84,7 @@ class Logger(BuiltinCallback):
             log.info(f"Changed after step {change['step']:,}: {describe_change(change['after'])}.")
         if self._run.config and schedules and (state.options.exact or self._folder.history.exists()):
             facts = {"config": self._run.config, "environment": state.fingerprint.environment, "strategy": now[2]}
+            facts |= self._run.launch | {"vbtrain": VERSION}
             self._folder.write(self._folder.history, json.dumps(facts | {"changes": changes, "schedules": schedules}))
 
     def on_end(self, trainer: "Trainer") -> None:
