@@ -21,7 +21,8 @@ from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import Trace
 from vbtrain.tasks.losses import Loss
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState
-from vbtrain.trainer.callbacks.checkpoint import BestCheckpoint, Checkpoints
+from vbtrain.trainer.callbacks.best import BestCheckpoint
+from vbtrain.trainer.callbacks.checkpoint import Checkpoints
 from vbtrain.trainer.callbacks.control import Control
 from vbtrain.trainer.callbacks.divergence import DivergenceGuard
 from vbtrain.trainer.callbacks.evaluate import Evaluation

@@ -1,25 +1,22 @@
-"""Checkpoints: periodic ones, the last, and the best by a validation metric."""
+"""Saves checkpoints when they are due, and prunes the old ones."""
 
 import logging
-import math
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vbtrain.checkpoint.manifest import amend_run, prune, read_manifest, step_folder
+from vbtrain.checkpoint.manifest import amend_run, prune, step_folder
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
-from vbtrain.errors import FolderGone, InputError, TrainingError
+from vbtrain.errors import FolderGone, TrainingError
 from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
-from vbtrain.trainer.callbacks.ema import EMA, PREFIX
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, writing_run_files
 from vbtrain.trainer.interval import Interval
-from vbtrain.trainer.options import CheckpointOptions, check_metric
-from vbtrain.trainer.summary import save_model
+from vbtrain.trainer.options import CheckpointOptions
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -127,36 +124,3 @@ class Checkpoints(BuiltinCallback):
     def _prune(self) -> None:
         self._folder.flush_logs()
         prune(self._folder.checkpoints, self._options.keep)
-
-
-class BestCheckpoint(BuiltinCallback):
-    def __init__(self, checkpoints: Checkpoints, folder: RunFolder, options: CheckpointOptions) -> None:
-        self._checkpoints, self._folder, self._path = checkpoints, folder, folder.checkpoints / "best"
-        self._metric, self._improved = options.best or "", False
-        self._options = options
-        self._sign = 1 if options.higher_is_better() else -1
-        self._best: float | None = None
-
-    def on_start(self, trainer: "Trainer") -> None:
-        log.log(*self._options.describe_best())
-        with suppress(InputError):  # there is none, or it is damaged
-            self._best = (
-                read_manifest(self._path).run["last_eval"].get(self._metric) if trainer.engine.rank == 0 else None
-            )
-        self._best = trainer.engine.state.group.gather(self._best)[0]
-
-    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
-        if row["kind"] != "eval":
-            return
-        check_metric("checkpoint.best", self._metric, row.keys() - {"kind", "step", "samples"})
-        value = trainer.engine.state.group.gather(row[self._metric])[0]  # a callback's may differ among workers
-        if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > 0):
-            self._best, self._improved = value, True
-            ema = next((each for each in trainer.callbacks if isinstance(each, EMA)), None)
-            with ema.applied(trainer) if ema and self._metric.startswith(PREFIX) else nullcontext():
-                save_model(trainer.engine, self._folder.root / "best.safetensors")
-
-    def between_steps(self, trainer: "Trainer") -> None:
-        if self._improved:  # only now do replicas have their own weights back
-            self._improved = False
-            self._checkpoints.save(self._path)
