@@ -32,6 +32,10 @@ class PeerLost(TrainingError):
     """Another worker died or stopped answering. The cause, if there is one, is that worker's to report."""
 
 
+class WorkerFailed(PeerLost):
+    """Another worker has met an error in the user's code. Starting the workers again would meet it too."""
+
+
 class Abandoned(TrainingError):
     """Another worker has given up the step, so a pass of a sharded model cannot go on."""
 
@@ -41,7 +45,7 @@ class FolderGone(TrainingError):
 
 
 class Diverged(TrainingError):
-    """The gradient is no longer finite. Trying again would give the same."""
+    """The loss has blown up, or the gradient is no longer finite. Trying again would give the same."""
 
 
 class Interrupted(Exception):
@@ -49,6 +53,10 @@ class Interrupted(Exception):
 
     def __init__(self, signal: int) -> None:
         self.signal = signal
+
+
+class EvaluationStopped(Exception):
+    """A signal has come during an evaluation. All workers raise this together."""
 
 
 class WarnOnce:

@@ -24,7 +24,7 @@ from pydantic import (
 
 from vbtrain.dtypes import dtype_name
 from vbtrain.errors import InputError, OptionError, require_choice, suggest
-from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.duration import AUTO, Duration
 from vbtrain.schedule.tokens import Tokens, parse_size, plain_size, sized
 from vbtrain.schedule.trace import MAX_BATCH
 
@@ -50,6 +50,10 @@ def _positive(value: Any, time: bool = False) -> Duration:
     if not duration:
         raise InputError(f"Expected more than '{duration}'.")
     return duration
+
+
+def _interval_or_auto(value: Any) -> Duration:
+    return AUTO if str(value) == "auto" else _positive(value, time=True)
 
 
 def _seconds(value: Any) -> Duration:
@@ -86,6 +90,7 @@ LengthOrZero = Annotated[
     Duration, PlainValidator(lambda value: Duration.parse(0 if value is None else value)), _AS_TEXT, _TEXT_OR_NUMBER
 ]
 Interval = Annotated[Duration, PlainValidator(partial(_positive, time=True)), _AS_TEXT, _TEXT_OR_NUMBER]
+IntervalOrAuto = Annotated[Duration, PlainValidator(_interval_or_auto), _AS_TEXT, _TEXT_OR_NUMBER]
 Seconds = Annotated[Duration, PlainValidator(_seconds), _AS_TEXT, _TEXT_OR_NUMBER]
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(dtype_name), _TEXT_OR_NUMBER]
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]

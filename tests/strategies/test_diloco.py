@@ -185,13 +185,15 @@ def test_one_replica_hands_its_optimizer_over_when_diloco_is_turned_off(tmp_path
     assert_close(oracle.weights(model), oracle.plain(plain, oracle.adamw(plain), oracle.dataset(), TRACE))
 
 
-def test_turning_it_off_in_mid_round_is_said_and_can_be_audited(project):
+def test_turning_it_off_is_refused_in_mid_round_and_can_be_audited(project):
     project.write(workload.config(40) | {"sync": {"diloco": {"every": 4, "after": 2}}})
     assert "2 replica(s)" in project.run("run", "workers=2", "--stop-after", 8).stderr
     assert "those of step 6" in project.vbtrain("eval", "run").stderr
     assert "`diloco: false`" in project.vbtrain("resume", "run", "model.shards=all", status=2).stderr
-    said = project.vbtrain("resume", "run", "sync.diloco=false", "model.shards=all", "--stop-after", 11).stderr
-    assert "steps 7 to 8 is lost" in said
+    for change in ("sync.diloco=false", "sync.diloco.bits=8"):
+        assert "steps 7 to 8 would be lost" in project.vbtrain("resume", "run", change, status=2).stderr
+    project.vbtrain("resume", "run", "--stop-after", 10)
+    project.vbtrain("resume", "run", "sync.diloco=false", "model.shards=all", "--stop-after", 11)
     project.vbtrain("resume", "run", "sync.diloco={every: 2, after: 12}", "model.shards=1", "--stop-after", 15)
     assert "Steps 1 to 15 are as logged" in project.vbtrain("audit", "run").stdout
 

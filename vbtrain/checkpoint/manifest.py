@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -108,10 +109,18 @@ def list_steps(checkpoints: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
+def best_step(checkpoints: Path) -> int:
+    """Return the step of the checkpoint `best`, or -1 if there is no readable one."""
+    try:
+        return read_manifest(checkpoints / "best").step
+    except Damaged:
+        return -1
+
+
 def newest_whole(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
     """None if there is no checkpoint at all. Without `verify`, only manifests are checked, and in silence."""
-    best = [checkpoints / "best"] if (checkpoints / "best").is_dir() else []  # older than the rest, but a last resort
-    folders = [*best, *list_steps(checkpoints).values()]
+    best = [(best_step(checkpoints), checkpoints / "best")] if (checkpoints / "best").is_dir() else []
+    folders = [folder for _, folder in sorted([*best, *list_steps(checkpoints).items()])]
     for folder in reversed(folders):
         try:
             return read_whole(folder) if verify else read_manifest(folder)
@@ -131,7 +140,24 @@ def remove(folder: Path) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
-def prune(checkpoints: Path, keep: int) -> None:
-    """Call this right after a commit, when the newest checkpoint is known to be whole."""
-    for folder in list(list_steps(checkpoints).values())[:-keep]:
-        remove(folder)
+def prune(checkpoints: Path, keep: int, good_steps: Sequence[int], permanent: set[int]) -> None:
+    """Remove all but the newest `keep`, the newest at or before each of `good_steps`, and the permanent ones.
+
+    Call this right after a commit, when the newest checkpoint is known to be whole. Steps whose manifests say that
+    they are permanent are added to `permanent`, so that each is read only once.
+    """
+    folders = list_steps(checkpoints)
+    good = {max((step for step in folders if step <= limit), default=None) for limit in good_steps}
+    for step in [step for step in list(folders)[:-keep] if step not in good and step not in permanent]:
+        if is_permanent(folders[step]):
+            permanent.add(step)
+        else:
+            remove(folders[step])
+
+
+def is_permanent(folder: Path) -> bool:
+    """Return whether a checkpoint is the last of a finished run, or one of `checkpoint.keep_every`."""
+    try:
+        return bool(read_manifest(folder).run.get("permanent"))
+    except Damaged:
+        return False

@@ -53,6 +53,7 @@ class Writer:
         self._group = group
         self._pool = ThreadPoolExecutor(1, "vbtrain-checkpoint")
         self._writing: Future[None] | None = None
+        self.background_seconds = 0.0  # the processor time that the last finished save took on its own thread
 
     def start(
         self, folder: Path, state: Mapping[str, Any], header: dict[str, Any], then: Callable[[], None] | None = None
@@ -94,6 +95,7 @@ class Writer:
         self, folder: Path, path: Path, token: str, part: Part, header: dict[str, Any], then: Callable[[], None] | None
     ) -> None:
         scratch, rank, receipt = path.parent, self._group.rank, None
+        began = time.thread_time()
         try:
             try:
                 receipt = _finish_part(path, part)
@@ -111,6 +113,7 @@ class Writer:
         finally:
             if rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
+            self.background_seconds = time.thread_time() - began
 
     def _collect(self, token: str) -> list[dict[str, Any]]:
         store, keys = self._group.store, [f"saved/{token}/{rank}" for rank in range(self._group.size)]
@@ -129,7 +132,9 @@ class Writer:
 
 
 def _holds_other_things(folder: Path) -> bool:
-    return folder.is_file() or bool({*folder.glob("*")} - {folder / NAME, *folder.glob("part-*.safetensors")})
+    parts = set(folder.glob("part-*.safetensors"))
+    ours = {folder / NAME, *parts} if parts else set()
+    return folder.is_file() or bool(set(folder.glob("*")) - ours)
 
 
 def _write_part(path: Path, part: Part) -> None:

@@ -1,8 +1,5 @@
 """The config, as docs/config.md describes it."""
 
-from contextlib import suppress
-from functools import reduce
-from operator import getitem
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, PrivateAttr, field_validator, model_validator
@@ -10,14 +7,14 @@ from pydantic import ConfigDict, Field, JsonValue, PrivateAttr, field_validator,
 from vbtrain.config.batch import SHAPES, SOURCES, Batch
 from vbtrain.config.model import Model
 from vbtrain.config.sync import AllReduceSync, Sync
-from vbtrain.config.variables import escape, map_texts
+from vbtrain.config.variables import escape, map_texts, value_at
 from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
 from vbtrain.errors import InputError, suggest
 from vbtrain.fields import MOST_PROCESSES, ON_OR_OFF, Auto, Count, Positive, Section, Texts, Whole, values_of
 from vbtrain.redaction import Key, hide_secrets
 from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
 from vbtrain.schedule.rules import RULES
-from vbtrain.trainer.options import CheckpointOptions, EvalOptions
+from vbtrain.trainer.options import CheckpointOptions, EvalOptions, MaxLoss
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 
 BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profile"}
@@ -94,6 +91,8 @@ class Config(Section, RunOptions):
     restarts: Whole = 5
     """How often killed or frozen workers are replaced."""
     loss: str = "cross-entropy"
+    max_loss: MaxLoss = "auto"
+    """The run fails if its loss stays above this. auto: judged against the loss at the start. false: never."""
     metrics: str | None = None
     """A function that returns torchmetrics by name."""
     model: Model
@@ -133,9 +132,8 @@ class Config(Section, RunOptions):
         values = self.model_dump(mode="json")
 
         def note(text: str, key: Key) -> None:
-            if "${" in text:
-                with suppress(LookupError, TypeError):
-                    self._variables[key] = (text, reduce(getitem, key, values))
+            if "${" in text and (value := value_at(values, key)) is not None:
+                self._variables[key] = (text, value)
 
         map_texts(written, note)
 
@@ -154,11 +152,6 @@ class Config(Section, RunOptions):
         values = self.values()
         plain = map_texts(values, lambda text, _: escape(text))
         for key, (text, value) in self._variables.items():
-            with suppress(LookupError, TypeError):
-                if reduce(getitem, key, values) == value:  # otherwise it has been changed since
-                    _put(plain, key, text)
+            if value_at(values, key) == value:  # otherwise it has been changed since
+                value_at(plain, key[:-1])[key[-1]] = text
         return hide_secrets(plain)
-
-
-def _put(plain: Any, key: Key, value: Any) -> None:
-    reduce(getitem, key[:-1], plain)[key[-1]] = value

@@ -21,6 +21,16 @@ def map_texts(value: Any, function: Callable[[str, Key], Any], key: Key = ()) ->
     return function(value, key) if isinstance(value, str) else value
 
 
+def value_at(config: Any, key: Key) -> Any:
+    """Return the value at a place in a config, or None if there is none."""
+    try:
+        for name in key:
+            config = config[name]
+    except (LookupError, TypeError):
+        return None
+    return config
+
+
 def escape(text: str) -> str:
     """Return what a config must hold for `expand` to give this text."""
     return _REFERENCE.sub(lambda match: f"{match['escape']}$${{{match['name']}}}", text)

@@ -34,6 +34,7 @@ class StreamSource:
         self._held_from = 0
         self._first_position = 0
         self._found: list[int] = []
+        self._error: Exception | None = None  # from the stream; raised within the step, where all workers learn of it
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
         progress, position = self._progress, self._progress.position
@@ -69,13 +70,18 @@ class StreamSource:
         passed = self._progress.stream_read[self._own] - self._held_from
         if passed < 0:
             raise InputError("A stream cannot go back. Call engine.steps() again, with a fresh one.")
-        for _ in itertools.islice(self._iterator, max(0, passed - len(self._held))):
-            pass
-        self._held, self._held_from = self._held[passed:], self._held_from + passed
-        self._held += itertools.islice(self._iterator, max(0, count - len(self._held)))
-        return min(count, len(self._held))
+        try:
+            for _ in itertools.islice(self._iterator, max(0, passed - len(self._held))):
+                pass
+            self._held, self._held_from = self._held[passed:], self._held_from + passed
+            self._held += itertools.islice(self._iterator, max(0, count - len(self._held)))
+        except Exception as error:
+            self._error = self._error or error
+        return count if self._error else min(count, len(self._held))
 
     def fetch(self, positions: Positions) -> Any:
+        if self._error:
+            raise self._error
         return self._collate([self._held[position - self._first_position] for position in positions])
 
     def commit(self) -> None:

@@ -233,10 +233,15 @@ class TrainingState:
     def _leave_rounds(self, state: Mapping[str, Any]) -> None:
         """The saved run's replicas had the optimizer's state, and the steps of their open round."""
         self.optimizers.load_parts_state(under("replica/0/", state))
-        if (included := state[WEIGHTS_STEP]) < self.step and not self.fingerprint.quiet:
-            log.warning(
-                f"The checkpoint is from the middle of a round, so what was learnt in steps {included + 1:,} to "
-                f"{self.step:,} is lost. To keep it, go on from the end of a round."
+        self.require_round_ended(state[WEIGHTS_STEP], "Without DiLoCo")
+
+    def require_round_ended(self, included: int, change: str) -> None:
+        """Refuse a change that drops the replicas' own weights, if the shared ones stop at an earlier step."""
+        if included < self.step and not (self.fingerprint.quiet or self.progress.replayed):
+            raise InputError(
+                f"The checkpoint is from the middle of a round. {change}, what was learnt in steps {included + 1:,} "
+                f"to {self.step:,} would be lost. Resume as before with --stop-after at the end of a round, and make "
+                "the change then. Or start a new run from its model.safetensors, with `model.weights`."
             )
 
     def _check_fit(self, manifest: Manifest, reader: Reader) -> None:
@@ -254,7 +259,13 @@ class TrainingState:
                 )
         known = {f"model/{name}" for name in (*self.params.trained, *map(unwrapped, self.model.state_dict()), *free)}
         if unknown := [label[6:] for label in reader if label.startswith("model/") and label not in known]:
-            log.warning(f"{manifest.folder} also has {listed(unknown)}, which this model lacks, so that is left out.")
+            problem = f"{manifest.folder} also has {listed(unknown)}, which this model lacks"
+            if not (self.fingerprint.quiet or self.progress.replayed):
+                raise InputError(
+                    f"{problem}, so what it has learnt would be lost. Resume with the model that wrote it, or start "
+                    "a new run that loads the tensors it needs."
+                )
+            log.warning(f"{problem}, so that is left out.")
 
     def close(self, release: bool = True) -> None:
         """With `release`, the user gets an ordinary model and optimizer back, unless an error is under way."""

@@ -72,7 +72,7 @@ class Steering:
             raise InputError("With that the run would never end. Set `stop` too.")
         if "optimizer.lr" in change and (state.schedulers or self._lr is None):
             raise InputError("`optimizer.lr` cannot change, as a scheduler or the optimizer's groups set every rate.")
-        intervals = [Duration.parse(change[key]["value"], time=True) for key in INTERVALS if key in change]
+        intervals = [Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change]
         stated = progress.data_info.tokens_per_sample or config.in_tokens
         in_tokens = "tokens" in (each.unit for each in intervals) and not stated
         wanted = state.options.requirements(config.batches, elementwise=True)
@@ -117,7 +117,7 @@ class Steering:
 
     def _put(self, change: Change) -> None:
         state = self._state
-        self.intervals |= {key: Duration.parse(change[key]["value"], time=True) for key in INTERVALS if key in change}
+        self.intervals |= {key: Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change}
         if "optimizer.lr" in change:
             state.optimizers.set_main_lr(change["optimizer.lr"]["value"])
             state.fingerprint.replace(**{"optimizer lr": state.optimizers.initial_rates()})

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import vbtrain
-from vbtrain.errors import Diverged, InputError, Interrupted, PeerLost, TrainingError, UsageError
+from vbtrain.errors import Diverged, InputError, Interrupted, PeerLost, TrainingError, UsageError, WorkerFailed
 from vbtrain.trainer.folder import RunFolder
 
 _OUR_CODE = str(Path(vbtrain.__file__).parent) + "/"
@@ -23,6 +23,7 @@ class ExitResult:
     output: Path = Path()
     died_here: bool = False  # one of this launcher's workers died or froze, as opposed to losing a peer
     diverged: bool = False
+    secondhand: bool = False  # another worker has met the error, and can say more of it
 
     @property
     def exit_status(self) -> int:
@@ -42,6 +43,8 @@ def result_of(error: BaseException) -> ExitResult:
         )
     if isinstance(error, InputError | UsageError):
         return ExitResult("refused", str(error))
+    if isinstance(error, WorkerFailed):
+        return ExitResult("failed", str(error), secondhand=True)
     if isinstance(error, TrainingError):
         return ExitResult(
             "lost" if isinstance(error, PeerLost) else "failed", str(error), diverged=isinstance(error, Diverged)

@@ -178,10 +178,10 @@ class Supervisor:
                 signal.signal(number, handler)
 
 
-def _blame(result: ExitResult) -> int:
+def _blame(result: ExitResult) -> float:
     """Causes before their effects: a worker that lost its peer says the least."""
     if result.kind in ("refused", "failed"):
-        return 0
+        return 0.5 if result.secondhand else 0
     if result.kind == "done":
         return 4 if result.summary else 1
     return 2 if result.died_here else 3

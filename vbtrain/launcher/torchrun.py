@@ -57,7 +57,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
         return result if first else ExitResult("done", signal=result.signal)
     speaks = True
     with suppress(RuntimeError):
-        if result.kind == "lost":
+        if result.kind == "lost" or result.secondhand:
             time.sleep(0.5)  # let the worker with the cause be first
         speaks = group.store.add("errors", 1) == 1
     if not speaks:

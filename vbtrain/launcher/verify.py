@@ -49,6 +49,7 @@ def _run(job: Job, output: Path, workers: int, steps: int, emit: Emit) -> tuple[
     config = job.config.model_copy(deep=True)
     config.workers, config.log.tensorboard, config.log.wandb, config.log.mlflow = workers, False, None, None
     config.eval.every = config.checkpoint.every = _NEVER
+    config.checkpoint.keep_every = None
     if config.sync.backend == "dht":  # never join the user's real swarm; its arithmetic is all-reduce's
         config.sync = AllReduceSync(diloco=config.sync.diloco)
     if config.sync.backend == "all-reduce" and (diloco := config.sync.diloco):

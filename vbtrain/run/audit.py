@@ -181,7 +181,7 @@ def _replay(
         own = [each.name for each in job.config.callbacks if ":" in each.name]  # they may change the model
         callbacks = [*build_callbacks(job.config, job.locations, own), comparison]
         options = step_options(job.config, task, engine)
-        trainer = Trainer(engine, task.loss, task.train, callbacks=callbacks, stop_after=end, **options)
+        trainer = Trainer(engine, task.loss, task.train, callbacks=callbacks, stop_after=end, max_loss=False, **options)
         with suppress(Diverged):  # as the run did, with the same fingerprints
             trainer.fit()
         if trainer.signal:

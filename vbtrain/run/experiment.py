@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from vbtrain.config.stored import StoredRun, portable
 from vbtrain.errors import InputError, differences
@@ -18,8 +19,8 @@ def require_same_experiment(job: Job, stored: StoredRun, code: Mapping[str, str]
     if not (job.config_file and (saved := stored.settings())):
         return
     old_file = Path(stored.relocated(stored.record.get("config_file") or str(job.config_file)))
-    before = flattened(saved) | {"code": sorted(stored.code().values())}
-    now = flattened(job.config.to_plain()) | {"code": sorted(code.values())}
+    before: dict[str, Any] = flattened(saved) | {"code": sorted(stored.code().values())}
+    now: dict[str, Any] = flattened(job.config.to_plain()) | {"code": sorted(code.values())}
     if now["optimizer"]["lr"] is None:  # the run has written down the optimizer's default
         now["optimizer"]["lr"] = before["optimizer"]["lr"]
     keys = _OF_ANOTHER_FILE if _is_another_file(job, old_file) else _EXPERIMENT

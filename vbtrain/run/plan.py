@@ -75,7 +75,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         **backend.membership.describe(),
         **describe_memory(task, config, optimizers, workers, device_name),
         "evaluation": "at the end only, as a stream has no epochs" if never else f"every {config.eval.every}",
-        "checkpoints": f"every {config.checkpoint.every}, keeping {config.checkpoint.keep}",
+        "checkpoints": config.checkpoint.describe(),
     }
     return lines, trace if lengths.steps else None, facts["warnings"]
 

@@ -9,15 +9,13 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import expand_shorthand
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import SwarmSync
-from vbtrain.config.variables import map_texts
+from vbtrain.config.variables import map_texts, value_at
 from vbtrain.errors import InputError
 from vbtrain.files import state_folder
 from vbtrain.membership.swarm.options import Endpoint
@@ -88,8 +86,8 @@ def _refuse_unknown(permissions: Sequence[Permission], source: str) -> None:
 def _permissions(config: Config, written: dict[str, Any]) -> Iterator[Permission]:
     for key, reference in code_references(config).items():
         takes_arguments = key[-1] == "name" and key[0] != "optimizer"  # an optimizer's change with every new rate
-        arguments = _lookup(written, (*key[:-1], "args")) if takes_arguments else None
-        yield _code_permission(key, reference, _lookup(written, key), arguments or None)
+        arguments = value_at(written, (*key[:-1], "args")) if takes_arguments else None
+        yield _code_permission(key, reference, value_at(written, key), arguments or None)
     settings = _hub_code(config) | _trackers(config) | _swarm_addresses(config)
     for key, value in settings.items():
         shown = json.dumps(hide_secrets(value, key))
@@ -144,10 +142,3 @@ def _swarm_addresses(config: Config) -> dict[Key, Any]:
     if not Endpoint.parse(sync.listen, "listen").loopback:
         names.append("listen")
     return {("sync", name): getattr(sync, name) for name in names if getattr(sync, name)}
-
-
-def _lookup(config: Any, key: Key) -> Any:
-    try:
-        return reduce(getitem, key, config)
-    except (LookupError, TypeError):
-        return None

@@ -1,6 +1,7 @@
 """One worker's run, from claiming the folder to the summary."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -63,7 +64,8 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
     )
     try:
         context.emit("claimed", None)
-        claim = replace(claim, code=code_digests(job.config), config_file=job.config_file and str(job.config_file))
+        config_file = os.path.abspath(job.config_file) if job.config_file else None
+        claim = replace(claim, code=code_digests(job.config), config_file=config_file)
         if claim.checkpoint and not restarted:
             require_same_experiment(job, StoredRun.of(claim.checkpoint), claim.code)
         job = with_trace(job, claim.checkpoint)
@@ -103,7 +105,7 @@ def prepare(
     if config.checkpoint.best and task.val is None and (download or config.data.name not in CATALOG):
         raise locations.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
     stated = task.data_info.tokens_per_sample or schedule_config.in_tokens
-    if "tokens" in (config.eval.every.unit, config.checkpoint.every.unit) and not stated:
+    if "tokens" in (config.eval.every.unit, *config.checkpoint.units()) and not stated:
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise=False)
         with locations.blame("sync"):
             make_backend(config).check(replace(requirements, token_counts=True), None)
@@ -243,6 +245,7 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
         callbacks=[reporter, *build_callbacks(config, job.locations), *([WeightHashes()] if job.record_hashes else [])],
         metrics=build_metrics(config, job.locations),
         stop_after=job.stop_after,
+        max_loss=config.max_loss,
         checkpoint=config.checkpoint,
         eval=config.eval,
         tensorboard=config.log.tensorboard,

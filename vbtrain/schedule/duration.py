@@ -17,7 +17,7 @@ _LONGEST = 10**18
 @dataclass(frozen=True)
 class Duration:
     amount: float
-    unit: str  # steps, epochs, samples, tokens or seconds
+    unit: str  # steps, epochs, samples, tokens or seconds; or see AUTO
 
     @classmethod
     def parse(cls, value: object, *, bare: str = "steps", time: bool = False) -> "Duration":
@@ -41,7 +41,14 @@ class Duration:
             raise InputError(f"'{value}' is too long: the limit is 1e18 {unit}.")
         return cls(int(amount) if whole else float(amount), unit)
 
+    @classmethod
+    def parse_interval(cls, value: object) -> "Duration":
+        """Read the time between two checkpoints, which may be `auto`."""
+        return AUTO if str(value) == "auto" else cls.parse(value, time=True)
+
     def __str__(self) -> str:
+        if self == AUTO:
+            return "auto"
         amount, unit = self.amount, self.unit
         if unit == "seconds" and amount % 60 == 0:
             amount, unit = (amount // 3600, "hours") if amount % 3600 == 0 else (amount // 60, "minutes")
@@ -49,3 +56,6 @@ class Duration:
 
     def __bool__(self) -> bool:
         return self.amount > 0
+
+
+AUTO = Duration(1, "auto")  # an interval that the run chooses from what it measures

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.step import Report, Step
+from vbtrain.trainer.loss_watch import LossWatch
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -57,7 +58,8 @@ class RunState:
     last_eval: dict[str, Any] = field(default_factory=dict)
     eval_due: bool = False
     stream_ended: bool = False
-    diverging: bool = False  # the last gradient was not finite
+    loss_watch: LossWatch = field(default_factory=lambda: LossWatch(good_step=0))
+    diverging: bool = False  # the last gradient was not finite, or the loss has blown up
     signal: int | None = None
     config: dict[str, Any] | None = None  # with the live changes
     launch: dict[str, Any] = field(default_factory=dict)  # the run folder, the config's file and the code's hashes
@@ -91,4 +93,4 @@ class BuiltinCallback(Callback):
         """Do what has become due. Called before the first step, after each agreement, and at the end."""
 
     def on_failure(self, trainer: "Trainer") -> None:
-        """Training cannot go on, but the state is whole, and no other worker is needed to save it."""
+        """Training cannot go on, but the state is whole, and all workers are here to save it."""

@@ -20,24 +20,22 @@ from vbtrain.data.lengths import group_by_length
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.losses import read_count, read_metrics
-from vbtrain.errors import InputError
+from vbtrain.errors import EvaluationStopped, InputError
 from vbtrain.modes import evaluation_mode
 from vbtrain.schedule.order import Positions, derive_seed
 from vbtrain.schedule.tokens import TokenIndex, Tokens, sized
 from vbtrain.tasks.losses import unpack
 from vbtrain.trainer.callbacks.signals import Signals, StepCancelled
+from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.metrics import Metrics
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
 
 
-class EvaluationStopped(Exception):
-    """A signal has come. All workers raise this together."""
-
-
 class Evaluator:
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: "Trainer", held: HeldError) -> None:
+        self._held = held
         self._trainer, self._engine, self.metrics = trainer, trainer.engine, Metrics(trainer.options.metrics or {})
         self.signals: Signals | None = None  # while the Trainer fits
         self._in_consensus = False
@@ -57,6 +55,8 @@ class Evaluator:
         batches = Batches(dataset, derive_seed("val", engine.options.seed), False, self._trainer.options.collate)
         self.metrics.reset()
         stats = StepStats.merge(group.gather(self._own_share(batches).pack()))
+        if FAILED in stats.votes:
+            self._held.raise_on_all_workers()
         if self.signals and self.signals.heed(stats.votes):
             raise EvaluationStopped
         tokens = counts_tokens(stats, batches, size, range(min(size, 2)))
@@ -74,7 +74,7 @@ class Evaluator:
                     stats.votes = merge_votes(engine.state.group.gather(self.signals.votes() if self.signals else {}))
                 try:
                     if first + engine.rank < len(cut) and not stats.votes:
-                        with self._cancellable():
+                        with self._holding_errors(stats), self._cancellable():
                             arguments = self._add(stats, batches, cut[first + engine.rank])
                     elif engine.state.params.lockstep and not stats.votes:
                         self._add(StepStats(), batches, cut[-1][:1])  # a filler
@@ -83,6 +83,15 @@ class Evaluator:
                 if self.metrics and not self._feed_metrics(arguments, stopped=bool(stats.votes)):
                     break
         return stats
+
+    @contextmanager
+    def _holding_errors(self, stats: StepStats) -> Iterator[None]:
+        """While the Trainer fits, an error becomes a vote. A sharded model's pass cannot be left in the middle."""
+        holds = self.signals and not self._engine.state.params.lockstep
+        with self._held.catching(hurry=False) if holds else nullcontext():
+            yield
+        if holds and self._held.error:
+            stats.votes = {FAILED: 1}
 
     def _cancellable(self) -> AbstractContextManager[None]:
         return self.signals.cancellable(0) if self.signals and not self._engine.state.params.lockstep else nullcontext()

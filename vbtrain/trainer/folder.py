@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -15,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from vbtrain.checkpoint.manifest import list_steps
+from vbtrain.checkpoint.manifest import best_step, list_steps
 from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import flush_to_disk, replacing, write_text
@@ -23,7 +24,16 @@ from vbtrain.redaction import scrub
 from vbtrain.schedule.tracefile import header
 from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
 from vbtrain.trainer.control import Mailbox
-from vbtrain.trainer.logs import Log, cut_after, forgiving, last_row, place_in_metrics, read_rows, strict_json
+from vbtrain.trainer.logs import (
+    Log,
+    cut_after,
+    forgiving,
+    is_our_log,
+    last_row,
+    place_in_metrics,
+    read_rows,
+    strict_json,
+)
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +64,11 @@ class RunFolder:
         self.root, self.checkpoints, self.lock = root, root / "checkpoints", root / ".lock"
         self.config, self.summary, self.model = root / "config.yaml", root / "summary.json", root / "model.safetensors"
         self.metrics, self.trace, self.events = root / "metrics.jsonl", root / "trace.csv", root / "events.jsonl"
-        self.history = root / "history.json"
+        self.history, self.best_model, self.ema_model = (
+            root / "history.json",
+            root / "best.safetensors",
+            root / "ema.safetensors",
+        )
 
     def hold(self) -> None:
         """From now on, reach the files through the open folder. If it is moved they follow, and if it is deleted they
@@ -82,12 +96,21 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with `vbtrain resume {shlex.quote(str(self.path))}` "
                 "or --resume, or choose another `output`."
             )
-        for file in () if self.holds_run else (self.config, self.trace, self.model, self.summary):
-            if file.exists():
-                raise InputError(f"A run in {self.path} would overwrite {file.name}. Choose another `output`.")
+        if foreign := self._foreign_files():
+            raise InputError(f"A run in {self.path} would overwrite {foreign[0].name}. Choose another `output`.")
         nearest = next(each for each in (self.path.absolute(), *self.path.absolute().parents) if os.path.lexists(each))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"Cannot write to {self.path}: {nearest} is no writable folder. Choose another `output`.")
+
+    def _foreign_files(self) -> list[Path]:
+        """Return the files that have the names of a run's, although no run has written them."""
+        if list_steps(self.checkpoints) or (self.checkpoints / "best").is_dir() or is_our_log(self.metrics):
+            return []
+        logs = (self.metrics, self.config, self.trace, self.summary, self.history, self.events)
+        of_a_peer = (self.root / name for name in ("members.txt", "peer.txt", "peer.key"))
+        return [
+            file for file in (*logs, self.model, self.best_model, self.ema_model, *of_a_peer) if os.path.lexists(file)
+        ]
 
     def claim(self, restarted: bool) -> str:
         """Lock the folder until `release`. Returns a token by which other hosts can tell that they see it."""
@@ -95,6 +118,9 @@ class RunFolder:
             self._made = not self.path.exists()
             make_shared_folder(self.path)
             lock = os.fdopen(os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+            if not re.fullmatch(rb"[0-9a-f]{16}|\0*", os.pread(lock.fileno(), 100, 0)):
+                lock.close()
+                raise InputError(f"A run in {self.path} would overwrite {self.lock.name}. Choose another `output`.")
             if not self._await_lock(lock, restarted):
                 lock.close()
                 raise InputError(f"Another run is writing to {self.path}. Stop it, or choose another `output`.")
@@ -160,7 +186,10 @@ class RunFolder:
                         with replacing(target) as scratch:
                             shutil.copyfile(source, scratch)
         with writing_run_files():
-            self._set_aside_checkpoints_after(step)
+            for leftover in self.checkpoints.glob(".*.tmp-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            if aside := self.set_aside_after(step):
+                self._set_aside_results(aside)
         with forgiving(self.metrics):
             self.summary.unlink(missing_ok=True)
             cut_after(self.metrics, step + evaluated / 2, place_in_metrics)
@@ -177,16 +206,30 @@ class RunFolder:
         if len(kept := [row for row in events if row["kind"] != "change" or row["step"] <= step]) < len(events):
             write_text(self.events, "".join(map(strict_json, kept)))
 
-    def _set_aside_checkpoints_after(self, step: int) -> None:
-        for leftover in self.checkpoints.glob(".*.tmp-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+    def set_aside_after(self, step: int) -> Path | None:
+        """Move the checkpoints of later steps out of the run's way. Returns their new folder, if there were any."""
         later = [folder for number, folder in list_steps(self.checkpoints).items() if number > step]
-        if later:
-            aside = self.root / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-            aside.mkdir(parents=True)
-            for folder in later:
-                folder.rename(aside / folder.name)
-            log.warning(f"Moved {len(later)} checkpoint(s) later than step {step} to {os.path.realpath(aside)}.")
+        best_is_later = best_step(self.checkpoints) > step
+        if not (later or best_is_later):
+            return None
+        aside = self.root / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        aside.mkdir(parents=True)
+        if best_is_later:
+            later.append(self.checkpoints / "best")
+            with suppress(FileNotFoundError):
+                self.best_model.rename(aside / self.best_model.name)
+        for folder in later:
+            folder.rename(aside / folder.name)
+        log.warning(f"Moved {len(later)} checkpoint(s) later than step {step} to {os.path.realpath(aside)}.")
+        return aside
+
+    def _set_aside_results(self, aside: Path) -> None:
+        """Keep the models and the log of the steps that the run has gone back on."""
+        for model in (self.model, self.ema_model):
+            with suppress(FileNotFoundError):
+                model.rename(aside / model.name)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(self.metrics, aside / self.metrics.name)
 
     def write(self, path: Path, text: str) -> None:
         """A file that the run can do without."""

@@ -2,23 +2,20 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from vbtrain.comm.stats import Votes
-from vbtrain.engine.state import TrainingState
 from vbtrain.schedule.duration import Duration
+from vbtrain.schedule.progress import Progress
 
 
 class Interval:
     """Steps, samples, tokens and epochs are counted alike everywhere. Clocks differ, so time is put to a vote."""
 
-    def __init__(self, name: str, state: TrainingState) -> None:
-        """`name` is its key in the config."""
-        self._name, self._steering, self._progress = name, state.steering, state.progress
+    def __init__(self, name: str, progress: Progress, every: Callable[[], Duration]) -> None:
+        """`name` is its key in the config. `every` returns its length, which may change while the run trains."""
+        self._name, self._progress, self._every = name, progress, every
         self.restart()
-
-    @property
-    def _every(self) -> Duration:
-        return self._steering.intervals[self._name]
 
     def restart(self) -> None:
         self._since = time.monotonic()
@@ -29,12 +26,15 @@ class Interval:
         self._before = self._count()
 
     def _count(self) -> int:
-        unit = self._every.unit
-        done = 0 if unit == "seconds" else getattr(self._progress, "step" if unit == "steps" else unit)
-        return math.floor(done / self._every.amount + 1e-9)
+        every = self._every()
+        if every.unit == "seconds":
+            return 0
+        done = getattr(self._progress, "step" if every.unit == "steps" else every.unit)
+        return math.floor(done / every.amount + 1e-9)
 
     def votes(self) -> Votes:
-        late = self._every.unit == "seconds" and time.monotonic() - self._since >= self._every.amount
+        every = self._every()
+        late = every.unit == "seconds" and time.monotonic() - self._since >= every.amount
         return {self._name: 1} if late else {}
 
     def crossed(self) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 log = logging.getLogger(__name__)
 
 _MOST_HELD_BYTES = 64 << 20
+_ROW_START = b'{"kind": "'
 
 
 class Log:
@@ -67,6 +68,13 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
             with suppress(ValueError):
                 if isinstance(row := json.loads(line), dict) and {"kind", "step"} <= row.keys():
                     yield row
+
+
+def is_our_log(path: Path) -> bool:
+    """Return whether a run has begun this metrics.jsonl, and not another program that uses the same name."""
+    with suppress(OSError), path.open("rb") as file:
+        return _ROW_START.startswith(file.read(len(_ROW_START))) if path.is_file() else True
+    return False
 
 
 def last_row(path: Path, kind: str) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vbtrain.errors import InputError, OptionError, suggest
-from vbtrain.fields import Count, Interval, Section, default, read_section
+from vbtrain.fields import Count, Interval, IntervalOrAuto, Positive, Section, default, read_section
 from vbtrain.files import local_path
 from vbtrain.redaction import hide_secrets
+from vbtrain.schedule.duration import AUTO
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 
 _WORD = r"(?<![a-z])({})(?![a-z])"
@@ -20,13 +21,28 @@ _SCORES = re.compile(
 _COSTS = re.compile(_WORD.format("loss|error|err|perplexity|ppl|nll|r?mse|mae|wer|cer|distance"))
 
 
+MaxLoss = Literal["auto", False] | Positive
+
+
 class CheckpointOptions(Section):
-    every: Interval = default("10 minutes")
+    every: IntervalOrAuto = default("auto")
+    """auto: as often as costs about 2% of the time, and at least every 10 minutes."""
     keep: Count = 3
+    keep_every: Interval | None = None
+    """Checkpoints at this interval are never pruned."""
     best: str | None = None
     """A validation metric, such as val_loss, whose best checkpoint is kept."""
     best_is: Literal["auto", "min", "max"] = "auto"
     """auto: max for the names of usual scores, such as accuracy, f1 and auc, else min."""
+
+    def units(self) -> set[str]:
+        """Return the units in which its intervals are counted."""
+        return {interval.unit for interval in (self.every, self.keep_every) if interval}
+
+    def describe(self) -> str:
+        """Return when checkpoints are saved and which are kept, in words."""
+        when = "as often as costs 2% of the time" if self.every == AUTO else f"every {self.every}"
+        return f"{when}, keeping {self.keep}" + (f" and one every {self.keep_every}" if self.keep_every else "")
 
     def higher_is_better(self) -> bool:
         name = (self.best or "").lower()
@@ -63,6 +79,7 @@ class TrainerOptions:
 
     resume: bool | str | os.PathLike[str] = True  # continue the run in `output`; or go on from this checkpoint
     stop_after: int | None = None
+    max_loss: MaxLoss = "auto"  # the run fails if its loss stays above this; False: never
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)  # or a dictionary of its keys
     eval: EvalOptions = field(default_factory=EvalOptions)
     metrics: Any = None  # torchmetrics, by name
@@ -82,6 +99,9 @@ class TrainerOptions:
         self.mlflow = None if self.mlflow is None else read_section(MlflowOptions, "mlflow", self.mlflow)
         if not isinstance(self.resume, bool):
             self.resume = local_path(self.resume)
+        is_number = isinstance(self.max_loss, int | float) and self.max_loss is not True and self.max_loss > 0
+        if not (is_number or self.max_loss == "auto" or self.max_loss is False):
+            raise InputError(f"`max_loss` is 'auto', a positive number or False, not {self.max_loss!r}.")
         if self.stop_after is not None and not (isinstance(self.stop_after, int) and self.stop_after > 0):
             raise InputError(f"`stop_after` is the number of a step, not {self.stop_after!r}.")
 

@@ -18,6 +18,7 @@ from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, describe_change
 from vbtrain.trainer.logs import read_rows
+from vbtrain.trainer.loss_watch import LossWatch
 from vbtrain.trainer.settings import changed_files, changed_keys, changes_evaluation, flattened, with_values
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     if state.steering.live and options.config and restored.config != options.config:
         live = describe_change({key: change["config"] for key, change in state.steering.live.items()})
         log.info(f"Live changes still hold: {live}. To undo one, give the key to `vbtrain resume`.")
+    restored.loss_watch = LossWatch(**run.get("loss_watch", {"good_step": state.step}))
     stored = StoredRun.of(state.loaded) if state.loaded else None
     if claim and restored.config:
         restored.launch = _launch_record(claim, stored)
@@ -84,6 +86,7 @@ def _note_changes(state: TrainingState, stored: StoredRun, run: RunState, code: 
         state.steering.log.append(change)
     if edited or changes_evaluation(before, run.config):
         run.last_eval, run.save_due = {}, True
+        run.loss_watch = run.loss_watch.for_another_loss()
 
 
 def present_config(trainer: "Trainer") -> dict[str, Any] | None:

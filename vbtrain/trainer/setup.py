@@ -69,7 +69,7 @@ def check_arguments(trainer: "Trainer") -> None:
         raise InputError("The validation set needs `__len__` and `__getitem__`, so that each sample counts once.")
     if options.checkpoint.best and trainer.val is None:
         raise OptionError("checkpoint.best", "there is no validation data to judge by. Remove this key.")
-    in_tokens = "tokens" in (options.eval.every.unit, options.checkpoint.every.unit)
+    in_tokens = "tokens" in (options.eval.every.unit, *options.checkpoint.units())
     known = state.progress.config.in_tokens or describe_dataset(trainer.train, options.epoch_end).tokens_per_sample
     if in_tokens and not known:
         state.strategy.check(replace(state.requirements, token_counts=True), trainer.engine.workers)
@@ -177,16 +177,18 @@ def builtin_callbacks(
     """The order matters: save, then log, then judge the gradients, then evaluate."""
     engine, options, signals = trainer.engine, trainer.options, Signals(run)
     callbacks: list[BuiltinCallback] = [OutOfMemoryRetry(), Utilisation(run, *_rehearsal(trainer))]
-    if claim:
-        callbacks.append(checkpoints := Checkpoints(run, engine, claim.folder, options.checkpoint))
+    checkpoints = Checkpoints(run, engine, claim.folder, options.checkpoint) if claim else None
+    if checkpoints:
+        callbacks.append(checkpoints)
     if claim and engine.rank == 0:
         callbacks.append(Logger(run, claim))
         callbacks.append(Control(claim.folder, signals.end_waits, partial(_try_batch, trainer)))
         callbacks.append(Trackers(run, claim.folder))
-    callbacks.append(DivergenceGuard(run))
+    callbacks.append(DivergenceGuard(run, options.max_loss, checkpoints))
     if trainer.val is not None:
-        callbacks.append(Evaluation(run, evaluator, Interval("eval.every", engine.state), publish))
-    if claim and options.checkpoint.best:
+        interval = Interval("eval.every", engine.progress, lambda: engine.state.steering.intervals["eval.every"])
+        callbacks.append(Evaluation(run, evaluator, interval, publish))
+    if claim and checkpoints and options.checkpoint.best:
         callbacks.append(BestCheckpoint(checkpoints, claim.folder, options.checkpoint))
     evaluator.signals = signals
     return [*callbacks, signals]

@@ -13,12 +13,13 @@ from vbtrain.comm.stats import StepStats, merge_votes
 from vbtrain.data.sources import describe_dataset
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
-from vbtrain.errors import FolderGone, InputError, Interrupted, TrainingError, UsageError
+from vbtrain.errors import EvaluationStopped, FolderGone, InputError, Interrupted, TrainingError, UsageError
 from vbtrain.files import local_path
 from vbtrain.tasks.losses import Loss, is_built_in, load_loss, unpack
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState, overrides
 from vbtrain.trainer.claim import Claim
-from vbtrain.trainer.evaluator import EvaluationStopped, Evaluator
+from vbtrain.trainer.evaluator import Evaluator
+from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.options import TrainerOptions
 from vbtrain.trainer.rehearsal import try_saving
@@ -54,7 +55,8 @@ class Trainer:
         self._run, self._stop_wanted, self._ending = RunState(), False, False
         self._logged: dict[str, float] = {}
         check_arguments(self)
-        self._evaluator = Evaluator(self)
+        self._held = HeldError(engine)
+        self._evaluator = Evaluator(self, self._held)
 
     def fit(self) -> dict[str, Any]:
         """Train until the end, `stop_after`, a request to stop or a signal. Returns the summary."""
@@ -64,8 +66,14 @@ class Trainer:
             try:
                 with closing(steps):
                     self._take_steps(steps)
-            except (Interrupted, TrainingError) as error:
-                self._handle_alone(error)
+                self._hear_stop_requests()  # and of any error that is still held
+            except Interrupted as interruption:
+                self._stop_alone(interruption)
+            except Exception as error:
+                self._save_after(error)
+                if self._held.error and self._held.error is not error:  # the first error is the cause
+                    raise self._held.error from None
+                raise
             return self._end(claim)
 
     def evaluate(self, dataset: Any = None) -> dict[str, float]:
@@ -103,15 +111,18 @@ class Trainer:
     def ending(self) -> bool:
         """Whether no further step will be taken. It is the same on all workers."""
         at_stop_after = self.options.stop_after is not None and self.engine.step >= self.options.stop_after
-        return self._ending or at_stop_after or bool(self.signal) or self._finished
+        return self._ending or at_stop_after or bool(self.signal) or self.finished
 
     @property
-    def _finished(self) -> bool:
+    def finished(self) -> bool:
+        """Whether the run has reached its end, as opposed to being stopped."""
         return self.engine.progress.finished or self._run.stream_ended
 
     def _start(self, claim: Claim | None, cleanup: ExitStack) -> Generator[Step, None, None]:
         engine, stateful = self.engine, by_name([each for each in self.callbacks if overrides(each, "state_dict")])
         engine.state.untrack()
+        self._held.clear()
+        self._mid_update = False
         engine.state.fingerprint.add(callbacks=sorted(stateful))
         self._run, self._stop_wanted, self._ending = restore(self, claim), False, False
         rehearse(self)
@@ -156,34 +167,51 @@ class Trainer:
                 self._synchronize(now=True)
 
     def _take_step(self, step: Step) -> None:
-        engine = self.engine
-        for callback in self._all:
-            callback.on_step_start(self, step)
-        with ExitStack() as guards:
-            for callback in self._builtins:
-                guards.enter_context(callback.around_step(self, step))
-            for batch in step:
-                self._forward_and_backward(batch)
-                for callback in self.callbacks:
-                    callback.on_micro_batch_end(self)
+        engine, held = self.engine, self._held
+        held.begin_step()
+        for builtin in self._builtins:
+            builtin.on_step_start(self, step)
+        if not held.error:
+            with held.catching():
+                self._run_micro_batches(step)
+        if held.error and engine.workers == 1:
+            held.raise_on_all_workers()
         votes = merge_votes(each.votes() for each in self._builtins) | ({"stop": 1} if self._stop_wanted else {})
+        if held.error:
+            engine.abandon()
+            votes[FAILED] = 1
         engine.vote(votes, {key: change for each in self._builtins for key, change in each.orders().items()})
+        self._mid_update = True
         report = engine.update(
             wait=self._watched or not (self.options.overlap_forward and self._training_loss is self.loss)
         )
+        self._mid_update = False
+        if FAILED in engine.last_stats.votes:
+            held.raise_on_all_workers()
         if not report.committed:
-            for callback in self._builtins:
-                callback.on_sync(self, [], engine.last_stats.votes)
+            for builtin in self._builtins:
+                builtin.on_sync(self, [], engine.last_stats.votes)
             return
         if not self._save_tried and not report.get("skipped"):  # the optimizer has a state now
             self._save_tried = True
             try_saving(engine.state, None)
         self._unagreed.append((report, engine.last_stats))
         for callback in self.callbacks:
-            with suppress(EvaluationStopped):  # one of its own; the run is about to stop
+            with held.catching(), suppress(EvaluationStopped):  # one of its own; the run is about to stop
                 callback.on_step_end(self, report)
         report.update(self._take_logged())
         self._synchronize(now=self.ending or any(callback.needs_sync() for callback in self._builtins))
+
+    def _run_micro_batches(self, step: Step) -> None:
+        for callback in self.callbacks:
+            callback.on_step_start(self, step)
+        with ExitStack() as guards:
+            for builtin in self._builtins:
+                guards.enter_context(builtin.around_step(self, step))
+            for batch in step:
+                self._forward_and_backward(batch)
+                for callback in self.callbacks:
+                    callback.on_micro_batch_end(self)
 
     def _forward_and_backward(self, batch: Any) -> None:
         total, count, metrics = unpack(self._training_loss(self.engine.model, batch))
@@ -197,8 +225,7 @@ class Trainer:
         steps = [(report, stats) for (report, _), stats in zip(self._unagreed, agreed, strict=True)]
         for report, stats in steps:
             report.update(stats.means(), **({"skipped": True} if stats.not_finite else {}))
-            for callback in self._all:
-                callback.on_log(self, report)
+            self._log_row(report)
         self._ending |= "stop" in agreed[-1].votes
         for callback in self._builtins:
             callback.on_sync(self, steps, agreed[-1].votes)
@@ -213,40 +240,54 @@ class Trainer:
         if steering.log[-1:] != self._last_change:
             self._last_change, self._run.save_due = steering.log[-1:], True
             self._run.config = present_config(self)
-        if self.val is not None and self._finished:
+        if self.val is not None and self.finished:
             self._run.eval_due = self._run.last_eval.get("step") != self.engine.step
         for callback in self._builtins:
             callback.between_steps(self)
 
     def _hear_stop_requests(self) -> None:
         """A request made since the step's votes were cast should not cost another step."""
-        self._ending |= any(self.engine.state.group.gather(self._stop_wanted))
+        answers = self.engine.state.group.gather(FAILED if self._held.error else self._stop_wanted)
+        if FAILED in answers:
+            self._held.raise_on_all_workers()
+        self._ending |= any(answers)
 
     def _publish_evaluation(self, metrics: dict[str, float]) -> None:
         for callback in self.callbacks:
-            callback.on_eval_end(self, metrics)
+            with self._held.catching():
+                callback.on_eval_end(self, metrics)
+        self._hear_stop_requests()  # after an error the metrics are incomplete, and the evaluation stays due
         progress = self.engine.progress
         row = {"kind": "eval", "step": progress.step, "samples": progress.samples, **metrics, **self._take_logged()}
         self._run.last_eval = json.loads(strict_json(row))
         self._run.eval_due = False
-        for callback in self._all:
-            callback.on_log(self, row)
+        self._log_row(row)
         self._hear_stop_requests()
+
+    def _log_row(self, row: dict[str, Any]) -> None:
+        for builtin in self._builtins:
+            builtin.on_log(self, row)
+        for callback in self.callbacks:
+            with self._held.catching():
+                callback.on_log(self, row)
 
     def _take_logged(self) -> dict[str, float]:
         logged, self._logged = self._logged, {}
         return logged
 
-    def _handle_alone(self, error: Interrupted | TrainingError) -> None:
+    def _stop_alone(self, interruption: Interrupted) -> None:
         """A worker on its own, such as a swarm's peer, has a whole state between steps. Others can only give up."""
-        if self.engine.workers > 1 or self._unagreed or isinstance(error, FolderGone):
-            raise error
-        if isinstance(error, TrainingError):
+        if self.engine.workers > 1 or self._unagreed:
+            raise interruption
+        self._run.signal, self._ending = interruption.signal or None, True
+
+    def _save_after(self, error: Exception) -> None:
+        """Save the last committed step, if its state is whole and all workers have stopped there."""
+        is_whole = not self._unagreed and (isinstance(error, TrainingError) or not self._mid_update)
+        if is_whole and not isinstance(error, FolderGone) and (self.engine.workers == 1 or self._held.can_save):
             for builtin in self._builtins:
-                with suppress(TrainingError):
+                with suppress(Exception):  # the first error is the one to report
                     builtin.on_failure(self)
-            raise error
-        self._run.signal, self._ending = error.signal or None, True
 
     def _end(self, claim: Claim | None) -> dict[str, Any]:
         self._between_steps()
@@ -255,7 +296,7 @@ class Trainer:
         for builtin in self._builtins:
             builtin.on_end(self)
         self._evaluator.signals = None  # the run is saved, so what a callback evaluates now may finish
-        status = "finished" if self._finished and not self.signal else "stopped"
+        status = "finished" if self.finished and not self.signal else "stopped"
         summary = summarize(self.engine, status, self._run, claim.folder if claim else None)
         for callback in self.callbacks:
             callback.on_end(self)

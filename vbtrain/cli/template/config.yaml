@@ -21,5 +21,5 @@ lr:
   rule: root          # how the rate follows the batch: constant, linear, root, linear-momentum, adascale, adam
   schedule: cosine
   warmup: 1 epoch
-checkpoint: {every: 10 minutes, keep: 3}
+checkpoint: {every: auto, keep: 3}   # auto: as often as costs 2% of the time; or like `500 steps`
 eval: {every: 5 epochs}

@@ -238,6 +238,7 @@ class Diloco(Synchronous):
         if self._start is None:
             return
         if not (same := ours["form"] == self._form()):
+            self._state.require_round_ended(state[WEIGHTS_STEP], "With other settings for DiLoCo")
             log.warning("DiLoCo's settings have changed, so the replicas start anew from the shared weights.")
         states = {number: under(f"replica/{number if same else 0}/", state) for number in self._own_numbers()}
         self._begin_local_steps(states, weights_too=same and not from_member)

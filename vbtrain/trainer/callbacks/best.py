@@ -45,7 +45,7 @@ class BestCheckpoint(BuiltinCallback):
             self._best, self._improved = value, True
             ema = next((each for each in trainer.callbacks if isinstance(each, EMA)), None)
             with ema.applied(trainer) if ema and self._metric.startswith(PREFIX) else nullcontext():
-                save_model(trainer.engine, self._folder.root / "best.safetensors")
+                save_model(trainer.engine, self._folder.best_model)
 
     def between_steps(self, trainer: "Trainer") -> None:
         if self._improved:  # only now do replicas have their own weights back

@@ -1,12 +1,15 @@
-"""Ends a run whose gradients have stopped being finite."""
+"""Ends a run whose loss has blown up, or whose gradients have stopped being finite."""
 
 import logging
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, NoReturn
 
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged
 from vbtrain.trainer.callback import BuiltinCallback, RunState
+from vbtrain.trainer.callbacks.checkpoint import Checkpoints
+from vbtrain.trainer.options import MaxLoss
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -14,24 +17,47 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_SKIPS = 20
+_ADVICE = "Lower optimizer.lr, or add lr.warmup or optimizer.clip_norm."
 
 
 class DivergenceGuard(BuiltinCallback):
-    def __init__(self, run: RunState) -> None:
-        self._run, self._skips = run, 0
+    def __init__(self, run: RunState, max_loss: MaxLoss, checkpoints: Checkpoints | None) -> None:
+        self._run, self._max_loss, self._checkpoints = run, max_loss, checkpoints
+        self._skips = 0
 
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
+        watch, progress = self._run.loss_watch, trainer.engine.progress
         for report, stats in steps:
-            if not stats.not_finite:
-                self._skips = 0
-            elif report.get("loss_scale", 1) <= 1:  # above that, fp16 is still finding its scale
-                self._skips += 1
-                if self._skips == 1:
-                    log.warning(f"Step {report['step']} had a gradient that is not finite, and made no update.")
-        self._run.diverging, progress = self._skips > 0, trainer.engine.progress
+            self._count_skip(report, stats)
+            rate = report["lr"] if math.isfinite(report["lr"]) else watch.rate_at_best
+            watch.observe(report["step"], stats.means().get("loss", math.nan), report["batch_size"], rate)
+            if watch.has_blown_up(self._max_loss, progress.finished and report["step"] == progress.step):
+                self._fail(
+                    f"The loss has blown up, from {watch.best:.3g} to {watch.recent[-1][1]:.3g} at step "
+                    f"{report['step']:,}. {_ADVICE} If such a loss is normal for this job, set `max_loss`.",
+                    watch.good_step,
+                )
+        self._run.diverging = self._skips > 0
         if self._skips >= MOST_SKIPS or (progress.finished and self._skips >= max(3, progress.step / 2)):
-            raise Diverged(
+            # Such steps make no update, so the weights are bad only if the loss had blown up before.
+            self._fail(
                 f"The gradient was not finite in {self._skips} steps in a row, up to step {progress.step}. "
-                "Lower optimizer.lr, add lr.warmup or optimizer.clip_norm, or look for NaN in the data. "
-                "Any checkpoints from before are kept."
+                f"Look for NaN in the data. {_ADVICE}",
+                watch.good_step if watch.is_above_ceiling(self._max_loss) else progress.step,
             )
+
+    def _count_skip(self, report: Report, stats: StepStats) -> None:
+        if not stats.not_finite:
+            self._skips = 0
+        elif report.get("loss_scale", 1) <= 1:  # above that, fp16 is still finding its scale
+            self._skips += 1
+            if self._skips == 1:
+                log.warning(f"Step {report['step']} had a gradient that is not finite, and made no update.")
+
+    def _fail(self, message: str, good_step: int) -> NoReturn:
+        self._run.diverging = True
+        if self._checkpoints is None:
+            raise Diverged(message)
+        if good := self._checkpoints.go_back_to(good_step):
+            raise Diverged(f"{message} The last good checkpoint is {good}.")
+        raise Diverged(f"{message} There is no checkpoint from before that.")

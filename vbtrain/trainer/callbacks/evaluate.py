@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.step import Report, Step
+from vbtrain.errors import EvaluationStopped
 from vbtrain.trainer.callback import BuiltinCallback, RunState
-from vbtrain.trainer.evaluator import EvaluationStopped, Evaluator
+from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.interval import Interval
 
 if TYPE_CHECKING:

@@ -83,7 +83,11 @@ class Logger(BuiltinCallback):
             self._folder.log_event("change", change["step"], id=change["id"], set=change["after"])
             log.info(f"Changed after step {change['step']:,}: {describe_change(change['after'])}.")
         if self._run.config and schedules and (state.options.exact or self._folder.history.exists()):
-            facts = {"config": self._run.config, "environment": state.fingerprint.environment, "strategy": now[2]}
+            facts: dict[str, Any] = {
+                "config": self._run.config,
+                "environment": state.fingerprint.environment,
+                "strategy": now[2],
+            }
             facts |= self._run.launch | {"vbtrain": VERSION}
             self._folder.write(self._folder.history, json.dumps(facts | {"changes": changes, "schedules": schedules}))
 
