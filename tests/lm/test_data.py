@@ -107,9 +107,10 @@ def test_tool_calls_are_learnt_and_a_strange_role_is_counted(tmp_path, caplog):
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]},
     ]
-    row = {"messages": [*messages, {"role": "Assistant", "content": "Ave"}], "tools": [{"name": "known"}]}
+    row = {"messages": [*messages, {"role": "narrator", "content": "Ave"}], "tools": [{"name": "known"}]}
     dataset = language_data("chat", "train", name, path := write_rows(tmp_path / "a.jsonl", [row]))
-    assert learnt(dataset) == ["f;"] and tokenizer.decode(dataset[0]["input_ids"]).startswith("known;user:Hi")
+    assert learnt(dataset) == ["f;<|endoftext|>"]
+    assert tokenizer.decode(dataset[0]["input_ids"]).startswith("known;user:Hi")
     assert language_data("chat", "val", name, path) is None
     assert "1 of 1 chats have a role other" in caplog.text and "Raise `val_fraction`" in caplog.text
 
@@ -124,7 +125,7 @@ def test_tool_calls_are_learnt_and_a_strange_role_is_counted(tmp_path, caplog):
         ("documents", rb'{"text": "\ud800"}', "the text has half"),
         ("chat", b'{"messages": [{"role": "user"}]}', "messages are a list"),
         ("chat", b'{"messages": [{"role": "user", "content": "x"}]}', "no message from the `assistant`"),
-        ("chat", b'{"text": "x"}', "a chat is a JSONL"),
+        ("chat", b'{"text": "x"}', "a chat is a row with"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, kind, line, message):

@@ -4,6 +4,7 @@ from typing import Any
 
 from vbtrain.config.schema import Config
 from vbtrain.tasks.catalog import LANGUAGE_DATA
+from vbtrain.tasks.lm.template import ChatTemplate
 from vbtrain.tasks.lm.tokenizer import extended_tokenizer, load_tokenizer, template_tokens
 
 
@@ -52,11 +53,7 @@ def end_token_ids(config: Config) -> list[int]:
     if tokenizer is None or config.data.name not in LANGUAGE_DATA:
         return []
     if config.data.name == "chat" and tokenizer.chat_template:
-        chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
-        text = tokenizer.apply_chat_template(chat, tokenize=False).rstrip()
-        last = tokenizer.encode(text, add_special_tokens=False)[-1]
-        if last in tokenizer.added_tokens_decoder:
-            return [last]
+        return tokenizer.convert_tokens_to_ids(list(ChatTemplate(tokenizer).stop_tokens))
     return [tokenizer.eos_token_id]
 
 

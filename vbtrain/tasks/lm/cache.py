@@ -12,14 +12,14 @@ import multiprocessing
 import os
 import shutil
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -29,18 +29,23 @@ from rich.progress import Progress
 from vbtrain.errors import OWN_NEWS, InputError, TrainingError
 from vbtrain.files import flush_to_disk
 from vbtrain.processes import die_with_parent
-from vbtrain.tasks.lm.encode import LEARNT, Encoder
+from vbtrain.tasks.lm.encode import LEARNT, Encoder, Notes
 from vbtrain.tasks.lm.records import Record, read_records
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 _BLOCK_BYTES = 1 << 20  # of records are tokenised, and packed, together
+_PENDING_BYTES = 128 << 20  # no further block is begun while this much is being tokenised
 _LOCK_SECONDS = 48 * 3600
 _LINE_SECONDS = 10.0
 
-Block = tuple[dict[str, Any], Counter[str]]  # arrays by name, and the encoder's notes
-Holdout = tuple[int, bool]  # every n-th record is held out; and whether those are wanted, or the others
+Block = tuple[dict[str, Any], Notes]  # arrays by name, and the encoder's notes
+
+
+class Holdout(NamedTuple):
+    every: int = 0  # every n-th record is held out; 0 for none
+    wanted: bool = False  # whether those are read, or the others
 
 
 def array_types(vocabulary: int) -> dict[str, str]:
@@ -53,8 +58,9 @@ def cached(files: Sequence[Path], encoder: Encoder, holdout: Holdout, root: Path
     """The folder with the arrays and meta.json. It is made now if need be."""
     tokenizer = encoder.tokenizer
     stats = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    about = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.eos_token, tokenizer.bos_token]
-    key = json.dumps([_VERSION, stats, about, encoder.context, encoder.pack, encoder.field, holdout])
+    about = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map]
+    code = encoder.row_map.fingerprint() if encoder.row_map else None
+    key = json.dumps([_VERSION, stats, about, encoder.context, encoder.pack, encoder.field, code, holdout])
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:24]
     try:
         if not _is_whole(folder):
@@ -99,33 +105,38 @@ def _build(folder: Path, files: Sequence[Path], encoder: Encoder, holdout: Holdo
     for leftover in (folder, scratch):
         shutil.rmtree(leftover, ignore_errors=True)
     scratch.mkdir()
-    notes, digest, written, longest = Counter[str](), hashlib.sha256(), 0, 0
+    notes = Notes()
+    digest = hashlib.sha256()
+    written = longest = 0
     with ExitStack() as cleanup:
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         outputs = {name: cleanup.enter_context((scratch / name).open("wb")) for name in types}
         show = cleanup.enter_context(_progress(label, sum(path.stat().st_size for path in files)))
         for arrays, found in _encoded(_blocks(files, encoder, holdout, show), encoder, cleanup):
             arrays["ends"] += written
-            written, notes = written + len(arrays["tokens"]), notes + found
+            written += len(arrays["tokens"])
+            notes.extend(found)
             longest = int(arrays["lengths"].max(initial=longest))
             for name, file in outputs.items():
-                file.write(data := arrays[name].astype(types[name]).tobytes())
+                data = arrays[name].astype(types[name], copy=False).data
+                file.write(data)
                 digest.update(data)
         for name, file in outputs.items():
             file.flush()
             flush_to_disk(scratch / name)
         meta = {"types": types, "longest": longest, "bytes": {name: file.tell() for name, file in outputs.items()}}
-        (scratch / "meta.json").write_text(json.dumps(meta | {"notes": notes, "digest": digest.hexdigest()[:16]}))
+        meta |= {"notes": notes.counts, "first_places": notes.first_places, "digest": digest.hexdigest()[:16]}
+        (scratch / "meta.json").write_text(json.dumps(meta))
         scratch.rename(folder)
 
 
 def _blocks(
     files: Sequence[Path], encoder: Encoder, holdout: Holdout, show: Callable[[float], None]
 ) -> Iterator[list[Record]]:
-    (every, held), block, size = holdout, list[Record](), 0
-    columns = [encoder.field] if encoder.field else ["messages", "prompt", "completion", "tools"]
-    for number, (record, done) in enumerate(read_records(files, columns), 1):
-        if (every > 0 and number % every == 0) == held:
+    block: list[Record] = []
+    size = 0
+    for number, (record, done) in enumerate(read_records(files, encoder.columns), 1):
+        if (holdout.every > 0 and number % holdout.every == 0) == holdout.wanted:
             block.append(record)
             size += record.size
         if size >= _BLOCK_BYTES:
@@ -141,17 +152,22 @@ def _encoded(blocks: Iterator[list[Record]], encoder: Encoder, cleanup: ExitStac
     if len(first := list(islice(blocks, 2))) < 2:
         yield from (_encode(block, encoder) for block in first)
         return
-    cores, pending = len(os.sched_getaffinity(0)), deque[Future[Block]]()
+    cores = len(os.sched_getaffinity(0))
+    pending: deque[tuple[Future[Block], str, int]] = deque()  # each with the place of its first record, and its bytes
     pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _begin, (encoder, os.getpid()))
     cleanup.callback(pool.shutdown, cancel_futures=True)
     try:
         for block in chain(first, blocks):
-            pending.append(pool.submit(_encode, block))
-            if len(pending) > 2 * cores:
-                yield pending.popleft().result()
-        yield from (each.result() for each in pending)
+            pending.append((pool.submit(_encode, block), block[0].place, sum(record.size for record in block)))
+            while len(pending) > 2 * cores or sum(size for _, _, size in pending) > _PENDING_BYTES:
+                yield pending[0][0].result()
+                pending.popleft()
+        while pending:
+            yield pending[0][0].result()
+            pending.popleft()
     except BrokenProcessPool:
-        raise TrainingError("A process that was tokenising has died, perhaps for lack of memory.") from None
+        where = f" at or after {pending[0][1]}" if pending else ""
+        raise TrainingError(f"A process that was tokenising has died{where}, perhaps for lack of memory.") from None
 
 
 _forked: list[Encoder] = []
@@ -164,16 +180,16 @@ def _begin(encoder: Encoder, parent: int) -> None:
 
 def _encode(records: list[Record], encoder: Encoder | None = None) -> Block:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
-    encoded = (encoder or _forked[0])(records)
-    pieces, samples = [piece for sample in encoded.samples for piece in sample], encoded.samples
+    samples, notes = (encoder or _forked[0])(records)
+    pieces = [piece for sample in samples for piece in sample]
     sizes = np.array([sum(len(tokens) for tokens, _ in sample) for sample in samples], np.int64)
     return {
-        "tokens": np.concatenate([np.zeros(0, np.int64), *(tokens for tokens, _ in pieces)]),
+        "tokens": np.concatenate([np.zeros(0, np.uint32), *(tokens for tokens, _ in pieces)]),
         "flags": np.concatenate([np.zeros(0, np.uint8), *(flags for _, flags in pieces)]),
         "ends": sizes.cumsum(),
         "lengths": sizes - np.array(list(map(len, samples)), np.int64),
         "counts": np.array([sum(int((flags == LEARNT).sum()) for _, flags in sample) for sample in samples]),
-    }, encoded.notes
+    }, notes
 
 
 @contextmanager

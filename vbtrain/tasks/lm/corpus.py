@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,10 @@ class Corpus:
             np.memmap(folder / name, dtype, "r") if meta["bytes"][name] else np.zeros(0, dtype)
             for name, dtype in meta["types"].items()
         )
-        self.notes, self.digest, self.longest = meta["notes"], meta["digest"], meta["longest"]
+        self.notes: dict[str, int] = meta["notes"]
+        self.first_places: dict[str, str] = meta["first_places"]
+        self.digest: str = meta["digest"]
+        self.longest: int = meta["longest"]
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -61,10 +64,15 @@ class _Joined:
 
 
 class Corpora:
-    """One after the other. With `names`, a batch tells the loss where each sample is from."""
+    """Named sources, one after the other. With `tell_sources`, a batch tells the loss where each sample is from."""
 
-    def __init__(self, parts: Sequence[Corpus], vocabulary: int, packed: bool, names: Sequence[str] = ()) -> None:
-        self._parts, self._names, self.classes, self.packed = parts, names, vocabulary, packed
+    def __init__(self, sources: Mapping[str, Corpus], vocabulary: int, packed: bool, tell_sources: bool) -> None:
+        parts = list(sources.values())
+        self._parts = parts
+        self._names = list(sources)
+        self._tell_sources = tell_sources
+        self.classes = vocabulary
+        self.packed = packed
         self._starts = np.cumsum([0, *map(len, parts)])
         self.lengths = _Joined([part.lengths for part in parts], self._starts)
         self.counts = _Joined([part.counts for part in parts], self._starts)
@@ -77,6 +85,9 @@ class Corpora:
     def _source(self, index: int) -> int:
         return int(self._starts.searchsorted(index, "right")) - 1
 
+    def source_name(self, index: int) -> str:
+        return self._names[self._source(index)]
+
     def __getitem__(self, index: int) -> Sample:
         source = self._source(index)
         return self._parts[source][index - self._starts[source]]
@@ -88,15 +99,17 @@ class Corpora:
         for key in ("input_ids", "targets", *["position_ids"] * self.packed):
             padding = np.arange(width) if key == "position_ids" else np.full(width, IGNORED * (key == "targets"))
             batch[key] = torch.from_numpy(np.stack([np.concatenate([each[key], padding])[:width] for each in samples]))
-        sources = torch.tensor([self._source(index) for index in indices])
-        return batch | ({"sources": {name: sources == n for n, name in enumerate(self._names)}} if self._names else {})
+        if self._tell_sources:
+            sources = torch.tensor([self._source(index) for index in indices])
+            batch["sources"] = {name: sources == number for number, name in enumerate(self._names)}
+        return batch
 
 
 class Mixture(Corpora):
     """As in Levanter, what a position of the stream holds depends on nothing else. Each source has its own epochs."""
 
-    def __init__(self, parts: Sequence[Corpus], weights: Sequence[float], vocabulary: int, packed: bool) -> None:
-        super().__init__(parts, vocabulary, packed)
+    def __init__(self, sources: Mapping[str, Corpus], weights: Sequence[float], vocabulary: int, packed: bool) -> None:
+        super().__init__(sources, vocabulary, packed, tell_sources=False)
         self._quotas = np.floor(np.array(weights) / sum(weights) * BLOCK + 1e-9).astype(np.int64)
         if not self._quotas.all():
             raise InputError(f"a source's weight is under 1/{BLOCK} of the sum, so it would never be drawn. Raise it.")

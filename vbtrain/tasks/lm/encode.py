@@ -1,7 +1,6 @@
 """From records to samples: tokens, with flags that say where a document begins and which tokens are learnt."""
 
 import bisect
-import reprlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,144 +10,157 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vbtrain.errors import InputError
+from vbtrain.tasks.lm import messages
 from vbtrain.tasks.lm.records import Record
+from vbtrain.tasks.lm.rowmap import RowMap
+from vbtrain.tasks.lm.template import ChatTemplate
+from vbtrain.tasks.lm.turns import MaskedText, render_turns
+from vbtrain.tasks.lm.windows import all_tokens, first_tokens
 
 FIRST, LEARNT = 1, 2
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
-Piece = tuple[NDArray[np.int64], NDArray[np.uint8]]  # n + 1 tokens make n inputs and n targets
+_MOST_CHARACTERS_PER_TOKEN = 128  # on average over a prompt; a longer prompt cannot fit the context
+
+Piece = tuple[NDArray[np.uint32], NDArray[np.uint8]]  # n + 1 tokens make n inputs and n targets
 
 
 @dataclass
-class Encoded:
-    """Of a block of records."""
+class Notes:
+    """What the user is told about the records: how many of each kind there are, and where the first one is."""
 
-    samples: list[list[Piece]] = field(default_factory=list)
-    notes: Counter[str] = field(default_factory=Counter)  # how many records there were, and how many were too long
+    counts: Counter[str] = field(default_factory=Counter)
+    first_places: dict[str, str] = field(default_factory=dict)
+
+    def add(self, kind: str, record: Record) -> None:
+        self.counts[kind] += 1
+        self.first_places.setdefault(kind, record.place)
+
+    def extend(self, later: "Notes") -> None:
+        self.counts += later.counts
+        self.first_places = later.first_places | self.first_places
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Turns a block of records into samples, each of which is a list of pieces."""
+
     tokenizer: Any
     context: int
     pack: bool
     field: str | None  # that holds a document's text; None for chats
+    template: ChatTemplate | None = None
+    row_map: RowMap | None = None
 
-    def __call__(self, records: Sequence[Record]) -> Encoded:
-        encoded = Encoded(notes=Counter(records=len(records)))
-        encode = self._document if self.field else self._chat
-        pieces = [piece for record in records for piece in encode(record, encoded.notes)]
-        encoded.samples = best_fit(pieces, self.context) if self.pack else [[piece] for piece in pieces]
-        return encoded
+    @property
+    def columns(self) -> Sequence[str] | None:
+        """The columns that are needed of a table, or None for all."""
+        if self.row_map:
+            return None
+        return [self.field] if self.field else messages.COLUMNS
 
-    def _tokens(self, record: Record, text: str, special: bool) -> Any:
-        try:
-            return self.tokenizer(text, add_special_tokens=special, verbose=False).encodings[0]
-        except (TypeError, ValueError):
-            raise InputError(f"{record.place}: the text has half of a surrogate pair. Remove it.") from None
+    def __call__(self, records: Sequence[Record]) -> tuple[list[list[Piece]], Notes]:
+        notes = Notes(Counter(records=len(records)))
+        pieces: list[Piece] = []
+        for record in records:
+            try:
+                pieces += self._pieces(record, notes)
+            except InputError as error:
+                raise InputError(f"{record.place}: {error}") from None
+        return best_fit(pieces, self.context) if self.pack else [[piece] for piece in pieces], notes
 
-    def _document(self, record: Record, notes: Counter[str]) -> Iterator[Piece]:
-        """One that is too long is split. Each piece begins with the last token of the one before."""
+    def _pieces(self, record: Record, notes: Notes) -> Iterator[Piece]:
         row = record.value()
-        if not isinstance(text := row if isinstance(row, str) else row.get(self.field), str):
+        if self.row_map:
+            row = self.row_map({"text": row} if isinstance(row, str) else row)
+        if row is None:
+            notes.add("dropped", record)
+        elif self.field:
+            yield from self._document(self._text_of(row), record, notes)
+        elif isinstance(row, dict):
+            yield from self._chat(_known_columns(row, messages.COLUMNS), record, notes)
+        else:
+            raise InputError("a chat is a row of a JSON, CSV, Parquet or Arrow file. This is plain text.")
+
+    def _text_of(self, row: str | dict[str, Any]) -> str:
+        assert self.field
+        text = row if isinstance(row, str) else _known_columns(row, [self.field]).get(self.field)
+        if not isinstance(text, str):
             raise InputError(
-                f"{record.place}: no text under '{self.field}'. It has {list(row)}. "
-                "Set `field`, or leave the file out with `pattern`."
+                f"no text under '{self.field}'. It has {list(row)}. "
+                "Set `field` or `map`, or leave the file out with `pattern`."
             )
-        ids, end = self._tokens(record, text, special=True).ids if text else [], self.tokenizer.eos_token_id
-        tokens = np.array(ids if ids[-1:] == [end] else [*ids, end])
-        notes["split"] += len(tokens) > self.context + 1
-        notes["empty"] += len(tokens) < 2
+        return text
+
+    def _document(self, text: str, record: Record, notes: Notes) -> Iterator[Piece]:
+        """A document that is too long is split. Each piece begins with the last token of the one before."""
+        if not text:
+            notes.add("empty", record)
+            return
+        tokens = all_tokens(self.tokenizer, text)
+        end = self.tokenizer.eos_token_id
+        if not len(tokens) or tokens[-1] != end:
+            tokens = np.append(tokens, np.uint32(end))
+        if len(tokens) > self.context + 1:
+            notes.add("split", record)
+        if len(tokens) < 2:
+            notes.add("empty", record)
         for start in range(0, len(tokens) - 1, self.context):
             part = tokens[start : start + self.context + 1]
             yield _piece(part, np.ones(len(part), bool))
 
-    def _chat(self, record: Record, notes: Counter[str]) -> Iterator[Piece]:
-        text, answers, templated = self._render(record, notes)
-        encoding = self._tokens(record, text, special=not templated)
-        ends = np.array(encoding.offsets).reshape(-1, 2)[:, 1]
-        learnt = np.any([(ends > start) & (ends <= stop) for start, stop in answers], 0)[: self.context + 1]
-        notes["cut"] += len(ends) > self.context + 1
-        if learnt[1:].any():
-            last = int(np.flatnonzero(learnt)[-1]) + 1
-            yield _piece(np.array(encoding.ids[:last]), learnt[:last])
+    def _chat(self, row: dict[str, Any], record: Record, notes: Notes) -> Iterator[Piece]:
+        chat = messages.read_chat(row)
+        if not chat.answers:
+            notes.add("weightless", record)
+            return
+        cut = False
+        if self.template:
+            turns = render_turns(self.template, chat, self.context * _MOST_CHARACTERS_PER_TOKEN)
+            texts = turns.texts
+            cut = turns.cut
+            if turns.incomplete:
+                notes.add("incomplete", record)
+            if any(message["role"] not in messages.ROLES for message in chat.messages):
+                notes.add("roles", record)
         else:
-            notes["unanswered"] += 1
+            texts = [self._without_template(row)]
+        pieces = []
+        for text in texts:
+            piece, too_long = self._masked_piece(text)
+            cut |= too_long
+            pieces += [piece] if piece else []
+        if cut:
+            notes.add("cut" if pieces else "unanswered", record)
+        yield from pieces
 
-    def _render(self, record: Record, notes: Counter[str]) -> tuple[str, list[tuple[int, int]], bool]:
-        """The text, where the answers are in it, and whether the template made it."""
-        row, tokenizer = record.value(), self.tokenizer
-        plain = isinstance(row, dict) and all(isinstance(row.get(key), str) for key in ("prompt", "completion"))
-        if plain and not tokenizer.chat_template:
-            text = row["prompt"] + row["completion"] + tokenizer.eos_token
-            return text, [(len(row["prompt"]), len(text))], False
-        messages, first = _messages(record, row)
-        if not tokenizer.chat_template:
+    def _without_template(self, row: dict[str, Any]) -> MaskedText:
+        if not all(isinstance(row.get(key), str) for key in ("prompt", "completion")):
             raise InputError(
-                f"{record.place}: the tokenizer has no chat template. Name an instruct model's `tokenizer`."
+                "the tokenizer has no chat template. Set `chat_template` to a Jinja file, or to an instruct model."
             )
-        roles, tools = {each["role"] for each in messages}, row.get("tools")
-        notes["roles"] += not roles <= _ROLES
+        text = row["prompt"] + row["completion"] + self.tokenizer.eos_token
+        return MaskedText(text, [(len(row["prompt"]), len(text))])
 
-        def render(count: int, prompt: bool = False) -> str:
-            try:
-                return tokenizer.apply_chat_template(
-                    messages[:count], tools, tokenize=False, add_generation_prompt=prompt
-                )
-            except Exception as error:  # the template is a program of the model's makers
-                raise InputError(f"{record.place}: the chat template refuses these messages: {error}") from None
-
-        text, answers = render(len(messages)), list[tuple[int, int]]()
-        for number in (n for n in range(max(1, first), len(messages)) if messages[n]["role"] == "assistant"):
-            before, through = render(number, prompt=True), render(number + 1)
-            start = len(before) if text.startswith(before) else (answers[-1][1] if answers else 0)
-            if text.startswith(before) and text.startswith(through):
-                answers.append((start, len(through.rstrip("\n"))))
-            elif (content := (messages[number].get("content") or "").strip()) and (
-                at := text.find(content, start)
-            ) >= 0:
-                # Some templates write an answer otherwise once it is no longer the last.
-                ended = text.startswith(tokenizer.eos_token, at + len(content))
-                answers.append((at, at + len(content) + ended * len(tokenizer.eos_token)))
-            else:
-                raise InputError(f"{record.place}: the chat template hides message {number + 1}. Split the chat there.")
-        if not answers:
-            raise InputError(
-                f"{record.place}: no message from the `assistant` answers an earlier one. "
-                f"It has the roles {sorted(roles)}."
-            )
-        return text, answers, True
+    def _masked_piece(self, masked: MaskedText) -> tuple[Piece | None, bool]:
+        """Return the tokens up to the last learnt one within the context, and whether the text is longer than that."""
+        ids, offsets = first_tokens(self.tokenizer, masked.text, special=not self.template, count=self.context + 2)
+        learnt = np.zeros(len(ids), bool)
+        for start, end in masked.spans:
+            learnt |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
+        too_long = len(ids) > self.context + 1
+        learnt = learnt[: self.context + 1]
+        if not learnt[1:].any():
+            return None, too_long
+        length = int(np.flatnonzero(learnt)[-1]) + 1
+        return _piece(ids[:length], learnt[:length]), too_long
 
 
-def _messages(record: Record, row: Any) -> tuple[list[Any], int]:
-    """Also returns the number of the first that may be learnt from."""
-    if isinstance(row, dict) and row.get("messages") is not None:
-        parts: list[Any] = [[], row["messages"]]
-    elif isinstance(row, dict) and {"prompt", "completion"} <= row.keys():
-        pairs = (("user", row["prompt"]), ("assistant", row["completion"]))
-        parts = [[{"role": role, "content": each}] if isinstance(each, str) else each for role, each in pairs]
-    else:
-        found = list(row) if isinstance(row, dict) else "plain text"
-        raise InputError(
-            f"{record.place}: a chat is a JSONL or Parquet row with `messages`, or `prompt` and `completion`. "
-            f"This has {found}."
-        )
-    messages = [each for part in parts for each in (part if isinstance(part, list) else [None])]
-    for number, message in enumerate(messages, 1):
-        if not _is_message(message):
-            raise InputError(
-                f"{record.place}: messages are a list, and each has a `role` and a text as its `content`. "
-                f"Message {number} is {reprlib.repr(message)}."
-            )
-    return messages, len(parts[0])
+def _known_columns(row: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    """Return the row with the `known` names, also where a header has other capitals or spaces around it."""
+    spellings = {name.casefold(): name for name in known if name not in row}
+    return {spellings.get(str(key).strip().casefold(), key): value for key, value in row.items()}
 
 
-def _is_message(value: Any) -> bool:
-    if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
-        return False
-    return isinstance(content := value.get("content"), str) or (content is None and bool(value.get("tool_calls")))
-
-
-def _piece(tokens: NDArray[np.int64], learnt: NDArray[np.bool_]) -> Piece:
+def _piece(tokens: NDArray[np.uint32], learnt: NDArray[np.bool_]) -> Piece:
     flags = learnt.astype(np.uint8) * np.uint8(LEARNT)
     flags[0] = FIRST
     return tokens, flags
