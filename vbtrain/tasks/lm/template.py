@@ -50,17 +50,17 @@ class Dialect:
     null_content: bool = False  # beside tool calls, no text is None, and not ""
     think_tags: bool = False  # reasoning is part of the content, and has no key of its own
 
-    def text_of(self, message: Message) -> str:
-        """Return a message's text, behind its reasoning if that has no key of its own."""
-        reasoning = message.get("reasoning_content")
-        if reasoning and self.think_tags and "</think>" not in message["content"]:
-            return f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
-        return message["content"]
+    def with_think_block(self, answer: Message) -> Message:
+        """Return an answer whose reasoning is in its content, if the template has no key for it."""
+        reasoning = answer.get("reasoning_content")
+        hides_calls = self.null_content and "tool_calls" in answer
+        if not reasoning or not self.think_tags or hides_calls or "</think>" in answer["content"]:
+            return answer
+        return answer | {"content": f"<think>\n{reasoning}\n</think>\n\n{answer['content']}"}
 
     def convert(self, message: Message) -> Message:
         """Return a copy of a message in this form."""
         message = dict(message)
-        message["content"] = self.text_of(message)
         if reasoning := message.get("reasoning_content"):
             message |= dict.fromkeys(REASONING_KEYS, reasoning)
         if self.arguments_as_json and "tool_calls" in message:
@@ -101,7 +101,7 @@ class ChatTemplate:
         self._find_reasoning_form()
         self.text_ending = self._find_text_ending()
         self.call_ending = self._find_call_ending()
-        self.eos_only_ends_chat = self._eos_only_ends_chat()
+        self.earlier_mark = self._find_earlier_mark()
         self.stop_tokens = self._find_stop_tokens()
 
     def render(self, chat: Chat, messages: Sequence[Message], generation_prompt: bool = False) -> Rendering:
@@ -199,19 +199,18 @@ class ChatTemplate:
     def _find_stop_tokens(self) -> tuple[str, ...]:
         """Return the tokens with which learnt answers end, the most usual one first."""
         text_end = self.text_ending.mark + self.text_ending.missing
-        before_eos = self._last_token(text_end.removesuffix(self.eos_token).rstrip())
         found = [
-            before_eos if self.eos_only_ends_chat else "",
+            self._last_token(self.earlier_mark),
             self._last_token(text_end) or self.eos_token,
             self._last_token(self.call_ending.mark + self.call_ending.missing),
         ]
         return tuple(dict.fromkeys(filter(None, found)))
 
-    def _eos_only_ends_chat(self) -> bool:
-        """Return whether answers have a mark of their own, and the end token follows only the last, as in Phi-3."""
+    def _find_earlier_mark(self) -> str:
+        """Return the mark that ends every answer, if the end token follows it only in the last, as in Phi-3."""
         mark = self.text_ending.mark.removesuffix(self.eos_token).rstrip()
         earlier = self._trial(_answer(), {"role": "user", "content": _FOLLOW_UP}).rpartition(_ANSWER)[2]
-        return bool(mark) and earlier.startswith(mark) and self.eos_token not in earlier.partition(_FOLLOW_UP)[0]
+        return mark if earlier.startswith(mark) and self.eos_token not in earlier.partition(_FOLLOW_UP)[0] else ""
 
 
 def _answer(**fields: Any) -> Message:

@@ -6,6 +6,7 @@ one is joined to it, so a chat is one sample unless the template rewrites earlie
 """
 
 import bisect
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ from vbtrain.tasks.lm.template import ChatTemplate, Rendering, Span, TemplateRef
 _ANCHOR = "vbtrainanchor"
 _THINK_END = "</think>"
 _HIDDEN_THINK_END = "</vbthk>"  # just as long, so that the marks stay where they are
+_OPEN_THINK_BLOCK = re.compile(r"(<think>|<\|channel>thought)\s*\Z")
 _TAG_OR_WORD = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
 
 
@@ -37,117 +39,139 @@ def render_turns(template: ChatTemplate, chat: Chat, longest_prompt: int) -> Tur
     """Return the texts that together teach each of the chat's answers once. `longest_prompt` is in characters."""
     turns = Turns()
     for index in chat.answers:
-        history = chat.messages[:index]
-        answer = chat.messages[index]
         try:
-            prompt = template.render(chat, history, generation_prompt=True).text
-            if len(prompt) > longest_prompt:
+            turn = _Turn(template, chat, index)
+            if len(turn.prompt) > longest_prompt:
                 turns.cut = True
                 break
-            turn = _render_turn(template, chat, history, answer, prompt)
+            masked = turn.masked_text()
         except TemplateRefusal:
-            if any(message["role"] == "user" for message in history):
+            if any(message["role"] == "user" for message in chat.messages[:index]):
                 raise
             template.render(chat, chat.messages)
             continue  # a greeting, for which this template has no prompt
-        learnt = turn.text[turn.spans[0][0] :]
-        calls_lost = any(function_of(call)["name"] not in learnt for call in answer.get("tool_calls", ()))
-        turns.incomplete |= calls_lost or _loses_text(answer, learnt)
-        if not calls_lost or answer["content"].strip():  # or else it would teach an empty answer
-            turns.texts = _join(template, turns.texts, turn)
+        answer = chat.messages[index]
+        learnt = masked.text[masked.spans[0][0] :]
+        calls_written = [function_of(call)["name"] in learnt for call in answer.get("tool_calls", ())]
+        turns.incomplete |= not all(calls_written) or _loses_text(answer, learnt)
+        emptied = calls_written and not any(calls_written) and not answer["content"].strip()
+        if not emptied:  # or else it would teach the model to say nothing
+            turns.texts = _join(template, turns.texts, masked)
     return turns
 
 
-def _render_turn(
-    template: ChatTemplate, chat: Chat, history: list[Message], answer: Message, prompt: str
-) -> MaskedText:
-    written = _render_with_reasoning(template, chat, history, answer, prompt)
-    if written.text.startswith(prompt):
-        start = len(prompt)
-    elif found := _align(template, chat, history, answer, prompt, written.text):
-        prompt, start = found
-    elif written.marks and not written.text[written.marks[-1][1] :].removesuffix(template.text_ending.excess).strip():
-        start = written.marks[-1][0]
-        prompt = written.text[:start]
-    else:
+class _Turn:
+    """One answer of a chat, and the prompt that the model would get for it."""
+
+    def __init__(self, template: ChatTemplate, chat: Chat, index: int) -> None:
+        self._template = template
+        self._render = functools.partial(template.render, chat)
+        self._history = chat.messages[:index]
+        self._answer = template.dialect.with_think_block(chat.messages[index])
+        self.prompt = self._render(self._history, generation_prompt=True).text
+
+    @functools.cached_property
+    def _cue_start(self) -> int:
+        """Where the generation prompt starts in the prompt."""
+        return _shared_length(self.prompt, self._render(self._history).text)
+
+    def masked_text(self) -> MaskedText:
+        """Return the prompt and the answer through its stop token."""
+        template = self._template
+        written = self._write()
+        prompt, start = self._split(written)
+        text = prompt + written.text[start:]
+        shift = len(prompt) - start
+        spans = [(first + shift, last + shift) for first, last in written.marks if last > start]
+        if spans and spans[0][0] < len(prompt):  # marks may take in the answer's header, but no earlier message
+            spans[0] = (max(spans[0][0], min(self._cue_start, len(prompt))), spans[0][1])
+        marked = bool(spans)
+        spans = spans or [(len(prompt), len(prompt))]
+
+        ending = template.call_ending if "tool_calls" in self._answer else template.text_ending
+        end = len(text.removesuffix(ending.excess).rstrip())
+        text = text[: max(end, spans[-1][1])] + ending.missing
+        if not text[spans[0][0] :].rstrip().endswith(template.stop_tokens):
+            text += template.stop_tokens[0]
+        return MaskedText(text, [*spans[:-1], (spans[-1][0], len(text))], marked)
+
+    def _write(self) -> Rendering:
+        """Render the answer as the last message, with its think block.
+
+        Templates such as DeepSeek-R1's are written for prompts alone, and strip the block even from the last answer.
+        """
+        written = self._render([*self._history, self._answer])
+        content = self._answer["content"]
+        thinking_is_off = self.prompt.rstrip().endswith(_THINK_END)
+        if _THINK_END not in content or thinking_is_off:
+            return written
+        if _THINK_END in written.text[_shared_length(self.prompt, written.text) :]:
+            return written
+        disguised = self._answer | {"content": content.replace(_THINK_END, _HIDDEN_THINK_END)}
+        written = self._render([*self._history, disguised])
+        return Rendering(written.text.replace(_HIDDEN_THINK_END, _THINK_END), written.marks)
+
+    def _split(self, written: Rendering) -> tuple[str, int]:
+        """Return the part of the prompt that the answer continues, and where the answer starts in `written`."""
+        if written.text.startswith(self.prompt):
+            return self.prompt, len(self.prompt)
+        if found := self._split_at_cue(written.text):
+            return found
+        if start := self._start_of_content(written.text):
+            return self.prompt, start
+        if own_marks := written.marks[len(self._render(self._history).marks) :]:
+            return written.text[: own_marks[0][0]], own_marks[0][0]
         raise InputError(
-            f"cannot tell where the chat template starts message {len(history) + 1}, as it does not continue its own "
-            "prompt. Give a `chat_template` that encloses answers in {% generation %} and {% endgeneration %}."
+            f"cannot tell where the chat template starts message {len(self._history) + 1}, as it does not continue its "
+            "own prompt. Give a `chat_template` that encloses answers in {% generation %} and {% endgeneration %}."
         )
-    shift = len(prompt) - start
-    text = prompt + written.text[start:]
-    spans = [(first + shift, last + shift) for first, last in written.marks if last > start]
-    if spans and spans[0][0] < len(prompt):  # marks may take in the answer's header, but no earlier message
-        spans[0] = (max(spans[0][0], _generation_prompt_start(template, chat, history, prompt)), spans[0][1])
-    marked = bool(spans)
-    spans = spans or [(len(prompt), len(prompt))]
 
-    ending = template.call_ending if "tool_calls" in answer else template.text_ending
-    end = len(text.removesuffix(ending.excess).rstrip())
-    text = text[: max(end, spans[-1][1])] + ending.missing
-    if not text[spans[0][0] :].rstrip().endswith(template.stop_tokens):
-        text += template.eos_token
-    return MaskedText(text, [*spans[:-1], (spans[-1][0], len(text))], marked)
+    def _split_at_cue(self, written: str) -> tuple[str, int] | None:
+        """Find the answer behind as much of the generation prompt as the written turn has.
 
+        The prompt may begin the answer, as with `<think>`, while the written answer begins otherwise. The answer may
+        also change how the messages before it are written, so then only what follows their text is compared.
+        """
+        cue = self.prompt[self._cue_start :]
+        prompt_end, written_end = self.prompt, written
+        if _shared_length(self.prompt, written) < self._cue_start:
+            prompt_end, written_end = self._after_last_message()
+        before_cue = prompt_end.removesuffix(cue)
+        if prompt_end and self.prompt.endswith(prompt_end) and written_end.startswith(before_cue):
+            used = _continued_part(cue, written_end[len(before_cue) :])
+            answer = written_end[len(before_cue) + len(used) :]
+        else:  # even the end of the last message differs
+            used = cue
+            answer = written_end.partition(cue)[2] if cue else ""
+        if not answer or not written.endswith(answer):
+            return None
+        return self.prompt[: self._cue_start] + used, len(written) - len(answer)
 
-def _render_with_reasoning(
-    template: ChatTemplate, chat: Chat, history: list[Message], answer: Message, prompt: str
-) -> Rendering:
-    """Render an answer as the last message, with its think block.
+    def _after_last_message(self) -> tuple[str, str]:
+        """Return what follows the text of the last message before the answer, in the prompt and in the written turn."""
+        for index in reversed(range(len(self._history))):
+            anchored = list(self._history)
+            anchored[index] = anchored[index] | {"content": anchored[index]["content"] + _ANCHOR}
+            prompt = self._render(anchored, generation_prompt=True).text
+            written = self._render([*anchored, self._answer]).text
+            if _ANCHOR in prompt and _ANCHOR in written:
+                return prompt.rpartition(_ANCHOR)[2], written.rpartition(_ANCHOR)[2]
+        return "", ""
 
-    Templates such as DeepSeek-R1's are written for prompts alone, and strip the block even from the last answer.
-    """
-    written = template.render(chat, [*history, answer])
-    content = template.dialect.text_of(answer)
-    stripped = _THINK_END in content and _THINK_END not in written.text[_shared_length(prompt, written.text) :]
-    if not stripped or prompt.rstrip().endswith(_THINK_END):  # in the second case, the prompt turns thinking off
-        return written
-    disguised = answer | {"content": content.replace(_THINK_END, _HIDDEN_THINK_END), "reasoning_content": ""}
-    written = template.render(chat, [*history, disguised])
-    return Rendering(written.text.replace(_HIDDEN_THINK_END, _THINK_END), written.marks)
-
-
-def _align(
-    template: ChatTemplate, chat: Chat, history: list[Message], answer: Message, prompt: str, written: str
-) -> tuple[str, int] | None:
-    """Return the part of `prompt` that the written answer continues, and where in `written` that answer starts.
-
-    The two differ if the prompt begins the answer, as with `<think>`, and the written answer begins otherwise. They
-    also differ if the answer changes how the messages before it are written. Return None if it cannot be told.
-    """
-    cue_length = len(prompt) - _generation_prompt_start(template, chat, history, prompt)
-    prompt_end, written_end = prompt, written
-    if _shared_length(prompt, written) < len(prompt) - cue_length:
-        prompt_end, written_end = _after_last_message(template, chat, history, answer)
-    cue_start = len(prompt_end) - cue_length
-    shared = _shared_length(prompt_end, written_end)
-    if prompt.endswith(prompt_end) and 0 <= cue_start <= shared and prompt_end:
-        boundaries = [cue_start, *(match.end() for match in _TAG_OR_WORD.finditer(prompt_end, cue_start))]
-        shared = max(boundary for boundary in boundaries if boundary <= shared)
-        unused = len(prompt_end) - shared
-        answer_text = written_end[shared:]
-    else:  # even the end of the last message differs, so the answer starts after the generation prompt
-        unused = 0
-        answer_text = written_end.partition(prompt[-cue_length:])[2] if cue_length else ""
-    if not answer_text or not written.endswith(answer_text):
-        return None
-    return prompt[: len(prompt) - unused], len(written) - len(answer_text)
+    def _start_of_content(self, written: str) -> int | None:
+        """Return where the template would write another answer's text, if all before that is the same."""
+        other = self._render([*self._history, {"role": "assistant", "content": _ANCHOR}]).text
+        start = other.find(_ANCHOR)
+        return start if start > 0 and written.startswith(other[:start]) else None
 
 
-def _after_last_message(template: ChatTemplate, chat: Chat, history: list[Message], answer: Message) -> tuple[str, str]:
-    """Return what follows the text of the last message before the answer, in the prompt and in the written turn."""
-    for index in reversed(range(len(history))):
-        anchored = list(history)
-        anchored[index] = history[index] | {"content": history[index]["content"] + _ANCHOR}
-        prompt = template.render(chat, anchored, generation_prompt=True).text
-        written = template.render(chat, [*anchored, answer]).text
-        if _ANCHOR in prompt and _ANCHOR in written:
-            return prompt.rpartition(_ANCHOR)[2], written.rpartition(_ANCHOR)[2]
-    return "", ""
-
-
-def _generation_prompt_start(template: ChatTemplate, chat: Chat, history: list[Message], prompt: str) -> int:
-    return _shared_length(prompt, template.render(chat, history).text)
+def _continued_part(cue: str, written: str) -> str:
+    """Return the whole tags and words of a generation prompt with which the written turn begins."""
+    shared = _shared_length(cue, written)
+    if shared == len(cue):
+        return cue
+    boundary = max((match.end() for match in _TAG_OR_WORD.finditer(cue) if match.end() <= shared), default=0)
+    return _OPEN_THINK_BLOCK.sub("", cue[:boundary])  # a block that the answer writes in its own way is learnt whole
 
 
 def _shared_length(first: str, second: str) -> int:
@@ -171,9 +195,13 @@ def _join(template: ChatTemplate, earlier: list[MaskedText], turn: MaskedText) -
     spans = list(turn.spans)
     for each in earlier:
         text = each.text
-        if template.eos_only_ends_chat and not turn.text.startswith(text):
-            text = text.removesuffix(template.eos_token)
-            text = text if each.marked else text.rstrip()
+        unclosed = text.removesuffix(template.eos_token)
+        if (
+            template.earlier_mark
+            and unclosed.rstrip().endswith(template.earlier_mark)
+            and not turn.text.startswith(text)
+        ):
+            text = unclosed if each.marked else unclosed.rstrip()
         if turn.text.startswith(text):
             spans += [(start, min(end, len(text))) for start, end in each.spans if start < len(text)]
         else:
