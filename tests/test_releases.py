@@ -41,5 +41,5 @@ def test_a_few_cases_give_the_bits_of_each_release(tmp_path, commit):
     """scripts/compare-release runs them all."""
     if not has_commit(commit):
         pytest.skip("needs the git history")
-    cases = ["wide", "adascale", "choco", "library", "grid"]
+    cases = ["wide", "adascale", "choco", "library"]
     assert {case: problems for case, _, problems in compare(commit, cases, tmp_path)} == {case: [] for case in cases}

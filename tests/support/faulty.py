@@ -68,7 +68,7 @@ def loss(model, batch):
         total = total * torch.nan
     if kind == "by-process" and now:
         total = total * (1 + os.getpid() % 1000 / 1000)
-    if now and kind == "raise":
+    if now and kind.startswith("raise"):
         raise ZeroDivisionError("[bold]a mistake of the user's[/bold]")
     if now and (kind == "always-killed" or (kind == "killed" and _first_time())):
         os.kill(os.getpid(), signal.SIGKILL)

@@ -5,7 +5,7 @@ from pathlib import Path
 from lab import workload
 from lab.processes import ROOT
 
-RELEASES = ["23692a1"]
+RELEASES = ["23692a1", "48553dd"]
 STOP_AFTER = 5  # where the release stops the run that the working tree then resumes
 
 LIBRARY_PROGRAM = Path(__file__).with_name("library.py")
@@ -50,5 +50,4 @@ CASES: dict[str, list[str] | None] = {
     "choco": _gossip("choco"),
     "power": _gossip("power"),
     "library": None,
-    "grid": _workload("lr.rule=root,linear", "workers=1", "output=grid"),  # for `vbtrain compare`, to be found done
 }

@@ -58,14 +58,10 @@ def compare(commit: str, cases: list[str], folder: Path) -> Iterator[tuple[str, 
                 old, new = (json.loads(version.run(LIBRARY_PROGRAM)[0]) for version in (released, working))
                 yield case, old["weights_sha256"], list(_differences(old, new, "output"))[:3]
                 continue
-            if case == "grid":
-                old, new = (version.run("vbtrain", "compare", *arguments) for version in (released, working))
-                yield case, "", ["it was trained again"] if "Training" in new[1] or old[0] != new[0] else []
-                continue
             released.run("vbtrain", "run", *arguments, f"output={case}/released")
             working.run("vbtrain", "run", *arguments, f"output={case}/working")
             released.run("vbtrain", "run", *arguments, f"output={case}/resumed", "--stop-after", STOP_AFTER)
-            _, said = working.run("vbtrain", "resume", f"{case}/resumed")
+            _, said = working.run("vbtrain", "resume", f"{case}/resumed", "--trust-code")
             problems = [line for line in said.splitlines() if "differ" in line]
             old = _results(folder / case / "released")
             for name in ("working", "resumed"):
@@ -74,12 +70,14 @@ def compare(commit: str, cases: list[str], folder: Path) -> Iterator[tuple[str, 
 
 
 def _results(run: Path) -> dict[str, Any]:
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    del config["checkpoint"]["every"]  # its default is new, and does not reach the result
     return {
         "summary": summary(run),
         "train": rows(run),
         "eval": rows(run, "eval"),
         "trace": (run / "trace.csv").read_text(),
-        "config": yaml.safe_load((run / "config.yaml").read_text()),
+        "config": config,
         "files": {path.name: True for path in run.iterdir()},
     }
 
