@@ -2,7 +2,7 @@
 
 import typer
 
-from vbtrain.cli import live, project, results, traces, training
+from vbtrain.cli import live, project, results, show, traces, training
 from vbtrain.cli.console import reporting_errors
 from vbtrain.version import VERSION
 
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 for command in (
     *(training.run, training.resume, training.verify, training.audit, training.eval_, training.export),
+    show.show,
     *(live.status, live.set_, live.stop),
     *(results.compare, results.report),
     *(traces.validate_trace, project.init, project.schema),

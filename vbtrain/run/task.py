@@ -50,15 +50,13 @@ def build_task(
     weightless: bool = False,
 ) -> Task:
     """A model that is to be sharded stays on the host, and a `weightless` one on the meta device."""
-    with locations.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
-        if (train := _build_split(config, "train", download, place)) is None:
-            raise InputError("the function returned None for the split 'train'.")
+    train = training_split(config, locations, place, download)
+    with locations.blame(_data_key(config)):
         data_info, examples = describe_dataset(train, config.data.epoch_end, config.seed, config.data.shuffle), train
         if data_info.size is None:
             examples = _first_of_stream(config)
     val = held_out_split(config, locations, "val", download)
-    with locations.blame("data.collate"):
-        collate = load_function(config.data.collate) if config.data.collate else None
+    collate = load_collate(config, locations)
     with locations.blame("loss"):
         loss = losses.load_loss(config.loss)
     if config.model.name == "causal-lm" and loss is losses.cross_entropy:
@@ -66,13 +64,39 @@ def build_task(
     model = build_model(config, locations, examples, collate, weightless)
     if config.model.shards == 1 and not weightless:
         model.to(device.where)
-    own_streams = data_info.size is None and _takes_place(config.data.name)
-    return Task(model, train, val, collate, loss, data_info, device, examples, own_streams)
+    streams = data_info.size is None and own_streams(config)
+    return Task(model, train, val, collate, loss, data_info, device, examples, streams)
+
+
+def training_split(
+    config: Config, locations: ConfigLocations, place: tuple[int, int] = (0, 1), download: bool = True
+) -> Any:
+    """Return the data to train on. `place` is the worker's rank and the number of workers."""
+    with locations.blame(_data_key(config)):
+        train = _build_split(config, "train", download, place)
+        if train is None:
+            raise InputError("the function returned None for the split 'train'.")
+    return train
+
+
+def load_collate(config: Config, locations: ConfigLocations) -> Collate | None:
+    with locations.blame("data.collate"):
+        return load_function(config.data.collate) if config.data.collate else None
+
+
+def own_streams(config: Config) -> bool:
+    """Return whether the data's function makes another stream for each worker."""
+    return _takes_place(config.data.name)
+
+
+def _data_key(config: Config) -> str:
+    """Return the key of the config to which an error in the data is put down."""
+    return "data.args" if config.data.args and ":" not in config.data.name else "data"
 
 
 def held_out_split(config: Config, locations: ConfigLocations, split: str, download: bool = True) -> Any:
     """None if it is missing or empty. A stream is read into memory, so that each sample counts once."""
-    with locations.blame("data.args" if config.data.args and ":" not in config.data.name else "data"):
+    with locations.blame(_data_key(config)):
         found = _build_split(config, split, download)
         stream = found is not None and (isinstance(found, IterableDataset) or not hasattr(found, "__len__"))
         if stream and len(found := list(itertools.islice(_items(found), _MOST_HELD + 1))) > _MOST_HELD:

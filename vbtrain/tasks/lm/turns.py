@@ -73,7 +73,7 @@ class _Turn:
     @functools.cached_property
     def _cue_start(self) -> int:
         """Where the generation prompt starts in the prompt."""
-        return _shared_length(self.prompt, self._render(self._history).text)
+        return shared_length(self.prompt, self._render(self._history).text)
 
     def masked_text(self) -> MaskedText:
         """Return the prompt and the answer through its stop token."""
@@ -105,7 +105,7 @@ class _Turn:
         thinking_is_off = self.prompt.rstrip().endswith(_THINK_END)
         if _THINK_END not in content or thinking_is_off:
             return written
-        if _THINK_END in written.text[_shared_length(self.prompt, written.text) :]:
+        if _THINK_END in written.text[shared_length(self.prompt, written.text) :]:
             return written
         disguised = self._answer | {"content": content.replace(_THINK_END, _HIDDEN_THINK_END)}
         written = self._render([*self._history, disguised])
@@ -134,7 +134,7 @@ class _Turn:
         """
         cue = self.prompt[self._cue_start :]
         prompt_end, written_end = self.prompt, written
-        if _shared_length(self.prompt, written) < self._cue_start:
+        if shared_length(self.prompt, written) < self._cue_start:
             prompt_end, written_end = self._after_last_message()
         before_cue = prompt_end.removesuffix(cue)
         if prompt_end and self.prompt.endswith(prompt_end) and written_end.startswith(before_cue):
@@ -167,14 +167,14 @@ class _Turn:
 
 def _continued_part(cue: str, written: str) -> str:
     """Return the whole tags and words of a generation prompt with which the written turn begins."""
-    shared = _shared_length(cue, written)
+    shared = shared_length(cue, written)
     if shared == len(cue):
         return cue
     boundary = max((match.end() for match in _TAG_OR_WORD.finditer(cue) if match.end() <= shared), default=0)
     return _OPEN_THINK_BLOCK.sub("", cue[:boundary])  # a block that the answer writes in its own way is learnt whole
 
 
-def _shared_length(first: str, second: str) -> int:
+def shared_length(first: str, second: str) -> int:
     """Return the length of the longest prefix of both texts."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])

@@ -1,0 +1,204 @@
+"""Describe a step's samples as the model gets them, for `vbtrain show` and for the start of a run on chats."""
+
+import itertools
+import logging
+import reprlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest
+from vbtrain.checkpoint.read import Reader
+from vbtrain.config.load import make_config
+from vbtrain.config.schema import Config
+from vbtrain.config.stored import StoredRun
+from vbtrain.data.batches import Batches, Collate
+from vbtrain.data.sources import describe_dataset
+from vbtrain.errors import InputError
+from vbtrain.run.job import Job, new_job, resumed_job, with_trace
+from vbtrain.run.preflight import local_workers
+from vbtrain.run.step_positions import step_spans
+from vbtrain.run.task import load_collate, own_streams, training_split
+from vbtrain.run.tokenizer import build_tokenizer
+from vbtrain.run.trust import require_trust
+from vbtrain.schedule.order import indices_at
+from vbtrain.schedule.plan import part
+from vbtrain.tasks.lm.marked import Decode, marked_text, printable, stretches
+from vbtrain.tasks.losses import IGNORED
+from vbtrain.tasks.text import Windows
+from vbtrain.trainer.settings import with_values
+
+log = logging.getLogger(__name__)
+
+Description = dict[str, Any]
+
+_MOST_VALUES = 16  # a larger tensor is summarised
+_FIRST_SAMPLE_STRETCH = 300  # characters of each stretch of the sample that a run prints
+_FIRST_SAMPLE_STRETCHES = 8
+
+
+def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: bool) -> list[Description]:
+    """Return the samples of a step of a config, a run folder or a checkpoint."""
+    checkpoint = run_folder = None
+    if path.is_dir():
+        job = resumed_job(path, overrides, trust_code=trust_code, trains=False)
+        checkpoint = (
+            read_manifest(job.checkpoint) if job.checkpoint else newest_whole(job.output / "checkpoints", verify=False)
+        )
+        run_folder = job.output
+        job = _as_it_was(with_trace(job, checkpoint), checkpoint, overrides, step, trust_code)
+    else:
+        job = new_job(path, overrides)
+    config = job.config
+    dataset = training_split(config, job.locations)
+    data_info = describe_dataset(dataset, config.data.epoch_end, config.seed, config.data.shuffle)
+    collate = load_collate(config, job.locations)
+    spans = step_spans(job, data_info, checkpoint, run_folder, step)
+    if data_info.size is None:
+        return _describe_streamed(job, dataset, collate, spans)
+    (span,) = deque(spans, maxlen=1)
+    return [describe_sample(config, dataset, collate, position) for position in span]
+
+
+def _as_it_was(job: Job, checkpoint: Manifest | None, overrides: Sequence[str], step: int, trust_code: bool) -> Job:
+    """Return the job with the seed and the data of `step`, if a later resume has changed them."""
+    before: dict[str, Any] = {}
+    for change in reversed(Reader(checkpoint).state["steering"]["log"]) if checkpoint else ():
+        if change["step"] >= step:
+            before |= {key: value for key, value in change["before"].items() if key.split(".")[0] in ("seed", "data")}
+    if not before or checkpoint is None:
+        return job
+    stored = StoredRun.of(checkpoint)
+    written = stored.as_written(with_values(checkpoint.run["config"], before))
+    then = stored.relocated({"seed": written["seed"], "data": written["data"]})
+    config, locations = make_config(job.config.to_plain() | then, overrides, job.locations, Path.cwd())
+    if not trust_code:
+        require_trust(config, written, locations)
+    return replace(job, config=config, locations=locations)
+
+
+def describe_sample(config: Config, dataset: Any, collate: Collate | None, position: int) -> Description:
+    """Return the sample at a position of the stream, with the augmentation that it gets there."""
+    positions = range(position, position + 1)
+    index = int(indices_at(dataset, positions, config.seed, config.data.shuffle)[0])
+    batch = Batches(dataset, config.seed, config.data.shuffle, collate)[positions]
+    if hasattr(dataset, "source_name"):
+        source = dataset.source_name(index)
+    else:
+        source = dataset.samples[index][0] if config.data.name == "image-folder" else _data_name(config)
+    return {"position": position, "index": index, "source": source} | _content(config, dataset, batch)
+
+
+def log_first_sample(config: Config, dataset: Any) -> None:
+    """Show the user a sample of chats, shortened, so that a wrong template or mask is seen at once."""
+    index = int(indices_at(dataset, range(1), config.seed, config.data.shuffle)[0])
+    sample = dataset[index]
+    decode = _decoder(config, dataset)
+    assert decode
+    parts = stretches(decode, *(sample[key].tolist() for key in ("input_ids", "targets", "position_ids")))
+    half = _FIRST_SAMPLE_STRETCH // 2
+    shortened = [
+        (text if len(text) <= _FIRST_SAMPLE_STRETCH else f"{text[:half]} [...] {text[-half:]}", learnt)
+        for text, learnt in parts[:_FIRST_SAMPLE_STRETCHES]
+    ]
+    rest = " [...]" if len(parts) > len(shortened) else ""
+    log.info(f"The first sample, with «» around what is learnt:\n{printable(marked_text(shortened))}{rest}")
+
+
+def _data_name(config: Config) -> str:
+    return config.data.name.rpartition("/")[2]
+
+
+def _describe_streamed(job: Job, stream: Any, collate: Collate | None, spans: Iterable[range]) -> list[Description]:
+    """Read the stream up to the last of `spans`. Where each worker has its own, they are shared out as in a run."""
+    config = job.config
+    workers = local_workers(config) if own_streams(config) else 1
+    streams = (
+        [stream] if workers == 1 else [training_split(config, job.locations, (n, workers)) for n in range(workers)]
+    )
+    iterators = [enumerate(each) for each in streams]
+    taken: list[tuple[int, int, Any]] = []
+    for number, span in enumerate(spans, 1):
+        taken = _take_step(iterators, span)
+        if not taken:
+            raise InputError(f"The stream ends with step {number - 1:,}. Choose an earlier --step.")
+    described = []
+    for position, (rank, index, item) in zip(span, taken, strict=False):
+        source = _data_name(config) + (f", worker {rank}" if workers > 1 else "")
+        batch = (collate or default_collate)([item])
+        described.append({"position": position, "index": index, "source": source} | _content(config, stream, batch))
+    return described
+
+
+def _take_step(iterators: Sequence[Iterator[tuple[int, Any]]], span: range) -> list[tuple[int, int, Any]]:
+    """Return each item of a step with its worker and index. Streams with more make up for those that have ended."""
+    taken: list[tuple[int, int, Any]] = []
+    running = list(range(len(iterators)))
+    while running and (missing := len(span) - len(taken)):
+        ended = []
+        for turn, rank in enumerate(running):
+            wanted = len(part(range(missing), len(running), (turn - span.start) % len(running)))
+            items = [(rank, index, item) for index, item in itertools.islice(iterators[rank], wanted)]
+            taken += items
+            if len(items) < wanted:
+                ended.append(rank)
+        running = [rank for rank in running if rank not in ended]
+    return sorted(taken, key=lambda each: each[:2])
+
+
+def _content(config: Config, dataset: Any, batch: Any) -> Description:
+    """Describe a batch of one sample: as tokens if it has them, or else by its values."""
+    tokens = _tokens(dataset, batch)
+    if tokens is None:
+        return {"values": _summary(batch)}
+    decode = _decoder(config, dataset) or (lambda ids: "".join(f"{token} " for token in ids))
+    parts = stretches(decode, tokens["input_ids"], tokens["targets"], tokens["position_ids"])
+    return tokens | {"text": marked_text(parts), "learnt": [text for text, learnt in parts if learnt]}
+
+
+def _tokens(dataset: Any, batch: Any) -> dict[str, list[int]] | None:
+    """Return the inputs, the targets that follow them and their positions, or None if the batch is not text."""
+    if isinstance(dataset, Windows) and isinstance(batch, list):
+        batch = {"input_ids": batch[0], "targets": batch[1]}
+    if not isinstance(batch, Mapping) or getattr(batch.get("input_ids"), "ndim", 0) != 2:
+        return None
+    shape = batch["input_ids"].shape
+    rows = {key: value[0].tolist() for key, value in batch.items() if getattr(value, "shape", None) == shape}
+    if "targets" not in rows and "labels" not in rows:
+        return None
+    targets = rows["targets"] if "targets" in rows else [*rows["labels"][1:], IGNORED]
+    positions = rows.get("position_ids") or list(range(shape[1]))
+    return {"input_ids": rows["input_ids"], "targets": targets, "position_ids": positions}
+
+
+def _decoder(config: Config, dataset: Any) -> Decode | None:
+    if isinstance(dataset, Windows):
+        return (lambda ids: bytes(ids).decode(errors="replace")) if dataset.classes == 256 else None
+    tokenizer = build_tokenizer(config)
+    return partial(tokenizer.decode, clean_up_tokenization_spaces=False) if tokenizer else None
+
+
+def _summary(value: Any) -> Any:
+    """Return a part of a batch of one sample as JSON, with large tensors summarised."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = torch.from_numpy(value.copy())
+    if isinstance(value, torch.Tensor):
+        tensor = value.detach().to_dense()
+        tensor = tensor[0] if tensor.shape[:1] == (1,) else tensor
+        if tensor.numel() <= _MOST_VALUES and not tensor.is_complex():
+            return tensor.tolist()
+        real = tensor.abs() if tensor.is_complex() else tensor.double()
+        statistics = {"min": real.min().item(), "mean": real.mean().item(), "max": real.max().item()}
+        return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), **statistics}
+    if isinstance(value, Mapping):
+        return {str(key): _summary(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_summary(each) for each in value]
+    return value if value is None or isinstance(value, str | int | float) else reprlib.repr(value)

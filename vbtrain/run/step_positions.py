@@ -1,0 +1,87 @@
+"""Find out which positions of the stream of samples a step has taken, or will take, without training."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from vbtrain.checkpoint.manifest import Manifest
+from vbtrain.checkpoint.read import Reader
+from vbtrain.config.schedule import make_schedule_config
+from vbtrain.errors import InputError
+from vbtrain.run.job import Job
+from vbtrain.run.preflight import local_workers
+from vbtrain.schedule.adaptive import Adaptive
+from vbtrain.schedule.config import DatasetInfo
+from vbtrain.schedule.plan import Position
+from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.tokens import Tokens, sized
+from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.logs import read_rows
+
+
+def step_spans(
+    job: Job, data_info: DatasetInfo, checkpoint: Manifest | None, run_folder: Path | None, step: int
+) -> Iterator[range]:
+    """Yield the positions of each step from the first through `step`.
+
+    A run's log has the batches that it has taken, and so does its checkpoint. Later ones follow from the config.
+    """
+    progress = _progress(job, data_info, checkpoint)
+    logged = _logged_batches(run_folder, step) if run_folder else {}
+    position = Position()
+    tokens = 0
+    for number in range(1, step + 1):
+        if number == progress.step + 1:  # the checkpoint knows it even if `epoch_end` has changed on the way
+            position = progress.position
+            tokens = progress.tokens
+        if number in logged:
+            size = logged[number]
+        elif number <= progress.past.steps:
+            size = sized(progress.batch_of(number - 1), progress.config.in_tokens)
+        else:
+            size = _planned_batch(progress, position, tokens)
+        if isinstance(size, Tokens):
+            span, _ = data_info.tokens.take(position.offset, size)
+        else:
+            span = position.span(size, progress.drop_at)
+        if progress.lengths.in_tokens and data_info.index:
+            tokens += int(data_info.tokens.counts(span).sum())
+        position = position.after(span, 0)
+        yield span
+
+
+def _progress(job: Job, data_info: DatasetInfo, checkpoint: Manifest | None) -> Progress:
+    schedule = make_schedule_config(job.config, job.locations, job.trace, data_info)
+    progress = Progress(schedule, local_workers(job.config))
+    if checkpoint:
+        reader = Reader(checkpoint)
+        batches = {"chosen": reader["batches"].numpy()} if "batches" in reader else {}
+        progress.load_state_dict(reader.state["course"] | batches)
+    with job.locations.blame("batch"):
+        progress.bind(data_info)
+    return progress
+
+
+def _logged_batches(run_folder: Path, last_step: int) -> dict[int, int]:
+    """Return the samples of each step in a run's log."""
+    rows = (row for row in read_rows(RunFolder(run_folder).metrics) if row["kind"] == "train")
+    return {row["step"]: row["batch_size"] for row in itertools.takewhile(lambda row: row["step"] <= last_step, rows)}
+
+
+def _planned_batch(progress: Progress, position: Position, tokens: int) -> int:
+    """Return the batch of the step after `position`, which the run has not taken."""
+    lengths = progress.lengths
+    batches = progress.config.batches
+    size = lengths.timeline.size(position.step) if lengths.timeline else None
+    seen = tokens if lengths.in_tokens else position.samples
+    ended = position.step >= lengths.steps if lengths.steps else seen >= lengths.stop
+    if ended or (lengths.timeline and size is None):
+        raise InputError(f"The run ends with step {position.step:,}. Choose an earlier --step.")
+    if size is None and isinstance(batches, Adaptive) and position.step == 0:
+        size = batches.min
+    if size is None:
+        raise InputError(
+            f"This run chooses its batches as it goes, so that of step {position.step + 1:,} is not known yet. "
+            "Name the folder of a run that has taken the step."
+        )
+    return sized(size, progress.config.in_tokens)
