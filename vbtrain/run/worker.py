@@ -29,6 +29,7 @@ from vbtrain.run.job import Emit, Job, with_trace
 from vbtrain.run.optimizers import arguments_of, build_optimizers, choice_of, optimizer_class
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.probe import probe_model
+from vbtrain.run.show import log_first_sample
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.tokens import Tokens
@@ -70,6 +71,8 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
             require_same_experiment(job, StoredRun.of(claim.checkpoint), claim.code)
         job = with_trace(job, claim.checkpoint)
         task, engine, job = build_engine(job, context, claim)
+        if job.config.data.name == "chat" and context.group.rank == 0 and not restarted:
+            log_first_sample(job.config, task.train)
         engine.state.steering.launch_wins = job.from_checkpoint and not restarted
         with ExitStack() as cleanup:
             cleanup.callback(engine.state.close, release=False)  # nobody needs the optimizer afterwards
