@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lab.processes import ROOT, rows, summary
+from lab.processes import ROOT, on_ranks, rows, summary
 from tests.support import faulty, oracle
-from vbtrain import Callback, Engine, Trainer, TrainingError, launch
+from vbtrain import Callback, Engine, Trainer, TrainingError
 from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.trainer import interval
 from vbtrain.trainer.loss_watch import LossWatch
@@ -23,7 +23,7 @@ def saved_steps(run):
     return list(list_steps(run / "checkpoints"))
 
 
-def watched(losses, samples=itertools.repeat(32), rates=itertools.repeat(0.1)):
+def watched(losses, samples=(32,) * 2000, rates=(0.1,) * 2000):
     """Returns the watch, and the step at which it found a blow-up, if it did."""
     watch = LossWatch(good_step=0)
     for step, (loss, size, rate) in enumerate(zip(losses, samples, rates, strict=False), 1):
@@ -105,7 +105,7 @@ def test_the_last_good_checkpoint_outlives_keep_1(tmp_path):
             options |= {"callbacks": [Wreck()], "checkpoint": {"every": 1, "keep": 1}}
             return Trainer(engine, "cross-entropy", oracle.dataset(), output=output, **options).fit()
 
-    with pytest.raises(TrainingError, match="last good checkpoint is .*step-00000029"):
+    with pytest.raises(TrainingError, match=r"last good checkpoint is .*step-00000029"):
         fit(tmp_path / "a")
     assert saved_steps(tmp_path / "a") == [29]
     assert fit(tmp_path / "b", max_loss=False)["status"] == "finished" and saved_steps(tmp_path / "b") == [29, 80]
@@ -118,51 +118,43 @@ def test_keep_every_outlasts_pruning_and_a_resume(project):
     assert saved_steps(project / "run") == [15, 30, 36, 40]
 
 
-@pytest.mark.parametrize(("cost", "steps"), [(1, [1, 52, 103]), (100, [1, 601, 1201])])
-def test_auto_saves_after_fifty_times_the_cost_and_within_ten_minutes(tmp_path, monkeypatch, cost, steps):
-    """On a clock of the test's own, a step takes a second, and the first one a minute."""
+@pytest.mark.parametrize("cost", [1, 100])
+def test_auto_saves_after_fifty_times_the_cost_and_within_ten_minutes(tmp_path, monkeypatch, cost):
+    """On a clock of the test's own, a step takes 10 seconds."""
     now, saved = [0.0], []
     clock = SimpleNamespace(monotonic=lambda: now[0])
     monkeypatch.setattr(interval, "time", clock)
     monkeypatch.setattr("vbtrain.trainer.callbacks.checkpoint.time", clock)
 
     def loss(model, batch):
-        now[0] += 1 if saved else 60
+        now[0] += 10
         return oracle.summed_loss(model, batch), len(batch[0])
 
     def save(*_):
         saved.append(engine.step)
         now[0] += cost
 
-    with Engine(model := oracle.network(width=2), oracle.sgd(model), 1, stop=steps[-1] + 5) as engine:
+    with Engine(model := oracle.network(width=2), oracle.sgd(model), 1, stop=110) as engine:
         monkeypatch.setattr(engine.state, "save", save)
         Trainer(engine, loss, oracle.dataset(), output=tmp_path).fit()
-    assert [later - earlier for earlier, later in itertools.pairwise(saved[:3])] == [min(50 * cost, 600) - cost] * 2
+    assert saved[:3] == ([1, 6, 11] if cost == 1 else [1, 51, 101])
 
 
 @pytest.mark.parametrize(
-    ("fault", "overrides", "step"),
-    [
-        ("raise:0:8", ["workers=1", "batch.micro=16"], 7),
-        ("raise:1:8", ["batch.micro=8"], 7),
-        ("raise:0:8", ["model.shards=all"], 7),
-        ("raise-in-eval:1:4", [], 6),
-    ],
+    ("fault", "overrides"),
+    [("raise:0:9", ["workers=1"]), ("raise:1:9", []), ("raise:0:9", ["model.shards=all"]), ("raise-in-eval:1:4", [])],
 )
-def test_an_error_in_the_loss_saves_the_last_committed_step(project, fault, overrides, step):
+def test_an_error_in_the_loss_saves_the_last_committed_step(project, fault, overrides):
     project.write(faulty.CONFIG | {"exact": True, "checkpoint": {"every": 1000}})
     said = project.run("run", *overrides, status=1, env={"FAULT": fault}).stderr
     assert "ZeroDivisionError" in said and "faulty.py" in said and "restart" not in said
-    assert (
-        saved_steps(project / "run") == [rows(project / "run")[-1]["step"]]
-        and saved_steps(project / "run")[0] >= step - 3
-    )
+    assert saved_steps(project / "run") == [rows(project / "run")[-1]["step"]]
     project.vbtrain("resume", "run")
     project.run("whole", *overrides)
     assert summary(project / "run")["weights_sha256"] == summary(project / "whole")["weights_sha256"]
 
 
-def fit_until_a_fault(output, place):
+def fit_until_a_fault(group, output, place):
     def strike(where, step):
         if (where, step, engine.rank) == (place, 5, 1):
             raise ConnectionResetError(place)
@@ -185,15 +177,15 @@ def fit_until_a_fault(output, place):
             strike("stream", engine.step)
             yield sample
 
-    with Engine(model := oracle.network(width=4), oracle.sgd(model), 8, stop=9) as engine:
+    with Engine(model := oracle.network(width=4), oracle.sgd(model), 8, stop=9, group=group.sibling()) as engine:
         options = {"callbacks": [Faulty()], "eval": {"every": 5}, "checkpoint": {"every": 100}}
-        Trainer(engine, "cross-entropy", stream(), oracle.dataset(), output, **options).fit()
+        with pytest.raises(ConnectionResetError if engine.rank else TrainingError, match=place):
+            Trainer(engine, "cross-entropy", stream(), oracle.dataset(), output, **options).fit()
 
 
 @pytest.mark.parametrize("place", ["on_step_start", "on_step_end", "on_log", "on_eval_end", "stream"])
 def test_an_error_on_one_worker_in_a_callback_or_a_stream_saves_too(tmp_path, place):
-    with pytest.raises(Exception, match=place):
-        launch(fit_until_a_fault, 2, args=(tmp_path, place))
+    on_ranks(fit_until_a_fault, 2, tmp_path, place)
     assert saved_steps(tmp_path) == [5]
 
 

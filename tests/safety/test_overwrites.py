@@ -30,7 +30,7 @@ def engine(stop=2):
         "compare config.yaml seed=0,1 output=s3://bucket/grid",
         "report run -o s3://bucket/report.html",
         "init s3://bucket/project",
-        "trace doubling --start 2 --end 4 --every 2 -o s3://bucket/trace.csv",
+        "trace make ramp --start 2 --end 4 -o s3://bucket/trace.csv",
     ],
 )
 def test_a_url_is_refused(project, arguments):
@@ -106,6 +106,6 @@ def test_a_resume_that_would_drop_learnt_tensors_is_refused(tmp_path):
         made.save(tmp_path / "saved")
     model = network(width=4)
     model[2].bias = None
-    with Engine(model, torch.optim.SGD(model.parameters(), 0.1), 8, stop=2) as smaller:
-        with pytest.raises(InputError, match=r"2\.bias.*would be lost"):
-            smaller.load(tmp_path / "saved")
+    smaller = Engine(model, torch.optim.SGD(model.parameters(), 0.1), 8, stop=2)
+    with smaller, pytest.raises(InputError, match=r"2\.bias.*would be lost"):
+        smaller.load(tmp_path / "saved")

@@ -1,16 +1,20 @@
 """The real wandb, offline, and MLflow on a local store."""
 
 import json
+import random
+import subprocess
+import sys
 import threading
 import zlib
 
 import pytest
 
 from lab import workload
-from lab.processes import last_step, rows, wait_until
+from lab.processes import ROOT, last_step, rows, wait_until
 from tests.support.oracle import dataset, network, sgd
 from vbtrain import Engine, Trainer
 from vbtrain.trainer.trackers import feed
+from vbtrain.trainer.trackers.mlflow import _allowed
 
 
 def wandb_records(path):
@@ -100,3 +104,41 @@ def test_a_tracker_that_fails_holds_up_nothing_and_loses_nothing(tmp_path, monke
     assert ("no answer" if fault == "down" else "has not taken every row") in caplog.text
     over.set()
     assert fit()["status"] == "finished" and got == list(range(1, 10))
+
+
+SCRIPT_WITH_ITS_OWN_RUN = """
+import wandb
+from tests.support.oracle import dataset, network, sgd
+from vbtrain import Engine, Trainer
+
+mine = wandb.init(project="mine", dir="{folder}")
+with Engine(model := network(), sgd(model), 8, stop=2) as engine:
+    Trainer(engine, "cross-entropy", dataset(), output="{folder}/run", wandb={{}}).fit()
+assert wandb.run is mine
+mine.log({{"afterwards": 1}})
+mine.finish()
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_own_wandb_run_is_left_alone(tmp_path):
+    script = SCRIPT_WITH_ITS_OWN_RUN.format(folder=tmp_path)
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=200)
+
+    def logged(folder):
+        (path,) = folder.glob("wandb/offline-run-*/*.wandb")
+        return {item.key or item.nested_key[0] for each in wandb_records(path) for item in each.history.item}
+
+    assert "afterwards" in logged(tmp_path) and "train/loss" not in logged(tmp_path)
+    assert "train/loss" in logged(tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_mlflow_accepts_every_name_that_it_is_given():
+    from mlflow.utils.validation import _validate_metric_name
+
+    generator = random.Random(0)
+    for _ in range(2000):
+        name = "".join(generator.choices(["/", ".", "a", " ", ":", "é", "\n", "x" * 99], k=generator.randint(1, 8)))
+        assert _validate_metric_name(_allowed(name)) is None
+    assert _allowed("eval/val_top-5 a.b") == "eval/val_top-5 a.b"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ class Fingerprint:
             rule=" + ".join(rules),
             **{f"optimizer {key}": [group.get(key) for group in groups] for each in groups for key in each},
             batch=schedule_config.batches,
-            schedule=schedule_name(schedule_config.schedule),
+            schedule=os.path.basename(schedule_name(schedule_config.schedule)),  # its file may move
             **{
                 key: getattr(schedule_config, key)
                 for key in ("reference", "warmup", "factor", "decay", "floor", "scale_decay", "clock", "stop")
@@ -74,6 +75,8 @@ class Fingerprint:
     def compare_with(self, earlier: dict[str, Any]) -> None:
         """Facts about the data are known later than the rest, and are compared then."""
         now = self.settings | self.environment
+        if "schedule" in earlier:  # checkpoints of version 0.1.0 have its whole path
+            earlier = earlier | {"schedule": os.path.basename(earlier["schedule"])}
         if (changed := differences(earlier, now, "in the checkpoint", "now")) and not self.quiet:
             self.moves_rate |= any(earlier[key] != now[key] for key in _OF_THE_RATE & earlier.keys() & now.keys())
             log.warning(f"The result will differ from that of an unbroken run: {changed}.")

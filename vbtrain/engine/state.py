@@ -202,7 +202,7 @@ class TrainingState:
         state["traffic"] = [sum(sent) // group.size, sum(messages) // group.size]
         if group.rank == 0:
             state |= run_tensors or {}
-        header = {"vbtrain": VERSION, "step": self.step, "run": run, "per_replica": self.strategy.replicas > 1}
+        header = {"step": self.step, "vbtrain": VERSION, "run": run, "per_replica": self.strategy.replicas > 1}
         if holders.index(held) != group.rank:
             state = {
                 key: each for key, each in state.items() if key.startswith("replica/") and isinstance(each, Tensor)

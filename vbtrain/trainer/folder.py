@@ -88,7 +88,7 @@ class RunFolder:
 
     @property
     def holds_run(self) -> bool:
-        return self.metrics.exists() or bool(list_steps(self.checkpoints)) or (self.checkpoints / "best").is_dir()
+        return is_our_log(self.metrics) or bool(list_steps(self.checkpoints)) or (self.checkpoints / "best").is_dir()
 
     def require_free(self, resume: bool) -> None:
         if self.holds_run and not resume:
@@ -104,7 +104,7 @@ class RunFolder:
 
     def _foreign_files(self) -> list[Path]:
         """Return the files that have the names of a run's, although no run has written them."""
-        if list_steps(self.checkpoints) or (self.checkpoints / "best").is_dir() or is_our_log(self.metrics):
+        if self.holds_run:
             return []
         logs = (self.metrics, self.config, self.trace, self.summary, self.history, self.events)
         of_a_peer = (self.root / name for name in ("members.txt", "peer.txt", "peer.key"))
@@ -118,7 +118,7 @@ class RunFolder:
             self._made = not self.path.exists()
             make_shared_folder(self.path)
             lock = os.fdopen(os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
-            if not re.fullmatch(rb"[0-9a-f]{16}|\0*", os.pread(lock.fileno(), 100, 0)):
+            if not re.fullmatch(rb"[0-9a-f\0]{0,16}", os.pread(lock.fileno(), 100, 0)):
                 lock.close()
                 raise InputError(f"A run in {self.path} would overwrite {self.lock.name}. Choose another `output`.")
             if not self._await_lock(lock, restarted):

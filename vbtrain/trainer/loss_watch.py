@@ -30,7 +30,9 @@ class LossWatch:
 
     good_step: int  # the last step whose weights are known to have had a normal loss
     steps: int = 0  # that it has seen
-    recent: list[list[float]] = field(default_factory=list)  # the step, loss and samples of each step in the window
+    losses: list[float] = field(default_factory=list)  # these three are of the steps in the window
+    samples: list[int] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
     start: float = 0.0
     start_samples: int = 0
     best: float = 0.0  # the lowest level so far
@@ -48,7 +50,7 @@ class LossWatch:
 
     @property
     def level(self) -> float:
-        return median(loss for _, loss, _ in self.recent)
+        return median(self.losses)
 
     @property
     def limit(self) -> float:
@@ -57,7 +59,7 @@ class LossWatch:
 
     @property
     def _is_high_now(self) -> bool:
-        return bool(self.recent) and median(loss for _, loss, _ in self.recent[-_FEW_STEPS:]) > self.limit
+        return bool(self.losses) and median(self.losses[-_FEW_STEPS:]) > self.limit
 
     @property
     def _scale(self) -> float:
@@ -68,33 +70,34 @@ class LossWatch:
         if not math.isfinite(loss):
             return
         self.steps += 1
-        self.recent = [*self.recent[1 - WINDOW :], [step, loss, samples]]
+        self.losses = [*self.losses[1 - WINDOW :], loss]
+        self.samples = [*self.samples[1 - WINDOW :], samples]
+        self.rates = [*self.rates[1 - WINDOW :], rate]
         self.highest_rate = max(self.highest_rate, rate)
         if self.start_samples < _START_SAMPLES:
             self.start_samples += samples
             self.start += (loss - self.start) * samples / self.start_samples
-            self._set_best(self.start, rate)
+            self._set_best(self.start)
         elif self.level > self.limit:
-            self._observe_high_level(loss, rate)
+            self._observe_high_level(loss)
         else:
-            self._observe_normal_level(step, rate)
+            self._observe_normal_level(step)
 
-    def _observe_normal_level(self, step: int, rate: float) -> None:
+    def _observe_normal_level(self, step: int) -> None:
         self.high_steps, level = 0, self.level
-        if len(self.recent) == WINDOW:
-            _, losses, samples = zip(*self.recent, strict=True)
+        if len(self.losses) == WINDOW:
             # The median of small batches lies below the mean, to which a larger batch would raise it.
-            if (typical := max(level, fmean(losses, samples))) < self.best:
-                self._set_best(typical, rate)
-        if max(loss for _, loss, _ in self.recent[-_NORMAL_STEPS:]) <= self.limit:
+            if (typical := max(level, fmean(self.losses, self.samples))) < self.best:
+                self._set_best(typical)
+        if max(self.losses[-_NORMAL_STEPS:]) <= self.limit:
             self.good_step = max(self.good_step, step - 1)  # whose weights this step's loss was computed with
         if level <= self.pinned_limit:
             self.pinned_step = None
 
-    def _observe_high_level(self, loss: float, rate: float) -> None:
+    def _observe_high_level(self, loss: float) -> None:
         if not self.high_steps:
-            self.first_high_level = median(loss for _, loss, _ in self.recent[-WINDOW // 2 :])
-            self.peak = max(loss for _, loss, _ in self.recent)
+            self.first_high_level = median(self.losses[-WINDOW // 2 :])
+            self.peak = max(self.losses)
             self.began_early = self.steps <= WINDOW
         if self.high_steps % WINDOW == 0:
             self.earlier_level = self.level
@@ -103,14 +106,14 @@ class LossWatch:
         if self.high_steps > _NEW_NORMAL_STEPS and self.level <= self._ceiling("auto"):
             self._pin()
             self.start, self.high_steps = max(self.start, self.level), 0
-            self._set_best(self.level, rate)
+            self._set_best(self.level)
 
     def _pin(self) -> None:
         if self.pinned_step is None:
             self.pinned_step, self.pinned_limit = self.good_step, self.limit
 
-    def _set_best(self, level: float, rate: float) -> None:
-        self.best, self.rate_at_best, self.highest_rate = level, rate, rate
+    def _set_best(self, level: float) -> None:
+        self.best, self.rate_at_best, self.highest_rate = level, min(self.rates), max(self.rates)
 
     def _ceiling(self, max_loss: MaxLoss) -> float:
         if max_loss != "auto":
@@ -122,7 +125,7 @@ class LossWatch:
 
     def is_above_ceiling(self, max_loss: MaxLoss) -> bool:
         """Return whether the last few losses have all been those of a model that has blown up."""
-        last = [loss for _, loss, _ in self.recent[-_FEW_STEPS:]]
+        last = self.losses[-_FEW_STEPS:]
         hopeless = max_loss == "auto" and len(last) > 1 and min(last[-2:]) > _HOPELESS * self._scale
         return hopeless or (len(last) == _FEW_STEPS and min(last) > self._ceiling(max_loss))
 
@@ -133,7 +136,7 @@ class LossWatch:
         if not self.high_steps or max_loss is False:
             return False
         level, ceiling = self.level, self._ceiling(max_loss)
-        if max_loss == "auto" and len(self.recent) == WINDOW and level > _HOPELESS * self._scale:
+        if max_loss == "auto" and len(self.losses) == WINDOW and level > _HOPELESS * self._scale:
             return True
         if not finished and (
             self.high_steps < 2 * WINDOW or self.high_steps % WINDOW or level < 0.9 * self.earlier_level

@@ -70,6 +70,7 @@ def _note_changes(state: TrainingState, stored: StoredRun, run: RunState, code: 
     assert run.config and state.loaded
     changes = stored.relocated(stored.as_written(state.steering.log))
     state.steering.log = [change | {"before": hide_secrets(change["before"])} for change in changes]
+    state.progress.schedules = stored.relocated(state.progress.schedules)
     before = stored.settings()
     keys, edited = changed_keys(before, run.config), changed_files(stored.code(), code)
     if keys or edited:

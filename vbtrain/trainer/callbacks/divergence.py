@@ -33,7 +33,7 @@ class DivergenceGuard(BuiltinCallback):
             watch.observe(report["step"], stats.means().get("loss", math.nan), report["batch_size"], rate)
             if watch.has_blown_up(self._max_loss, progress.finished and report["step"] == progress.step):
                 self._fail(
-                    f"The loss has blown up, from {watch.best:.3g} to {watch.recent[-1][1]:.3g} at step "
+                    f"The loss has blown up, from {watch.best:.3g} to {watch.losses[-1]:.3g} at step "
                     f"{report['step']:,}. {_ADVICE} If such a loss is normal for this job, set `max_loss`.",
                     watch.good_step,
                 )
