@@ -95,7 +95,7 @@ class Encoder:
         if not text:
             notes.add("empty", record)
             return
-        tokens = all_tokens(self.tokenizer, text)
+        tokens = all_tokens(self.tokenizer, text, special=self._lacks_start(text))
         end = self.tokenizer.eos_token_id
         if not len(tokens) or tokens[-1] != end:
             tokens = np.append(tokens, np.uint32(end))
@@ -106,6 +106,10 @@ class Encoder:
         for start in range(0, len(tokens) - 1, self.context):
             part = tokens[start : start + self.context + 1]
             yield _piece(part, np.ones(len(part), bool))
+
+    def _lacks_start(self, text: str) -> bool:
+        """A text that a template has made begins with the start token, which the tokenizer must not add again."""
+        return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
     def _chat(self, row: dict[str, Any], record: Record, notes: Notes) -> Iterator[Piece]:
         chat = messages.read_chat(row)
@@ -142,7 +146,8 @@ class Encoder:
 
     def _masked_piece(self, masked: MaskedText) -> tuple[Piece | None, bool]:
         """Return the tokens up to the last learnt one within the context, and whether the text is longer than that."""
-        ids, offsets = first_tokens(self.tokenizer, masked.text, special=not self.template, count=self.context + 2)
+        special = not self.template and self._lacks_start(masked.text)
+        ids, offsets = first_tokens(self.tokenizer, masked.text, special, count=self.context + 2)
         learnt = np.zeros(len(ids), bool)
         for start, end in masked.spans:
             learnt |= (offsets[:, 1] > start) & (offsets[:, 0] < end)

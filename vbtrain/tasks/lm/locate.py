@@ -5,6 +5,7 @@ Whatever follows the hub's conventions is left to the `datasets` library: hub na
 """
 
 import fnmatch
+import functools
 import glob
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -66,8 +67,7 @@ def find_splits(name: str, selection: Selection) -> Splits:
     if path.is_dir():
         return _folder_splits(path, selection)
     if not path.exists() and _HUB_NAME.fullmatch(name) and not _is_data_file(path):
-        with _datasets(f"there is no file or folder {name}, and the Hugging Face hub does not give it") as datasets:
-            return _arrow_files(datasets.load_dataset(name, selection.subset))
+        return _download(name, selection.subset)
     _refuse_subset(name, selection)
     if path.is_file():
         return {WHOLE: [path]}
@@ -75,6 +75,13 @@ def find_splits(name: str, selection: Selection) -> Splits:
     if not matches:
         raise InputError(f"there is no file or folder {name}. Paths in a config are relative to its folder.")
     return {WHOLE: [file for match in matches for file in _matched_files(match, selection)]}
+
+
+@functools.cache
+def _download(name: str, subset: str | None) -> Splits:
+    """Return the files in which `datasets` keeps a data set of the hub. It also finds them when offline."""
+    with _datasets(f"there is no file or folder {name}, and the Hugging Face hub does not give it") as datasets:
+        return _arrow_files(datasets.load_dataset(name, subset))
 
 
 def _escape_existing_folders(path: Path) -> str:

@@ -51,7 +51,7 @@ def read_chat(row: dict[str, Any]) -> Chat:
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(row, "system")})
         answers = [index + 1 for index in answers]
-    tools = _structured(row, "tools", list)
+    tools = [_parse(tool) if isinstance(tool, str) else tool for tool in _structured(row, "tools", list) or ()]
     return Chat(messages, answers, tools or None, _structured(row, "chat_template_kwargs", dict) or {})
 
 
@@ -130,9 +130,9 @@ def _read_message(raw: Any, number: int) -> Message:
     role = message.get("role")
     if "function_call" in message:  # the older form of OpenAI's API
         message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)
-    content = message.get("content", "" if "tool_calls" in message else None)
+    calls = _structured(message, "tool_calls", list)
+    message.pop("tool_calls", None)
+    content = message.get("content", "" if calls else None)
     if not isinstance(role, str) or not isinstance(content, str | list):
         raise InputError(
             "messages are a list, and each has a `role` and a text as its `content`. "
@@ -144,10 +144,10 @@ def _read_message(raw: Any, number: int) -> Message:
     if isinstance(content, list):
         message |= _join_parts(content, number)
     if name == "function_call":
-        message["tool_calls"] = _sharegpt_calls(message["content"], number)
+        calls = _sharegpt_calls(message["content"], number)
         message["content"] = ""
-    if "tool_calls" in message:
-        message["tool_calls"] = [_read_call(call, number) for call in _structured(message, "tool_calls", list)]
+    if calls:
+        message["tool_calls"] = [_read_call(call, number) for call in calls]
     for key in REASONING_KEYS:
         if reasoning := _text(message, key):
             message["reasoning_content"] = reasoning

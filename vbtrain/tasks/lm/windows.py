@@ -22,11 +22,11 @@ class Tokenised(NamedTuple):
     offsets: NDArray[np.int64]  # each token's first character, and the one after its last
 
 
-def all_tokens(tokenizer: Any, text: str) -> NDArray[np.uint32]:
-    """Return the ids of a text, with the special tokens that the tokenizer puts around one."""
+def all_tokens(tokenizer: Any, text: str, special: bool) -> NDArray[np.uint32]:
+    """Return the ids of a text. `special` adds the tokens that the tokenizer puts around one."""
     if len(text) <= _WINDOW:
-        return np.array(_encode(tokenizer, text, special=True).ids, np.uint32)
-    return np.concatenate([part.ids for part in _parts(tokenizer, text, special=True)])
+        return np.array(_encode(tokenizer, text, special).ids, np.uint32)
+    return np.concatenate([part.ids for part in _parts(tokenizer, text, special)])
 
 
 def first_tokens(tokenizer: Any, text: str, special: bool, count: int) -> Tokenised:
