@@ -193,6 +193,11 @@ def test_map_converts_and_drops_rows_and_an_edit_to_it_is_noticed(tmp_path, chat
     assert documents(write(tmp_path / "a.txt", b"ab\r\ncd"), map=upper) == ["AB\nCD"]
 
 
+def test_a_csv_file_as_people_type_it(tmp_path, chat):
+    typed = b'Export of Monday\n\nid, prompt, completion\n1, "Who, me?", Yes\n,,\nid, prompt, completion\n2, a, b,\n'
+    assert [learnt for _, learnt in chat(write(tmp_path / "a.csv", typed))] == ["Yes<end>", "b<end>"]
+
+
 def test_globs_and_lists_of_paths(tmp_path, chat):
     folder = tmp_path / "data [v2]"
     paths = [write(folder / f"{n // 2}/part-{n}.jsonl", [row]) for n, row in enumerate(CHATS)]

@@ -32,7 +32,7 @@ _EXPECTED_NOTES = {
 _WARNING_NOTES = {
     "cut": "are longer than the context, and are cut",
     "unanswered": "have no answer within the context, and are left out",
-    "incomplete": "have tool calls, reasoning or text that the chat template does not write, so these are not learnt",
+    "incomplete": "have tool calls, reasoning or text that the chat template does not write for the model",
     "roles": "have a role other than system, developer, user, assistant and tool, whose messages are not learnt",
 }
 

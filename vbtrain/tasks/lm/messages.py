@@ -3,6 +3,7 @@
 import ast
 import json
 import reprlib
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,7 +139,7 @@ def _read_message(raw: Any, number: int) -> Message:
             "messages are a list, and each has a `role` and a text as its `content`. "
             f"Message {number} is {reprlib.repr(raw)}."
         )
-    name = role.strip().lower()
+    name = unicodedata.normalize("NFKC", role).lower().strip(" \t\n.:")
     message["role"] = _ROLE_ALIASES.get(name, name if name in ROLES else role)
     message["content"] = content
     if isinstance(content, list):
@@ -154,6 +155,8 @@ def _read_message(raw: Any, number: int) -> Message:
             break
     for key in REASONING_KEYS[1:]:
         message.pop(key, None)
+    if message.get("weight") in ("0", "1"):
+        message["weight"] = int(message["weight"])
     if message.get("weight", 1) not in (0, 1):
         raise InputError(f"message {number} has the `weight` {reprlib.repr(message['weight'])}. It must be 0 or 1.")
     return message

@@ -52,7 +52,7 @@ class Record(NamedTuple):
         except UnicodeDecodeError:
             raise InputError(_NOT_UTF8) from None
         if self.kind == "text":
-            return text.replace("\r\n", "\n")
+            return text.replace("\r\n", "\n").replace("\r", "\n")
         try:
             row = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -206,7 +206,11 @@ def _read_csv(path: Path, file: Any, columns: Sequence[str] | None) -> Iterator[
     skipped, delimiter = _find_header(top, columns)
     if ".tsv" in path.name.lower() and len(_cells(top[skipped], delimiter) if top else ()) == 1:
         delimiter = "\t"
-    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+    names = _cells(top[skipped], delimiter)[1:] if top else []
+    padded = bool(names) and all(name.startswith(" ") for name in names)  # as in "a, b, c"
+    reader = csv.reader(
+        itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True
+    )
     header: list[str] | None = None
     while True:
         place = f"{path}, line {skipped + reader.line_num + 1}"

@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass, field
 
 from vbtrain.errors import InputError
-from vbtrain.tasks.lm.messages import Chat, Message, function_of
+from vbtrain.tasks.lm.messages import ROLES, Chat, Message, function_of
 from vbtrain.tasks.lm.template import ChatTemplate, Rendering, Span, TemplateRefusal
 
 _ANCHOR = "vbtrainanchor"
@@ -31,7 +31,7 @@ class MaskedText:
 @dataclass
 class Turns:
     texts: list[MaskedText] = field(default_factory=list)
-    incomplete: bool = False  # the template leaves out the text, reasoning or tool calls of some answer
+    incomplete: bool = False  # the template leaves out a message, or an answer's text, reasoning or tool calls
     cut: bool = False  # later answers were not rendered, as their prompts are too long
 
 
@@ -57,7 +57,24 @@ def render_turns(template: ChatTemplate, chat: Chat, longest_prompt: int) -> Tur
         emptied = calls_written and not any(calls_written) and not answer["content"].strip()
         if not emptied:  # or else it would teach the model to say nothing
             turns.texts = _join(template, turns.texts, masked)
+    if turns.texts and not turns.cut:
+        turns.incomplete |= _loses_context(chat, turns.texts[-1].text)
     return turns
+
+
+def _loses_context(chat: Chat, text: str) -> bool:
+    """Return whether the template has left out a message before the last answer. Refuse an unknown role that it has."""
+    lost = False
+    for number, message in enumerate(chat.messages[: chat.answers[-1]], 1):
+        if message["role"] == "assistant" or not _loses_text(message, text):
+            continue
+        if message["role"] not in ROLES:
+            raise InputError(
+                f"the chat template leaves out message {number}, whose role is {message['role']!r}. "
+                f"The usual roles are {', '.join(ROLES)}. Rename it with `map`."
+            )
+        lost = True
+    return lost
 
 
 class _Turn:
@@ -180,11 +197,11 @@ def shared_length(first: str, second: str) -> int:
     return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
-def _loses_text(answer: Message, learnt: str) -> bool:
-    """Return whether the answer's text or reasoning is absent. Templates trim and escape, so one word is compared."""
-    for text in (*answer["content"].split(_THINK_END, 1), answer.get("reasoning_content", "")):
-        word = re.search(r"\w+", text.replace("<think>", ""), re.ASCII)
-        if word and word.group() not in learnt:
+def _loses_text(message: Message, written: str) -> bool:
+    """Return whether a message's text or reasoning is absent. Templates trim and escape, so one word is compared."""
+    for text in (*message["content"].split(_THINK_END, 1), message.get("reasoning_content", "")):
+        words = re.findall(r"\w+", text[:200].replace("<think>", ""))
+        if max(words, key=len, default="") not in written:
             return True
     return False
 
