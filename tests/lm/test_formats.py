@@ -143,7 +143,7 @@ def test_the_same_chats_give_the_same_tokens_from_every_format(tmp_path, chat, n
 FORMS = {
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
-    "spreadsheet": lambda q, a: {"Instruction": q, " OUTPUT ": a},
+    "spreadsheet": lambda q, a: {"Instruction": q, "OUTPUT ": a},
     "completion": lambda q, a: {"prompt": q, "completion": a},
     "lists": lambda q, a: {"prompt": [say("user", q)], "completion": [say("assistant", a)]},
     "parts": lambda q, a: {

@@ -303,7 +303,7 @@ def test_a_call_that_the_template_cannot_write_does_not_teach_an_empty_answer():
 
 def test_a_message_that_the_template_leaves_out_does_not_pass_in_silence():
     encoder = encoder_for(tokenizer_for(source_of("qwen2_5")))
-    assert encode(encoder, [SYSTEM | {"role": "developer"}, *CHATS["single"]])[1]["incomplete"] == 1
+    assert encode(encoder, [{"role": "developer", "content": "Be brief."}, *CHATS["single"]])[1]["incomplete"] == 1
     assert encode(encoder, [ASK | {"role": "Human:"}, assistant("Alpha one.")]) == encode(encoder, CHATS["single"])
     with pytest.raises(InputError, match="leaves out message 1, whose role is 'customer'"):
         encode(encoder, [ASK | {"role": "customer"}, assistant("Alpha.")])
