@@ -15,6 +15,8 @@ from vbtrain.config.schema import Optimizer
 from vbtrain.run.optimizers import build_optimizers
 from vbtrain.tasks.blocks import find_blocks, recompute
 from vbtrain.tasks.lm import model as lm
+from vbtrain.tasks.lm import next_token
+from vbtrain.tasks.lm.packed_attention import keep_documents_apart
 from vbtrain.tasks.losses import language_loss
 
 TINY = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
@@ -23,7 +25,10 @@ LLAMA = TINY | {"model_type": "llama", "num_key_value_heads": 2}
 
 def built(config, data=None):
     torch.manual_seed(0)
-    lm.add_token_losses(model := lm.causal_lm("bytes", False, config=config), data)
+    model = lm.causal_lm("bytes", False, config=config)
+    if data and data.packed:
+        keep_documents_apart(model)
+    next_token.add_token_losses(model)
     return model
 
 
@@ -55,7 +60,7 @@ def test_packed_recomputed_and_in_chunks_the_loss_is_transformers_own(tmp_path, 
         tokens = torch.tensor([[*sample["input_ids"], sample["targets"][-1]]])
         theirs += model(input_ids=tokens, labels=tokens).loss * len(sample["targets"])
     expected = theirs, gradient(model, theirs)
-    monkeypatch.setattr(lm, "CHUNK_LOGITS", 257 * 50)
+    monkeypatch.setattr(next_token, "CHUNK_LOGITS", 257 * 50)
     recompute(model, [])
     for data in (loose, packed):
         total, _, _ = language_loss(model, data.get_batch(torch.arange(len(data)).numpy(), None))

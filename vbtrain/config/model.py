@@ -15,8 +15,21 @@ class Lora(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     targets: Texts = []
     """Patterns of linear layers. Default: all but a language model's head."""
+    exclude_modules: Texts = []
+    """Patterns of linear layers that get no adapter."""
+    experts: bool = True
+    """Adapt the stacked weights of routed experts too."""
     modules_to_save: Texts | None = None
     """Patterns of modules that are trained whole. Default: a transformers model's head for a task."""
+    # These go to peft's LoraConfig as they are.
+    use_dora: bool = False
+    use_rslora: bool = False
+    lora_bias: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
+    init_lora_weights: Literal[True, "gaussian"] = True
+    """peft's other ways need data, or rewrite the base model."""
+    rank_pattern: dict[str, Count] = {}
+    alpha_pattern: dict[str, Positive] = {}
 
 
 class Model(Section, ModelOptions):
@@ -31,6 +44,8 @@ class Model(Section, ModelOptions):
     lora: Annotated[Lora | None, ON_OR_OFF] = None
     recompute: StrictBool | Texts = False
     """Activation checkpointing, of the repeated blocks or of these modules."""
+    save_frozen: bool | None = None
+    """Whether checkpoints hold the frozen weights. Default: true, except with `lora`."""
     frozen_dtype: Dtype = "fp32"
     shards: Literal["all"] | Count = 1
     """Workers that share one copy of the model, through FSDP2."""

@@ -122,7 +122,7 @@ class Config(Section, RunOptions):
             **values_of(self.lr, RateOptions),
             **values_of(self.model, ModelOptions),
             **values_of(self.log, LogOptions),
-            save_frozen=not self.model.lora,
+            save_frozen=not self.model.lora if self.model.save_frozen is None else self.model.save_frozen,
             model_shards=self.model.shards,
             model_units=self.model.units,
         )

@@ -5,11 +5,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vbtrain.checkpoint.manifest import read_manifest
@@ -20,11 +20,11 @@ from vbtrain.errors import InputError
 from vbtrain.names import listed
 from vbtrain.params.base_weights import BaseWeights
 from vbtrain.run.evaluate import restored
+from vbtrain.run.export_settings import remove_secrets, set_end_tokens, write_generation_config, write_tokenizer
 from vbtrain.run.job import Job
-from vbtrain.run.model import build_base, tokenizer_of
-from vbtrain.tasks.lm.model import model_config
-from vbtrain.tasks.lm.tokenizer import load_tokenizer, require_extra
-from vbtrain.tasks.lora import adapter_tensors, add_lora, merge_lora
+from vbtrain.run.model import add_adapter, build_base, modules_that_learn
+from vbtrain.tasks.lm.tokenizer import require_extra
+from vbtrain.tasks.lora_export import adapter_tensors, merge_lora, require_called_layers, require_loadable
 from vbtrain.trainer.callbacks.ema import EMA
 from vbtrain.trainer.summary import model_tensors
 
@@ -34,27 +34,29 @@ _METADATA = {"format": "pt"}
 
 
 def export(job: Job, folder: Path, merge: bool, ema: bool) -> None:
-    """The folder appears whole, or not at all."""
+    """Write a checkpoint's model to a new or empty folder, which appears whole or not at all."""
     config = job.config
     config.model.shards = 1
     _check(config, folder, merge, ema)
+    if config.model.name == "causal-lm" and isinstance(settings := config.model.args.get("config"), dict):
+        settings.pop("attn_implementation", None)  # it is not saved, and this machine may lack its kernels
+    destination = folder.resolve()
     try:
-        folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.absolute().parent, prefix=".export-") as parent:
-            (scratch := Path(parent, "model")).mkdir()
-            with _weights(job, ema) as (tensors, shapes):
-                if config.model.lora:
-                    (_write_merged if merge else _write_adapter)(job, tensors, scratch)
-                else:
-                    write_tensors(scratch / "model.safetensors", tensors, _METADATA, shapes)
-                    _write_config(job, scratch)
-            if tokenizer := tokenizer_of(config):
-                load_tokenizer(tokenizer).save_pretrained(scratch)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".export-") as parent:
+            scratch = Path(parent, "model")
+            scratch.mkdir()
+            tensors = _mapped_weights(job, ema, Path(parent, "weights.safetensors"))
+            if config.model.lora and not merge:
+                _write_adapter(job, tensors, scratch)
             else:
+                _write_whole(job, tensors, scratch)
+            if not write_tokenizer(config, scratch):
                 log.warning(f"The config names no tokenizer, so {folder} has none. Save yours there if it needs one.")
-            os.replace(scratch, folder.absolute())
+            remove_secrets(config, scratch)
+            os.replace(scratch, destination)  # it fails if a file has appeared there meanwhile
     except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another folder.") from None
+        raise InputError(f"Cannot write {folder}: {error.strerror or error}. Choose another folder.") from None
 
 
 def _check(config: Config, folder: Path, merge: bool, ema: bool) -> None:
@@ -72,9 +74,16 @@ def _check(config: Config, folder: Path, merge: bool, ema: bool) -> None:
         raise InputError("peft could not find this adapter's base, as it is not a pretrained model. Add --merge.")
 
 
+def _mapped_weights(job: Job, ema: bool, path: Path) -> dict[str, Tensor]:
+    """Return the weights to export, mapped from a file that is written tensor by tensor to save memory."""
+    with _weights(job, ema) as (tensors, shapes):
+        write_tensors(path, tensors, _METADATA, shapes)
+    return load_file(path)
+
+
 @contextmanager
 def _weights(job: Job, ema: bool) -> Iterator[tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]:
-    """The tensors, and others of their shapes and types. The user's own optimizer may evaluate other weights."""
+    """Yield the tensors, and others of their shapes and types. The user's own optimizer may evaluate other weights."""
     optimizer = job.config.optimizer
     if not (ema or any(":" in (name or "") for name in (optimizer.name, *(g.name for g in optimizer.groups)))):
         reader = _reader(job)
@@ -94,61 +103,89 @@ def _reader(job: Job) -> Reader:
     return Reader(read_manifest(job.checkpoint))
 
 
-def _write_config(job: Job, folder: Path) -> None:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+def _first_model(job: Job, seed: int) -> tuple[Any, Any]:
+    """Return the model as it was before training, and peft's config if it has an adapter."""
+    config = job.config.model_copy(deep=True)
+    config.seed = seed
+    if not (config.model.lora or _reader(job).state["base"]):
+        # All weights will be replaced. So they stay in their mapped file, as for a model that is to be sharded.
+        config.model.shards = "all"
+        config.model.weights = None
+    model = build_base(config, job.locations)
+    return model, add_adapter(model, config, job.locations) if config.model.lora else None
 
-    config = job.config
-    if config.model.name == "causal-lm":
-        arguments: Any = config.model.args
-        settings = model_config(arguments.get("pretrained"), arguments.get("config"), tokenizer_of(config))
-        settings.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)].__name__]
-        with suppress(OSError):  # not every model has one
-            if arguments.get("pretrained"):
-                GenerationConfig.from_pretrained(arguments["pretrained"]).save_pretrained(folder)
-    elif not hasattr(
-        settings := getattr(build_base(config, job.locations, weightless=True), "config", None), "save_pretrained"
-    ):
+
+def _assign(model: nn.Module, tensors: Mapping[str, Tensor], left_out: Mapping[str, int]) -> None:
+    """Put the checkpoint's tensors in the model. Parameters are not copied, and tied ones stay tied."""
+    own = model.state_dict(keep_vars=True)
+    given = {id(own[name]) for name in (*tensors, *left_out) if name in own}
+    missing = [name for name, each in own.items() if isinstance(each, nn.Parameter) and id(each) not in given]
+    unknown = [name for name in tensors if name not in own]
+    parameters = {name: each for name, each in tensors.items() if isinstance(own.get(name), nn.Parameter)}
+    reshaped = [name for name, each in parameters.items() if each.shape != own[name].shape]
+    if unfit := [*missing, *unknown, *reshaped]:
+        raise InputError(f"The model no longer fits the checkpoint, at {listed(unfit)}. Build it as it was trained.")
+    for name, tensor in parameters.items():
+        own[name].data = tensor
+    model.load_state_dict({name: each for name, each in tensors.items() if name not in parameters}, strict=False)
+
+
+def _write_whole(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Write the model as `save_pretrained` does, with any adapter merged into it."""
+    model, adapter = _first_model(job, job.config.seed)
+    if not adapter and not hasattr(getattr(model, "config", None), "save_pretrained"):
         raise InputError("The model has no config of transformers. Use the run's model.safetensors.")
-    settings.dtype = torch.float32
-    settings.save_pretrained(folder)
+    base = _reader(job).state["base"]
+    BaseWeights(model, leave_out=False).require(base)
+    _assign(model, tensors, base)
+    model.float()
+    if adapter:
+        merge_lora(model)
+    set_end_tokens(job.config, model)
+    if callable(getattr(model, "save_pretrained", None)):
+        _save_pretrained(model, folder)
+    else:
+        write_tensors(folder / "model.safetensors", model_tensors(model), _METADATA)
+        if hasattr(getattr(model, "config", None), "save_pretrained"):
+            model.config.save_pretrained(folder)
 
 
-def _with_lora(job: Job, seed: int) -> tuple[Any, Any]:
-    """The model before training, and peft's config."""
-    assert job.config.model.lora
-    model = build_base(job.config.model_copy(update={"seed": seed}), job.locations)
-    return model, add_lora(model, job.config.model.lora)
+def _save_pretrained(model: Any, folder: Path) -> None:
+    from transformers import GenerationConfig
 
-
-def _write_merged(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
-    model, _ = _with_lora(job, job.config.seed)
-    BaseWeights(model, leave_out=False).require(_reader(job).state["base"])
-    model.load_state_dict(dict(tensors), strict=False)
-    merge_lora(model.float())
-    del model.peft_config
-    _write_whole(model, folder)
+    # transformers loads settings that it refuses to save, such as a temperature without sampling.
+    generation = getattr(model, "generation_config", None)
+    if generation is not None:
+        model.generation_config = GenerationConfig()
+    model.save_pretrained(folder)
+    if generation is not None:
+        model.generation_config = generation
+    write_generation_config(model, folder)
+    for path in folder.glob("*.safetensors"):  # which it leaves readable by their owner alone
+        shutil.copymode(next(folder.glob("*config.json")), path)
 
 
 def _write_adapter(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """The base is built from another seed, as it will be for whoever loads the adapter."""
-    (model, adapter), base = _with_lora(job, job.config.seed + 1), _reader(job).state["base"]
+    """Write the adapter for peft. The base is built from another seed, as it will be for whoever loads the adapter."""
+    model, adapter = _first_model(job, job.config.seed + 1)
+    base = _reader(job).state["base"]
     if drawn := BaseWeights(model, leave_out=False).differing(base):
-        BaseWeights(_with_lora(job, job.config.seed)[0], leave_out=False).require(base)
+        BaseWeights(_first_model(job, job.config.seed)[0], leave_out=False).require(base)
         raise InputError(
             f"The frozen weight {listed(drawn)} was drawn at random, so peft would load another. Add --merge, or train "
             "its module through `model.lora.modules_to_save`."
         )
-    first, tensors = model_tensors(model), dict(tensors)
-    changed = [n for n in first if n in tensors and ".lora_" not in n and not first[n].equal(tensors[n])]
-    model.load_state_dict(tensors, strict=False)
-    write_tensors(folder / "adapter_model.safetensors", adapter_tensors(model, adapter, changed), _METADATA)
+    require_called_layers(model, set(adapter.target_modules) - (modules_that_learn(model, job.config) or set()))
+    first = model_tensors(model)
+    changed = [name for name in first if name in tensors and not first[name].equal(tensors[name])]
+    _assign(model, tensors, base)
+    saved = adapter_tensors(model, adapter, changed)
+    write_tensors(folder / "adapter_model.safetensors", saved, _METADATA)
+    require_loadable(model, saved)
     adapter.save_pretrained(folder)
-
-
-def _write_whole(model: nn.Module, folder: Path) -> None:
-    if callable(save := getattr(model, "save_pretrained", None)):
-        save(folder)
-        for path in folder.glob("*.safetensors"):  # which it leaves readable by their owner alone
-            shutil.copymode(folder / "config.json", path)
-    else:
-        write_tensors(folder / "model.safetensors", model_tensors(model), _METADATA)
+    if new_ends := set_end_tokens(job.config, model):
+        log.warning(
+            f"peft takes the end tokens from the base model, which lacks {new_ends}. Give `generate` the folder's "
+            "generation_config.json, or export with --merge."
+        )
+    write_generation_config(model, folder)

@@ -19,11 +19,16 @@ from vbtrain.dtypes import dtype_name, low_precision_dtype
 from vbtrain.errors import InputError
 from vbtrain.names import matching, unwrapped
 from vbtrain.params.buffers import find_buffers
+from vbtrain.run.tokenizer import added_token_ids, build_tokenizer, end_token_ids, tokenizer_name
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, models
 from vbtrain.tasks.blocks import find_blocks, recompute
-from vbtrain.tasks.catalog import LANGUAGE_DATA
-from vbtrain.tasks.lm.model import add_token_losses, causal_lm
+from vbtrain.tasks.lm.embeddings import grow_embeddings, has_untrained_rows, require_trained_embeddings, with_mean_rows
+from vbtrain.tasks.lm.model import causal_lm, check_fit
+from vbtrain.tasks.lm.next_token import add_token_losses
+from vbtrain.tasks.lm.packed_attention import keep_documents_apart
+from vbtrain.tasks.lm.tokenizer import template_tokens
+from vbtrain.tasks.lm.trials import is_text_model, learning_modules, text_models
 from vbtrain.tasks.lora import add_lora, freeze_base
 from vbtrain.tasks.usercode import call_builtin, check_arguments, load_function
 
@@ -33,13 +38,18 @@ log = logging.getLogger(__name__)
 def build_model(
     config: Config, locations: ConfigLocations, train: Any, collate: Collate | None, weightless: bool = False
 ) -> nn.Module:
-    section, model = config.model, build_base(config, locations, train, collate, weightless)
+    """Build the model as it is trained: with its adapter, checked against the data, and recomputing as asked."""
+    section = config.model
+    model = build_base(config, locations, train, collate, weightless)
     if section.lora:
-        with locations.blame("model.lora"):
-            add_lora(model, section.lora, derive_seed("adapter", config.seed))
-    if section.name == "causal-lm" and config.loss == "cross-entropy":
-        with locations.blame("model"):
-            add_token_losses(model, train)
+        add_adapter(model, config, locations)
+    with locations.blame("model"):
+        if section.name == "causal-lm":
+            check_fit(model, train, config.precision)
+        if getattr(train, "packed", False):
+            keep_documents_apart(model)
+        if section.name == "causal-lm" and config.loss == "cross-entropy":
+            add_token_losses(model)
     with locations.blame("model.units"):
         if section.units and section.shards == 1:
             log.info("`model.units` takes effect with `model.shards`.")
@@ -52,6 +62,39 @@ def build_model(
     return model
 
 
+def add_adapter(model: nn.Module, config: Config, locations: ConfigLocations) -> Any:
+    """Add the config's LoRA adapter to a model from `build_base`. Returns peft's config."""
+    assert config.model.lora
+    with locations.blame("model.lora"):
+        learning = modules_that_learn(model, config)
+        seed = derive_seed("adapter", config.seed)
+        frozen_dtype = low_precision_dtype(config.model.frozen_dtype) or torch.float32
+        return add_lora(model, config.model.lora, seed, _tokens_to_learn(model, config), learning, frozen_dtype)
+
+
+def modules_that_learn(model: Any, config: Config) -> set[str] | None:
+    """Return the names of the modules that get a gradient from text, or None for a model whose inputs are not known."""
+    if config.model.name != "causal-lm" or model.device.type == "meta":
+        return None
+    try:
+        return learning_modules(model)
+    except InputError:  # such as Reformer, which has no backward pass in evaluation mode
+        return None
+
+
+def _tokens_to_learn(model: nn.Module, config: Config) -> list[int]:
+    """Return the tokens whose embeddings a LoRA run trains, as an adapter cannot tell their untrained rows apart."""
+    tokens = added_token_ids(config)
+    if config.data.name != "chat" or not is_text_model(model):
+        return tokens
+    tokenizer: Any = build_tokenizer(config)
+    ends = end_token_ids(config)
+    # Many base models come with a template whose tokens they have never seen.
+    if config.data.args.get("chat_template") or has_untrained_rows(model, ends):
+        tokens += ends + tokenizer.convert_tokens_to_ids([token.content for token in template_tokens(tokenizer)])
+    return sorted(set(tokens))
+
+
 def build_base(
     config: Config,
     locations: ConfigLocations,
@@ -59,29 +102,40 @@ def build_base(
     collate: Collate | None = None,
     weightless: bool = False,
 ) -> nn.Module:
-    """With its first weights, frozen and typed as asked, and without any adapter."""
-    section, model = config.model, None
+    """Build the model with its first weights, frozen and typed as asked, and without any adapter."""
+    section = config.model
+    model = None
     late = section.shards != 1 and not weightless  # weights stay in their mapped file, until each unit is sharded
     with locations.blame("model"):
         if weightless or (late and section.weights):
-            with suppress(NotImplementedError, RuntimeError), _without_weights():  # the function may need the values
+            with suppress(NotImplementedError, RuntimeError, TypeError), _without_weights():  # `from_pretrained` fails
                 model = _construct(config, train, collate, weightless=True)
         model = _construct(config, train, collate) if model is None else model
-    if section.lora:
-        with locations.blame("model.lora"):
-            freeze_base(model, section.lora)
-    with locations.blame("model.freeze"):
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        for name in matching(parameters, section.freeze, "freeze"):
-            parameters[name].requires_grad_(False)
+    vocabulary = len(build_tokenizer(config) or ()) if added_token_ids(config) else 0
+    for module in text_models(model) if vocabulary else ():  # a teacher gets the added tokens too
+        grow_embeddings(module, vocabulary)
+    _freeze(model, config, locations)
+    if vocabulary and not section.lora and is_text_model(model):
+        with locations.blame("model.freeze"):
+            require_trained_embeddings(model)
     if section.weights and not weightless:
         if not late:
             _set_types(model, config)
         with locations.blame("model.weights"):
-            _load_weights(model, section.weights, mapped=late)
+            _load_weights(model, section.weights, mapped=late, vocabulary=vocabulary)
     if not late:
         _set_types(model, config)
     return model.to("meta") if weightless else model
+
+
+def _freeze(model: nn.Module, config: Config, locations: ConfigLocations) -> None:
+    if config.model.lora:
+        with locations.blame("model.lora"):
+            freeze_base(model, config.model.lora)
+    with locations.blame("model.freeze"):
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name in matching(parameters, config.model.freeze, "freeze"):
+            parameters[name].requires_grad_(False)
 
 
 @contextmanager
@@ -93,13 +147,6 @@ def _without_weights() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
-
-
-def tokenizer_of(config: Config) -> str | None:
-    """The data's, which is by default the model's."""
-    named = [config.model.args.get(key) for key in ("pretrained", "config")] if config.model.name == "causal-lm" else []
-    own = config.data.args.get("tokenizer") if config.data.name in LANGUAGE_DATA else None
-    return next((each for each in (own, *named) if isinstance(each, str)), None)
 
 
 def _construct(config: Config, train: Any, collate: Collate | None, weightless: bool = False) -> nn.Module:
@@ -114,7 +161,7 @@ def _construct(config: Config, train: Any, collate: Collate | None, weightless: 
         return model.train() if not model.training else model
     if name == "causal-lm":
         seed_host(derive_seed("weights", config.seed))
-        return call_builtin(causal_lm, tokenizer_of(config), weightless, **arguments)
+        return call_builtin(causal_lm, tokenizer_name(config), weightless, **arguments)
     sample = Batches(train, config.seed, False, collate)[range(1)]
     if not (isinstance(sample, list | tuple) and len(sample) == 2 and isinstance(sample[0], torch.Tensor)):
         raise InputError("this model needs (inputs, target) samples. For others, use causal-lm or file.py:function.")
@@ -143,7 +190,8 @@ def _widen(model: nn.Module, precision: str) -> None:
         model.float()
 
 
-def _load_weights(model: nn.Module, path: str, mapped: bool) -> None:
+def _load_weights(model: nn.Module, path: str, mapped: bool, vocabulary: int) -> None:
+    """Load a safetensors file. If tokens were added, `vocabulary` is the number of all, and the file may have fewer."""
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
@@ -151,6 +199,9 @@ def _load_weights(model: nn.Module, path: str, mapped: bool) -> None:
     own = model.state_dict(keep_vars=True)
     keys = dict(zip(_bare(own), own, strict=True))
     tensors = {keys.get(bare, name): each for bare, (name, each) in zip(_bare(tensors), tensors.items(), strict=True)}
+    for name in tensors.keys() & own.keys() if vocabulary else ():
+        if own[name].shape[:1] == (vocabulary,):
+            tensors[name] = with_mean_rows(tensors[name], vocabulary)
     resizable = {name for name, _ in model.named_buffers()} if any(not each.numel() for each in model.buffers()) else ()
     given = {id(own[name]) for name in tensors if name in own}  # tied weights need only one of their names
     problems = {

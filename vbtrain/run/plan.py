@@ -2,18 +2,24 @@
 
 import logging
 import math
+import re
+import traceback
 from dataclasses import replace
 from typing import Any
 
+from vbtrain.config.schema import Config
+from vbtrain.data.batches import Batches
 from vbtrain.devices.base import Device
 from vbtrain.devices.placement import sharing_note
 from vbtrain.engine.checks import check_parts, tell_of_batch_norm
 from vbtrain.engine.step import row_fields
 from vbtrain.errors import OptionError
+from vbtrain.nested import map_tensors
 from vbtrain.optim.kinds import groups_of, is_elementwise
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Job
 from vbtrain.run.memory import describe_memory
+from vbtrain.run.model import build_base
 from vbtrain.run.plan_summary import describe_batches, plan_summary
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.task import Task
@@ -21,11 +27,15 @@ from vbtrain.run.worker import prepare
 from vbtrain.schedule.config import Lengths, ScheduleConfig
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import Trace
+from vbtrain.tasks.lm.trials import portable_attention
+from vbtrain.tasks.losses import unpack
 from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.rehearsal import Rehearsal, check_savable
 from vbtrain.trainer.summary import model_tensors
 
 log = logging.getLogger(__name__)
+
+_LARGEST_REHEARSED = 20_000_000  # parameters of a `causal-lm` that a dry run loads and trains for a step
 
 
 def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str, str], Trace | None, list[str]]:
@@ -36,8 +46,12 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         count_gpus(job.config),
         make_backend(job.config),
     )
-    weightless = config.model.shards != 1 or config.model.name == "causal-lm"  # it may not fit this process
-    task, schedule_config, optimizers, rules = prepare(job, device, download=False, weightless=weightless)
+    weightless = _is_weightless(job)
+    unsharded = config.model_copy(deep=True)
+    unsharded.model.shards = 1
+    task, schedule_config, optimizers, rules = prepare(
+        job if weightless else replace(job, config=unsharded), device, download=False, weightless=weightless
+    )
     trained = list(check_parts(task.model, optimizers, rules, options).values())
     lengths = schedule_config.lengths(task.data_info, Start(workers=workers))
     requirements = options.requirements(schedule_config.batches, all(is_elementwise(type(each)) for each in optimizers))
@@ -45,7 +59,9 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
     facts, trace = plan_summary(config, schedule_config, task.data_info, workers, float(groups[0].get("lr") or 0))
     if weightless:
-        build_callbacks(config, job.locations), build_metrics(config, job.locations)
+        build_callbacks(config, job.locations)
+        build_metrics(config, job.locations)
+        _try_loss_without_weights(task, config)
     else:
         facts["warnings"] += _rehearse(job, task, optimizers, row_fields(options, requirements))
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
@@ -78,6 +94,32 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         "checkpoints": config.checkpoint.describe(),
     }
     return lines, trace if lengths.steps else None, facts["warnings"]
+
+
+def _is_weightless(job: Job) -> bool:
+    """Return whether to plan with a model on the meta device, as the real one may not fit this process."""
+    if job.config.model.name != "causal-lm":
+        return job.config.model.shards != 1
+    model = build_base(job.config, job.locations, weightless=True)
+    return sum(each.numel() for each in model.parameters()) > _LARGEST_REHEARSED
+
+
+def _try_loss_without_weights(task: Task, config: Config) -> None:
+    """Call the loss on tensors that have shapes and no values. Any error is real, unless it is for want of values."""
+    batch = Batches(task.examples, config.seed, False, task.collate)[range(min(2, config.batch.micro))]
+    try:
+        with portable_attention(task.model):
+            unpack(task.loss(task.model, map_tensors(batch, lambda each: each.to("meta"))))
+    except (RuntimeError, TypeError) as error:
+        if not _needs_values(error):
+            raise
+        log.info("The loss was tried only in part: it needs values, and a dry run loads no weights of this model.")
+
+
+def _needs_values(error: Exception) -> bool:
+    """Return whether an error comes from the meta device. torch has no exception type for that."""
+    last_file = traceback.extract_tb(error.__traceback__)[-1].filename
+    return bool(re.search(r"\bmeta\b", str(error), re.IGNORECASE)) or last_file.endswith("_meta_registrations.py")
 
 
 def _known(lines: dict[str, str], config: ScheduleConfig, lengths: Lengths) -> dict[str, str]:

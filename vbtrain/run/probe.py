@@ -9,18 +9,24 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches
+from vbtrain.devices import device_for
+from vbtrain.nested import map_tensors
 from vbtrain.run.task import Task
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.shapes import fit
 from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import MAX_ROWS
+from vbtrain.tasks.lm.packed_attention import keep_documents_apart, refusing_joined_documents, watching_calls
+from vbtrain.tasks.lm.trials import portable_attention
+from vbtrain.tasks.losses import is_built_in
 from vbtrain.trainer.rehearsal import Rehearsal
 from vbtrain.trainer.trial import trial_pass
 
 # On a CPU, channels_last saves reordering the activations and costs more in reordering the weights. Sizes decide,
 # not a stopwatch, because the format changes the bits. ResNet-18 and VGG-11 lost 5 to 10% below this ratio.
 _WORTH_REORDERING = 0.3
+_PROBED_TOKENS = 16
 
 
 def probe_model(task: Task, config: Config, schedule_config: ScheduleConfig) -> None:
@@ -41,6 +47,22 @@ def probe_model(task: Task, config: Config, schedule_config: ScheduleConfig) -> 
                 if _outputs_per_weight(task, config) >= _WORTH_REORDERING or task.device.where.type != "cpu":
                     return
             _set_memory_format(model, torch.contiguous_format)
+
+
+def probe_packed_loss(task: Task, config: Config) -> None:
+    """Try the user's loss on packed rows, to prepare the models that it calls and to refuse a call that joins them."""
+    if not getattr(task.train, "packed", False) or is_built_in(task.loss):
+        return
+    where = next(task.model.parameters()).device  # a model that is to be sharded is still on the host
+    batch = Batches(task.examples, config.seed, False, task.collate)[range(1)]
+    batch = map_tensors(batch, lambda each: (each[:, :_PROBED_TOKENS] if each.dim() == 2 else each).to(where))
+    rehearsal = Rehearsal(task.model, task.loss, task.collate, config.engine_options(), device_for(where))
+    with watching_calls() as called, portable_attention(task.model):
+        rehearsal.try_loss(batch)
+    for model in called:
+        keep_documents_apart(model)
+    with refusing_joined_documents(called), portable_attention(task.model):
+        rehearsal.try_loss(batch)
 
 
 def _outputs_per_weight(task: Task, config: Config) -> float:

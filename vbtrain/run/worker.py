@@ -28,7 +28,7 @@ from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Emit, Job, with_trace
 from vbtrain.run.optimizers import arguments_of, build_optimizers, choice_of, optimizer_class
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
-from vbtrain.run.probe import probe_model
+from vbtrain.run.probe import probe_model, probe_packed_loss
 from vbtrain.run.show import log_first_sample
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
@@ -112,6 +112,9 @@ def prepare(
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise=False)
         with locations.blame("sync"):
             make_backend(config).check(replace(requirements, token_counts=True), None)
+    if not weightless:
+        with locations.blame("loss"):
+            probe_packed_loss(task, config)
     if config.model.shards == 1 and not weightless:
         probe_model(task, config, schedule_config)
     if on_xla:

@@ -59,13 +59,13 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **k
         return forward(*args, **kwargs)
     options: dict[str, Any] = {"use_reentrant": False}
     if next(block.buffers(), None) is not None and not torch.compiler.is_compiling():
-        options["context_fn"] = lambda: (nullcontext(), _keeping_buffers(block))
+        options["context_fn"] = lambda: (nullcontext(), keeping_buffers(block))
     return checkpoint(partial(forward, **kwargs), *args, **options)
 
 
 @contextmanager
-def _keeping_buffers(block: nn.Module) -> Iterator[None]:
-    """Or BatchNorm's statistics would move twice."""
+def keeping_buffers(block: nn.Module) -> Iterator[None]:
+    """Restore the buffers' values afterwards, so that a repeated pass does not move BatchNorm's statistics twice."""
     before = [(buffer, buffer.clone()) for buffer in block.buffers()]
     try:
         yield

@@ -1,21 +1,27 @@
 """LoRA (Hu et al. 2021), through peft."""
 
 import warnings
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from vbtrain.config.model import Lora
 from vbtrain.devices.base import seed_host
-from vbtrain.errors import InputError
+from vbtrain.errors import InputError, UsageError
 from vbtrain.names import listed, matching
+from vbtrain.tasks.lm.embeddings import token_layers
 from vbtrain.tasks.lm.tokenizer import require_extra
+from vbtrain.tasks.lora_targets import Targets, find_targets, is_trained
+
+_PEFT_OPTIONS = {"use_dora", "use_rslora", "lora_bias", "bias", "init_lora_weights", "rank_pattern", "alpha_pattern"}
 
 
 def freeze_base(model: nn.Module, lora: Lora) -> None:
-    """All but the modules that are trained whole."""
+    """Freeze all but the modules that are trained whole."""
     modules = dict(model.named_modules(remove_duplicate=False))
     if lora.modules_to_save is None:
         whole = _task_head(model)
@@ -29,97 +35,132 @@ def freeze_base(model: nn.Module, lora: Lora) -> None:
 
 
 def _task_head(model: Any) -> list[nn.Module]:
-    """What transformers has put on top of a pretrained body, as for classification. It is new, so it must learn."""
+    """Return what transformers has put on a pretrained body, as for classification. It is new, so it must learn."""
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is not None:
         return []
     body = getattr(model, "base_model", model)
     return [] if body is model else [each for each in model.children() if each is not body]
 
 
-def add_lora(model: nn.Module, lora: Lora, seed: int = 0) -> Any:
-    """To frozen layers. In place, so that the model keeps its class. Returns peft's config."""
-    require_extra("peft", "LoRA")
-    from peft import LoraConfig, inject_adapter_in_model
-    from peft.tuners.lora import LoraLayer
+def add_lora(
+    model: Any,
+    lora: Lora,
+    seed: int,
+    token_ids: Sequence[int],
+    learning: Collection[str] | None,
+    frozen_dtype: torch.dtype,
+) -> Any:
+    """Add adapters to frozen layers in place, so that the model keeps its class. Returns peft's config.
 
-    modules, head = dict(model.named_modules()), getattr(model, "get_output_embeddings", lambda: None)()
-    linear = [name for name, each in modules.items() if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D"]
-    targets = matching(linear, lora.targets, "targets", "linear layer") or {n for n in linear if modules[n] is not head}
-    whole = [each for each in model.parameters() if each.requires_grad]
-    if not (targets := {name for name in targets if not _is_trained(modules[name])}):
-        raise InputError("the model has no frozen linear layer to adapt.")
+    The embeddings' rows for `token_ids` are trained too. `learning` names the modules that get a gradient, if
+    that is known. `frozen_dtype` is the type of the base in training, which a model gets only as it is sharded.
+    """
+    require_extra("peft", "LoRA")
+    from peft import LoraConfig
+
+    targets = find_targets(model, lora, learning)
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
-        target_modules=sorted(targets),
-        fan_in_fan_out=not any(isinstance(modules[name], nn.Linear) for name in targets),  # as in GPT-2
+        target_modules=targets.layers,
+        target_parameters=targets.experts or None,
+        fan_in_fan_out=bool(targets.layers) and not any(_is_torch_linear(model, name) for name in targets.layers),
+        trainable_token_indices=_token_rows(model, token_ids, targets),
+        **lora.model_dump(include=_PEFT_OPTIONS),
     )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merge_lora` unties them
-        inject_adapter_in_model(config, model)
-    for each in whole:  # peft has frozen them
-        each.requires_grad_(True)
+    whole = {name: each for name, each in model.named_parameters() if each.requires_grad}
     seed_host(seed)
-    for layer in (each for each in model.modules() if isinstance(each, LoraLayer)):
-        for each in (layer.lora_A, layer.lora_B):
-            each.float()
-        layer.reset_lora_parameters("default", True)  # anew, as they were rounded to the type of the base
+    _inject(model, config)
+    # peft shortens the names, and on loading would take short ones for those of the routed experts.
+    config.target_modules = set(targets.layers)
+    for parameter in whole.values():  # peft has frozen them
+        parameter.requires_grad_(True)
+    _prepare_layers(model, lora, seed, frozen_dtype)
+    if getattr(getattr(model, "config", None), "model_type", None) == "reformer":
+        model.enable_input_require_grads()  # or autograd would never enter its reversible layers
+    trained_in_place = [*whole, *([] if lora.bias == "none" else ["bias"])]
+    model.disable_adapter = partial(_disable_adapter, model, trained_in_place)
     return config
 
 
-def _is_trained(module: nn.Module) -> bool:
-    return any(each.requires_grad for each in module.parameters())
+def _is_torch_linear(model: nn.Module, name: str) -> bool:
+    """Return False for a layer of GPT-2's kind, whose weight is transposed."""
+    return isinstance(model.get_submodule(name), nn.Linear)
 
 
-def adapter_tensors(model: nn.Module, config: Any, changed: Collection[str]) -> dict[str, Tensor]:
-    """As peft saves them, with each module whole that has one of the `changed` tensors. Completes `config` to match."""
-    from peft import get_peft_model_state_dict
-    from peft.tuners.lora import LoraLayer
-
-    tensors, state = model.state_dict(keep_vars=True), get_peft_model_state_dict(model, save_embedding_layers=False)
-    modules, tied = dict(model.named_modules(remove_duplicate=False)), {id(tensors[name]) for name in changed}
-    owners = {name.rpartition(".")[0]: name for name, each in tensors.items() if id(each) in tied}
-    adapted = [name for name, module in modules.items() if isinstance(module, LoraLayer)]
-    config.modules_to_save = sorted(name for name in owners if not any(_inside(name, each) for each in owners)) or None
-    for owner in config.modules_to_save or ():
-        for name in (name for name in modules if f".{name}".endswith(f".{owner}")):  # peft goes by the ending
-            if any(name == layer or _inside(name, layer) or _inside(layer, name) for layer in adapted):
-                raise InputError(
-                    f"{listed([owners[owner]])} has changed, which peft's adapter cannot hold. Add --merge."
-                )
-            state |= modules[name].state_dict(prefix=f"{name}.")
-    config.task_type, kind = _task_type(model), type(model)
-    if not config.task_type:
-        config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
-    config.base_model_name_or_path, config.inference_mode = getattr(model, "name_or_path", None), True
-    return {f"base_model.model.{name}": tensor for name, tensor in state.items()}
+def _token_rows(model: Any, token_ids: Sequence[int], targets: Targets) -> dict[str, list[int]] | None:
+    """Return the rows to train for each frozen layer that has one for each token. peft keeps tied layers tied."""
+    if not token_ids:
+        return None
+    if not hasattr(model, "get_input_embeddings"):
+        raise InputError("the rows of added tokens can be trained only in a model of transformers. Train it whole.")
+    names = {module: name for name, module in model.named_modules()}
+    frozen = [names[layer] for layer in token_layers(model) if not is_trained(layer)]
+    if both := [name for name in frozen if name in targets.layers]:
+        raise InputError(
+            f"'{both[0]}' must learn the rows of new tokens, so it cannot have an adapter too. Remove it from "
+            "`targets`, or train it whole through `modules_to_save`."
+        )
+    return {name: list(token_ids) for name in frozen} or None
 
 
-def _inside(name: str, outer: str) -> bool:
-    return name != outer and (not outer or name.startswith(f"{outer}."))
+def _inject(model: nn.Module, config: Any) -> None:
+    from peft import inject_adapter_in_model
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merge_lora` unties them
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer
+        warnings.filterwarnings("error", "The following (rank|alpha)_pattern keys")
+        try:
+            inject_adapter_in_model(config, model)
+        except (ValueError, TypeError, RuntimeWarning) as error:
+            raise InputError(f"peft refuses this adapter: {' '.join(str(error).split())}") from None
 
 
-def _task_type(model: nn.Module) -> str | None:
-    """peft needs it to generate."""
-    from transformers.models.auto import modeling_auto as auto
+def _prepare_layers(model: Any, lora: Lora, seed: int, frozen_dtype: torch.dtype) -> None:
+    """Give the adapters float32 weights, and make them act where a layer's weight is read without calling it."""
+    from peft.tuners.lora import Linear, LoraLayer
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
 
-    kinds = {"CAUSAL_LM": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
-    kinds["SEQ_2_SEQ_LM"] = auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-    return next((task for task, classes in kinds.items() if type(model).__name__ in classes.values()), None)
+    from vbtrain.tasks.lora_layer import ADAPTER, ReadableLinear
+
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+    seed_host(seed)
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):  # they are drawn anew, as peft has rounded them to the type of the base
+            layer.reset_lora_parameters(ADAPTER, lora.init_lora_weights)
+        if type(layer) is Linear:
+            layer.__class__ = ReadableLinear
+            if lora.use_dora:
+                base = layer.get_base_layer().weight.detach().to(frozen_dtype).float()
+                layer.lora_magnitude_vector[ADAPTER].weight.data = base.norm(dim=0 if layer.fan_in_fan_out else 1)
+        if isinstance(layer, TrainableTokensLayer):
+            rows = layer.trainable_tokens_delta[ADAPTER]
+            rows.data = rows.data.to(frozen_dtype).float()
+            layer.trainable_tokens_original[ADAPTER] = rows.detach().clone()
 
 
-def merge_lora(model: nn.Module) -> None:
-    """Fold each adapter into its weight, and give the model its plain layers back."""
-    from peft.tuners.lora import LoraLayer
+@contextmanager
+def _disable_adapter(model: nn.Module, trained_in_place: Sequence[str]) -> Iterator[None]:
+    """Run the base model within the block, as under the method of that name of a PeftModel.
 
-    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-    for name, module in list(model.named_modules()):
-        if isinstance(module, LoraLayer):
-            base: Any = module.get_base_layer()
-            if uses[id(base.weight)] > 1:  # as a head that is tied to the embedding, which must not change with it
-                base.weight = nn.Parameter(base.weight.detach().clone(), requires_grad=False)
-                if hasattr(config := getattr(model, "config", None), "tie_word_embeddings"):
-                    config.tie_word_embeddings = False  # type: ignore[union-attr]
-            module.merge()
-            model.set_submodule(name, base)
+    peft's own also freezes the adapters meanwhile, which would not reach the shards of a sharded model.
+    """
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    if trained_in_place:
+        raise UsageError(
+            f"disable_adapter() cannot give the base model, since {listed(trained_in_place)} is trained in place. "
+            "Remove `modules_to_save` and `bias` from `model.lora`, or keep a frozen copy as the reference."
+        )
+    layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer) and not layer.disable_adapters]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

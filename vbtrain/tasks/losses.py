@@ -42,20 +42,42 @@ def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[st
 
 
 def language_loss(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """What `cross-entropy` stands for under `causal-lm`, whose forward pass computes each token's loss."""
+    """Return the model's own loss, summed over the tokens. Under `causal-lm`, `cross-entropy` stands for this."""
+    inputs = _language_inputs(batch)
+    sources = inputs.pop("sources", {})
+    losses, correct, auxiliary = model(**inputs)
+    counted = inputs["targets"] != IGNORED
+    total = losses.sum()
+    count = counted.sum()
+    metrics: dict[str, Any] = {} if model.training else {"accuracy": correct.sum()}
+    for name, rows in sources.items():
+        metrics[f"loss_{name}"] = (losses.sum(1) * rows).sum(), (counted.sum(1) * rows).sum()
+    if auxiliary is not None:  # it is a mean, which the model adds to the mean over the tokens
+        metrics["aux_loss"] = auxiliary * count
+        total = total + metrics["aux_loss"]
+    return total, count, metrics
+
+
+def _language_inputs(batch: Any) -> dict[str, Any]:
+    """Return the model's arguments, with the next token of each position as `targets`."""
     if isinstance(batch, (list, tuple)) and len(batch) == 2:
         batch = {"input_ids": batch[0], "targets": batch[1]}
-    elif isinstance(batch, Mapping) and "labels" in batch:  # as transformers has them
-        targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
-        batch = {key: each for key, each in batch.items() if key != "labels"} | {"targets": targets}
-    if not (isinstance(batch, Mapping) and {"input_ids", "targets"} <= batch.keys()):
+    if not (isinstance(batch, Mapping) and "input_ids" in batch and ("targets" in batch or "labels" in batch)):
         raise InputError("causal-lm takes (inputs, targets), or `input_ids` with `labels`. For others, set `loss`.")
-    losses, correct = model(**{key: each for key, each in batch.items() if key != "sources"})
-    counted = batch["targets"] != IGNORED
-    metrics: dict[str, Any] = {} if model.training else {"accuracy": correct.sum()}
-    for name, rows in batch.get("sources", {}).items():
-        metrics[f"loss_{name}"] = (losses.sum(1) * rows).sum(), (counted.sum(1) * rows).sum()
-    return losses.sum(), counted.sum(), metrics
+    inputs = dict(batch)
+    inputs["not_padding"] = inputs.get("attention_mask")
+    if "labels" in inputs:  # as transformers has them
+        inputs["targets"] = nn.functional.pad(inputs.pop("labels")[:, 1:], (0, 1), value=IGNORED)
+    elif inputs["not_padding"] is None:
+        inputs["not_padding"] = _up_to_last_target(inputs["targets"])
+    return inputs
+
+
+def _up_to_last_target(targets: Tensor) -> Tensor:
+    """Return a mask without the padding at the end of each row. It keeps at least the first position."""
+    places = torch.arange(targets.shape[1], device=targets.device)
+    last = (places * (targets != IGNORED)).amax(1, keepdim=True)
+    return (places <= last).long()
 
 
 def is_built_in(loss: Loss) -> bool:

@@ -25,6 +25,7 @@ from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError, UsageError
 from vbtrain.schedule.order import Positions
+from vbtrain.tasks.blocks import keeping_buffers
 from vbtrain.tasks.losses import Loss, is_built_in
 from vbtrain.trainer.callback import Callback, overrides
 from vbtrain.trainer.callbacks.early_stop import EarlyStop
@@ -110,6 +111,16 @@ class Rehearsal:
                 raise
             except Exception:  # the loss may need gradients or training mode
                 return
+
+    def try_loss(self, batch: Any) -> None:
+        """Call the loss as an evaluation would. Only a refusal is raised, as the loss may need a real step to run."""
+        try:
+            with self._evaluating(), keeping_buffers(self.model):
+                self.loss(self.model, batch)
+        except InputError:
+            raise
+        except Exception:  # a real error comes again in the first step
+            return
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -1,0 +1,40 @@
+"""peft's linear layer, for modules that read a layer's weight and never call it. Importing this imports peft."""
+
+from typing import Any
+
+from peft.tuners.lora import Linear
+from torch import Tensor, nn
+
+ADAPTER = "default"  # peft's name for a model's only adapter
+
+
+class ReadableLinear(Linear):
+    """An adapted layer whose `weight` and `bias` include the adapter.
+
+    peft returns those of the base layer. So its adapter never learns under nn.MultiheadAttention, which reads the
+    weight of `out_proj`, and is passed over when nn.TransformerEncoderLayer takes its fast path in evaluation.
+    """
+
+    @property
+    def weight(self) -> Tensor:
+        base = self.get_base_layer().weight
+        if not self._adapts(base):
+            return base
+        delta = self.scaling[ADAPTER] * self.lora_B[ADAPTER].weight @ self.lora_A[ADAPTER].weight
+        weight = (base.T if self.fan_in_fan_out else base) + delta
+        if self.use_dora[ADAPTER]:
+            magnitude = self.lora_magnitude_vector[ADAPTER].weight
+            weight = weight * (magnitude / weight.norm(dim=1).detach())[:, None]
+        return (weight.T if self.fan_in_fan_out else weight).to(base.dtype)
+
+    @property
+    def bias(self) -> Any:
+        base = self.get_base_layer()
+        if not self._adapts(base.weight) or self.lora_B[ADAPTER].bias is None:
+            return base.bias
+        added = self.scaling[ADAPTER] * self.lora_B[ADAPTER].bias
+        return added if base.bias is None else base.bias + added
+
+    def _adapts(self, base_weight: Tensor) -> bool:
+        """Return False also for a shard, outside of its unit's pass, from which no weight can be computed."""
+        return type(base_weight) is nn.Parameter and not (self.disable_adapters or self.merged)
