@@ -63,5 +63,5 @@ def run(folder, *overrides, output="run"):
 
 
 def export(folder, name, merge=False, output="run"):
-    exporting.export(checkpoint_job(folder / output, ["device=cpu"]), folder / name, merge, ema=False)
+    exporting.export(checkpoint_job(folder / output, ["device=cpu"], trust_code=True), folder / name, merge, ema=False)
     return folder / name

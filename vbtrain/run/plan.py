@@ -4,8 +4,12 @@ import logging
 import math
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches
@@ -13,7 +17,7 @@ from vbtrain.devices.base import Device
 from vbtrain.devices.placement import sharing_note
 from vbtrain.engine.checks import check_parts, tell_of_batch_norm
 from vbtrain.engine.step import row_fields
-from vbtrain.errors import OptionError
+from vbtrain.errors import InputError, OptionError
 from vbtrain.nested import map_tensors
 from vbtrain.optim.kinds import groups_of, is_elementwise
 from vbtrain.run.extras import build_callbacks, build_metrics
@@ -105,21 +109,39 @@ def _is_weightless(job: Job) -> bool:
 
 
 def _try_loss_without_weights(task: Task, config: Config) -> None:
-    """Call the loss on tensors that have shapes and no values. Any error is real, unless it is for want of values."""
+    """Call the loss on tensors that have shapes and no values, and raise an error that is the loss's own."""
     batch = Batches(task.examples, config.seed, False, task.collate)[range(min(2, config.batch.micro))]
     try:
-        with portable_attention(task.model):
+        with portable_attention(task.model), _bypassing_experts(task.model):
             unpack(task.loss(task.model, map_tensors(batch, lambda each: each.to("meta"))))
-    except (RuntimeError, TypeError) as error:
-        if not _needs_values(error):
+    except InputError:
+        raise
+    except Exception as error:
+        if not _may_be_for_want_of_values(error):
             raise
         log.info("The loss was tried only in part: it needs values, and a dry run loads no weights of this model.")
 
 
-def _needs_values(error: Exception) -> bool:
-    """Return whether an error comes from the meta device. torch has no exception type for that."""
-    last_file = traceback.extract_tb(error.__traceback__)[-1].filename
-    return bool(re.search(r"\bmeta\b", str(error), re.IGNORECASE)) or last_file.endswith("_meta_registrations.py")
+@contextmanager
+def _bypassing_experts(model: nn.Module) -> Iterator[None]:
+    """Have routed experts return their input, since routing needs values."""
+    experts = [module for module in model.modules() if type(module).__name__.endswith("Experts")]
+    experts = [module for module in experts if "forward" not in vars(module)]
+    for module in experts:
+        module.forward = lambda hidden, *_, **__: hidden
+    try:
+        yield
+    finally:
+        for module in experts:
+            del module.forward
+
+
+def _may_be_for_want_of_values(error: Exception) -> bool:
+    """Return whether an error names the meta device, or arose in a module. torch has no exception type for that."""
+    frames = traceback.extract_tb(error.__traceback__)
+    in_module = any(frame.name == "_call_impl" for frame in frames)
+    names_meta = re.search(r"\bmeta\b", str(error), re.IGNORECASE) is not None
+    return names_meta or (in_module and isinstance(error, RuntimeError | ValueError | AssertionError))
 
 
 def _known(lines: dict[str, str], config: ScheduleConfig, lengths: Lengths) -> dict[str, str]:

@@ -120,10 +120,10 @@ def _inject(model: nn.Module, config: Any) -> None:
 
 def _prepare_layers(model: Any, lora: Lora, seed: int, frozen_dtype: torch.dtype) -> None:
     """Give the adapters float32 weights, and make them act where a layer's weight is read without calling it."""
-    from peft.tuners.lora import Linear, LoraLayer
+    from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
-    from vbtrain.tasks.lora_layer import ADAPTER, ReadableLinear
+    from vbtrain.tasks.lora_layer import ADAPTER, AdaptedExperts, ReadableLinear
 
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.is_floating_point():
@@ -132,6 +132,8 @@ def _prepare_layers(model: Any, lora: Lora, seed: int, frozen_dtype: torch.dtype
     for layer in model.modules():
         if isinstance(layer, LoraLayer):  # they are drawn anew, as peft has rounded them to the type of the base
             layer.reset_lora_parameters(ADAPTER, lora.init_lora_weights)
+        if type(layer) is ParamWrapper:
+            layer.__class__ = AdaptedExperts
         if type(layer) is Linear:
             layer.__class__ = ReadableLinear
             if lora.use_dora:

@@ -1,8 +1,8 @@
-"""peft's linear layer, for modules that read a layer's weight and never call it. Importing this imports peft."""
+"""Two of peft's layers, changed so that their adapters always act. Importing this imports peft."""
 
 from typing import Any
 
-from peft.tuners.lora import Linear
+from peft.tuners.lora import Linear, ParamWrapper
 from torch import Tensor, nn
 
 ADAPTER = "default"  # peft's name for a model's only adapter
@@ -38,3 +38,20 @@ class ReadableLinear(Linear):
     def _adapts(self, base_weight: Tensor) -> bool:
         """Return False also for a shard, outside of its unit's pass, from which no weight can be computed."""
         return type(base_weight) is nn.Parameter and not (self.disable_adapters or self.merged)
+
+
+class AdaptedExperts(ParamWrapper):
+    """An adapter on the stacked weights of routed experts.
+
+    peft registers a parametrization in every pass. That writes to the weight, which a sharded model cannot allow.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.disable_adapters or self.merged:
+            return self.base_layer(*args, **kwargs)
+        attributes = self.get_base_layer().__dict__  # an entry here hides the parameter of the same name
+        attributes[self.parameter_name] = self.get_param() + self.get_delta_weight(ADAPTER)
+        try:
+            return self.base_layer(*args, **kwargs)
+        finally:
+            del attributes[self.parameter_name]
