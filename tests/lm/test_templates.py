@@ -309,6 +309,22 @@ def test_a_message_that_the_template_leaves_out_does_not_pass_in_silence():
         encode(encoder, [ASK | {"role": "customer"}, assistant("Alpha.")])
 
 
+def test_a_generation_prompt_that_is_always_written_is_not_learnt_even_if_its_tags_are_no_tokens():
+    (text,) = marked(encoder_for(tokenizer_for(source_of("llama3_1_v2"), tags=[])), CHATS["single"])
+    assert text.endswith("«Alpha one.<|eot_id|><eos>»")
+
+
+def test_a_long_chat_is_rendered_only_as_far_as_it_can_be_learnt(monkeypatch):
+    encoder = encoder_for(tokenizer_for(source_of("qwen3")), context=128)
+    rendered = []
+    render = encoder.template.render
+    monkeypatch.setattr(
+        encoder.template, "render", lambda *given, **options: rendered.append(1) or render(*given, **options)
+    )
+    samples, notes = encode(encoder, [ASK, assistant("Alpha.")] * 5000)
+    assert len(samples) == 3 and notes["cut"] == 1 and len(rendered) < 100
+
+
 def own(turn, prompt="A:", tags=("<end>",)):
     source = f"{{% for m in messages %}}{turn}{{% endfor %}}{{{{ '{prompt}' if add_generation_prompt }}}}"
     return encoder_for(tokenizer_for(source, list(tags)))

@@ -18,7 +18,7 @@ from vbtrain.tasks.lm.turns import MaskedText, render_turns
 from vbtrain.tasks.lm.windows import all_tokens, first_tokens
 
 FIRST, LEARNT = 1, 2
-_MOST_CHARACTERS_PER_TOKEN = 128  # on average over a prompt; a longer prompt cannot fit the context
+_CHARACTERS_PER_TOKEN = 4  # roughly; it only saves counting the tokens of a short prompt
 
 Piece = tuple[NDArray[np.uint32], NDArray[np.uint8]]  # n + 1 tokens make n inputs and n targets
 
@@ -118,7 +118,7 @@ class Encoder:
             return
         cut = False
         if self.template:
-            turns = render_turns(self.template, chat, self.context * _MOST_CHARACTERS_PER_TOKEN)
+            turns = render_turns(self.template, chat, self._is_far_too_long)
             texts = turns.texts
             cut = turns.cut
             if turns.incomplete:
@@ -135,6 +135,12 @@ class Encoder:
         if cut:
             notes.add("cut" if pieces else "unanswered", record)
         yield from pieces
+
+    def _is_far_too_long(self, prompt: str) -> bool:
+        """Return whether to give up on a chat. Somewhat beyond the context, a later prompt may be shorter again."""
+        limit = 2 * self.context
+        worth_counting = len(prompt) > _CHARACTERS_PER_TOKEN * limit
+        return worth_counting and len(first_tokens(self.tokenizer, prompt, False, limit + 1).ids) > limit
 
     def _without_template(self, row: dict[str, Any]) -> MaskedText:
         if not all(isinstance(row.get(key), str) for key in ("prompt", "completion")):

@@ -26,7 +26,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation|changelog)(\..*)?|dataset_infos?\.json", re.IGNORECASE
 )
-_SPLIT_WORD = re.compile("train|val|dev|test")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,9 @@ def _data_files(files: list[Path], rows_only: bool) -> list[Path]:
 
 def _splits_by_name(folder: Path, files: list[Path]) -> Splits:
     """Return the splits that the names of files or folders tell, or none."""
-    if not any(_SPLIT_WORD.search(str(path.relative_to(folder))) for path in files):
-        return {}
+    named = sum(bool(_SPLIT_WORD.search(str(path.relative_to(folder)))) for path in files)
+    if not named or (named <= len(files) / 2 and not any(map(_has_rows, files))):
+        return {}  # in the second case, these are documents of which some have such a word in their titles
     with _datasets(f"cannot tell the splits of {folder}") as datasets:
         base = str(folder.absolute())
         listed = datasets.data_files.DataFilesDict.from_patterns(datasets.data_files.get_data_patterns(base), base)
@@ -150,8 +151,8 @@ def _splits_by_name(folder: Path, files: list[Path]) -> Splits:
         return {}
     if not left_over and len(assigned) == len(files):
         return splits
-    if len(splits) < 2 and ("train" in splits or not any(map(_has_rows, files))):
-        return {}  # nothing that is held out could be trained on, or these are documents with a word in a title
+    if splits.keys() == {"train"}:
+        return {}  # nothing that is held out would be trained on
     unclear = left_over[0] if left_over else next(path for path in assigned if assigned.count(path) > 1)
     raise InputError(
         f"{folder} has files of the splits {sorted(splits)}, and it is unclear where {unclear.relative_to(folder)} "

@@ -17,6 +17,7 @@ from vbtrain.tasks.lm.messages import REASONING_KEYS, Chat, Message, function_of
 Span = tuple[int, int]  # of characters; the end is excluded
 
 _MARKS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_TAG = re.compile(r"<[^<>\s]+>")
 _QUESTION, _ANSWER, _FOLLOW_UP, _THOUGHT, _TOOL = (f"vbtrainplaceholder{letter}" for letter in "abcde")
 _TOOL_SCHEMA = {
     "type": "function",
@@ -158,10 +159,12 @@ class ChatTemplate:
         if not tail.strip():
             follow_up = {"role": "user", "content": _FOLLOW_UP}
             return self._ending_in_next_message(_answer(), follow_up)
-        ends = [match.end() for match in self._added_token.finditer(tail)] or [len(tail.rstrip())]
+        ends = [match.end() for match in self._added_token.finditer(tail)]
         cue = self._trial(generation_prompt=True)
         always_prompts = bool(cue.strip()) and tail.endswith(cue)  # then the tail opens another answer
-        end = ends[0] if always_prompts else ends[-1]
+        if always_prompts:
+            ends = ends[:1] or [match.end() for match in _TAG.finditer(tail)][:1]
+        end = ends[-1] if ends else len(tail.rstrip())
         return Ending(tail[:end], tail[end:])
 
     def _find_call_ending(self) -> Ending:

@@ -8,6 +8,7 @@ one is joined to it, so a chat is one sample unless the template rewrites earlie
 import bisect
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vbtrain.errors import InputError
@@ -35,13 +36,13 @@ class Turns:
     cut: bool = False  # later answers were not rendered, as their prompts are too long
 
 
-def render_turns(template: ChatTemplate, chat: Chat, longest_prompt: int) -> Turns:
-    """Return the texts that together teach each of the chat's answers once. `longest_prompt` is in characters."""
+def render_turns(template: ChatTemplate, chat: Chat, too_long: Callable[[str], bool]) -> Turns:
+    """Return the texts that together teach each of the chat's answers once, up to a prompt that is `too_long`."""
     turns = Turns()
     for index in chat.answers:
         try:
             turn = _Turn(template, chat, index)
-            if len(turn.prompt) > longest_prompt:
+            if too_long(turn.prompt):
                 turns.cut = True
                 break
             masked = turn.masked_text()
