@@ -321,6 +321,8 @@ def test_a_base_model_needs_a_template_and_takes_one_with_its_tokens(tmp_path):
     path = write(tmp_path / "a.jsonl", CHATS)
     with pytest.raises(InputError, match=r"no chat template. Set `chat_template`"):
         language_data("chat", "train", "bytes", path)
+    with pytest.raises(InputError, match="only the Jinja text"):
+        extended_tokenizer("bytes", write(tmp_path / "tokenizer_config.json", [{"chat_template": TEMPLATE}]))
     lender = extended_tokenizer("bytes", write(tmp_path / "chat.jinja", TEMPLATE.encode()), ["<unused>", "<end>"])
     lender.save_pretrained(tmp_path / "instruct")
     arguments = {"path": path, "tokenizer": "bytes", "chat_template": "instruct", "add_tokens": ["<tool>"]}

@@ -53,6 +53,8 @@ def extended_tokenizer(name: str, chat_template: str | None = None, add_tokens: 
     """Return the tokenizer `name` with more tokens, and with the chat template of a file or of another model."""
     if chat_template is None and not add_tokens:
         return load_tokenizer(name)
+    if chat_template and ("{%" in chat_template or chat_template.endswith(".json")):
+        raise InputError("chat_template: name a file that holds only the Jinja text, or a model's folder or hub name.")
     from_file = chat_template is not None and _names_a_file(chat_template)
     template_text = _read_template(Path(chat_template)) if chat_template and from_file else None
     return _extend(name, template_text, None if from_file else chat_template, tuple(add_tokens))
