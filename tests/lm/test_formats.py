@@ -1,25 +1,17 @@
-"""Data in the forms that people have: file formats, layouts of folders, forms of rows, and very long lines."""
+"""Data in the forms that people have: file formats, layouts of folders and forms of rows."""
 
-import bz2
-import csv
-import gzip
 import json
-import lzma
-import random
-import subprocess
 import sys
 
 import datasets
-import pandas
-import pyarrow.feather
-import pyarrow.parquet
 import pytest
 
+from tests.support.datafiles import WRITERS, documents, texts, write, zstd
 from vbtrain import InputError
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import make_config
 from vbtrain.run import tokenizer as run_tokenizer
-from vbtrain.tasks.lm import records, windows
+from vbtrain.tasks.lm import records
 from vbtrain.tasks.lm.data import Source, language_data
 from vbtrain.tasks.lm.tokenizer import extended_tokenizer, load_tokenizer
 
@@ -47,16 +39,6 @@ TOOL_CHATS = [
 ]
 
 
-def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else jsonl(content))
-    return str(path)
-
-
 @pytest.fixture
 def chat(tmp_path):
     template = write(tmp_path / "chat.jinja", TEMPLATE.encode())
@@ -69,62 +51,7 @@ def chat(tmp_path):
     return load
 
 
-def texts(dataset, tokenizer=None):
-    """Return the input and the learnt targets of each sample."""
-    decode = (tokenizer or load_tokenizer("bytes")).decode
-    samples = [dataset[index] for index in range(len(dataset or ()))]
-    return [(decode(each["input_ids"]), decode(each["targets"][each["targets"] >= 0])) for each in samples]
-
-
-def documents(path, split="train", **options):
-    dataset = language_data("documents", split, "bytes", str(path), **{"val_fraction": 0} | options)
-    return [text for text, _ in texts(dataset)]
-
-
 EXPECTED = [(f"user:{question}<end>\nassistant:{answer}", f"{answer}<end>") for question, answer in PAIRS]
-
-
-def write_csv(path, rows, **options):
-    with path.open("w", newline="", encoding="utf-8-sig") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)), **options)
-        writer.writeheader()
-        writer.writerows(
-            {key: each if isinstance(each, str) else json.dumps(each) for key, each in row.items()} for row in rows
-        )
-
-
-def table(rows):
-    return pyarrow.Table.from_struct_array(pyarrow.array(rows))
-
-
-def with_json_type(rows):
-    features = datasets.Features({"messages": datasets.List(datasets.Json()), "tools": datasets.List(datasets.Json())})
-    return datasets.Dataset.from_list([{"tools": None} | row for row in rows], features=features)
-
-
-def zstd(data):
-    return pyarrow.compress(data, "zstd", asbytes=True)
-
-
-WRITERS = {
-    "a.jsonl": write,
-    "a.json": lambda path, rows: write(path, json.dumps(rows).encode()),
-    "indented.json": lambda path, rows: write(path, json.dumps(rows, indent=2, ensure_ascii=False).encode("utf-8-sig")),
-    "objects.json": lambda path, rows: write(path, "\r\n".join(json.dumps(row, indent=1) for row in rows).encode()),
-    "a.json.gz": lambda path, rows: write(path, gzip.compress(json.dumps(rows).encode())),
-    "a.jsonl.bz2": lambda path, rows: write(path, bz2.compress(jsonl(rows))),
-    "A.JSONL.XZ": lambda path, rows: write(path, lzma.compress(jsonl(rows))),
-    "a.jsonl.zst": lambda path, rows: write(path, zstd(jsonl(rows[:1])) + zstd(jsonl(rows[1:]))),
-    "a.csv": write_csv,
-    "semicolons.csv": lambda path, rows: write_csv(path, rows, delimiter=";"),
-    "a.tsv": lambda path, rows: write_csv(path, rows, delimiter="\t"),
-    "pandas.csv": lambda path, rows: pandas.DataFrame(rows).to_csv(path),
-    "a.parquet": lambda path, rows: pyarrow.parquet.write_table(table(rows), path),
-    "json.parquet": lambda path, rows: with_json_type(rows).to_parquet(path),
-    "a.arrow": lambda path, rows: pyarrow.feather.write_feather(table(rows), path),
-    "saved": lambda path, rows: datasets.Dataset(table(rows)).save_to_disk(path, num_shards=2),
-    "saved-json": lambda path, rows: with_json_type(rows).save_to_disk(path),
-}
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -335,74 +262,9 @@ def test_a_base_model_needs_a_template_and_takes_one_with_its_tokens(tmp_path):
     assert texts(dataset, tokenizer) == EXPECTED and dataset.classes == 259 and len(load_tokenizer("bytes")) == 257
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.txt"])
-def test_a_row_above_the_limit_is_refused_by_its_place(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(records, "LONGEST_ROW", 1 << 20)
-    rows = ["short", "a" * (3 << 20)]
-    if name == "a.txt":
-        write(tmp_path / name, "\n".join(rows).encode())
-    else:
-        WRITERS[name](tmp_path / name, [{"text": text} for text in rows])
-    with pytest.raises(InputError, match=rf"{name}, (line|row) [123].*: a row or a line may be at most 1 MB"):
-        documents(tmp_path / name)
-
-
-def trained_tokenizer(kind, text):
-    import tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    makers = {"bytes": tokenizers.ByteLevelBPETokenizer, "pieces": tokenizers.SentencePieceBPETokenizer}
-    tokenizer = (makers | {"unigram": tokenizers.SentencePieceUnigramTokenizer})[kind]()
-    tokenizer.train_from_iterator([text], vocab_size=400, special_tokens=["<s>", "</s>"], show_progress=False)
-    around = [(token, tokenizer.token_to_id(token)) for token in ("<s>", "</s>")]
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", special_tokens=around)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer.from_str(tokenizer.to_str()))
-
-
-@pytest.mark.parametrize("kind", ["bytes", "pieces", "unigram"])
-def test_a_long_text_has_the_tokens_that_it_has_as_a_whole(kind, monkeypatch):
-    rng = random.Random(0)
-    words = ["".join(rng.choices("abcdé中😀", k=rng.randint(1, 9))) for _ in range(300)]
-    text = "".join(rng.choice(words) + rng.choice([" ", " ", "  ", "\n", "", ", "]) for _ in range(6000))
-    tokenizer = trained_tokenizer(kind, text)
-    monkeypatch.setattr(windows, "_WINDOW", 2000)
-    whole = tokenizer(text)["input_ids"]
-    assert windows.all_tokens(tokenizer, text, special=True).tolist() == whole
-    first = windows.first_tokens(tokenizer, text, special=True, count=3000)
-    assert first.ids.tolist() == whole[:3000]
-    assert first.offsets.tolist() == [list(each) for each in tokenizer(text).encodings[0].offsets[:3000]]
-
-
-def test_a_text_that_has_its_start_token_gets_no_second_one(tmp_path):
-    tokenizer = trained_tokenizer("bytes", "ab")
-    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
-    tokenizer.save_pretrained(tmp_path / "tokenizer")
-    path = write(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": "<s>ab</s>"}])
-    dataset = language_data("documents", "train", str(tmp_path / "tokenizer"), path, val_fraction=0)
-    assert texts(dataset, tokenizer) == [("<s>ab", "ab</s>")] * 2
-
-
 def test_tool_calls_and_tools_that_are_stored_as_json_texts(tmp_path, chat):
     def as_text(message):
         return message | {"tool_calls": json.dumps(message.get("tool_calls", []))}
 
     row = {"messages": list(map(as_text, TOOL_CHATS[0]["messages"])), "tools": ['{"f": "x"}']}
     assert chat(write(tmp_path / "a.jsonl", [row])) == chat(write(tmp_path / "b.jsonl", TOOL_CHATS[:1]))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["documents", "chat"])
-def test_memory_is_proportional_to_a_long_line(tmp_path, kind):
-    text = "lorem ipsum " * (10**7 // 12)
-    path = write(tmp_path / "a.jsonl", [{"text": text, "prompt": "Say it.", "completion": text}])
-    program = f"""
-import psutil
-from vbtrain.tasks.lm.data import language_data, extended_tokenizer
-extended_tokenizer("bytes")
-before = psutil.Process().memory_info().rss
-dataset = language_data({kind!r}, "train", "bytes", {path!r}, cache={str(tmp_path)!r})
-peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(len(dataset), int(peak.split()[1]) * 1024 - before)
-"""
-    samples, growth = map(int, subprocess.check_output([sys.executable, "-c", program], timeout=250).split())
-    assert samples == (-(-len(text) // 1024) if kind == "documents" else 1) and growth < 40 * len(text)
