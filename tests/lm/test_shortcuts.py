@@ -157,17 +157,18 @@ def test_packed_documents_stay_apart_under_the_users_own_loss(tmp_path):
 
 
 def always_raises(model, batch):
-    model(input_ids=batch["input_ids"], position_ids=batch["position_ids"])
+    model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False)
     raise RuntimeError("This loss is broken.")
 
 
 @pytest.mark.parametrize("largest", [0, 10**9], ids=["without weights", "with weights"])
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "llama4_text", "mixtral"])
 def test_a_dry_run_fails_with_a_loss_that_always_raises(tmp_path, monkeypatch, name, largest):
     monkeypatch.setattr(planning, "_LARGEST_REHEARSED", largest)
     set_up(tmp_path, tiny_model(name))
     settings = ["data.args.pack=true", "model.lora=true", "data.args.add_tokens=[<tool>]"]
     lines, _, _ = planning.plan(job_of(tmp_path, *settings), 1, 1, Device())
     assert "trained parameters of" in lines["model"]
+    assert name != "llama" or "activations come on top" not in lines["memory"]
     with pytest.raises(RuntimeError, match="This loss is broken"):
         planning.plan(job_of(tmp_path, *settings, f"loss={__file__}:always_raises"), 1, 1, Device())

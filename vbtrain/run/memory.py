@@ -12,6 +12,7 @@ from vbtrain.data.batches import Batches
 from vbtrain.nested import map_tensors
 from vbtrain.params.fsdp.wrap import find_units
 from vbtrain.run.task import Task
+from vbtrain.run.weightless import assuming_checks_pass
 from vbtrain.tasks.lm.next_token import CHUNK_LOGITS
 from vbtrain.tasks.losses import language_loss, unpack
 from vbtrain.trainer.evaluator import evaluation_cut
@@ -81,7 +82,8 @@ def _activations(task: Task, config: Config) -> int | None:
     with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         first = evaluation_cut(task.examples, config.batch.micro)[0]
         batch = map_tensors(Batches(task.examples, 0, False, task.collate)[first], lambda each: each.to("meta"))
-        unpack(task.loss(model, batch))
+        with assuming_checks_pass(model):
+            unpack(task.loss(model, batch))
         size = sum(each.untyped_storage().nbytes() for each in saved.values()) // (1 + (config.precision != "fp32"))
         return size + (4 * min(size, CHUNK_LOGITS) if task.loss is language_loss else 0)
     return None

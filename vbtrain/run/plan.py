@@ -2,23 +2,14 @@
 
 import logging
 import math
-import re
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
-from vbtrain.config.schema import Config
-from vbtrain.data.batches import Batches
 from vbtrain.devices.base import Device
 from vbtrain.devices.placement import sharing_note
 from vbtrain.engine.checks import check_parts, tell_of_batch_norm
 from vbtrain.engine.step import row_fields
-from vbtrain.errors import InputError, OptionError
-from vbtrain.nested import map_tensors
+from vbtrain.errors import OptionError
 from vbtrain.optim.kinds import groups_of, is_elementwise
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Job
@@ -27,12 +18,11 @@ from vbtrain.run.model import build_base
 from vbtrain.run.plan_summary import describe_batches, plan_summary
 from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.task import Task
+from vbtrain.run.weightless import try_loss_without_weights
 from vbtrain.run.worker import prepare
 from vbtrain.schedule.config import Lengths, ScheduleConfig
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import Trace
-from vbtrain.tasks.lm.trials import portable_attention
-from vbtrain.tasks.losses import unpack
 from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.rehearsal import Rehearsal, check_savable
 from vbtrain.trainer.summary import model_tensors
@@ -65,7 +55,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     if weightless:
         build_callbacks(config, job.locations)
         build_metrics(config, job.locations)
-        _try_loss_without_weights(task, config)
+        try_loss_without_weights(task, config)
     else:
         facts["warnings"] += _rehearse(job, task, optimizers, row_fields(options, requirements))
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
@@ -106,42 +96,6 @@ def _is_weightless(job: Job) -> bool:
         return job.config.model.shards != 1
     model = build_base(job.config, job.locations, weightless=True)
     return sum(each.numel() for each in model.parameters()) > _LARGEST_REHEARSED
-
-
-def _try_loss_without_weights(task: Task, config: Config) -> None:
-    """Call the loss on tensors that have shapes and no values, and raise an error that is the loss's own."""
-    batch = Batches(task.examples, config.seed, False, task.collate)[range(min(2, config.batch.micro))]
-    try:
-        with portable_attention(task.model), _bypassing_experts(task.model):
-            unpack(task.loss(task.model, map_tensors(batch, lambda each: each.to("meta"))))
-    except InputError:
-        raise
-    except Exception as error:
-        if not _may_be_for_want_of_values(error):
-            raise
-        log.info("The loss was tried only in part: it needs values, and a dry run loads no weights of this model.")
-
-
-@contextmanager
-def _bypassing_experts(model: nn.Module) -> Iterator[None]:
-    """Have routed experts return their input, since routing needs values."""
-    experts = [module for module in model.modules() if type(module).__name__.endswith("Experts")]
-    experts = [module for module in experts if "forward" not in vars(module)]
-    for module in experts:
-        module.forward = lambda hidden, *_, **__: hidden
-    try:
-        yield
-    finally:
-        for module in experts:
-            del module.forward
-
-
-def _may_be_for_want_of_values(error: Exception) -> bool:
-    """Return whether an error names the meta device, or arose in a module. torch has no exception type for that."""
-    frames = traceback.extract_tb(error.__traceback__)
-    in_module = any(frame.name == "_call_impl" for frame in frames)
-    names_meta = re.search(r"\bmeta\b", str(error), re.IGNORECASE) is not None
-    return names_meta or (in_module and isinstance(error, RuntimeError | ValueError | AssertionError))
 
 
 def _known(lines: dict[str, str], config: ScheduleConfig, lengths: Lengths) -> dict[str, str]:

@@ -91,7 +91,8 @@ def _compute(
 
 
 def _body(model: Any) -> Any:
-    return model.get_decoder() if model.base_model is model else model.base_model
+    """Return the model without its head. Llama 4 names a `base_model_prefix` that it does not have."""
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
 
 
 def _zero_without_labels(
