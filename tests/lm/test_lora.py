@@ -1,6 +1,7 @@
 """LoRA: which layers get an adapter, peft's options, references and teachers."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from lab.processes import rows, summary
 from tests.lm.architectures import tiny_model
 from tests.lm.in_process import export, run, set_up, task_of, validation_loss
 from vbtrain import InputError, UsageError
+from vbtrain.config.released_lora import with_saved_lora_targets
 
 TOKENS = torch.arange(20, 32)[None]
 
@@ -115,9 +117,10 @@ def summed(logits, batch):
 
 
 def against_reference(model, batch):
+    inputs = {key: batch[key] for key in ("input_ids", "position_ids") if key in batch}
     with torch.no_grad(), model.disable_adapter():
-        reference = summed(model(batch["input_ids"]).logits, batch)
-    return summed(model(batch["input_ids"]).logits, batch), (batch["targets"] != -100).sum(), {"reference": reference}
+        reference = summed(model(**inputs).logits, batch)
+    return summed(model(**inputs).logits, batch), (batch["targets"] != -100).sum(), {"reference": reference}
 
 
 def test_disable_adapter_gives_the_base_model_in_a_loss_also_when_sharded(project):
@@ -155,3 +158,35 @@ def test_a_frozen_teacher_stays_out_of_checkpoints(project):
     for output, has_teacher in [("whole", True), ("run", False)]:
         saved = [name for path in (project / output).rglob("*.safetensors") for name in load_file(path)]
         assert any("student" in name for name in saved) and any("teacher" in name for name in saved) == has_teacher
+
+
+def test_a_released_checkpoint_gets_the_adapters_that_it_holds():
+    """Version 0.1.0 had none on routed experts, and no key `experts`."""
+    tensors = {"model/layers.0.q_proj.lora_A.default.weight": [], "model/layers.0.q_proj.lora_B.default.weight": []}
+    checkpoint = SimpleNamespace(content={"tensors": tensors})
+    found = with_saved_lora_targets({"model": {"name": "causal-lm", "lora": {"targets": []}}}, checkpoint)
+    assert found["model"]["lora"] == {"targets": ["layers.0.q_proj"], "experts": False}
+    todays = {"model": {"name": "causal-lm", "lora": {"targets": [], "experts": True}}}
+    assert with_saved_lora_targets(todays, checkpoint) == todays
+
+
+def own_peft_model(folder):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder).train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_peft_model_of_the_users_own_on_packed_rows(tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    model = {"name": f"{__file__}:own_peft_model", "args": {"folder": str(tmp_path / "base")}, "save_frozen": False}
+    set_up(tmp_path, base := tiny_model("llama"), model=model, loss=f"{__file__}:against_reference")
+    result = run(tmp_path, "data.args.pack=true")
+    assert all(each.any() for each in adapters(tmp_path / "run").values())
+    assert result["val_reference"] == pytest.approx(validation_loss(base))
+    exported = AutoPeftModelForCausalLM.from_pretrained(export(tmp_path, "adapter"))
+    assert validation_loss(exported) == pytest.approx(result["val_loss"], rel=1e-5)

@@ -13,6 +13,7 @@ from vbtrain.checkpoint.manifest import NAME, Manifest, newest_whole, read_manif
 from vbtrain.config.batch import SOURCES, Batch
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import expand_shorthand, load_config, make_config, read_config_file
+from vbtrain.config.released_lora import with_saved_lora_targets
 from vbtrain.config.schedule import read_configured_trace
 from vbtrain.config.schema import Config
 from vbtrain.config.stored import StoredRun
@@ -89,7 +90,8 @@ def resumed_job(
     else:
         locations = ConfigLocations(f"the config in {manifest.folder}")
         stored = StoredRun.of(manifest)
-        written, raw = stored.as_written(manifest.run["config"]), stored.config()
+        written = stored.as_written(manifest.run["config"])
+        raw = with_saved_lora_targets(stored.config(), manifest)
     raw = {key: value for key, value in expand_shorthand(raw).items() if key != "output"}  # the user's to choose
     config, locations = make_config(raw if trains else _without_training(raw), overrides, locations, Path.cwd())
     if not trust_code:

@@ -82,16 +82,14 @@ def _require_separation(model: Any) -> None:
     with trial(model):
         alone = token_outputs(model, tokens[:, HALF:])
     try:
-        mixes = half_depends_on_other(model, 1, position_ids=positions.repeat(2, 1))
+        with trial(model):
+            packed = token_outputs(model, tokens, position_ids=positions)[:, HALF:]
     except InputError:  # it takes no positions
-        mixes = True
-    if mixes:
+        packed = None
+    if packed is None or half_depends_on_other(model, 1, position_ids=positions.repeat(2, 1)):
         raise InputError(f"{name} would attend across packed documents. Set `pack: false`.")
-    if narrow_dtype(model):  # rounding could pass for a difference
-        return
-    with trial(model):
-        packed = token_outputs(model, tokens, position_ids=positions)[:, HALF:]
-    if (packed - alone).norm() > 1e-2 * alone.norm():
+    # In 16 bits, rounding could pass for a difference.
+    if not narrow_dtype(model) and (packed - alone).norm() > 1e-2 * alone.norm():
         raise InputError(f"{name} gives a packed document other outputs than it gets alone. Set `pack: false`.")
 
 

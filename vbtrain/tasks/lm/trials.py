@@ -127,13 +127,15 @@ def half_depends_on_other(model: Any, half: int, **inputs: Any) -> bool:
     tokens = torch.stack([first, second]).repeat_interleave(HALF).repeat(2, 1)
     other_token = first if half else second
     embeddings = model.get_input_embeddings()
+    # Reformer has a backward pass only in training mode, in which reentrant checkpointing forbids `autograd.grad`.
+    training = model.config.model_type == "reformer"
     lookups: list[tuple[Tensor, Tensor]] = []
 
     def record(_: nn.Module, arguments: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
         lookups.append((arguments[0], embedded.detach().requires_grad_()))
         return lookups[-1][1].clone()
 
-    with trial(model, training=True), torch.enable_grad(), embeddings.register_forward_hook(record):
+    with trial(model, training), torch.enable_grad(), embeddings.register_forward_hook(record):
         outputs = token_outputs(model, tokens, **inputs)[1].chunk(2)[half].float()
         objective = (outputs * torch.randn(outputs.shape).to(outputs)).sum()
         gradients = torch.autograd.grad(objective, [embedded for _, embedded in lookups], materialize_grads=True)
