@@ -30,7 +30,7 @@ def engine(stop=2):
         "compare config.yaml seed=0,1 output=s3://bucket/grid",
         "report run -o s3://bucket/report.html",
         "init s3://bucket/project",
-        "trace make ramp --start 2 --end 4 -o s3://bucket/trace.csv",
+        "trace make ramp --start 2 --end 4 --over 2 -o s3://bucket/trace.csv",
     ],
 )
 def test_a_url_is_refused(project, arguments):

@@ -85,10 +85,10 @@ class LossWatch:
 
     def _observe_normal_level(self, step: int) -> None:
         self.high_steps, level = 0, self.level
-        if len(self.losses) == WINDOW:
-            # The median of small batches lies below the mean, to which a larger batch would raise it.
-            if (typical := max(level, fmean(self.losses, self.samples))) < self.best:
-                self._set_best(typical)
+        # The median of small batches lies below the mean, to which a larger batch would raise it.
+        typical = max(level, fmean(self.losses, self.samples))
+        if len(self.losses) == WINDOW and typical < self.best:
+            self._set_best(typical)
         if max(self.losses[-_NORMAL_STEPS:]) <= self.limit:
             self.good_step = max(self.good_step, step - 1)  # whose weights this step's loss was computed with
         if level <= self.pinned_limit:
