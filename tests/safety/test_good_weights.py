@@ -38,7 +38,7 @@ def falling(steps, start=2.3, end=0.05):
     return [end + (start - end) * math.exp(-step / 30) for step in range(steps)]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(30))
 def test_noise_small_batches_and_other_data_are_no_blow_up(seed):
     generator = random.Random(seed)
     curves = {
@@ -71,6 +71,11 @@ def test_noise_small_batches_and_other_data_are_no_blow_up(seed):
 def test_a_blow_up_is_found_with_the_last_good_step(after, rate):
     watch, step = watched(falling(150) + after, rates=[0.1] * 149 + [rate] * 201)
     assert step is not None and step <= 230 and watch.good_step == 149
+
+
+def test_max_loss_replaces_the_rule():
+    watch, _ = watched(falling(150) + [2.0] * 20)
+    assert [watch.has_blown_up(limit, finished=False) for limit in ("auto", 1.5, 2.5)] == [False, True, False]
 
 
 def test_the_step_before_a_lasting_rise_stays_protected():
@@ -194,4 +199,22 @@ def test_an_error_on_one_worker_in_a_callback_or_a_stream_saves_too(tmp_path, pl
 def test_no_shipped_trace_is_taken_for_a_blow_up(project, trace):
     arguments = [f"batch.trace={ROOT / 'traces' / trace}", "batch.trace_end=repeat", "stop=20 epochs", "workers=1"]
     project.vbtrain("run", ROOT / "configs/digits.yaml", "output=run", *arguments)
+    assert summary(project / "run")["status"] == "finished"
+
+
+SMALL_GPT = ["model.args={layers: 1, width: 32}", "data.args={context: 16, val_fraction: 0.001}", "lr.warmup=20"]
+SHORTENED = {
+    "adaptive": ["data.name=digits", "data.args={}"],
+    "fashion-mnist": ["data.name=digits", "data.args={}"],
+    "gossip": [],
+    "swarm": [],
+    "gpt": SMALL_GPT,
+    "ramps": SMALL_GPT,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHORTENED)
+def test_no_shipped_config_is_taken_for_a_blow_up(project, name):
+    project.vbtrain("run", ROOT / f"configs/{name}.yaml", "output=run", "stop=150", *SHORTENED[name])
     assert summary(project / "run")["status"] == "finished"

@@ -11,15 +11,15 @@ from statistics import fmean, median
 from vbtrain.trainer.options import MaxLoss
 
 WINDOW = 20  # steps, whose median is the level of the loss
-_START_SAMPLES = 16  # the loss at the start is the mean over at least this many samples
+_ENOUGH_SAMPLES = 16  # for a loss that is more than noise; the loss at the start is the mean over as many
 _FEW_STEPS = 5
 _NORMAL_STEPS = 3  # in a row, to vouch for the weights
 _NEW_NORMAL_STEPS = 200  # a level that has stayed high for so long, without blowing up, is normal from then on
 
 # The next four are multiples of the loss at the start, or of 1 if that is more.
-_CEILING_WITH_CAUSE = 4  # in the first steps, or once the rate has doubled
+_CEILING_AFTER_HIGHER_RATE = 4
+_CEILING_IN_FIRST_STEPS = 10
 _CEILING = 1000  # otherwise, since other data may have a much higher loss
-_PEAK_BEFORE_COLLAPSE = 40
 _HOPELESS = 1e6
 _GROWTH = 50  # other data moves the loss at once, and a blow-up makes it grow on by at least this factor
 
@@ -37,7 +37,8 @@ class LossWatch:
     start_samples: int = 0
     best: float = 0.0  # the lowest level so far
     rate_at_best: float = 0.0
-    highest_rate: float = 0.0  # since then
+    samples_at_best: int = 1
+    rate_has_doubled: bool = False  # since then, beyond what a rule makes of a larger batch
     # While the level is high:
     high_steps: int = 0
     first_high_level: float = 0.0
@@ -73,13 +74,13 @@ class LossWatch:
         self.losses = [*self.losses[1 - WINDOW :], loss]
         self.samples = [*self.samples[1 - WINDOW :], samples]
         self.rates = [*self.rates[1 - WINDOW :], rate]
-        self.highest_rate = max(self.highest_rate, rate)
-        if self.start_samples < _START_SAMPLES:
+        self.rate_has_doubled |= self._is_doubled(rate, samples)
+        if self.start_samples < _ENOUGH_SAMPLES:
             self.start_samples += samples
             self.start += (loss - self.start) * samples / self.start_samples
             self._set_best(self.start)
         elif self.level > self.limit:
-            self._observe_high_level(loss)
+            self._observe_high_level()
         else:
             self._observe_normal_level(step)
 
@@ -94,16 +95,16 @@ class LossWatch:
         if level <= self.pinned_limit:
             self.pinned_step = None
 
-    def _observe_high_level(self, loss: float) -> None:
+    def _observe_high_level(self) -> None:
         if not self.high_steps:
             self.first_high_level = median(self.losses[-WINDOW // 2 :])
-            self.peak = max(self.losses)
+            self.peak = max(map(_without_noise, self.losses, self.samples))
             self.began_early = self.steps <= WINDOW
         if self.high_steps % WINDOW == 0:
             self.earlier_level = self.level
         self.high_steps += 1
-        self.peak = max(self.peak, loss)
-        if self.high_steps > _NEW_NORMAL_STEPS and self.level <= self._ceiling("auto"):
+        self.peak = max(self.peak, _without_noise(self.losses[-1], self.samples[-1]))
+        if self.high_steps > _NEW_NORMAL_STEPS and self.level <= self._ceiling:
             self._pin()
             self.start, self.high_steps = max(self.start, self.level), 0
             self._set_best(self.level)
@@ -113,40 +114,50 @@ class LossWatch:
             self.pinned_step, self.pinned_limit = self.good_step, self.limit
 
     def _set_best(self, level: float) -> None:
-        self.best, self.rate_at_best, self.highest_rate = level, min(self.rates), max(self.rates)
+        self.best = level
+        self.rate_at_best, self.samples_at_best = min(zip(self.rates, self.samples, strict=True))
+        self.rate_has_doubled = any(map(self._is_doubled, self.rates, self.samples))
 
-    def _ceiling(self, max_loss: MaxLoss) -> float:
-        if max_loss != "auto":
-            return math.inf if max_loss is False else max_loss
-        lowest, highest = _CEILING_WITH_CAUSE * self._scale, _CEILING * self._scale
-        if self.highest_rate > 1.99 * self.rate_at_best or (self.high_steps and self.began_early):
-            return lowest
-        return min(highest, max(lowest, _GROWTH * self.first_high_level)) if self.high_steps else highest
+    def _is_doubled(self, rate: float, samples: int) -> bool:
+        return rate > 1.99 * self.rate_at_best * max(1, samples / self.samples_at_best)
 
-    def is_above_ceiling(self, max_loss: MaxLoss) -> bool:
+    @property
+    def _ceiling(self) -> float:
+        if not self.high_steps:
+            return _CEILING * self._scale
+        if self.began_early:
+            return _CEILING_IN_FIRST_STEPS * self._scale
+        if self.rate_has_doubled:
+            return _CEILING_AFTER_HIGHER_RATE * self._scale
+        after_growth = max(_CEILING_IN_FIRST_STEPS * self._scale, _GROWTH * self.first_high_level)
+        return min(_CEILING * self._scale, after_growth)
+
+    def is_above_ceiling(self) -> bool:
         """Return whether the last few losses have all been those of a model that has blown up."""
         last = self.losses[-_FEW_STEPS:]
-        hopeless = max_loss == "auto" and len(last) > 1 and min(last[-2:]) > _HOPELESS * self._scale
-        return hopeless or (len(last) == _FEW_STEPS and min(last) > self._ceiling(max_loss))
+        hopeless = len(last) > 1 and min(last[-2:]) > _HOPELESS * self._scale
+        return hopeless or (len(last) == _FEW_STEPS and min(last) > self._ceiling)
 
     def has_blown_up(self, max_loss: MaxLoss, finished: bool) -> bool:
         """Return whether the loss has blown up and stayed up. A run that has `finished` has no time to recover."""
-        if finished and self.is_above_ceiling(max_loss):
-            return True
-        if not self.high_steps or max_loss is False:
+        if max_loss is False or not self.losses:
             return False
-        level, ceiling = self.level, self._ceiling(max_loss)
-        if max_loss == "auto" and len(self.losses) == WINDOW and level > _HOPELESS * self._scale:
+        level, is_full = self.level, len(self.losses) == WINDOW
+        if max_loss != "auto":
+            return level > max_loss and (is_full or finished)
+        if finished and self.is_above_ceiling():
             return True
-        if not finished and (
-            self.high_steps < 2 * WINDOW or self.high_steps % WINDOW or level < 0.9 * self.earlier_level
-        ):
+        if not self.high_steps:
+            return False
+        if is_full and level > _HOPELESS * self._scale:
+            return True
+        is_time_to_judge = self.high_steps >= 2 * WINDOW and self.high_steps % WINDOW == 0
+        is_falling = level < 0.9 * self.earlier_level
+        if not finished and (is_falling or not is_time_to_judge):
             return False
         # After a blow-up, a model whose units have all died has the loss of an untrained one.
-        has_collapsed = self.peak > max(ceiling, _PEAK_BEFORE_COLLAPSE * self._scale) and level > self.limit + abs(
-            self.limit
-        )
-        return self._is_high_now and (level > ceiling or (max_loss == "auto" and has_collapsed))
+        has_collapsed = self.peak > self._ceiling and level > max(self.limit + abs(self.limit), 0.75 * self.start)
+        return self._is_high_now and (level > self._ceiling or has_collapsed)
 
     def end_at(self, step: int, finished: bool) -> None:
         """Accept the last weights of a launch, for which no later loss will vouch."""
@@ -163,3 +174,8 @@ class LossWatch:
     def good_steps(self) -> list[int]:
         """Return the steps at or before which pruning must leave a checkpoint."""
         return [self.good_step] if self.pinned_step is None else [self.good_step, self.pinned_step]
+
+
+def _without_noise(loss: float, samples: int) -> float:
+    """Return a low estimate of the model's loss. That of a few samples may be ten times the mean by chance."""
+    return loss if samples >= _ENOUGH_SAMPLES else loss / 10

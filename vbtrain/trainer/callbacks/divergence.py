@@ -32,8 +32,9 @@ class DivergenceGuard(BuiltinCallback):
             rate = report["lr"] if math.isfinite(report["lr"]) else watch.rate_at_best
             watch.observe(report["step"], stats.means().get("loss", math.nan), report["batch_size"], rate)
             if watch.has_blown_up(self._max_loss, progress.finished and report["step"] == progress.step):
+                highest = max(watch.peak, *watch.losses)
                 self._fail(
-                    f"The loss has blown up, from {watch.best:.3g} to {watch.losses[-1]:.3g} at step "
+                    f"The loss has blown up from {watch.best:.3g} to {highest:.3g}, and is still up at step "
                     f"{report['step']:,}. {_ADVICE} If such a loss is normal for this job, set `max_loss`.",
                     watch.good_step,
                 )
@@ -43,7 +44,7 @@ class DivergenceGuard(BuiltinCallback):
             self._fail(
                 f"The gradient was not finite in {self._skips} steps in a row, up to step {progress.step}. "
                 f"Look for NaN in the data. {_ADVICE}",
-                watch.good_step if watch.is_above_ceiling(self._max_loss) else progress.step,
+                watch.good_step if watch.is_above_ceiling() else progress.step,
             )
 
     def _count_skip(self, report: Report, stats: StepStats) -> None:
