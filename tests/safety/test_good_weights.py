@@ -116,6 +116,15 @@ def test_the_last_good_checkpoint_outlives_keep_1(tmp_path):
     assert fit(tmp_path / "b", max_loss=False)["status"] == "finished" and saved_steps(tmp_path / "b") == [29, 80]
 
 
+def test_weights_that_overflow_in_a_short_extension_replace_no_model(project):
+    project.write(DIGITS | {"stop": 30, "checkpoint": {"every": 1, "keep": 1, "best": "val_loss"}})
+    project.run("run")
+    models = {path: path.read_bytes() for path in project.path.glob("run/*.safetensors")}
+    said = project.vbtrain("resume", "run", "stop=38", "optimizer.lr=1e38", status=1).stderr
+    assert "The last good checkpoint is run/checkpoints/step-00000030" in said
+    assert len(models) == 2 and models == {path: path.read_bytes() for path in models}
+
+
 def test_keep_every_outlasts_pruning_and_a_resume(project):
     project.write(DIGITS | {"stop": 40, "checkpoint": {"every": 4, "keep": 2, "keep_every": "15 steps"}})
     project.run("run", "--stop-after", 18)
@@ -204,12 +213,11 @@ def test_no_shipped_trace_is_taken_for_a_blow_up(project, trace):
 
 SMALL_GPT = ["model.args={layers: 1, width: 32}", "data.args={context: 16, val_fraction: 0.001}", "lr.warmup=20"]
 SHORTENED = {
-    "adaptive": ["data.name=digits", "data.args={}"],
-    "fashion-mnist": ["data.name=digits", "data.args={}"],
-    "gossip": [],
+    "adaptive": ["data=digits", "stop=15 epochs"],
+    **{name: ["data=digits"] for name in ("fashion-mnist", "gossip")},
+    **dict.fromkeys(("gpt", "ramps", "diloco"), SMALL_GPT),
     "swarm": [],
-    "gpt": SMALL_GPT,
-    "ramps": SMALL_GPT,
+    "llama": ["model.args.config.num_hidden_layers=1", "batch=256 tokens", "workers=1", "lr.warmup=20", "lr.decay=20"],
 }
 
 

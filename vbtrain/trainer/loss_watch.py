@@ -33,6 +33,7 @@ class LossWatch:
     losses: list[float] = field(default_factory=list)  # these three are of the steps in the window
     samples: list[int] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
+    last_was_finite: bool = True
     start: float = 0.0
     start_samples: int = 0
     best: float = 0.0  # the lowest level so far
@@ -68,7 +69,8 @@ class LossWatch:
 
     def observe(self, step: int, loss: float, samples: int, rate: float) -> None:
         """Take note of a committed step."""
-        if not math.isfinite(loss):
+        self.last_was_finite = math.isfinite(loss)
+        if not self.last_was_finite:
             return
         self.steps += 1
         self.losses = [*self.losses[1 - WINDOW :], loss]
@@ -132,7 +134,7 @@ class LossWatch:
         after_growth = max(_CEILING_IN_FIRST_STEPS * self._scale, _GROWTH * self.first_high_level)
         return min(_CEILING * self._scale, after_growth)
 
-    def is_above_ceiling(self) -> bool:
+    def _is_above_ceiling(self) -> bool:
         """Return whether the last few losses have all been those of a model that has blown up."""
         last = self.losses[-_FEW_STEPS:]
         hopeless = len(last) > 1 and min(last[-2:]) > _HOPELESS * self._scale
@@ -145,7 +147,7 @@ class LossWatch:
         level, is_full = self.level, len(self.losses) == WINDOW
         if max_loss != "auto":
             return level > max_loss and (is_full or finished)
-        if finished and self.is_above_ceiling():
+        if finished and self._is_above_ceiling():
             return True
         if not self.high_steps:
             return False
@@ -161,7 +163,7 @@ class LossWatch:
 
     def end_at(self, step: int, finished: bool) -> None:
         """Accept the last weights of a launch, for which no later loss will vouch."""
-        is_high = bool(self.high_steps) or self._is_high_now
+        is_high = bool(self.high_steps) or self._is_high_now or not self.last_was_finite
         if is_high and finished:
             self._pin()
         if finished or not is_high:

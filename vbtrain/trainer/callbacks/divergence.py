@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_SKIPS = 20
+_MOST_SKIPS_AT_END = 5
 _ADVICE = "Lower optimizer.lr, or add lr.warmup or optimizer.clip_norm."
 
 
@@ -35,16 +36,14 @@ class DivergenceGuard(BuiltinCallback):
                 highest = max(watch.peak, *watch.losses)
                 self._fail(
                     f"The loss has blown up from {watch.best:.3g} to {highest:.3g}, and is still up at step "
-                    f"{report['step']:,}. {_ADVICE} If such a loss is normal for this job, set `max_loss`.",
-                    watch.good_step,
+                    f"{report['step']:,}. {_ADVICE} If such a loss is normal for this job, set `max_loss`."
                 )
         self._run.diverging = self._skips > 0
-        if self._skips >= MOST_SKIPS or (progress.finished and self._skips >= max(3, progress.step / 2)):
-            # Such steps make no update, so the weights are bad only if the loss had blown up before.
+        most_skips = min(_MOST_SKIPS_AT_END, max(3, progress.step / 2)) if progress.finished else MOST_SKIPS
+        if self._skips >= most_skips:
             self._fail(
                 f"The gradient was not finite in {self._skips} steps in a row, up to step {progress.step}. "
-                f"Look for NaN in the data. {_ADVICE}",
-                watch.good_step if watch.is_above_ceiling() else progress.step,
+                f"Look for NaN in the data. {_ADVICE}"
             )
 
     def _count_skip(self, report: Report, stats: StepStats) -> None:
@@ -55,10 +54,10 @@ class DivergenceGuard(BuiltinCallback):
             if self._skips == 1:
                 log.warning(f"Step {report['step']} had a gradient that is not finite, and made no update.")
 
-    def _fail(self, message: str, good_step: int) -> NoReturn:
+    def _fail(self, message: str) -> NoReturn:
         self._run.diverging = True
         if self._checkpoints is None:
             raise Diverged(message)
-        if good := self._checkpoints.go_back_to(good_step):
+        if good := self._checkpoints.go_back_to(self._run.loss_watch.good_step):
             raise Diverged(f"{message} The last good checkpoint is {good}.")
         raise Diverged(f"{message} There is no checkpoint from before that.")
