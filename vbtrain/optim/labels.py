@@ -21,7 +21,8 @@ def is_moment(like: Tensor, key: str, value: object) -> bool:
 
 def write_labels(shard: ParamShard, values: Mapping[str, Any]) -> dict[str, Any]:
     """What is not a moment is written by the shard that has the parameter's first element."""
-    name, labelled = shard.slot.name, {}
+    name = shard.slot.name
+    labelled = {}
     for key, value in values.items():
         if is_moment(shard.master, key, value):
             labelled[f"moment/{key}/{name}"] = shard.for_saving(value)
@@ -42,7 +43,8 @@ def labels_by_parameter(labels: Iterable[str]) -> dict[str, list[str]]:
 
 def read_labels(state: Mapping[str, Any], labels: Iterable[str]) -> tuple[dict[str, Any], set[str]]:
     """One parameter's state, and which of its keys are moments."""
-    values, moments = {}, set()
+    values = {}
+    moments = set()
     for label in labels:
         kind, key, _ = label.split("/", 2)
         values[key] = jsonable.decode(json.loads(state[label].numpy().tobytes())) if kind == "json" else state[label]

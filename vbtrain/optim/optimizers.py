@@ -32,7 +32,9 @@ class Optimizers:
         requirements: Requirements,
         state_dtype: torch.dtype | None,
     ) -> None:
-        self.given, self.rules, self._model = given, rules, model
+        self.given = given
+        self.rules = rules
+        self._model = model
         self.name = " + ".join(type(each).__name__ for each in given)
         self._families = [family(each) for each in given]
         self._all = list(itertools.chain(*self._families))
@@ -54,7 +56,8 @@ class Optimizers:
         # The groups that `optimizer.lr` stands for. A config knows better.
         self.main_groups = [number for number, group in enumerate(own) if _rate(group) == _rate(own[0])]
         self._stepping = threading.Event()  # replicas share it
-        self._warn, self._first_rates = WarnOnce(), dict[int, float]()
+        self._warn = WarnOnce()
+        self._first_rates = dict[int, float]()
         self._hooks = [
             each.register_step_pre_hook(self._refuse_step)
             for each in self._all
@@ -70,14 +73,17 @@ class Optimizers:
         return parameters_of(groups_of(self._families[number]))
 
     def attach(self, params: Parameters) -> None:
-        self._params, self._trained = params, set(map(id, params.trained.values()))
+        self._params = params
+        self._trained = set(map(id, params.trained.values()))
         for part in self.parts:
             part.attach(params)
 
     def for_replica(self, params: Parameters) -> "Optimizers":
         """They share the user's groups, and have states of their own."""
         twin = copy.copy(self)
-        twin._params, twin._history, twin._hooks = params, {}, []
+        twin._params = params
+        twin._history = {}
+        twin._hooks = []
         twin.parts = [
             each.for_replica(params, twin._history) for each in self.parts if isinstance(each, ShardedOptimizer)
         ]
@@ -96,7 +102,8 @@ class Optimizers:
 
     def unfrozen(self) -> list[str]:
         """The parameters that an optimizer has and that need a gradient, but that have no place in the layout."""
-        groups, trained = self.groups, self._trained
+        groups = self.groups
+        trained = self._trained
         found = {id(each) for group in groups for each in group["params"] if each.requires_grad} - trained
         if not found:
             return []
@@ -153,7 +160,8 @@ class Optimizers:
 
     def step(self, used: int, scaling_of: Callable[[str], Scaling]) -> None:
         """The gradient has been multiplied as the first optimizer's rule asks."""
-        scalings, parameters = list(map(scaling_of, self.rules)), list(self._params.trained.values())
+        scalings = list(map(scaling_of, self.rules))
+        parameters = list(self._params.trained.values())
         self._stepping.set()
         try:
             for number, (part, scaling) in enumerate(zip(self.parts, scalings, strict=True)):
@@ -173,7 +181,8 @@ class Optimizers:
             self._stepping.clear()
 
     def _check_rate(self, number: int, rate: float) -> None:
-        members, name = self._families[number], type(self.given[number]).__name__
+        members = self._families[number]
+        name = type(self.given[number]).__name__
         rates = [group.get("lr") for group in groups_of(members)]
         if all(each is None for each in rates):
             if rate != 1:
@@ -233,7 +242,8 @@ class Optimizers:
         groups = self.groups
         present = [dict(group) for group in groups]
         self.load_parts_state(state)
-        saved, initial = jsonable.decode(state["groups"]), state["initial_groups"]
+        saved = jsonable.decode(state["groups"])
+        initial = state["initial_groups"]
         settings = {key for each in self._all for key in inspect.signature(type(each)).parameters}
         for number, (group, values) in enumerate(zip(groups, saved, strict=False)):
             if hyperparameters or number >= len(self._initial):

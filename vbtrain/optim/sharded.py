@@ -36,8 +36,10 @@ class ShardedOptimizer:
         state_dtype: torch.dtype | None,
         history: dict[str, History],
     ) -> None:
-        self.optimizer, self._requirements = optimizer, requirements
-        self._state_dtype, self._history = state_dtype, history
+        self.optimizer = optimizer
+        self._requirements = requirements
+        self._state_dtype = state_dtype
+        self._history = history
         # Fused kernels round differently at the ends of a slice, which exact mode cannot have.
         self._fuse = type(optimizer) in _FUSED and not requirements.exact
         self._own_state: dict[Tensor, Any] | None = None
@@ -45,24 +47,31 @@ class ShardedOptimizer:
 
     def attach(self, params: Parameters) -> None:
         """Take this worker's share of whatever state the optimizer has."""
-        optimizer, self._params = self.optimizer, params
-        self._names, self._parameters = list(params.trained), list(params.trained.values())
+        optimizer = self.optimizer
+        self._params = params
+        self._names = list(params.trained)
+        self._parameters = list(params.trained.values())
         self._fuse &= self._parameters[0].device.type != "xla"  # its compiler does that
         existing = {name: optimizer.state.pop(each, {}) for name, each in params.trained.items()}
         if params.shards > 1 or self._requirements.parameter_dtype:
-            self._own_state, optimizer.state = defaultdict(dict), _Elsewhere(dict, optimizer.state)
+            self._own_state = defaultdict(dict)
+            optimizer.state = _Elsewhere(dict, optimizer.state)
             self._hooks = [
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
             ]
         for shard, group in self._shards():
-            values, parameter = existing[shard.slot.name], self._parameters[shard.index]
+            values = existing[shard.slot.name]
+            parameter = self._parameters[shard.index]
             self._set_state(shard, group, values, {key for key in values if is_moment(parameter, key, values[key])})
 
     def for_replica(self, params: Parameters, history: dict[str, History]) -> "ShardedOptimizer":
         """The same optimizer, with a state of its own."""
         twin = copy.copy(self)
-        twin._params, twin._history, twin._own_state, twin._hooks = params, history, defaultdict(dict), []
+        twin._params = params
+        twin._history = history
+        twin._own_state = defaultdict(dict)
+        twin._hooks = []
         return twin
 
     @property
@@ -93,7 +102,8 @@ class ShardedOptimizer:
     @torch.no_grad()
     def step(self, used: int, scaling: Scaling) -> None:
         """Update the parameters whose bit is set in `used`."""
-        optimizer, groups = self.optimizer, self._group_of()
+        optimizer = self.optimizer
+        groups = self._group_of()
         shards = [
             (each, groups[each.index])
             for each in self._params.local_shards
@@ -116,7 +126,8 @@ class ShardedOptimizer:
         betas = {id(group): _betas(group, scaling) for group in optimizer.param_groups}
         for index, group in groups.items():
             if used >> index & 1:
-                (updates, first, second), (beta1, beta2) = self._past(index), betas[id(group)]
+                (updates, first, second) = self._past(index)
+                (beta1, beta2) = betas[id(group)]
                 self._history[self._names[index]] = (updates + 1, first * beta1, second * beta2)
 
     def _past(self, index: int) -> History:
@@ -127,7 +138,8 @@ class ShardedOptimizer:
         state.update({key: value.to(dtype) for key, value in state.items() if is_moment(shard.master, key, value)})
 
     def _step(self, shards: Sequence[tuple[ParamShard, Group]], scaling: Scaling, step: Callable[[], object]) -> None:
-        optimizer, state = self.optimizer, self.state
+        optimizer = self.optimizer
+        state = self.state
         theirs = optimizer.param_groups, optimizer.state
         given = {id(group): group for group in theirs[0]}
         # Parameters with different pasts cannot share a call: fused SGD and the folded bias correction assume one.
@@ -137,7 +149,8 @@ class ShardedOptimizer:
             past = self._past(shard.index) if scaling.betas else None
             alike[id(group), past, bool(state.get(shard.master))].append(shard.master)
         groups = [self._group(given[key], past, scaling) | {"params": each} for (key, past, _), each in alike.items()]
-        optimizer.param_groups, optimizer.state = groups, state  # type: ignore[assignment]
+        optimizer.param_groups = groups
+        optimizer.state = state  # type: ignore[assignment]
         try:
             step()
         finally:
@@ -177,14 +190,17 @@ class ShardedOptimizer:
     @torch.no_grad()
     def release(self) -> None:
         """Give the optimizer the whole state in its own form. With shards, all workers must call this."""
-        shards, state = {shard.index: shard for shard, _ in self._shards()}, self.state
+        shards = {shard.index: shard for shard, _ in self._shards()}
+        state = self.state
         if isinstance(self.optimizer.state, _Elsewhere):
             self.optimizer.state = defaultdict(dict, dict.items(self.optimizer.state))
         for index, group in self._group_of().items():
-            parameter, shard = self._parameters[index], shards.get(index)
+            parameter = self._parameters[index]
+            shard = shards.get(index)
             own = state.pop(shard.master, {}) if shard else {}
             if self._own_state is None:
-                values, moments = own, {key for key, value in own.items() if is_moment(parameter, key, value)}
+                values = own
+                moments = {key for key, value in own.items() if is_moment(parameter, key, value)}
             else:
                 whole = self._params.gather(write_labels(shard, own) if shard else {})
                 values, moments = read_labels(whole, whole)

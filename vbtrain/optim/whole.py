@@ -17,14 +17,17 @@ from vbtrain.schedule.rules import Scaling
 
 class WholeOptimizer:
     def __init__(self, optimizer: Any, label: str) -> None:
-        self.optimizer, self._family, self._label = optimizer, family(optimizer), label
+        self.optimizer = optimizer
+        self._family = family(optimizer)
+        self._label = label
         self._first_attributes = list(map(_attributes, self._family))
 
     def attach(self, params: Parameters) -> None:
         self._params = params
 
     def step(self, used: int, scaling: Scaling) -> None:
-        groups, parameters = groups_of(self._family), list(self._params.trained.values())
+        groups = groups_of(self._family)
+        parameters = list(self._params.trained.values())
         held = parameters_of(groups)
         shards = [
             each for each in self._params.local_shards if used >> each.index & 1 and id(parameters[each.index]) in held
@@ -67,7 +70,8 @@ class WholeOptimizer:
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
         if self._label not in state:
             return self._load_format_1(state)
-        saved, names = state[self._label], {id(parameter): name for name, parameter in parameters.items()}
+        saved = state[self._label]
+        names = {id(parameter): name for name, parameter in parameters.items()}
         states = jsonable.decode(saved["states"], _Tensors(state, parameters))
         lists = [(each, each.param_groups) for each in self._family if "param_groups" in getattr(each, "__dict__", ())]
         attributes = jsonable.decode(saved["attributes"])
@@ -113,7 +117,8 @@ class _Tensors:
     """A saved state's tensors, and the parameters that it names. One that it holds twice is loaded once."""
 
     def __init__(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
-        self._state, self._loaded = state, {f"parameter/{name}": each for name, each in parameters.items()}
+        self._state = state
+        self._loaded = {f"parameter/{name}": each for name, each in parameters.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._loaded:

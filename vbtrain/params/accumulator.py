@@ -19,7 +19,8 @@ from vbtrain.requirements import Requirements
 log = logging.getLogger(__name__)
 
 # Gradients are added in batches of about this size: on a CPU while they are in the cache, elsewhere in few launches.
-_CPU_BYTES, _DEVICE_BYTES = 1 << 20, 64 << 20
+_CPU_BYTES = 1 << 20
+_DEVICE_BYTES = 64 << 20
 
 
 class GradAccumulator:
@@ -32,8 +33,12 @@ class GradAccumulator:
         held_back: set[int],
     ) -> None:
         """The buckets of the parameters in `held_back` never leave before the backward pass has ended."""
-        self._parameters, self._grads, self._reducer, self._held_back = parameters, grads, reducer, held_back
-        self._layout, self._exact = grads.layout, requirements.exact
+        self._parameters = parameters
+        self._grads = grads
+        self._reducer = reducer
+        self._held_back = held_back
+        self._layout = grads.layout
+        self._exact = requirements.exact
         self._members: list[list[int]] = [[] for _ in self._layout.buckets]
         for index, slot in enumerate(self._layout.slots):
             self._members[slot.bucket].append(index)
@@ -94,8 +99,10 @@ class GradAccumulator:
             self._take(index)
 
     def _take(self, index: int) -> None:
-        parameter, bucket = self._parameters[index], self._layout.slots[index].bucket
-        gradient, parameter.grad = parameter.grad, None
+        parameter = self._parameters[index]
+        bucket = self._layout.slots[index].bucket
+        gradient = parameter.grad
+        parameter.grad = None
         if gradient is None:
             return
         self._used |= 1 << index
@@ -105,7 +112,8 @@ class GradAccumulator:
         gradient = _dense(gradient)
         if index in self._held or gradient.nbytes >= self._batch_bytes:
             self._add_held()
-        self._held[index], self._held_bytes = gradient, self._held_bytes + gradient.nbytes
+        self._held[index] = gradient
+        self._held_bytes = self._held_bytes + gradient.nbytes
         if self._held_bytes >= self._batch_bytes:
             self._add_held()
         if self._missing is not None:
@@ -115,7 +123,9 @@ class GradAccumulator:
                     self._send_next()
 
     def _add_held(self) -> None:
-        held, self._held, self._held_bytes = self._held, {}, 0
+        held = self._held
+        self._held = {}
+        self._held_bytes = 0
         if held:
             with torch.no_grad():
                 self._grads.add(held)

@@ -18,7 +18,8 @@ class AwaitWeights(TorchFunctionMode):
     def __init__(self, reducer: Reducer, buckets: dict[int, Bucket]) -> None:
         """`buckets` is keyed by the `id` of each parameter."""
         super().__init__()
-        self._reducer, self._buckets = reducer, buckets
+        self._reducer = reducer
+        self._buckets = buckets
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

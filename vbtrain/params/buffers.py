@@ -55,7 +55,8 @@ class _Statistics:
 
     def __init__(self, members: list[_Buffer], sizes: Sequence[int], dtype: torch.dtype) -> None:
         self._places = [(buffer.module._buffers, buffer.key) for buffer in members]
-        tensors, lengths = self._current(), [tensor.numel() for tensor in self._current()]
+        tensors = self._current()
+        lengths = [tensor.numel() for tensor in self._current()]
         self._before, self._after = tensors[0].new_zeros(2, sum(lengths))
         self._befores, self._afters = (
             [part.view(tensor.shape) for part, tensor in zip(flat.split(lengths), tensors, strict=True)]
@@ -88,7 +89,8 @@ class _Statistics:
 
 def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffer]:
     """Those of the `state_dict`, each with the rule of the first pattern that matches it."""
-    found, seen = {}, set()
+    found = {}
+    seen = set()
     for prefix, module in model.named_modules():
         for key, tensor in module._buffers.items():
             usable = tensor is None or (id(tensor) not in seen and tensor.layout == torch.strided)
@@ -107,7 +109,10 @@ class Buffers:
         self, model: nn.Module, device: Device, dtype: torch.dtype, rules: Mapping[str, str], singly: bool
     ) -> None:
         """Normalisations' statistics share a slot, unless exact mode takes them `singly`, with a unit for each."""
-        self._model, self._device, self._dtype, self._warn = model, device, dtype, WarnOnce()
+        self._model = model
+        self._device = device
+        self._dtype = dtype
+        self._warn = WarnOnce()
         self._all = find_buffers(model, rules)
         kinds: dict[object, list[_Buffer]] = {}
         self._others: list[_Buffer] = []
@@ -154,7 +159,8 @@ class Buffers:
         for statistics in self._statistics:
             yield from statistics.take_changes(samples).items()
         for buffer in self._changed_others():
-            before, after = buffer.before, buffer.now
+            before = buffer.before
+            after = buffer.now
             self._changed.add(buffer.name)
             if (
                 before is not None

@@ -24,7 +24,8 @@ class Seal:
     """The checksums of some spans of the flat weights, as they are now."""
 
     def __init__(self, weights: Tensor, spans: Sequence[slice]) -> None:
-        self._weights, self._spans = weights, spans
+        self._weights = weights
+        self._spans = spans
         self._blocks = [block_checksums(weights[span]) for span in spans]
 
     def digest(self) -> int:
@@ -32,7 +33,8 @@ class Seal:
 
     def broken(self, slots: Sequence[Slot]) -> list[str]:
         """The parameters that have changed since. The seal is then of their new values."""
-        before, self._blocks = self._blocks, [block_checksums(self._weights[span]) for span in self._spans]
+        before = self._blocks
+        self._blocks = [block_checksums(self._weights[span]) for span in self._spans]
         if all(map(torch.equal, before, self._blocks)):
             return []
         starts = [
@@ -49,7 +51,9 @@ class Seal:
 
 class DriftCheck:
     def __init__(self, group: WorkerGroup) -> None:
-        self._group, self._turn, self._told = group, 0, False
+        self._group = group
+        self._turn = 0
+        self._told = False
 
     def note(self, stats: StepStats, part: str, digest: int, untrained: Mapping[str, Tensor]) -> None:
         """Workers that name the same `part` of the trained weights must have the same digest."""

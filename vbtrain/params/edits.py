@@ -25,8 +25,10 @@ class ForwardEdits:
             earlier = self.changed[name]
             if (earlier & changed & (bits(self.values[name]) != bits(values))).any():
                 self.conflicts.add(name)
-            changed, values = earlier | changed, torch.where(earlier, self.values[name], values)
-        self.changed[name], self.values[name] = changed, values
+            changed = earlier | changed
+            values = torch.where(earlier, self.values[name], values)
+        self.changed[name] = changed
+        self.values[name] = values
 
     def pack(self) -> dict[str, Tensor]:
         masks = {f"changed/{name}": mask for name, mask in self.changed.items()}

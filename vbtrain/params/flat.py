@@ -35,17 +35,25 @@ class FlatParameters(Parameters):
     def __init__(
         self, model: nn.Module, buffers: Buffers, reducer: Reducer, group: WorkerGroup, requirements: Requirements
     ) -> None:
-        self._model, self._buffers, self._reducer = model, buffers, reducer
-        self._group, self._requirements, self._rounding = group, requirements, requirements.parameter_dtype
+        self._model = model
+        self._buffers = buffers
+        self._reducer = reducer
+        self._group = group
+        self._requirements = requirements
+        self._rounding = requirements.parameter_dtype
         self._guard = WeightGuard(model, reducer, group, requirements)
         self.trained: dict[str, Tensor] = {}
-        self._share_weights, self._warn = True, WarnOnce()
+        self._share_weights = True
+        self._warn = WarnOnce()
 
     @torch.no_grad()
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
         units = self._leave_layout() if self.trained else None
-        self.trained, reducer, self._share_weights = trained, self._reducer, self._share_weights and not unshare
-        parameters, exact = list(trained.values()), self._requirements.exact
+        self.trained = trained
+        reducer = self._reducer
+        self._share_weights = self._share_weights and not unshare
+        parameters = list(trained.values())
+        exact = self._requirements.exact
         dtype = parameters[0].dtype
         self._layout = layout = Layout(trained, treatment.keep_fp32, self._buffers.slot_sizes(), reducer.max_shards)
         reducer.allocate(
@@ -54,7 +62,8 @@ class FlatParameters(Parameters):
             torch.empty(layout.size, dtype=torch.int64 if exact else dtype, device="meta"),
             self._share_weights,
         )
-        self.shard, self.shards = reducer.shard, reducer.shards
+        self.shard = reducer.shard
+        self.shards = reducer.shards
         self._owned = layout.owned_by(self.shard, self.shards)
         self._slots = list(zip(parameters, layout.slots, strict=False))  # the layout goes on with the buffers' slots
         self._owners = assign_whole(layout.slots, treatment.whole, self.shards)
@@ -86,10 +95,13 @@ class FlatParameters(Parameters):
         return self._grads.state_dict()
 
     def _move_into_buffer(self) -> None:
-        weights, place = self._reducer.weights, (self.shard, self.shards)
+        weights = self._reducer.weights
+        place = (self.shard, self.shards)
         for parameter, slot in self._slots:
-            parameter.data, parameter.grad = slot.view(weights).copy_(parameter), None
-        parameters, masters = list(self.trained.values()), bool(self._rounding)
+            parameter.data = slot.view(weights).copy_(parameter)
+            parameter.grad = None
+        parameters = list(self.trained.values())
+        masters = bool(self._rounding)
         self.local_shards = list(
             cut_shards(parameters, self._layout, weights, self._grads.means, place, self._owners, masters)
         )
@@ -200,7 +212,8 @@ class FlatParameters(Parameters):
                 slot.view(self._grads.means).zero_()
             else:
                 slot.view(self._grads.means).copy_(parameter.grad)
-                used, parameter.grad = used | 1 << index, None
+                used = used | 1 << index
+                parameter.grad = None
         return used
 
     def begin_update(self, factor: float) -> None:

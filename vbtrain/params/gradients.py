@@ -19,7 +19,8 @@ class GradBuffer:
     """Floating-point sums. A slot's first term is copied in, so nothing is zeroed between steps."""
 
     def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
-        self.layout, self.flat = layout, flat
+        self.layout = layout
+        self.flat = flat
         self.means = flat if flat.dtype == dtype else torch.zeros_like(flat, dtype=dtype)
         self._views = [slot.view(flat) for slot in layout.slots]
         self._filled = [False] * len(layout.slots)
@@ -84,15 +85,18 @@ class GradBuffer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """From any layout. Format 1 names no slots, so they are taken for these if there are as many."""
-        names, saved = [slot.name for slot in self.layout.slots], state["exponents"]
+        names = [slot.name for slot in self.layout.slots]
+        saved = state["exponents"]
         if self.exponents and len(state["slots"] or names) == len(saved):
             by_name = dict(zip(state["slots"] or names, saved, strict=True))
             self.exponents = [by_name.get(name, 0) for name in names]
 
 
-_ZERO, _NOT_FINITE = -9999, 9999
+_ZERO = -9999
+_NOT_FINITE = 9999
 _STAGE = 80  # the largest power of two that is applied at once
-_GROWTH, _SHRINKAGE = 10, 12  # powers of two by which a tensor may differ from the step before
+_GROWTH = 10
+_SHRINKAGE = 12  # powers of two by which a tensor may differ from the step before
 
 
 class ExactGradBuffer(GradBuffer):
@@ -121,7 +125,8 @@ class ExactGradBuffer(GradBuffer):
         values = list(terms.values())
         if len(values) == 1 and values[0].is_cpu:  # a large one, where every pass over memory counts
             (index,) = terms
-            slot, shift = self.layout.slots[index], self.shifts[index]
+            slot = self.layout.slots[index]
+            shift = self.shifts[index]
             flat = slot.flatten(values[0])
             self._largest += [(index, end) for end in torch.aminmax(flat)]
             if not self._filled[index] and abs(shift) <= _STAGE:
@@ -173,7 +178,8 @@ class ExactGradBuffer(GradBuffer):
         return all(peak == _ZERO or -_SHRINKAGE <= peak - old <= _GROWTH for old, peak in pairs)
 
     def divide(self, spans: Sequence[slice], factor: float) -> None:
-        means, shifts = [], []
+        means = []
+        shifts = []
         for span in spans:
             self.means[span].copy_(self.flat[span])
             for index, piece in self._pieces_in(span.start, span.stop).items():

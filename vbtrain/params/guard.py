@@ -22,13 +22,16 @@ class WeightGuard:
     """The methods stand in the order in which a step calls them."""
 
     def __init__(self, model: nn.Module, reducer: Reducer, group: WorkerGroup, requirements: Requirements) -> None:
-        self._reducer, self._exact, self._rounding = reducer, requirements.exact, requirements.parameter_dtype
+        self._reducer = reducer
+        self._exact = requirements.exact
+        self._rounding = requirements.parameter_dtype
         self.watch = ParameterWatch(model, strict=self._exact or group.size > 1 or not reducer.alone)
         self._drift = DriftCheck(group) if group.size > 1 and not reducer.alone else None
 
     def attach(self, trained: dict[str, Tensor], slots: Sequence[Slot], shards: Sequence[ParamShard]) -> None:
         self.watch.attach(trained)
-        self._slots, self._shards = slots, {shard.slot.name: shard for shard in shards}
+        self._slots = slots
+        self._shards = {shard.slot.name: shard for shard in shards}
         self._own_spans = spans_of(shards)
         self.unshare: list[str] = []  # parameters that were written to in memory that workers share
         self._since_start: Seal | None = None
@@ -76,7 +79,8 @@ class WeightGuard:
         self.watch.check_members()
         self.follow_moves()
         self.watch.begin_step()
-        reducer, self._since_start = self._reducer, None
+        reducer = self._reducer
+        self._since_start = None
         if not reducer.shares_weights and (self._exact or not reducer.alone):
             self._whole = not reducer.pending()  # or else only its own shard is there yet
             known = self._updated if self.untouched and reducer.shards == 1 and not self._rounding else None

@@ -25,13 +25,15 @@ class Homes:
             self.parameters[name].data = self.tensors[name].clone()
 
     def fits(self, name: str) -> bool:
-        parameter, home = self.parameters[name], self.tensors[name]
+        parameter = self.parameters[name]
+        home = self.tensors[name]
         return (parameter.shape, parameter.dtype, parameter.device) == (home.shape, home.dtype, home.device)
 
     def bring_back(self, name: str) -> Tensor:
         """Returns the values that the parameter had while it was away."""
         parameter = self.parameters[name]
-        values, parameter.data = parameter.data, self.tensors[name]
+        values = parameter.data
+        parameter.data = self.tensors[name]
         return values
 
     def settle(self, names: list[str]) -> None:

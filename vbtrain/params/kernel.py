@@ -19,7 +19,8 @@ def _add(terms, sums, peaks, slots, scales, first, end, ROWS: tl.constexpr, WIDT
     """Moves rows `first` to `end` of `terms` into `sums`. A row lies within one slot."""
     rows = first + tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     inside = rows < end
-    at, mask = rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], inside[:, None]
+    at = rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    mask = inside[:, None]
     values = tl.load(terms + at, mask, 0.0)
     scale = tl.load(scales + tl.load(slots + rows, inside, 0))
     rounded = (values.to(tl.float64) * scale[:, None]).to(tl.int64)

@@ -76,7 +76,8 @@ class Layout:
 
     def _place(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Slot:
         size = math.prod(shape)
-        start, self._end = self._end, self._end + _round_up(size, ALIGN)
+        start = self._end
+        self._end = self._end + _round_up(size, ALIGN)
         return Slot(name, range(start, start + size), len(self.buckets), shape, strides)
 
     def _close(self, shards: int, *, low_precision: bool, sharded: bool = True) -> None:

@@ -45,7 +45,8 @@ def merge(name: str, rule: str, before: Tensor | None, samples: Sequence[Sample]
         before = torch.zeros_like(first)
         total_weight = sum(sample.weight for sample in samples)
     wide = torch.float64 if first.is_floating_point() or rule == "mean" else torch.int64
-    values, start = values.to(wide), before.to(wide)
+    values = values.to(wide)
+    start = before.to(wide)
     changed = values != start
     # A change from an infinity has no size, so there the new values themselves count, of those that have one.
     origin = start.nan_to_num(0, 0, 0)

@@ -14,7 +14,8 @@ from vbtrain.comm.stats import POINT, Fixed
 from vbtrain.params.layout import BLOCK, memory_order
 
 LONG_CHUNK = 1 << 20  # a longer sum in float32 would keep fewer than five digits
-_CHUNK, _DEVICE_CHUNK = 1 << 17, 1 << 24  # one stays in a CPU's cache, and the other needs few launches
+_CHUNK = 1 << 17
+_DEVICE_CHUNK = 1 << 24  # one stays in a CPU's cache, and the other needs few launches
 
 
 def square_norm(tensors: Sequence[Tensor], chunk: int = _CHUNK) -> float | Tensor:

@@ -31,13 +31,18 @@ from vbtrain.requirements import Requirements
 class SeparateParameters(Parameters):
     """params/base.py says what each method is for."""
 
-    shard, shards = 0, 1
+    shard = 0
+    shards = 1
     _grads: GradBuffer
     _digest = 0
 
     def __init__(self, model: nn.Module, device: XlaDevice, reducer: Reducer, requirements: Requirements) -> None:
-        self._model, self._device, self._reducer, self._requirements = model, device, reducer, requirements
-        self._on_host, self.trained = requirements.exact or not reducer.alone, {}
+        self._model = model
+        self._device = device
+        self._reducer = reducer
+        self._requirements = requirements
+        self._on_host = requirements.exact or not reducer.alone
+        self.trained = {}
         found = find_buffers(model, {}).items()
         self._buffers: dict[str, Any] = {
             name: each for name, each in found if each.now is not None and each.now.numel()
@@ -46,7 +51,9 @@ class SeparateParameters(Parameters):
     @torch.no_grad()
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
         units = self._grads.state_dict() if self.trained else None
-        self.trained, exact, self._dtype = trained, self._requirements.exact, next(iter(trained.values())).dtype
+        self.trained = trained
+        exact = self._requirements.exact
+        self._dtype = next(iter(trained.values())).dtype
         shapes = {name: torch.empty(each.shape, device="meta") for name, each in trained.items()}
         buffers = {name: each.now.numel() for name, each in self._buffers.items()}
         self._layout = layout = Layout(shapes, treatment.keep_fp32, buffers, 1)
@@ -84,7 +91,8 @@ class SeparateParameters(Parameters):
             self._clear()
         self._device.synchronize()  # what callbacks have traced is no part of a micro-batch's graph
         self._grads.begin(micro_batches)
-        self._used, self._dirty = 0, True
+        self._used = 0
+        self._dirty = True
         self._before = [each.clone() for each in self._now()]
         if self._requirements.exact:  # in two halves, as the whole may be outside float32's range
             halves = [[2.0 ** (shift // 2), 2.0 ** (shift - shift // 2)] for shift in self._grads.shifts]
@@ -153,7 +161,8 @@ class SeparateParameters(Parameters):
 
     @torch.no_grad()
     def end_backward(self, stats: StepStats) -> None:
-        stats.used, wanted = self._used, [_square_norm(self._sums[: len(self.trained)])]
+        stats.used = self._used
+        wanted = [_square_norm(self._sums[: len(self.trained)])]
         if self._on_host:
             flat = torch.cat([each.flatten() for each in self._sums])
             wanted = [self._device.sum_within_host(flat), self._peaks]
@@ -177,7 +186,8 @@ class SeparateParameters(Parameters):
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
             return False
-        count, weights = len(self.trained), slice(0, self._layout.weights_size)
+        count = len(self.trained)
+        weights = slice(0, self._layout.weights_size)
         if not self._on_host:
             of_weights, of_buffers = (
                 self._device.scalar(each, self._dtype) for each in (factor, 1 / (stats.samples or 1))
@@ -188,7 +198,8 @@ class SeparateParameters(Parameters):
         self._digest = int(self._grads.flat.sum()) % 2**64 if self._requirements.exact else 0
         self._grads.divide([weights], factor)
         self._grads.divide([slice(weights.stop, self._layout.size)], 1 / (stats.samples or 1))
-        self._square, means = from_fixed(self._grads.square_norm([weights])), self._grads.means.to(self._device.where)
+        self._square = from_fixed(self._grads.square_norm([weights]))
+        means = self._grads.means.to(self._device.where)
         self._means = [
             slot.flat(means).view(shape) for slot, shape in zip(self._layout.slots, self._shapes, strict=True)
         ]
@@ -214,7 +225,8 @@ class SeparateParameters(Parameters):
             shard.gradient = self._means[shard.index] * multiplier
 
     def end_update(self, used: int, stats: StepStats) -> None:
-        changes, self._means = self._means[len(self.trained) :], []
+        changes = self._means[len(self.trained) :]
+        self._means = []
         self._put_buffers([plus(before, change) for before, change in zip(self._before, changes, strict=True)])
         for shard in self.local_shards:
             shard.gradient = shard.weights  # or the graph would have to put it out

@@ -10,7 +10,8 @@ from vbtrain.params.layout import ALIGN, Layout, Slot
 
 def assign_whole(slots: Sequence[Slot], names: set[str], shards: int) -> dict[str, int]:
     """The owner of each parameter that cannot be cut: the largest first, to the shard that has least."""
-    loads, owners = [0] * shards, {}
+    loads = [0] * shards
+    owners = {}
     for slot in sorted((slot for slot in slots if slot.name in names and shards > 1), key=lambda s: -len(s.span)):
         owners[slot.name] = owner = loads.index(min(loads))
         loads[owner] += len(slot.span)
@@ -34,9 +35,13 @@ def cut_shards(
         owned = bucket.owned(*place)
         start, stop = max(owned.start, slot.span.start), min(owned.stop, slot.span.stop)
         if place[1] == 1 or slot.name in owners:
-            offset, weights, gradient = None, parameter, slot.view(means)
+            offset = None
+            weights = parameter
+            gradient = slot.view(means)
         elif start < stop:
-            offset, weights, gradient = start - slot.span.start, flat[start:stop], means[start:stop]
+            offset = start - slot.span.start
+            weights = flat[start:stop]
+            gradient = means[start:stop]
         else:
             continue
         master = weights.detach().clone() if masters and bucket.low_precision else weights

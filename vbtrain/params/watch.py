@@ -22,7 +22,8 @@ from vbtrain.params.homes import Homes
 
 # An in-place edit can be taken back only from a copy. In its first steps a small model gets copies of everything,
 # which shows the parameters that need one from then on.
-_FIRST_STEPS, SMALL_BYTES = 2, 256 << 20
+_FIRST_STEPS = 2
+SMALL_BYTES = 256 << 20
 
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -33,7 +34,9 @@ class ParameterWatch:
     """It outlives a change of layout. `strict`: the result must not depend on how the batch is cut."""
 
     def __init__(self, model: nn.Module, strict: bool) -> None:
-        self._model, self._strict, self._warn = model, strict, WarnOnce()
+        self._model = model
+        self._strict = strict
+        self._warn = WarnOnce()
         self._steps = 0
         self._overwritten: set[str] = set()  # since the last update
         self._in_micro_batch = False
@@ -50,7 +53,8 @@ class ParameterWatch:
 
     def _survey(self, trained_homes: dict[str, Tensor]) -> None:
         parameters = named_parameters(self._model)
-        present, trained = set(map(id, parameters.values())), set(map(id, self._trained.values()))
+        present = set(map(id, parameters.values()))
+        trained = set(map(id, self._trained.values()))
         if gone := [name for name, parameter in self._trained.items() if id(parameter) not in present]:
             raise UsageError(
                 f"The parameter {listed(gone)} was replaced or removed, so the optimizer holds a tensor that the "
@@ -106,7 +110,8 @@ class ParameterWatch:
         self._before: dict[str, Tensor] = {}
         # A gradient that no optimizer of ours takes is this worker's own sum, and no basis for an update.
         loose = {name: parameter for name, parameter in self.untrained.items() if parameter.requires_grad}
-        before, self._unoptimized = self._unoptimized, dict(zip(loose, checksums(list(loose.values())), strict=True))
+        before = self._unoptimized
+        self._unoptimized = dict(zip(loose, checksums(list(loose.values())), strict=True))
         self._stepped = [name for name, value in self._unoptimized.items() if before.get(name, value) != value]
 
     def copied(self) -> list[str]:
@@ -119,17 +124,21 @@ class ParameterWatch:
 
     def begin_micro_batch(self, copied: list[str]) -> None:
         self.homes.lend(copied)
-        self._versions, self._in_micro_batch = self._read_versions(), True
+        self._versions = self._read_versions()
+        self._in_micro_batch = True
 
     def end_micro_batch(self, await_weights: Callable[[], None]) -> None:
-        homes, away, self._in_micro_batch = self.homes, self.homes.away(), False
+        homes = self.homes
+        away = self.homes.away()
+        self._in_micro_batch = False
         if (versions := self._read_versions()) != self._versions:
             names = {name for name, a, b in zip(homes.parameters, versions, self._versions, strict=True) if a != b}
             self._edited |= names
             self._overwritten |= names - set(away)
         for name in filter(homes.fits, away):
             await_weights()
-            values, home = homes.bring_back(name), homes.tensors[name]
+            values = homes.bring_back(name)
+            home = homes.tensors[name]
             if (changed := bits(values) != bits(home)).any():
                 self._edited.add(name)
                 self._before[name] = self._before[name] if name in self._before else home.clone()
@@ -194,13 +203,15 @@ class ParameterWatch:
 
     def edited_values(self, name: str) -> Tensor:
         """What the parameter holds after this step's edits. Gossip may have mixed it since they were made."""
-        home, values = self.homes.tensors[name], self.edits.values[name]
+        home = self.homes.tensors[name]
+        values = self.edits.values[name]
         if name in self._before:
             values = torch.where(home == self._before[name], values, values + (home - self._before[name]))
         return torch.where(self.edits.changed[name], values, home)
 
     def end_step(self) -> None:
-        self._steps, self._overwritten = self._steps + 1, set()
+        self._steps = self._steps + 1
+        self._overwritten = set()
         if self._steps == _FIRST_STEPS:  # the heap would keep the room of those copies for good
             release_freed_memory()
 

@@ -24,7 +24,9 @@ _RELEASE_EVERY = 16
 
 class Lockstep:
     def __init__(self, group: WorkerGroup, device: Device) -> None:
-        self._group, self._device, self.buffers = group, device, Recycler()
+        self._group = group
+        self._device = device
+        self.buffers = Recycler()
         self.broken = False  # all workers know that this try at the step is over
         self._collectives = 0
 
@@ -70,7 +72,9 @@ class GatherWeights:
 
     def __init__(self, name: str, comm: Communicator, lockstep: Lockstep) -> None:
         self.allocate = lockstep.buffers.allocate
-        self._name, self._comm, self._lockstep = f"gathering the weights of {name}", comm, lockstep
+        self._name = f"gathering the weights of {name}"
+        self._comm = comm
+        self._lockstep = lockstep
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
         shards = output_tensor.view(self._comm.size, -1)

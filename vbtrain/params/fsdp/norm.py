@@ -19,10 +19,12 @@ class ExactNorm:
         """`spans` has, for each worker, where its shard of each tensor would lie in the flat buffer."""
         ends = {end // BLOCK for own in spans for span in own for end in (span.start, span.stop) if end % BLOCK}
         self._edges = {block: row for row, block in enumerate(sorted(ends))}
-        self._own, self._comm = spans[comm.rank], comm
+        self._own = spans[comm.rank]
+        self._comm = comm
 
     def own_share(self, shards: Sequence[Tensor]) -> Fixed:
-        edges, inner = shards[0].new_zeros(len(self._edges), BLOCK), []
+        edges = shards[0].new_zeros(len(self._edges), BLOCK)
+        inner = []
         for span, values in zip(self._own, shards, strict=True):
             head = min(len(span), -span.start % BLOCK)
             tail = (len(span) - head) % BLOCK

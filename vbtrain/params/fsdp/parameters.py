@@ -51,28 +51,39 @@ class ShardedParameters(Parameters):
         device: Device,
         requirements: Requirements,
     ) -> None:
-        self._model, self._units, self._buffers, self._group = model, units, buffers, group
-        self._requirements, self._lockstep = requirements, Lockstep(group, device)
+        self._model = model
+        self._units = units
+        self._buffers = buffers
+        self._group = group
+        self._requirements = requirements
+        self._lockstep = Lockstep(group, device)
         self.shards = requirements.count_model_shards(group.size)
-        self.shard, self.trained = group.rank % self.shards, {}
-        first, everyone = group.rank - self.shard, range(group.size)
+        self.shard = group.rank % self.shards
+        self.trained = {}
+        first = group.rank - self.shard
+        everyone = range(group.size)
         self._among_shards = group.communicator("shards", range(first, first + self.shards), device.where)
         self._among_copies = group.communicator("copies", everyone[self.shard :: self.shards], device.where)
         self._everyone = group.communicator("everyone", everyone)
         self._codec = Codec(requirements.gradient_dtype) if requirements.gradient_dtype else PLAIN
-        self._all, self._outputs = named_parameters(model), OutputWatch()
+        self._all = named_parameters(model)
+        self._outputs = OutputWatch()
 
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
         if self.trained:
             raise UsageError("A sharded model trains the same parameters from start to end. Unfreeze them before.")
-        self.trained, exact = trained, self._requirements.exact
+        self.trained = trained
+        exact = self._requirements.exact
         own = {name: self.local(each) for name, each in trained.items()}
-        first, layout = next(iter(own.values())), Layout(own, set(), self._buffers.slot_sizes(), 1)
+        first = next(iter(own.values()))
+        layout = Layout(own, set(), self._buffers.slot_sizes(), 1)
         sums = first.new_zeros(layout.size, dtype=torch.int64 if exact else first.dtype)
         self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, sums, first.dtype)
-        self._of_weights, self._of_buffers = slice(0, layout.weights_size), slice(layout.weights_size, layout.size)
+        self._of_weights = slice(0, layout.weights_size)
+        self._of_buffers = slice(layout.weights_size, layout.size)
         means = [slot.flat(self._grads.means) for slot in layout.slots]
-        self._means, self._buffer_means = means[: len(own)], means[len(own) :]
+        self._means = means[: len(own)]
+        self._buffer_means = means[len(own) :]
         whole = Layout({n: torch.empty(p.shape, device="meta") for n, p in trained.items()}, treatment.keep_fp32, {}, 1)
         self.local_shards = [
             ParamShard(index, slot, self._span(trained[slot.name]).start, values, values, means[index], low_precision)
@@ -95,7 +106,8 @@ class ShardedParameters(Parameters):
 
     def _span(self, parameter: Tensor, shard: int | None = None) -> slice:
         """Of its elements."""
-        size, shard = parameter.numel(), self.shard if shard is None else shard
+        size = parameter.numel()
+        shard = self.shard if shard is None else shard
         each = shard_size(parameter, self.shards)
         return slice(min(size, shard * each), min(size, (shard + 1) * each))
 
@@ -111,7 +123,8 @@ class ShardedParameters(Parameters):
         return TensorSlice(local, tuple(like.shape), tuple(range(like.dim())), self._span(like).start)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        comm, own = self._among_shards, self.local(tensor)
+        comm = self._among_shards
+        own = self.local(tensor)
         if not isinstance(tensor, DTensor) or self._group.rank >= self.shards:
             return tensor
         if comm.rank:
@@ -151,7 +164,8 @@ class ShardedParameters(Parameters):
         return {name: (id(each), each.requires_grad, self.local(each).data_ptr()) for name, each in found.items()}
 
     def measure_noise(self, measure: bool) -> None:
-        self._requirements, self._sums.measures_noise = replace(self._requirements, noise=measure), measure
+        self._requirements = replace(self._requirements, noise=measure)
+        self._sums.measures_noise = measure
 
     def check(self) -> None:
         self._reshard()
@@ -166,7 +180,9 @@ class ShardedParameters(Parameters):
 
     def begin_step(self, micro_batches: int) -> None:
         self.check()
-        self._lockstep.broken, self._sums.used, self._sums_digest = False, 0, 0
+        self._lockstep.broken = False
+        self._sums.used = 0
+        self._sums_digest = 0
         self._grads.begin(micro_batches)
         self._buffers.remember()
 
@@ -207,7 +223,8 @@ class ShardedParameters(Parameters):
         self._lockstep.broken = False
         self._reshard()
         self._grads.complete(range(len(self._grads.layout.slots)))
-        stats.used, stats.peaks = self._sums.used, self._grads.peaks()
+        stats.used = self._sums.used
+        stats.peaks = self._grads.peaks()
         self._buffers.end_backward(stats)
 
     def reduce(self, stats: StepStats) -> None:
@@ -243,7 +260,8 @@ class ShardedParameters(Parameters):
         used = 0
         for index, (parameter, mean) in enumerate(zip(self.trained.values(), self._means, strict=True)):
             mean.zero_() if parameter.grad is None else mean.copy_(self.local(parameter.grad))
-            used, parameter.grad = used | (parameter.grad is not None) << index, None
+            used = used | (parameter.grad is not None) << index
+            parameter.grad = None
         return used
 
     def begin_update(self, factor: float) -> None:
@@ -285,7 +303,8 @@ class ShardedParameters(Parameters):
 
     def _every_name(self) -> dict[str, Tensor]:
         """As an unsharded checkpoint has them: a frozen parameter that is tied stands under each."""
-        trained, named = set(map(id, self.trained.values())), self._model.named_parameters(remove_duplicate=False)
+        trained = set(map(id, self.trained.values()))
+        named = self._model.named_parameters(remove_duplicate=False)
         return self.trained | {unwrapped(name): each for name, each in named if id(each) not in trained}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

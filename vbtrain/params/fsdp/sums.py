@@ -24,18 +24,24 @@ class ShardedSums:
     def __init__(
         self, trained: dict[str, Tensor], grads: GradBuffer, comm: Communicator, lockstep: Lockstep, codec: Codec
     ) -> None:
-        self._parameters, self._grads, self._comm, self._lockstep = list(trained.values()), grads, comm, lockstep
-        self._numbers, self._codec = {id(each): number for number, each in enumerate(self._parameters)}, codec
+        self._parameters = list(trained.values())
+        self._grads = grads
+        self._comm = comm
+        self._lockstep = lockstep
+        self._numbers = {id(each): number for number, each in enumerate(self._parameters)}
+        self._codec = codec
         self._exact = not grads.flat.is_floating_point()
         self._counts: bool | None = None  # whether the backward pass in hand does; None outside one
         self._last: list[Tensor] = []
-        self.measures_noise, self.used = False, 0
+        self.measures_noise = False
+        self.used = 0
 
     def attach(self, name: str, unit: Any) -> None:
         own = [each for each in own_parameters(unit) if each.sharded_param.requires_grad]
         if strangers := [each for each in own if id(each.sharded_param) not in self._numbers]:
             raise UsageError(f"{len(strangers)} parameter(s) of {name} are in no optimizer. Freeze them, or add them.")
-        numbers, watched = [self._numbers[id(each.sharded_param)] for each in own], set[int]()
+        numbers = [self._numbers[id(each.sharded_param)] for each in own]
+        watched = set[int]()
 
         @torch.compiler.disable
         def watch_gradients(*_: object) -> None:
@@ -49,7 +55,9 @@ class ShardedSums:
 
     def backward(self, output: Tensor, gradient: Tensor | None, counts: bool) -> Number:
         """Returns the gradient's squared norm, where noise is measured."""
-        self._counts, self._squares, self._reduced = counts, dict[int, list[Any]](), set[str]()
+        self._counts = counts
+        self._squares = dict[int, list[Any]]()
+        self._reduced = set[str]()
         try:
             if output.requires_grad:
                 with explaining_shards():
@@ -89,13 +97,15 @@ class ShardedSums:
         rows = rows.to(self._grads.flat.dtype)
         with self._lockstep.collective(f"summing the gradient of {name}"):
             self._comm.reduce_scatter(dict(enumerate(rows)), self._codec)
-        slots, own = self._grads.layout.slots, rows[self._comm.rank].split(widths)
+        slots = self._grads.layout.slots
+        own = rows[self._comm.rank].split(widths)
         self._grads.accumulate({n: each[: len(slots[n].span)] for n, each in zip(numbers, own, strict=True)})
 
 
 class _ReduceScatter:
     def __init__(self, reduce: Callable[[Tensor], None], buffers: Recycler) -> None:
-        self._reduce, self.allocate = reduce, buffers.allocate
+        self._reduce = reduce
+        self.allocate = buffers.allocate
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False

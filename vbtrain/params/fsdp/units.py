@@ -42,7 +42,8 @@ def explaining_shards() -> Iterator[None]:
 
 def refuse_edits(unit: Any, name: str) -> None:
     """A pass has only a copy of the weights, so what it wrote there would be lost."""
-    own, versions = own_parameters(unit), list[int]()
+    own = own_parameters(unit)
+    versions = list[int]()
 
     @torch.compiler.disable
     def before(*_: object) -> None:
@@ -81,7 +82,8 @@ class OutputWatch:
         unit.register_forward_hook(note, prepend=True)
 
     def check(self) -> None:
-        views, self._views = self._views, []
+        views = self._views
+        self._views = []
         if edited := [name for name, witness, version in views if witness._version != version]:
             raise UsageError(
                 f"The output of {edited[0]} is changed in place, so a sharded model would miss its backward pass. "
