@@ -11,7 +11,7 @@ from lab.processes import on_ranks
 from tests.support.logs import warnings_heard
 from tests.support.oracle import TRACE, dataset, network, plain, sgd, train
 from vbtrain import Engine, Gossip, InputError, UsageError
-from vbtrain.params.merging import Sample, merge
+from vbtrain.params.merging import BufferSample, merge
 
 RULES = {"lowest": "min", "highest": "max", "seen": "sum", "sample": "first", "columns": "max", "late": "sum"}
 
@@ -84,7 +84,7 @@ def test_merging_is_its_formula_in_any_order(seed):
     draw = random.Random(seed)
     before = torch.tensor([draw.choice([0.5, -3.0, torch.inf]) for _ in range(6)], dtype=torch.float64)
     samples = [
-        Sample(
+        BufferSample(
             (key,),
             draw.randint(1, 9),
             before.new_tensor([draw.choice([old, draw.random()]) for old in before.tolist()]),

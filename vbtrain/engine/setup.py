@@ -118,7 +118,7 @@ def _hold_parameters(
         else:  # a single worker
             wrap.widen(model.to(device.where), frozen)
     dtype = next((each.dtype for each in model.parameters() if each.requires_grad), torch.float32)
-    buffers = Buffers(model, device, dtype, options.buffers, singly=options.exact)
+    buffers = Buffers(model, device, dtype, options.buffers, separate_slots=options.exact)
     if shards > 1:
         return ShardedParameters(model, units, buffers, group, device, requirements)
     reducer = backend.strategy.make_reducer(backend.membership, device, requirements)

@@ -25,13 +25,13 @@ def is_shardable(kind: type) -> bool:
     return is_elementwise(kind) or kind is optim.Muon or getattr(kind, "tensorwise", False) is True
 
 
-def has_own_step(optimizer: Any, ours: object = None) -> bool:
+def has_own_step(optimizer: Any, engine_hook: object = None) -> bool:
     """Whether the user has hooked or patched `step`. A scheduler patches it too, only to count its calls."""
     hooks = [
         hook for kind in ("pre", "post") for hook in getattr(optimizer, f"_optimizer_step_{kind}_hooks", {}).values()
     ]
     patch = getattr(optimizer, "__dict__", {}).get("step")
-    return any(hook != ours for hook in hooks) or not (patch is None or hasattr(patch, "_wrapped_by_lr_sched"))
+    return any(hook != engine_hook for hook in hooks) or not (patch is None or hasattr(patch, "_wrapped_by_lr_sched"))
 
 
 def check_optimizer(kind: type, rule: str, shards: int | str, low_precision_state: bool) -> None:
@@ -77,7 +77,7 @@ def family(optimizer: Any) -> list[Any]:
     for holder in found:
         for value in (value for key, value in getattr(holder, "__dict__", {}).items() if key != "state"):
             items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            found += [item for item in items if is_optimizer(item) and not any(item is each for each in found)]
+            found += [item for item in items if is_optimizer(item) and not any(item is member for member in found)]
     return found
 
 

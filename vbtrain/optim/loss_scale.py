@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-_GROW_AFTER = 2000
-_LARGEST = 2.0**24
+_GROWTH_INTERVAL = 2000
+_MAX_SCALE = 2.0**24
 
 
 @dataclass
@@ -16,8 +16,8 @@ class LossScale:
         return self.value / (1 << (batch.bit_length() - 1))
 
     def update(self, finite: bool) -> None:
-        self.good_steps = (self.good_steps + 1) % _GROW_AFTER if finite else 0
+        self.good_steps = (self.good_steps + 1) % _GROWTH_INTERVAL if finite else 0
         if not finite:
-            self.value = max(self.value / 2, 1 / _LARGEST)
+            self.value = max(self.value / 2, 1 / _MAX_SCALE)
         elif not self.good_steps:
-            self.value = min(self.value * 2, _LARGEST)
+            self.value = min(self.value * 2, _MAX_SCALE)

@@ -35,33 +35,37 @@ class Optimizers:
         self.given = given
         self.rules = rules
         self._model = model
-        self.name = " + ".join(type(each).__name__ for each in given)
-        self._families = [family(each) for each in given]
+        self.name = " + ".join(type(optimizer).__name__ for optimizer in given)
+        self._families = [family(optimizer) for optimizer in given]
         self._all = list(itertools.chain(*self._families))
         self._history: dict[str, History] = {}
         self.parts = [
-            ShardedOptimizer(each, requirements, state_dtype, self._history)
-            if is_shardable(type(each))
-            else WholeOptimizer(each, f"optimizer/{number}")
-            for number, each in enumerate(given)
+            ShardedOptimizer(optimizer, requirements, state_dtype, self._history)
+            if is_shardable(type(optimizer))
+            else WholeOptimizer(optimizer, f"optimizer/{number}")
+            for number, optimizer in enumerate(given)
         ]
         self.may_draw = any(isinstance(part, WholeOptimizer) for part in self.parts)  # random numbers
-        self._with_modes = [each for each in given if all(callable(getattr(each, m, None)) for m in ("train", "eval"))]
-        self._first_groups = [len(getattr(each, "param_groups", ())) for each in given]
-        self._initial = self._group_values()
-        self._in_fingerprint = [
+        self._with_modes = [
+            optimizer for optimizer in given if all(callable(getattr(optimizer, m, None)) for m in ("train", "eval"))
+        ]
+        self._initial_group_counts = [len(getattr(optimizer, "param_groups", ())) for optimizer in given]
+        self._initial_groups = self._group_values()
+        self._trained_group_indices = [
             n for n, group in enumerate(self.groups) if any(p.requires_grad for p in group["params"])
         ]
-        own = groups_of(self._families[0])
+        first_groups = groups_of(self._families[0])
         # The groups that `optimizer.lr` stands for. A config knows better.
-        self.main_groups = [number for number, group in enumerate(own) if _rate(group) == _rate(own[0])]
+        self.main_groups = [
+            number for number, group in enumerate(first_groups) if _rate(group) == _rate(first_groups[0])
+        ]
         self._stepping = threading.Event()  # replicas share it
         self._warn = WarnOnce()
         self._first_rates = dict[int, float]()
         self._hooks = [
-            each.register_step_pre_hook(self._refuse_step)
-            for each in self._all
-            if hasattr(each, "_optimizer_step_pre_hooks") and hasattr(each, "register_step_pre_hook")
+            optimizer.register_step_pre_hook(self._refuse_step)
+            for optimizer in self._all
+            if hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(optimizer, "register_step_pre_hook")
         ]
 
     @property
@@ -80,14 +84,14 @@ class Optimizers:
 
     def for_replica(self, params: Parameters) -> "Optimizers":
         """They share the user's groups, and have states of their own."""
-        twin = copy.copy(self)
-        twin._params = params
-        twin._history = {}
-        twin._hooks = []
-        twin.parts = [
-            each.for_replica(params, twin._history) for each in self.parts if isinstance(each, ShardedOptimizer)
+        replica = copy.copy(self)
+        replica._params = params
+        replica._history = {}
+        replica._hooks = []
+        replica.parts = [
+            part.for_replica(params, replica._history) for part in self.parts if isinstance(part, ShardedOptimizer)
         ]
-        return twin
+        return replica
 
     def forget_state(self) -> None:
         """Replicas have taken it over."""
@@ -96,7 +100,7 @@ class Optimizers:
             optimizer.state.clear()
 
     def rename(self, renames: Mapping[str, str]) -> None:
-        history = {renames.get(name, name): past for name, past in self._history.items()}
+        history = {renames.get(name, name): entry for name, entry in self._history.items()}
         self._history.clear()
         self._history.update(history)
 
@@ -104,7 +108,9 @@ class Optimizers:
         """The parameters that an optimizer has and that need a gradient, but that have no place in the layout."""
         groups = self.groups
         trained = self._trained
-        found = {id(each) for group in groups for each in group["params"] if each.requires_grad} - trained
+        found = {
+            id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad
+        } - trained
         if not found:
             return []
         names = [name for name, parameter in named_parameters(self._model).items() if id(parameter) in found]
@@ -130,10 +136,10 @@ class Optimizers:
         groups = self.groups
         for number in self.main_groups:
             groups[number]["lr"] = rate
-            self._initial[number] = jsonable.encode(jsonable.decode(self._initial[number]) | {"lr": rate})
+            self._initial_groups[number] = jsonable.encode(jsonable.decode(self._initial_groups[number]) | {"lr": rate})
 
     def initial_rates(self) -> list[float | None]:
-        return [_rate(jsonable.decode(self._initial[number])) for number in self._in_fingerprint]
+        return [_rate(jsonable.decode(self._initial_groups[number])) for number in self._trained_group_indices]
 
     @property
     def have_modes(self) -> bool:
@@ -148,7 +154,9 @@ class Optimizers:
     def evaluating(self) -> Iterator[None]:
         """The way back is not exact, so the weights are restored from a copy."""
         self.train()
-        copies = {each: each.detach().clone() for each in self._params.trained.values() if self._with_modes}
+        copies = {
+            parameter: parameter.detach().clone() for parameter in self._params.trained.values() if self._with_modes
+        }
         for optimizer in self._with_modes:
             optimizer.eval()
         try:
@@ -166,9 +174,9 @@ class Optimizers:
         try:
             for number, (part, scaling) in enumerate(zip(self.parts, scalings, strict=True)):
                 if (factor := scaling.gradient / scalings[0].gradient) != 1:
-                    own = self.parameters(number)
+                    optimized = self.parameters(number)
                     for shard in self._params.local_shards:
-                        if id(parameters[shard.index]) in own:
+                        if id(parameters[shard.index]) in optimized:
                             shard.gradient.mul_(factor)
                 self._check_rate(number, scaling.rate)
                 if self._params.shards > 1 and has_own_step(self.given[number], self._refuse_step):
@@ -206,13 +214,15 @@ class Optimizers:
     def state_dict(self) -> dict[str, Any]:
         names = {id(parameter): name for name, parameter in named_parameters(self._model).items()}
         added = [
-            [number, place, [names[id(parameter)] for parameter in group["params"]]]
-            for number, (optimizer, count) in enumerate(zip(self.given, self._first_groups, strict=True))
-            for place, group in enumerate(getattr(optimizer, "param_groups", ()))
-            if place >= count
+            [number, position, [names[id(parameter)] for parameter in group["params"]]]
+            for number, (optimizer, count) in enumerate(zip(self.given, self._initial_group_counts, strict=True))
+            for position, group in enumerate(getattr(optimizer, "param_groups", ()))
+            if position >= count
         ]
         state = {"optimizer": self.name, "added_groups": added}
-        return state | {"groups": self._group_values(), "initial_groups": list(self._initial)} | self.parts_state()
+        return (
+            state | {"groups": self._group_values(), "initial_groups": list(self._initial_groups)} | self.parts_state()
+        )
 
     def parts_state(self) -> dict[str, Any]:
         """All but the groups."""
@@ -226,15 +236,15 @@ class Optimizers:
         for part in self.parts:
             part.load_state_dict(state, named_parameters(self._model))
         self._history.clear()
-        self._history.update({name: tuple(past) for name, past in state["history"].items()})
+        self._history.update({name: tuple(entry) for name, entry in state["history"].items()})
 
     def restore_groups(self, state: Mapping[str, Any]) -> None:
         """Add the groups that were added while the saved run trained."""
         parameters = named_parameters(self._model) if state["added_groups"] else {}
-        for number, place, names in state["added_groups"]:
+        for number, position, names in state["added_groups"]:
             if missing := [name for name in names if name not in parameters]:
                 raise InputError(f"The checkpoint trains {listed(missing)}, which the model lacks. Add it first.")
-            if len(self.given[number].param_groups) == place:
+            if len(self.given[number].param_groups) == position:
                 self.given[number].add_param_group({"params": [parameters[name] for name in names]})
 
     def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool) -> None:
@@ -246,13 +256,19 @@ class Optimizers:
         initial = state["initial_groups"]
         settings = {key for each in self._all for key in inspect.signature(type(each)).parameters}
         for number, (group, values) in enumerate(zip(groups, saved, strict=False)):
-            if hyperparameters or number >= len(self._initial):
+            if hyperparameters or number >= len(self._initial_groups):
                 kept = set()
-            elif initial is None or len(initial) != len(self._initial):  # format 1, or other groups
+            elif initial is None or len(initial) != len(self._initial_groups):  # format 1, or other groups
                 kept = settings
             else:
-                then, now = (dict(each[number]["dict"]) for each in (initial, self._initial))
-                kept = {key for key in now if now[key] != then.get(key, now[key])}
+                saved_initial, current_initial = (
+                    dict(each[number]["dict"]) for each in (initial, self._initial_groups)
+                )
+                kept = {
+                    key
+                    for key in current_initial
+                    if current_initial[key] != saved_initial.get(key, current_initial[key])
+                }
             group.update(present[number] | {key: value for key, value in values.items() if key not in kept})
 
     def release(self) -> None:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 History = tuple[int, float, float]  # a parameter's updates so far, and the products of the betas that they used
 
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW)
-_OURS = ("params", "lr", "fused", "weight_decay", "betas", "eps")
+_ENGINE_SET_KEYS = ("params", "lr", "fused", "weight_decay", "betas", "eps")
 _NO_HISTORY = (0, 1.0, 1.0)
 
 
@@ -42,7 +42,7 @@ class ShardedOptimizer:
         self._history = history
         # Fused kernels round differently at the ends of a slice, which exact mode cannot have.
         self._fuse = type(optimizer) in _FUSED and not requirements.exact
-        self._own_state: dict[Tensor, Any] | None = None
+        self._private_state: dict[Tensor, Any] | None = None
         self._hooks: list[Any] = []
 
     def attach(self, params: Parameters) -> None:
@@ -52,10 +52,10 @@ class ShardedOptimizer:
         self._names = list(params.trained)
         self._parameters = list(params.trained.values())
         self._fuse &= self._parameters[0].device.type != "xla"  # its compiler does that
-        existing = {name: optimizer.state.pop(each, {}) for name, each in params.trained.items()}
+        existing = {name: optimizer.state.pop(parameter, {}) for name, parameter in params.trained.items()}
         if params.shards > 1 or self._requirements.parameter_dtype:
-            self._own_state = defaultdict(dict)
-            optimizer.state = _Elsewhere(dict, optimizer.state)
+            self._private_state = defaultdict(dict)
+            optimizer.state = _StatePlaceholder(dict, optimizer.state)
             self._hooks = [
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
@@ -67,24 +67,26 @@ class ShardedOptimizer:
 
     def for_replica(self, params: Parameters, history: dict[str, History]) -> "ShardedOptimizer":
         """The same optimizer, with a state of its own."""
-        twin = copy.copy(self)
-        twin._params = params
-        twin._history = history
-        twin._own_state = defaultdict(dict)
-        twin._hooks = []
-        return twin
+        replica = copy.copy(self)
+        replica._params = params
+        replica._history = history
+        replica._private_state = defaultdict(dict)
+        replica._hooks = []
+        return replica
 
     @property
     def state(self) -> dict[Tensor, Any]:
-        return self.optimizer.state if self._own_state is None else self._own_state
+        return self.optimizer.state if self._private_state is None else self._private_state
 
-    def _group_of(self) -> dict[int, Group]:
+    def _groups_by_index(self) -> dict[int, Group]:
         """By the number of each trained parameter that this optimizer has."""
         groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
-        return {index: groups[id(each)] for index, each in enumerate(self._parameters) if id(each) in groups}
+        return {
+            index: groups[id(parameter)] for index, parameter in enumerate(self._parameters) if id(parameter) in groups
+        }
 
     def _shards(self) -> list[tuple[ParamShard, Group]]:
-        groups = self._group_of()
+        groups = self._groups_by_index()
         return [(shard, groups[shard.index]) for shard in self._params.local_shards if shard.index in groups]
 
     def _set_state(self, shard: ParamShard, group: Group, values: Mapping[str, Any], moments: set[str]) -> None:
@@ -93,21 +95,21 @@ class ShardedOptimizer:
         values = {key: shard.cut(value) if key in moments else value for key, value in values.items()}
         self.state.pop(shard.master, None)
         if values:
-            self.state[shard.master] = _placed(values, moments, shard.master, dtype, self._is_fused(group), group)
+            self.state[shard.master] = _copy_state(values, moments, shard.master, dtype, self._is_fused(group), group)
 
     def _is_fused(self, group: Group) -> bool:
-        free = self._fuse and group.get("fused") is None and group.get("foreach") is None
-        return not self._requirements.exact and (free or bool(group.get("fused")))
+        unspecified = self._fuse and group.get("fused") is None and group.get("foreach") is None
+        return not self._requirements.exact and (unspecified or bool(group.get("fused")))
 
     @torch.no_grad()
     def step(self, used: int, scaling: Scaling) -> None:
         """Update the parameters whose bit is set in `used`."""
         optimizer = self.optimizer
-        groups = self._group_of()
+        groups = self._groups_by_index()
         shards = [
-            (each, groups[each.index])
-            for each in self._params.local_shards
-            if used >> each.index & 1 and each.index in groups
+            (shard, groups[shard.index])
+            for shard in self._params.local_shards
+            if used >> shard.index & 1 and shard.index in groups
         ]
         bare_step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)  # without the step hooks
 
@@ -126,11 +128,11 @@ class ShardedOptimizer:
         betas = {id(group): _betas(group, scaling) for group in optimizer.param_groups}
         for index, group in groups.items():
             if used >> index & 1:
-                (updates, first, second) = self._past(index)
+                (updates, beta1_product, beta2_product) = self._history_of(index)
                 (beta1, beta2) = betas[id(group)]
-                self._history[self._names[index]] = (updates + 1, first * beta1, second * beta2)
+                self._history[self._names[index]] = (updates + 1, beta1_product * beta1, beta2_product * beta2)
 
-    def _past(self, index: int) -> History:
+    def _history_of(self, index: int) -> History:
         return self._history.get(self._names[index], _NO_HISTORY)
 
     def _convert_state(self, shard: ParamShard, dtype: torch.dtype | None) -> None:
@@ -140,47 +142,50 @@ class ShardedOptimizer:
     def _step(self, shards: Sequence[tuple[ParamShard, Group]], scaling: Scaling, step: Callable[[], object]) -> None:
         optimizer = self.optimizer
         state = self.state
-        theirs = optimizer.param_groups, optimizer.state
-        given = {id(group): group for group in theirs[0]}
+        originals = optimizer.param_groups, optimizer.state
+        user_groups = {id(group): group for group in originals[0]}
         # Parameters with different pasts cannot share a call: fused SGD and the folded bias correction assume one.
-        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        batches: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for shard, group in shards:
             shard.master.grad = shard.gradient.to(shard.master.device)
-            past = self._past(shard.index) if scaling.betas else None
-            alike[id(group), past, bool(state.get(shard.master))].append(shard.master)
-        groups = [self._group(given[key], past, scaling) | {"params": each} for (key, past, _), each in alike.items()]
+            history = self._history_of(shard.index) if scaling.betas else None
+            batches[id(group), history, bool(state.get(shard.master))].append(shard.master)
+        groups = [
+            self._scaled_group(user_groups[key], history, scaling) | {"params": masters}
+            for (key, history, _), masters in batches.items()
+        ]
         optimizer.param_groups = groups
         optimizer.state = state  # type: ignore[assignment]
         try:
             step()
         finally:
-            optimizer.param_groups, optimizer.state = theirs
+            optimizer.param_groups, optimizer.state = originals
             for shard, _ in shards:
                 shard.master.grad = None
-        for (key, _, _), group in zip(alike, groups, strict=True):  # some optimizers count in their groups
-            given[key].update({name: value for name, value in group.items() if name not in _OURS})
+        for (key, _, _), group in zip(batches, groups, strict=True):  # some optimizers count in their groups
+            user_groups[key].update({name: value for name, value in group.items() if name not in _ENGINE_SET_KEYS})
 
-    def _group(self, given: Group, past: History | None, scaling: Scaling) -> Group:
-        group = given | {"lr": float(given["lr"]) * scaling.rate}
+    def _scaled_group(self, user_group: Group, history: History | None, scaling: Scaling) -> Group:
+        group = user_group | {"lr": float(user_group["lr"]) * scaling.rate}
         if "fused" in group:
-            group["fused"] = self._is_fused(given) or None
-        if scaling.gradient * scaling.decay != 1 and "weight_decay" in given:
-            group["weight_decay"] = given["weight_decay"] * scaling.gradient * scaling.decay
-        if scaling.betas and past:
+            group["fused"] = self._is_fused(user_group) or None
+        if scaling.gradient * scaling.decay != 1 and "weight_decay" in user_group:
+            group["weight_decay"] = user_group["weight_decay"] * scaling.gradient * scaling.decay
+        if scaling.betas and history:
             # torch corrects for beta**t, but the betas have varied. The difference folds into the rate and epsilon.
-            updates, first, second = past
-            beta1, beta2 = group["betas"] = _betas(given, scaling)
-            root = math.sqrt((1 - second * beta2) / (1 - beta2 ** (updates + 1)))
-            fold = root * (1 - beta1 ** (updates + 1)) / (1 - first * beta1)
-            group["lr"] *= fold
-            group["eps"] = given["eps"] / math.sqrt(scaling.betas) * root
-            if given.get("decoupled_weight_decay"):
-                group["weight_decay"] = group["weight_decay"] / fold
+            updates, beta1_product, beta2_product = history
+            beta1, beta2 = group["betas"] = _betas(user_group, scaling)
+            root = math.sqrt((1 - beta2_product * beta2) / (1 - beta2 ** (updates + 1)))
+            correction = root * (1 - beta1 ** (updates + 1)) / (1 - beta1_product * beta1)
+            group["lr"] *= correction
+            group["eps"] = user_group["eps"] / math.sqrt(scaling.betas) * root
+            if user_group.get("decoupled_weight_decay"):
+                group["weight_decay"] = group["weight_decay"] / correction
         return group
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
         labelled = [write_labels(shard, self.state.get(shard.master, {})) for shard, _ in self._shards()]
-        return {label: value for each in labelled for label, value in each.items()}
+        return {label: value for shard_state in labelled for label, value in shard_state.items()}
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
         labels = labels_by_parameter(state)
@@ -192,29 +197,31 @@ class ShardedOptimizer:
         """Give the optimizer the whole state in its own form. With shards, all workers must call this."""
         shards = {shard.index: shard for shard, _ in self._shards()}
         state = self.state
-        if isinstance(self.optimizer.state, _Elsewhere):
+        if isinstance(self.optimizer.state, _StatePlaceholder):
             self.optimizer.state = defaultdict(dict, dict.items(self.optimizer.state))
-        for index, group in self._group_of().items():
+        for index, group in self._groups_by_index().items():
             parameter = self._parameters[index]
             shard = shards.get(index)
-            own = state.pop(shard.master, {}) if shard else {}
-            if self._own_state is None:
-                values = own
-                moments = {key for key, value in own.items() if is_moment(parameter, key, value)}
+            local = state.pop(shard.master, {}) if shard else {}
+            if self._private_state is None:
+                values = local
+                moments = {key for key, value in local.items() if is_moment(parameter, key, value)}
             else:
-                whole = self._params.gather(write_labels(shard, own) if shard else {})
+                whole = self._params.gather(write_labels(shard, local) if shard else {})
                 values, moments = read_labels(whole, whole)
             if values:
-                self.optimizer.state[parameter] = _placed(values, moments, parameter, None, group.get("fused"), group)
-        self._own_state = None
+                self.optimizer.state[parameter] = _copy_state(
+                    values, moments, parameter, None, group.get("fused"), group
+                )
+        self._private_state = None
         while self._hooks:
             self._hooks.pop().remove()
 
 
-def _noting(name: str) -> Callable[..., Any]:
-    def method(self: "_Elsewhere", *arguments: Any) -> Any:
-        if not self.noted:
-            self.noted = True
+def _warn_on_call(name: str) -> Callable[..., Any]:
+    def method(self: "_StatePlaceholder", *arguments: Any) -> Any:
+        if not self.warned:
+            self.warned = True
             log.warning(
                 "optimizer.state is empty, and a change to it does nothing, as the engine holds that state in shards. "
                 "Pass shards=1."
@@ -224,15 +231,15 @@ def _noting(name: str) -> Callable[..., Any]:
     return method
 
 
-class _Elsewhere(defaultdict[Tensor, Any]):
+class _StatePlaceholder(defaultdict[Tensor, Any]):
     """Stands in `optimizer.state` while the engine holds that."""
 
-    noted = False
-    __getitem__, __contains__, __iter__ = map(_noting, ("__getitem__", "__contains__", "__iter__"))
-    get, pop, clear, values, items = map(_noting, ("get", "pop", "clear", "values", "items"))
+    warned = False
+    __getitem__, __contains__, __iter__ = map(_warn_on_call, ("__getitem__", "__contains__", "__iter__"))
+    get, pop, clear, values, items = map(_warn_on_call, ("get", "pop", "clear", "values", "items"))
 
 
-def _placed(
+def _copy_state(
     values: Mapping[str, Any], moments: set[str], like: Tensor, dtype: torch.dtype | None, fused: object, group: Group
 ) -> dict[str, Any]:
     """Copies, where torch keeps them."""

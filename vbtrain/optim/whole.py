@@ -20,7 +20,7 @@ class WholeOptimizer:
         self.optimizer = optimizer
         self._family = family(optimizer)
         self._label = label
-        self._first_attributes = list(map(_attributes, self._family))
+        self._initial_attributes = list(map(_attributes, self._family))
 
     def attach(self, params: Parameters) -> None:
         self._params = params
@@ -28,9 +28,11 @@ class WholeOptimizer:
     def step(self, used: int, scaling: Scaling) -> None:
         groups = groups_of(self._family)
         parameters = list(self._params.trained.values())
-        held = parameters_of(groups)
+        optimized = parameters_of(groups)
         shards = [
-            each for each in self._params.local_shards if used >> each.index & 1 and id(parameters[each.index]) in held
+            shard
+            for shard in self._params.local_shards
+            if used >> shard.index & 1 and id(parameters[shard.index]) in optimized
         ]
         for shard in shards:
             shard.master.grad = shard.gradient.to(shard.master.device)
@@ -41,29 +43,29 @@ class WholeOptimizer:
             for shard in shards:
                 shard.master.grad = None
 
-    def _savers(self) -> list[Any]:
+    def _members_with_state(self) -> list[Any]:
         """A wrapper's `state_dict` may leave out what it wraps, so those are asked too."""
-        return [each for each in self._family if hasattr(each, "state_dict")]
+        return [member for member in self._family if hasattr(member, "state_dict")]
 
-    def _order(self, optimizer: Any, names: Mapping[int, str]) -> list[str]:
+    def _parameter_order(self, optimizer: Any, names: Mapping[int, str]) -> list[str]:
         return [names[id(parameter)] for group in groups_of([optimizer]) for parameter in group["params"]]
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
         """`names` has the name of each parameter, by its id."""
-        states = [each.state_dict() for each in self._savers()]
+        states = [member.state_dict() for member in self._members_with_state()]
         for state in states:
             if "param_groups" in state:
                 state["param_groups"] = [plain_values(group, with_params=True) for group in state["param_groups"]]
-        known = {key: f"parameter/{name}" for key, name in names.items()}
+        references = {key: f"parameter/{name}" for key, name in names.items()}
         try:
-            values, tensors = jsonable.split(states, self._label, known)
+            values, tensors = jsonable.split(states, self._label, references)
         except InputError as error:
             raise InputError(f"The state of {type(self.optimizer).__name__}: {error}") from None
-        order = [self._order(each, names) for each in self._savers()]
+        order = [self._parameter_order(member, names) for member in self._members_with_state()]
         # Some keep a counter or their mode in an attribute, outside their `state_dict`.
         changed = [
-            {key: value for key, value in _attributes(each).items() if value != first.get(key)}
-            for each, first in zip(self._family, self._first_attributes, strict=True)
+            {key: value for key, value in _attributes(member).items() if value != initial.get(key)}
+            for member, initial in zip(self._family, self._initial_attributes, strict=True)
         ]
         return tensors | {self._label: {"states": values, "parameters": order, "attributes": jsonable.encode(changed)}}
 
@@ -72,29 +74,35 @@ class WholeOptimizer:
             return self._load_format_1(state)
         saved = state[self._label]
         names = {id(parameter): name for name, parameter in parameters.items()}
-        states = jsonable.decode(saved["states"], _Tensors(state, parameters))
-        lists = [(each, each.param_groups) for each in self._family if "param_groups" in getattr(each, "__dict__", ())]
+        states = jsonable.decode(saved["states"], _SavedTensors(state, parameters))
+        group_lists = [
+            (member, member.param_groups)
+            for member in self._family
+            if "param_groups" in getattr(member, "__dict__", ())
+        ]
         attributes = jsonable.decode(saved["attributes"])
         if len(attributes) != len(self._family):
             raise InputError(f"{type(self.optimizer).__name__} wrapped other optimizers when it was saved. Keep those.")
-        for optimizer, first, changed in zip(self._family, self._first_attributes, attributes, strict=True):
-            vars(optimizer).update(first | changed)
-        loads = zip(self._savers(), states, saved["parameters"], strict=True)
+        for optimizer, initial, changed in zip(self._family, self._initial_attributes, attributes, strict=True):
+            vars(optimizer).update(initial | changed)
+        loads = zip(self._members_with_state(), states, saved["parameters"], strict=True)
         for optimizer, values, order in reversed(list(loads)):
-            if (now := self._order(optimizer, names)) != order:
-                values = self._reordered(optimizer, values, order, now)
+            if (current_order := self._parameter_order(optimizer, names)) != order:
+                values = self._reordered(optimizer, values, order, current_order)
             optimizer.load_state_dict(values)
-        for optimizer, groups in lists:  # torch has made new ones, which a wrapper would no longer share
+        for optimizer, groups in group_lists:  # torch has made new ones, which a wrapper would no longer share
             optimizer.param_groups = groups
 
-    def _reordered(self, optimizer: Any, values: dict[str, Any], order: list[str], now: list[str]) -> dict[str, Any]:
+    def _reordered(
+        self, optimizer: Any, values: dict[str, Any], saved_order: list[str], current_order: list[str]
+    ) -> dict[str, Any]:
         if values.keys() != {"state", "param_groups"} or not all(isinstance(key, int) for key in values["state"]):
             raise InputError(
                 f"{type(optimizer).__name__} was saved with other parameters or groups, and its state does not say "
                 "which part belongs to which. Resume with the same ones."
             )
-        by_name = {order[number]: each for number, each in values["state"].items()}
-        state = {number: by_name[name] for number, name in enumerate(now) if name in by_name}
+        by_name = {saved_order[number]: entry for number, entry in values["state"].items()}
+        state = {number: by_name[name] for number, name in enumerate(current_order) if name in by_name}
         return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
 
     @torch.no_grad()
@@ -113,12 +121,12 @@ class WholeOptimizer:
         """It has held its own state all along."""
 
 
-class _Tensors:
+class _SavedTensors:
     """A saved state's tensors, and the parameters that it names. One that it holds twice is loaded once."""
 
     def __init__(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
         self._state = state
-        self._loaded = {f"parameter/{name}": each for name, each in parameters.items()}
+        self._loaded = {f"parameter/{name}": parameter for name, parameter in parameters.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._loaded:
@@ -137,11 +145,13 @@ def plain_values(group: Group, with_params: bool = False) -> Group:
 
 @contextmanager
 def _scaled(groups: list[Group], key: str, factor: float) -> Iterator[None]:
-    given = [(group, group[key], group[key] * factor) for group in groups if factor != 1 and group.get(key) is not None]
-    for group, _, scaled in given:
+    changes = [
+        (group, group[key], group[key] * factor) for group in groups if factor != 1 and group.get(key) is not None
+    ]
+    for group, _, scaled in changes:
         group[key] = scaled
     try:
         yield
     finally:
-        for group, value, scaled in given:  # an optimizer may have moved its own rate meanwhile
+        for group, value, scaled in changes:  # an optimizer may have moved its own rate meanwhile
             group[key] = value if group[key] is scaled or not factor else group[key] / factor

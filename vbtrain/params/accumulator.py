@@ -19,8 +19,8 @@ from vbtrain.requirements import Requirements
 log = logging.getLogger(__name__)
 
 # Gradients are added in batches of about this size: on a CPU while they are in the cache, elsewhere in few launches.
-_CPU_BYTES = 1 << 20
-_DEVICE_BYTES = 64 << 20
+_CPU_BATCH_BYTES = 1 << 20
+_DEVICE_BATCH_BYTES = 64 << 20
 
 
 class GradAccumulator:
@@ -39,12 +39,12 @@ class GradAccumulator:
         self._held_back = held_back
         self._layout = grads.layout
         self._exact = requirements.exact
-        self._members: list[list[int]] = [[] for _ in self._layout.buckets]
+        self._bucket_members: list[list[int]] = [[] for _ in self._layout.buckets]
         for index, slot in enumerate(self._layout.slots):
-            self._members[slot.bucket].append(index)
+            self._bucket_members[slot.bucket].append(index)
         self._hooks: list[Any] = []
-        self._batch_bytes = _CPU_BYTES if parameters[0].is_cpu else _DEVICE_BYTES
-        self._in_backward = self._told = False
+        self._batch_bytes = _CPU_BATCH_BYTES if parameters[0].is_cpu else _DEVICE_BATCH_BYTES
+        self._in_backward = self._warned = False
         self.measure_noise(requirements.noise)
         self._order_buckets()
 
@@ -62,43 +62,43 @@ class GradAccumulator:
         """Gradients come last layer first. Buckets that must wait go to the end, where they hold up no other."""
         slots = self._layout.slots
         waiting = {slots[index].bucket for index in (*self._held_back, *range(len(self._parameters), len(slots)))}
-        self._order = sorted(range(len(self._members)), key=lambda bucket: (bucket in waiting, -bucket))
+        self._order = sorted(range(len(self._bucket_members)), key=lambda bucket: (bucket in waiting, -bucket))
         self.waiting_buckets = [self._layout.buckets[bucket] for bucket in waiting]
-        self._early = len(self._order) - len(waiting) if self._reducer.overlaps else 0
+        self._overlapped_buckets = len(self._order) - len(waiting) if self._reducer.overlaps else 0
 
     def begin(self) -> None:
         self.clear_gradients()
         self._used = self._late = 0  # masks of parameters
-        self._sent = 0
-        self._held: dict[int, Tensor] = {}  # taken from `.grad`, and not yet added
-        self._held_bytes = 0
+        self._sent_buckets = 0
+        self._pending: dict[int, Tensor] = {}  # taken from `.grad`, and not yet added
+        self._pending_bytes = 0
         self._missing: list[set[int]] | None = None
 
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
-        if last and self._early:
-            self._missing = [set(members) for members in self._members]
-        self._drop_strays()
+        if last and self._overlapped_buckets:
+            self._missing = [set(members) for members in self._bucket_members]
+        self._drop_stray_gradients()
         self._in_backward = True
         try:
             if output.requires_grad:
                 torch.autograd.backward(output, gradient)
         finally:
             self._in_backward = False
-        waiting = [index for index, parameter in enumerate(self._parameters) if parameter.grad is not None]
-        squares = self._square_norm() if self._measures_noise else 0.0
-        for index in waiting:
-            self._take(index)
-        self._add_held()
-        return squares
+        with_gradient = [index for index, parameter in enumerate(self._parameters) if parameter.grad is not None]
+        squared_norm = self._square_norm() if self._measures_noise else 0.0
+        for index in with_gradient:
+            self._take_gradient(index)
+        self._add_pending()
+        return squared_norm
 
     def _square_norm(self) -> Number:
-        return square_norm([_dense(each.grad) for each in self._parameters if each.grad is not None])
+        return square_norm([_dense(parameter.grad) for parameter in self._parameters if parameter.grad is not None])
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         if self._in_backward:
-            self._take(index)
+            self._take_gradient(index)
 
-    def _take(self, index: int) -> None:
+    def _take_gradient(self, index: int) -> None:
         parameter = self._parameters[index]
         bucket = self._layout.slots[index].bucket
         gradient = parameter.grad
@@ -106,41 +106,41 @@ class GradAccumulator:
         if gradient is None:
             return
         self._used |= 1 << index
-        if self._sent and bucket in self._order[: self._sent]:
+        if self._sent_buckets and bucket in self._order[: self._sent_buckets]:
             self._late |= 1 << index
             return
         gradient = _dense(gradient)
-        if index in self._held or gradient.nbytes >= self._batch_bytes:
-            self._add_held()
-        self._held[index] = gradient
-        self._held_bytes = self._held_bytes + gradient.nbytes
-        if self._held_bytes >= self._batch_bytes:
-            self._add_held()
+        if index in self._pending or gradient.nbytes >= self._batch_bytes:
+            self._add_pending()
+        self._pending[index] = gradient
+        self._pending_bytes = self._pending_bytes + gradient.nbytes
+        if self._pending_bytes >= self._batch_bytes:
+            self._add_pending()
         if self._missing is not None:
             self._missing[bucket].discard(index)
-            while self._sent < self._early and not self._missing[self._order[self._sent]]:
+            while self._sent_buckets < self._overlapped_buckets and not self._missing[self._order[self._sent_buckets]]:
                 with uninterruptible():
-                    self._send_next()
+                    self._send_next_bucket()
 
-    def _add_held(self) -> None:
-        held = self._held
-        self._held = {}
-        self._held_bytes = 0
-        if held:
+    def _add_pending(self) -> None:
+        pending = self._pending
+        self._pending = {}
+        self._pending_bytes = 0
+        if pending:
             with torch.no_grad():
-                self._grads.add(held)
+                self._grads.add(pending)
 
-    def _send_next(self) -> None:
-        bucket = self._order[self._sent]
-        self._add_held()
-        self._grads.complete(self._members[bucket])
+    def _send_next_bucket(self) -> None:
+        bucket = self._order[self._sent_buckets]
+        self._add_pending()
+        self._grads.complete(self._bucket_members[bucket])
         self._reducer.start_reduce(self._layout.buckets[bucket])
-        self._sent += 1
+        self._sent_buckets += 1
 
-    def _drop_strays(self) -> None:
-        if strays := [parameter.grad for parameter in self._parameters if parameter.grad is not None]:
-            if not self._told and any(_dense(gradient).any() for gradient in strays):
-                self._told = True
+    def _drop_stray_gradients(self) -> None:
+        if stray_gradients := [parameter.grad for parameter in self._parameters if parameter.grad is not None]:
+            if not self._warned and any(_dense(gradient).any() for gradient in stray_gradients):
+                self._warned = True
                 log.warning(
                     "A backward pass other than engine.backward() has left gradients in `.grad`, and they are dropped. "
                     "Add that term to the loss. If it was not meant to train the model, call zero_grad() after it.",
@@ -155,9 +155,9 @@ class GradAccumulator:
     def finish(self) -> tuple[int, int]:
         """Send what is left. Returns the parameters that got a gradient, and those whose gradient came too late."""
         if self._used:  # or else the step is refused for having no gradient
-            self._drop_strays()
-        while self._sent < len(self._order):
-            self._send_next()
+            self._drop_stray_gradients()
+        while self._sent_buckets < len(self._order):
+            self._send_next_bucket()
         return self._used, self._late
 
     def hold_back(self, late: int) -> None:

@@ -40,9 +40,9 @@ class ParamShard:
         """This shard of a tensor that has the parameter's shape."""
         return whole if self.start is None else self.slot.flatten(whole)[self.start : self.start + len(self.master)]
 
-    def unrounded(self, weights: Tensor, rounding: torch.dtype | None) -> Tensor:
+    def updated_master(self, weights: Tensor, parameter_dtype: torch.dtype | None) -> Tensor:
         """The master weights, except where `weights` are no longer their rounded values."""
-        return torch.where(weights == self.master.to(rounding), self.master, weights)
+        return torch.where(weights == self.master.to(parameter_dtype), self.master, weights)
 
     def for_saving(self, tensor: Tensor) -> Tensor | TensorSlice:
         """A tensor like `master`, with its place in the whole parameter."""
@@ -197,14 +197,14 @@ class Parameters(ABC):
     @contextmanager
     def substituting(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
         """Between steps, on all workers: within the block, the model's `tensors` have these local values."""
-        homes = [tensor.data for tensor in tensors]  # which workers may share
+        originals = [tensor.data for tensor in tensors]  # which workers may share
         try:
-            for tensor, each in zip(tensors, values, strict=True):
-                tensor.data = torch.empty_like(tensor).copy_(each)
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.data = torch.empty_like(tensor).copy_(value)
             yield
         finally:
-            for tensor, home in zip(tensors, homes, strict=True):
-                tensor.data = home
+            for tensor, original in zip(tensors, originals, strict=True):
+                tensor.data = original
 
     # Only where each worker holds the whole model: for replicas that are averaged, a swarm, and a new layout.
 

@@ -7,17 +7,17 @@ from torch import Tensor
 
 from vbtrain.params.layout import ALIGN, memory_order
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    return tensor.view(_INTEGERS[tensor.itemsize]) if tensor.is_floating_point() else tensor
+    return tensor.view(_INTEGER_DTYPES[tensor.itemsize]) if tensor.is_floating_point() else tensor
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     sums = [_words(tensor).sum() for tensor in tensors]
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+    return torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
 
 
 def block_checksums(flat: Tensor) -> Tensor:

@@ -18,9 +18,9 @@ from vbtrain.devices.base import Device
 from vbtrain.errors import WarnOnce
 from vbtrain.names import listed, matching, unwrapped
 from vbtrain.params.bits import bits
-from vbtrain.params.merging import Sample, merge
+from vbtrain.params.merging import BufferSample, merge
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_NORM_STATISTICS_KEYS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(eq=False)
@@ -31,34 +31,34 @@ class _Buffer:
     rule: str | None = None  # if the user gave one
     slot: int | None = None  # of the sums that its changes are added to
     shape: torch.Size | None = None  # when the engine was made
-    held: Tensor | None = None  # the module's tensor at the start of the step
+    original: Tensor | None = None  # the module's tensor at the start of the step
     before: Tensor | None = None  # its values then
 
     @property
-    def now(self) -> Tensor | None:
+    def current(self) -> Tensor | None:
         """A module may replace its buffer, so it is looked up anew."""
         return self.module._buffers.get(self.key)
 
-    def put(self, values: Tensor | None) -> None:
-        if values is None or self.held is None:
+    def assign(self, values: Tensor | None) -> None:
+        if values is None or self.original is None:
             self.module._buffers[self.key] = None if values is None else values.clone()
             return
-        self.module._buffers[self.key] = self.held
-        if _alike(self.held, values):
-            self.held.copy_(values)
+        self.module._buffers[self.key] = self.original
+        if _same_shape_and_dtype(self.original, values):
+            self.original.copy_(values)
         else:
-            self.held.data = values.clone()
+            self.original.data = values.clone()
 
 
-class _Statistics:
+class _NormStatistics:
     """Normalisations' statistics of one type, with flat copies, so that a few operations serve them all."""
 
     def __init__(self, members: list[_Buffer], sizes: Sequence[int], dtype: torch.dtype) -> None:
-        self._places = [(buffer.module._buffers, buffer.key) for buffer in members]
+        self._locations = [(buffer.module._buffers, buffer.key) for buffer in members]
         tensors = self._current()
         lengths = [tensor.numel() for tensor in self._current()]
         self._before, self._after = tensors[0].new_zeros(2, sum(lengths))
-        self._befores, self._afters = (
+        self._before_views, self._after_views = (
             [part.view(tensor.shape) for part, tensor in zip(flat.split(lengths), tensors, strict=True)]
             for flat in (self._before, self._after)
         )
@@ -67,24 +67,24 @@ class _Statistics:
         self._changes = dict(zip(slots, self._change.split([sizes[slot] for slot in slots]), strict=True))
 
     def _current(self) -> list[Any]:
-        return [table[key] for table, key in self._places]
+        return [table[key] for table, key in self._locations]
 
-    def remember(self) -> None:
-        torch._foreach_copy_(self._befores, self._current())
+    def snapshot(self) -> None:
+        torch._foreach_copy_(self._before_views, self._current())
 
     def restore(self) -> None:
-        torch._foreach_copy_(self._current(), self._befores)
+        torch._foreach_copy_(self._current(), self._before_views)
 
     def take_changes(self, samples: int) -> dict[int, Tensor]:
-        torch._foreach_copy_(self._afters, self._current())
-        self._change.copy_(change_of(self._before, self._after, samples, self._change.dtype))
+        torch._foreach_copy_(self._after_views, self._current())
+        self._change.copy_(weighted_change(self._before, self._after, samples, self._change.dtype))
         self.restore()
         return self._changes
 
     def apply(self, changes: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(self._changes.values()), [changes[slot] for slot in self._changes])
-        self._after.copy_(plus(self._before, self._change))
-        torch._foreach_copy_(self._current(), self._afters)
+        self._after.copy_(add_change(self._before, self._change))
+        torch._foreach_copy_(self._current(), self._after_views)
 
 
 def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffer]:
@@ -106,7 +106,7 @@ def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffe
 
 class Buffers:
     def __init__(
-        self, model: nn.Module, device: Device, dtype: torch.dtype, rules: Mapping[str, str], singly: bool
+        self, model: nn.Module, device: Device, dtype: torch.dtype, rules: Mapping[str, str], separate_slots: bool
     ) -> None:
         """Normalisations' statistics share a slot, unless exact mode takes them `singly`, with a unit for each."""
         self._model = model
@@ -114,24 +114,26 @@ class Buffers:
         self._dtype = dtype
         self._warn = WarnOnce()
         self._all = find_buffers(model, rules)
-        kinds: dict[object, list[_Buffer]] = {}
+        statistics_by_type: dict[object, list[_Buffer]] = {}
         self._others: list[_Buffer] = []
         self._sizes: list[int] = []
         slots: dict[object, int] = {}
         for buffer in self._all.values():
-            tensor = buffer.now
-            usual = isinstance(buffer.module, _NormBase) and buffer.key in _STATISTICS and not buffer.rule
+            tensor = buffer.current
+            is_norm_statistic = (
+                isinstance(buffer.module, _NormBase) and buffer.key in _NORM_STATISTICS_KEYS and not buffer.rule
+            )
             if tensor is not None and tensor.numel():
-                group = (tensor.dtype, tensor.device) if usual and not singly else buffer
+                group = (tensor.dtype, tensor.device) if is_norm_statistic and not separate_slots else buffer
                 buffer.slot = slots.setdefault(group, len(slots))
                 self._sizes += [0] * (len(slots) - len(self._sizes))
                 self._sizes[buffer.slot] += tensor.numel()
-            if not usual:
+            if not is_norm_statistic:
                 self._others.append(buffer)
             elif tensor is not None and tensor.numel():
-                kinds.setdefault((tensor.dtype, tensor.device), []).append(buffer)
-        self._statistics = [_Statistics(members, self._sizes, dtype) for members in kinds.values()]
-        self._tables = [module._buffers for module in model.modules()]
+                statistics_by_type.setdefault((tensor.dtype, tensor.device), []).append(buffer)
+        self._statistics = [_NormStatistics(members, self._sizes, dtype) for members in statistics_by_type.values()]
+        self._buffer_dicts = [module._buffers for module in model.modules()]
         self._find_unsaved()
 
     def slot_sizes(self) -> dict[str, int]:
@@ -140,19 +142,19 @@ class Buffers:
         return {names[slot]: size for slot, size in enumerate(self._sizes)}
 
     def floats(self) -> list[Tensor]:
-        tensors = [buffer.now for buffer in self._all.values()]
+        tensors = [buffer.current for buffer in self._all.values()]
         return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point() and tensor.numel()]
 
     @torch.no_grad()
-    def remember(self) -> None:
+    def snapshot(self) -> None:
         for statistics in self._statistics:
-            statistics.remember()
+            statistics.snapshot()
         for buffer in self._others:
-            buffer.held = buffer.now
-            buffer.before = None if buffer.held is None else buffer.held.clone()
+            buffer.original = buffer.current
+            buffer.before = None if buffer.original is None else buffer.original.clone()
         self._changed: set[str] = set()
-        self._samples: dict[str, list[Sample]] = {}
-        self._unsaved_before = self._look_at_unsaved()
+        self._buffer_samples: dict[str, list[BufferSample]] = {}
+        self._unsaved_before = self._unsaved_versions()
 
     def take_changes(self, key: tuple[int, ...], samples: int) -> Iterator[tuple[int, Tensor]]:
         """Slots with their changes since `remember`, times `samples`. The buffers go back to what they were."""
@@ -160,7 +162,7 @@ class Buffers:
             yield from statistics.take_changes(samples).items()
         for buffer in self._changed_others():
             before = buffer.before
-            after = buffer.now
+            after = buffer.current
             self._changed.add(buffer.name)
             if (
                 before is not None
@@ -168,13 +170,13 @@ class Buffers:
                 and buffer.slot is not None
                 and _summable(buffer, before, after)
             ):
-                yield buffer.slot, change_of(before.reshape(-1), after.reshape(-1), samples, self._dtype)
+                yield buffer.slot, weighted_change(before.reshape(-1), after.reshape(-1), samples, self._dtype)
             elif after is not None:
-                self._samples.setdefault(buffer.name, []).append(Sample(key, samples, after.clone()))
-            buffer.put(before)
+                self._buffer_samples.setdefault(buffer.name, []).append(BufferSample(key, samples, after.clone()))
+            buffer.assign(before)
 
     def _changed_others(self) -> list[_Buffer]:
-        differs = [_differs(buffer.before, buffer.now) for buffer in self._others]
+        differs = [_differs(buffer.before, buffer.current) for buffer in self._others]
         return [buffer for buffer, flag in zip(self._others, self._device.read(differs), strict=True) if flag]
 
     @torch.no_grad()
@@ -182,12 +184,12 @@ class Buffers:
         for statistics in self._statistics:
             statistics.restore()
         for buffer in self._changed_others():
-            buffer.put(buffer.before)
+            buffer.assign(buffer.before)
 
     @contextmanager
     def without_trace(self) -> Iterator[None]:
         """Between steps: take back what the block does to buffers."""
-        self.remember()
+        self.snapshot()
         try:
             yield
         finally:
@@ -195,8 +197,8 @@ class Buffers:
 
     def _find_unsaved(self) -> None:
         known = {(id(buffer.module), buffer.key) for buffer in self._all.values()}
-        tensors = {id(buffer.now) for buffer in self._all.values()} - {id(None)}
-        self._count = sum(map(len, self._tables))
+        tensors = {id(buffer.current) for buffer in self._all.values()} - {id(None)}
+        self._buffer_count = sum(map(len, self._buffer_dicts))
         self._unsaved = {
             unwrapped(f"{prefix}.{key}".lstrip(".")): (module._buffers, key)
             for prefix, module in self._model.named_modules()
@@ -204,28 +206,30 @@ class Buffers:
             if (id(module), key) not in known and id(tensor) not in tensors
         }
 
-    def _look_at_unsaved(self) -> dict[str, tuple[int, int]]:
-        if sum(map(len, self._tables)) != self._count:
+    def _unsaved_versions(self) -> dict[str, tuple[int, int]]:
+        if sum(map(len, self._buffer_dicts)) != self._buffer_count:
             self._find_unsaved()
         tensors = {name: table.get(key) for name, (table, key) in self._unsaved.items()}
-        return {name: (id(each), each._version) for name, each in tensors.items() if each is not None}
+        return {name: (id(tensor), tensor._version) for name, tensor in tensors.items() if tensor is not None}
 
     def end_backward(self, stats: StepStats) -> None:
         stats.note(Finding.CHANGED, self._changed)
-        stats.note(Finding.GATHERED, self._samples)
+        stats.note(Finding.GATHERED, self._buffer_samples)
         stats.note(
-            Finding.UNSAVED, [name for name, _ in self._look_at_unsaved().items() - self._unsaved_before.items()]
+            Finding.UNSAVED, [name for name, _ in self._unsaved_versions().items() - self._unsaved_before.items()]
         )
 
     def pack(self) -> dict[str, Tensor]:
-        return {sample.label(name): sample.values for name, samples in self._samples.items() for sample in samples}
+        return {
+            sample.label(name): sample.values for name, samples in self._buffer_samples.items() for sample in samples
+        }
 
     def unpack(self, packed: Sequence[Mapping[str, Tensor]]) -> None:
         """Take all workers' values in place of this one's."""
-        self._samples = {}
+        self._buffer_samples = {}
         for label, values in (item for tensors in packed for item in tensors.items()):
-            name, sample = Sample.from_label(label, values.to(self._device.where))
-            self._samples.setdefault(name, []).append(sample)
+            name, sample = BufferSample.from_label(label, values.to(self._device.where))
+            self._buffer_samples.setdefault(name, []).append(sample)
 
     @torch.no_grad()
     def apply(self, changes: Sequence[Tensor], stats: StepStats) -> None:
@@ -234,14 +238,14 @@ class Buffers:
             statistics.apply(changes)
         for buffer in self._others:
             before = buffer.before
-            if buffer.name in self._samples:
+            if buffer.name in self._buffer_samples:
                 rule = buffer.rule or "mean"
-                buffer.put(merge(buffer.name, rule, before, self._samples[buffer.name], stats.samples))
+                buffer.assign(merge(buffer.name, rule, before, self._buffer_samples[buffer.name], stats.samples))
             elif before is not None and buffer.slot is not None and before.shape == buffer.shape:
-                buffer.put(plus(before, changes[buffer.slot].view(before.shape)))
-        self._tell(stats)
+                buffer.assign(add_change(before, changes[buffer.slot].view(before.shape)))
+        self._warn_of_changes(stats)
 
-    def _tell(self, stats: StepStats) -> None:
+    def _warn_of_changes(self, stats: StepStats) -> None:
         if names := self._warn.fresh(name for name in stats.found(Finding.CHANGED) if not self._all[name].rule):
             self._warn(
                 f"The buffer {listed(names)} changes in training, and moves by the mean of the micro-batches' changes. "
@@ -256,25 +260,29 @@ class Buffers:
             )
 
     def resized(self) -> list[str]:
-        return [each.name for each in self._others if each.now is not None and each.now.shape != each.shape]
+        return [
+            buffer.name
+            for buffer in self._others
+            if buffer.current is not None and buffer.current.shape != buffer.shape
+        ]
 
-    def make_room(self, names: Sequence[str], state: Mapping[str, Tensor]) -> None:
+    def resize_to_saved(self, names: Sequence[str], state: Mapping[str, Tensor]) -> None:
         """Give buffers that were resized, there or here, the shapes that they have in a saved state."""
         resized = {*names, *self.resized()}
         for buffer in self._others:
             if buffer.name in resized and f"model/{buffer.name}" in state:
-                buffer.held = buffer.now
-                buffer.put(state[f"model/{buffer.name}"].to(self._device.where))
+                buffer.original = buffer.current
+                buffer.assign(state[f"model/{buffer.name}"].to(self._device.where))
 
 
-def _alike(first: Tensor, second: Tensor) -> bool:
+def _same_shape_and_dtype(first: Tensor, second: Tensor) -> bool:
     return (first.shape, first.dtype) == (second.shape, second.dtype)
 
 
 def _differs(before: Tensor | None, after: Tensor | None) -> Tensor | bool:
     if before is None or after is None:
         return before is not after
-    return (bits(before) != bits(after)).any() if _alike(before, after) else True
+    return (bits(before) != bits(after)).any() if _same_shape_and_dtype(before, after) else True
 
 
 def _summable(buffer: _Buffer, before: Tensor, after: Tensor) -> bool:
@@ -282,11 +290,11 @@ def _summable(buffer: _Buffer, before: Tensor, after: Tensor) -> bool:
     return buffer.rule in (None, "mean") and same_shape and bool(before.isfinite().all() & after.isfinite().all())
 
 
-def change_of(before: Tensor, after: Tensor, samples: int, dtype: torch.dtype) -> Tensor:
+def weighted_change(before: Tensor, after: Tensor, samples: int, dtype: torch.dtype) -> Tensor:
     change = after - before if before.dtype != torch.bool else after.int() - before.int()
     return change.to(dtype).masked_fill_(after == before, 0).mul_(samples)
 
 
-def plus(before: Tensor, change: Tensor) -> Tensor:
+def add_change(before: Tensor, change: Tensor) -> Tensor:
     change = change.to(before.device)
     return (before + (change if before.is_floating_point() else change.round().long())).to(before.dtype)

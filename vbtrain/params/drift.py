@@ -16,11 +16,11 @@ from vbtrain.params.layout import ALIGN, Slot
 
 log = logging.getLogger(__name__)
 
-_FROZEN_BYTES = 2 << 20  # of the untrained parameters, about this much is compared in each step, in turn
-_ROUNDING = 1e-5  # of a tensor's norm
+_UNTRAINED_BYTES_PER_STEP = 2 << 20  # of the untrained parameters, about this much is compared in each step, in turn
+_RELATIVE_TOLERANCE = 1e-5  # of a tensor's norm
 
 
-class Seal:
+class WeightChecksums:
     """The checksums of some spans of the flat weights, as they are now."""
 
     def __init__(self, weights: Tensor, spans: Sequence[slice]) -> None:
@@ -31,7 +31,7 @@ class Seal:
     def digest(self) -> int:
         return int(sum(blocks.sum() for blocks in self._blocks))
 
-    def broken(self, slots: Sequence[Slot]) -> list[str]:
+    def changed_parameters(self, slots: Sequence[Slot]) -> list[str]:
         """The parameters that have changed since. The seal is then of their new values."""
         before = self._blocks
         self._blocks = [block_checksums(self._weights[span]) for span in self._spans]
@@ -52,45 +52,49 @@ class Seal:
 class DriftCheck:
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
-        self._turn = 0
-        self._told = False
+        self._subset = 0
+        self._warned = False
 
-    def note(self, stats: StepStats, part: str, digest: int, untrained: Mapping[str, Tensor]) -> None:
+    def record(self, stats: StepStats, part: str, digest: int, untrained: Mapping[str, Tensor]) -> None:
         """Workers that name the same `part` of the trained weights must have the same digest."""
         tensors = list(untrained.values())
-        turns = max(1, min(len(tensors), sum(tensor.nbytes for tensor in tensors) // _FROZEN_BYTES))
-        self._turn = (self._turn + 1) % turns
+        subsets = max(1, min(len(tensors), sum(tensor.nbytes for tensor in tensors) // _UNTRAINED_BYTES_PER_STEP))
+        self._subset = (self._subset + 1) % subsets
         stats.checksums[part] = [digest]
         if tensors:
-            stats.checksums[f"untrained/{self._turn}"] = [sum(checksums(tensors[self._turn :: turns]))]
+            stats.checksums[f"untrained/{self._subset}"] = [sum(checksums(tensors[self._subset :: subsets]))]
 
-    def judge(self, stats: StepStats, parameters: Mapping[str, Tensor], exact: bool) -> None:
+    def compare(self, stats: StepStats, parameters: Mapping[str, Tensor], exact: bool) -> None:
         """All workers call this with the same statistics."""
-        if self._told or all(len(values) == 1 for values in stats.checksums.values()):
+        if self._warned or all(len(values) == 1 for values in stats.checksums.values()):
             return
-        own = {name: [*checksums([tensor]), *_moments(tensor)] for name, tensor in parameters.items()}
-        first, *others = self._group.gather(own)
-        pairs = [(name, ours, theirs[name]) for name, ours in first.items() for theirs in others if name in theirs]
-        differing = dict.fromkeys(name for name, ours, theirs in pairs if ours[0] != theirs[0])
-        apart = dict.fromkeys(name for name, ours, theirs in pairs if name in differing and not _close(ours, theirs))
-        if apart or (exact and differing):
+        summaries = {name: [*checksums([tensor]), *_summary_statistics(tensor)] for name, tensor in parameters.items()}
+        first, *others = self._group.gather(summaries)
+        pairs = [
+            (name, reference, other[name]) for name, reference in first.items() for other in others if name in other
+        ]
+        differing = dict.fromkeys(name for name, reference, other in pairs if reference[0] != other[0])
+        diverged = dict.fromkeys(
+            name for name, reference, other in pairs if name in differing and not _close(reference, other)
+        )
+        if diverged or (exact and differing):
             raise UsageError(
-                f"The workers no longer have the same values in the parameter {listed(apart or differing)}. "
+                f"The workers no longer have the same values in the parameter {listed(diverged or differing)}. "
                 "Something beside the engine has changed it, and not alike on all. Make the same change on every "
                 "worker, and give the engine every optimizer."
             )
         if differing:
-            self._told = True
+            self._warned = True
             log.warning(
                 f"The workers' values of the parameter {listed(differing)} differ by rounding, as on unlike "
                 "processors. They are not compared again. A resume starts all from the first worker's."
             )
 
 
-def _moments(tensor: Tensor) -> list[float]:
+def _summary_statistics(tensor: Tensor) -> list[float]:
     values = tensor.detach().double()
     return [float(values.norm()), float(values.sum()), float(values.abs().sum())]
 
 
-def _close(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    return all(abs(a - b) <= _ROUNDING * ours[1] for a, b in zip(ours[1:], theirs[1:], strict=True))
+def _close(reference: Sequence[float], other: Sequence[float]) -> bool:
+    return all(abs(a - b) <= _RELATIVE_TOLERANCE * reference[1] for a, b in zip(reference[1:], other[1:], strict=True))

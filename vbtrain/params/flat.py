@@ -40,7 +40,7 @@ class FlatParameters(Parameters):
         self._reducer = reducer
         self._group = group
         self._requirements = requirements
-        self._rounding = requirements.parameter_dtype
+        self._parameter_dtype = requirements.parameter_dtype
         self._guard = WeightGuard(model, reducer, group, requirements)
         self.trained: dict[str, Tensor] = {}
         self._share_weights = True
@@ -48,7 +48,7 @@ class FlatParameters(Parameters):
 
     @torch.no_grad()
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
-        units = self._leave_layout() if self.trained else None
+        saved_exponents = self._release_layout() if self.trained else None
         self.trained = trained
         reducer = self._reducer
         self._share_weights = self._share_weights and not unshare
@@ -67,31 +67,33 @@ class FlatParameters(Parameters):
         self._owned = layout.owned_by(self.shard, self.shards)
         self._slots = list(zip(parameters, layout.slots, strict=False))  # the layout goes on with the buffers' slots
         self._owners = assign_whole(layout.slots, treatment.whole, self.shards)
-        self._grads = self._kind_of_sums(dtype)(layout, reducer.sums, dtype)
-        if units:
-            self._grads.load_state_dict(units)
+        self._grads = self._grad_buffer_class(dtype)(layout, reducer.sums, dtype)
+        if saved_exponents:
+            self._grads.load_state_dict(saved_exponents)
         self._buffer_means = [slot.flat(self._grads.means) for slot in layout.slots[len(parameters) :]]
         self._move_into_buffer()
         self._buckets = {id(parameter): layout.buckets[slot.bucket] for parameter, slot in self._slots}
         held_back = {index for index, name in enumerate(trained) if name in treatment.no_overlap}
         self._accumulator = GradAccumulator(parameters, self._grads, reducer, self._requirements, held_back)
 
-    def _kind_of_sums(self, dtype: torch.dtype) -> type[GradBuffer]:
+    def _grad_buffer_class(self, dtype: torch.dtype) -> type[GradBuffer]:
         if self._requirements.triton:
             if kernel := kernel_sums(self._reducer.sums, dtype):
                 return kernel
             self._warn("`triton` needs Triton, and float32 sums on CUDA. This run adds them with torch's operations.")
         return ExactGradBuffer if self._requirements.exact else GradBuffer
 
-    def _leave_layout(self) -> dict[str, Any]:
+    def _release_layout(self) -> dict[str, Any]:
         """Give each parameter memory of its own, with its master weights. Returns what exact sums carry over."""
         self.wait()
-        masters = {each.slot.name: each.for_saving(each.master) for each in self.local_shards if self._rounding}
+        masters = {
+            shard.slot.name: shard.for_saving(shard.master) for shard in self.local_shards if self._parameter_dtype
+        }
         self.release()
-        for name, parameter in self.trained.items() if self._rounding else ():
+        for name, parameter in self.trained.items() if self._parameter_dtype else ():
             for master in self.gather({name: masters[name]} if name in masters else {}).values():
                 master = master.to(parameter.device)
-                parameter.copy_(torch.where(parameter == master.to(self._rounding), master, parameter))
+                parameter.copy_(torch.where(parameter == master.to(self._parameter_dtype), master, parameter))
         return self._grads.state_dict()
 
     def _move_into_buffer(self) -> None:
@@ -101,15 +103,15 @@ class FlatParameters(Parameters):
             parameter.data = slot.view(weights).copy_(parameter)
             parameter.grad = None
         parameters = list(self.trained.values())
-        masters = bool(self._rounding)
+        with_masters = bool(self._parameter_dtype)
         self.local_shards = list(
-            cut_shards(parameters, self._layout, weights, self._grads.means, place, self._owners, masters)
+            cut_shards(parameters, self._layout, weights, self._grads.means, place, self._owners, with_masters)
         )
         if self.shards > 1:
             self._group.barrier()  # everyone has taken master weights from what may be shared memory
-        for bucket in self._layout.buckets if self._rounding else ():
+        for bucket in self._layout.buckets if self._parameter_dtype else ():
             if bucket.low_precision:
-                weights[bucket.whole] = weights[bucket.whole].to(self._rounding)
+                weights[bucket.whole] = weights[bucket.whole].to(self._parameter_dtype)
         self._guard.attach(self.trained, [slot for _, slot in self._slots], self.local_shards)
         if self.shards > 1:
             self._group.barrier()  # or a slow worker would write over what a fast one has done since
@@ -125,9 +127,9 @@ class FlatParameters(Parameters):
     def begin_step(self, micro_batches: int) -> None:
         self._guard.begin_step()
         self._sums_digest: Any = 0
-        self._own_square: Callable[[], float] | None = None
+        self._read_local_square_norm: Callable[[], float] | None = None
         self._grads.begin(micro_batches)
-        self._buffers.remember()
+        self._buffers.snapshot()
         self._accumulator.begin()
 
     @property
@@ -162,11 +164,11 @@ class FlatParameters(Parameters):
         stats.peaks = self._grads.peaks()
         self._guard.end_backward(stats)
         self._buffers.end_backward(stats)
-        self._own_square = None
+        self._read_local_square_norm = None
         if self._reducer.alone and not (self._requirements.exact or self._grads.flat.is_cpu):
             # These sums are final, so their norm can be read with the losses, and the host waits only once.
             sums = [self._grads.flat[span] for span in self._owned]
-            self._own_square = self._reducer.device.read_later("norm", square_norm(sums))
+            self._read_local_square_norm = self._reducer.device.read_later("norm", square_norm(sums))
 
     def copied(self) -> list[str]:
         return self._guard.watch.copied()
@@ -178,10 +180,10 @@ class FlatParameters(Parameters):
         self._reducer.reduce()
 
     def accept(self, stats: StepStats) -> bool:
-        self._guard.judge(stats)
+        self._guard.check_findings(stats)
         if stats.late:
             self._accumulator.hold_back(stats.late)
-        return not (stats.redo or stats.late) and self._grads.fit(stats.peaks)
+        return not (stats.redo or stats.late) and self._grads.update_exponents(stats.peaks)
 
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
@@ -196,9 +198,9 @@ class FlatParameters(Parameters):
         return True
 
     def square_norm(self) -> float:
-        if early := self._own_square:
-            self._own_square = None
-            return early() * self._factor**2
+        if read_square_norm := self._read_local_square_norm:
+            self._read_local_square_norm = None
+            return read_square_norm() * self._factor**2
         return from_fixed(self._reducer.sum_over_shards(self._grads.square_norm(self._owned)))
 
     def expose_gradients(self, used: int) -> None:
@@ -225,15 +227,15 @@ class FlatParameters(Parameters):
     def end_update(self, used: int, stats: StepStats) -> None:
         for shard in self.local_shards:
             if shard.master is not shard.weights and used >> shard.index & 1:
-                shard.weights.copy_(shard.master.to(self._rounding))
+                shard.weights.copy_(shard.master.to(self._parameter_dtype))
         self._guard.end_update()
         if stats.samples:
             self._grads.divide([slice(self._layout.weights_size, self._layout.size)], 1 / stats.samples)
             self._buffers.apply(self._buffer_means, stats)
 
     def digest(self) -> int:
-        own = int(self._sums_digest) % 2**64 + (self._guard.digest() % 2**64 << 128)
-        total = int(self._reducer.sum_over_shards(own))
+        local = int(self._sums_digest) % 2**64 + (self._guard.digest() % 2**64 << 128)
+        total = int(self._reducer.sum_over_shards(local))
         return total % 2**64 + ((total >> 128) % 2**64 << 64)
 
     def all_gather(self) -> None:
@@ -258,7 +260,7 @@ class FlatParameters(Parameters):
         return self._grads.fits(stats.peaks)
 
     def occupy_model(self) -> None:
-        self._guard.bring_back()
+        self._guard.restore()
         self._guard.untouched = False
 
     def weight_tensors(self) -> Sequence[Tensor]:
@@ -291,22 +293,22 @@ class FlatParameters(Parameters):
             # The parameter itself, as other code may have assigned to it since the step.
             weights = shard.cut(self.trained[shard.slot.name].detach())
             if shard.master is not shard.weights:
-                weights = shard.unrounded(weights, self._rounding)
+                weights = shard.updated_master(weights, self._parameter_dtype)
             state[f"model/{shard.slot.name}"] = shard.for_saving(weights)
         return state | self._grads.state_dict() | {"resized": self.resized_buffers()}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._guard.bring_back()
+        self._guard.restore()
         masters = {shard.index: shard for shard in self.local_shards if shard.master is not shard.weights}
         for index, (parameter, slot) in enumerate(self._slots):
             if slot.span:
                 whole = state[f"model/{slot.name}"]
-                rounding = self._rounding if self._layout.buckets[slot.bucket].low_precision else None
+                rounding = self._parameter_dtype if self._layout.buckets[slot.bucket].low_precision else None
                 parameter.copy_(whole.to(rounding or whole.dtype))
                 if index in masters:
                     masters[index].master.copy_(masters[index].cut(whole))
-        self._buffers.make_room(state["resized"], state)
+        self._buffers.resize_to_saved(state["resized"], state)
         load_untrained(self._model, self.trained, state)
         self._guard.reset()
         self._grads.load_state_dict(state)

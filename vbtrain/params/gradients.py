@@ -64,7 +64,7 @@ class GradBuffer:
         """False if the sums are already known to be spoilt."""
         return True
 
-    def fit(self, peaks: list[int]) -> bool:
+    def update_exponents(self, peaks: list[int]) -> bool:
         """False if the step must be done again, and then it will fit. Spoilt sums would only be spoilt again."""
         return True
 
@@ -94,9 +94,9 @@ class GradBuffer:
 
 _ZERO = -9999
 _NOT_FINITE = 9999
-_STAGE = 80  # the largest power of two that is applied at once
-_GROWTH = 10
-_SHRINKAGE = 12  # powers of two by which a tensor may differ from the step before
+_MAX_SHIFT = 80  # the largest power of two that is applied at once
+_MAX_GROWTH = 10
+_MAX_SHRINKAGE = 12  # powers of two by which a tensor may differ from the step before
 
 
 class ExactGradBuffer(GradBuffer):
@@ -110,14 +110,14 @@ class ExactGradBuffer(GradBuffer):
     def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
         super().__init__(layout, flat, dtype)
         self.exponents = [0] * len(layout.slots)
-        self._largest: list[tuple[int, Tensor]] = []  # a slot, and an extreme of one of its terms
+        self._extreme_values: list[tuple[int, Tensor]] = []  # a slot, and an extreme of one of its terms
         self._pieces: dict[tuple[int, int], dict[int, Tensor]] = {}
 
     def begin(self, micro_batches: int) -> None:
         super().begin(micro_batches)
-        bits = 63 - micro_batches.bit_length() - _GROWTH
+        bits = 63 - micro_batches.bit_length() - _MAX_GROWTH
         self.shifts = [bits - exponent for exponent in self.exponents]
-        self._largest = []
+        self._extreme_values = []
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
         if not (terms := {index: term for index, term in terms.items() if term.numel()}):
@@ -128,21 +128,23 @@ class ExactGradBuffer(GradBuffer):
             slot = self.layout.slots[index]
             shift = self.shifts[index]
             flat = slot.flatten(values[0])
-            self._largest += [(index, end) for end in torch.aminmax(flat)]
-            if not self._filled[index] and abs(shift) <= _STAGE:
+            self._extreme_values += [(index, end) for end in torch.aminmax(flat)]
+            if not self._filled[index] and abs(shift) <= _MAX_SHIFT:
                 with np.errstate(all="ignore"):  # NumPy scales and rounds in one pass, and torch in two
                     np.multiply(flat.numpy(), 2.0**shift, out=slot.flat(self.flat).numpy(), casting="unsafe")
                 self._filled[index] = True
                 return
         else:
-            self._largest += zip(terms, torch._foreach_max(torch._foreach_abs(values)), strict=True)
+            self._extreme_values += zip(terms, torch._foreach_max(torch._foreach_abs(values)), strict=True)
         # Not in place: autograd may give two parameters one tensor as their gradient.
         scaled = _scale(values, 1.0, [self.shifts[index] for index in terms], in_place=False)
         self.accumulate(dict(zip(terms, scaled, strict=True)))
 
     def scale_in_place(self, terms: Mapping[int, Tensor]) -> None:
         if terms := {index: term for index, term in terms.items() if term.numel()}:
-            self._largest += [(index, end) for index, term in terms.items() for end in (term.amin(), term.amax())]
+            self._extreme_values += [
+                (index, end) for index, term in terms.items() for end in (term.amin(), term.amax())
+            ]
             _scale(list(terms.values()), 1.0, [self.shifts[index] for index in terms], in_place=True)
 
     def peaks(self) -> list[int]:
@@ -157,15 +159,15 @@ class ExactGradBuffer(GradBuffer):
 
     def _extremes(self) -> list[tuple[int, float]]:
         """NaN where any element was."""
-        if not self._largest:
+        if not self._extreme_values:
             return []
-        indices, values = zip(*self._largest, strict=True)
+        indices, values = zip(*self._extreme_values, strict=True)
         return list(zip(indices, torch.stack(values).tolist(), strict=True))
 
     def finite(self, peaks: list[int]) -> bool:
         return _NOT_FINITE not in peaks
 
-    def fit(self, peaks: list[int]) -> bool:
+    def update_exponents(self, peaks: list[int]) -> bool:
         fits = self.fits(peaks)
         if self.finite(peaks):
             self.exponents = [old if peak == _ZERO else peak for old, peak in zip(self.exponents, peaks, strict=True)]
@@ -175,7 +177,7 @@ class ExactGradBuffer(GradBuffer):
         if not self.finite(peaks):
             return True
         pairs = zip(self.exponents, peaks, strict=True)
-        return all(peak == _ZERO or -_SHRINKAGE <= peak - old <= _GROWTH for old, peak in pairs)
+        return all(peak == _ZERO or -_MAX_SHRINKAGE <= peak - old <= _MAX_GROWTH for old, peak in pairs)
 
     def divide(self, spans: Sequence[slice], factor: float) -> None:
         means = []
@@ -201,8 +203,8 @@ class ExactGradBuffer(GradBuffer):
 
 def kernel_sums(sums: Tensor, dtype: torch.dtype) -> type[ExactGradBuffer] | None:
     """The class that adds in a Triton kernel, if that can run here."""
-    runs = sums.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-    if not (runs and dtype == torch.float32 and importlib.util.find_spec("triton")):
+    device_supported = sums.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    if not (device_supported and dtype == torch.float32 and importlib.util.find_spec("triton")):
         return None
     from vbtrain.params.kernel import KernelGradBuffer
 
@@ -211,7 +213,7 @@ def kernel_sums(sums: Tensor, dtype: torch.dtype) -> type[ExactGradBuffer] | Non
 
 def _scale(tensors: list[Tensor], factor: float, shifts: Sequence[int], in_place: bool) -> list[Tensor]:
     """Multiply each by factor * 2**shift, in stages where that number is outside float32's range."""
-    stages = [max(-_STAGE, min(_STAGE, shift)) for shift in shifts]
+    stages = [max(-_MAX_SHIFT, min(_MAX_SHIFT, shift)) for shift in shifts]
     factors = [math.ldexp(factor, stage) for stage in stages]
     if in_place:
         torch._foreach_mul_(tensors, factors)

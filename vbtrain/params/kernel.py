@@ -19,13 +19,13 @@ def _add(terms, sums, peaks, slots, scales, first, end, ROWS: tl.constexpr, WIDT
     """Moves rows `first` to `end` of `terms` into `sums`. A row lies within one slot."""
     rows = first + tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     inside = rows < end
-    at = rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    offsets = rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     mask = inside[:, None]
-    values = tl.load(terms + at, mask, 0.0)
+    values = tl.load(terms + offsets, mask, 0.0)
     scale = tl.load(scales + tl.load(slots + rows, inside, 0))
     rounded = (values.to(tl.float64) * scale[:, None]).to(tl.int64)
-    tl.store(sums + at, tl.load(sums + at, mask, 0) + rounded, mask)
-    tl.store(terms + at, tl.zeros_like(values), mask)
+    tl.store(sums + offsets, tl.load(sums + offsets, mask, 0) + rounded, mask)
+    tl.store(terms + offsets, tl.zeros_like(values), mask)
     # Without the sign, floats are ordered as their bits are, with NaN above all.
     largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     tl.store(peaks + rows, tl.maximum(largest, tl.load(peaks + rows, inside, 0)), inside)
@@ -41,7 +41,7 @@ class KernelGradBuffer(ExactGradBuffer):
         self._slots, self._peaks = flat.new_zeros(2, len(flat) // ALIGN, dtype=torch.int32)
         for index, rows in enumerate(self._rows):
             self._slots[rows] = index
-        self._peaks_of = {i: self._peaks[rows] for i, rows in enumerate(self._rows) if rows.start < rows.stop}
+        self._peaks_by_slot = {i: self._peaks[rows] for i, rows in enumerate(self._rows) if rows.start < rows.stop}
 
     def begin(self, micro_batches: int) -> None:
         super().begin(micro_batches)
@@ -56,7 +56,7 @@ class KernelGradBuffer(ExactGradBuffer):
         for index in terms:
             buckets.setdefault(self.layout.slots[index].bucket, []).append(self._rows[index])
         for rows in buckets.values():
-            first, end = min(each.start for each in rows), max(each.stop for each in rows)
+            first, end = min(span.start for span in rows), max(span.stop for span in rows)
             with torch.cuda.device_of(self.flat):
                 launch = _add[(triton.cdiv(end - first, _ROWS),)]
                 launch(self.means, self.flat, self._peaks, self._slots, self._scales, first, end, _ROWS, ALIGN)
@@ -65,5 +65,5 @@ class KernelGradBuffer(ExactGradBuffer):
         """They began as zeros."""
 
     def _extremes(self) -> list[tuple[int, float]]:
-        largest = torch.stack(torch._foreach_max(list(self._peaks_of.values())))
-        return list(zip(self._peaks_of, largest.view(torch.float32).tolist(), strict=True))
+        largest = torch.stack(torch._foreach_max(list(self._peaks_by_slot.values())))
+        return list(zip(self._peaks_by_slot, largest.view(torch.float32).tolist(), strict=True))

@@ -13,7 +13,7 @@ from vbtrain.comm.reducer import Bucket
 BLOCK = 256
 ALIGN = 64
 _BUCKET_ELEMENTS = (1 << 16, 1 << 23)
-_BUCKETS = 8
+_TARGET_BUCKETS = 8
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,19 @@ class Layout:
         self.buckets: list[Bucket] = []
         self._end = 0
         total = sum(parameter.numel() for parameter in parameters.values())
-        target = min(max(total // _BUCKETS, _BUCKET_ELEMENTS[0]), _BUCKET_ELEMENTS[1])
+        target = min(max(total // _TARGET_BUCKETS, _BUCKET_ELEMENTS[0]), _BUCKET_ELEMENTS[1])
         slots = {}
         for low_precision in (False, True):
             for name, parameter in parameters.items():
                 if (name not in fp32) == low_precision:
-                    slots[name] = self._place(name, tuple(parameter.shape), _dense_strides(parameter))
-                    if self._end - self._start >= target:
-                        self._close(shards, low_precision=low_precision)
-            self._close(shards, low_precision=low_precision)
+                    slots[name] = self._add_slot(name, tuple(parameter.shape), _dense_strides(parameter))
+                    if self._end - self._bucket_start >= target:
+                        self._close_bucket(shards, low_precision=low_precision)
+            self._close_bucket(shards, low_precision=low_precision)
         self.weights_size = self._end
         self.slots = [slots[name] for name in parameters]
-        self.slots += [self._place(name, (size,), (1,)) for name, size in buffers.items()]
-        self._close(1, low_precision=False, sharded=False)
+        self.slots += [self._add_slot(name, (size,), (1,)) for name, size in buffers.items()]
+        self._close_bucket(1, low_precision=False, sharded=False)
         self.size = self._end
 
     def owned_by(self, shard: int, shards: int) -> list[slice]:
@@ -71,19 +71,19 @@ class Layout:
         return slices
 
     @property
-    def _start(self) -> int:
+    def _bucket_start(self) -> int:
         return self.buckets[-1].span.stop if self.buckets else 0
 
-    def _place(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Slot:
+    def _add_slot(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Slot:
         size = math.prod(shape)
         start = self._end
         self._end = self._end + _round_up(size, ALIGN)
         return Slot(name, range(start, start + size), len(self.buckets), shape, strides)
 
-    def _close(self, shards: int, *, low_precision: bool, sharded: bool = True) -> None:
-        if self._end > self._start:
-            self._end = self._start + _round_up(self._end - self._start, BLOCK * shards)
-            self.buckets.append(Bucket(range(self._start, self._end), sharded, low_precision))
+    def _close_bucket(self, shards: int, *, low_precision: bool, sharded: bool = True) -> None:
+        if self._end > self._bucket_start:
+            self._end = self._bucket_start + _round_up(self._end - self._bucket_start, BLOCK * shards)
+            self.buckets.append(Bucket(range(self._bucket_start, self._end), sharded, low_precision))
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:

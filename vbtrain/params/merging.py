@@ -11,7 +11,7 @@ from vbtrain.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Sample:
+class BufferSample:
     """What one micro-batch left in a buffer."""
 
     key: tuple[int, ...]  # the micro-batch's place in the step
@@ -22,12 +22,12 @@ class Sample:
         return json.dumps([name, self.key, self.weight])
 
     @classmethod
-    def from_label(cls, label: str, values: Tensor) -> tuple[str, "Sample"]:
+    def from_label(cls, label: str, values: Tensor) -> tuple[str, "BufferSample"]:
         name, key, weight = json.loads(label)
         return name, cls(tuple(key), weight, values)
 
 
-def merge(name: str, rule: str, before: Tensor | None, samples: Sequence[Sample], total_weight: int) -> Tensor:
+def merge(name: str, rule: str, before: Tensor | None, samples: Sequence[BufferSample], total_weight: int) -> Tensor:
     """`samples` are of the micro-batches that changed the buffer. Their order is the step's, on any workers."""
     samples = sorted(samples, key=lambda sample: sample.key)
     first = samples[0].values
@@ -44,9 +44,9 @@ def merge(name: str, rule: str, before: Tensor | None, samples: Sequence[Sample]
     if before is None or before.shape != first.shape:
         before = torch.zeros_like(first)
         total_weight = sum(sample.weight for sample in samples)
-    wide = torch.float64 if first.is_floating_point() or rule == "mean" else torch.int64
-    values = values.to(wide)
-    start = before.to(wide)
+    wide_dtype = torch.float64 if first.is_floating_point() or rule == "mean" else torch.int64
+    values = values.to(wide_dtype)
+    start = before.to(wide_dtype)
     changed = values != start
     # A change from an infinity has no size, so there the new values themselves count, of those that have one.
     origin = start.nan_to_num(0, 0, 0)

@@ -14,18 +14,18 @@ from vbtrain.comm.stats import POINT, Fixed
 from vbtrain.params.layout import BLOCK, memory_order
 
 LONG_CHUNK = 1 << 20  # a longer sum in float32 would keep fewer than five digits
-_CHUNK = 1 << 17
+_CPU_CHUNK = 1 << 17
 _DEVICE_CHUNK = 1 << 24  # one stays in a CPU's cache, and the other needs few launches
 
 
-def square_norm(tensors: Sequence[Tensor], chunk: int = _CHUNK) -> float | Tensor:
+def square_norm(tensors: Sequence[Tensor], chunk: int = _CPU_CHUNK) -> float | Tensor:
     """On CUDA the result is a tensor, so that the host need not wait for it."""
     if tensors and tensors[0].is_cuda:
         return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64)).square().sum()
-    return add_up([part for tensor in tensors for part in square_parts(tensor, chunk)])
+    return sum_in_order([part for tensor in tensors for part in square_parts(tensor, chunk)])
 
 
-def square_parts(tensor: Tensor, chunk: int = _CHUNK) -> list[Any]:
+def square_parts(tensor: Tensor, chunk: int = _CPU_CHUNK) -> list[Any]:
     """What one tensor adds to a `square_norm`. With noise measured, an exact run's bits depend on this very cut."""
     if not tensor.is_cpu:
         return [torch.linalg.vector_norm(tensor, dtype=torch.float64).square()]
@@ -37,7 +37,7 @@ def square_parts(tensor: Tensor, chunk: int = _CHUNK) -> list[Any]:
     return parts
 
 
-def add_up(parts: Sequence[Any]) -> float | Tensor:
+def sum_in_order(parts: Sequence[Any]) -> float | Tensor:
     """From left to right. Python's own `sum` rounds otherwise from 3.12 on."""
     if parts and isinstance(parts[0], Tensor):
         return torch.stack(list(parts)).sum()
@@ -48,7 +48,7 @@ def exact_square_norm(slices: Sequence[Tensor]) -> Fixed:
     """Each block is summed by one fixed tree of elementwise additions, and the blocks as integers."""
     blocks = []
     for values in slices:
-        for chunk in values.split(_CHUNK if values.is_cpu else _DEVICE_CHUNK):
+        for chunk in values.split(_CPU_CHUNK if values.is_cpu else _DEVICE_CHUNK):
             squares = chunk.view(-1, BLOCK).to(torch.float64, copy=True).square_()
             while (half := squares.shape[1] // 2) > 0:
                 squares = squares[:, :half] + squares[:, half:]

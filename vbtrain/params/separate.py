@@ -20,7 +20,7 @@ from vbtrain.devices.xla import XlaDevice
 from vbtrain.errors import UsageError
 from vbtrain.names import listed
 from vbtrain.params.base import Parameters, ParamShard, Treatment
-from vbtrain.params.buffers import change_of, find_buffers, plus
+from vbtrain.params.buffers import add_change, find_buffers, weighted_change
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout
 from vbtrain.params.untrained import load_untrained, save_untrained
@@ -45,25 +45,25 @@ class SeparateParameters(Parameters):
         self.trained = {}
         found = find_buffers(model, {}).items()
         self._buffers: dict[str, Any] = {
-            name: each for name, each in found if each.now is not None and each.now.numel()
+            name: buffer for name, buffer in found if buffer.current is not None and buffer.current.numel()
         }
 
     @torch.no_grad()
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
-        units = self._grads.state_dict() if self.trained else None
+        saved_exponents = self._grads.state_dict() if self.trained else None
         self.trained = trained
         exact = self._requirements.exact
         self._dtype = next(iter(trained.values())).dtype
         shapes = {name: torch.empty(each.shape, device="meta") for name, each in trained.items()}
-        buffers = {name: each.now.numel() for name, each in self._buffers.items()}
+        buffers = {name: each.current.numel() for name, each in self._buffers.items()}
         self._layout = layout = Layout(shapes, treatment.keep_fp32, buffers, 1)
         sums = torch.empty(layout.size * self._on_host, dtype=torch.int64 if exact else self._dtype, device="meta")
         self._reducer.allocate(layout.buckets, sums[:0], sums, share_weights=False)
         flat = self._reducer.sums if self._on_host else torch.empty(layout.size, dtype=self._dtype, device="meta")
         self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, flat, self._dtype)
-        if units:
-            self._grads.load_state_dict(units)
-        self._shapes = [each.shape for each in (*trained.values(), *self._now())]
+        if saved_exponents:
+            self._grads.load_state_dict(saved_exponents)
+        self._shapes = [each.shape for each in (*trained.values(), *self._current_buffers())]
         self._sums = [torch.zeros(shape, dtype=sums.dtype).to(self._device.where) for shape in self._shapes]
         self._peaks = torch.zeros(len(self._shapes), dtype=self._dtype).to(self._device.where)
         self._means: list[Tensor] = list(trained.values())
@@ -73,16 +73,18 @@ class SeparateParameters(Parameters):
         ]
         self._dirty = False
 
-    def _now(self) -> list[Tensor]:
-        return [each.now for each in self._buffers.values()]
+    def _current_buffers(self) -> list[Tensor]:
+        return [buffer.current for buffer in self._buffers.values()]
 
     def measure_noise(self, measure: bool) -> None:
         self._requirements = replace(self._requirements, noise=measure)
 
     def check(self) -> None:
-        now = named_parameters(self._model)
-        if gone := [name for name, each in self.trained.items() if now.get(name) is not each]:
-            raise UsageError(f"The parameter {listed(gone)} was replaced or renamed. Do that before making the engine.")
+        current = named_parameters(self._model)
+        if missing := [name for name, parameter in self.trained.items() if current.get(name) is not parameter]:
+            raise UsageError(
+                f"The parameter {listed(missing)} was replaced or renamed. Do that before making the engine."
+            )
 
     @torch.no_grad()
     def begin_step(self, micro_batches: int) -> None:
@@ -93,7 +95,7 @@ class SeparateParameters(Parameters):
         self._grads.begin(micro_batches)
         self._used = 0
         self._dirty = True
-        self._before = [each.clone() for each in self._now()]
+        self._buffers_before = [buffer.clone() for buffer in self._current_buffers()]
         if self._requirements.exact:  # in two halves, as the whole may be outside float32's range
             halves = [[2.0 ** (shift // 2), 2.0 ** (shift - shift // 2)] for shift in self._grads.shifts]
             self._scales = torch.tensor(halves, dtype=self._dtype).to(self._device.where)
@@ -108,17 +110,19 @@ class SeparateParameters(Parameters):
         return False
 
     def forward_pass(self) -> AbstractContextManager[Any]:
-        self._versions = {name: each._version for name, each in self.trained.items()}
+        self._versions = {name: parameter._version for name, parameter in self.trained.items()}
         return nullcontext()
 
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
-        if edited := [name for name, each in self.trained.items() if each._version != self._versions[name]]:
+        if edited := [name for name, parameter in self.trained.items() if parameter._version != self._versions[name]]:
             raise UsageError(
                 f"The forward pass writes to the parameter {listed(edited)}, which XLA's workers cannot merge."
             )
         if output.requires_grad:
             torch.autograd.backward(output, gradient)
-        terms = {index: each.grad for index, each in enumerate(self.trained.values()) if each.grad is not None}
+        terms = {
+            index: parameter.grad for index, parameter in enumerate(self.trained.values()) if parameter.grad is not None
+        }
         self._model.zero_grad()
         self._used |= sum(1 << index for index in terms)
         self._add(terms)
@@ -128,60 +132,65 @@ class SeparateParameters(Parameters):
     def _add(self, terms: Mapping[int, Tensor]) -> None:
         if self._requirements.exact and terms:
             largest = [
-                terms[n].abs().max() if n in terms and terms[n].numel() else each for n, each in enumerate(self._peaks)
+                terms[index].abs().max() if index in terms and terms[index].numel() else peak
+                for index, peak in enumerate(self._peaks)
             ]
             # NaN counts as infinite, since XLA's maximum may drop it.
-            spoilt = [terms[n].isnan().any() if n in terms else each < 0 for n, each in enumerate(self._peaks)]
-            self._peaks = torch.maximum(self._peaks, torch.stack(largest).masked_fill(torch.stack(spoilt), math.inf))
-            terms = {n: (term * self._scales[n, 0] * self._scales[n, 1]).long() for n, term in terms.items()}
+            has_nan = [
+                terms[index].isnan().any() if index in terms else peak < 0 for index, peak in enumerate(self._peaks)
+            ]
+            self._peaks = torch.maximum(self._peaks, torch.stack(largest).masked_fill(torch.stack(has_nan), math.inf))
+            terms = {
+                index: (term * self._scales[index, 0] * self._scales[index, 1]).long() for index, term in terms.items()
+            }
         for index, term in terms.items():
             self._sums[index].add_(term)
 
     @torch.no_grad()
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
-        pairs = enumerate(zip(self._before, self._now(), strict=True), len(self.trained))
+        pairs = enumerate(zip(self._buffers_before, self._current_buffers(), strict=True), len(self.trained))
         if resized := [
             name
-            for name, each, now in zip(self._buffers, self._before, self._now(), strict=True)
-            if each.shape != now.shape
+            for name, each, current in zip(self._buffers, self._buffers_before, self._current_buffers(), strict=True)
+            if each.shape != current.shape
         ]:
             raise UsageError(f"The buffer {listed(resized)} changes its shape, for which XLA would compile each time.")
-        self._add({index: change_of(before, now, samples, self._dtype) for index, (before, now) in pairs})
-        self._put_buffers(self._before)
+        self._add({index: weighted_change(before, current, samples, self._dtype) for index, (before, current) in pairs})
+        self._write_buffers(self._buffers_before)
         self._device.synchronize()
 
     @torch.no_grad()
-    def _put_buffers(self, values: Sequence[Tensor]) -> None:
-        for buffer, each in zip(self._now(), values, strict=True):
-            buffer.copy_(each)
+    def _write_buffers(self, values: Sequence[Tensor]) -> None:
+        for buffer, value in zip(self._current_buffers(), values, strict=True):
+            buffer.copy_(value)
 
     def abandon(self) -> None:
         self._model.zero_grad()
-        self._put_buffers(self._before)
+        self._write_buffers(self._buffers_before)
 
     @torch.no_grad()
     def end_backward(self, stats: StepStats) -> None:
         stats.used = self._used
-        wanted = [_square_norm(self._sums[: len(self.trained)])]
+        to_fetch = [_square_norm(self._sums[: len(self.trained)])]
         if self._on_host:
-            flat = torch.cat([each.flatten() for each in self._sums])
-            wanted = [self._device.sum_within_host(flat), self._peaks]
-        self._fetched = self._device.with_next_read(wanted)
+            flat = torch.cat([sums.flatten() for sums in self._sums])
+            to_fetch = [self._device.sum_within_host(flat), self._peaks]
+        self._fetched = self._device.with_next_read(to_fetch)
 
     def after_reading(self, stats: StepStats) -> None:
         if not self._on_host:
-            self._square = float(self._fetched()[0])
+            self._mean_square_norm = float(self._fetched()[0])
             return
         flat, peaks = self._fetched()
         parts = flat.split([len(slot.span) for slot in self._layout.slots])
-        self._grads.accumulate({n: each.view(self._layout.slots[n].shape) for n, each in enumerate(parts)})
+        self._grads.accumulate({index: part.view(self._layout.slots[index].shape) for index, part in enumerate(parts)})
         stats.peaks = self._grads.peaks_of(enumerate(peaks.tolist()))
 
     def reduce(self, stats: StepStats) -> None:
         self._reducer.reduce()
 
     def accept(self, stats: StepStats) -> bool:
-        return not stats.redo and self._grads.fit(stats.peaks)
+        return not stats.redo and self._grads.update_exponents(stats.peaks)
 
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
@@ -189,16 +198,18 @@ class SeparateParameters(Parameters):
         count = len(self.trained)
         weights = slice(0, self._layout.weights_size)
         if not self._on_host:
-            of_weights, of_buffers = (
+            weight_factor, buffer_factor = (
                 self._device.scalar(each, self._dtype) for each in (factor, 1 / (stats.samples or 1))
             )
-            self._means = [each * (of_weights if n < count else of_buffers) for n, each in enumerate(self._sums)]
-            self._square *= factor**2
+            self._means = [
+                each * (weight_factor if index < count else buffer_factor) for index, each in enumerate(self._sums)
+            ]
+            self._mean_square_norm *= factor**2
             return True
         self._digest = int(self._grads.flat.sum()) % 2**64 if self._requirements.exact else 0
         self._grads.divide([weights], factor)
         self._grads.divide([slice(weights.stop, self._layout.size)], 1 / (stats.samples or 1))
-        self._square = from_fixed(self._grads.square_norm([weights]))
+        self._mean_square_norm = from_fixed(self._grads.square_norm([weights]))
         means = self._grads.means.to(self._device.where)
         self._means = [
             slot.flat(means).view(shape) for slot, shape in zip(self._layout.slots, self._shapes, strict=True)
@@ -206,7 +217,7 @@ class SeparateParameters(Parameters):
         return True
 
     def square_norm(self) -> float:
-        return self._square
+        return self._mean_square_norm
 
     def expose_gradients(self, used: int) -> None:
         for index, parameter in enumerate(self.trained.values()):
@@ -216,7 +227,7 @@ class SeparateParameters(Parameters):
         edited = {index: each.grad for index, each in enumerate(self.trained.values()) if each.grad is not None}
         self._model.zero_grad()
         self._means = [edited.get(index, each) for index, each in enumerate(self._means)]
-        (self._square,) = self._device.read([_square_norm(list(edited.values()))])
+        (self._mean_square_norm,) = self._device.read([_square_norm(list(edited.values()))])
         return sum(1 << index for index in edited)
 
     def begin_update(self, factor: float) -> None:
@@ -227,7 +238,9 @@ class SeparateParameters(Parameters):
     def end_update(self, used: int, stats: StepStats) -> None:
         changes = self._means[len(self.trained) :]
         self._means = []
-        self._put_buffers([plus(before, change) for before, change in zip(self._before, changes, strict=True)])
+        self._write_buffers(
+            [add_change(before, change) for before, change in zip(self._buffers_before, changes, strict=True)]
+        )
         for shard in self.local_shards:
             shard.gradient = shard.weights  # or the graph would have to put it out
         self._clear()
@@ -240,14 +253,14 @@ class SeparateParameters(Parameters):
 
     @contextmanager
     def without_trace(self, thorough: bool) -> Iterator[None]:
-        with self.substituting(self._now(), self._now()) if thorough else nullcontext():
+        with self.substituting(self._current_buffers(), self._current_buffers()) if thorough else nullcontext():
             yield
 
     @contextmanager
     def substituting(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
         def write(values: Sequence[Tensor]) -> None:
-            for tensor, each in zip(tensors, values, strict=True):
-                tensor.detach().copy_(each)
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.detach().copy_(value)
             self._device.synchronize()
 
         before = [tensor.detach().clone() for tensor in tensors]
@@ -258,7 +271,7 @@ class SeparateParameters(Parameters):
             write(before)
 
     def float_buffers(self) -> Sequence[Tensor]:
-        return [each for each in self._now() if each.is_floating_point()]
+        return [buffer for buffer in self._current_buffers() if buffer.is_floating_point()]
 
     def resized_buffers(self) -> list[str]:
         return []
@@ -268,7 +281,7 @@ class SeparateParameters(Parameters):
 
     def state_dict(self) -> dict[str, Any]:
         state = save_untrained(self._model, self.trained, with_tensors=True)
-        state |= {f"model/{name}": each.detach() for name, each in self.trained.items()}
+        state |= {f"model/{name}": parameter.detach() for name, parameter in self.trained.items()}
         return state | self._grads.state_dict() | {"resized": []}
 
     @torch.no_grad()
@@ -283,4 +296,4 @@ class SeparateParameters(Parameters):
 
 
 def _square_norm(tensors: Sequence[Tensor]) -> Any:
-    return torch.stack([each.detach().square().sum() for each in tensors]).sum() if tensors else 0.0
+    return torch.stack([tensor.detach().square().sum() for tensor in tensors]).sum() if tensors else 0.0

@@ -25,7 +25,7 @@ def cut_shards(
     means: Tensor,
     place: tuple[int, int],
     owners: dict[str, int],
-    masters: bool,
+    with_masters: bool,
 ) -> Iterator[ParamShard]:
     """`place` is this worker's shard and their number. With `masters`, rounded weights get a copy that is not."""
     for index, (parameter, slot) in enumerate(zip(parameters, layout.slots, strict=False)):
@@ -44,14 +44,14 @@ def cut_shards(
             gradient = means[start:stop]
         else:
             continue
-        master = weights.detach().clone() if masters and bucket.low_precision else weights
+        master = weights.detach().clone() if with_masters and bucket.low_precision else weights
         yield ParamShard(index, slot, offset, weights, master, gradient, bucket.low_precision)
 
 
 def spans_of(shards: Sequence[ParamShard]) -> list[slice]:
     """Where they lie in the flat weights, with their padding, and joined where they touch."""
     spans: list[slice] = []
-    for start, size in sorted((each.slot.span.start + (each.start or 0), each.weights.numel()) for each in shards):
+    for start, size in sorted((shard.slot.span.start + (shard.start or 0), shard.weights.numel()) for shard in shards):
         stop = start + -(-size // ALIGN) * ALIGN
         spans.append(slice(spans.pop().start if spans and spans[-1].stop == start else start, stop))
     return spans

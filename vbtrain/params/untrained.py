@@ -12,8 +12,8 @@ from vbtrain.names import unwrapped
 
 def untrained_state(model: nn.Module, trained: Mapping[str, Tensor]) -> dict[str, Any]:
     """Buffers, frozen parameters and modules' extra state, under the model's own keys."""
-    ours = set(map(id, trained.values()))
-    return {key: value for key, value in model.state_dict(keep_vars=True).items() if id(value) not in ours}
+    trained_ids = set(map(id, trained.values()))
+    return {key: value for key, value in model.state_dict(keep_vars=True).items() if id(value) not in trained_ids}
 
 
 def save_untrained(model: nn.Module, trained: Mapping[str, Tensor], with_tensors: bool) -> dict[str, Any]:

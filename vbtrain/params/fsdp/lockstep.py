@@ -27,7 +27,7 @@ class Lockstep:
         self._group = group
         self._device = device
         self.buffers = Recycler()
-        self.broken = False  # all workers know that this try at the step is over
+        self.aborted = False  # all workers know that this try at the step is over
         self._collectives = 0
 
     @contextmanager
@@ -47,24 +47,24 @@ class Lockstep:
                 raise
 
     def _agree(self, name: str) -> None:
-        if not self.broken:
+        if not self.aborted:
             names = self._group.gather(name)
-            self.broken = _GAVE_UP in names
-            for other in (each for each in names if each != name and not self.broken):
+            self.aborted = _GAVE_UP in names
+            for other in (each for each in names if each != name and not self.aborted):
                 where = f"to {other}" if isinstance(other, str) else "has not"
                 raise UsageError(
                     f"One worker has come to {name}, and another {where}. "
                     "All workers must call the same units of a sharded model, in the same order, in callbacks too. "
                     "If only some samples use a unit, name a larger one."
                 )
-        if self.broken:
+        if self.aborted:
             raise Abandoned("Another worker has given up this step, as after running out of memory.")
 
     def finish(self, gave_up: bool) -> bool:
         """This worker has no more collectives in this try. Returns whether all came to the end."""
         with uninterruptible(), suppress(Abandoned, *[PeerLost] * gave_up):
             self._agree(_GAVE_UP if gave_up else "the end of its passes")
-        return not self.broken
+        return not self.aborted
 
 
 class GatherWeights:

@@ -17,22 +17,28 @@ class ExactNorm:
 
     def __init__(self, spans: Sequence[Sequence[range]], comm: Communicator) -> None:
         """`spans` has, for each worker, where its shard of each tensor would lie in the flat buffer."""
-        ends = {end // BLOCK for own in spans for span in own for end in (span.start, span.stop) if end % BLOCK}
-        self._edges = {block: row for row, block in enumerate(sorted(ends))}
-        self._own = spans[comm.rank]
+        edge_blocks = {
+            end // BLOCK
+            for worker_spans in spans
+            for span in worker_spans
+            for end in (span.start, span.stop)
+            if end % BLOCK
+        }
+        self._edge_rows = {block: row for row, block in enumerate(sorted(edge_blocks))}
+        self._local_spans = spans[comm.rank]
         self._comm = comm
 
-    def own_share(self, shards: Sequence[Tensor]) -> Fixed:
-        edges = shards[0].new_zeros(len(self._edges), BLOCK)
+    def local_square_norm(self, shards: Sequence[Tensor]) -> Fixed:
+        edges = shards[0].new_zeros(len(self._edge_rows), BLOCK)
         inner = []
-        for span, values in zip(self._own, shards, strict=True):
+        for span, values in zip(self._local_spans, shards, strict=True):
             head = min(len(span), -span.start % BLOCK)
             tail = (len(span) - head) % BLOCK
             first, middle, last = values.split([head, len(span) - head - tail, tail])
             inner.append(middle)
             for start, piece in ((span.start, first), (span.stop - tail, last)):
                 if len(piece):
-                    edges[self._edges[start // BLOCK], start % BLOCK :][: len(piece)] = piece
+                    edges[self._edge_rows[start // BLOCK], start % BLOCK :][: len(piece)] = piece
         self._comm.all_reduce(edges.view(-1))  # one term and zeros, so nothing is rounded
         return exact_square_norm([*inner, edges.view(-1)] if self._comm.rank == 0 else inner)
 

@@ -24,10 +24,10 @@ from vbtrain.params.fsdp.norm import ExactNorm, word_sum
 from vbtrain.params.fsdp.sums import ShardedSums
 from vbtrain.params.fsdp.units import (
     OutputWatch,
-    explaining_shards,
-    forget_pass,
-    own_parameters,
+    explain_dtensor_errors,
+    fsdp_parameters,
     refuse_edits,
+    reset_after_failed_pass,
     shard_size,
 )
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
@@ -60,13 +60,13 @@ class ShardedParameters(Parameters):
         self.shards = requirements.count_model_shards(group.size)
         self.shard = group.rank % self.shards
         self.trained = {}
-        first = group.rank - self.shard
-        everyone = range(group.size)
-        self._among_shards = group.communicator("shards", range(first, first + self.shards), device.where)
-        self._among_copies = group.communicator("copies", everyone[self.shard :: self.shards], device.where)
-        self._everyone = group.communicator("everyone", everyone)
+        first_rank = group.rank - self.shard
+        all_ranks = range(group.size)
+        self._shard_comm = group.communicator("shards", range(first_rank, first_rank + self.shards), device.where)
+        self._replica_comm = group.communicator("copies", all_ranks[self.shard :: self.shards], device.where)
+        self._world_comm = group.communicator("everyone", all_ranks)
         self._codec = Codec(requirements.gradient_dtype) if requirements.gradient_dtype else PLAIN
-        self._all = named_parameters(model)
+        self._all_parameters = named_parameters(model)
         self._outputs = OutputWatch()
 
     def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
@@ -74,42 +74,46 @@ class ShardedParameters(Parameters):
             raise UsageError("A sharded model trains the same parameters from start to end. Unfreeze them before.")
         self.trained = trained
         exact = self._requirements.exact
-        own = {name: self.local(each) for name, each in trained.items()}
-        first = next(iter(own.values()))
-        layout = Layout(own, set(), self._buffers.slot_sizes(), 1)
+        local_tensors = {name: self.local(parameter) for name, parameter in trained.items()}
+        first = next(iter(local_tensors.values()))
+        layout = Layout(local_tensors, set(), self._buffers.slot_sizes(), 1)
         sums = first.new_zeros(layout.size, dtype=torch.int64 if exact else first.dtype)
         self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, sums, first.dtype)
-        self._of_weights = slice(0, layout.weights_size)
-        self._of_buffers = slice(layout.weights_size, layout.size)
+        self._weights_span = slice(0, layout.weights_size)
+        self._buffers_span = slice(layout.weights_size, layout.size)
         means = [slot.flat(self._grads.means) for slot in layout.slots]
-        self._means = means[: len(own)]
-        self._buffer_means = means[len(own) :]
-        whole = Layout({n: torch.empty(p.shape, device="meta") for n, p in trained.items()}, treatment.keep_fp32, {}, 1)
+        self._means = means[: len(local_tensors)]
+        self._buffer_means = means[len(local_tensors) :]
+        full_layout = Layout(
+            {n: torch.empty(p.shape, device="meta") for n, p in trained.items()}, treatment.keep_fp32, {}, 1
+        )
         self.local_shards = [
             ParamShard(index, slot, self._span(trained[slot.name]).start, values, values, means[index], low_precision)
-            for index, (slot, values) in enumerate(zip(whole.slots, own.values(), strict=True))
+            for index, (slot, values) in enumerate(zip(full_layout.slots, local_tensors.values(), strict=True))
             for low_precision in [slot.name not in treatment.keep_fp32]
             if len(values)
         ]
-        spans = [[slot.span[self._span(trained[slot.name], n)] for slot in whole.slots] for n in range(self.shards)]
-        self._norm = ExactNorm(spans, self._among_shards)
-        self._sums = ShardedSums(trained, self._grads, self._among_shards, self._lockstep, self._codec)
+        spans = [
+            [slot.span[self._span(trained[slot.name], n)] for slot in full_layout.slots] for n in range(self.shards)
+        ]
+        self._norm = ExactNorm(spans, self._shard_comm)
+        self._sums = ShardedSums(trained, self._grads, self._shard_comm, self._lockstep, self._codec)
         self._sums.measures_noise = self._requirements.noise
         names = {module: unwrapped(name) for name, module in self._model.named_modules()}
         for unit in self._units:
             name = f"'{names[unit]}'" if names[unit] else "the model"
-            unit.set_custom_all_gather(GatherWeights(name, self._among_shards, self._lockstep))
+            unit.set_custom_all_gather(GatherWeights(name, self._shard_comm, self._lockstep))
             self._sums.attach(name, unit)
             self._outputs.attach(unit, name)
             refuse_edits(unit, name)
-        self._places = self._where_all_are()
+        self._identities = self._read_identities()
 
     def _span(self, parameter: Tensor, shard: int | None = None) -> slice:
         """Of its elements."""
         size = parameter.numel()
         shard = self.shard if shard is None else shard
-        each = shard_size(parameter, self.shards)
-        return slice(min(size, shard * each), min(size, (shard + 1) * each))
+        per_shard = shard_size(parameter, self.shards)
+        return slice(min(size, shard * per_shard), min(size, (shard + 1) * per_shard))
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor._local_tensor.detach().view(-1) if isinstance(tensor, DTensor) else tensor
@@ -123,21 +127,21 @@ class ShardedParameters(Parameters):
         return TensorSlice(local, tuple(like.shape), tuple(range(like.dim())), self._span(like).start)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        comm = self._among_shards
-        own = self.local(tensor)
+        comm = self._shard_comm
+        local = self.local(tensor)
         if not isinstance(tensor, DTensor) or self._group.rank >= self.shards:
             return tensor
         if comm.rank:
-            comm.exchange({0: own} if len(own) else {}, {})
+            comm.exchange({0: local} if len(local) else {}, {})
             return tensor
-        whole = own.new_empty(tensor.numel())
+        whole = local.new_empty(tensor.numel())
         parts = {shard: whole[self._span(tensor, shard)] for shard in range(self.shards)}
-        parts.pop(0).copy_(own)
+        parts.pop(0).copy_(local)
         comm.exchange({}, {shard: part for shard, part in parts.items() if len(part)})
         return whole.view(tensor.shape)
 
     def sum_over_shards(self, values: Sequence[Any]) -> list[Any]:
-        return [sum(each) for each in zip(*self._group.gather(list(values))[: self.shards], strict=True)]
+        return [sum(terms) for terms in zip(*self._group.gather(list(values))[: self.shards], strict=True)]
 
     @contextmanager
     def substituting(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
@@ -151,17 +155,20 @@ class ShardedParameters(Parameters):
     @torch.no_grad()
     def _write(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         self._reshard()
-        for tensor, each in zip(tensors, values, strict=True):
-            self.local(tensor).copy_(each)
+        for tensor, value in zip(tensors, values, strict=True):
+            self.local(tensor).copy_(value)
 
     def _reshard(self) -> None:
         """After a forward pass alone, the outermost unit still holds whole weights, which would go stale."""
         for unit in self._units:
             unit.reshard()
 
-    def _where_all_are(self) -> dict[str, object]:
+    def _read_identities(self) -> dict[str, object]:
         found = named_parameters(self._model)
-        return {name: (id(each), each.requires_grad, self.local(each).data_ptr()) for name, each in found.items()}
+        return {
+            name: (id(parameter), parameter.requires_grad, self.local(parameter).data_ptr())
+            for name, parameter in found.items()
+        }
 
     def measure_noise(self, measure: bool) -> None:
         self._requirements = replace(self._requirements, noise=measure)
@@ -169,7 +176,7 @@ class ShardedParameters(Parameters):
 
     def check(self) -> None:
         self._reshard()
-        if changed := dict(self._where_all_are().items() ^ self._places.items()):
+        if changed := dict(self._read_identities().items() ^ self._identities.items()):
             raise UsageError(
                 f"The parameter {listed(changed)} was replaced, frozen or unfrozen, which a sharded model cannot "
                 "follow. Do that before training, or change its values in place."
@@ -180,11 +187,11 @@ class ShardedParameters(Parameters):
 
     def begin_step(self, micro_batches: int) -> None:
         self.check()
-        self._lockstep.broken = False
+        self._lockstep.aborted = False
         self._sums.used = 0
         self._sums_digest = 0
         self._grads.begin(micro_batches)
-        self._buffers.remember()
+        self._buffers.snapshot()
 
     @property
     def outdated(self) -> bool:
@@ -195,11 +202,11 @@ class ShardedParameters(Parameters):
 
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
         self._outputs.check()
-        return self._sums.backward(output, gradient, counts=True)
+        return self._sums.backward(output, gradient, accumulate=True)
 
     def skip_backward(self, output: Tensor, gradient: Tensor | None) -> None:
         self._outputs.check()
-        self._sums.backward(output, gradient, counts=False)
+        self._sums.backward(output, gradient, accumulate=False)
 
     @torch.no_grad()
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
@@ -210,17 +217,17 @@ class ShardedParameters(Parameters):
 
     def abandon(self) -> None:
         self._lockstep.finish(gave_up=True)
-        forget_pass(self._units[-1])
+        reset_after_failed_pass(self._units[-1])
         self._reshard()
         for unit in self._units:
-            for each in own_parameters(unit):
-                if hasattr(each, "_unsharded_param"):
-                    each.unsharded_param.grad = None
+            for fsdp_param in fsdp_parameters(unit):
+                if hasattr(fsdp_param, "_unsharded_param"):
+                    fsdp_param.unsharded_param.grad = None
         self._buffers.restore()
 
     def end_backward(self, stats: StepStats) -> None:
         stats.redo = not self._lockstep.finish(gave_up=stats.redo)
-        self._lockstep.broken = False
+        self._lockstep.aborted = False
         self._reshard()
         self._grads.complete(range(len(self._grads.layout.slots)))
         stats.used = self._sums.used
@@ -229,26 +236,26 @@ class ShardedParameters(Parameters):
 
     def reduce(self, stats: StepStats) -> None:
         if stats.found(Finding.GATHERED):
-            self._buffers.unpack(gather_tensors(self._everyone, self._buffers.pack()))
-        self._among_copies.all_reduce(self._grads.flat[self._of_weights], self._codec)
-        for comm in (self._among_shards, self._among_copies):
-            comm.all_reduce(self._grads.flat[self._of_buffers])
+            self._buffers.unpack(gather_tensors(self._world_comm, self._buffers.pack()))
+        self._replica_comm.all_reduce(self._grads.flat[self._weights_span], self._codec)
+        for comm in (self._shard_comm, self._replica_comm):
+            comm.all_reduce(self._grads.flat[self._buffers_span])
 
     def accept(self, stats: StepStats) -> bool:
-        return not stats.redo and self._grads.fit(stats.peaks)
+        return not stats.redo and self._grads.update_exponents(stats.peaks)
 
     def average(self, stats: StepStats, factor: float, everywhere: bool) -> bool:
         if not self._grads.finite(stats.peaks):
             return False
         if self._requirements.exact:
-            self._sums_digest = int(self._grads.flat[self._of_weights if self.shard else slice(None)].sum())
-        self._grads.divide([self._of_weights], factor)
+            self._sums_digest = int(self._grads.flat[self._weights_span if self.shard else slice(None)].sum())
+        self._grads.divide([self._weights_span], factor)
         return True
 
     def square_norm(self) -> float:
         exact = self._requirements.exact
-        own = self._norm.own_share(self._means) if exact else self._grads.square_norm([self._of_weights])
-        return from_fixed(self.sum_over_shards([own])[0])
+        local = self._norm.local_square_norm(self._means) if exact else self._grads.square_norm([self._weights_span])
+        return from_fixed(self.sum_over_shards([local])[0])
 
     def expose_gradients(self, used: int) -> None:
         for index, (parameter, mean) in enumerate(zip(self.trained.values(), self._means, strict=True)):
@@ -266,25 +273,25 @@ class ShardedParameters(Parameters):
 
     def begin_update(self, factor: float) -> None:
         if factor != 1:
-            self._grads.means[self._of_weights].mul_(factor)
+            self._grads.means[self._weights_span].mul_(factor)
 
     def end_update(self, used: int, stats: StepStats) -> None:
         if stats.samples:
-            self._grads.divide([self._of_buffers], 1 / stats.samples)
+            self._grads.divide([self._buffers_span], 1 / stats.samples)
             self._buffers.apply(self._buffer_means, stats)
 
     def digest(self) -> int:
-        weights = sum(word_sum(each.master, each.start or 0) for each in self.local_shards)
+        weights = sum(word_sum(shard.master, shard.start or 0) for shard in self.local_shards)
         sums, weights = self.sum_over_shards([self._sums_digest, weights])
         return sums % 2**64 + (weights % 2**64 << 64)
 
     @contextmanager
     def without_trace(self, thorough: bool) -> Iterator[None]:
         try:
-            with self._buffers.without_trace(), explaining_shards():
+            with self._buffers.without_trace(), explain_dtensor_errors():
                 yield
         except BaseException:
-            forget_pass(self._units[-1])
+            reset_after_failed_pass(self._units[-1])
             raise
         finally:
             self._reshard()
@@ -297,20 +304,25 @@ class ShardedParameters(Parameters):
 
     def state_dict(self) -> dict[str, Any]:
         self._reshard()
-        state = save_untrained(self._model, self._all, with_tensors=self.shard == 0)
-        state |= {f"model/{name}": self.for_saving(each, self.local(each)) for name, each in self._every_name().items()}
+        state = save_untrained(self._model, self._all_parameters, with_tensors=self.shard == 0)
+        state |= {
+            f"model/{name}": self.for_saving(parameter, self.local(parameter))
+            for name, parameter in self._parameters_to_save().items()
+        }
         return state | self._grads.state_dict() | {"resized": self.resized_buffers()}
 
-    def _every_name(self) -> dict[str, Tensor]:
+    def _parameters_to_save(self) -> dict[str, Tensor]:
         """As an unsharded checkpoint has them: a frozen parameter that is tied stands under each."""
-        trained = set(map(id, self.trained.values()))
+        trained_ids = set(map(id, self.trained.values()))
         named = self._model.named_parameters(remove_duplicate=False)
-        return self.trained | {unwrapped(name): each for name, each in named if id(each) not in trained}
+        return self.trained | {
+            unwrapped(name): parameter for name, parameter in named if id(parameter) not in trained_ids
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, parameter in self._all.items():
+        for name, parameter in self._all_parameters.items():
             if f"model/{name}" in state:
                 self._write([parameter], [self.cut(parameter, state[f"model/{name}"])])
-        self._buffers.make_room(state["resized"], state)
-        load_untrained(self._model, self._all, state)
+        self._buffers.resize_to_saved(state["resized"], state)
+        load_untrained(self._model, self._all_parameters, state)
         self._grads.load_state_dict(state)

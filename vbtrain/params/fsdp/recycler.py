@@ -21,10 +21,10 @@ class Recycler:
         if device.type != "cpu" or not needed:  # CUDA's allocator does this itself
             return torch.empty(size, dtype=dtype, device=device)
         self._free.sort(key=len)
-        fit = next((index for index, each in enumerate(self._free) if len(each) >= needed), -1)
-        block = self._free.pop(fit) if self._free else np.empty(0, np.uint8)
+        best_fit = next((index for index, block in enumerate(self._free) if len(block) >= needed), -1)
+        block = self._free.pop(best_fit) if self._free else np.empty(0, np.uint8)
         if len(block) < needed:
             block = np.empty(needed, np.uint8)
-        lent = block[:needed]
-        weakref.finalize(lent, self._free.append, block)  # when the last view of the tensor has gone
-        return torch.from_numpy(lent).view(dtype).view(size)
+        view = block[:needed]
+        weakref.finalize(view, self._free.append, block)  # when the last view of the tensor has gone
+        return torch.from_numpy(view).view(dtype).view(size)

@@ -16,19 +16,19 @@ def shard_size(parameter: Tensor, shards: int) -> int:
     return -(-len(parameter) // shards) * parameter.shape[1:].numel()
 
 
-def own_parameters(unit: Any) -> list[Any]:
+def fsdp_parameters(unit: Any) -> list[Any]:
     """In the order of its flat buffers, of which FSDP has no public list."""
-    return [each for group in unit._get_fsdp_state()._fsdp_param_groups for each in group.fsdp_params]
+    return [fsdp_param for group in unit._get_fsdp_state()._fsdp_param_groups for fsdp_param in group.fsdp_params]
 
 
-def forget_pass(root: Any) -> None:
+def reset_after_failed_pass(root: Any) -> None:
     """After one that failed. FSDP has nothing to reset, and fails at it, if the model has never been called."""
     if root._get_fsdp_state()._is_root:
         root.reset_iter_state()
 
 
 @contextmanager
-def explaining_shards() -> Iterator[None]:
+def explain_dtensor_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -42,20 +42,20 @@ def explaining_shards() -> Iterator[None]:
 
 def refuse_edits(unit: Any, name: str) -> None:
     """A pass has only a copy of the weights, so what it wrote there would be lost."""
-    own = own_parameters(unit)
+    fsdp_params = fsdp_parameters(unit)
     versions = list[int]()
 
     @torch.compiler.disable
-    def before(*_: object) -> None:
-        versions[:] = [each.unsharded_param._version for each in own]
+    def record_versions(*_: object) -> None:
+        versions[:] = [fsdp_param.unsharded_param._version for fsdp_param in fsdp_params]
 
     @torch.compiler.disable
-    def after(*_: object) -> None:
-        if versions != [each.unsharded_param._version for each in own]:
+    def check_versions(*_: object) -> None:
+        if versions != [fsdp_param.unsharded_param._version for fsdp_param in fsdp_params]:
             raise UsageError(f"The forward pass of {name} writes to a parameter, which a sharded model would lose.")
 
-    unit.register_forward_pre_hook(before)
-    unit.register_forward_hook(after, prepend=True)
+    unit.register_forward_pre_hook(record_versions)
+    unit.register_forward_hook(check_versions, prepend=True)
 
 
 class OutputWatch:
@@ -72,19 +72,19 @@ class OutputWatch:
         from torch.distributed.fsdp._common_utils import collect_grad_tensors
 
         @torch.compiler.disable
-        def note(_: object, __: object, output: Any) -> None:
-            for each in collect_grad_tensors(output) if torch.is_grad_enabled() else ():
-                if each._base is not None:
-                    witness = each.detach()
-                    witness.data = each.new_empty(0)  # it shares the count of edits, and holds no memory
-                    self._views.append((name, witness, witness._version))
+        def record_views(_: object, __: object, output: Any) -> None:
+            for tensor in collect_grad_tensors(output) if torch.is_grad_enabled() else ():
+                if tensor._base is not None:
+                    version_probe = tensor.detach()
+                    version_probe.data = tensor.new_empty(0)  # it shares the count of edits, and holds no memory
+                    self._views.append((name, version_probe, version_probe._version))
 
-        unit.register_forward_hook(note, prepend=True)
+        unit.register_forward_hook(record_views, prepend=True)
 
     def check(self) -> None:
         views = self._views
         self._views = []
-        if edited := [name for name, witness, version in views if witness._version != version]:
+        if edited := [name for name, version_probe, version in views if version_probe._version != version]:
             raise UsageError(
                 f"The output of {edited[0]} is changed in place, so a sharded model would miss its backward pass. "
                 "Write `x = x + y` for `x += y`, and turn `inplace` off."

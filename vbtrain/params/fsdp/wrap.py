@@ -18,11 +18,16 @@ from vbtrain.names import listed
 from vbtrain.optim.kinds import groups_of
 from vbtrain.tasks.blocks import find_blocks
 
-_NEEDED = ("set_custom_all_gather", "set_custom_reduce_scatter", "set_reduce_scatter_unused_params", "reset_iter_state")
+_REQUIRED_METHODS = (
+    "set_custom_all_gather",
+    "set_custom_reduce_scatter",
+    "set_reduce_scatter_unused_params",
+    "reset_iter_state",
+)
 
 
 def require_fsdp() -> None:
-    if missing := [name for name in _NEEDED if not hasattr(FSDPModule, name)]:
+    if missing := [name for name in _REQUIRED_METHODS if not hasattr(FSDPModule, name)]:
         raise InputError(
             f"Sharding a model needs FSDPModule.{missing[0]}, which torch {torch.__version__} lacks. Upgrade torch; "
             "2.14 has it."
@@ -31,15 +36,15 @@ def require_fsdp() -> None:
 
 def find_units(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
     """The modules whose weights are gathered together. The model comes last, and has all that no other has."""
-    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     blocks = find_blocks(model, patterns).values()
 
-    def alone(block: nn.Module) -> bool:
+    def is_self_contained(block: nn.Module) -> bool:
         """A weight that is tied to one outside must be there whenever either is needed."""
-        own = Counter(id(each) for _, each in block.named_parameters(remove_duplicate=False))
-        return bool(own) and all(uses[key] == count for key, count in own.items())
+        uses_in_block = Counter(id(parameter) for _, parameter in block.named_parameters(remove_duplicate=False))
+        return bool(uses_in_block) and all(uses[key] == count for key, count in uses_in_block.items())
 
-    return [*filter(alone, blocks), model]
+    return [*filter(is_self_contained, blocks), model]
 
 
 def shard_model(
@@ -50,17 +55,19 @@ def shard_model(
     frozen_dtype: torch.dtype | None,
 ) -> None:
     """16-bit weights are widened here, so that a file that is mapped into memory is never copied whole."""
-    if unfit := [name for name, each in model.named_parameters() if not (each.dim() and each.is_contiguous())]:
+    if unshardable := [
+        name for name, parameter in model.named_parameters() if not (parameter.dim() and parameter.is_contiguous())
+    ]:
         raise InputError(
-            f"FSDP cuts a parameter along its first dimension, and {listed(unfit)} has none or is not contiguous. "
-            "Give a scalar the shape (1,), and do not use channels_last."
+            f"FSDP cuts a parameter along its first dimension, and {listed(unshardable)} has none or is not "
+            "contiguous. Give a scalar the shape (1,), and do not use channels_last."
         )
     if any(optimizer.state for optimizer in optimizers):
         raise InputError(
             "The optimizer has stepped already. Make a new one for a sharded model, and use engine.load()."
         )
-    names = {id(each): name for name, each in model.named_parameters()}
-    groups = [(group, [names[id(each)] for each in group["params"]]) for group in groups_of(optimizers)]
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    groups = [(group, [names[id(parameter)] for parameter in group["params"]]) for group in groups_of(optimizers)]
     for group, _ in groups:
         group["params"].clear()  # so that each unit's whole weights are freed as it is sharded
     for unit in units:
@@ -74,10 +81,10 @@ def shard_model(
 
 
 def widen(unit: nn.Module, frozen_dtype: torch.dtype | None) -> None:
-    for each in unit.parameters():
-        if type(each) is nn.Parameter and each.is_floating_point() and each.dtype != torch.float64:
-            wide = each.requires_grad or (frozen_dtype and each.dim() == 1)
-            each.data = each.data.to(torch.float32 if wide else frozen_dtype or each.dtype)
+    for parameter in unit.parameters():
+        if type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.dtype != torch.float64:
+            wide = parameter.requires_grad or (frozen_dtype and parameter.dim() == 1)
+            parameter.data = parameter.data.to(torch.float32 if wide else frozen_dtype or parameter.dtype)
 
 
 def make_mesh(group: WorkerGroup, ranks: Sequence[int], where: torch.device) -> DeviceMesh:
@@ -86,6 +93,8 @@ def make_mesh(group: WorkerGroup, ranks: Sequence[int], where: torch.device) -> 
     if not dist.is_initialized():
         store = dist.PrefixStore("fsdp", group.store)
         dist.init_process_group("gloo", store=store, rank=group.rank, world_size=group.size)
-    in_world = group.gather(dist.get_rank())
-    own: Any = dist.new_group([in_world[rank] for rank in ranks], backend="gloo", use_local_synchronization=True)
-    return DeviceMesh.from_group(own, where.type)
+    world_ranks = group.gather(dist.get_rank())
+    process_group: Any = dist.new_group(
+        [world_ranks[rank] for rank in ranks], backend="gloo", use_local_synchronization=True
+    )
+    return DeviceMesh.from_group(process_group, where.type)

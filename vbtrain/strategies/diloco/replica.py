@@ -27,12 +27,12 @@ class Occupant:
 
     def __init__(self, state: "TrainingState", params: Parameters, optimizers: Optimizers) -> None:
         self.params, self.optimizers = params, optimizers
-        self._places = {name: each for name, each in find_buffers(state.model, {}).items() if each.now is not None}
+        self._places = {name: each for name, each in find_buffers(state.model, {}).items() if each.current is not None}
         (self.weights,) = params.weight_tensors()
         self.buffers = {name: each.clone() for name, each in self._in_model().items()}
 
     def _in_model(self) -> dict[str, Any]:
-        return {name: place.now for name, place in self._places.items()}
+        return {name: place.current for name, place in self._places.items()}
 
     @torch.no_grad()
     def leave(self) -> None:
@@ -53,7 +53,7 @@ class Replica(Occupant):
         """It starts from what the model holds now, and the model then holds it."""
         trained, model = dict(state.params.trained), state.model
         dtype = next(iter(trained.values())).dtype
-        buffers = Buffers(model, state.device, dtype, {}, singly=state.options.exact)
+        buffers = Buffers(model, state.device, dtype, {}, separate_slots=state.options.exact)
         requirements = replace(state.requirements, shards=1)
         params = FlatParameters(model, buffers, Reducer(state.device), WorkerGroup(), requirements)
         params.lay_out(trained, treatment_of(model, state.optimizers.given, state.options))

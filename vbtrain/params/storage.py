@@ -5,43 +5,47 @@ from collections.abc import Iterable
 from torch import Tensor
 
 
-class Homes:
+class ParameterStorage:
     def __init__(self, parameters: dict[str, Tensor], known: dict[str, Tensor] | None = None) -> None:
         """A home that is not `known` is where the parameter is now."""
         self.parameters = parameters
         self.tensors = {name: parameter.data for name, parameter in parameters.items()} | (known or {})
-        self._places = _places(self.tensors)
+        self._addresses = _addresses(self.tensors)
 
-    def away(self) -> list[str]:
+    def displaced(self) -> list[str]:
         """The parameters that were lent a copy, or whose `.data` was assigned."""
-        places = _places(self.parameters)
-        if places == self._places:
+        addresses = _addresses(self.parameters)
+        if addresses == self._addresses:
             return []
-        return [name for name, now, home in zip(self.parameters, places, self._places, strict=True) if now != home]
+        return [
+            name
+            for name, current, stored in zip(self.parameters, addresses, self._addresses, strict=True)
+            if current != stored
+        ]
 
-    def lend(self, names: Iterable[str]) -> None:
+    def clone(self, names: Iterable[str]) -> None:
         """Whatever is done to these parameters now happens to copies."""
         for name in names:
             self.parameters[name].data = self.tensors[name].clone()
 
-    def fits(self, name: str) -> bool:
+    def is_compatible(self, name: str) -> bool:
         parameter = self.parameters[name]
-        home = self.tensors[name]
-        return (parameter.shape, parameter.dtype, parameter.device) == (home.shape, home.dtype, home.device)
+        stored = self.tensors[name]
+        return (parameter.shape, parameter.dtype, parameter.device) == (stored.shape, stored.dtype, stored.device)
 
-    def bring_back(self, name: str) -> Tensor:
+    def restore(self, name: str) -> Tensor:
         """Returns the values that the parameter had while it was away."""
         parameter = self.parameters[name]
         values = parameter.data
         parameter.data = self.tensors[name]
         return values
 
-    def settle(self, names: list[str]) -> None:
+    def adopt(self, names: list[str]) -> None:
         """These parameters stay where they are now."""
         if names:
             self.tensors |= {name: self.parameters[name].data for name in names}
-            self._places = _places(self.tensors)
+            self._addresses = _addresses(self.tensors)
 
 
-def _places(tensors: dict[str, Tensor]) -> list[object]:
+def _addresses(tensors: dict[str, Tensor]) -> list[object]:
     return [(tensor.data_ptr(), tensor.stride()) for tensor in tensors.values()]
