@@ -1,7 +1,7 @@
 """Steps from an iterable of unknown length."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -69,7 +69,8 @@ class StreamSource:
         """Have the next `count` unused items at hand, and say how many there are."""
         passed = self._progress.stream_read[self._own] - self._held_from
         if passed < 0:
-            raise InputError("A stream cannot go back. Call engine.steps() again, with a fresh one.")
+            self._start_again()
+            passed = self._progress.stream_read[self._own]
         try:
             for _ in itertools.islice(self._iterator, max(0, passed - len(self._held))):
                 pass
@@ -78,6 +79,17 @@ class StreamSource:
         except Exception as error:
             self._error = self._error or error
         return count if self._error else min(count, len(self._held))
+
+    def _start_again(self) -> None:
+        """Read the stream from its beginning, since the run has gone back."""
+        if isinstance(self.items, Iterator):
+            raise InputError(
+                "An iterator cannot go back. Call engine.steps() again with a fresh one, or give an iterable whose "
+                "`__iter__` starts anew, such as an IterableDataset."
+            )
+        self._iterator = iter(self.items)
+        self._held = []
+        self._held_from = 0
 
     def fetch(self, positions: Positions) -> Any:
         if self._error:

@@ -23,6 +23,7 @@ from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.checks import tell_of_batch_norm
 from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.setup import build_state, read_batches
+from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.step import Attempt, row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.files import local_path
@@ -61,6 +62,7 @@ class EngineBase:
         self._sources = Sources(self.progress, self.state.group, self.state.device, self.options.seed, planner)
         self._attempt: Attempt | None = None
         self._failed_tries = 0
+        self._in_consensus = False
 
     def _bind(self, data: Any, shuffle: bool | None, epoch_end: str, shared: bool) -> None:
         """The data is known now, and with it the run's lengths and all that the result depends on."""
@@ -108,6 +110,14 @@ class EngineBase:
     def _require_between_steps(self, action: str) -> None:
         if self._attempt:
             raise UsageError(f"Call engine.{action}() between steps, after engine.update().")
+
+    def _require_own_weights(self, action: str) -> None:
+        self._require_between_steps(action)
+        if self._in_consensus and self.state.strategy.replicas > 1:
+            raise UsageError(
+                f"During an evaluation the model holds the replicas' mean, so engine.{action}() would be undone. "
+                "Call it after the next step."
+            )
 
     @property
     def step(self) -> int:
@@ -158,7 +168,12 @@ class EngineBase:
         """
         self.state.params.wait()
         with self.state.optimizers.evaluating(), self.state.strategy.consensus() as metrics:
-            yield metrics
+            was_in_consensus = self._in_consensus
+            self._in_consensus = True
+            try:
+                yield metrics
+            finally:
+                self._in_consensus = was_in_consensus
 
     def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> None:
         """Write a checkpoint folder, on all workers. Without `wait`, return once the state is copied."""
@@ -170,11 +185,22 @@ class EngineBase:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""
-        self._require_between_steps("load")
+        self._require_own_weights("load")
         folder = local_path(path)
         if not folder.exists() and displaced(folder).exists():  # a kill came while it was being replaced
             folder = displaced(folder)
         self.state.load(newest_whole(folder / "checkpoints") or read_whole(folder), hyperparameters=True)
+        self.state.params.hand_over()
+
+    def snapshot(self) -> Snapshot:
+        """Return a copy of the training state in the host's memory. All workers call this, between steps."""
+        self._require_between_steps("snapshot")
+        return self.state.snapshot()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot, on all workers. `steps` then goes on from there, and the snapshot stays usable."""
+        self._require_own_weights("restore")
+        self.state.restore(snapshot)
         self.state.params.hand_over()
 
     def close(self) -> None:

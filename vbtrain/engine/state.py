@@ -6,6 +6,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,12 +17,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from vbtrain.checkpoint import jsonable
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
-from vbtrain.checkpoint.slices import TensorSlice
+from vbtrain.checkpoint.slices import TensorSlice, gather_whole
 from vbtrain.checkpoint.write import Writer
+from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device
 from vbtrain.engine.fingerprint import Fingerprint
 from vbtrain.engine.options import EngineOptions
+from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.steering import Steering
 from vbtrain.engine.stopwatch import Stopwatch
 from vbtrain.engine.trained import TrainedSet
@@ -64,11 +68,13 @@ class TrainingState:
     scheduler: LRScheduler | Sequence[LRScheduler] | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
+    rewinds: int = 0  # how often a checkpoint or a snapshot has been loaded
     chain: str = ""  # in exact mode, the last step's fingerprint
 
     def __post_init__(self) -> None:
         self.writer, self.trained, self._closed = Writer(self.group), TrainedSet(self), False
         self.steering, self.base = Steering(self), BaseWeights(self.model, not self.options.save_frozen, self.params)
+        self._identity = object()  # by which snapshots name this state, without keeping it alive
         self._callbacks: Mapping[str, Stateful] = {}
         self._unclaimed: dict[str, dict[str, Any]] = {}  # callbacks' states that were loaded before the callbacks came
 
@@ -228,7 +234,42 @@ class TrainingState:
             self.fingerprint.replace(reference=reader.state["identity"]["reference"])
         self.fingerprint.compare_with(reader.state["identity"])
         self.loaded = manifest
+        self.rewinds += 1
         self.group.barrier()
+
+    def snapshot(self) -> Snapshot:
+        """Copy this worker's state. All workers call this."""
+        self.params.wait()
+        self._require_all_workers("snapshot", self.step)
+        self.trained.settle_names()
+        snapshot = Snapshot(self.step, self._identity, self.state_dict())
+        if self.params.shards > 1:
+            snapshot.add_from_other_shards(self._gather_shards, whole_weights=not self.params.lockstep)
+        return snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Load a snapshot of this engine's. All workers call this, each with its own snapshot of the same step."""
+        if not isinstance(snapshot, Snapshot) or snapshot.owner is not self._identity:
+            raise UsageError("engine.restore() takes a snapshot of the same engine. For any other, use save and load.")
+        self.params.wait()
+        self._require_all_workers("restore", snapshot.step)  # also a barrier, for workers that share their weights
+        self.steering.launch_wins = False  # the snapshot's live changes are newer than the launch
+        self.load_state_dict(snapshot, from_member=False)
+        self.loaded = None
+        self.rewinds += 1
+        self.group.barrier()
+
+    def _require_all_workers(self, action: str, step: int) -> None:
+        if any(answer != [action, step] for answer in self.group.gather([action, step])):
+            raise UsageError(f"All workers must call engine.{action}() together, for the same step.")
+
+    @cached_property
+    def _host_communicator(self) -> Communicator:
+        return self.group.communicator("snapshot", range(self.group.size))
+
+    def _gather_shards(self, tensors: Mapping[str, Tensor | TensorSlice]) -> dict[str, Tensor]:
+        is_first_holder = self.group.gather(self.params.shard).index(self.params.shard) == self.group.rank
+        return gather_whole(tensors if is_first_holder else {}, partial(gather_tensors, self._host_communicator))
 
     def _leave_rounds(self, state: Mapping[str, Any]) -> None:
         """The saved run's replicas had the optimizer's state, and the steps of their open round."""

@@ -92,5 +92,8 @@ class BuiltinCallback(Callback):
     def between_steps(self, trainer: "Trainer") -> None:
         """Do what has become due. Called before the first step, after each agreement, and at the end."""
 
+    def on_rewind(self, trainer: "Trainer") -> None:
+        """A callback has restored a snapshot or loaded a checkpoint, so the steps after the engine's are void."""
+
     def on_failure(self, trainer: "Trainer") -> None:
         """Training cannot go on, but the state is whole, and all workers are here to save it."""

@@ -152,11 +152,7 @@ class RunFolder:
 
     def release(self) -> None:
         """A folder that never came to hold a run is left as it was found."""
-        if self.is_open:
-            self.is_open = False
-            self._metrics.close()
-            self._trace.close()
-            self._events.close()
+        self.close_logs()
         if self._descriptor is not None:
             self.path = self.place or self.path
             gone = self.place is None
@@ -176,6 +172,13 @@ class RunFolder:
                     self.path.rmdir()
         fcntl.flock(lock, fcntl.LOCK_UN)  # a forked process may hold the file too
         lock.close()
+
+    def close_logs(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._metrics.close()
+            self._trace.close()
+            self._events.close()
 
     def open(self, step: int, evaluated: bool, origin: "RunFolder | None", in_tokens: bool = False) -> None:
         """Prepare to log what follows `step`. A new folder inherits the logs of its `origin`."""

@@ -169,9 +169,9 @@ class LossWatch:
         if finished or not is_high:
             self.good_step = step
 
-    def for_another_loss(self) -> "LossWatch":
-        """Return a watch for a run that goes on with other data or code, whose losses do not compare with these."""
-        return LossWatch(self.good_step, pinned_step=self.pinned_step, pinned_limit=self.pinned_limit)
+    def restarted(self, good_step: int) -> "LossWatch":
+        """Return a watch for losses that do not follow on these, as after a change of data or a restore."""
+        return LossWatch(good_step, pinned_step=self.pinned_step, pinned_limit=self.pinned_limit)
 
     def good_steps(self) -> list[int]:
         """Return the steps at or before which pruning must leave a checkpoint."""

@@ -56,6 +56,14 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     return restored
 
 
+def rewind(run: RunState, step: int) -> None:
+    """Forget what the run has noted about the steps after `step`."""
+    if run.last_eval.get("step", 0) > step:
+        run.last_eval = {}
+    run.eval_due = run.stream_ended = run.diverging = False
+    run.loss_watch = run.loss_watch.restarted(step)
+
+
 def _launch_record(claim: Claim, stored: StoredRun | None) -> dict[str, Any]:
     earlier_file = stored.relocated(stored.record.get("config_file")) if stored else None
     return {
@@ -87,7 +95,7 @@ def _note_changes(state: TrainingState, stored: StoredRun, run: RunState, code: 
         state.steering.log.append(change)
     if edited or changes_evaluation(before, run.config):
         run.last_eval, run.save_due = {}, True
-        run.loss_watch = run.loss_watch.for_another_loss()
+        run.loss_watch = run.loss_watch.restarted(run.loss_watch.good_step)
 
 
 def present_config(trainer: "Trainer") -> dict[str, Any] | None:

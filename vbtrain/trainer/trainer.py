@@ -5,11 +5,12 @@ import os
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from vbtrain.comm.stats import StepStats, merge_votes
+from vbtrain.comm.stats import StepStats, Votes, merge_votes
 from vbtrain.data.sources import describe_dataset
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
@@ -23,7 +24,7 @@ from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.options import TrainerOptions
 from vbtrain.trainer.rehearsal import try_saving
-from vbtrain.trainer.restore import present_config, restore
+from vbtrain.trainer.restore import present_config, restore, rewind
 from vbtrain.trainer.setup import builtin_callbacks, check_arguments, claiming, rehearse, training_loss
 from vbtrain.trainer.summary import summarize
 
@@ -54,6 +55,7 @@ class Trainer:
         self.callbacks, self.options = list(callbacks), TrainerOptions(**options)
         self._run, self._stop_wanted, self._ending = RunState(), False, False
         self._logged: dict[str, float] = {}
+        self._rewinds: int | None = None  # the engine's count of them that the run folder has followed
         check_arguments(self)
         self._held = HeldError(engine)
         self._evaluator = Evaluator(self, self._held)
@@ -62,6 +64,9 @@ class Trainer:
         """Train until the end, `stop_after`, a request to stop or a signal. Returns the summary."""
         with ExitStack() as cleanup:
             claim = self._claim or cleanup.enter_context(claiming(self))
+            restored = self._rewinds not in (None, self.engine.state.rewinds) and not self.engine.state.loaded
+            if claim and restored:  # since the last call, and that outranks the folder's checkpoint
+                claim = replace(claim, checkpoint=None)
             steps = self._start(claim, cleanup)
             try:
                 with closing(steps):
@@ -125,6 +130,8 @@ class Trainer:
         self._mid_update = False
         engine.state.fingerprint.add(callbacks=sorted(stateful))
         self._run, self._stop_wanted, self._ending = restore(self, claim), False, False
+        self._run.save_due |= self._rewinds not in (None, engine.state.rewinds) and not engine.state.loaded
+        self._rewinds = engine.state.rewinds
         rehearse(self)
         steps = engine.steps(self.train, **self.options.for_steps())
         self._training_loss = training_loss(self)
@@ -144,6 +151,7 @@ class Trainer:
         engine.state.track(stateful)
         for callback in self.callbacks:
             callback.on_start(self)
+        self._follow_rewind()
         if claim:
             try_saving(engine.state, claim.folder)
         else:
@@ -200,6 +208,7 @@ class Trainer:
             with held.catching(), suppress(EvaluationStopped):  # one of its own; the run is about to stop
                 callback.on_step_end(self, report)
         report.update(self._take_logged())
+        self._follow_rewind(engine.last_stats.votes)
         self._synchronize(now=self.ending or any(callback.needs_sync() for callback in self._builtins))
 
     def _run_micro_batches(self, step: Step) -> None:
@@ -226,10 +235,12 @@ class Trainer:
         for report, stats in steps:
             report.update(stats.means(), **({"skipped": True} if stats.not_finite else {}))
             self._log_row(report)
+        self._unagreed = []
         self._ending |= "stop" in agreed[-1].votes
+        if self._follow_rewind(agreed[-1].votes):
+            return
         for callback in self._builtins:
             callback.on_sync(self, steps, agreed[-1].votes)
-        self._unagreed = []
         self.engine.state.steering.take(agreed[-1].orders)
         if self._watched:
             self._hear_stop_requests()
@@ -245,6 +256,25 @@ class Trainer:
         for callback in self._builtins:
             callback.between_steps(self)
 
+    def _follow_rewind(self, votes: Votes | None = None) -> bool:
+        """If a callback has just taken the engine to another step, bring the run there too, and return True.
+
+        `votes` are those of the step that is now void. A request to stop among them still holds.
+        """
+        state = self.engine.state
+        if self._rewinds == state.rewinds:
+            return False
+        self._rewinds = state.rewinds
+        self._unagreed = [(report, stats) for report, stats in self._unagreed if report["step"] <= state.step]
+        rewind(self._run, state.step)
+        self._run.config = present_config(self)
+        self._last_change = state.steering.log[-1:]
+        for builtin in self._builtins:
+            builtin.on_rewind(self)
+            builtin.on_sync(self, [], votes or {})
+        self._hear_stop_requests()
+        return True
+
     def _hear_stop_requests(self) -> None:
         """A request made since the step's votes were cast should not cost another step."""
         answers = self.engine.state.group.gather(FAILED if self._held.error else self._stop_wanted)
@@ -257,12 +287,15 @@ class Trainer:
             with self._held.catching():
                 callback.on_eval_end(self, metrics)
         self._hear_stop_requests()  # after an error the metrics are incomplete, and the evaluation stays due
+        if self._follow_rewind():
+            return
         progress = self.engine.progress
         row = {"kind": "eval", "step": progress.step, "samples": progress.samples, **metrics, **self._take_logged()}
         self._run.last_eval = json.loads(strict_json(row))
         self._run.eval_due = False
         self._log_row(row)
         self._hear_stop_requests()
+        self._follow_rewind()
 
     def _log_row(self, row: dict[str, Any]) -> None:
         for builtin in self._builtins:

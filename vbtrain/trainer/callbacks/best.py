@@ -30,6 +30,14 @@ class BestCheckpoint(BuiltinCallback):
 
     def on_start(self, trainer: "Trainer") -> None:
         log.log(*self._options.describe_best())
+        self._read_best(trainer)
+
+    def on_rewind(self, trainer: "Trainer") -> None:
+        self._improved = False
+        self._read_best(trainer)
+
+    def _read_best(self, trainer: "Trainer") -> None:
+        self._best = None
         with suppress(InputError):  # there is none, or it is damaged
             self._best = (
                 read_manifest(self._path).run["last_eval"].get(self._metric) if trainer.engine.rank == 0 else None

@@ -135,6 +135,13 @@ class Checkpoints(BuiltinCallback):
             with writing_run_files():
                 amend_run(path, self._facts())
 
+    def on_rewind(self, trainer: "Trainer") -> None:
+        """Save this step before the later checkpoints are set aside, so that a kill always leaves one."""
+        self._saved_step = None
+        self._permanent = {step for step in self._permanent if step <= self._engine.step}
+        self.save_step()
+        self._engine.state.writer.wait()
+
     def on_failure(self, trainer: "Trainer") -> None:
         if not self._run.diverging and self._engine.step:
             self.save_step()

@@ -46,6 +46,9 @@ class DivergenceGuard(BuiltinCallback):
                 f"Look for NaN in the data. {_ADVICE}"
             )
 
+    def on_rewind(self, trainer: "Trainer") -> None:
+        self._skips = 0
+
     def _count_skip(self, report: Report, stats: StepStats) -> None:
         if not stats.not_finite:
             self._skips = 0

@@ -91,6 +91,15 @@ class Logger(BuiltinCallback):
             facts |= self._run.launch | {"vbtrain": VERSION}
             self._folder.write(self._folder.history, json.dumps(facts | {"changes": changes, "schedules": schedules}))
 
+    def on_rewind(self, trainer: "Trainer") -> None:
+        engine = trainer.engine
+        self._folder.close_logs()
+        evaluated = self._run.last_eval.get("step") == engine.step
+        self._folder.open(engine.step, evaluated, None, engine.progress.config.in_tokens)
+        self._folder.log_event("rewind", engine.step)
+        self._write_config(trainer, self._run.config)
+        self._log_batches(trainer)
+
     def on_end(self, trainer: "Trainer") -> None:
         self._log_batches(trainer)  # a swarm may have brought this peer to the end without a step
 

@@ -5,6 +5,7 @@ import logging
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -42,9 +43,14 @@ class Feed:
             self._id, self._sent = record["id"], record["sent"] if record["sent"] < step + 1 else step
         self._first, self._offset, self._tokens = self._sent, 0, dict[str, int]()
         self._started = self._failed = self._told = False
+        self._rewinds: deque[int] = deque()
         self._done = threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"vbtrain-{name}", daemon=True)
         self.thread.start()
+
+    def rewind(self, step: int) -> None:
+        """Have the thread read the log again, which has been cut after `step`."""
+        self._rewinds.append(step)
 
     def finish(self, failed: bool) -> None:
         self._failed = failed
@@ -81,6 +87,9 @@ class Feed:
             self._offset += sum(map(len, lines))
 
     def _next_lines(self) -> list[bytes]:
+        while self._rewinds:
+            self._sent = min(self._sent, self._rewinds.popleft())
+            self._offset = 0
         if not self._metrics.is_file():
             return []
         with self._metrics.open("rb") as file:
@@ -123,6 +132,10 @@ class Trackers(BuiltinCallback):
         for name in chosen_trackers(options):
             if tracker := trackers[name]:
                 self._feeds.append(Feed(name, tracker, self._folder, config, trainer.engine.step))
+
+    def on_rewind(self, trainer: "Trainer") -> None:
+        for feed in self._feeds:
+            feed.rewind(trainer.engine.step)
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
