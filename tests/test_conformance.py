@@ -1,6 +1,7 @@
 """Other people's models and optimizers against a plain loop, with an evaluation and a resume in the middle."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from vbtrain import Engine, Trainer
 
 TRACE = [8, 5, 2, 11, 4, 9]
 EVALUATIONS = (2, 4, 6)
+MICRO_WITH_STATISTICS = 6  # cuts the batches into 4 + 4, 5, 2, 6 + 5, 4 and 5 + 4
+BUFFER_RULES = {"*.min_val": "min", "*.max_val": "max"}
 
 
 def cases():
@@ -27,7 +30,7 @@ def cases():
 
         data = data()
         data.tensors = tuple(each.to(dtype) if each.is_floating_point() else each for each in data.tensors)
-        return make, data, loss, 24 if make_model in zoo.UNCUT else 3
+        return make, data, loss, MICRO_WITH_STATISTICS if make_model in zoo.WITH_STATISTICS else 3
 
     def sgd(model):
         return torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=0.01)
@@ -38,7 +41,27 @@ def cases():
     }
 
 
-def plain_loop(make, data, loss, _):
+def accumulate(model, batch, loss):
+    """Plain gradient accumulation, with the buffers merged as docs/pytorch.md says."""
+    parts = math.ceil(len(batch[0]) / MICRO_WITH_STATISTICS)
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    afters, shares = [], []
+    for part in zip(*(tensor.tensor_split(parts) for tensor in batch), strict=True):
+        for name, buffer in model.named_buffers():
+            buffer.data = before[name].clone()
+        (loss(model, part)[0] / len(batch[0])).backward()
+        afters.append({name: buffer.clone() for name, buffer in model.named_buffers()})
+        shares.append(len(part[0]) / len(batch[0]))
+    for name, buffer in model.named_buffers():
+        values = torch.stack([after[name] for after in afters])
+        if name.endswith(("min_val", "max_val")):
+            buffer.data = values.amin(0) if name.endswith("min_val") else values.amax(0)
+        else:
+            mean = sum(share * value.double() for share, value in zip(shares, values, strict=True))
+            buffer.data = (mean if buffer.is_floating_point() else mean.round()).to(buffer.dtype)
+
+
+def plain_loop(make, data, loss, micro):
     model, made = make()
     optimizers, losses = made if isinstance(made, list) else [made], []
     groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
@@ -50,8 +73,11 @@ def plain_loop(make, data, loss, _):
     for number, batch in enumerate(batches(data, TRACE), 1):
         switch("train")
         model.zero_grad()
-        total, count = loss(model, batch)
-        (total / count).backward()
+        if micro == MICRO_WITH_STATISTICS:
+            accumulate(model, batch, loss)
+        else:
+            total, count = loss(model, batch)
+            (total / count).backward()
         for group, rate in groups:
             group["lr"] = rate * (len(batch[0]) / TRACE[0]) ** 0.5
         for optimizer in optimizers:
@@ -59,19 +85,19 @@ def plain_loop(make, data, loss, _):
         if number in EVALUATIONS:
             switch("eval")
             with torch.no_grad():  # on a copy, or the validation data would move the quantisation's observers
-                total, count = loss(copy.deepcopy(model).eval(), data.tensors)
-            losses.append(float(total / count))
+                size = micro if micro == MICRO_WITH_STATISTICS else len(data)
+                parts = zip(*(tensor.split(size) for tensor in data.tensors), strict=True)
+                totals, counts = zip(*(loss(copy.deepcopy(model).eval(), part) for part in parts), strict=True)
+            losses.append(float(sum(totals) / sum(counts)))
     return dict(model.state_dict()), losses
 
 
 def with_trainer(group, folder):
     for name, (make, data, loss, micro) in cases().items():
         for stop_after in (3, None):
-            options = {
-                "micro": micro,
-                "exact": micro > 3,
-                "group": group and group.sibling(),
-            }  # exact: cut by `micro` alone
+            # In exact mode, the cut depends on `micro` alone and not on the workers.
+            options = {"micro": micro, "exact": micro == MICRO_WITH_STATISTICS, "group": group and group.sibling()}
+            options |= {"buffers": BUFFER_RULES} if name == "quantised" else {}
             with Engine(*make(), TRACE, **options) as engine:
                 options = {"shuffle": False, "eval": {"every": 2}, "stop_after": stop_after}
                 Trainer(engine, loss, data, data, folder / name, **options).fit()

@@ -1,5 +1,6 @@
 """The code and the tables in the docs."""
 
+import math
 import re
 import shlex
 
@@ -59,11 +60,30 @@ def test_the_rule_and_the_strategy_that_the_docs_add():
     assert_close(on_ranks(extended, 2)[1], ([0.01 * factor for factor in factors], expected))
 
 
-def test_the_table_of_what_combines_is_true(project):
-    project.write({"model": "mlp", "data": "digits", "batch": 64, "stop": "1000 samples", "lr": {"reference_batch": 8}})
+COMBINED = {"model": "mlp", "data": "digits", "batch": 64, "stop": "300 samples", "lr": {"reference_batch": 64}}
+
+MODEL_WITH_A_BUFFER = """
+import torch
+
+def model():
+    made = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    made.register_buffer("seen", torch.zeros(()))
+    for parameter in made.parameters():
+        torch.nn.init.constant_(parameter, 0.1)  # so that the loss starts at log(10)
+    return made
+"""
+
+
+def table_of_what_combines():
     section = (ROOT / "docs/config.md").read_text().partition("## What combines")[2].partition("\n## ")[0]
     lines = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("| ")]
     (_, *columns), *table = [[cell.strip(" `") for cell in line] for line in lines]
+    return columns, table
+
+
+def test_the_table_of_what_combines_is_true(project):
+    project.write(COMBINED)
+    columns, table = table_of_what_combines()
 
     def accepted(*overrides):
         try:
@@ -74,6 +94,20 @@ def test_the_table_of_what_combines_is_true(project):
         return "yes"
 
     assert len(table) > 10 and table == [[row[0], *(accepted(row[0], column) for column in columns)] for row in table]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("column", table_of_what_combines()[0])
+def test_every_yes_in_the_table_of_what_combines_trains(project, column):
+    model = {"name": "task.py:model"}  # with the buffer that one row names
+    project.write(COMBINED | {"model": model, "workers": 2, "optimizer": {"name": "adamw", "lr": 0.01}})
+    project.write(MODEL_WITH_A_BUFFER, "task.py")
+    columns, table = table_of_what_combines()
+    for number, (setting, *answers) in enumerate(table):
+        if answers[columns.index(column)] == "yes":
+            project.run(number, column, setting.replace("seconds=2", "seconds=0.05"))
+            result = summary(project / str(number))
+            assert result["status"] == "finished" and result["val_loss"] < math.log(10) - 1e-3, setting
 
 
 def test_every_config_key_is_documented():

@@ -126,8 +126,8 @@ MODELS = {
     t5: (texts, translate),
     Recurrent: (texts, tag),
 }
-# These compute statistics of what is in a forward pass, so they equal a plain loop only if the batch is not cut.
-UNCUT = (resnet, quantised)
+# These compute statistics of what is in a forward pass, so they equal a plain loop that accumulates gradients.
+WITH_STATISTICS = (resnet, quantised)
 
 
 def _by_shape(model):

@@ -1,4 +1,4 @@
-"""Random combinations of features. Each is refused up front, or keeps every promise."""
+"""Random combinations of features. Each is refused up front as the docs say, or keeps every promise."""
 
 import json
 import math
@@ -71,6 +71,25 @@ _FEATURES = [
 ]
 _CHANGES = ["optimizer.lr=0.003", "seed=5", "model.shards=1", "model.shards=all", "precision=bf16", "lr.rule=root"]
 
+# The features that the docs say do not combine, by the start of their settings. Any other refusal is a fault.
+_GOSSIP = ("sync.backend=gossip", "sync={backend: gossip")
+_NOT_ELEMENTWISE = ("optimizer.name=muon", "optimizer.name=adafactor")
+_CONFLICTS = [
+    (_GOSSIP, ("batch.adaptive", "lr.rule=adascale", "log.noise_scale", "precision=fp16", "model.buffers")),
+    ((*_GOSSIP, "sync.diloco", "model.shards=all"), ("optimizer.parameter_dtype",)),
+    (("sync.diloco",), ("precision=fp16", "model.buffers", "optimizer.name=adafactor")),
+    (("model.shards=all",), (*_NOT_ELEMENTWISE, "model.channels_last", "sync.diloco", "optimizer.shards=all")),
+    (("optimizer.shards=all",), ("optimizer.name=adafactor",)),
+    (_NOT_ELEMENTWISE, ("optimizer.state_dtype", "optimizer.parameter_dtype")),
+    (("lr.rule=adam",), (*_NOT_ELEMENTWISE, "optimizer.name=sgd")),
+    (("batch.adaptive",), ("data.epoch_end",)),
+]
+
+
+def has_conflict(settings: list[str]) -> bool:
+    """Return whether the docs say that these settings are refused."""
+    return any(all(any(each.startswith(side) for each in settings) for side in pair) for pair in _CONFLICTS)
+
 
 def combine_features(folder: Path, runs: int, seed: int) -> Counter:
     """One that is refused loses a feature at a time until it trains. Returns the count of each outcome."""
@@ -88,10 +107,12 @@ def combine_features(folder: Path, runs: int, seed: int) -> Counter:
         workers = rng.sample([1, 2, 3], 3) if exact else [rng.choice([2, 3])] * 3
         try:
             while _refused(here, "run", "config.yaml", "output=unbroken", f"workers={workers[0]}", *settings):
+                assert has_conflict(settings), "it was refused, although the docs allow it"
                 assert not rows(here / "unbroken"), "it was refused only after a step"
                 _vbtrain(here, "run", "config.yaml", f"workers={workers[0]}", *settings, "--dry-run", status=2)
                 settings.remove(rng.choice(settings))
                 found["refused"] += 1
+            assert not has_conflict(settings), "it trained, although the docs say that it is refused"
             _check(here, settings, workers[1:], exact, rng)
         except AssertionError as error:
             raise AssertionError(f"--seed {number}, {task} on {workers} with {settings}: {error}") from None
@@ -125,5 +146,7 @@ def _check(folder: Path, settings: list[str], workers: list[int], exact: bool, r
     if exact:
         _vbtrain(folder, "audit", "run")
         branch = ["resume", f"run/checkpoints/step-{stop:08}", "output=branch", change := rng.choice(_CHANGES)]
-        if not _refused(folder, *branch):
+        if _refused(folder, *branch):
+            assert has_conflict([*settings, change]), f"{change} was refused, although the docs allow it"
+        else:
             assert not _vbtrain(folder, "audit", "branch", status=None).status, f"the audit fails after {change}"
