@@ -10,8 +10,10 @@ from torch.testing import assert_close
 from lab.processes import ROOT, on_ranks, summary
 from tests.support.oracle import TRACE, dataset, network, plain, sgd, train, weights
 from vbtrain import Engine, InputError
-from vbtrain.config import batch, schema, sync
+from vbtrain.config import schema, sync
 from vbtrain.fields import Section
+from vbtrain.options import batch
+from vbtrain.options import model as model_options
 from vbtrain.run.job import new_job
 from vbtrain.run.preflight import check_job
 
@@ -114,7 +116,7 @@ def test_every_config_key_is_documented():
     text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     sections = {
         kind
-        for module in (schema, batch, sync)
+        for module in (schema, batch, model_options, sync)
         for kind in vars(module).values()
         if isinstance(kind, type) and issubclass(kind, Section)
     }

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lab.processes import ROOT
-from vbtrain.config import yamlfile
+from vbtrain import yamlfile
 from vbtrain.config.load import load_config
 from vbtrain.errors import InputError
 

@@ -13,7 +13,7 @@ from lab.processes import rows, summary
 from tests.lm.architectures import tiny_model
 from tests.lm.in_process import export, run, set_up, task_of, validation_loss
 from vbtrain import InputError, UsageError
-from vbtrain.config.released_lora import with_saved_lora_targets
+from vbtrain.checkpoint.migrate import with_saved_lora_targets
 
 TOKENS = torch.arange(20, 32)[None]
 

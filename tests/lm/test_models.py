@@ -12,8 +12,8 @@ from lab.processes import ROOT, last_step, rows, summary, wait_until
 from tests.lm.test_data import SMOL, TEXTS, documents, write_rows
 from vbtrain import InputError
 from vbtrain.config.schema import Optimizer
+from vbtrain.params.blocks import find_blocks, recompute
 from vbtrain.run.optimizers import build_optimizers
-from vbtrain.tasks.blocks import find_blocks, recompute
 from vbtrain.tasks.lm import model as lm
 from vbtrain.tasks.lm import next_token
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart

@@ -9,8 +9,8 @@ from tests.lm.architectures import tiny_model
 from tests.lm.in_process import job_of, run, set_up, task_of, validation_loss
 from vbtrain import InputError
 from vbtrain.devices.base import Device
+from vbtrain.params.blocks import recompute
 from vbtrain.run import plan as planning
-from vbtrain.tasks.blocks import recompute
 from vbtrain.tasks.lm import next_token
 from vbtrain.tasks.lm.next_token import Method, add_token_losses, token_losses
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart

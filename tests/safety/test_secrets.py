@@ -11,9 +11,9 @@ import yaml
 
 from lab.processes import ROOT, summary, wait_until
 from vbtrain.checkpoint.manifest import amend_run, newest_whole
-from vbtrain.config.variables import escape, expand
 from vbtrain.membership.swarm.options import SwarmOptions
 from vbtrain.redaction import hide_secrets
+from vbtrain.variables import escape, expand
 
 TOKEN, PASSWORD = "s3cr3t-t0ken", "pa55/w0rd"
 URL = f"data.args.url=postgres://me:{PASSWORD}@127.0.0.1/db"

@@ -7,7 +7,7 @@ import random
 import pytest
 from pytest import approx
 
-from vbtrain.config.batch import Batch
+from vbtrain.options.batch import Batch
 from vbtrain.schedule.config import DatasetInfo, ScheduleConfig
 from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.progress import Progress

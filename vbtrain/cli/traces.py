@@ -105,7 +105,7 @@ def _write_shape(
     """The shape goes through the config's own `batch` section, so that both give the same trace."""
     from pydantic import ValidationError
 
-    from vbtrain.config.batch import SHAPES, Batch
+    from vbtrain.options.batch import SHAPES, Batch
     from vbtrain.schedule.config import DatasetInfo
     from vbtrain.schedule.shapes import UnknownLength, fit
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import SECTIONS
-from vbtrain.config.yamlfile import Key
 from vbtrain.errors import InputError, suggest
+from vbtrain.yamlfile import Key
 
 _SHOWN = 10
 

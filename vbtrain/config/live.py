@@ -6,14 +6,14 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from vbtrain.config import yamlfile
-from vbtrain.config.batch import SOURCES
+from vbtrain import yamlfile
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import make_config, parse_override
 from vbtrain.config.schedule import read_configured_trace
-from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, suggest
 from vbtrain.files import read_text
+from vbtrain.options.batch import SOURCES
+from vbtrain.options.engine import CUT_KEYS
 from vbtrain.schedule.sources import pack_source
 from vbtrain.schedule.tokens import parse_size
 

@@ -7,18 +7,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vbtrain.config import yamlfile
-from vbtrain.config.batch import SHAPES, SOURCES
+from vbtrain import yamlfile
 from vbtrain.config.explain import ConfigLocations, explain
 from vbtrain.config.paths import anchor_paths
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import SECTIONS
-from vbtrain.config.variables import expand, expand_known, map_texts
-from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, OptionError
 from vbtrain.files import read_text
+from vbtrain.options.batch import SHAPES, SOURCES
+from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import hide_secrets
 from vbtrain.schedule.tokens import parse_size
+from vbtrain.variables import expand, expand_known, map_texts
 
 _SWITCHES = ("diloco", "lora", "wandb", "mlflow")  # sections that `true` turns on
 

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vbtrain.config.variables import escape, expand_known, map_texts
 from vbtrain.errors import InputError, OptionError
 from vbtrain.files import require_local
 from vbtrain.tasks.catalog import LANGUAGE_DATA
+from vbtrain.variables import escape, expand_known, map_texts
 
 # In these keys, `*` stands for the index of an item in a list.
 _PATHS = ("batch.trace", "model.weights", "sync.identity")

@@ -4,18 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, PrivateAttr, field_validator, model_validator
 
-from vbtrain.config.batch import SHAPES, SOURCES, Batch
-from vbtrain.config.model import Model
 from vbtrain.config.sync import AllReduceSync, Sync
-from vbtrain.config.variables import escape, map_texts, value_at
-from vbtrain.engine.options import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
 from vbtrain.errors import InputError, suggest
 from vbtrain.fields import MOST_PROCESSES, ON_OR_OFF, Auto, Count, Positive, Section, Texts, Whole, values_of
+from vbtrain.options.batch import SHAPES, SOURCES, Batch
+from vbtrain.options.engine import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
+from vbtrain.options.model import Model
 from vbtrain.redaction import Key, hide_secrets
 from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
 from vbtrain.schedule.rules import RULES
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions, MaxLoss
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
+from vbtrain.variables import escape, map_texts, value_at
 
 BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profile"}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from vbtrain.data.lengths import deal_by_cost, group_by_length
-from vbtrain.engine.options import EngineOptions
+from vbtrain.options.engine import EngineOptions
 from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import Position, RankAssignment, consecutive, even_sizes
 from vbtrain.schedule.progress import Progress

@@ -21,12 +21,12 @@ from vbtrain.data.plan import Planner
 from vbtrain.data.sources import Sources, describe_dataset
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.checks import tell_of_batch_norm
-from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.step import Attempt, row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.files import local_path
+from vbtrain.options.engine import EngineOptions
 from vbtrain.schedule.sources import Batches
 from vbtrain.schedule.tokens import Tokens, sized
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from vbtrain.dtypes import low_precision_dtype
-from vbtrain.engine.options import EngineOptions
 from vbtrain.errors import InputError, UsageError, require_choice
 from vbtrain.names import listed, matching, unwrapped
 from vbtrain.optim.kinds import (
@@ -21,6 +20,7 @@ from vbtrain.optim.kinds import (
     is_elementwise,
     parameters_of,
 )
+from vbtrain.options.engine import EngineOptions
 from vbtrain.params.base import Treatment
 from vbtrain.params.buffers import find_buffers
 from vbtrain.params.layout import memory_order

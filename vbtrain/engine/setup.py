@@ -21,13 +21,13 @@ from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.checks import check_parts
 from vbtrain.engine.fingerprint import Fingerprint
-from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError
 from vbtrain.files import local_path
 from vbtrain.optim.kinds import has_own_step, is_elementwise
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
+from vbtrain.options.engine import EngineOptions
 from vbtrain.params.base import Parameters
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.flat import FlatParameters

@@ -24,7 +24,6 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device
 from vbtrain.engine.fingerprint import Fingerprint
-from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.steering import Steering
 from vbtrain.engine.stopwatch import Stopwatch
@@ -34,6 +33,7 @@ from vbtrain.membership.base import Membership
 from vbtrain.names import listed, under, unwrapped
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
+from vbtrain.options.engine import EngineOptions
 from vbtrain.params.base import Parameters
 from vbtrain.params.base_weights import BaseWeights
 from vbtrain.params.untrained import untrained_state

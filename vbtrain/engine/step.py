@@ -11,8 +11,8 @@ import torch
 from vbtrain.comm.stats import StepStats
 from vbtrain.data.plan import Source, StepPlan
 from vbtrain.devices.base import Device, Number
-from vbtrain.engine.options import EngineOptions
 from vbtrain.errors import UsageError
+from vbtrain.options.engine import EngineOptions
 from vbtrain.params.base import Parameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.order import Positions

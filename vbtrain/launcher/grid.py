@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vbtrain.config import yamlfile
+from vbtrain import yamlfile
+from vbtrain.checkpoint.stored import portable
 from vbtrain.config.schema import Config
-from vbtrain.config.stored import portable
-from vbtrain.config.variables import expand, map_texts
 from vbtrain.errors import InputError, Interrupted
 from vbtrain.files import local_path
 from vbtrain.launcher.start import start
@@ -25,6 +24,7 @@ from vbtrain.run.code import code_digests
 from vbtrain.run.job import Emit, Job, new_job
 from vbtrain.schedule.tokens import Tokens, sized
 from vbtrain.trainer.folder import RunFolder, read_summary
+from vbtrain.variables import expand, map_texts
 
 MAX_RUNS = 1000
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from vbtrain.config import yamlfile
+from vbtrain import yamlfile
 from vbtrain.errors import InputError
 from vbtrain.files import read_text
 from vbtrain.redaction import hide_secrets, scrub

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, read_whole
+from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import make_config
-from vbtrain.config.stored import StoredRun
-from vbtrain.engine.options import CUT_KEYS
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged, InputError, Interrupted, differences
+from vbtrain.options.engine import CUT_KEYS
 from vbtrain.run.code import code_digests
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job

@@ -11,9 +11,9 @@ from typing import Any
 from vbtrain.checkpoint.manifest import file_digest
 from vbtrain.config.paths import FUNCTIONS, ROW_FUNCTIONS, key_pattern
 from vbtrain.config.schema import Config
-from vbtrain.config.variables import map_texts
 from vbtrain.redaction import Key
 from vbtrain.tasks.catalog import LANGUAGE_DATA
+from vbtrain.variables import map_texts
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _MOST_FILES = 1000  # for one function; imports beyond these are not followed

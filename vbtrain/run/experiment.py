@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vbtrain.config.stored import StoredRun, portable
+from vbtrain.checkpoint.stored import StoredRun, portable
 from vbtrain.errors import InputError, differences
 from vbtrain.run.job import Job
 from vbtrain.trainer.settings import flattened

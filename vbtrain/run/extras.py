@@ -7,9 +7,9 @@ from typing import Any
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import BUILT_IN_CALLBACKS, Config
 from vbtrain.errors import InputError
-from vbtrain.tasks.usercode import call_builtin, check_arguments, load_function
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.metrics import Metrics
+from vbtrain.usercode import call_builtin, check_arguments, load_function
 
 
 def build_callbacks(config: Config, locations: ConfigLocations, only: Collection[str] | None = None) -> list[Callback]:

@@ -10,20 +10,20 @@ from typing import Any
 from safetensors import safe_open
 
 from vbtrain.checkpoint.manifest import NAME, Manifest, newest_whole, read_manifest
-from vbtrain.config.batch import SOURCES, Batch
+from vbtrain.checkpoint.migrate import with_saved_lora_targets
+from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import expand_shorthand, load_config, make_config, read_config_file
-from vbtrain.config.released_lora import with_saved_lora_targets
 from vbtrain.config.schedule import read_configured_trace
 from vbtrain.config.schema import Config
-from vbtrain.config.stored import StoredRun
-from vbtrain.config.variables import expand, map_texts
-from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError
+from vbtrain.options.batch import SOURCES, Batch
+from vbtrain.options.engine import CUT_KEYS
 from vbtrain.run.trust import require_trust
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
 from vbtrain.trainer.trackers.base import TITLES
+from vbtrain.variables import expand, map_texts
 
 Emit = Callable[[str, Any], None]  # tells the user: "started", "progress", "eval", "warning" or "note", with JSON
 

@@ -18,11 +18,11 @@ from vbtrain.devices.base import seed_host
 from vbtrain.dtypes import dtype_name, low_precision_dtype
 from vbtrain.errors import InputError
 from vbtrain.names import matching, unwrapped
+from vbtrain.params.blocks import find_blocks, recompute
 from vbtrain.params.buffers import find_buffers
 from vbtrain.run.tokenizer import added_token_ids, build_tokenizer, end_token_ids, tokenizer_name
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, models
-from vbtrain.tasks.blocks import find_blocks, recompute
 from vbtrain.tasks.lm.embeddings import grow_embeddings, has_untrained_rows, require_trained_embeddings, with_mean_rows
 from vbtrain.tasks.lm.model import causal_lm, check_fit
 from vbtrain.tasks.lm.next_token import add_token_losses
@@ -30,7 +30,7 @@ from vbtrain.tasks.lm.packed_attention import keep_documents_apart
 from vbtrain.tasks.lm.tokenizer import template_tokens
 from vbtrain.tasks.lm.trials import is_text_model, learning_modules, text_models
 from vbtrain.tasks.lora import add_lora, freeze_base
-from vbtrain.tasks.usercode import call_builtin, check_arguments, load_function
+from vbtrain.usercode import call_builtin, check_arguments, load_function
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from vbtrain.errors import InputError, suggest
 from vbtrain.names import listed, matching
 from vbtrain.optim.kinds import is_optimizer
 from vbtrain.params.watch import named_parameters
-from vbtrain.tasks.usercode import check_arguments, load_function
+from vbtrain.usercode import check_arguments, load_function
 
 log = logging.getLogger(__name__)
 

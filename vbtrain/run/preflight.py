@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from vbtrain.backends import AllReduce, Backend, Gossip, Swarm
-from vbtrain.config.batch import SHAPES
 from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import BUILT_IN_CALLBACKS, Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
@@ -15,6 +14,7 @@ from vbtrain.devices.placement import count_tpu_chips, find_gpus
 from vbtrain.engine.checks import check_rules
 from vbtrain.errors import InputError, OptionError, suggest
 from vbtrain.optim.kinds import check_for_replicas, check_for_sharded_model, check_optimizer, is_elementwise
+from vbtrain.options.batch import SHAPES
 from vbtrain.run import optimizers
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job

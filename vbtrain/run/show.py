@@ -16,9 +16,9 @@ from torch.utils.data import default_collate
 
 from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest
 from vbtrain.checkpoint.read import Reader
+from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.load import make_config
 from vbtrain.config.schema import Config
-from vbtrain.config.stored import StoredRun
 from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import InputError

@@ -23,7 +23,7 @@ from vbtrain.tasks import data, losses
 from vbtrain.tasks.catalog import CATALOG, LANGUAGE_DATA
 from vbtrain.tasks.imagefiles import NotDownloaded
 from vbtrain.tasks.lm.data import language_data
-from vbtrain.tasks.usercode import call_builtin, check_arguments, load_function
+from vbtrain.usercode import call_builtin, check_arguments, load_function
 
 _MOST_HELD = 1_000_000
 

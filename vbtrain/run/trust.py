@@ -15,12 +15,12 @@ from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import expand_shorthand
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import SwarmSync
-from vbtrain.config.variables import map_texts, value_at
 from vbtrain.errors import InputError
 from vbtrain.files import state_folder
 from vbtrain.membership.swarm.options import Endpoint
 from vbtrain.redaction import Key, hide_secrets
 from vbtrain.run.code import code_references, digests_of, locate
+from vbtrain.variables import map_texts, value_at
 
 log = logging.getLogger(__name__)
 

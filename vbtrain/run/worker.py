@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from vbtrain import yamlfile
 from vbtrain.backends import Backend
+from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.config import yamlfile
 from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
-from vbtrain.config.stored import StoredRun
 from vbtrain.devices import device_for
 from vbtrain.devices.base import HOST, Device
 from vbtrain.engine.engine import Engine

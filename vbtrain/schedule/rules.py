@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from vbtrain.errors import InputError
-from vbtrain.tasks.usercode import check_arguments, load_function
+from vbtrain.usercode import check_arguments, load_function
 
 SCHEDULES = ("constant", "cosine", "linear", "step", "wsd")
 Shape = str | Callable[[float], float]  # one of those, file.py:function, or a function of the fraction done

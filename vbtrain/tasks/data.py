@@ -19,7 +19,7 @@ from vbtrain.schedule.order import permute
 from vbtrain.tasks.catalog import CATALOG, DATA_NAMES, Facts
 from vbtrain.tasks.imagefiles import read_split
 from vbtrain.tasks.text import text
-from vbtrain.tasks.usercode import call_builtin
+from vbtrain.usercode import call_builtin
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 

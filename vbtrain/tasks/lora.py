@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from vbtrain.config.model import Lora
 from vbtrain.devices.base import seed_host
 from vbtrain.errors import InputError, UsageError
 from vbtrain.names import listed, matching
+from vbtrain.options.model import Lora
 from vbtrain.tasks.lm.embeddings import token_layers
 from vbtrain.tasks.lm.tokenizer import require_extra
 from vbtrain.tasks.lora_targets import Targets, find_targets, is_trained

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from vbtrain.config.model import Lora
 from vbtrain.errors import InputError
 from vbtrain.names import listed, matching
+from vbtrain.options.model import Lora
 
 log = logging.getLogger(__name__)
 

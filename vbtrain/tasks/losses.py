@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vbtrain.errors import InputError, suggest
-from vbtrain.tasks.usercode import check_arguments, load_function
+from vbtrain.usercode import check_arguments, load_function
 
 IGNORED = -100
 Loss = Callable[[nn.Module, Any], Any]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vbtrain.errors import InputError, suggest
 from vbtrain.tasks.gpt import GPT
 from vbtrain.tasks.pooling import replace_adaptive_pooling
-from vbtrain.tasks.usercode import call_builtin
+from vbtrain.usercode import call_builtin
 
 Shape = tuple[int, ...]
 Probability = Annotated[float, Field(ge=0, lt=1)]

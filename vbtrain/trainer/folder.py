@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from vbtrain.checkpoint.manifest import best_step, list_steps
-from vbtrain.engine.options import CUT_KEYS
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import flush_to_disk, replacing, write_text
+from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.schedule.tracefile import header
 from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show

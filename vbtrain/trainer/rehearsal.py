@@ -21,11 +21,11 @@ from vbtrain.data.batches import Batches, Collate
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.losses import MEAN_FOR_SUM
-from vbtrain.engine.options import EngineOptions
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError, UsageError
+from vbtrain.options.engine import EngineOptions
+from vbtrain.params.blocks import keeping_buffers
 from vbtrain.schedule.order import Positions
-from vbtrain.tasks.blocks import keeping_buffers
 from vbtrain.tasks.losses import Loss, is_built_in
 from vbtrain.trainer.callback import Callback, overrides
 from vbtrain.trainer.callbacks.early_stop import EarlyStop

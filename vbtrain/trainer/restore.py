@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
+from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.config.stored import StoredRun
-from vbtrain.engine.options import CUT_KEYS
 from vbtrain.engine.state import TrainingState
+from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import hide_secrets
 from vbtrain.schedule.past import Past
 from vbtrain.schedule.progress import Progress

@@ -16,7 +16,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError
 from vbtrain.names import listed
 from vbtrain.optim.kinds import groups_of
-from vbtrain.tasks.blocks import find_blocks
+from vbtrain.params.blocks import find_blocks
 
 _REQUIRED_METHODS = (
     "set_custom_all_gather",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain.errors import InputError
-from vbtrain.tasks.usercode import check_arguments, load_function
+from vbtrain.usercode import check_arguments, load_function
 
 
 class RowMap:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vbtrain.errors import InputError
-from vbtrain.tasks.blocks import keeping_buffers
+from vbtrain.params.blocks import keeping_buffers
 
 TRIAL_LENGTH = 8
 HALF = TRIAL_LENGTH // 2

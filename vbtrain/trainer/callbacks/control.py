@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from vbtrain.config.batch import Batch
 from vbtrain.engine.steering import Change
 from vbtrain.errors import InputError
+from vbtrain.options.batch import Batch
 from vbtrain.schedule.sources import pack_source, unpack_source
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import BuiltinCallback

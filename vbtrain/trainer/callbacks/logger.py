@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vbtrain import yamlfile
 from vbtrain.checkpoint.manifest import list_steps
+from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.stats import StepStats, Votes
-from vbtrain.config import yamlfile
-from vbtrain.config.stored import StoredRun
 from vbtrain.engine.step import Report
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.claim import Claim

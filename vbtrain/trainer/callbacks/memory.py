@@ -9,7 +9,7 @@ from vbtrain.dtypes import dtype_name
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Step
 from vbtrain.errors import OWN_NEWS, Abandoned, TrainingError
-from vbtrain.tasks.blocks import recomputes
+from vbtrain.params.blocks import recomputes
 from vbtrain.trainer.callback import BuiltinCallback
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any
 
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.config.paths import exists
-from vbtrain.config.variables import escape, map_texts
 from vbtrain.redaction import Key, hide_secrets, is_under_secret_key
+from vbtrain.variables import escape, map_texts
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, StrictBool
 
-from vbtrain.engine.options import ModelOptions
 from vbtrain.fields import ON_OR_OFF, Auto, Count, Dtype, Positive, Section, Texts
+from vbtrain.options.engine import ModelOptions
 
 
 class Lora(Section):

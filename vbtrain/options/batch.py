@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from vbtrain.engine.options import BatchOptions
 from vbtrain.errors import InputError
 from vbtrain.fields import Length, Positive, Section, Size
+from vbtrain.options.engine import BatchOptions
 from vbtrain.schedule import shapes
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo

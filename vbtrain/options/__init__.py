@@ -1,0 +1,1 @@
+"""Options that both the config and the parts beneath it use. Nothing here imports torch."""
