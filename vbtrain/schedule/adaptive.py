@@ -7,7 +7,7 @@ from typing import ClassVar
 from vbtrain.errors import InputError, require_choice
 from vbtrain.schedule.tokens import are_tokens, parse_size
 
-_EVERY = 10  # steps between changes, so that loaders can still prefetch
+_STEPS_BETWEEN_CHANGES = 10  # steps between changes, so that loaders can still prefetch
 _LARGEST_CHANGE = 1.2
 
 
@@ -22,19 +22,19 @@ class Adaptive:
     in_tokens: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        _read_sizes(self, "min", "max")
+        _parse_size_fields(self, "min", "max")
         require_choice("goal", self.goal, ("noise", "goodput"))
         if not 4 <= self.min <= self.max or self.factor <= 0:
             raise InputError("An adaptive batch needs 4 <= min <= max and a positive factor.")
 
     def next_batch(self, step: int, batch: int, noise_scale: float, pace: "Pace") -> int:
-        if step % _EVERY or math.isnan(noise_scale):
+        if step % _STEPS_BETWEEN_CHANGES or math.isnan(noise_scale):
             return batch
         target = self.factor * noise_scale
         if self.goal == "goodput" and math.isfinite(target):
             target = pace.best_batch(target, self.min, self.max)
-        gradual = min(max(target, math.floor(batch / _LARGEST_CHANGE)), math.ceil(batch * _LARGEST_CHANGE))
-        return min(max(round(gradual), self.min), self.max)
+        limited = min(max(target, math.floor(batch / _LARGEST_CHANGE)), math.ceil(batch * _LARGEST_CHANGE))
+        return min(max(round(limited), self.min), self.max)
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class PerWorker:
     in_tokens: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        _read_sizes(self, "size")
+        _parse_size_fields(self, "size")
         if not isinstance(self.size, int) or self.size < 1:
             raise InputError(f"A batch for each worker is a positive whole number, not {self.size!r}.")
 
 
-def _read_sizes(source: Adaptive | PerWorker, *names: str) -> None:
+def _parse_size_fields(source: Adaptive | PerWorker, *names: str) -> None:
     """They may be given like '4096 tokens'."""
     sizes = {name: parse_size(getattr(source, name)) for name in names}
     if source.in_tokens or are_tokens(sizes.values()):
@@ -83,9 +83,9 @@ class Pace:
     overhead: float = 0.0
 
     def observe(self, per_sample: float, overhead: float) -> None:
-        keep = 0.9 if self.per_sample else 0.0
-        self.per_sample = keep * self.per_sample + (1 - keep) * per_sample
-        self.overhead = keep * self.overhead + (1 - keep) * overhead
+        decay = 0.9 if self.per_sample else 0.0
+        self.per_sample = decay * self.per_sample + (1 - decay) * per_sample
+        self.overhead = decay * self.overhead + (1 - decay) * overhead
 
     def best_batch(self, noise_scale: float, smallest: int, largest: int) -> int:
         def value(batch: int) -> float:

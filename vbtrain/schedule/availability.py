@@ -58,11 +58,11 @@ def _read_counts(table: Table) -> tuple[list[float], list[int]]:
             if times and time < times[-1]:
                 raise ValueError("the time is before the row above. Sort the log by time.")
         except ValueError as problem:
-            table.complain(line, problem)
+            table.add_error(line, problem)
         else:
             times.append(time)
             devices.append(count)
-    table.raise_complaints()
+    table.raise_errors()
     if len(times) > 1 and 30_000 < times[0] < 60_000 and np.median(np.diff(times)) < 1:
         raise InputError(f"{path}: times like {times[0]} look like a spreadsheet's days. Save them as ISO dates.")
     return times, devices
@@ -87,10 +87,10 @@ def _parse_time(text: str) -> float:
         seconds = float(text if re.fullmatch(r"\d{1,3},\d{3}", text) else text.replace(",", "."))
     except ValueError:
         try:
-            moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+            timestamp = datetime.fromisoformat(text.removesuffix(" UTC"))
         except ValueError:
             raise ValueError(f"'{text[:40]}' is not a time. Write seconds, or 2022-05-13T09:34:24.") from None
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return timestamp.replace(tzinfo=timestamp.tzinfo or UTC).timestamp()
     if not math.isfinite(seconds):
         raise ValueError("the time is missing. Fill it in or delete the row.")
     if abs(seconds) > _LATEST_EPOCH_SECOND:

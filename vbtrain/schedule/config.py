@@ -118,9 +118,9 @@ class ScheduleConfig(RateOptions):
         if (self.schedule == "step") != bool(self.milestones):
             raise InputError("`schedule: step` and `milestones` go together. Give both or neither.")
         if self.decays and self.stop is None and (self.own_clock or not (self.trace and self.trace.steps)):
-            why = "AdaScale's clock runs at its own pace" if self.own_clock else "the batch never ends by itself"
+            reason = "AdaScale's clock runs at its own pace" if self.own_clock else "the batch never ends by itself"
             raise InputError(
-                f"A {schedule_name(self.schedule)} schedule needs `stop`, as {why}. Add one, like `stop: 10 epochs`."
+                f"A {schedule_name(self.schedule)} schedule needs `stop`, as {reason}. Add one, like `stop: 10 epochs`."
             )
         if self.reference_batch is None and isinstance(self.batches, Timed) and self.rule != "constant":
             raise InputError("A batch set by seconds has no first size to refer to. Set `reference_batch`.")
@@ -166,18 +166,22 @@ class ScheduleConfig(RateOptions):
         if self.in_tokens and (data_info.drop or data_info.keep):
             raise InputError("A batch in tokens may span epochs. Use `epoch_end: carry`.")
         if (data_info.drop or data_info.keep) and not (source and data_info.size):
-            given_end = "drop" if data_info.drop else "keep"
-            raise InputError(f"`epoch_end: {given_end}` needs a trace and a data set of known length. Use `carry`.")
+            epoch_end = "drop" if data_info.drop else "keep"
+            raise InputError(f"`epoch_end: {epoch_end}` needs a trace and a data set of known length. Use `carry`.")
         if source and data_info.drop and data_info.size:
             source.require_within(data_info.size)
-        trace = Timeline(source, start, data_info.size if data_info.keep else None) if source else None
+        timeline = Timeline(source, start, data_info.size if data_info.keep else None) if source else None
         # A run without a trace can still stop after a number of steps, if no decay depends on it.
-        by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
-        given = [d for d in (self.warmup, None if by_steps else self.stop, self.decay, *self.milestones) if d]
-        in_tokens = self.in_tokens or (not data_info.tokens_per_sample and any(d.unit == "tokens" for d in given))
-        mixed = self.own_clock or any(d.unit != "tokens" for d in given) or (self.decays and not self.stop)
-        planned = self.in_tokens or (in_tokens and mixed and data_info.index and not (self.own_clock or data_info.drop))
-        if in_tokens and mixed and not planned:
+        stops_by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
+        durations = [d for d in (self.warmup, None if stops_by_steps else self.stop, self.decay, *self.milestones) if d]
+        in_tokens = self.in_tokens or (not data_info.tokens_per_sample and any(d.unit == "tokens" for d in durations))
+        needs_conversion = (
+            self.own_clock or any(d.unit != "tokens" for d in durations) or (self.decays and not self.stop)
+        )
+        tokens_planned = self.in_tokens or (
+            in_tokens and needs_conversion and data_info.index and not (self.own_clock or data_info.drop)
+        )
+        if in_tokens and needs_conversion and not tokens_planned:
             raise InputError(
                 "This data set has no `tokens_per_sample`, so tokens cannot be turned into samples. Give `stop`, "
                 "`warmup`, `decay` and `milestones` all in tokens (under AdaScale, with `clock: samples`), or none."
@@ -187,41 +191,44 @@ class ScheduleConfig(RateOptions):
             if in_tokens and duration.unit == "tokens":
                 return duration.amount
             if self.in_tokens:
-                return self._in_tokens(duration, data_info, trace, start)
-            samples = self._in_samples(duration, data_info, trace, start)
+                return self._in_tokens(duration, data_info, timeline, start)
+            samples = self._in_samples(duration, data_info, timeline, start)
             return data_info.tokens.tokens_in(range(math.ceil(samples))) if in_tokens else samples
 
-        stop = measure(self.stop) if self.stop and not by_steps else math.inf
+        stop = measure(self.stop) if self.stop and not stops_by_steps else math.inf
         length, steps = stop, None
         if self.stop and self.stop.unit == "steps" and not self.own_clock:
             steps = int(self.stop.amount)
-        if planned and trace and trace.steps and not (self.own_clock and self.stop):
-            steps = min(steps or trace.steps, trace.steps) if steps or not self.stop else None
+        if tokens_planned and timeline and timeline.steps and not (self.own_clock and self.stop):
+            steps = min(steps or timeline.steps, timeline.steps) if steps or not self.stop else None
             if self.decays and not self.own_clock:
-                length = min(length, measure(Duration(steps or trace.steps, "steps")))
-        elif trace and not in_tokens and not (self.own_clock and self.stop):
+                length = min(length, measure(Duration(steps or timeline.steps, "steps")))
+        elif timeline and not in_tokens and not (self.own_clock and self.stop):
             if steps is None and stop < math.inf:
-                steps = trace.steps_to_reach(math.ceil(stop))
+                steps = timeline.steps_to_reach(math.ceil(stop))
             elif steps:
-                length = trace.samples_before(steps)
-            if trace.steps:
-                length, steps = min(length, trace.samples_before(trace.steps)), min(steps or trace.steps, trace.steps)
+                length = timeline.samples_before(steps)
+            if timeline.steps:
+                length, steps = (
+                    min(length, timeline.samples_before(timeline.steps)),
+                    min(steps or timeline.steps, timeline.steps),
+                )
         if isinstance(self.batches, PerWorker) and not (self.stop and self.stop.unit == "steps"):
             steps = None  # the workers will decide
         warmup = measure(self.warmup) if self.warmup else 0
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
         stable = 0.0
-        if self.decay and self.decay.unit == "steps" and trace and not self.own_clock:  # they count from the end
+        if self.decay and self.decay.unit == "steps" and timeline and not self.own_clock:  # they count from the end
             if in_tokens and not steps:
                 raise InputError(
                     f"The run's last steps are not known, so '{self.decay}' is not. Give `decay` in tokens."
                 )
-            last = steps or trace.steps_to_reach(math.ceil(length))
-            stable = measure(Duration(max(0, last - int(self.decay.amount)), "steps"))
+            total_steps = steps or timeline.steps_to_reach(math.ceil(length))
+            stable = measure(Duration(max(0, total_steps - int(self.decay.amount)), "steps"))
         elif self.decay:
             stable = max(0, length - measure(self.decay))
         schedule = Schedule(self.schedule, warmup, length, milestones, self.factor, stable, self.floor)
-        return Lengths(schedule, stop, in_tokens, steps, trace, present, in_tokens and not self.in_tokens)
+        return Lengths(schedule, stop, in_tokens, steps, timeline, present, in_tokens and not self.in_tokens)
 
     def _in_tokens(self, duration: Duration, data_info: DatasetInfo, trace: Timeline | None, start: Start) -> float:
         """For a batch in tokens. A step seldom fills its batch, so steps are measured by planning them."""
@@ -269,35 +276,43 @@ class ScheduleConfig(RateOptions):
             return lengths.present
         return int(self.trace.sizes[: lengths.steps].max()) if self.trace else 0
 
-    def warnings(self, lengths: Lengths, noise_cut: Callable[[int], int] | None = None) -> list[str]:
+    def warnings(self, lengths: Lengths, count_micro_batches: Callable[[int], int] | None = None) -> list[str]:
         """`noise_cut` gives a batch's number of micro-batches, in a run that measures noise between them."""
-        found = []
-        trace = lengths.timeline
+        messages = []
+        timeline = lengths.timeline
         largest = self.largest_batch(lengths)
         if self.rule.startswith("linear") and largest >= _RISKY_SCALE * (
             self.reference_batch or lengths.present or self.reference
         ):
-            found.append(
+            messages.append(
                 f"The rule `{self.rule}` multiplies the rate by {largest / self.reference:.3g} at batch {largest} "
                 f"(reference {self.reference}), which often costs accuracy. Consider `root` or `adascale`."
             )
-        if trace and trace.steps and self.stop and not lengths.in_tokens:
+        if timeline and timeline.steps and self.stop and not lengths.in_tokens:
             by_steps = self.stop.unit == "steps" and not self.own_clock
-            if trace.steps < self.stop.amount if by_steps else trace.samples_before(trace.steps) < lengths.stop:
-                found.append(self.short_trace_warning())
+            if (
+                timeline.steps < self.stop.amount
+                if by_steps
+                else timeline.samples_before(timeline.steps) < lengths.stop
+            ):
+                messages.append(self.short_trace_warning())
         durations = [self.warmup, *self.milestones, self.stop if self.decays else None]
-        if lengths.present and not self.own_clock and any(each and each.unit == "steps" for each in durations):
-            found.append(
+        if (
+            lengths.present
+            and not self.own_clock
+            and any(duration and duration.unit == "steps" for duration in durations)
+        ):
+            messages.append(
                 "With `per_worker`, a schedule in steps is measured anew whenever the workers change, and trace.csv "
                 "then replays the batches but not the rates. Give `stop` and `warmup` in samples or epochs."
             )
-        if noise_cut and largest and noise_cut(largest) < 2:
-            found.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")
+        if count_micro_batches and largest and count_micro_batches(largest) < 2:
+            messages.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")
         if self.decay and lengths.schedule.stable < lengths.schedule.warmup:
-            found.append(f"The run is too short for its warm-up and a decay of {self.decay}, so the decay is cut.")
+            messages.append(f"The run is too short for its warm-up and a decay of {self.decay}, so the decay is cut.")
         if self.decays and lengths.schedule.warmup >= lengths.schedule.length:
-            found.append(f"The warm-up of {self.warmup} lasts the whole run, so the rate stays below its peak.")
-        return found
+            messages.append(f"The warm-up of {self.warmup} lasts the whole run, so the rate stays below its peak.")
+        return messages
 
     def short_trace_warning(self) -> str:
         return (

@@ -7,11 +7,11 @@ from decimal import Decimal
 from vbtrain.errors import InputError, suggest
 
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
-_COUNTS = ("steps", "epochs", "samples", "tokens")
-_SHORT = {"s": "seconds", "sec": "seconds", "min": "minutes", "h": "hours"}
+_COUNT_UNITS = ("steps", "epochs", "samples", "tokens")
+_ABBREVIATIONS = {"s": "seconds", "sec": "seconds", "min": "minutes", "h": "hours"}
 _FACTORS = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
 _PATTERN = re.compile(r"(\d[\d_]*\.?\d*(?:[eE][+-]?\d{1,2})?|\.\d+)([kKM]|B|)(?:\s*([A-Za-z]+))?")
-_LONGEST = 10**18
+_MAX_AMOUNT = 10**18
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,19 @@ class Duration:
             raise InputError(f"'{value}' is not a duration. Write it like '500 {bare}' or '2.5 epochs'.")
         amount = Decimal(match[1].replace("_", "")) * _FACTORS[match[2]]
         word = (match[3] or bare).lower()
-        unit = _SHORT.get(word, word.removesuffix("s") + "s")
+        unit = _ABBREVIATIONS.get(word, word.removesuffix("s") + "s")
         if unit in _SECONDS:
             if not time:
                 raise InputError(f"'{value}' depends on the machine's speed. Use steps, epochs, samples or tokens.")
             amount, unit = amount * _SECONDS[unit], "seconds"
-        elif unit not in _COUNTS:
-            raise InputError(f"'{word}' is not a unit. {suggest(unit, [*_COUNTS, *(_SECONDS if time else ())])}")
-        whole = amount == int(amount)
-        if not whole and unit not in ("epochs", "seconds"):
+        elif unit not in _COUNT_UNITS:
+            raise InputError(f"'{word}' is not a unit. {suggest(unit, [*_COUNT_UNITS, *(_SECONDS if time else ())])}")
+        is_whole = amount == int(amount)
+        if not is_whole and unit not in ("epochs", "seconds"):
             raise InputError(f"'{value}' is not a whole number of {unit}.")
-        if amount > _LONGEST:
+        if amount > _MAX_AMOUNT:
             raise InputError(f"'{value}' is too long: the limit is 1e18 {unit}.")
-        return cls(int(amount) if whole else float(amount), unit)
+        return cls(int(amount) if is_whole else float(amount), unit)
 
     @classmethod
     def parse_interval(cls, value: object) -> "Duration":

@@ -27,10 +27,10 @@ class Noise:
     def observe(self, variance: float, signal: float, scale: float) -> None:
         if not (math.isfinite(variance) and math.isfinite(signal)):
             return
-        keep = max(0.0, 1 - scale / 1000)
-        self.variance_sum = keep * self.variance_sum + (1 - keep) * variance
-        self.signal_sum = keep * self.signal_sum + (1 - keep) * signal
-        self.weight = keep * self.weight + (1 - keep)
+        decay = max(0.0, 1 - scale / 1000)
+        self.variance_sum = decay * self.variance_sum + (1 - decay) * variance
+        self.signal_sum = decay * self.signal_sum + (1 - decay) * signal
+        self.weight = decay * self.weight + (1 - decay)
 
     @property
     def variance(self) -> float:

@@ -31,17 +31,17 @@ def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def permute(places: NDArray[np.integer], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
     """Where an epoch's permutation of range(size) sends `places`: a Feistel network with cycle walking."""
-    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
-    mask = np.uint64((1 << int(half)) - 1)
-    keys = [np.uint64(derive_seed("order", seed, epoch, turn)) for turn in range(_ROUNDS)]
+    half_bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = np.uint64((1 << int(half_bits)) - 1)
+    keys = [np.uint64(derive_seed("order", seed, epoch, round_index)) for round_index in range(_ROUNDS)]
     values = places.astype(np.uint64)
-    outside = np.arange(len(values))
-    while len(outside):
-        left, right = values[outside] >> half, values[outside] & mask
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> half_bits, values[pending] & mask
         for key in keys:
             left, right = right, left ^ (scramble(right + key) & mask)
-        values[outside] = (left << half) | right
-        outside = outside[values[outside] >= size]
+        values[pending] = (left << half_bits) | right
+        pending = pending[values[pending] >= size]
     return values.astype(np.int64)
 
 
@@ -57,8 +57,8 @@ def sample_indices(positions: range, size: int, seed: int, shuffle: bool) -> NDA
     parts = []
     position = positions.start
     while position < positions.stop:
-        epoch, place = divmod(position, size)
-        block, offset = divmod(place, _BLOCK)
+        epoch, within_epoch = divmod(position, size)
+        block, offset = divmod(within_epoch, _BLOCK)
         parts.append(_shuffled_block(size, seed, epoch, block)[offset : offset + positions.stop - position])
         position += len(parts[-1])
     return np.concatenate(parts)
@@ -76,5 +76,5 @@ def indices_at(dataset: Any, positions: Positions, seed: int, shuffle: bool) -> 
 
 def sample_seeds(positions: Positions, seed: int) -> NDArray[np.uint64]:
     """The seed of each sample's augmentation."""
-    places = np.arange(positions.start, positions.stop) if isinstance(positions, range) else np.array(positions)
-    return scramble(places.astype(np.uint64) + np.uint64(derive_seed("data", seed)))
+    values = np.arange(positions.start, positions.stop) if isinstance(positions, range) else np.array(positions)
+    return scramble(values.astype(np.uint64) + np.uint64(derive_seed("data", seed)))

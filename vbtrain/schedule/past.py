@@ -15,7 +15,7 @@ class Past:
         starts, sizes = np.array(runs, np.int64).reshape(-1, 2).T
         lengths = np.diff(starts, append=steps)
         totals = np.cumsum(sizes * lengths)
-        self._starts, self._sizes, self._before = (
+        self._starts, self._sizes, self._samples_before_run = (
             array("q", each[lengths > 0].tobytes()) for each in (starts, sizes, totals - sizes * lengths)
         )
         self.steps, self.samples = int(lengths.sum()), int(totals[-1]) if len(totals) else 0
@@ -24,7 +24,7 @@ class Past:
         if not self._sizes or self._sizes[-1] != size:
             self._starts.append(self.steps)
             self._sizes.append(size)
-            self._before.append(self.samples)
+            self._samples_before_run.append(self.samples)
         self.steps += 1
         self.samples += size
 
@@ -42,9 +42,9 @@ class Past:
 
     def samples_before(self, step: int) -> int:
         run = bisect.bisect_right(self._starts, step) - 1
-        return self._before[run] + (step - self._starts[run]) * self._sizes[run] if step else 0
+        return self._samples_before_run[run] + (step - self._starts[run]) * self._sizes[run] if step else 0
 
     def steps_within(self, samples: int) -> int:
         """The most steps that took no more than `samples`, which are fewer than all."""
-        run = bisect.bisect_right(self._before, samples) - 1
-        return self._starts[run] + (samples - self._before[run]) // self._sizes[run]
+        run = bisect.bisect_right(self._samples_before_run, samples) - 1
+        return self._starts[run] + (samples - self._samples_before_run[run]) // self._sizes[run]

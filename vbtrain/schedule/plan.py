@@ -28,8 +28,8 @@ def count_micro_batches(batch: int, micro: int, workers: int, *, exact: bool, no
     needed = -(-batch // micro)
     if exact:
         return needed
-    wanted = -(-max(needed, 2 if noise else 1) // workers) * workers
-    return max(needed, min(wanted, batch // 2))
+    balanced = -(-max(needed, 2 if noise else 1) // workers) * workers
+    return max(needed, min(balanced, batch // 2))
 
 
 def even_sizes(batch: int, parts: int) -> list[int]:
@@ -40,10 +40,10 @@ def even_sizes(batch: int, parts: int) -> list[int]:
 def micro_batch_sizes(batch: int, micro: int, workers: int, *, exact: bool, noise: bool, few: bool) -> list[int]:
     """With `few`, all but one are multiples of a grain near the root of `micro`, and that one is below two grains."""
     grain = 1 << (micro.bit_length() - 1) // 2 if few else 1
-    odd = min(batch, grain + batch % grain) if batch % grain else 0
-    grains = (batch - odd) // grain
-    parts = count_micro_batches(grains, micro // grain, workers, exact=exact, noise=noise and not odd)
-    return [grain * size for size in even_sizes(grains, parts)] + [odd] * bool(odd)
+    remainder = min(batch, grain + batch % grain) if batch % grain else 0
+    grains = (batch - remainder) // grain
+    parts = count_micro_batches(grains, micro // grain, workers, exact=exact, noise=noise and not remainder)
+    return [grain * size for size in even_sizes(grains, parts)] + [remainder] * bool(remainder)
 
 
 def consecutive(start: int, sizes: list[int]) -> list[range]:

@@ -38,9 +38,9 @@ class Progress:
         self.schedules: list[dict[str, Any]] = []  # each that the run has followed, from its first step on
         self.replayed: list[dict[str, Any]] = []  # in an audit: the `schedules` to follow, whatever the config
         self._in_tokens = config.in_tokens  # the unit of `past`
-        self._asked = 0  # the last batch, which a step in tokens seldom fills
+        self._last_requested_batch = 0  # the last batch, which a step in tokens seldom fills
         self._clock: str | None = None  # what `schedule_position` counts
-        self._bound = self._recorded = self._loading = False
+        self._bound = self._schedule_recorded = self._loading = False
         self._source, self._shift = str(config.batches), 0
 
     def bind(self, data_info: DatasetInfo) -> None:
@@ -56,8 +56,8 @@ class Progress:
         self.config = config
         if self._loading or not self._bound:
             return
-        start = self._start(config)
-        self.lengths, self._recorded = config.lengths(self.data_info, start), False
+        start = self._current_start(config)
+        self.lengths, self._schedule_recorded = config.lengths(self.data_info, start), False
         self._source, self._shift = str(config.batches), start.shift
         for entry in [entry for entry in self.replayed if entry["step"] <= self.step][-1:] or self.replayed[:1]:
             self.lengths = replace(self.lengths, schedule=Schedule.unpack(entry), in_tokens=entry["in_tokens"])
@@ -66,9 +66,9 @@ class Progress:
 
     def measure(self, config: ScheduleConfig, data_info: DatasetInfo) -> Lengths:
         """What `follow` would find."""
-        return config.lengths(data_info, self._start(config))
+        return config.lengths(data_info, self._current_start(config))
 
-    def _start(self, config: ScheduleConfig) -> Start:
+    def _current_start(self, config: ScheduleConfig) -> Start:
         if self.step and config.in_tokens != self._in_tokens:
             raise InputError(f"This run's batches have not been in {config.unit}, and a run keeps one unit. Keep that.")
         if self.past.steps != self.step and not (config.trace and self.recall(config.trace.first(self.step))):
@@ -119,14 +119,14 @@ class Progress:
     @property
     def epochs(self) -> float:
         """Epochs done. Under `drop` an epoch is over as soon as the next step does not fit it."""
-        upcoming = self.lengths.timeline.size(self.step) if self.lengths.timeline else None
-        return self.position.span(upcoming or 1, self.drop_at).start / (self.data_info.size or math.inf)
+        next_size = self.lengths.timeline.size(self.step) if self.lengths.timeline else None
+        return self.position.span(next_size or 1, self.drop_at).start / (self.data_info.size or math.inf)
 
     @property
     def counts_tokens(self) -> bool:
         """Whether `tokens` is the whole run's, and says more than the samples do."""
-        stated = self._in_tokens or bool(self.data_info.tokens_per_sample)
-        return stated or (self._tokens_known and self.tokens != self.position.samples)
+        known_from_data = self._in_tokens or bool(self.data_info.tokens_per_sample)
+        return known_from_data or (self._tokens_known and self.tokens != self.position.samples)
 
     def meet(self, workers: int) -> bool:
         """These take part in the next step. Returns whether that changes the batch."""
@@ -146,9 +146,9 @@ class Progress:
         if isinstance(batches, Timed):
             return max(2, round(batches.seconds * samples_per_second)) if samples_per_second else micro
         if isinstance(batches, Adaptive):
-            asked = self._asked if self._in_tokens or not step else self.past.size(step - 1)
-            last = min(max(asked, batches.min), batches.max)
-            return batches.next_batch(step, last, self.noise_scale, self.pace)
+            previous = self._last_requested_batch if self._in_tokens or not step else self.past.size(step - 1)
+            clamped = min(max(previous, batches.min), batches.max)
+            return batches.next_batch(step, clamped, self.noise_scale, self.pace)
         return (self.lengths.timeline and self.lengths.timeline.size(step)) or 0
 
     def batch_of(self, step: int) -> int:
@@ -169,11 +169,11 @@ class Progress:
         if config.own_clock:
             scheduled = schedule.at(math.floor(self.schedule_position) * reference, reference)
         else:
-            scheduled = schedule.at(self.schedule_position, self._stride(batch, count))
+            scheduled = schedule.at(self.schedule_position, self._schedule_increment(batch, count))
         gain = self.gain(batch, count) if config.rule == "adascale" else 1.0
         return apply_rule(rule or config.rule, batch / reference, gain, scheduled, config.scale_decay)
 
-    def _stride(self, batch: int, count: float) -> float:
+    def _schedule_increment(self, batch: int, count: float) -> float:
         return count if self.lengths.in_tokens and not self._in_tokens else batch
 
     def next_rate(self) -> float:
@@ -187,11 +187,11 @@ class Progress:
         `tokens` are those of a batch in tokens.
         """
         batch = tokens or len(span)
-        self._asked = self.next_batch(0, 0) if tokens else 0
+        self._last_requested_batch = self.next_batch(0, 0) if tokens else 0
         if count is None:
             self._tokens_known, count = False, batch
         self._tokens_known &= count == int(count)  # or it is a sum of weights
-        if not self._recorded:
+        if not self._schedule_recorded:
             self._record_schedule()
         self.past.append(batch)
         self.position = self.position.after(span, micro_batches)
@@ -201,7 +201,7 @@ class Progress:
             if self.config.own_clock:
                 self.schedule_position += self.gain(batch, count)
             else:
-                self.schedule_position += self._stride(batch, count)
+                self.schedule_position += self._schedule_increment(batch, count)
         if any(entry["step"] == self.step for entry in self.replayed):
             self.follow(self.config)
 
@@ -209,7 +209,7 @@ class Progress:
         entry = self.lengths.schedule.pack() | {"in_tokens": self.lengths.in_tokens, "reference": self.reference}
         if not self.schedules or self.schedules[-1] | entry != self.schedules[-1]:
             self.schedules.append({"step": self.step, "per_worker": self.chose_reference} | entry)
-        self._recorded = True
+        self._schedule_recorded = True
         if self.chose_reference and not self.config.reference_batch:
             self.follow(replace(self.config, reference_batch=self.reference))
 
@@ -232,7 +232,7 @@ class Progress:
             "pace": asdict(self.pace),
             "chosen": self.past.runs().tolist() if with_past else [],
             "in_tokens": self._in_tokens,
-            "asked": self._asked,
+            "asked": self._last_requested_batch,
             "guessed": self.guessed,
             "source": [self._source, self._shift],
             "schedules": list(self.schedules),
@@ -247,7 +247,7 @@ class Progress:
         self.noise_scale, self.last_rate = float(state["noise_scale"]), state["last_rate"]
         self._clock, self.stream_read = state["clock"], state["stream_read"]
         past = Past(state["chosen"], self.step)
-        self._in_tokens, self._asked = state.get("in_tokens", False), state.get("asked", 0)
+        self._in_tokens, self._last_requested_batch = state.get("in_tokens", False), state.get("asked", 0)
         self.past = past if self._in_tokens or (past.steps, past.samples) == (self.step, self.samples) else Past()
         self.guessed, (self._source, self._shift) = state["guessed"], state["source"]
         self.schedules, config = list(state["schedules"]), self.config
@@ -259,6 +259,6 @@ class Progress:
     def _set_clock(self) -> None:
         clock = "adascale" if self.config.own_clock else "tokens" if self.lengths.in_tokens else "samples"
         if clock != self._clock:  # progress on another clock means nothing on this one; what was seen does
-            seen = self.tokens if clock == "tokens" or self._in_tokens else self.position.samples
-            self.schedule_position = seen / self.reference if self.config.own_clock else seen
+            consumed = self.tokens if clock == "tokens" or self._in_tokens else self.position.samples
+            self.schedule_position = consumed / self.reference if self.config.own_clock else consumed
         self._clock = clock

@@ -74,28 +74,28 @@ class Schedule:
 
     def at(self, progress: float, stride: float) -> float:
         """The multiplier for a step that starts at `progress` and covers `stride`."""
-        warm = min(1.0, (progress + stride) / self.warmup) if self.warmup else 1.0
-        return warm * self.decay(progress)
+        warmup_factor = min(1.0, (progress + stride) / self.warmup) if self.warmup else 1.0
+        return warmup_factor * self.decay(progress)
 
     def decay(self, progress: float) -> float:
         if self.kind == "step":
             return max(self.floor, self.factor ** sum(progress >= milestone for milestone in self.milestones))
         start = max(self.warmup, self.stable)
         if self.kind not in SCHEDULES:
-            left = self._own(min(1.0, progress / self.length))
+            remaining = self._call_custom(min(1.0, progress / self.length))
         elif self.kind == "constant" or progress <= start:
             return 1.0
         else:
             done = 1.0 if progress >= self.length else (progress - start) / (self.length - start)
-            left = (1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done
-        return self.floor + (1 - self.floor) * left
+            remaining = (1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done
+        return self.floor + (1 - self.floor) * remaining
 
     @cached_property
     def _function(self) -> Callable[[float], float]:
         check_arguments(function := load_function(self.kind) if isinstance(self.kind, str) else self.kind, 1, {})
         return function
 
-    def _own(self, fraction: float) -> float:
+    def _call_custom(self, fraction: float) -> float:
         value = self._function(fraction)
         if not (hasattr(value, "__float__") and 0 <= value < math.inf):
             raise InputError(

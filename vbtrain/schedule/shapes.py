@@ -26,16 +26,16 @@ def stages(parts: Sequence[tuple[int, Duration]], data_info: DatasetInfo) -> Tra
     """Each size for its own length."""
     runs = []
     for size, length in parts:
-        amount, in_steps = _measure(length, data_info)
+        amount, in_steps = _steps_or_samples(length, data_info)
         if data_info.keep and data_info.size and length.unit == "epochs":
             amount, in_steps = length.amount * math.ceil(data_info.size / size), True
         runs.append((size, math.ceil(amount if in_steps else amount / size)))
-    return _trace(runs)
+    return _trace_from_runs(runs)
 
 
 def ramp(start: int, end: int, over: Duration, multiple: int, data_info: DatasetInfo) -> Trace:
     """A straight line against steps or samples, whichever `over` counts. The last step has the size `end`."""
-    amount, in_steps = _measure(over, data_info)
+    amount, in_steps = _steps_or_samples(over, data_info)
     last = amount - (1 if in_steps else end)
 
     def size_at(done: float) -> int:
@@ -44,7 +44,7 @@ def ramp(start: int, end: int, over: Duration, multiple: int, data_info: Dataset
         size = round((start + (end - start) * done / last) / multiple) * multiple
         return min(max(size, min(start, end)), max(start, end)) if done else start
 
-    return _trace(_follow(size_at, amount, in_steps, max(start, end)))
+    return _trace_from_runs(_find_runs(size_at, amount, in_steps, max(start, end)))
 
 
 def doubling(start: int, end: int, every: Duration, data_info: DatasetInfo) -> Trace:
@@ -56,9 +56,9 @@ def doubling(start: int, end: int, every: Duration, data_info: DatasetInfo) -> T
 
 def fit(trace: Trace, length: Duration, data_info: DatasetInfo) -> Trace:
     """Cut an endless trace at a length."""
-    amount, in_steps = _measure(length, data_info)
+    amount, in_steps = _steps_or_samples(length, data_info)
     steps = int(amount) if in_steps else trace.steps_to_reach(math.ceil(amount))
-    _require_short(steps)
+    _check_max_rows(steps)
     return Trace(trace.first(steps), in_tokens=trace.in_tokens)
 
 
@@ -68,11 +68,11 @@ def in_place_of_decay(schedule: Schedule, reference: int, largest: int) -> Trace
     def size_at(samples: float) -> int:
         return round(reference / max(schedule.decay(samples), reference / largest))
 
-    sizes = _trace(_follow(size_at, schedule.length, False, largest)).sizes
+    sizes = _trace_from_runs(_find_runs(size_at, schedule.length, False, largest)).sizes
     return Trace(sizes, in_tokens=isinstance(reference, Tokens))
 
 
-def _measure(length: Duration, data_info: DatasetInfo) -> tuple[float, bool]:
+def _steps_or_samples(length: Duration, data_info: DatasetInfo) -> tuple[float, bool]:
     """The length in steps or in samples, and whether it is steps."""
     if not length:
         raise InputError(f"A length of '{length}' makes no step. Give a positive one.")
@@ -87,9 +87,9 @@ def _measure(length: Duration, data_info: DatasetInfo) -> tuple[float, bool]:
     return length.amount, length.unit == "steps"
 
 
-def _follow(size_at: Callable[[float], int], amount: float, in_steps: bool, largest: int) -> Iterator[Run]:
+def _find_runs(size_at: Callable[[float], int], amount: float, in_steps: bool, largest: int) -> Iterator[Run]:
     """Runs of a size that only rises or only falls. Each run's end is found by search, not step by step."""
-    _require_short(amount if in_steps else amount / largest)
+    _check_max_rows(amount if in_steps else amount / largest)
     done = 0
     while done < amount:
         size = size_at(done)
@@ -103,12 +103,12 @@ def _follow(size_at: Callable[[float], int], amount: float, in_steps: bool, larg
         done += steps * stride
 
 
-def _trace(runs: Iterable[Run]) -> Trace:
+def _trace_from_runs(runs: Iterable[Run]) -> Trace:
     sizes, steps = zip(*runs, strict=True)
-    _require_short(sum(steps))
+    _check_max_rows(sum(steps))
     return Trace(np.repeat(sizes, steps))
 
 
-def _require_short(steps: float) -> None:
+def _check_max_rows(steps: float) -> None:
     if steps > MAX_ROWS:
         raise InputError(f"That makes more than {MAX_ROWS:,} steps. Shorten it, and use `trace_end: hold` or `repeat`.")

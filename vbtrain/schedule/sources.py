@@ -9,7 +9,7 @@ from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.trace import Trace
 
 Batches = Trace | Adaptive | Timed | PerWorker
-_CHOSEN = {kind.__name__: kind for kind in (Adaptive, Timed, PerWorker)}
+_DYNAMIC_SOURCES = {kind.__name__: kind for kind in (Adaptive, Timed, PerWorker)}
 
 
 def pack_source(batches: Batches) -> dict[str, Any]:
@@ -26,6 +26,6 @@ def pack_source(batches: Batches) -> dict[str, Any]:
 
 def unpack_source(packed: dict[str, Any]) -> Batches:
     fields = {key: value for key, value in packed.items() if key != "kind"}
-    if packed["kind"] in _CHOSEN:
-        return _CHOSEN[packed["kind"]](**fields)
+    if packed["kind"] in _DYNAMIC_SOURCES:
+        return _DYNAMIC_SOURCES[packed["kind"]](**fields)
     return Trace(np.repeat(fields.pop("sizes"), fields.pop("steps")), **fields)

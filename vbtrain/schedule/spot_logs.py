@@ -16,18 +16,18 @@ _ACTIONS = ("add", "remove")
 
 def read_skypilot(path: Path, text: str) -> Log:
     """Wu et al. 2024: a count at every `gap_seconds`."""
-    form = 'A log in JSON is like {"metadata": {"gap_seconds": 300}, "data": [0, 5, 16]}.'
+    format_hint = 'A log in JSON is like {"metadata": {"gap_seconds": 300}, "data": [0, 5, 16]}.'
     try:
         content = json.loads(text)
         gap, counts = content["metadata"]["gap_seconds"], content["data"]
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}). {form}") from None
+        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}). {format_hint}") from None
     except (KeyError, TypeError, ValueError, RecursionError):
-        raise InputError(f"{path}: needs `metadata.gap_seconds` and `data`. {form}") from None
+        raise InputError(f"{path}: needs `metadata.gap_seconds` and `data`. {format_hint}") from None
     if isinstance(gap, bool) or not isinstance(gap, int | float) or not 0 < gap < 1e9:
         raise InputError(f"{path}: `gap_seconds` is a positive number of seconds, not {json.dumps(gap)[:40]}.")
     if not isinstance(counts, list):
-        raise InputError(f"{path}: `data` is a list of counts. {form}")
+        raise InputError(f"{path}: `data` is a list of counts. {format_hint}")
     machines = []
     for number, count in enumerate(counts, 1):
         try:
@@ -57,11 +57,11 @@ def read_bamboo(table: Table) -> Log:
             if (action.lower() == "add") == (name in machines):
                 raise ValueError(f"'{name[:40]}' is {'already' if name in machines else 'not'} there. Delete the row.")
         except ValueError as problem:
-            table.complain(line, problem)
+            table.add_error(line, problem)
         else:
             machines ^= {name}
             counts[seconds] = len(machines)
-    table.raise_complaints()
+    table.raise_errors()
     return list(counts), list(counts.values())
 
 

@@ -18,7 +18,7 @@ from vbtrain.schedule.trace import MAX_BATCH, MAX_ROWS
 
 MAX_BYTES = 512 << 20
 _HEAD_ROWS = 100
-_SHOWN_PROBLEMS = 20
+_MAX_ERRORS = 20
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
 _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 
@@ -32,7 +32,7 @@ class Table:
         if max(self.text.count("\n"), self.text.count("\r")) > MAX_ROWS + _HEAD_ROWS:
             raise InputError(f"{path}: a {what} may have at most {MAX_ROWS:,} rows. Use `trace_end: repeat` or `hold`.")
         self._delimiter = _find_delimiter(self.text[:20_000])
-        self._problems: list[str] = []
+        self._errors: list[str] = []
 
     @cached_property
     def head(self) -> list[Row]:
@@ -64,15 +64,15 @@ class Table:
             return None
         return counts if counts.shape[1] == width and counts.max() <= MAX_BATCH else None
 
-    def complain(self, line: int, problem: object) -> None:
+    def add_error(self, line: int, problem: object) -> None:
         """Note a bad row. Reading goes on, so that the user can mend several at once."""
-        self._problems.append(f"{self.path}, line {line}: {problem}")
-        if len(self._problems) == _SHOWN_PROBLEMS:
-            raise InputError("\n".join([*self._problems, "The rows below these were not checked."]))
+        self._errors.append(f"{self.path}, line {line}: {problem}")
+        if len(self._errors) == _MAX_ERRORS:
+            raise InputError("\n".join([*self._errors, "The rows below these were not checked."]))
 
-    def raise_complaints(self) -> None:
-        if self._problems:
-            raise InputError("\n".join(self._problems))
+    def raise_errors(self) -> None:
+        if self._errors:
+            raise InputError("\n".join(self._errors))
 
 
 def _find_delimiter(sample: str) -> str:
@@ -92,22 +92,22 @@ def column_name(cell: str) -> str:
 def parse_count(cell: str) -> int:
     """A whole number that is not negative. Raises ValueError with the cause and the fix."""
     text = cell.strip().removeprefix("'")
-    shown = f"'{text[:40]}'"
+    quoted = f"'{text[:40]}'"
     if not text:
         raise ValueError("the value is missing. Fill it in or delete the row.")
     if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
         plain = re.sub("[.,]", "", text)
-        raise ValueError(f"{shown} is ambiguous: a fraction, or {plain} with a separator? Write a plain whole number.")
+        raise ValueError(f"{quoted} is ambiguous: a fraction, or {plain} with a separator? Write a plain whole number.")
     if re.fullmatch(r"\d{1,3}([\s_'\u2019]\d{3})+([.,]0+)?|\d{1,3}(,\d{3})+(\.0+)?", text):
         text = re.sub(r"[\s_'\u2019]|,(?=\d{3})", "", text)
     text = text.replace(",", ".")
     if not _NUMBER.fullmatch(text):
-        raise ValueError(f"{shown} is not a number. Write a whole number or delete the row.")
+        raise ValueError(f"{quoted} is not a number. Write a whole number or delete the row.")
     value = Decimal(text)
     if value < 0:
-        raise ValueError(f"{shown} is negative. Write a positive number, or 0 for a pause.")
+        raise ValueError(f"{quoted} is negative. Write a positive number, or 0 for a pause.")
     if value > MAX_BATCH:
-        raise ValueError(f"{shown} is above the limit of {MAX_BATCH}.")
+        raise ValueError(f"{quoted} is above the limit of {MAX_BATCH}.")
     if value != int(value):
-        raise ValueError(f"{shown} is not a whole number. Round it.")
+        raise ValueError(f"{quoted} is not a whole number. Round it.")
     return int(value)

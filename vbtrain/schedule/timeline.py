@@ -33,21 +33,25 @@ class Timeline:
         self._step, self._samples = start.position.step, start.position.samples
         self.steps = None if source.steps is None else max(self._step, source.steps - start.shift)
         self._into_epoch = start.position.offset % keep_at if keep_at else 0
-        self._starts = [self._step]  # the first steps of what is left of this epoch, and of each one after it
+        self._epoch_starts = [self._step]  # the first steps of what is left of this epoch, and of each one after it
 
-    def _given_before(self, step: int) -> int:
+    def _source_samples_before(self, step: int) -> int:
         return self._source.samples_before(step + self._shift)
 
-    def _ahead(self, epoch: int) -> int:
-        """The samples from now until that entry of `_starts`."""
+    def _samples_until_epoch(self, epoch: int) -> int:
+        """The samples from now until that entry of `_epoch_starts`."""
         return epoch * (self._keep_at or 0) - self._into_epoch if epoch else 0
 
-    def _start(self, epoch: int) -> int:
+    def _epoch_start(self, epoch: int) -> int:
         if epoch > MAX_EPOCHS:
             raise InputError(f"`epoch_end: keep` is for at most {MAX_EPOCHS:,} epochs. Stop sooner, or use `carry`.")
-        source, starts = self._source, self._starts
+        source, starts = self._source, self._epoch_starts
         while (known := len(starts)) <= epoch:
-            end = self._given_before(starts[-1]) + self._ahead(known) - self._ahead(known - 1)
+            end = (
+                self._source_samples_before(starts[-1])
+                + self._samples_until_epoch(known)
+                - self._samples_until_epoch(known - 1)
+            )
             # Past a trace's end, its last row is taken to hold.
             beyond = -(-(end - source.total) // int(source.sizes[-1])) if source.steps and end > source.total else 0
             starts.append(source.steps_to_reach(end) + beyond - self._shift)
@@ -56,10 +60,15 @@ class Timeline:
     def samples_before(self, step: int) -> int:
         if step < self._step:
             return self._past.samples_before(step)
-        while self._keep_at and self._starts[-1] <= step:
-            self._start(len(self._starts))
-        epoch = bisect.bisect_right(self._starts, step) - 1
-        return self._samples + self._ahead(epoch) + self._given_before(step) - self._given_before(self._starts[epoch])
+        while self._keep_at and self._epoch_starts[-1] <= step:
+            self._epoch_start(len(self._epoch_starts))
+        epoch = bisect.bisect_right(self._epoch_starts, step) - 1
+        return (
+            self._samples
+            + self._samples_until_epoch(epoch)
+            + self._source_samples_before(step)
+            - self._source_samples_before(self._epoch_starts[epoch])
+        )
 
     def size(self, step: int) -> int | None:
         if self.steps is not None and step >= self.steps:
@@ -73,22 +82,27 @@ class Timeline:
         if samples <= self._samples:
             return self._past.steps_within(samples - 1) + 1 if samples > 0 else 0
         epoch = (samples - self._samples + self._into_epoch) // self._keep_at if self._keep_at else 0
-        wanted = self._given_before(self._start(epoch)) + samples - self._samples - self._ahead(epoch)
-        return max(self._step, self._source.steps_to_reach(wanted) - self._shift)
+        source_samples = (
+            self._source_samples_before(self._epoch_start(epoch))
+            + samples
+            - self._samples
+            - self._samples_until_epoch(epoch)
+        )
+        return max(self._step, self._source.steps_to_reach(source_samples) - self._shift)
 
     def epoch_ends(self, dataset_size: int) -> Iterator[int]:
         """Under `epoch_end: drop`, the number of steps done at the end of each epoch."""
         step = 0
         while step != self.steps:
-            most = self.samples_before(step) + dataset_size
-            end = self.steps_to_reach(most)
-            step = max(step + 1, end - (self.samples_before(end) > most))
+            limit = self.samples_before(step) + dataset_size
+            end = self.steps_to_reach(limit)
+            step = max(step + 1, end - (self.samples_before(end) > limit))
             yield step
 
     def cut(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
         """The first sizes of a run that has not begun, with the short steps in their places."""
         self.samples_before(len(sizes))
         sizes = sizes.copy()
-        for start in self._starts[1 : bisect.bisect_right(self._starts, len(sizes))]:
+        for start in self._epoch_starts[1 : bisect.bisect_right(self._epoch_starts, len(sizes))]:
             sizes[start - 1] = self.size(start - 1) or 0
         return sizes

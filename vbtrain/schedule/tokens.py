@@ -59,14 +59,14 @@ class TokenIndex:
     def possible(dataset: Any) -> bool:
         return getattr(dataset, "lengths", None) is not None or bool(getattr(dataset, "tokens_per_sample", None))
 
-    def _array(self, name: str) -> Any:
-        if (given := getattr(self._dataset, name, None)) is None:
+    def _per_sample(self, name: str) -> Any:
+        if (provided := getattr(self._dataset, name, None)) is None:
             if name == "counts":
                 return self._lengths
-            return _Constant(self._dataset.tokens_per_sample)
-        if hasattr(given, "take") and not hasattr(given, "shape"):  # one of ours
-            return given
-        values = np.asarray(given)
+            return _ConstantLengths(self._dataset.tokens_per_sample)
+        if hasattr(provided, "take") and not hasattr(provided, "shape"):  # one of ours
+            return provided
+        values = np.asarray(provided)
         if values.shape != (self._size,) or values.dtype.kind not in "iu" or values.min() < 1:
             raise InputError(
                 f"The data set's `{name}` must have a whole number from 1 up for each of its {self._size:,} samples."
@@ -75,11 +75,11 @@ class TokenIndex:
 
     @cached_property
     def _lengths(self) -> Any:
-        return self._array("lengths")
+        return self._per_sample("lengths")
 
     @cached_property
     def _counts(self) -> Any:
-        return self._array("counts")
+        return self._per_sample("counts")
 
     def lengths(self, positions: Positions) -> NDArray[np.int64]:
         return self._lengths.take(indices_at(self._dataset, positions, self._seed, self._shuffle)).astype(np.int64)
@@ -107,14 +107,14 @@ class TokenIndex:
 
     def take(self, start: int, budget: int) -> tuple[range, int]:
         """Whole samples from `start` on, as long as their tokens stay within `budget`, and at least one."""
-        ahead = int(1.25 * budget / self.mean) + 8
-        while (totals := self.counts(range(start, start + ahead)).cumsum())[-1] < budget:
-            ahead *= 2
+        lookahead = int(1.25 * budget / self.mean) + 8
+        while (totals := self.counts(range(start, start + lookahead)).cumsum())[-1] < budget:
+            lookahead *= 2
         taken = max(1, int(totals.searchsorted(budget, "right")))
         return range(start, start + taken), int(totals[taken - 1])
 
 
-class _Constant:
+class _ConstantLengths:
     def __init__(self, length: int) -> None:
         self._length = length
 

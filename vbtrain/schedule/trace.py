@@ -35,8 +35,8 @@ class Trace:
         self.end, self.source, self.lines, self.by_samples = end, source, lines, by_samples
         for row in np.flatnonzero((self.sizes < 1) | (self.sizes > MAX_BATCH))[:1]:
             raise InputError(f"{self.locate(int(row))}: a batch size is from 1 to {MAX_BATCH}, not {self.sizes[row]}.")
-        self._before = np.concatenate([[0], np.cumsum(self.sizes)])
-        self.rows, self.total = len(self.sizes), int(self._before[-1])
+        self._cumulative = np.concatenate([[0], np.cumsum(self.sizes)])
+        self.rows, self.total = len(self.sizes), int(self._cumulative[-1])
 
     @classmethod
     def constant(cls, size: int) -> "Trace":
@@ -60,15 +60,15 @@ class Trace:
     def samples_before(self, step: int) -> int:
         """Samples in the first `step` steps. A trace that stops is extended by its last row."""
         if step <= self.rows or self.end == "repeat":
-            rounds, rest = divmod(step, self.rows)
-            return rounds * self.total + int(self._before[rest])
+            repeats, rest = divmod(step, self.rows)
+            return repeats * self.total + int(self._cumulative[rest])
         return self.total + (step - self.rows) * int(self.sizes[-1])
 
     def steps_within(self, samples: int) -> int:
         """The most steps that take no more than `samples`."""
         if samples < self.total or self.end == "repeat":
-            rounds, rest = divmod(samples, self.total)
-            return rounds * self.rows + int(self._before.searchsorted(rest, side="right")) - 1
+            repeats, rest = divmod(samples, self.total)
+            return repeats * self.rows + int(self._cumulative.searchsorted(rest, side="right")) - 1
         return self.rows + ((samples - self.total) // int(self.sizes[-1]) if self.end == "hold" else 0)
 
     def steps_to_reach(self, samples: int) -> int:

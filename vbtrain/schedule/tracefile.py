@@ -15,15 +15,15 @@ from vbtrain.schedule.availability import find_availability_columns, read_availa
 from vbtrain.schedule.table import Row, Table, column_name, parse_count
 from vbtrain.schedule.trace import Trace
 
-_OF_TOKENS = {"tokens", "batchtokens", "tokensperstep"}
-_NAMES = ({"batchsize", "batchsizes", "globalbatchsize", "globalbatch"}, {"batch", "bs", "size"}, _OF_TOKENS)
+_TOKEN_COLUMNS = {"tokens", "batchtokens", "tokensperstep"}
+_SIZE_COLUMNS = ({"batchsize", "batchsizes", "globalbatchsize", "globalbatch"}, {"batch", "bs", "size"}, _TOKEN_COLUMNS)
 
 
 def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
     """The trace in a file, and warnings about it."""
     table = Table(path, "trace")
     warnings: list[str] = []
-    header_line, column, width = _find_header(table) or _without_header(table, warnings)
+    header_line, column, width = _find_header(table) or _guess_layout(table, warnings)
     if (counts := table.plain_counts(header_line, width)) is not None:
         sizes, lines = counts[:, column], np.arange(len(counts)) + header_line + 1
     else:
@@ -33,29 +33,29 @@ def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
     if len(pauses := lines[sizes == 0]):
         warnings.append(f"{path}: dropped {len(pauses)} row(s) of 0 as pauses, the first on line {pauses[0]}.")
     titles = [cells[column] for line, cells in table.head if line == header_line and column < len(cells)]
-    in_tokens = any(column_name(title) in _OF_TOKENS for title in titles)
+    in_tokens = any(column_name(title) in _TOKEN_COLUMNS for title in titles)
     return Trace(sizes[sizes > 0], end, str(path), lines[sizes > 0], in_tokens=in_tokens), warnings
 
 
 def _read_rows(table: Table, header_line: int, column: int, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The sizes and their lines, from a file with any of the things that people put in one."""
     sizes, lines = array("q"), array("q")
-    known: dict[str, int] = {}  # traces repeat a few values, so each spelling is parsed once
+    parsed: dict[str, int] = {}  # traces repeat a few values, so each spelling is parsed once
     for line, cells in table.rows(after=header_line):
         if len(cells) > width and "".join(cells[width:]).strip():
-            table.complain(line, f"{len(cells)} values where {width} fit. Remove any commas inside numbers.")
+            table.add_error(line, f"{len(cells)} values where {width} fit. Remove any commas inside numbers.")
             continue
         cell = cells[column] if column < len(cells) else ""
-        size = known.get(cell)
+        size = parsed.get(cell)
         if size is None:
             try:
-                size = known[cell] = int(cell) if len(cell) < 10 and cell.isdecimal() else parse_count(cell)
+                size = parsed[cell] = int(cell) if len(cell) < 10 and cell.isdecimal() else parse_count(cell)
             except ValueError as problem:
-                table.complain(line, problem)
+                table.add_error(line, problem)
                 continue
         sizes.append(size)
         lines.append(line)
-    table.raise_complaints()
+    table.raise_errors()
     return np.array(sizes, np.int64), np.array(lines, np.int64)
 
 
@@ -71,7 +71,7 @@ def trace_lines(trace: Trace) -> Iterator[str]:
 
 def _find_header(table: Table) -> tuple[int, int, int] | None:
     """The header's line, the column of the batch size, and the number of columns."""
-    for names in _NAMES:
+    for names in _SIZE_COLUMNS:
         for line, cells in reversed(list(itertools.takewhile(_is_text, table.head))):
             matches = [index for index, cell in enumerate(cells) if column_name(cell) in names]
             if len(matches) > 1:
@@ -90,13 +90,13 @@ def _find_header(table: Table) -> tuple[int, int, int] | None:
     return None
 
 
-def _without_header(table: Table, warnings: list[str]) -> tuple[int, int, int]:
+def _guess_layout(table: Table, warnings: list[str]) -> tuple[int, int, int]:
     titles = list(itertools.takewhile(_is_text, table.head))
     body = table.head[len(titles) :]
     last_title = titles[-1][0] if titles else 0
     columns = sorted({index for _, cells in body for index, cell in enumerate(cells) if cell.strip()})
     labels_only = bool(titles) and column_name("".join(titles[-1][1])) in ("step", "steps", "epoch", "index")
-    if labels_only or (len(columns) > 1 and (titles or len(columns) > 2 or not _counts_steps(body, *columns))):
+    if labels_only or (len(columns) > 1 and (titles or len(columns) > 2 or not _is_step_counter(body, *columns))):
         line, cells = titles[-1] if titles else next(row for row in body if len(row[1]) > 1)
         raise InputError(
             f"{table.path}, line {line}: cannot tell which of {cells[:8]} is the batch size. "
@@ -113,12 +113,12 @@ def _is_text(row: Row) -> bool:
     return not re.fullmatch(r"[-+'.]?\d\S*|(?i:nan|inf)|[\d\s.,]+", first)
 
 
-def _counts_steps(rows: list[Row], step_column: int, size_column: int) -> bool:
+def _is_step_counter(rows: list[Row], step_column: int, size_column: int) -> bool:
     """Whether a first column without a name is a step counter, and not the thousands of `1,024`."""
     try:
         steps = [int(cells[step_column]) for _, cells in rows]
         padded = any(re.match(r"0\d", cells[size_column]) for _, cells in rows)
     except (ValueError, IndexError):
         return False
-    counts = all(b in (a + 1, steps[0]) for a, b in itertools.pairwise(steps))
-    return counts and not padded and steps[:2] in ([0], [0, 1], [1, 2])
+    consecutive = all(b in (a + 1, steps[0]) for a, b in itertools.pairwise(steps))
+    return consecutive and not padded and steps[:2] in ([0], [0, 1], [1, 2])
