@@ -1,1 +1,1 @@
-"""What happens at each step: batch sizes, samples and rates. Nothing here imports torch."""
+"""This package decides each step's batch size, samples and learning rate. Nothing here imports torch."""

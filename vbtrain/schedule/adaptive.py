@@ -1,4 +1,4 @@
-"""Batch sizes that the run chooses, from gradient noise, from the clock or from the workers."""
+"""Choose batch sizes during the run, from the gradient noise, a target step time or the number of workers."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,13 +7,16 @@ from typing import ClassVar
 from vbtrain.errors import InputError, require_choice
 from vbtrain.schedule.tokens import are_tokens, parse_size
 
-_STEPS_BETWEEN_CHANGES = 10  # steps between changes, so that loaders can still prefetch
+_STEPS_BETWEEN_CHANGES = 10  # the batch stays the same in between, so that loaders can still prefetch
 _LARGEST_CHANGE = 1.2
 
 
 @dataclass(frozen=True)
 class Adaptive:
-    """Follow `factor` times the gradient noise scale, or the batch of highest goodput, between `min` and `max`."""
+    """A batch size that follows `factor` times the gradient noise scale, between `min` and `max`.
+
+    With the goal "goodput", it follows the batch size with the highest goodput instead.
+    """
 
     min: int
     max: int
@@ -28,6 +31,7 @@ class Adaptive:
             raise InputError("An adaptive batch needs 4 <= min <= max and a positive factor.")
 
     def next_batch(self, step: int, batch: int, noise_scale: float, pace: "Pace") -> int:
+        """Return the batch size for `step`, moving from `batch` toward the target by a limited factor."""
         if step % _STEPS_BETWEEN_CHANGES or math.isnan(noise_scale):
             return batch
         target = self.factor * noise_scale
@@ -39,7 +43,7 @@ class Adaptive:
 
 @dataclass(frozen=True)
 class Timed:
-    """In a swarm: the batch that its members finish in `seconds`."""
+    """A batch size for swarms: as many samples as the members can process in `seconds`."""
 
     seconds: float
     in_tokens: ClassVar[bool] = False
@@ -47,7 +51,7 @@ class Timed:
 
 @dataclass(frozen=True)
 class PerWorker:
-    """`size` samples for each worker that takes part in the step (André, Strati and Klimovic 2022)."""
+    """A batch of `size` samples for each worker that takes part in the step (André, Strati and Klimovic 2022)."""
 
     size: int
     in_tokens: bool = field(default=False, repr=False)
@@ -59,7 +63,7 @@ class PerWorker:
 
 
 def _parse_size_fields(source: Adaptive | PerWorker, *names: str) -> None:
-    """They may be given like '4096 tokens'."""
+    """Replace the named fields, which may be text like '4096 tokens', with integers, and set `in_tokens`."""
     sizes = {name: parse_size(getattr(source, name)) for name in names}
     if source.in_tokens or are_tokens(sizes.values()):
         sizes = {name: int(size) for name, size in sizes.items()} | {"in_tokens": True}
@@ -67,29 +71,40 @@ def _parse_size_fields(source: Adaptive | PerWorker, *names: str) -> None:
 
 
 def step_seconds(rounds: float, compute: float, sync: float, overlap: float = 1.0) -> float:
-    """The step-time model of Pollux (Qiao et al. 2021), for `rounds` micro-batches on the busiest worker."""
+    """Predict the duration of a step with `rounds` micro-batches on the busiest worker.
+
+    This is the step-time model of Pollux (Qiao et al. 2021).
+    """
     return (rounds - 1) * compute + (compute**overlap + sync**overlap) ** (1 / overlap)
 
 
 def goodput(batch: int, seconds: float, noise_scale: float, baseline: int) -> float:
+    """Return the throughput in samples per second, times the statistical efficiency relative to `baseline`."""
     return batch / seconds * (noise_scale + baseline) / (noise_scale + batch)
 
 
 @dataclass
 class Pace:
-    """Smoothed step times. `overhead` is measured after any overlap, so the model needs no exponent for it."""
+    """Moving averages of the compute time per sample and of the overhead per step, in seconds.
+
+    `overhead` is measured after any overlap of compute and communication, so `step_seconds` needs no exponent for it.
+    """
 
     per_sample: float = 0.0
     overhead: float = 0.0
 
     def observe(self, per_sample: float, overhead: float) -> None:
+        """Add one step's timings to the moving averages."""
         decay = 0.9 if self.per_sample else 0.0
         self.per_sample = decay * self.per_sample + (1 - decay) * per_sample
         self.overhead = decay * self.overhead + (1 - decay) * overhead
 
     def best_batch(self, noise_scale: float, smallest: int, largest: int) -> int:
-        def value(batch: int) -> float:
+        """Return the batch size with the highest goodput, on a geometric grid from `smallest` to `largest`."""
+
+        def goodput_at(batch: int) -> float:
             seconds = step_seconds(batch / smallest, self.per_sample * smallest, self.overhead)
             return goodput(batch, seconds, noise_scale, smallest)
 
-        return max((round(smallest * (largest / smallest) ** (i / 64)) for i in range(65)), key=value)
+        candidates = (round(smallest * (largest / smallest) ** (i / 64)) for i in range(65))
+        return max(candidates, key=goodput_at)

@@ -18,7 +18,7 @@ _LATEST_EPOCH_SECOND = 1e11
 
 
 def find_availability_columns(table: Table) -> tuple[int, int, int] | None:
-    """The header's line and the columns of time and devices, if the table has them."""
+    """Return the header's line number, the time column and the device column, or None if there are none."""
     for line, cells in table.head:
         names = [column_name(cell) for cell in cells]
         times = [index for index, name in enumerate(names) if _TIME.search(name)]
@@ -30,19 +30,23 @@ def find_availability_columns(table: Table) -> tuple[int, int, int] | None:
 
 
 def read_availability(path: Path) -> tuple[list[float], list[int]]:
-    """Times in seconds, and the devices from then on."""
+    """Read an availability log, and return its times in seconds and the device count from each time on."""
     table = Table(path, "availability log")
     if table.text.lstrip().startswith(("{", "[")):
         times, devices = read_skypilot(path, table.text)
+    elif is_bamboo(table):
+        times, devices = read_bamboo(table)
     else:
-        times, devices = read_bamboo(table) if is_bamboo(table) else _read_counts(table)
+        times, devices = _read_counts(table)
     if len(times) < 2:
         raise InputError(f"{path}: needs at least two rows of different times, as each count holds until the next.")
     return times, devices
 
 
 def _read_counts(table: Table) -> tuple[list[float], list[int]]:
-    path, columns = table.path, find_availability_columns(table)
+    """Read a CSV log that has one column of times and one of device counts."""
+    path = table.path
+    columns = find_availability_columns(table)
     if columns is None:
         raise InputError(f"{path}: needs a header with one column of times and one of counts, like `time,devices`.")
     header_line, time_column, device_column = columns
@@ -54,7 +58,8 @@ def _read_counts(table: Table) -> tuple[list[float], list[int]]:
         try:
             if "".join(cells[width:]).strip():
                 raise ValueError(f"{len(cells)} values where {width} fit. Remove any commas inside numbers.")
-            time, count = _parse_time(cells[time_column].strip()), parse_count(cells[device_column])
+            time = _parse_time(cells[time_column].strip())
+            count = parse_count(cells[device_column])
             if times and time < times[-1]:
                 raise ValueError("the time is before the row above. Sort the log by time.")
         except ValueError as problem:
@@ -69,9 +74,9 @@ def _read_counts(table: Table) -> tuple[list[float], list[int]]:
 
 
 def convert(times: list[float], devices: list[int], samples_per_device: int, seconds_per_step: float) -> Trace:
-    """A step starts every `seconds_per_step`, with the devices there are then; with none it is a pause.
+    """Return a trace with one step every `seconds_per_step`, sized by the devices that are available when it starts.
 
-    The last row holds for the log's median interval.
+    Periods without devices produce no steps. The log's last row is taken to last for the median interval between rows.
     """
     elapsed = np.array(times) - times[0]
     edges = np.append(elapsed, elapsed[-1] + np.median(np.diff(elapsed)))
@@ -83,6 +88,7 @@ def convert(times: list[float], devices: list[int], samples_per_device: int, sec
 
 
 def _parse_time(text: str) -> float:
+    """Parse a number of seconds or an ISO date (UTC by default) into seconds."""
     try:
         seconds = float(text if re.fullmatch(r"\d{1,3},\d{3}", text) else text.replace(",", "."))
     except ValueError:

@@ -1,6 +1,5 @@
-"""What the user asks of the batch and the rate, and its lengths once the data set is known."""
+"""Define the batch and learning-rate settings, and resolve their durations once the data set is known."""
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from vbtrain.schedule.sources import Batches
 from vbtrain.schedule.timeline import Start, Timeline
 from vbtrain.schedule.tokens import TokenIndex, Tokens, parse_size, sized
 from vbtrain.schedule.trace import Trace
+from vbtrain.schedule.units import DurationConverter
 
 EPOCH_ENDS = ("carry", "drop", "keep")
 _RISKY_SCALE = 8
@@ -24,7 +24,7 @@ _RISKY_SCALE = 8
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    """What durations need to know of the data. A stream has no size."""
+    """The properties of the data that are needed to convert durations. `size` is None for a stream."""
 
     size: int | None = None
     drop: bool = False
@@ -34,10 +34,11 @@ class DatasetInfo:
 
     @classmethod
     def of(cls, size: int | None, epoch_end: str | None, tokens_per_sample: int | None = None) -> "DatasetInfo":
-        return cls(size, epoch_end == "drop", tokens_per_sample, epoch_end == "keep")
+        return cls(size, drop=epoch_end == "drop", tokens_per_sample=tokens_per_sample, keep=epoch_end == "keep")
 
     @property
     def tokens(self) -> TokenIndex:
+        """Return the token index, or raise InputError if the data set has none."""
         if self.index is None:
             raise InputError(
                 "Sizes in tokens need a data set with `lengths` (the tokens of each sample) or `tokens_per_sample`."
@@ -45,14 +46,20 @@ class DatasetInfo:
         return self.index
 
     def as_tokens(self, length: Duration) -> Duration:
-        """For a shape whose sizes are tokens: a length in steps, or in tokens under the name of samples."""
-        if length.unit in ("steps", "tokens"):
-            return length if length.unit == "steps" else Duration(length.amount, "samples")
-        samples = length.amount * (self.size or 0 if length.unit == "epochs" else 1)
+        """Convert a duration for a trace whose sizes are in tokens.
+
+        Steps stay as they are. Anything else becomes tokens, labelled "samples", as that is what a trace calls its
+        unit.
+        """
+        if length.unit == "steps":
+            return length
+        if length.unit == "tokens":
+            return Duration(length.amount, "samples")
+        samples = length.amount * (self.size or 0) if length.unit == "epochs" else length.amount
         return Duration(self.tokens.tokens_in(range(math.ceil(samples))), "samples")
 
     def as_taken(self, trace: Trace) -> Trace:
-        """The rows of a trace, with any short steps in their places."""
+        """Return the trace with the last step of each epoch shortened as `epoch_end: keep` would shorten it."""
         if not (self.keep and self.size):
             return trace
         return Trace(Timeline(trace, Start(), self.size).cut(trace.sizes), trace.end, trace.source, trace.lines)
@@ -60,18 +67,19 @@ class DatasetInfo:
 
 @dataclass(frozen=True)
 class Lengths:
-    """A schedule's durations in one unit: samples, or tokens where only the loss can count them."""
+    """A schedule with all its durations resolved to one unit: samples, or tokens if `in_tokens` is set."""
 
     schedule: Schedule
     stop: float = math.inf
     in_tokens: bool = False
-    steps: int | None = None  # of the whole run, where that is known beforehand
-    timeline: Timeline | None = None  # unless the run chooses its batches
-    present: int = 0  # the batch for the present workers, where it follows them
-    counted: bool = False  # the lengths are in tokens that only the loss counts
+    steps: int | None = None  # the run's total, if it is known in advance
+    timeline: Timeline | None = None  # None if the run chooses its batch sizes as it goes
+    present: int = 0  # with `per_worker`: the batch size for the current number of workers
+    counted: bool = False  # the lengths are in tokens but the batch is not, so the loss must count the tokens
 
 
 def _check_shape(shape: Any) -> Shape:
+    """Return `shape` if it is a known schedule name, a `file.py:function` reference or a callable."""
     if not (callable(shape) or ":" in str(shape) or shape in SCHEDULES):
         raise InputError(f"{shape!r} is not known. {suggest(str(shape), SCHEDULES)} Your own is file.py:function.")
     return shape
@@ -82,6 +90,8 @@ _SHAPE_SCHEMA = WithJsonSchema({"anyOf": [{"enum": list(SCHEDULES)}, {"type": "s
 
 @dataclass(kw_only=True)
 class RateOptions:
+    """The learning-rate options that config files and the engine share."""
+
     rule: Literal[tuple(RULES)] = "root"  # type: ignore[valid-type]
     reference_batch: Annotated[Size | None, Field(description="Default: the first batch.")] = None
     schedule: Annotated[Shape, PlainValidator(_check_shape), _SHAPE_SCHEMA] = "constant"
@@ -96,11 +106,14 @@ class RateOptions:
 
 @dataclass
 class ScheduleConfig(RateOptions):
+    """The validated learning-rate options, the source of batch sizes and the point at which the run stops."""
+
     batches: Batches
     stop: Duration | None = None
 
     def __post_init__(self) -> None:
-        self.warmup, self.milestones = Duration.parse(self.warmup or 0), list(map(Duration.parse, self.milestones))
+        self.warmup = Duration.parse(self.warmup or 0)
+        self.milestones = list(map(Duration.parse, self.milestones))
         self.stop = None if self.stop is None else Duration.parse(self.stop)
         check_choices(self, rule=RULES)
         _check_shape(self.schedule)
@@ -131,7 +144,7 @@ class ScheduleConfig(RateOptions):
 
     @property
     def in_tokens(self) -> bool:
-        """Of the batch."""
+        """Return whether the batch size is in tokens."""
         return self.batches.in_tokens
 
     @property
@@ -140,27 +153,33 @@ class ScheduleConfig(RateOptions):
 
     @property
     def decays(self) -> bool:
+        """Return whether the schedule depends on the length of the run."""
         return self.schedule not in ("constant", "step")
 
     @property
     def own_clock(self) -> bool:
+        """Return whether the schedule advances by AdaScale's gain, instead of by samples or tokens."""
         return self.rule == "adascale" and self.clock == "auto"
 
     @property
     def reference(self) -> int:
+        """Return the batch size at which the base learning rate applies unscaled."""
         if self.reference_batch:
             return self.reference_batch
         if isinstance(self.batches, Trace):
             return sized(self.batches.sizes[0], self.in_tokens)
-        if isinstance(self.batches, PerWorker):  # `Progress` puts the run's first batch in its place
+        if isinstance(self.batches, PerWorker):  # `Progress` replaces this with the run's first batch
             return sized(self.batches.size, self.in_tokens)
         return sized(self.batches.min, self.in_tokens) if isinstance(self.batches, Adaptive) else 1
 
     def lengths(self, data_info: DatasetInfo, start: Start | None = None) -> Lengths:
-        """Against the run's past, and what the source will give if the workers stay as they are."""
-        start, source, present = start or Start(), self.trace, 0
+        """Resolve all durations, from the completed steps and the future batches at the current worker count."""
+        start = start or Start()
+        source = self.trace
+        present = 0
         if isinstance(self.batches, PerWorker):
-            source = Trace.constant(present := sized(self.batches.size * start.workers, self.in_tokens))
+            present = sized(self.batches.size * start.workers, self.in_tokens)
+            source = Trace.constant(present)
             if not self.reference_batch:
                 return replace(self, reference_batch=present).lengths(data_info, start)
         if self.in_tokens and (data_info.drop or data_info.keep):
@@ -170,7 +189,10 @@ class ScheduleConfig(RateOptions):
             raise InputError(f"`epoch_end: {epoch_end}` needs a trace and a data set of known length. Use `carry`.")
         if source and data_info.drop and data_info.size:
             source.require_within(data_info.size)
-        timeline = Timeline(source, start, data_info.size if data_info.keep else None) if source else None
+        keep_at = data_info.size if data_info.keep else None
+        timeline = Timeline(source, start, keep_at) if source else None
+        converter = DurationConverter(data_info, timeline, start, self.reference if self.own_clock else None)
+
         # A run without a trace can still stop after a number of steps, if no decay depends on it.
         stops_by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
         durations = [d for d in (self.warmup, None if stops_by_steps else self.stop, self.decay, *self.milestones) if d]
@@ -178,9 +200,9 @@ class ScheduleConfig(RateOptions):
         needs_conversion = (
             self.own_clock or any(d.unit != "tokens" for d in durations) or (self.decays and not self.stop)
         )
-        tokens_planned = self.in_tokens or (
-            in_tokens and needs_conversion and data_info.index and not (self.own_clock or data_info.drop)
-        )
+        # Other units can be converted to tokens only if each step's tokens are known in advance, from the token index.
+        can_use_index = data_info.index and not (self.own_clock or data_info.drop)
+        tokens_planned = self.in_tokens or (in_tokens and needs_conversion and can_use_index)
         if in_tokens and needs_conversion and not tokens_planned:
             raise InputError(
                 "This data set has no `tokens_per_sample`, so tokens cannot be turned into samples. Give `stop`, "
@@ -191,16 +213,18 @@ class ScheduleConfig(RateOptions):
             if in_tokens and duration.unit == "tokens":
                 return duration.amount
             if self.in_tokens:
-                return self._in_tokens(duration, data_info, timeline, start)
-            samples = self._in_samples(duration, data_info, timeline, start)
+                return converter.to_tokens(duration)
+            samples = converter.to_samples(duration)
             return data_info.tokens.tokens_in(range(math.ceil(samples))) if in_tokens else samples
 
         stop = measure(self.stop) if self.stop and not stops_by_steps else math.inf
-        length, steps = stop, None
+        length = stop
+        steps = None
         if self.stop and self.stop.unit == "steps" and not self.own_clock:
             steps = int(self.stop.amount)
         if tokens_planned and timeline and timeline.steps and not (self.own_clock and self.stop):
-            steps = min(steps or timeline.steps, timeline.steps) if steps or not self.stop else None
+            if steps or not self.stop:
+                steps = min(steps or timeline.steps, timeline.steps)
             if self.decays and not self.own_clock:
                 length = min(length, measure(Duration(steps or timeline.steps, "steps")))
         elif timeline and not in_tokens and not (self.own_clock and self.stop):
@@ -209,16 +233,15 @@ class ScheduleConfig(RateOptions):
             elif steps:
                 length = timeline.samples_before(steps)
             if timeline.steps:
-                length, steps = (
-                    min(length, timeline.samples_before(timeline.steps)),
-                    min(steps or timeline.steps, timeline.steps),
-                )
+                length = min(length, timeline.samples_before(timeline.steps))
+                steps = min(steps or timeline.steps, timeline.steps)
         if isinstance(self.batches, PerWorker) and not (self.stop and self.stop.unit == "steps"):
-            steps = None  # the workers will decide
+            steps = None  # it depends on how many workers take part later
         warmup = measure(self.warmup) if self.warmup else 0
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
         stable = 0.0
-        if self.decay and self.decay.unit == "steps" and timeline and not self.own_clock:  # they count from the end
+        if self.decay and self.decay.unit == "steps" and timeline and not self.own_clock:
+            # The decay's steps are counted back from the end of the run.
             if in_tokens and not steps:
                 raise InputError(
                     f"The run's last steps are not known, so '{self.decay}' is not. Give `decay` in tokens."
@@ -230,46 +253,8 @@ class ScheduleConfig(RateOptions):
         schedule = Schedule(self.schedule, warmup, length, milestones, self.factor, stable, self.floor)
         return Lengths(schedule, stop, in_tokens, steps, timeline, present, in_tokens and not self.in_tokens)
 
-    def _in_tokens(self, duration: Duration, data_info: DatasetInfo, trace: Timeline | None, start: Start) -> float:
-        """For a batch in tokens. A step seldom fills its batch, so steps are measured by planning them."""
-        if duration.unit != "steps":
-            return data_info.as_tokens(duration).amount
-        if self.own_clock or trace is None or duration.amount <= start.past.steps:
-            return self._in_samples(duration, data_info, trace, start)
-        tokens, offset = start.past.samples, start.position.offset
-        for step in range(start.past.steps, int(duration.amount)):
-            span, taken = data_info.tokens.take(offset, trace.samples_before(step + 1) - trace.samples_before(step))
-            tokens, offset = tokens + taken, span.stop
-        return tokens
-
-    def _in_samples(self, duration: Duration, data_info: DatasetInfo, trace: Timeline | None, start: Start) -> float:
-        amount = duration.amount
-        if duration.unit == "samples":
-            return amount
-        if duration.unit == "tokens":
-            return amount / (data_info.tokens_per_sample or 1)
-        if duration.unit == "steps":
-            if self.own_clock:
-                return amount * self.reference
-            if trace is None and amount <= start.past.steps:
-                return start.past.samples_before(int(amount))
-            if trace is None:
-                raise InputError(f"Without a trace '{duration}' has no known length. Give it in samples or epochs.")
-            return trace.samples_before(int(amount))
-        if data_info.size is None:
-            raise InputError(f"A stream has no epochs, so '{duration}' has no length. Give it in steps or samples.")
-        if self.own_clock:
-            return amount * (data_info.size // self.reference * self.reference or data_info.size)
-        if not (data_info.drop and trace):
-            return round(amount * data_info.size, 6)
-        ends = [0, *itertools.islice(trace.epoch_ends(data_info.size), math.ceil(amount))]
-        if len(ends) <= math.ceil(amount):  # the trace ends first
-            return amount * data_info.size
-        before, after = trace.samples_before(ends[-2]), trace.samples_before(ends[-1])
-        return before + (amount - (len(ends) - 2)) * (after - before)
-
     def largest_batch(self, lengths: Lengths) -> int:
-        """0 where the members' speeds decide."""
+        """Return the run's largest batch size, or 0 if it depends on the speeds of a swarm's members."""
         if isinstance(self.batches, Adaptive):
             return self.batches.max
         if isinstance(self.batches, PerWorker):
@@ -277,24 +262,26 @@ class ScheduleConfig(RateOptions):
         return int(self.trace.sizes[: lengths.steps].max()) if self.trace else 0
 
     def warnings(self, lengths: Lengths, count_micro_batches: Callable[[int], int] | None = None) -> list[str]:
-        """`noise_cut` gives a batch's number of micro-batches, in a run that measures noise between them."""
+        """Return warnings about settings that are valid but probably unintended.
+
+        `count_micro_batches` maps a batch size to its number of micro-batches. Pass it if the run measures gradient
+        noise.
+        """
         messages = []
         timeline = lengths.timeline
         largest = self.largest_batch(lengths)
-        if self.rule.startswith("linear") and largest >= _RISKY_SCALE * (
-            self.reference_batch or lengths.present or self.reference
-        ):
+        reference = self.reference_batch or lengths.present or self.reference
+        if self.rule.startswith("linear") and largest >= _RISKY_SCALE * reference:
             messages.append(
                 f"The rule `{self.rule}` multiplies the rate by {largest / self.reference:.3g} at batch {largest} "
                 f"(reference {self.reference}), which often costs accuracy. Consider `root` or `adascale`."
             )
         if timeline and timeline.steps and self.stop and not lengths.in_tokens:
-            by_steps = self.stop.unit == "steps" and not self.own_clock
-            if (
-                timeline.steps < self.stop.amount
-                if by_steps
-                else timeline.samples_before(timeline.steps) < lengths.stop
-            ):
+            if self.stop.unit == "steps" and not self.own_clock:
+                ends_early = timeline.steps < self.stop.amount
+            else:
+                ends_early = timeline.samples_before(timeline.steps) < lengths.stop
+            if ends_early:
                 messages.append(self.short_trace_warning())
         durations = [self.warmup, *self.milestones, self.stop if self.decays else None]
         if (

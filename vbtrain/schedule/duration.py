@@ -1,4 +1,4 @@
-"""Lengths of training, as people write them: `500 steps`, `2.5 epochs`, `10M tokens`, `30 seconds`."""
+"""Parse durations such as `500 steps`, `2.5 epochs`, `10M tokens` and `30 seconds`."""
 
 import re
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ _MAX_AMOUNT = 10**18
 
 @dataclass(frozen=True)
 class Duration:
+    """An amount of training and its unit. A duration of zero is falsy."""
+
     amount: float
     unit: str  # steps, epochs, samples, tokens or seconds; or see AUTO
 
     @classmethod
     def parse(cls, value: object, *, bare: str = "steps", time: bool = False) -> "Duration":
-        """Read a duration. A number alone is in `bare` units; wall-clock units need `time`."""
+        """Parse a duration. A number without a unit is in `bare` units. Wall-clock units require `time`."""
         match = _PATTERN.fullmatch(str(value).strip())
         if not match:
             raise InputError(f"'{value}' is not a duration. Write it like '500 {bare}' or '2.5 epochs'.")
@@ -31,7 +33,8 @@ class Duration:
         if unit in _SECONDS:
             if not time:
                 raise InputError(f"'{value}' depends on the machine's speed. Use steps, epochs, samples or tokens.")
-            amount, unit = amount * _SECONDS[unit], "seconds"
+            amount = amount * _SECONDS[unit]
+            unit = "seconds"
         elif unit not in _COUNT_UNITS:
             raise InputError(f"'{word}' is not a unit. {suggest(unit, [*_COUNT_UNITS, *(_SECONDS if time else ())])}")
         is_whole = amount == int(amount)
@@ -43,19 +46,24 @@ class Duration:
 
     @classmethod
     def parse_interval(cls, value: object) -> "Duration":
-        """Read the time between two checkpoints, which may be `auto`."""
+        """Parse the interval between two checkpoints, which may be `auto`."""
         return AUTO if str(value) == "auto" else cls.parse(value, time=True)
 
     def __str__(self) -> str:
         if self == AUTO:
             return "auto"
-        amount, unit = self.amount, self.unit
-        if unit == "seconds" and amount % 60 == 0:
-            amount, unit = (amount // 3600, "hours") if amount % 3600 == 0 else (amount // 60, "minutes")
+        amount = self.amount
+        unit = self.unit
+        if unit == "seconds" and amount % 3600 == 0:
+            amount //= 3600
+            unit = "hours"
+        elif unit == "seconds" and amount % 60 == 0:
+            amount //= 60
+            unit = "minutes"
         return f"{amount} {unit.removesuffix('s') if amount == 1 else unit}"
 
     def __bool__(self) -> bool:
         return self.amount > 0
 
 
-AUTO = Duration(1, "auto")  # an interval that the run chooses from what it measures
+AUTO = Duration(1, "auto")  # a checkpoint interval that the run chooses from its own measurements

@@ -1,6 +1,6 @@
-"""The order of samples and the seeds of randomness, as pure functions.
+"""Compute the order of samples and the random seeds, as pure functions.
 
-Checkpoints depend on these values for ever, so they use no library's random generator and must never change.
+Every checkpoint depends on these values, so they use no library's random generator and must never change.
 """
 
 import functools
@@ -10,34 +10,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Positions = range | tuple[int, ...]  # in the stream of samples
+Positions = range | tuple[int, ...]  # positions in the sample stream, which is all epochs laid end to end
 
 _ROUNDS = 8
 _BLOCK = 4096
 
 
 def derive_seed(*parts: object) -> int:
-    """A 63-bit hash of the parts."""
+    """Return a 63-bit hash of the parts."""
     digest = hashlib.blake2b(":".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finaliser of SplitMix64 (Steele, Lea and Flood 2014)."""
+    """Apply the finaliser of SplitMix64 (Steele, Lea and Flood 2014)."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
 def permute(places: NDArray[np.integer], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    """Where an epoch's permutation of range(size) sends `places`: a Feistel network with cycle walking."""
+    """Map `places` through this epoch's permutation of range(size), a Feistel network with cycle walking."""
     half_bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = np.uint64((1 << int(half_bits)) - 1)
     keys = [np.uint64(derive_seed("order", seed, epoch, round_index)) for round_index in range(_ROUNDS)]
     values = places.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
-        left, right = values[pending] >> half_bits, values[pending] & mask
+        left = values[pending] >> half_bits
+        right = values[pending] & mask
         for key in keys:
             left, right = right, left ^ (scramble(right + key) & mask)
         values[pending] = (left << half_bits) | right
@@ -47,11 +48,12 @@ def permute(places: NDArray[np.integer], size: int, seed: int, epoch: int) -> ND
 
 @functools.lru_cache(maxsize=8)
 def _shuffled_block(size: int, seed: int, epoch: int, block: int) -> NDArray[np.int64]:
+    """Return one block of `_BLOCK` consecutive entries of an epoch's permutation."""
     return permute(np.arange(block * _BLOCK, min(size, (block + 1) * _BLOCK)), size, seed, epoch)
 
 
 def sample_indices(positions: range, size: int, seed: int, shuffle: bool) -> NDArray[np.int64]:
-    """The data set's indices at these positions of the endless stream of epochs."""
+    """Return the data set indices at these positions of the sample stream."""
     if not shuffle:
         return np.arange(positions.start, positions.stop) % size
     parts = []
@@ -65,7 +67,10 @@ def sample_indices(positions: range, size: int, seed: int, shuffle: bool) -> NDA
 
 
 def indices_at(dataset: Any, positions: Positions, seed: int, shuffle: bool) -> NDArray[np.int64]:
-    """A mixture has an order of its own."""
+    """Return the data set indices at these positions, using the data set's `sample_order` if it has one.
+
+    Mixtures of data sets define their order that way.
+    """
     if not isinstance(positions, range):
         first = min(positions)
         return indices_at(dataset, range(first, max(positions) + 1), seed, shuffle)[np.array(positions) - first]
@@ -75,6 +80,6 @@ def indices_at(dataset: Any, positions: Positions, seed: int, shuffle: bool) -> 
 
 
 def sample_seeds(positions: Positions, seed: int) -> NDArray[np.uint64]:
-    """The seed of each sample's augmentation."""
+    """Return the seed for each sample's augmentation."""
     values = np.arange(positions.start, positions.stop) if isinstance(positions, range) else np.array(positions)
     return scramble(values.astype(np.uint64) + np.uint64(derive_seed("data", seed)))

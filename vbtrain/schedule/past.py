@@ -1,4 +1,4 @@
-"""The batches that a run has taken."""
+"""Record the batch sizes of the completed steps."""
 
 import bisect
 from array import array
@@ -8,17 +8,19 @@ from numpy.typing import ArrayLike, NDArray
 
 
 class Past:
-    """Kept as runs of equal batches. Steps are counted from 0."""
+    """The batch sizes of the completed steps, run-length encoded. Steps are counted from 0."""
 
     def __init__(self, runs: ArrayLike = (), steps: int = 0) -> None:
-        """`runs` has the first step and the batch of each."""
+        """Build the record of `steps` steps from `runs`, which are pairs of a first step and a batch size."""
         starts, sizes = np.array(runs, np.int64).reshape(-1, 2).T
         lengths = np.diff(starts, append=steps)
         totals = np.cumsum(sizes * lengths)
-        self._starts, self._sizes, self._samples_before_run = (
-            array("q", each[lengths > 0].tobytes()) for each in (starts, sizes, totals - sizes * lengths)
-        )
-        self.steps, self.samples = int(lengths.sum()), int(totals[-1]) if len(totals) else 0
+        nonempty = lengths > 0
+        self._starts = array("q", starts[nonempty].tobytes())
+        self._sizes = array("q", sizes[nonempty].tobytes())
+        self._samples_before_run = array("q", (totals - sizes * lengths)[nonempty].tobytes())
+        self.steps = int(lengths.sum())
+        self.samples = int(totals[-1]) if len(totals) else 0
 
     def append(self, size: int) -> None:
         if not self._sizes or self._sizes[-1] != size:
@@ -30,11 +32,13 @@ class Past:
 
     @classmethod
     def of(cls, sizes: ArrayLike) -> "Past":
+        """Build the record from one batch size per step."""
         sizes = np.asarray(sizes, np.int64)
         starts = np.flatnonzero(np.diff(sizes, prepend=-1))
         return cls(np.stack([starts, sizes[starts]], 1), len(sizes))
 
     def runs(self) -> NDArray[np.int64]:
+        """Return the first step and the batch size of each run of equal batches."""
         return np.stack([np.array(self._starts), np.array(self._sizes)], 1)
 
     def size(self, step: int) -> int:
@@ -45,6 +49,6 @@ class Past:
         return self._samples_before_run[run] + (step - self._starts[run]) * self._sizes[run] if step else 0
 
     def steps_within(self, samples: int) -> int:
-        """The most steps that took no more than `samples`, which are fewer than all."""
+        """Return the most steps that together took at most `samples`, which must be less than the total."""
         run = bisect.bisect_right(self._samples_before_run, samples) - 1
         return self._starts[run] + (samples - self._samples_before_run[run]) // self._sizes[run]

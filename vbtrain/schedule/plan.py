@@ -1,4 +1,4 @@
-"""Where a step's samples lie in the stream, and how they are cut into micro-batches and dealt to workers."""
+"""Locate a step's samples in the sample stream, split them into micro-batches and assign those to workers."""
 
 import itertools
 from dataclasses import dataclass
@@ -6,25 +6,31 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has come. With the trace it fixes every later step, whatever the workers."""
+    """The point that a run has reached. Together with the trace it determines all later steps, for any workers."""
 
     step: int = 0
     samples: int = 0
-    offset: int = 0  # in the stream of epochs; ahead of `samples` by what `drop` has left unused
+    offset: int = 0  # in the sample stream; exceeds `samples` by the samples that `epoch_end: drop` has skipped
     micro_batches: int = 0
 
     def span(self, batch: int, drop_at: int | None) -> range:
-        """The stream positions of the next step. With `drop_at`, a step never crosses an epoch of that length."""
+        """Return the next step's stream positions. With `drop_at`, a step never crosses an epoch of that length."""
         start = self.offset
         if drop_at and start % drop_at + batch > drop_at:
             start += drop_at - start % drop_at
         return range(start, start + batch)
 
     def after(self, span: range, micro_batches: int) -> "Position":
+        """Return the position after a step that consumed `span`."""
         return Position(self.step + 1, self.samples + len(span), span.stop, self.micro_batches + micro_batches)
 
 
 def count_micro_batches(batch: int, micro: int, workers: int, *, exact: bool, noise: bool) -> int:
+    """Return the number of micro-batches for a batch, so that none is larger than `micro`.
+
+    Outside exact mode the number is raised to 2 if `noise` is measured, and then to a multiple of `workers`, but only
+    as far as every micro-batch keeps two samples.
+    """
     needed = -(-batch // micro)
     if exact:
         return needed
@@ -33,25 +39,34 @@ def count_micro_batches(batch: int, micro: int, workers: int, *, exact: bool, no
 
 
 def even_sizes(batch: int, parts: int) -> list[int]:
+    """Split `batch` into `parts` sizes that differ by at most one, the larger first."""
     size, larger = divmod(batch, parts) if parts else (0, 0)
     return [size + 1] * larger + [size] * (parts - larger)
 
 
 def micro_batch_sizes(batch: int, micro: int, workers: int, *, exact: bool, noise: bool, few: bool) -> list[int]:
-    """With `few`, all but one are multiples of a grain near the root of `micro`, and that one is below two grains."""
-    grain = 1 << (micro.bit_length() - 1) // 2 if few else 1
+    """Return the sizes of a batch's micro-batches.
+
+    `few` limits the number of distinct sizes. All but one are then multiples of a grain, a power of two near the square
+    root of `micro`, and the remaining one is smaller than two grains.
+    """
+    grain = 1 << ((micro.bit_length() - 1) // 2) if few else 1
     remainder = min(batch, grain + batch % grain) if batch % grain else 0
     grains = (batch - remainder) // grain
     parts = count_micro_batches(grains, micro // grain, workers, exact=exact, noise=noise and not remainder)
-    return [grain * size for size in even_sizes(grains, parts)] + [remainder] * bool(remainder)
+    sizes = [grain * size for size in even_sizes(grains, parts)]
+    if remainder:
+        sizes.append(remainder)
+    return sizes
 
 
 def consecutive(start: int, sizes: list[int]) -> list[range]:
+    """Return adjacent ranges of the given sizes, beginning at `start`."""
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=start))))
 
 
 def part(span: range, parts: int, index: int) -> range:
-    """One of `parts` consecutive pieces whose sizes differ by at most one, the larger first."""
+    """Return piece `index` of `parts` consecutive pieces of `span`, whose sizes differ by at most one, larger first."""
     size, larger = divmod(len(span), parts)
     start = span.start + index * size + min(index, larger)
     return range(start, start + size + (index < larger))
@@ -59,21 +74,21 @@ def part(span: range, parts: int, index: int) -> range:
 
 @dataclass(frozen=True)
 class RankAssignment:
-    """A worker's place in one step."""
+    """A worker's rank in one step, and the rule by which that step's work is divided."""
 
     rank: int = 0
     size: int = 1
-    rotate: bool = False  # deal on from where the last step ended, so that no worker starves
-    speeds: tuple[float, ...] = ()  # samples a second of each worker, where shares follow speed
-    replicas: int = 0  # that each take a part of the batch, and are dealt to the workers in turn
+    rotate: bool = False  # continue the round-robin where the last step ended, so that every worker gets work
+    speeds: tuple[float, ...] = ()  # each worker's samples per second, if the work is split by speed
+    replicas: int = 0  # model replicas that each take a part of the batch; they are assigned to workers round-robin
 
     def parts(self, span: range) -> list[range]:
-        """Of the replicas."""
+        """Split a step's span into one part for each replica."""
         sizes = shares_by_speed(len(span), self.speeds) if self.speeds else even_sizes(len(span), self.replicas)
         return consecutive(span.start, sizes)
 
     def share(self, micro_batches: int, position: Position) -> range:
-        """The numbers of this worker's micro-batches."""
+        """Return the indices of this worker's micro-batches."""
         if self.speeds:
             edges = [0, *itertools.accumulate(shares_by_speed(micro_batches, self.speeds))]
             return range(edges[self.rank], edges[self.rank + 1])
@@ -82,7 +97,7 @@ class RankAssignment:
 
 
 def shares_by_speed(micro_batches: int, speeds: tuple[float, ...]) -> list[int]:
-    """The split with which the last worker finishes soonest."""
+    """Return the number of micro-batches for each worker with which the last one finishes soonest."""
     total = sum(speeds)
     shares = [int(micro_batches * speed / total) for speed in speeds]
     for _ in range(micro_batches - sum(shares)):

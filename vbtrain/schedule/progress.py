@@ -1,4 +1,4 @@
-"""How far a run has come: the clocks, the next batch and the rate."""
+"""Track how far a run has come, and derive the next batch size and learning rate from that."""
 
 import math
 from dataclasses import asdict, replace
@@ -18,16 +18,21 @@ from vbtrain.schedule.tokens import sized
 
 
 class Progress:
-    """Three clocks: `position` moves with every step, `updates` and `schedule_position` only with an update."""
+    """A run's counters, batch history and schedule.
+
+    `position` advances with every step. `updates` and `schedule_position` advance only when the optimizer updates.
+    """
 
     def __init__(self, config: ScheduleConfig, workers: int = 1) -> None:
-        self.config, self.workers = config, workers
+        self.config = config
+        self.workers = workers
         self.data_info = DatasetInfo()
         self.lengths = Lengths(Schedule())
-        self.position, self.past = Position(), Past()
-        self.guessed = 0  # the first steps, whose batches a checkpoint of format 1 did not tell
+        self.position = Position()
+        self.past = Past()
+        self.guessed = 0  # how many initial steps have estimated batch sizes, as checkpoint format 1 lacks them
         self.tokens = 0
-        self._tokens_known = True  # false once a step has gone by whose tokens this worker did not learn
+        self._tokens_known = True  # False after any step whose token count this worker did not learn
         self.stream_read: list[int] = []  # items taken from the current stream: one count, or one for each worker
         self.updates = 0
         self.schedule_position = 0.0  # in the unit of `lengths`, or in baseline steps on AdaScale's clock
@@ -35,54 +40,67 @@ class Progress:
         self.pace = Pace()
         self.noise_scale = math.nan  # in samples
         self.last_rate: float | None = None
-        self.schedules: list[dict[str, Any]] = []  # each that the run has followed, from its first step on
-        self.replayed: list[dict[str, Any]] = []  # in an audit: the `schedules` to follow, whatever the config
+        self.schedules: list[dict[str, Any]] = []  # every schedule that the run has used, with its first step
+        self.replayed: list[dict[str, Any]] = []  # in an audit: recorded `schedules`, which override the config
         self._in_tokens = config.in_tokens  # the unit of `past`
-        self._last_requested_batch = 0  # the last batch, which a step in tokens seldom fills
+        self._last_requested_batch = 0  # for batches in tokens, where a step seldom fills the requested size
         self._clock: str | None = None  # what `schedule_position` counts
-        self._bound = self._schedule_recorded = self._loading = False
-        self._source, self._shift = str(config.batches), 0
+        self._bound = False
+        self._schedule_recorded = False
+        self._loading = False
+        self._source = str(config.batches)
+        self._shift = 0  # see `Start.shift`
 
     def bind(self, data_info: DatasetInfo) -> None:
-        self.data_info, self._bound = data_info, True
+        """Set the data set, and resolve the schedule's durations for it."""
+        self.data_info = data_info
+        self._bound = True
         self.follow(self.config)
 
     def begin_loading(self) -> None:
-        """Until a state has been loaded, measure nothing against the past that it replaces."""
+        """Defer resolving durations until `load_state_dict`, which is about to replace the batch history."""
         self._loading = True
 
     def follow(self, config: ScheduleConfig) -> None:
-        """Measure the run anew, with these settings from here on."""
+        """Use `config` from this step on, and resolve its durations again."""
         self.config = config
         if self._loading or not self._bound:
             return
         start = self._current_start(config)
-        self.lengths, self._schedule_recorded = config.lengths(self.data_info, start), False
-        self._source, self._shift = str(config.batches), start.shift
-        for entry in [entry for entry in self.replayed if entry["step"] <= self.step][-1:] or self.replayed[:1]:
+        self.lengths = config.lengths(self.data_info, start)
+        self._schedule_recorded = False
+        self._source = str(config.batches)
+        self._shift = start.shift
+        if self.replayed:
+            started = [entry for entry in self.replayed if entry["step"] <= self.step]
+            entry = started[-1] if started else self.replayed[0]
             self.lengths = replace(self.lengths, schedule=Schedule.unpack(entry), in_tokens=entry["in_tokens"])
             self.config = replace(config, reference_batch=sized(entry["reference"], config.in_tokens))
         self._set_clock()
 
     def measure(self, config: ScheduleConfig, data_info: DatasetInfo) -> Lengths:
-        """What `follow` would find."""
+        """Return the lengths that `follow` would compute, without adopting `config`."""
         return config.lengths(data_info, self._current_start(config))
 
     def _current_start(self, config: ScheduleConfig) -> Start:
+        """Return the point from which `config` applies. If the batch history is missing, rebuild or estimate it."""
         if self.step and config.in_tokens != self._in_tokens:
             raise InputError(f"This run's batches have not been in {config.unit}, and a run keeps one unit. Keep that.")
         if self.past.steps != self.step and not (config.trace and self.recall(config.trace.first(self.step))):
             size, larger = divmod(self.samples, self.step)
-            self.past, self.guessed = Past([(0, size + 1), (larger, size)], self.step), self.step if larger else 0
-        trace, shift = config.trace, self._shift
-        if str(config.batches) != self._source:  # a shape in samples goes on from those that were really consumed
+            self.past = Past([(0, size + 1), (larger, size)], self.step)
+            self.guessed = self.step if larger else 0
+        trace = config.trace
+        shift = self._shift
+        if str(config.batches) != self._source:  # a new trace `by_samples` is entered at the samples consumed so far
             shift = trace.steps_within(self.past.samples) - self.step if trace and trace.by_samples else 0
         return Start(self.past, replace(self.position, samples=self.past.samples), shift, self.workers)
 
     def recall(self, sizes: ArrayLike) -> bool:
-        """Take these for the batches that a checkpoint of format 1 lacks, if they add up."""
+        """Use `sizes` as the batch history, which checkpoint format 1 lacks, if they add up. Return whether they do."""
         past = Past.of(sizes)
-        if fits := (past.steps, past.samples) == (self.step, self.samples):
+        fits = (past.steps, past.samples) == (self.step, self.samples)
+        if fits:
             self.past = past
         return fits
 
@@ -100,11 +118,12 @@ class Progress:
 
     @property
     def drop_at(self) -> int | None:
+        """Return the epoch length under `epoch_end: drop`, and None otherwise."""
         return self.data_info.size if self.data_info.drop else None
 
     @property
     def completion(self) -> float:
-        """The part of the run that is done, or 0 if it has no known end."""
+        """Return the fraction of the run that is done, or 0 if it has no known end."""
         if self.lengths.steps:
             return self.position.step / self.lengths.steps
         if self.config.own_clock:
@@ -118,30 +137,33 @@ class Progress:
 
     @property
     def epochs(self) -> float:
-        """Epochs done. Under `drop` an epoch is over as soon as the next step does not fit it."""
+        """Return the epochs done. Under `drop`, an epoch is over as soon as the next step does not fit in it."""
         next_size = self.lengths.timeline.size(self.step) if self.lengths.timeline else None
         return self.position.span(next_size or 1, self.drop_at).start / (self.data_info.size or math.inf)
 
     @property
     def counts_tokens(self) -> bool:
-        """Whether `tokens` is the whole run's, and says more than the samples do."""
+        """Return whether `tokens` is a true count of the whole run's tokens, and not just its samples again."""
         known_from_data = self._in_tokens or bool(self.data_info.tokens_per_sample)
         return known_from_data or (self._tokens_known and self.tokens != self.position.samples)
 
     def meet(self, workers: int) -> bool:
-        """These take part in the next step. Returns whether that changes the batch."""
-        changed, self.workers = workers != self.workers, workers
-        if changed := changed and isinstance(self.config.batches, PerWorker):
+        """Set the number of workers for the next step, and return whether that changes the batch size."""
+        changed = workers != self.workers and isinstance(self.config.batches, PerWorker)
+        self.workers = workers
+        if changed:
             self.follow(self.config)
         return changed
 
     @property
     def reference(self) -> int:
+        """Return the batch size at which the base learning rate applies unscaled."""
         if isinstance(self.config.batches, PerWorker) and not self.config.reference_batch:  # before the first step
             return sized(self.config.batches.size * self.workers, self._in_tokens)
         return self.config.reference
 
     def next_batch(self, samples_per_second: float, micro: int) -> int:
+        """Return the next batch size, or 0 after the trace's end. Only a `Timed` batch uses the arguments."""
         batches, step = self.config.batches, self.position.step
         if isinstance(batches, Timed):
             return max(2, round(batches.seconds * samples_per_second)) if samples_per_second else micro
@@ -152,19 +174,24 @@ class Progress:
         return (self.lengths.timeline and self.lengths.timeline.size(step)) or 0
 
     def batch_of(self, step: int) -> int:
-        """The batch that an earlier step, counted from 0, has used."""
+        """Return the batch size of a completed step, counted from 0."""
         return self.past.size(step)
 
     def observe_noise(self, variance: float, signal: float, batch: int, count: float) -> None:
+        """Add a step's noise estimates, and convert the noise scale from the loss's unit to the batch's."""
         self.noise.observe(variance, signal, batch / self.reference)
         self.noise_scale = self.noise.scale * batch / count
 
     def gain(self, batch: int, count: float) -> float:
-        """Noise is measured in what the loss counts, so the baseline is converted at this step's own ratio."""
+        """Return AdaScale's gain for a step whose loss counted `count` items.
+
+        Noise is measured in the loss's unit, so the reference batch is converted to it at this step's ratio.
+        """
         count = count or batch
         return self.noise.gain(self.reference * count / batch, count)
 
     def scaling(self, batch: int, count: float, rule: str | None = None) -> Scaling:
+        """Return the scaling of this step's update, from the schedule and `rule` (by default the configured one)."""
         config, schedule, reference = self.config, self.lengths.schedule, self.reference
         if config.own_clock:
             scheduled = schedule.at(math.floor(self.schedule_position) * reference, reference)
@@ -174,23 +201,26 @@ class Progress:
         return apply_rule(rule or config.rule, batch / reference, gain, scheduled, config.scale_decay)
 
     def _schedule_increment(self, batch: int, count: float) -> float:
+        """Return how far a step advances the schedule, in the unit of `lengths`."""
         return count if self.lengths.in_tokens and not self._in_tokens else batch
 
     def next_rate(self) -> float:
-        """The multiplier of the next step's rate, as far as it can be known."""
+        """Return the next step's learning-rate multiplier, as far as it can be known in advance."""
         batch = self.next_batch(0, self.past.size(self.step - 1) if self.step else 1) or 1
         return self.scaling(batch, batch * (self.tokens / self.past.samples if self.samples else 1)).effective_rate
 
     def advance(self, span: range, micro_batches: int, count: float | None, updated: bool, tokens: int = 0) -> None:
-        """`count` is what the loss counted in the whole batch, or None where only other replicas know some of it.
+        """Record a completed step.
 
-        `tokens` are those of a batch in tokens.
+        `count` is what the loss counted in the whole batch, or None if only other replicas know a part of it. `tokens`
+        is the step's size if the batch is in tokens.
         """
         batch = tokens or len(span)
         self._last_requested_batch = self.next_batch(0, 0) if tokens else 0
         if count is None:
-            self._tokens_known, count = False, batch
-        self._tokens_known &= count == int(count)  # or it is a sum of weights
+            self._tokens_known = False
+            count = batch
+        self._tokens_known &= count == int(count)  # a fractional count is a sum of loss weights, not of tokens
         if not self._schedule_recorded:
             self._record_schedule()
         self.past.append(batch)
@@ -206,6 +236,7 @@ class Progress:
             self.follow(self.config)
 
     def _record_schedule(self) -> None:
+        """Append the current schedule to `schedules` if it has changed, and pin a reference that the run chose."""
         entry = self.lengths.schedule.pack() | {"in_tokens": self.lengths.in_tokens, "reference": self.reference}
         if not self.schedules or self.schedules[-1] | entry != self.schedules[-1]:
             self.schedules.append({"step": self.step, "per_worker": self.chose_reference} | entry)
@@ -215,8 +246,10 @@ class Progress:
 
     @property
     def chose_reference(self) -> bool:
-        """A batch that follows the workers has no first size but the one that the run took."""
-        return isinstance(self.config.batches, PerWorker) or any(each["per_worker"] for each in self.schedules[-1:])
+        """Return whether the batch is or was `per_worker`, so that the default reference is the first batch taken."""
+        if isinstance(self.config.batches, PerWorker):
+            return True
+        return bool(self.schedules and self.schedules[-1]["per_worker"])
 
     def state_dict(self, with_past: bool = True) -> dict[str, Any]:
         return {
@@ -241,24 +274,38 @@ class Progress:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position = Position(**state["position"])
-        self.tokens, self.updates, self.schedule_position = state["tokens"], state["updates"], state["progress"]
+        self.tokens = state["tokens"]
+        self.updates = state["updates"]
+        self.schedule_position = state["progress"]
         self._tokens_known = state["tokens_known"]
-        self.noise, self.pace = Noise(**state["noise"]), Pace(**state["pace"])
-        self.noise_scale, self.last_rate = float(state["noise_scale"]), state["last_rate"]
-        self._clock, self.stream_read = state["clock"], state["stream_read"]
+        self.noise = Noise(**state["noise"])
+        self.pace = Pace(**state["pace"])
+        self.noise_scale = float(state["noise_scale"])
+        self.last_rate = state["last_rate"]
+        self._clock = state["clock"]
+        self.stream_read = state["stream_read"]
         past = Past(state["chosen"], self.step)
-        self._in_tokens, self._last_requested_batch = state.get("in_tokens", False), state.get("asked", 0)
+        self._in_tokens = state.get("in_tokens", False)
+        self._last_requested_batch = state.get("asked", 0)
         self.past = past if self._in_tokens or (past.steps, past.samples) == (self.step, self.samples) else Past()
-        self.guessed, (self._source, self._shift) = state["guessed"], state["source"]
-        self.schedules, config = list(state["schedules"]), self.config
+        self.guessed = state["guessed"]
+        self._source, self._shift = state["source"]
+        self.schedules = list(state["schedules"])
+        config = self.config
         if self.schedules and self.chose_reference and not config.reference_batch:
             config = replace(config, reference_batch=sized(self.schedules[-1]["reference"], config.in_tokens))
         self._loading = False
         self.follow(config)
 
     def _set_clock(self) -> None:
-        clock = "adascale" if self.config.own_clock else "tokens" if self.lengths.in_tokens else "samples"
-        if clock != self._clock:  # progress on another clock means nothing on this one; what was seen does
+        """Choose the unit of `schedule_position`, and recompute the position if the unit has changed."""
+        if self.config.own_clock:
+            clock = "adascale"
+        elif self.lengths.in_tokens:
+            clock = "tokens"
+        else:
+            clock = "samples"
+        if clock != self._clock:  # the old position is in another unit, so derive it from the data consumed
             consumed = self.tokens if clock == "tokens" or self._in_tokens else self.position.samples
             self.schedule_position = consumed / self.reference if self.config.own_clock else consumed
         self._clock = clock

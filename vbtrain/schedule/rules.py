@@ -1,4 +1,4 @@
-"""Learning-rate rules, which adapt one update to its batch, and the schedules under them."""
+"""Define the learning-rate schedules, and the rules that adapt an update to its batch size."""
 
 import math
 from collections.abc import Callable
@@ -10,16 +10,16 @@ from vbtrain.errors import InputError
 from vbtrain.usercode import check_arguments, load_function
 
 SCHEDULES = ("constant", "cosine", "linear", "step", "wsd")
-Shape = str | Callable[[float], float]  # one of those, file.py:function, or a function of the fraction done
+Shape = str | Callable[[float], float]  # a name in SCHEDULES, file.py:function, or a function of the fraction done
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """What a rule changes in one update."""
+    """The factors that a rule applies to one update."""
 
     rate: float  # multiplies the learning rate
     gradient: float = 1.0  # multiplies the clipped gradient and the weight decay
-    betas: float | None = None  # Adam's betas are raised to this power, and its epsilon is divided by the root
+    betas: float | None = None  # Adam's betas are raised to this power, and its epsilon is divided by its square root
     decay: float = 1.0  # multiplies the weight decay alone
 
     @property
@@ -27,12 +27,12 @@ class Scaling:
         return self.rate * self.gradient
 
 
-# Each takes the batch as a multiple of the reference, and AdaScale's gain.
+# Each rule takes the ratio of the batch size to the reference batch, and AdaScale's gain.
 RULES: dict[str, Callable[[float, float], Scaling]] = {
     "constant": lambda scale, gain: Scaling(1.0),
     "linear": lambda scale, gain: Scaling(scale),  # Goyal et al. 2017
     "root": lambda scale, gain: Scaling(math.sqrt(scale)),  # Krizhevsky 2014; Hoffer et al. 2017
-    # Each gradient stays in the momentum with the weight it entered with: André et al. 2022.
+    # Scaling the gradient instead of the rate keeps each gradient's weight in the momentum fixed (André et al. 2022).
     "linear-momentum": lambda scale, gain: Scaling(1.0, gradient=scale),
     "adascale": lambda scale, gain: Scaling(gain),  # Johnson et al. 2020
     "adam": lambda scale, gain: Scaling(math.sqrt(scale), betas=scale),  # Malladi et al. 2022; Marek et al. 2025
@@ -40,7 +40,7 @@ RULES: dict[str, Callable[[float, float], Scaling]] = {
 
 
 def apply_rule(rule: str, scale: float, gain: float, schedule: float, scale_decay: bool = False) -> Scaling:
-    """The scaling for a batch `scale` times the reference, when the schedule stands at `schedule`."""
+    """Return the scaling for a batch of `scale` times the reference, given the schedule's multiplier `schedule`."""
     scaling = RULES[rule](scale, gain)
     decay = scale / scaling.effective_rate if scale_decay else 1.0  # Bergsma et al. 2025
     return Scaling(schedule * scaling.rate, scaling.gradient, scaling.betas, decay)
@@ -48,7 +48,7 @@ def apply_rule(rule: str, scale: float, gain: float, schedule: float, scale_deca
 
 @dataclass(frozen=True)
 class Schedule:
-    """Warm-up and decay, with all lengths in one unit."""
+    """A learning-rate warm-up and decay, with all lengths in one unit."""
 
     kind: Shape = "constant"
     warmup: float = 0
@@ -56,9 +56,10 @@ class Schedule:
     milestones: tuple[float, ...] = ()
     factor: float = 0.1
     stable: float = 0  # where the decay of `wsd` begins
-    floor: float = 0
+    floor: float = 0  # the fraction of the rate that remains after the decay
 
     def pack(self) -> dict[str, Any]:
+        """Return the schedule as a JSON-compatible dict. A callable is stored by name only."""
         length = None if self.length == math.inf else self.length
         return {name: getattr(self, name) for name in ("warmup", "factor", "stable", "floor")} | {
             "kind": schedule_name(self.kind),
@@ -68,16 +69,25 @@ class Schedule:
 
     @classmethod
     def unpack(cls, packed: dict[str, Any]) -> "Schedule":
+        """Rebuild a schedule from the result of `pack`."""
         length = math.inf if packed["length"] is None else packed["length"]
-        rest = packed["factor"], packed.get("stable", 0), packed.get("floor", 0)
-        return cls(packed["kind"], packed["warmup"], length, tuple(packed["milestones"]), *rest)
+        return cls(
+            kind=packed["kind"],
+            warmup=packed["warmup"],
+            length=length,
+            milestones=tuple(packed["milestones"]),
+            factor=packed["factor"],
+            stable=packed.get("stable", 0),
+            floor=packed.get("floor", 0),
+        )
 
     def at(self, progress: float, stride: float) -> float:
-        """The multiplier for a step that starts at `progress` and covers `stride`."""
+        """Return the learning-rate multiplier for a step that starts at `progress` and covers `stride`."""
         warmup_factor = min(1.0, (progress + stride) / self.warmup) if self.warmup else 1.0
         return warmup_factor * self.decay(progress)
 
     def decay(self, progress: float) -> float:
+        """Return the multiplier at `progress`, without the warm-up."""
         if self.kind == "step":
             return max(self.floor, self.factor ** sum(progress >= milestone for milestone in self.milestones))
         start = max(self.warmup, self.stable)
@@ -92,10 +102,13 @@ class Schedule:
 
     @cached_property
     def _function(self) -> Callable[[float], float]:
-        check_arguments(function := load_function(self.kind) if isinstance(self.kind, str) else self.kind, 1, {})
+        """Load the user's schedule function, and check that it takes one argument."""
+        function = load_function(self.kind) if isinstance(self.kind, str) else self.kind
+        check_arguments(function, 1, {})
         return function
 
     def _call_custom(self, fraction: float) -> float:
+        """Call the user's schedule function, and check its result."""
         value = self._function(fraction)
         if not (hasattr(value, "__float__") and 0 <= value < math.inf):
             raise InputError(

@@ -1,4 +1,4 @@
-"""Traces made from a few numbers."""
+"""Generate traces from a few parameters: stages, ramps and doubling."""
 
 import itertools
 import math
@@ -13,28 +13,31 @@ from vbtrain.schedule.rules import Schedule
 from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import MAX_ROWS, Trace
 
-Run = tuple[int, int]  # a batch size, and how many steps keep it
+Run = tuple[int, int]  # a batch size, and the number of consecutive steps that use it
 
 
 class UnknownLength(InputError):
+    """Raised when a duration cannot be converted without more information about the data."""
+
     def __init__(self, length: Duration, needs: str) -> None:
         super().__init__(f"'{length}' needs {needs}. Give the length in steps or samples.")
         self.length = length
 
 
 def stages(parts: Sequence[tuple[int, Duration]], data_info: DatasetInfo) -> Trace:
-    """Each size for its own length."""
+    """Return a trace that holds each batch size for its duration."""
     runs = []
     for size, length in parts:
         amount, in_steps = _steps_or_samples(length, data_info)
         if data_info.keep and data_info.size and length.unit == "epochs":
-            amount, in_steps = length.amount * math.ceil(data_info.size / size), True
+            amount = length.amount * math.ceil(data_info.size / size)
+            in_steps = True
         runs.append((size, math.ceil(amount if in_steps else amount / size)))
     return _trace_from_runs(runs)
 
 
 def ramp(start: int, end: int, over: Duration, multiple: int, data_info: DatasetInfo) -> Trace:
-    """A straight line against steps or samples, whichever `over` counts. The last step has the size `end`."""
+    """Return a trace that is linear in steps or in samples, whichever `over` counts. Its last step has size `end`."""
     amount, in_steps = _steps_or_samples(over, data_info)
     last = amount - (1 if in_steps else end)
 
@@ -48,6 +51,7 @@ def ramp(start: int, end: int, over: Duration, multiple: int, data_info: Dataset
 
 
 def doubling(start: int, end: int, every: Duration, data_info: DatasetInfo) -> Trace:
+    """Return a trace whose batch size doubles after each period of `every`, from `start` up to `end`."""
     if end < start:
         raise InputError(f"A doubling batch cannot fall from {start} to {end}. Swap `start` and `end`.")
     sizes = itertools.takewhile(lambda size: size < end, (start << power for power in itertools.count()))
@@ -55,7 +59,7 @@ def doubling(start: int, end: int, every: Duration, data_info: DatasetInfo) -> T
 
 
 def fit(trace: Trace, length: Duration, data_info: DatasetInfo) -> Trace:
-    """Cut an endless trace at a length."""
+    """Return a finite trace with the steps that `trace` takes within `length`."""
     amount, in_steps = _steps_or_samples(length, data_info)
     steps = int(amount) if in_steps else trace.steps_to_reach(math.ceil(amount))
     _check_max_rows(steps)
@@ -63,7 +67,10 @@ def fit(trace: Trace, length: Duration, data_info: DatasetInfo) -> Trace:
 
 
 def in_place_of_decay(schedule: Schedule, reference: int, largest: int) -> Trace:
-    """The batch `reference / decay`: Smith et al. 2018 under the rule `linear`, and Seesaw under `root`."""
+    """Return a trace that grows the batch to `reference / decay`, up to `largest`, in place of a decaying rate.
+
+    This is the method of Smith et al. 2018 under the rule `linear`, and Seesaw under `root`.
+    """
 
     def size_at(samples: float) -> int:
         return round(reference / max(schedule.decay(samples), reference / largest))
@@ -73,7 +80,7 @@ def in_place_of_decay(schedule: Schedule, reference: int, largest: int) -> Trace
 
 
 def _steps_or_samples(length: Duration, data_info: DatasetInfo) -> tuple[float, bool]:
-    """The length in steps or in samples, and whether it is steps."""
+    """Return the length in steps or in samples, and whether it is in steps."""
     if not length:
         raise InputError(f"A length of '{length}' makes no step. Give a positive one.")
     if length.unit == "epochs":
@@ -88,17 +95,24 @@ def _steps_or_samples(length: Duration, data_info: DatasetInfo) -> tuple[float, 
 
 
 def _find_runs(size_at: Callable[[float], int], amount: float, in_steps: bool, largest: int) -> Iterator[Run]:
-    """Runs of a size that only rises or only falls. Each run's end is found by search, not step by step."""
+    """Yield the runs of equal batch size. `size_at` must be monotonic.
+
+    Each run's end is found by exponential search, instead of visiting every step.
+    """
     _check_max_rows(amount if in_steps else amount / largest)
     done = 0
     while done < amount:
         size = size_at(done)
         stride = 1 if in_steps else size
-        steps, jump = 1, 1
+        steps = 1
+        jump = 1
         while jump:
             probe = done + (steps + jump - 1) * stride
-            same = probe < amount and size_at(probe) == size
-            steps, jump = (steps + jump, jump * 2) if same else (steps, jump // 2)
+            if probe < amount and size_at(probe) == size:
+                steps += jump
+                jump *= 2
+            else:
+                jump //= 2
         yield size, steps
         done += steps * stride
 

@@ -1,4 +1,4 @@
-"""The sources of batch sizes, and their form in JSON."""
+"""Convert the sources of batch sizes to and from JSON."""
 
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +13,7 @@ _DYNAMIC_SOURCES = {kind.__name__: kind for kind in (Adaptive, Timed, PerWorker)
 
 
 def pack_source(batches: Batches) -> dict[str, Any]:
+    """Return the source as a JSON-compatible dict. A trace is run-length encoded."""
     if not isinstance(batches, Trace):
         return {"kind": type(batches).__name__, **asdict(batches)}
     starts = np.flatnonzero(np.diff(batches.sizes, prepend=0))
@@ -25,6 +26,7 @@ def pack_source(batches: Batches) -> dict[str, Any]:
 
 
 def unpack_source(packed: dict[str, Any]) -> Batches:
+    """Rebuild a source from the result of `pack_source`."""
     fields = {key: value for key, value in packed.items() if key != "kind"}
     if packed["kind"] in _DYNAMIC_SOURCES:
         return _DYNAMIC_SOURCES[packed["kind"]](**fields)

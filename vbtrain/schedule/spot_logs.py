@@ -1,4 +1,4 @@
-"""Availability logs in the forms in which two studies of spot machines published theirs."""
+"""Read the availability logs that two studies of spot instances published, SkyPilot and Bamboo."""
 
 import itertools
 import json
@@ -9,17 +9,18 @@ from pathlib import Path
 from vbtrain.errors import InputError
 from vbtrain.schedule.table import Table, parse_count
 
-Log = tuple[list[float], list[int]]  # times in seconds, and the machines from then on
+Log = tuple[list[float], list[int]]  # times in seconds, and the number of machines from each time on
 
 _ACTIONS = ("add", "remove")
 
 
 def read_skypilot(path: Path, text: str) -> Log:
-    """Wu et al. 2024: a count at every `gap_seconds`."""
+    """Read SkyPilot's JSON format (Wu et al. 2024), which has one machine count every `gap_seconds`."""
     format_hint = 'A log in JSON is like {"metadata": {"gap_seconds": 300}, "data": [0, 5, 16]}.'
     try:
         content = json.loads(text)
-        gap, counts = content["metadata"]["gap_seconds"], content["data"]
+        gap = content["metadata"]["gap_seconds"]
+        counts = content["data"]
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}). {format_hint}") from None
     except (KeyError, TypeError, ValueError, RecursionError):
@@ -42,10 +43,11 @@ def is_bamboo(table: Table) -> bool:
 
 
 def read_bamboo(table: Table) -> Log:
-    """Thorpe et al. 2023: rows of a time in milliseconds, `add` or `remove`, and a machine's name."""
+    """Read Bamboo's CSV format (Thorpe et al. 2023): a time in milliseconds, `add` or `remove`, and a machine name."""
     machines: set[str] = set()
     counts: dict[float, int] = {}
-    rows = itertools.dropwhile(lambda row: not any(map(str.isdigit, row[1][0])), table.rows())  # a header, if any
+    # Skip any header, which is the leading rows with no digit in their first cell.
+    rows = itertools.dropwhile(lambda row: not any(map(str.isdigit, row[1][0])), table.rows())
     for line, cells in rows:
         time, action, name = (cell.strip() for cell in [*cells, "", ""][:3])
         try:
@@ -59,7 +61,7 @@ def read_bamboo(table: Table) -> Log:
         except ValueError as problem:
             table.add_error(line, problem)
         else:
-            machines ^= {name}
+            machines ^= {name}  # adds or removes it, as checked above
             counts[seconds] = len(machines)
     table.raise_errors()
     return list(counts), list(counts.values())

@@ -1,4 +1,4 @@
-"""CSV files as people and spreadsheets save them: any usual delimiter, titles, comments and empty rows."""
+"""Read CSV files as people and spreadsheets save them: with any usual delimiter, titles, comments and empty rows."""
 
 import csv
 import io
@@ -26,6 +26,8 @@ Row = tuple[int, list[str]]  # a line number and its cells
 
 
 class Table:
+    """A CSV file and the errors found in its rows. `what` names the kind of file in error messages."""
+
     def __init__(self, path: Path, what: str) -> None:
         self.path = path
         self.text = read_text(path, what, MAX_BYTES)
@@ -36,10 +38,11 @@ class Table:
 
     @cached_property
     def head(self) -> list[Row]:
+        """Return the first rows, in which a header is looked for."""
         return list(itertools.islice(self.rows(), _HEAD_ROWS))
 
     def rows(self, after: int = 0) -> Iterator[Row]:
-        """The rows below line `after` that are neither empty nor comments."""
+        """Yield the rows below line `after` that are neither empty nor comments."""
         reader = csv.reader(io.StringIO(self.text, newline=None), delimiter=self._delimiter, skipinitialspace=True)
         try:
             for cells in reader:
@@ -51,7 +54,10 @@ class Table:
             raise InputError(f"{self.path}, line {reader.line_num}: not CSV ({error}). Check its quotes.") from None
 
     def plain_counts(self, after: int, width: int) -> NDArray[np.int64] | None:
-        """All lines below line `after` at once, if they hold `width` counts each and nothing else, as long files do."""
+        """Parse all lines below line `after` at once, as a fast path for long files.
+
+        Return None unless every line holds exactly `width` valid counts and nothing else.
+        """
         file = io.StringIO(self.text, newline=None)
         for _ in range(after):
             file.readline()
@@ -65,17 +71,19 @@ class Table:
         return counts if counts.shape[1] == width and counts.max() <= MAX_BATCH else None
 
     def add_error(self, line: int, problem: object) -> None:
-        """Note a bad row. Reading goes on, so that the user can mend several at once."""
+        """Record a bad row. Reading continues up to a limit, so that the user can fix several rows at once."""
         self._errors.append(f"{self.path}, line {line}: {problem}")
         if len(self._errors) == _MAX_ERRORS:
             raise InputError("\n".join([*self._errors, "The rows below these were not checked."]))
 
     def raise_errors(self) -> None:
+        """Raise one InputError that lists the recorded errors, if there are any."""
         if self._errors:
             raise InputError("\n".join(self._errors))
 
 
 def _find_delimiter(sample: str) -> str:
+    """Guess the delimiter from the beginning of a file."""
     lines = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in sample.splitlines() if line.strip()]
     for delimiter in "\t;|,":
         if 2 * sum(delimiter in line for line in lines) > len(lines):
@@ -85,12 +93,12 @@ def _find_delimiter(sample: str) -> str:
 
 
 def column_name(cell: str) -> str:
-    """`Batch Size (samples)` and `batch_size` are the same name."""
+    """Normalise a header cell, so that `Batch Size (samples)` and `batch_size` give the same name."""
     return re.sub(r"\(.*\)|\[.*\]|[^a-z0-9]", "", cell.lower())
 
 
 def parse_count(cell: str) -> int:
-    """A whole number that is not negative. Raises ValueError with the cause and the fix."""
+    """Parse a non-negative whole number, or raise ValueError with the cause and the fix."""
     text = cell.strip().removeprefix("'")
     quoted = f"'{text[:40]}'"
     if not text:

@@ -1,4 +1,4 @@
-"""The batches of a whole run: those that it has taken, and those that its present source will give."""
+"""Combine the batch sizes of the completed steps with those that the current trace will give."""
 
 import bisect
 from collections.abc import Iterator
@@ -17,47 +17,58 @@ MAX_EPOCHS = 1_000_000
 
 @dataclass(frozen=True)
 class Start:
-    """Where a run stands when its lengths are measured."""
+    """The state of a run at the moment when its durations are resolved."""
 
     past: Past = field(default_factory=Past)
     position: Position = field(default_factory=Position)
-    shift: int = 0  # the source's row for a step, less that step
+    shift: int = 0  # add this to a step to get its row in the source trace
     workers: int = 1
 
 
 class Timeline:
-    """It has the arithmetic of a `Trace`. With `keep_at`, an epoch of that length ends with a step of what is left."""
+    """The batch size of every step of a run, past and future, with the same queries as a `Trace`.
+
+    With `keep_at`, each epoch of that length ends with a step that takes only the remaining samples.
+    """
 
     def __init__(self, source: Trace, start: Start, keep_at: int | None = None) -> None:
-        self._source, self._past, self._shift, self._keep_at = source, start.past, start.shift, keep_at
-        self._step, self._samples = start.position.step, start.position.samples
+        self._source = source
+        self._past = start.past
+        self._shift = start.shift
+        self._keep_at = keep_at
+        self._step = start.position.step
+        self._samples = start.position.samples
         self.steps = None if source.steps is None else max(self._step, source.steps - start.shift)
         self._into_epoch = start.position.offset % keep_at if keep_at else 0
-        self._epoch_starts = [self._step]  # the first steps of what is left of this epoch, and of each one after it
+        self._epoch_starts = [self._step]  # the current step, then the first step of each later epoch; grown on demand
 
     def _source_samples_before(self, step: int) -> int:
         return self._source.samples_before(step + self._shift)
 
     def _samples_until_epoch(self, epoch: int) -> int:
-        """The samples from now until that entry of `_epoch_starts`."""
+        """Return the number of samples from the current step to `_epoch_starts[epoch]`."""
         return epoch * (self._keep_at or 0) - self._into_epoch if epoch else 0
 
     def _epoch_start(self, epoch: int) -> int:
+        """Return the first step of an epoch, counting epochs from the current one."""
         if epoch > MAX_EPOCHS:
             raise InputError(f"`epoch_end: keep` is for at most {MAX_EPOCHS:,} epochs. Stop sooner, or use `carry`.")
-        source, starts = self._source, self._epoch_starts
-        while (known := len(starts)) <= epoch:
+        source = self._source
+        starts = self._epoch_starts
+        while len(starts) <= epoch:
+            known = len(starts)
             end = (
                 self._source_samples_before(starts[-1])
                 + self._samples_until_epoch(known)
                 - self._samples_until_epoch(known - 1)
             )
-            # Past a trace's end, its last row is taken to hold.
+            # Beyond the end of a trace, its last batch size is assumed to continue.
             beyond = -(-(end - source.total) // int(source.sizes[-1])) if source.steps and end > source.total else 0
             starts.append(source.steps_to_reach(end) + beyond - self._shift)
         return starts[epoch]
 
     def samples_before(self, step: int) -> int:
+        """Return the number of samples in the first `step` steps."""
         if step < self._step:
             return self._past.samples_before(step)
         while self._keep_at and self._epoch_starts[-1] <= step:
@@ -71,6 +82,7 @@ class Timeline:
         )
 
     def size(self, step: int) -> int | None:
+        """Return a step's batch size, or None if the run has ended by then."""
         if self.steps is not None and step >= self.steps:
             return None
         if step >= self._step and not self._keep_at:
@@ -78,7 +90,7 @@ class Timeline:
         return self.samples_before(step + 1) - self.samples_before(step)
 
     def steps_to_reach(self, samples: int) -> int:
-        """The fewest steps that take at least `samples`, or all there are."""
+        """Return the fewest steps that take at least `samples`, or all steps if they take fewer."""
         if samples <= self._samples:
             return self._past.steps_within(samples - 1) + 1 if samples > 0 else 0
         epoch = (samples - self._samples + self._into_epoch) // self._keep_at if self._keep_at else 0
@@ -91,17 +103,19 @@ class Timeline:
         return max(self._step, self._source.steps_to_reach(source_samples) - self._shift)
 
     def epoch_ends(self, dataset_size: int) -> Iterator[int]:
-        """Under `epoch_end: drop`, the number of steps done at the end of each epoch."""
+        """Yield the number of completed steps at the end of each epoch, under `epoch_end: drop`."""
         step = 0
         while step != self.steps:
             limit = self.samples_before(step) + dataset_size
             end = self.steps_to_reach(limit)
-            step = max(step + 1, end - (self.samples_before(end) > limit))
+            if self.samples_before(end) > limit:
+                end -= 1
+            step = max(step + 1, end)
             yield step
 
     def cut(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The first sizes of a run that has not begun, with the short steps in their places."""
-        self.samples_before(len(sizes))
+        """Return a copy of `sizes` with each epoch's last step shortened. The run must not have begun."""
+        self.samples_before(len(sizes))  # extends `_epoch_starts` far enough
         sizes = sizes.copy()
         for start in self._epoch_starts[1 : bisect.bisect_right(self._epoch_starts, len(sizes))]:
             sizes[start - 1] = self.size(start - 1) or 0

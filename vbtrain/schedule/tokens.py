@@ -1,4 +1,4 @@
-"""Sizes in tokens, and how many tokens the stream of samples holds where. Nothing here imports torch."""
+"""Handle sizes in tokens, and count the tokens in any part of the sample stream. Nothing here imports torch."""
 
 import re
 from collections.abc import Iterable
@@ -16,14 +16,14 @@ _CHUNK = 1 << 16
 
 
 class Tokens(int):
-    """A size that counts tokens. Any other counts samples."""
+    """A size in tokens. A plain int is a size in samples."""
 
     def __str__(self) -> str:
         return f"{int(self)} tokens"
 
 
 def parse_size(value: Any) -> Any:
-    """'4096 tokens' and '32 samples' become numbers. Anything else stays as it is."""
+    """Convert text like '4096 tokens' or '32 samples' to a number, and return anything else unchanged."""
     if not (
         isinstance(value, str) and re.fullmatch(r"\s*[\d_.]+[kKMB]?\s*(tokens?|samples?)\s*", value, re.IGNORECASE)
     ):
@@ -33,16 +33,19 @@ def parse_size(value: Any) -> Any:
 
 
 def sized(size: int, tokens: bool) -> int:
+    """Return `size` as `Tokens` if `tokens` is true, and as a plain int otherwise."""
     return Tokens(size) if tokens else int(size)
 
 
 def plain_size(size: Any) -> Any:
-    """As a config has it."""
+    """Return a size as it is written in a config file."""
     return str(size) if isinstance(size, Tokens) else size
 
 
 def are_tokens(sizes: Iterable[Any]) -> bool:
-    if len(units := {isinstance(size, Tokens) for size in sizes}) > 1:
+    """Return whether the sizes are in tokens, and raise InputError if only some of them are."""
+    units = {isinstance(size, Tokens) for size in sizes}
+    if len(units) > 1:
         raise InputError(
             "Some of these sizes are in tokens, and some in samples. Write all like '4096 tokens', or none."
         )
@@ -50,21 +53,33 @@ def are_tokens(sizes: Iterable[Any]) -> bool:
 
 
 class TokenIndex:
-    """From a data set's `lengths`, the tokens of each sample in a forward pass, and its `counts`, those in the loss."""
+    """Looks up token counts by position in the sample stream.
+
+    A data set's `lengths` are each sample's tokens in the forward pass. Its `counts` are those that the loss counts.
+    """
 
     def __init__(self, dataset: Any, seed: int, shuffle: bool) -> None:
-        self._dataset, self._seed, self._shuffle, self._size = dataset, seed, shuffle, len(dataset)
+        self._dataset = dataset
+        self._seed = seed
+        self._shuffle = shuffle
+        self._size = len(dataset)
 
     @staticmethod
     def possible(dataset: Any) -> bool:
+        """Return whether the data set says how many tokens its samples have."""
         return getattr(dataset, "lengths", None) is not None or bool(getattr(dataset, "tokens_per_sample", None))
 
     def _per_sample(self, name: str) -> Any:
-        if (provided := getattr(self._dataset, name, None)) is None:
+        """Return the data set's `lengths` or `counts` as an object with `take(indices)`.
+
+        `counts` defaults to `lengths`, and `lengths` defaults to `tokens_per_sample`.
+        """
+        provided = getattr(self._dataset, name, None)
+        if provided is None:
             if name == "counts":
                 return self._lengths
             return _ConstantLengths(self._dataset.tokens_per_sample)
-        if hasattr(provided, "take") and not hasattr(provided, "shape"):  # one of ours
+        if hasattr(provided, "take") and not hasattr(provided, "shape"):  # a lazy lookup from a built-in data set
             return provided
         values = np.asarray(provided)
         if values.shape != (self._size,) or values.dtype.kind not in "iu" or values.min() < 1:
@@ -94,27 +109,33 @@ class TokenIndex:
 
     @cached_property
     def mean(self) -> float:
-        """Of the counts, among the first samples of the stream."""
+        """Return the mean of `counts` over the first samples of the stream."""
         return float(self.counts(range(min(self._size, _CHUNK))).mean())
 
     def tokens_in(self, span: range) -> int:
+        """Return the number of tokens that the loss counts in `span`."""
         epochs = 0
         if len(span) >= self._size and span.start % self._size == 0 and not hasattr(self._dataset, "sample_order"):
             epochs = len(span) // self._size
         rest = span[epochs * self._size :]
         chunks = (rest[start : start + _CHUNK] for start in range(0, len(rest), _CHUNK))
-        return (epochs and epochs * self._epoch_tokens) + sum(int(self.counts(chunk).sum()) for chunk in chunks)
+        in_whole_epochs = epochs * self._epoch_tokens if epochs else 0
+        return in_whole_epochs + sum(int(self.counts(chunk).sum()) for chunk in chunks)
 
     def take(self, start: int, budget: int) -> tuple[range, int]:
-        """Whole samples from `start` on, as long as their tokens stay within `budget`, and at least one."""
+        """Return the longest span from `start` within `budget` tokens (at least one sample), and its token count."""
         lookahead = int(1.25 * budget / self.mean) + 8
-        while (totals := self.counts(range(start, start + lookahead)).cumsum())[-1] < budget:
+        totals = self.counts(range(start, start + lookahead)).cumsum()
+        while totals[-1] < budget:
             lookahead *= 2
+            totals = self.counts(range(start, start + lookahead)).cumsum()
         taken = max(1, int(totals.searchsorted(budget, "right")))
         return range(start, start + taken), int(totals[taken - 1])
 
 
 class _ConstantLengths:
+    """Stands in for an array in which all samples have the same length."""
+
     def __init__(self, length: int) -> None:
         self._length = length
 

@@ -16,21 +16,25 @@ from vbtrain.schedule.table import Row, Table, column_name, parse_count
 from vbtrain.schedule.trace import Trace
 
 _TOKEN_COLUMNS = {"tokens", "batchtokens", "tokensperstep"}
+# The names that the column of batch sizes may have, in order of preference.
 _SIZE_COLUMNS = ({"batchsize", "batchsizes", "globalbatchsize", "globalbatch"}, {"batch", "bs", "size"}, _TOKEN_COLUMNS)
 
 
 def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
-    """The trace in a file, and warnings about it."""
+    """Read a trace from a CSV file, and return it with any warnings about the file."""
     table = Table(path, "trace")
     warnings: list[str] = []
     header_line, column, width = _find_header(table) or _guess_layout(table, warnings)
-    if (counts := table.plain_counts(header_line, width)) is not None:
-        sizes, lines = counts[:, column], np.arange(len(counts)) + header_line + 1
+    counts = table.plain_counts(header_line, width)
+    if counts is not None:
+        sizes = counts[:, column]
+        lines = np.arange(len(counts)) + header_line + 1
     else:
         sizes, lines = _read_rows(table, header_line, column, width)
     if not sizes.any():
         raise InputError(f"{path}: there is no batch size above 0. Write one per row under a `batchsize` header.")
-    if len(pauses := lines[sizes == 0]):
+    pauses = lines[sizes == 0]
+    if len(pauses):
         warnings.append(f"{path}: dropped {len(pauses)} row(s) of 0 as pauses, the first on line {pauses[0]}.")
     titles = [cells[column] for line, cells in table.head if line == header_line and column < len(cells)]
     in_tokens = any(column_name(title) in _TOKEN_COLUMNS for title in titles)
@@ -38,8 +42,9 @@ def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
 
 
 def _read_rows(table: Table, header_line: int, column: int, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The sizes and their lines, from a file with any of the things that people put in one."""
-    sizes, lines = array("q"), array("q")
+    """Return the batch sizes and their line numbers, parsing row by row to allow for irregular formatting."""
+    sizes = array("q")
+    lines = array("q")
     parsed: dict[str, int] = {}  # traces repeat a few values, so each spelling is parsed once
     for line, cells in table.rows(after=header_line):
         if len(cells) > width and "".join(cells[width:]).strip():
@@ -60,17 +65,19 @@ def _read_rows(table: Table, header_line: int, column: int, width: int) -> tuple
 
 
 def header(in_tokens: bool) -> str:
+    """Return the header line of a trace file."""
     return "step,tokens\n" if in_tokens else "step,batchsize\n"
 
 
 def trace_lines(trace: Trace) -> Iterator[str]:
+    """Yield the lines of the trace's CSV file."""
     yield header(trace.in_tokens)
     for step, size in enumerate(trace.sizes.tolist(), 1):
         yield f"{step},{size}\n"
 
 
 def _find_header(table: Table) -> tuple[int, int, int] | None:
-    """The header's line, the column of the batch size, and the number of columns."""
+    """Return the header's line number, the batch-size column and the number of columns, or None without a header."""
     for names in _SIZE_COLUMNS:
         for line, cells in reversed(list(itertools.takewhile(_is_text, table.head))):
             matches = [index for index, cell in enumerate(cells) if column_name(cell) in names]
@@ -91,6 +98,7 @@ def _find_header(table: Table) -> tuple[int, int, int] | None:
 
 
 def _guess_layout(table: Table, warnings: list[str]) -> tuple[int, int, int]:
+    """Return the same values as `_find_header`, for a file in which no column has a known name."""
     titles = list(itertools.takewhile(_is_text, table.head))
     body = table.head[len(titles) :]
     last_title = titles[-1][0] if titles else 0
@@ -109,12 +117,13 @@ def _guess_layout(table: Table, warnings: list[str]) -> tuple[int, int, int]:
 
 
 def _is_text(row: Row) -> bool:
+    """Return whether the row's first non-empty cell does not look like a number."""
     first = next(cell.strip() for cell in row[1] if cell.strip())
     return not re.fullmatch(r"[-+'.]?\d\S*|(?i:nan|inf)|[\d\s.,]+", first)
 
 
 def _is_step_counter(rows: list[Row], step_column: int, size_column: int) -> bool:
-    """Whether a first column without a name is a step counter, and not the thousands of `1,024`."""
+    """Return whether an unnamed first column counts steps, and is not the thousands of a number like `1,024`."""
     try:
         steps = [int(cells[step_column]) for _, cells in rows]
         padded = any(re.match(r"0\d", cells[size_column]) for _, cells in rows)
