@@ -34,14 +34,14 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.memories: list[memoryview] = []
+        self.buffers: list[memoryview] = []
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
             return None
         order = memory_order(value.stride())  # so that `channels_last` arrives as it is
         dense = value.permute(order).contiguous()
-        self.memories.append(_memory(dense))
+        self.buffers.append(_byte_view(dense))
         return tuple(dense.shape), dense.dtype, [order.index(dim) for dim in range(len(order))]
 
 
@@ -52,30 +52,30 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(receive_message(connection)))
         self._connection, self._device = connection, device
 
-    def persistent_load(self, described: Any) -> Tensor:
-        shape, dtype, order = described
+    def persistent_load(self, metadata: Any) -> Tensor:
+        shape, dtype, order = metadata
         tensor = self._device.host_tensor(shape, dtype)
-        receive_into(self._connection, _memory(tensor))
+        receive_into(self._connection, _byte_view(tensor))
         return tensor.permute(order)
 
 
-def _memory(tensor: Tensor) -> memoryview:
+def _byte_view(tensor: Tensor) -> memoryview:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 class Loader:
     def __init__(self, batches: Batches, device: Device, timeout: float) -> None:
         self._device = device
-        self._socket, theirs = socket.socketpair()
+        self._socket, child_socket = socket.socketpair()
         files = _open_files()
         parent, self._pid = os.getpid(), os.fork()
         if self._pid == 0:
             try:
                 _reopen(files)
-                _serve(batches, theirs, parent)
+                _serve(batches, child_socket, parent)
             finally:
                 os._exit(1)
-        theirs.close()
+        child_socket.close()
         limit_waits(self._socket, timeout)
         self._thread = ThreadPoolExecutor(1, "vbtrain-loader")
 
@@ -98,23 +98,23 @@ class Loader:
 
 def _open_files() -> dict[int, tuple[int, int]]:
     """The flags and the offset of each file that this process has open for reading."""
-    found = {}
+    files = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
-                found[descriptor] = flags & (os.O_ACCMODE | os.O_APPEND), os.lseek(descriptor, 0, os.SEEK_CUR)
-    return found
+                files[descriptor] = flags & (os.O_ACCMODE | os.O_APPEND), os.lseek(descriptor, 0, os.SEEK_CUR)
+    return files
 
 
 def _reopen(files: dict[int, tuple[int, int]]) -> None:
     """A forked process shares each file's offset with its parent, so one's seek would move the other's read."""
     for descriptor, (flags, offset) in files.items():
         with suppress(FileNotFoundError):  # another thread had it open for a moment
-            own = os.open(f"/proc/self/fd/{descriptor}", flags)
-            os.lseek(own, offset, os.SEEK_SET)
-            os.dup2(own, descriptor)
-            os.close(own)
+            reopened = os.open(f"/proc/self/fd/{descriptor}", flags)
+            os.lseek(reopened, offset, os.SEEK_SET)
+            os.dup2(reopened, descriptor)
+            os.close(reopened)
 
 
 def refuse_connections(dataset: Any, where: str = "dataset", depth: int = 4) -> None:
@@ -136,8 +136,8 @@ def refuse_connections(dataset: Any, where: str = "dataset", depth: int = 4) -> 
 
 def _serve(batches: Batches, connection: socket.socket, parent: int) -> None:
     die_with_parent(parent)
-    for number in STOP_SIGNALS:  # terminals and schedulers signal a whole group, and a graceful stop needs its loaders
-        signal.signal(number, signal.SIG_IGN)
+    for signum in STOP_SIGNALS:  # terminals and schedulers signal a whole group, and a graceful stop needs its loaders
+        signal.signal(signum, signal.SIG_IGN)
     torch.set_num_threads(1)
     while True:
         positions, message = pickle.loads(receive_message(connection)), io.BytesIO()
@@ -146,5 +146,5 @@ def _serve(batches: Batches, connection: socket.socket, parent: int) -> None:
         except Exception:
             (pickler := _Pickler(message := io.BytesIO())).dump([])
         send_message(connection, message.getvalue())
-        for memory in pickler.memories:
-            connection.sendall(memory)
+        for buffer in pickler.buffers:
+            connection.sendall(buffer)

@@ -28,12 +28,12 @@ class StepPlan:
 
     def split(self, largest: int | None) -> list[tuple[tuple[int, ...], Positions]]:
         """This worker's micro-batches, each cut further if it is above `largest`, with the keys of their seeds."""
-        found: list[tuple[tuple[int, ...], Positions]] = []
+        pieces: list[tuple[tuple[int, ...], Positions]] = []
         for number, positions in self.own:
-            most = max(1, largest // self.widths.get(number, 1)) if largest else len(positions)
-            for piece, cut in enumerate(consecutive(0, even_sizes(len(positions), -(-len(positions) // most)))):
-                found.append(((number, piece) if piece else (number,), positions[cut.start : cut.stop]))
-        return found
+            max_samples = max(1, largest // self.widths.get(number, 1)) if largest else len(positions)
+            for piece, cut in enumerate(consecutive(0, even_sizes(len(positions), -(-len(positions) // max_samples)))):
+                pieces.append(((number, piece) if piece else (number,), positions[cut.start : cut.stop]))
+        return pieces
 
 
 class Planner:
@@ -51,8 +51,8 @@ class Planner:
             return self.deal(position, position.span(batch, progress.drop_at), assignment)
         span, tokens = progress.data_info.tokens.take(position.offset, batch)
         plan = self.deal(position, span, assignment)
-        own = sum(int(progress.data_info.tokens.counts(positions).sum()) for _, positions in plan.own)
-        return replace(plan, tokens=(tokens, own))
+        local_tokens = sum(int(progress.data_info.tokens.counts(positions).sum()) for _, positions in plan.own)
+        return replace(plan, tokens=(tokens, local_tokens))
 
     def deal(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
         if assignment.replicas:
@@ -63,27 +63,27 @@ class Planner:
         return StepPlan(span, len(pieces), [(n, pieces[n]) for n in assignment.share(len(pieces), position)])
 
     def _deal_to_replicas(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
-        count, total, own, widths = assignment.replicas, 0, list[tuple[int, Positions]](), dict[int, int]()
+        replicas, total, local, widths = assignment.replicas, 0, list[tuple[int, Positions]](), dict[int, int]()
         for replica, part in enumerate(assignment.parts(span)):
             plan = self.deal(position, part, RankAssignment()) if part else StepPlan(part, 0, [])
             total += plan.micro_batches
             if replica % assignment.size == assignment.rank:
-                own += [(replica + count * number, positions) for number, positions in plan.own]
-                widths |= {replica + count * number: width for number, width in plan.widths.items()}
-        return StepPlan(span, total, own, widths=widths, replicas=count)
+                local += [(replica + replicas * number, positions) for number, positions in plan.own]
+                widths |= {replica + replicas * number: width for number, width in plan.widths.items()}
+        return StepPlan(span, total, local, widths=widths, replicas=replicas)
 
     def _deal_by_length(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
         lengths = self._progress.data_info.tokens.lengths(span)
         groups = group_by_length(lengths, self._options.micro)
-        wanted = 0 if self._options.exact else min(len(span), max(assignment.size, 2 * self._noise()))
-        while len(groups) < wanted:  # so that no worker idles
+        min_groups = 0 if self._options.exact else min(len(span), max(assignment.size, 2 * self._noise()))
+        while len(groups) < min_groups:  # so that no worker idles
             largest = max(range(len(groups)), key=lambda n: (len(groups[n]) > 1) * lengths[groups[n]].sum())
             half = len(groups[largest]) // 2
             groups[largest : largest + 1] = groups[largest][:half], groups[largest][half:]
         shapes = [(len(group), int(lengths[group[0]])) for group in groups]
         numbers = deal_by_cost(shapes, assignment, position.micro_batches)
-        own: list[tuple[int, Positions]] = [(n, tuple((groups[n] + span.start).tolist())) for n in numbers]
-        return StepPlan(span, len(groups), own, widths={n: shapes[n][1] for n in numbers})
+        local: list[tuple[int, Positions]] = [(n, tuple((groups[n] + span.start).tolist())) for n in numbers]
+        return StepPlan(span, len(groups), local, widths={n: shapes[n][1] for n in numbers})
 
 
 class Source(Protocol):

@@ -86,10 +86,10 @@ class PrefetchingSource(DatasetSource):
         super().__init__(batches, progress, planner)
         self._loaders = [Loader(batches, device, timeout) for _ in range(loaders)]
         self._device = device
-        self._on_the_way: dict[Positions, Callable[[], Any]] = {}  # the next batch, to the device
-        self._turns = itertools.cycle(self._loaders)
+        self._device_transfers: dict[Positions, Callable[[], Any]] = {}  # the next batch, to the device
+        self._loader_cycle = itertools.cycle(self._loaders)
         self._upcoming: Iterator[Positions] = iter(())
-        self._ordered: dict[Positions, Future[list[Any]]] = {}
+        self._requests: dict[Positions, Future[list[Any]]] = {}
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan:
         self._batch, self._assignment, self._plan = batch, assignment, super().plan(batch, assignment)
@@ -99,18 +99,18 @@ class PrefetchingSource(DatasetSource):
     def fetch(self, positions: Positions) -> Any:
         if positions not in self._planned:  # cut smaller after running out of memory
             return super().fetch(positions)
-        if next(iter(self._ordered), None) != positions:
-            for order in self._ordered.values():
-                order.cancel()
+        if next(iter(self._requests), None) != positions:
+            for request in self._requests.values():
+                request.cancel()
             forecast = self._forecast(self._progress.position, self._plan, self._assignment)
-            self._ordered, self._upcoming = {}, itertools.dropwhile(lambda each: each != positions, forecast)
-        for upcoming in itertools.islice(self._upcoming, 2 * len(self._loaders) + 1 - len(self._ordered)):
-            self._ordered[upcoming] = next(self._turns).order(upcoming)
-        fetched = self._ordered.pop(positions).result()
-        arriving, self._on_the_way = self._on_the_way.get(positions), {}
-        for upcoming, order in itertools.islice(self._ordered.items(), 1):
-            if order.done() and not order.exception() and order.result():
-                self._on_the_way[upcoming] = self._device.prefetch(order.result()[0])
+            self._requests, self._upcoming = {}, itertools.dropwhile(lambda candidate: candidate != positions, forecast)
+        for upcoming in itertools.islice(self._upcoming, 2 * len(self._loaders) + 1 - len(self._requests)):
+            self._requests[upcoming] = next(self._loader_cycle).order(upcoming)
+        fetched = self._requests.pop(positions).result()
+        arriving, self._device_transfers = self._device_transfers.get(positions), {}
+        for upcoming, request in itertools.islice(self._requests.items(), 1):
+            if request.done() and not request.exception() and request.result():
+                self._device_transfers[upcoming] = self._device.prefetch(request.result()[0])
         return arriving() if arriving else fetched[0] if fetched else super().fetch(positions)
 
     def _forecast(self, position: Position, plan: StepPlan, assignment: RankAssignment) -> Iterator[Positions]:

@@ -29,56 +29,61 @@ class StreamSource:
         self.items = items
         self._iterator, self._collate = iter(items), collate or default_collate
         self._progress, self._planner, self._group = progress, planner, group
-        self._streams, self._own = (group.size, group.rank) if group else (1, 0)
-        self._held: list[Any] = []  # kept until a later step begins, as this one may be redone
-        self._held_from = 0
+        self._stream_count, self._stream_index = (group.size, group.rank) if group else (1, 0)
+        self._buffer: list[Any] = []  # kept until a later step begins, as this one may be redone
+        self._buffer_start = 0
         self._first_position = 0
-        self._found: list[int] = []
+        self._item_counts: list[int] = []
         self._error: Exception | None = None  # from the stream; raised within the step, where all workers learn of it
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
         progress, position = self._progress, self._progress.position
-        progress.stream_read = progress.stream_read or [0] * self._streams
-        if len(progress.stream_read) != self._streams:
+        progress.stream_read = progress.stream_read or [0] * self._stream_count
+        if len(progress.stream_read) != self._stream_count:
             raise InputError(f"This run has read {len(progress.stream_read)} stream(s). Resume with as many workers.")
-        self._found = self._share_out(batch, self._group) if self._group else [self._hold(batch)]
-        if not any(self._found):
+        self._item_counts = (
+            self._divide_among_streams(batch, self._group) if self._group else [self._fill_buffer(batch)]
+        )
+        if not any(self._item_counts):
             progress.stream_read = []
             return None
-        span = position.span(sum(self._found), None)
-        self._first_position = span.start + sum(self._found[: self._own])
+        span = position.span(sum(self._item_counts), None)
+        self._first_position = span.start + sum(self._item_counts[: self._stream_index])
         if self._group is None:
             return self._planner.deal(position, span, assignment)
-        cuts = [self._planner.cut(found, 1) for found in self._found]
-        own, before = consecutive(self._first_position, cuts[self._own]), sum(map(len, cuts[: self._own]))
+        cuts = [self._planner.cut(found, 1) for found in self._item_counts]
+        own, before = (
+            consecutive(self._first_position, cuts[self._stream_index]),
+            sum(map(len, cuts[: self._stream_index])),
+        )
         return StepPlan(span, sum(map(len, cuts)), list(enumerate(own, before)))
 
-    def _share_out(self, batch: int, group: WorkerGroup) -> list[int]:
+    def _divide_among_streams(self, batch: int, group: WorkerGroup) -> list[int]:
         """How many items each worker gives. Those with more make up for streams that have ended."""
-        found, running = [0] * group.size, list(range(group.size))
-        turn = self._progress.position.samples
-        while running and (missing := batch - sum(found)):
-            wanted = list(found)
-            for index, rank in enumerate(running):
-                wanted[rank] += len(part(range(missing), len(running), (index - turn) % len(running)))
-            found = group.gather(self._hold(wanted[group.rank]))
-            running = [rank for rank in running if found[rank] == wanted[rank]]
-        return found
+        counts, active = [0] * group.size, list(range(group.size))
+        rotation = self._progress.position.samples
+        while active and (missing := batch - sum(counts)):
+            wanted = list(counts)
+            for index, rank in enumerate(active):
+                wanted[rank] += len(part(range(missing), len(active), (index - rotation) % len(active)))
+            counts = group.gather(self._fill_buffer(wanted[group.rank]))
+            active = [rank for rank in active if counts[rank] == wanted[rank]]
+        return counts
 
-    def _hold(self, count: int) -> int:
+    def _fill_buffer(self, count: int) -> int:
         """Have the next `count` unused items at hand, and say how many there are."""
-        passed = self._progress.stream_read[self._own] - self._held_from
-        if passed < 0:
+        consumed = self._progress.stream_read[self._stream_index] - self._buffer_start
+        if consumed < 0:
             self._start_again()
-            passed = self._progress.stream_read[self._own]
+            consumed = self._progress.stream_read[self._stream_index]
         try:
-            for _ in itertools.islice(self._iterator, max(0, passed - len(self._held))):
+            for _ in itertools.islice(self._iterator, max(0, consumed - len(self._buffer))):
                 pass
-            self._held, self._held_from = self._held[passed:], self._held_from + passed
-            self._held += itertools.islice(self._iterator, max(0, count - len(self._held)))
+            self._buffer, self._buffer_start = self._buffer[consumed:], self._buffer_start + consumed
+            self._buffer += itertools.islice(self._iterator, max(0, count - len(self._buffer)))
         except Exception as error:
             self._error = self._error or error
-        return count if self._error else min(count, len(self._held))
+        return count if self._error else min(count, len(self._buffer))
 
     def _start_again(self) -> None:
         """Read the stream from its beginning, since the run has gone back."""
@@ -88,17 +93,17 @@ class StreamSource:
                 "`__iter__` starts anew, such as an IterableDataset."
             )
         self._iterator = iter(self.items)
-        self._held = []
-        self._held_from = 0
+        self._buffer = []
+        self._buffer_start = 0
 
     def fetch(self, positions: Positions) -> Any:
         if self._error:
             raise self._error
-        return self._collate([self._held[position - self._first_position] for position in positions])
+        return self._collate([self._buffer[position - self._first_position] for position in positions])
 
     def commit(self) -> None:
         self._progress.stream_read = [
-            read + found for read, found in zip(self._progress.stream_read, self._found, strict=True)
+            read + found for read, found in zip(self._progress.stream_read, self._item_counts, strict=True)
         ]
 
     def close(self) -> None:
