@@ -1,1 +1,1 @@
-"""From positions in the stream of samples to batches."""
+"""This package turns positions in the sample stream into batches."""

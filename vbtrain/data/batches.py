@@ -1,4 +1,4 @@
-"""Fetching the samples at given stream positions as one batch, with their own seeds."""
+"""Fetch the samples at given stream positions as one batch, seeding each sample separately."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ Collate = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True)
 class Batches:
-    """Maps stream positions to a batch, in a worker or in one of its loaders."""
+    """Maps stream positions to a batch. It runs in a worker or in one of the worker's loader processes."""
 
     dataset: Any
     seed: int

@@ -1,7 +1,7 @@
-"""Processes that fetch batches ahead of the step.
+"""Fetch batches ahead of the training step, in loader processes.
 
-torch's DataLoader hands batches over in named shared memory, which a `kill -9` can leave behind and which Docker
-has little of. These use a socket, and a thread that reads it while the worker computes.
+torch's DataLoader passes batches through named shared memory, which `kill -9` can leave behind and which is scarce in
+Docker. These loaders use a socket instead, and a thread reads it while the worker computes.
 """
 
 import fcntl
@@ -30,7 +30,10 @@ from vbtrain.sockets import limit_waits, receive_into, receive_message, send_mes
 
 
 class _Pickler(pickle.Pickler):
-    """Only this process's own parent reads these. Tensors stay out, and follow as raw bytes."""
+    """Pickles a batch without its tensors' data, which is collected in `buffers` and sent afterwards as raw bytes.
+
+    Only the loader's parent process reads these pickles.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -39,18 +42,19 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
             return None
-        order = memory_order(value.stride())  # so that `channels_last` arrives as it is
+        order = memory_order(value.stride())  # preserves layouts such as `channels_last`
         dense = value.permute(order).contiguous()
         self.buffers.append(_byte_view(dense))
         return tuple(dense.shape), dense.dtype, [order.index(dim) for dim in range(len(order))]
 
 
 class _Unpickler(pickle.Unpickler):
-    """Receives each tensor straight into its memory, which holds up no other thread."""
+    """Unpickles a batch, receiving each tensor directly into its memory so that no other thread is blocked."""
 
     def __init__(self, connection: socket.socket, device: Device) -> None:
         super().__init__(io.BytesIO(receive_message(connection)))
-        self._connection, self._device = connection, device
+        self._connection = connection
+        self._device = device
 
     def persistent_load(self, metadata: Any) -> Tensor:
         shape, dtype, order = metadata
@@ -60,15 +64,19 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _byte_view(tensor: Tensor) -> memoryview:
+    """Return the memory of a contiguous CPU tensor as bytes, without copying."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 class Loader:
+    """A forked process that fetches batches, and the thread that receives them."""
+
     def __init__(self, batches: Batches, device: Device, timeout: float) -> None:
         self._device = device
         self._socket, child_socket = socket.socketpair()
         files = _open_files()
-        parent, self._pid = os.getpid(), os.fork()
+        parent = os.getpid()
+        self._pid = os.fork()
         if self._pid == 0:
             try:
                 _reopen(files)
@@ -79,8 +87,11 @@ class Loader:
         limit_waits(self._socket, timeout)
         self._thread = ThreadPoolExecutor(1, "vbtrain-loader")
 
-    def order(self, positions: Positions) -> Future[list[Any]]:
-        """A list of the one batch; empty if fetching it raised, so that the worker can meet the error itself."""
+    def request(self, positions: Positions) -> Future[list[Any]]:
+        """Start fetching a batch, and return a future of a list that holds it.
+
+        The list is empty if fetching raised an error, so that the worker can fetch the batch itself and see the error.
+        """
         return self._thread.submit(self._fetch, positions)
 
     def _fetch(self, positions: Positions) -> list[Any]:
@@ -97,7 +108,7 @@ class Loader:
 
 
 def _open_files() -> dict[int, tuple[int, int]]:
-    """The flags and the offset of each file that this process has open for reading."""
+    """Return the flags and the offset of each regular file that this process has open for reading, by descriptor."""
     files = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
@@ -108,9 +119,12 @@ def _open_files() -> dict[int, tuple[int, int]]:
 
 
 def _reopen(files: dict[int, tuple[int, int]]) -> None:
-    """A forked process shares each file's offset with its parent, so one's seek would move the other's read."""
+    """Reopen these files under the same descriptors.
+
+    A forked process shares each file's offset with its parent, so a seek in one would move the reads of the other.
+    """
     for descriptor, (flags, offset) in files.items():
-        with suppress(FileNotFoundError):  # another thread had it open for a moment
+        with suppress(FileNotFoundError):  # another thread closed the file before the fork
             reopened = os.open(f"/proc/self/fd/{descriptor}", flags)
             os.lseek(reopened, offset, os.SEEK_SET)
             os.dup2(reopened, descriptor)
@@ -118,7 +132,10 @@ def _reopen(files: dict[int, tuple[int, int]]) -> None:
 
 
 def refuse_connections(dataset: Any, where: str = "dataset", depth: int = 4) -> None:
-    """A socket or a pipe cannot be opened again, and loaders would take each other's answers from it."""
+    """Raise UsageError if the data set holds an open socket or pipe, searching `depth` levels deep.
+
+    Unlike a file, a connection cannot be reopened, so loaders would read each other's replies from it.
+    """
     if isinstance(dataset, type | ModuleType | torch.Tensor | logging.Logger):
         return
     with suppress(OSError, ValueError, TypeError, AttributeError, NotImplementedError):
@@ -130,21 +147,28 @@ def refuse_connections(dataset: Any, where: str = "dataset", depth: int = 4) -> 
                 "os.getpid() has changed, or use no loaders."
             )
     parts = enumerate(dataset[:8]) if type(dataset) in (list, tuple) else getattr(dataset, "__dict__", {}).items()
-    for key, part in list(parts) if depth else ():
-        refuse_connections(part, f"{where}[{key}]" if isinstance(key, int) else f"{where}.{key}", depth - 1)
+    if depth:
+        for key, part in list(parts):
+            refuse_connections(part, f"{where}[{key}]" if isinstance(key, int) else f"{where}.{key}", depth - 1)
 
 
 def _serve(batches: Batches, connection: socket.socket, parent: int) -> None:
+    """Run a loader process: receive positions and send back batches, until it is killed."""
     die_with_parent(parent)
-    for signum in STOP_SIGNALS:  # terminals and schedulers signal a whole group, and a graceful stop needs its loaders
+    # Terminals and schedulers signal the whole process group, and a worker that stops gracefully still needs its loaders.
+    for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
     torch.set_num_threads(1)
     while True:
-        positions, message = pickle.loads(receive_message(connection)), io.BytesIO()
+        positions = pickle.loads(receive_message(connection))
+        message = io.BytesIO()
         try:
-            (pickler := _Pickler(message)).dump([batches[positions]])
+            pickler = _Pickler(message)
+            pickler.dump([batches[positions]])
         except Exception:
-            (pickler := _Pickler(message := io.BytesIO())).dump([])
+            message = io.BytesIO()
+            pickler = _Pickler(message)
+            pickler.dump([])
         send_message(connection, message.getvalue())
         for buffer in pickler.buffers:
             connection.sendall(buffer)

@@ -1,4 +1,4 @@
-"""One step's samples as one worker sees them, and what provides them."""
+"""Plan which samples of a step one worker processes, and define the interface that provides them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,38 +14,46 @@ from vbtrain.schedule.tokens import Tokens
 
 @dataclass(frozen=True)
 class StepPlan:
-    span: range  # the whole step's positions in the stream of samples
-    micro_batches: int  # over all workers
-    own: list[tuple[int, Positions]]  # this worker's: their numbers and positions
-    tokens: tuple[int, int] | None = None  # of a batch in tokens: the step's, and this worker's
-    widths: dict[int, int] = field(default_factory=dict)  # with `micro` in tokens: each one's longest sample
-    replicas: int = 0  # if each has a part: a micro-batch's number, modulo this, is its replica's
+    """One step's samples and micro-batches, as one worker sees them."""
+
+    span: range  # the whole step's positions in the sample stream
+    micro_batches: int  # the total over all workers
+    own: list[tuple[int, Positions]]  # the index and the positions of each of this worker's micro-batches
+    tokens: tuple[int, int] | None = None  # for a batch in tokens: the step's tokens, and this worker's
+    widths: dict[int, int] = field(default_factory=dict)  # with `micro` in tokens: each micro-batch's longest sample
+    replicas: int = 0  # if the batch is split among replicas: a micro-batch's index modulo this is its replica
 
     @property
     def size(self) -> int:
-        """The batch, in its own unit."""
+        """Return the batch size, in tokens or in samples, whichever the batch is given in."""
         return self.tokens[0] if self.tokens else len(self.span)
 
     def split(self, largest: int | None) -> list[tuple[tuple[int, ...], Positions]]:
-        """This worker's micro-batches, each cut further if it is above `largest`, with the keys of their seeds."""
+        """Return the seed key and the positions of each of this worker's micro-batches, splitting any above `largest`."""
         pieces: list[tuple[tuple[int, ...], Positions]] = []
         for number, positions in self.own:
             max_samples = max(1, largest // self.widths.get(number, 1)) if largest else len(positions)
-            for piece, cut in enumerate(consecutive(0, even_sizes(len(positions), -(-len(positions) // max_samples)))):
-                pieces.append(((number, piece) if piece else (number,), positions[cut.start : cut.stop]))
+            piece_count = -(-len(positions) // max_samples)
+            for piece, cut in enumerate(consecutive(0, even_sizes(len(positions), piece_count))):
+                seed_key = (number, piece) if piece else (number,)
+                pieces.append((seed_key, positions[cut.start : cut.stop]))
         return pieces
 
 
 class Planner:
-    """A step's plan is a function of the position, the batch and the workers."""
+    """Computes a step's plan, which depends only on the position, the batch size and the workers."""
 
     def __init__(self, progress: Progress, options: EngineOptions, noise: Callable[[], bool]) -> None:
-        self._progress, self._options, self._noise = progress, options, noise
+        self._progress = progress
+        self._options = options
+        self._noise = noise
 
     def cut(self, samples: int, workers: int) -> list[int]:
+        """Return the micro-batch sizes for this many samples and workers."""
         return self._options.cut(samples, workers, self._noise())
 
     def plan(self, position: Position, batch: int, assignment: RankAssignment) -> StepPlan:
+        """Return the plan for a step of size `batch` that starts at `position`."""
         progress = self._progress
         if not progress.config.in_tokens:
             return self.deal(position, position.span(batch, progress.drop_at), assignment)
@@ -55,6 +63,7 @@ class Planner:
         return replace(plan, tokens=(tokens, local_tokens))
 
     def deal(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+        """Split `span` into micro-batches, and assign this worker its share."""
         if assignment.replicas:
             return self._deal_to_replicas(position, span, assignment)
         if isinstance(self._options.micro, Tokens):
@@ -63,7 +72,11 @@ class Planner:
         return StepPlan(span, len(pieces), [(n, pieces[n]) for n in assignment.share(len(pieces), position)])
 
     def _deal_to_replicas(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
-        replicas, total, local, widths = assignment.replicas, 0, list[tuple[int, Positions]](), dict[int, int]()
+        """Plan each replica's part as if for a single worker, and keep those of this worker's replicas."""
+        replicas = assignment.replicas
+        total = 0
+        local: list[tuple[int, Positions]] = []
+        widths: dict[int, int] = {}
         for replica, part in enumerate(assignment.parts(span)):
             plan = self.deal(position, part, RankAssignment()) if part else StepPlan(part, 0, [])
             total += plan.micro_batches
@@ -73,11 +86,14 @@ class Planner:
         return StepPlan(span, total, local, widths=widths, replicas=replicas)
 
     def _deal_by_length(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+        """Group the samples by length into micro-batches of `micro` tokens, and assign those by cost."""
         lengths = self._progress.data_info.tokens.lengths(span)
         groups = group_by_length(lengths, self._options.micro)
-        min_groups = 0 if self._options.exact else min(len(span), max(assignment.size, 2 * self._noise()))
-        while len(groups) < min_groups:  # so that no worker idles
-            largest = max(range(len(groups)), key=lambda n: (len(groups[n]) > 1) * lengths[groups[n]].sum())
+        min_groups = 0
+        if not self._options.exact:  # every worker should have a micro-batch, and measuring noise takes two
+            min_groups = min(len(span), max(assignment.size, 2 if self._noise() else 0))
+        while len(groups) < min_groups:
+            largest = max(range(len(groups)), key=lambda n: lengths[groups[n]].sum() if len(groups[n]) > 1 else 0)
             half = len(groups[largest]) // 2
             groups[largest : largest + 1] = groups[largest][:half], groups[largest][half:]
         shapes = [(len(group), int(lengths[group[0]])) for group in groups]
@@ -87,9 +103,15 @@ class Planner:
 
 
 class Source(Protocol):
-    def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
-        """The next step, or None if the data has ended."""
+    """Provides the plan and the micro-batches of each step."""
 
-    def fetch(self, positions: Positions) -> Any: ...
-    def commit(self) -> None: ...
+    def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
+        """Return the next step's plan, or None if the data has ended."""
+
+    def fetch(self, positions: Positions) -> Any:
+        """Return the batch at these positions."""
+
+    def commit(self) -> None:
+        """Mark the planned step's samples as consumed."""
+
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Where micro-batches come from: a data set with a length, read directly or by loader processes, or a stream."""
+"""Provide micro-batches from a map-style data set, read directly or by loader processes, or from a stream."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ from vbtrain.schedule.tokens import TokenIndex
 def describe_dataset(
     data: Any, epoch_end: str, seed: int = 0, shuffle: bool = True, split: str = "training"
 ) -> DatasetInfo:
-    """Anything with a length and an index is a data set; other iterables are streams."""
+    """Return the `DatasetInfo` of `data`. Anything with a length and an index is a data set; the rest are streams."""
     require_choice("epoch_end", epoch_end, EPOCH_ENDS)
     if isinstance(data, DataLoader):
         raise UsageError("The engine makes the batches. Pass the DataLoader's `dataset`, and `collate` if it has one.")
@@ -37,14 +37,20 @@ def describe_dataset(
 
 
 class Sources:
-    """Opens the source for each call of `Engine.steps`. A stream that was left is taken up where it stands."""
+    """Opens the source for each call of `Engine.steps`. A partly read stream continues where it stopped."""
 
     def __init__(self, progress: Progress, group: WorkerGroup, device: Device, seed: int, planner: Planner) -> None:
-        self._progress, self._group, self._device, self._seed, self._planner = progress, group, device, seed, planner
+        self._progress = progress
+        self._group = group
+        self._device = device
+        self._seed = seed
+        self._planner = planner
         self._stream: StreamSource | None = None
 
     def open(self, data: Any, shuffle: bool | None, collate: Collate | None, loaders: int, shared: bool) -> Source:
-        progress, group = self._progress, self._group
+        """Return a source for `data`. `shared` means that every worker's stream yields the same items."""
+        progress = self._progress
+        group = self._group
         if progress.data_info.size:
             batches = Batches(data, self._seed, shuffle is not False, collate)
             if loaders:
@@ -61,8 +67,12 @@ class Sources:
 
 
 class DatasetSource:
+    """Reads a map-style data set in the worker's own process."""
+
     def __init__(self, batches: Batches, progress: Progress, planner: Planner) -> None:
-        self._batches, self._progress, self._planner = batches, progress, planner
+        self._batches = batches
+        self._progress = progress
+        self._planner = planner
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan:
         return self._planner.plan(self._progress.position, batch, assignment)
@@ -78,7 +88,10 @@ class DatasetSource:
 
 
 class PrefetchingSource(DatasetSource):
-    """Loaders run ahead on a forecast of the plan. When the forecast fails they start again from the truth."""
+    """Reads a map-style data set in loader processes, which run ahead on a forecast of the coming steps.
+
+    When the forecast turns out wrong, the pending requests are dropped and a new one starts from the actual plan.
+    """
 
     def __init__(
         self, batches: Batches, progress: Progress, planner: Planner, device: Device, loaders: int, timeout: float
@@ -86,35 +99,49 @@ class PrefetchingSource(DatasetSource):
         super().__init__(batches, progress, planner)
         self._loaders = [Loader(batches, device, timeout) for _ in range(loaders)]
         self._device = device
-        self._device_transfers: dict[Positions, Callable[[], Any]] = {}  # the next batch, to the device
+        self._device_transfers: dict[Positions, Callable[[], Any]] = {}  # the next batch, if it is being copied already
         self._loader_cycle = itertools.cycle(self._loaders)
         self._upcoming: Iterator[Positions] = iter(())
         self._requests: dict[Positions, Future[list[Any]]] = {}
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan:
-        self._batch, self._assignment, self._plan = batch, assignment, super().plan(batch, assignment)
+        self._plan = super().plan(batch, assignment)
+        self._batch = batch
+        self._assignment = assignment
         self._planned = {positions for _, positions in self._plan.own}
         return self._plan
 
     def fetch(self, positions: Positions) -> Any:
-        if positions not in self._planned:  # cut smaller after running out of memory
+        if positions not in self._planned:  # a micro-batch that was split after running out of memory
             return super().fetch(positions)
-        if next(iter(self._requests), None) != positions:
+        if next(iter(self._requests), None) != positions:  # the forecast was wrong, or there is none yet
             for request in self._requests.values():
                 request.cancel()
             forecast = self._forecast(self._progress.position, self._plan, self._assignment)
-            self._requests, self._upcoming = {}, itertools.dropwhile(lambda candidate: candidate != positions, forecast)
+            self._requests = {}
+            self._upcoming = itertools.dropwhile(lambda candidate: candidate != positions, forecast)
         for upcoming in itertools.islice(self._upcoming, 2 * len(self._loaders) + 1 - len(self._requests)):
-            self._requests[upcoming] = next(self._loader_cycle).order(upcoming)
+            self._requests[upcoming] = next(self._loader_cycle).request(upcoming)
         fetched = self._requests.pop(positions).result()
-        arriving, self._device_transfers = self._device_transfers.get(positions), {}
+        finish_transfer = self._device_transfers.get(positions)
+        self._device_transfers = {}
+        # If the next batch has been loaded already, start copying it to the device.
         for upcoming, request in itertools.islice(self._requests.items(), 1):
             if request.done() and not request.exception() and request.result():
                 self._device_transfers[upcoming] = self._device.prefetch(request.result()[0])
-        return arriving() if arriving else fetched[0] if fetched else super().fetch(positions)
+        if finish_transfer:
+            return finish_transfer()
+        if fetched:
+            return fetched[0]
+        return super().fetch(positions)  # the loader raised an error, so fetch here to surface it
 
     def _forecast(self, position: Position, plan: StepPlan, assignment: RankAssignment) -> Iterator[Positions]:
-        progress, idle_steps = self._progress, 0
+        """Yield the positions of this worker's micro-batches from `plan` on, assuming that the workers stay the same.
+
+        A batch size that the run chooses is assumed to stay the same too.
+        """
+        progress = self._progress
+        idle_steps = 0
         while idle_steps < 1000:
             yield from (positions for _, positions in plan.own)
             idle_steps = 0 if plan.own else idle_steps + 1

@@ -1,4 +1,4 @@
-"""Steps from an iterable of unknown length."""
+"""Read steps from an iterable of unknown length."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,10 @@ from vbtrain.schedule.progress import Progress
 
 
 class StreamSource:
-    """With a `group`, each of its workers has a stream of its own. Without, all read the same and keep a share."""
+    """Reads micro-batches from a stream.
+
+    With a `group`, each worker has a separate stream. Without one, all workers read the same stream and keep a share.
+    """
 
     def __init__(
         self,
@@ -27,17 +30,22 @@ class StreamSource:
         group: WorkerGroup | None,
     ) -> None:
         self.items = items
-        self._iterator, self._collate = iter(items), collate or default_collate
-        self._progress, self._planner, self._group = progress, planner, group
-        self._stream_count, self._stream_index = (group.size, group.rank) if group else (1, 0)
-        self._buffer: list[Any] = []  # kept until a later step begins, as this one may be redone
-        self._buffer_start = 0
-        self._first_position = 0
-        self._item_counts: list[int] = []
-        self._error: Exception | None = None  # from the stream; raised within the step, where all workers learn of it
+        self._iterator = iter(items)
+        self._collate = collate or default_collate
+        self._progress = progress
+        self._planner = planner
+        self._group = group
+        self._stream_count = group.size if group else 1
+        self._stream_index = group.rank if group else 0
+        self._buffer: list[Any] = []  # items are kept until a later step begins, as this step may be retried
+        self._buffer_start = 0  # the index of the buffer's first item in this worker's stream
+        self._first_position = 0  # the position of that item in the run's sample stream
+        self._item_counts: list[int] = []  # how many items each stream contributes to the planned step
+        self._error: Exception | None = None  # the stream's error is raised in `fetch`, where all workers learn of it
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
-        progress, position = self._progress, self._progress.position
+        progress = self._progress
+        position = progress.position
         progress.stream_read = progress.stream_read or [0] * self._stream_count
         if len(progress.stream_read) != self._stream_count:
             raise InputError(f"This run has read {len(progress.stream_read)} stream(s). Resume with as many workers.")
@@ -51,18 +59,18 @@ class StreamSource:
         self._first_position = span.start + sum(self._item_counts[: self._stream_index])
         if self._group is None:
             return self._planner.deal(position, span, assignment)
-        cuts = [self._planner.cut(found, 1) for found in self._item_counts]
-        own, before = (
-            consecutive(self._first_position, cuts[self._stream_index]),
-            sum(map(len, cuts[: self._stream_index])),
-        )
-        return StepPlan(span, sum(map(len, cuts)), list(enumerate(own, before)))
+        cuts = [self._planner.cut(count, 1) for count in self._item_counts]
+        local = consecutive(self._first_position, cuts[self._stream_index])
+        first_number = sum(map(len, cuts[: self._stream_index]))
+        return StepPlan(span, sum(map(len, cuts)), list(enumerate(local, first_number)))
 
     def _divide_among_streams(self, batch: int, group: WorkerGroup) -> list[int]:
-        """How many items each worker gives. Those with more make up for streams that have ended."""
-        counts, active = [0] * group.size, list(range(group.size))
+        """Return how many items each worker contributes. Longer streams make up for those that have ended."""
+        counts = [0] * group.size
+        active = list(range(group.size))
         rotation = self._progress.position.samples
-        while active and (missing := batch - sum(counts)):
+        while active and sum(counts) != batch:
+            missing = batch - sum(counts)
             wanted = list(counts)
             for index, rank in enumerate(active):
                 wanted[rank] += len(part(range(missing), len(active), (index - rotation) % len(active)))
@@ -71,7 +79,10 @@ class StreamSource:
         return counts
 
     def _fill_buffer(self, count: int) -> int:
-        """Have the next `count` unused items at hand, and say how many there are."""
+        """Buffer the next `count` unconsumed items, and return how many of them exist.
+
+        After an error in the stream, return `count`, so that the step goes ahead and `fetch` raises the error.
+        """
         consumed = self._progress.stream_read[self._stream_index] - self._buffer_start
         if consumed < 0:
             self._start_again()
@@ -79,7 +90,8 @@ class StreamSource:
         try:
             for _ in itertools.islice(self._iterator, max(0, consumed - len(self._buffer))):
                 pass
-            self._buffer, self._buffer_start = self._buffer[consumed:], self._buffer_start + consumed
+            self._buffer = self._buffer[consumed:]
+            self._buffer_start += consumed
             self._buffer += itertools.islice(self._iterator, max(0, count - len(self._buffer)))
         except Exception as error:
             self._error = self._error or error
