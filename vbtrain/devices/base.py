@@ -32,7 +32,7 @@ class Device:
 
     def __init__(self, where: torch.device = HOST) -> None:
         self.where = where
-        self._unread: dict[str, Number] = {}
+        self._deferred: dict[str, Number] = {}
 
     @property
     def hardware(self) -> str:
@@ -74,22 +74,22 @@ class Device:
         """Bring numbers to the host, with one wait for all of them."""
         if not any(isinstance(number, Tensor) for number in numbers):
             return list(map(float, numbers))
-        values = self._to_host([*numbers, *self._unread.values()])
-        self._unread = dict(zip(self._unread, values[len(numbers) :], strict=True))
+        values = self._to_host([*numbers, *self._deferred.values()])
+        self._deferred = dict(zip(self._deferred, values[len(numbers) :], strict=True))
         return values[: len(numbers)]
 
     def read_later(self, name: str, number: Number) -> Callable[[], float]:
         """The number travels with the next `read`, at no cost of its own."""
-        self._unread[name] = number
-        return lambda: self.read([self._unread.pop(name)])[0]
+        self._deferred[name] = number
+        return lambda: self.read([self._deferred.pop(name)])[0]
 
     def _to_host(self, numbers: Sequence[Number]) -> list[float]:
-        here = {
+        on_device = {
             index: number.detach().reshape(()).double()
             for index, number in enumerate(numbers)
             if isinstance(number, Tensor) and not number.is_cpu and number.device == self.where
         }
-        values = dict(zip(here, torch.stack(list(here.values())).tolist(), strict=True)) if here else {}
+        values = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True)) if on_device else {}
         return [values[index] if index in values else float(number) for index, number in enumerate(numbers)]
 
     def synchronize(self) -> None:

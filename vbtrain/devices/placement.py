@@ -17,21 +17,21 @@ def find_gpus() -> tuple[int, str | None]:
 
 
 def _driver_problem() -> str | None:
-    ours, theirs = multiprocessing.Pipe(duplex=False)
+    receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def try_driver() -> None:
         try:
             torch.cuda.init()
-            theirs.send_bytes(b"")
+            sender.send_bytes(b"")
         except Exception as error:
-            theirs.send_bytes(str(error).split(". ")[0].encode() or b"CUDA does not start")
+            sender.send_bytes(str(error).split(". ")[0].encode() or b"CUDA does not start")
 
     child = multiprocessing.get_context("fork").Process(target=try_driver)
     child.start()
     child.join(_DRIVER_SECONDS)
     child.kill()
     child.join(5)
-    return (ours.recv_bytes().decode() or None) if ours.poll() else "the driver does not answer"
+    return (receiver.recv_bytes().decode() or None) if receiver.poll() else "the driver does not answer"
 
 
 def count_tpu_chips() -> int:

@@ -36,7 +36,7 @@ class XlaDevice(Device):
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
-        self._riders: list[Tensor] = []
+        self._queued_tensors: list[Tensor] = []
         self._shapes, self._warn = set[Hashable](), WarnOnce()
         self._compiled_before = _count_compilations()
 
@@ -46,8 +46,11 @@ class XlaDevice(Device):
 
     def place(self, model: nn.Module) -> None:
         """Moving makes new parameters, one for each name, so the tied ones are tied again."""
-        first: dict[int, str] = {}
-        ties = {name: first.setdefault(id(each), name) for name, each in model.named_parameters(remove_duplicate=False)}
+        first_names: dict[int, str] = {}
+        ties = {
+            name: first_names.setdefault(id(parameter), name)
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+        }
         model.to(self.where)
         for name, original in ties.items():
             owner, _, key = name.rpartition(".")
@@ -59,8 +62,8 @@ class XlaDevice(Device):
 
     def move(self, batch: Any) -> Any:
         if len(self._shapes) <= 100 * MANY_SHAPES:
-            self._shapes.add(signature(map_tensors(batch, lambda each: each.shape)))
-        return map_tensors(batch, lambda each: each.to(self.where))
+            self._shapes.add(signature(map_tensors(batch, lambda tensor: tensor.shape)))
+        return map_tensors(batch, lambda tensor: tensor.to(self.where))
 
     def scalar(self, value: float, dtype: torch.dtype) -> Tensor:
         """As data. A Python number may be compiled in, if it happens to be 0 or 1."""
@@ -71,25 +74,27 @@ class XlaDevice(Device):
 
     def with_next_read(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         """They come to the host with the step's numbers."""
-        self._riders = tensors
+        self._queued_tensors = tensors
 
         def take() -> list[Tensor]:
-            if not all(each.is_cpu for each in self._riders):
+            if not all(tensor.is_cpu for tensor in self._queued_tensors):
                 self._to_host([])
-            tensors, self._riders = self._riders, []
+            tensors, self._queued_tensors = self._queued_tensors, []
             return tensors
 
         return take
 
     def _to_host(self, numbers: Sequence[Number]) -> list[float]:
         """In one transfer. Joining them first would compile again for every count of micro-batches."""
-        items: list[Any] = [*numbers, *self._riders]
-        away = [index for index, each in enumerate(items) if isinstance(each, Tensor) and not each.is_cpu]
+        items: list[Any] = [*numbers, *self._queued_tensors]
+        on_device = [index for index, item in enumerate(items) if isinstance(item, Tensor) and not item.is_cpu]
         torch_xla.sync()
-        for index, tensor in zip(away, torch_xla._XLAC._xla_get_cpu_tensors([items[n] for n in away]), strict=True):
+        for index, tensor in zip(
+            on_device, torch_xla._XLAC._xla_get_cpu_tensors([items[n] for n in on_device]), strict=True
+        ):
             items[index] = tensor
-        self._riders = items[len(numbers) :]
-        return [float(each) for each in items[: len(numbers)]]
+        self._queued_tensors = items[len(numbers) :]
+        return [float(item) for item in items[: len(numbers)]]
 
     def sum_within_host(self, values: Tensor) -> Tensor:
         """Over the devices that XLA connects. Only the first of them carries the result on, and the others zeros."""
