@@ -1,4 +1,4 @@
-"""How a worker places tensors, seeds, waits and reads results on its kind of device."""
+"""This package places tensors, seeds generators, synchronizes and reads results on each kind of device."""
 
 import torch
 
@@ -7,6 +7,7 @@ from vbtrain.devices.cuda import CudaDevice
 
 
 def device_for(where: torch.device) -> Device:
+    """Return the `Device` for a torch device. torch_xla is imported only if it is needed."""
     if where.type == "xla":
         from vbtrain.devices.xla import XlaDevice
 

@@ -1,4 +1,4 @@
-"""The device seam. Its defaults are those of the CPU."""
+"""Define the device interface, whose default implementation is the CPU."""
 
 import platform
 import random
@@ -13,19 +13,22 @@ from torch import Tensor, nn
 
 from vbtrain.errors import TrainingError
 
-Number = float | Tensor  # a tensor stays on its device until `Device.read`
+Number = float | Tensor  # a tensor stays on its device until it is passed to `Device.read`
 T = TypeVar("T")
 Wait = Callable[[], None]
 HOST = torch.device("cpu")
 
 
 def seed_host(seed: int) -> None:
+    """Seed the CPU generators of torch, NumPy and Python."""
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
 
 
 class Device:
+    """The operations that differ between kinds of device. This base class implements them for the CPU."""
+
     # torch has no exception type for these failures, so only their text tells them from other errors.
     _ALLOCATION_FAILURES: tuple[str, ...] = ("out of memory", "can't allocate memory", "not enough memory")
     has_graphs = False
@@ -36,42 +39,44 @@ class Device:
 
     @property
     def hardware(self) -> str:
-        """What the bits of an exact run depend on."""
+        """Return a description of the hardware on which the bits of an exact run depend."""
         return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
     @property
     def accelerator_id(self) -> str | None:
-        """Equal on workers that share one accelerator. None on the CPU."""
+        """Return an id that is equal on workers that share an accelerator, or None on the CPU."""
         return None
 
     def select(self) -> None:
-        """Make this the process's default among the devices of its kind."""
+        """Make this device the process's default among the devices of its kind."""
 
     def make_deterministic(self) -> None:
-        """Call this before the first operation of an exact run."""
+        """Switch to deterministic kernels. Call this before the first operation of an exact run."""
 
     def place(self, model: nn.Module) -> None:
+        """Move the model to this device."""
         model.to(self.where)
 
     def seed(self, seed: int) -> None:
         seed_host(seed)
 
     def move(self, batch: Any) -> Any:
+        """Return the batch with its tensors on this device."""
         return batch
 
     def prefetch(self, batch: Any) -> Callable[[], Any]:
-        """Start moving a batch beside the computation. What this returns gives the moved batch."""
+        """Start moving a batch while computation continues, and return a function that returns the moved batch."""
         return lambda: batch
 
     def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Memory from which `move` is quickest. Any thread may call this."""
+        """Allocate a CPU tensor in the memory from which `move` is fastest. Any thread may call this."""
         return torch.empty(shape, dtype=dtype, device=HOST)
 
     def autocast(self, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
         return torch.autocast(self.where.type, dtype) if dtype else nullcontext()
 
     def read(self, numbers: Sequence[Number]) -> list[float]:
-        """Bring numbers to the host, with one wait for all of them."""
+        """Copy the numbers to the host, synchronizing only once for all of them."""
         if not any(isinstance(number, Tensor) for number in numbers):
             return list(map(float, numbers))
         values = self._to_host([*numbers, *self._deferred.values()])
@@ -79,11 +84,12 @@ class Device:
         return values[: len(numbers)]
 
     def read_later(self, name: str, number: Number) -> Callable[[], float]:
-        """The number travels with the next `read`, at no cost of its own."""
+        """Add the number to the next `read`, which saves a synchronization, and return a function that returns it."""
         self._deferred[name] = number
         return lambda: self.read([self._deferred.pop(name)])[0]
 
     def _to_host(self, numbers: Sequence[Number]) -> list[float]:
+        """Convert the numbers to floats, copying those on this device in one transfer."""
         on_device = {
             index: number.detach().reshape(()).double()
             for index, number in enumerate(numbers)
@@ -93,16 +99,18 @@ class Device:
         return [values[index] if index in values else float(number) for index, number in enumerate(numbers)]
 
     def synchronize(self) -> None:
-        """Wait for all that has been launched."""
+        """Wait for all operations that have been launched."""
 
     def peak_memory(self) -> int:
+        """Return the peak memory use in bytes."""
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def report(self) -> dict[str, int]:
-        """More fields for the summary."""
+        """Return additional fields for the run's summary."""
         return {}
 
     def peak_flops(self, precision: str) -> float | None:
+        """Return the hardware's peak FLOP/s at this precision, or None if it is not known."""
         return None
 
     @property
@@ -110,20 +118,20 @@ class Device:
         return torch.default_generator
 
     def warm_up(self, work: Callable[[], object]) -> None:
-        """Run what is about to be captured. Raises RuntimeError if it waits for the device, which no graph can."""
+        """Run `work` before it is captured. Raise RuntimeError if it synchronizes, which a graph cannot do."""
         raise NotImplementedError
 
     def capture(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        """The result, and a function that launches the same kernels again, on the same memory."""
+        """Capture `work` as a graph. Return its result, and a function that replays its kernels on the same memory."""
         raise NotImplementedError
 
     def free_graphs(self) -> None:
-        """The graphs have been dropped, so their memory may go too."""
+        """Release the memory of the captured graphs, after the caller has dropped them."""
 
     def on_side_stream(self, work: Callable[[], object]) -> Callable[[], Wait]:
-        """Prepare `work` to run on another thread, after everything that this thread has launched so far.
+        """Return a function for another thread, which runs `work` after all that this thread has launched so far.
 
-        What it then returns makes this thread's later operations wait for it.
+        That function returns a `Wait`. Calling the `Wait` makes this thread's later operations wait for `work`.
         """
 
         def run() -> Wait:
@@ -135,6 +143,6 @@ class Device:
     def is_out_of_memory(self, error: BaseException) -> bool:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return True
-        if not isinstance(error, RuntimeError) or isinstance(error, TrainingError):  # ours may quote such a text
+        if not isinstance(error, RuntimeError) or isinstance(error, TrainingError):  # a TrainingError may quote one
             return False
         return any(text in str(error) for text in self._ALLOCATION_FAILURES)

@@ -1,4 +1,4 @@
-"""One NVIDIA GPU."""
+"""Implement the device interface for an NVIDIA GPU."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,11 +11,13 @@ from torch import Tensor
 from vbtrain.devices.base import Device, T, Wait
 from vbtrain.nested import map_tensors, tensors_in
 
-# Dense 16-bit TFLOPS with float32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
+# Dense 16-bit TFLOPS with float32 accumulation, from NVIDIA's data sheets. The first matching name is used.
 _TFLOPS = {"H100 NVL": 835, "H200 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
 class CudaDevice(Device):
+    """One NVIDIA GPU."""
+
     _ALLOCATION_FAILURES = (*Device._ALLOCATION_FAILURES, "_STATUS_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED")
     has_graphs = True
 
@@ -25,9 +27,9 @@ class CudaDevice(Device):
 
     @property
     def accelerator_id(self) -> str:
-        """An index would not do: under torchrun or Slurm, every worker may see its own GPU as number 0."""
+        """Return an id based on the GPU's UUID, as under torchrun or Slurm every worker may see its GPU as index 0."""
         uuid = torch.cuda.get_device_properties(self.where).uuid
-        return f"{uuid}/{os.environ.get('NCCL_HOSTID', '')}"  # to NCCL, another host id makes it another GPU
+        return f"{uuid}/{os.environ.get('NCCL_HOSTID', '')}"  # NCCL sees a different GPU under a different host id
 
     def select(self) -> None:
         torch.cuda.set_device(self.where)
@@ -36,7 +38,7 @@ class CudaDevice(Device):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch 2.9 reads it at the first matmul only
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
-        # Filling every new tensor with NaN is all that determinism would otherwise cost.
+        # Deterministic mode would fill every new tensor with NaN, which is its only remaining cost.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     def seed(self, seed: int) -> None:
@@ -48,26 +50,27 @@ class CudaDevice(Device):
         return torch.cuda.default_generators[self.where.index or 0]
 
     def move(self, batch: Any) -> Any:
-        # Only a copy from pinned memory leaves the host free.
+        # Only a copy from pinned memory is asynchronous.
         return map_tensors(
-            batch, lambda each: (each.pin_memory() if each.is_cpu else each).to(self.where, non_blocking=True)
+            batch, lambda tensor: (tensor.pin_memory() if tensor.is_cpu else tensor).to(self.where, non_blocking=True)
         )
 
     def prefetch(self, batch: Any) -> Callable[[], Any]:
         with torch.cuda.stream(self._copy_stream):
-            moved, done = self.move(batch), self._copy_stream.record_event()
+            moved = self.move(batch)
+            done = self._copy_stream.record_event()
 
-        def take() -> Any:
+        def wait_for_batch() -> Any:
             stream = torch.cuda.current_stream(self.where)
             stream.wait_event(done)
             for tensor in tensors_in(moved):
-                tensor.record_stream(stream)  # or its memory could be handed out again while this stream reads it
+                tensor.record_stream(stream)  # keeps the allocator from reusing the memory while this stream reads it
             return moved
 
-        return take
+        return wait_for_batch
 
     def host_tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        with torch.cuda.device(self.where):  # a new thread would make a context on the first GPU
+        with torch.cuda.device(self.where):  # otherwise a new thread would create a CUDA context on GPU 0
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def synchronize(self) -> None:
@@ -93,14 +96,17 @@ class CudaDevice(Device):
 
     def capture(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
-        # Loaders' threads go on pinning memory meanwhile.
+        # The error mode is thread-local because the loaders' threads keep pinning memory during the capture.
         with torch.cuda.graph(graph, self._pool_holder.pool(), self._graph_stream, capture_error_mode="thread_local"):
             result = work()
         return result, graph.replay
 
     @cached_property
     def _pool_holder(self) -> torch.cuda.CUDAGraph:
-        """All graphs share one pool, which cannot be used again once its last graph is gone."""
+        """Return a dummy graph that keeps alive the memory pool that all graphs share.
+
+        A pool cannot be used again once its last graph has been deleted.
+        """
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self._graph_stream, capture_error_mode="thread_local"):
             torch.zeros(1, device=self.where)
@@ -122,14 +128,15 @@ class CudaDevice(Device):
         return torch.cuda.Stream(self.where)
 
     def on_side_stream(self, work: Callable[[], object]) -> Callable[[], Wait]:
-        stream, launched = self._side_stream, torch.cuda.current_stream(self.where).record_event()
+        stream = self._side_stream
+        launched = torch.cuda.current_stream(self.where).record_event()
 
         def run() -> Wait:
             with torch.cuda.device(self.where), torch.cuda.stream(stream):
                 stream.wait_event(launched)
                 work()
                 done = stream.record_event()
-            # `done.wait()` would hold up the current device's stream, which need not be this device's.
+            # `done.wait()` would block the current device's stream, and the current device may be another one.
             return lambda: torch.cuda.current_stream(self.where).wait_event(done)
 
         return run

@@ -1,14 +1,18 @@
-"""glibc's allocator, from which tensors on the CPU come. With another C library nothing happens."""
+"""Tune glibc's allocator, which allocates CPU tensors. With another C library, these functions do nothing."""
 
 import ctypes
 import os
 from contextlib import suppress
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands large blocks back to the kernel, and every step then pays to fault them in again."""
+    """Make glibc keep freed memory for reuse, unless the user has set a `MALLOC_` variable.
+
+    By default glibc returns large blocks to the kernel, and every step then pays for the page faults again.
+    """
     if not any(name.startswith("MALLOC_") for name in os.environ):
         with suppress(AttributeError):
             libc = ctypes.CDLL(None)
@@ -17,6 +21,6 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Hand the holes in the heap back to the kernel."""
+    """Return the heap's free memory to the kernel."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""This machine's accelerators, found without starting their runtimes, so that workers can still be forked."""
+"""Find this machine's accelerators without starting their runtimes, so that workers can still be forked."""
 
 import functools
 import multiprocessing
@@ -10,13 +10,14 @@ _DRIVER_SECONDS = 120
 
 @functools.cache
 def find_gpus() -> tuple[int, str | None]:
-    """How many GPUs torch can use, and why not if it cannot use those that are installed."""
+    """Return the number of GPUs that torch can use, and the reason if it cannot use the installed ones."""
     listed = torch.cuda.device_count()  # from NVML, which also lists GPUs whose driver is too old for this torch
     problem = _driver_problem() if listed and not torch.cuda.is_initialized() else None
     return (0 if problem else listed), problem
 
 
 def _driver_problem() -> str | None:
+    """Initialize CUDA in a child process, and return why that failed, or None if it worked."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def try_driver() -> None:
@@ -31,15 +32,18 @@ def _driver_problem() -> str | None:
     child.join(_DRIVER_SECONDS)
     child.kill()
     child.join(5)
-    return (receiver.recv_bytes().decode() or None) if receiver.poll() else "the driver does not answer"
+    if not receiver.poll():
+        return "the driver does not answer"
+    return receiver.recv_bytes().decode() or None
 
 
 def count_tpu_chips() -> int:
-    """It looks at the PCI bus, and starts no runtime."""
+    """Count the TPU chips on the PCI bus, without starting the runtime."""
     from torch_xla._internal import tpu
 
     return tpu.num_available_chips()
 
 
 def sharing_note(workers: int, gpus: int) -> str:
+    """Return the message that tells the user that workers share GPUs."""
     return f"{workers} workers share {gpus} GPU(s), so what they exchange goes through the host's memory, not NCCL."

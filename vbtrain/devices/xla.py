@@ -1,4 +1,4 @@
-"""One XLA device, through torch_xla. Operations are traced, and run when the graph is cut."""
+"""Implement the device interface with torch_xla, which traces operations lazily and runs them at each sync."""
 
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -15,11 +15,15 @@ from vbtrain.devices.base import Device, Number
 from vbtrain.errors import WarnOnce
 from vbtrain.nested import map_tensors, signature
 
-MANY_SHAPES, SPARE_COMPILATIONS = 64, 20
+MANY_SHAPES = 64  # more micro-batch shapes than this cause a warning
+SPARE_COMPILATIONS = 20  # so do more compilations than this, beyond three for each shape
 
 
 def start_runtime(local_rank: int, local_size: int) -> torch.device:
-    """What torch_xla's own launcher does in each of its processes, as a TPU host needs it to share out its chips."""
+    """Start the XLA runtime in this process, and return its device.
+
+    This does what torch_xla's launcher does in each process, which a TPU host needs in order to divide its chips.
+    """
     if local_size > 1 and runtime.device_type() == "TPU":
         from torch_xla._internal import pjrt
 
@@ -32,12 +36,15 @@ def _count_compilations() -> int:
 
 
 class XlaDevice(Device):
+    """One XLA device."""
+
     _ALLOCATION_FAILURES = (*Device._ALLOCATION_FAILURES, "RESOURCE_EXHAUSTED")
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
         self._queued_tensors: list[Tensor] = []
-        self._shapes, self._warn = set[Hashable](), WarnOnce()
+        self._shapes: set[Hashable] = set()
+        self._warn = WarnOnce()
         self._compiled_before = _count_compilations()
 
     @property
@@ -45,7 +52,7 @@ class XlaDevice(Device):
         return f"XLA on {runtime.device_type()} {os.environ.get('TPU_ACCELERATOR_TYPE', '')}".strip()
 
     def place(self, model: nn.Module) -> None:
-        """Moving makes new parameters, one for each name, so the tied ones are tied again."""
+        """Move the model and tie its tied parameters again, as moving creates a new parameter for each name."""
         first_names: dict[int, str] = {}
         ties = {
             name: first_names.setdefault(id(parameter), name)
@@ -66,48 +73,51 @@ class XlaDevice(Device):
         return map_tensors(batch, lambda tensor: tensor.to(self.where))
 
     def scalar(self, value: float, dtype: torch.dtype) -> Tensor:
-        """As data. A Python number may be compiled in, if it happens to be 0 or 1."""
+        """Return the value as a device tensor. A Python number that is 0 or 1 may be compiled in as a constant."""
         return torch.tensor([value], dtype=dtype).to(self.where)[0]
 
     def synchronize(self) -> None:
         torch_xla.sync()
 
     def with_next_read(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """They come to the host with the step's numbers."""
+        """Add the tensors to the next transfer to the host, and return a function that returns their CPU copies."""
         self._queued_tensors = tensors
 
         def take() -> list[Tensor]:
             if not all(tensor.is_cpu for tensor in self._queued_tensors):
                 self._to_host([])
-            tensors, self._queued_tensors = self._queued_tensors, []
+            tensors = self._queued_tensors
+            self._queued_tensors = []
             return tensors
 
         return take
 
     def _to_host(self, numbers: Sequence[Number]) -> list[float]:
-        """In one transfer. Joining them first would compile again for every count of micro-batches."""
+        """Copy the numbers and the queued tensors to the host in one transfer.
+
+        They are not stacked first, as that would compile again for every number of micro-batches.
+        """
         items: list[Any] = [*numbers, *self._queued_tensors]
         on_device = [index for index, item in enumerate(items) if isinstance(item, Tensor) and not item.is_cpu]
         torch_xla.sync()
-        for index, tensor in zip(
-            on_device, torch_xla._XLAC._xla_get_cpu_tensors([items[n] for n in on_device]), strict=True
-        ):
+        cpu_tensors = torch_xla._XLAC._xla_get_cpu_tensors([items[index] for index in on_device])
+        for index, tensor in zip(on_device, cpu_tensors, strict=True):
             items[index] = tensor
         self._queued_tensors = items[len(numbers) :]
         return [float(item) for item in items[: len(numbers)]]
 
     def sum_within_host(self, values: Tensor) -> Tensor:
-        """Over the devices that XLA connects. Only the first of them carries the result on, and the others zeros."""
+        """Sum over the devices that XLA connects. The first device returns the sum, and the others return zeros."""
         if runtime.world_size() == 1:
             return values
-        return xla_model.all_reduce(xla_model.REDUCE_SUM, values) * self.scalar(
-            runtime.global_ordinal() == 0, values.dtype
-        )
+        total = xla_model.all_reduce(xla_model.REDUCE_SUM, values)
+        return total * self.scalar(runtime.global_ordinal() == 0, values.dtype)
 
     def report(self) -> dict[str, int]:
         return {"compilations": _count_compilations() - self._compiled_before}
 
     def check_compilations(self) -> None:
+        """Warn once if XLA keeps recompiling, and name the likely cause."""
         if len(self._shapes) > MANY_SHAPES:
             self._warn(
                 f"XLA keeps compiling, as micro-batches have had more than {MANY_SHAPES} shapes. Set "
