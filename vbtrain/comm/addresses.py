@@ -23,7 +23,9 @@ def is_loopback(address: str) -> bool:
 
 def interface_of(address: str) -> str | None:
     interfaces = psutil.net_if_addrs()
-    return next((name for name, found in interfaces.items() if any(each.address == address for each in found)), None)
+    return next(
+        (name for name, entries in interfaces.items() if any(entry.address == address for entry in entries)), None
+    )
 
 
 def host_identity() -> str:
@@ -33,18 +35,18 @@ def host_identity() -> str:
 
 def outward_address() -> str:
     """That of GLOO_SOCKET_IFNAME, or of this machine's name, or of its default route, or of its first interface."""
-    found = {
-        name: each.address
+    candidates = {
+        name: entry.address
         for name, addresses in psutil.net_if_addrs().items()
-        for each in reversed(addresses)
-        if each.family == socket.AF_INET
+        for entry in reversed(addresses)
+        if entry.family == socket.AF_INET
     }
-    if named := found.get(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]):
-        return named
-    found = {name: address for name, address in found.items() if not is_loopback(address)}
+    if configured := candidates.get(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]):
+        return configured
+    candidates = {name: address for name, address in candidates.items() if not is_loopback(address)}
     with suppress(OSError):
-        if (own := socket.gethostbyname(socket.gethostname())) in found.values():
+        if (own := socket.gethostbyname(socket.gethostname())) in candidates.values():
             return own
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
-    defaults = [found[route[0]] for route in routes if route[1] == "00000000" and route[0] in found]
-    return next(iter([*defaults, *found.values()]), "127.0.0.1")
+    defaults = [candidates[route[0]] for route in routes if route[1] == "00000000" and route[0] in candidates]
+    return next(iter([*defaults, *candidates.values()]), "127.0.0.1")

@@ -12,9 +12,9 @@ from torch import Tensor
 from vbtrain.errors import PeerLost
 from vbtrain.schedule.plan import part
 
-_LONGEST_VALUE = 256 << 20
-_PIECE = 4 << 20
-_FRAME = 1024  # most steps' statistics fit one frame, and so one round trip
+_MAX_JSON_BYTES = 256 << 20
+_PIECE_BYTES = 4 << 20
+_FRAME_BYTES = 1024  # most steps' statistics fit one frame, and so one round trip
 
 
 @dataclass
@@ -74,15 +74,17 @@ class Communicator(ABC):
         """Send a JSON value to some members, and receive one from each of some."""
         payload = json.dumps(value, separators=(",", ":")).encode()
         message = len(payload).to_bytes(8, "little") + payload
-        frames = {peer: torch.empty(_FRAME, dtype=torch.uint8) for peer in sources}
-        self.exchange(dict.fromkeys(targets, as_tensor(message[:_FRAME].ljust(_FRAME))), frames)
+        frames = {peer: torch.empty(_FRAME_BYTES, dtype=torch.uint8) for peer in sources}
+        self.exchange(dict.fromkeys(targets, as_tensor(message[:_FRAME_BYTES].ljust(_FRAME_BYTES))), frames)
         texts = {peer: frame.numpy().tobytes() for peer, frame in frames.items()}
-        missing = {peer: 8 + int.from_bytes(text[:8], "little") - _FRAME for peer, text in texts.items()}
-        if max(missing.values(), default=0) > _LONGEST_VALUE:
+        missing = {peer: 8 + int.from_bytes(text[:8], "little") - _FRAME_BYTES for peer, text in texts.items()}
+        if max(missing.values(), default=0) > _MAX_JSON_BYTES:
             raise PeerLost("A member announced an oversized message.")
         tails = {peer: torch.empty(size, dtype=torch.uint8) for peer, size in missing.items() if size > 0}
-        if tails or len(message) > _FRAME:
-            self.exchange(dict.fromkeys(targets, as_tensor(message[_FRAME:])) if message[_FRAME:] else {}, tails)
+        if tails or len(message) > _FRAME_BYTES:
+            self.exchange(
+                dict.fromkeys(targets, as_tensor(message[_FRAME_BYTES:])) if message[_FRAME_BYTES:] else {}, tails
+            )
             texts |= {peer: texts[peer] + tail.numpy().tobytes() for peer, tail in tails.items()}
         try:
             return {peer: json.loads(text[8:]) for peer, text in texts.items()}
@@ -92,8 +94,8 @@ class Communicator(ABC):
     def reduce_scatter(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
         """Add everyone's `slices[owner]` into the owner's. Gloo's own reduce-scatter sends twice as much."""
         slices = {owner: values for owner, values in slices.items() if values.numel()}
-        own = slices.get(self.rank)
-        inbox = {peer: codec.blank(own) for peer in self.others} if own is not None else {}
+        local = slices.get(self.rank)
+        inbox = {peer: codec.blank(local) for peer in self.others} if local is not None else {}
         self.exchange({peer: codec.encode(values) for peer, values in slices.items() if peer != self.rank}, inbox)
         for message in inbox.values():
             slices[self.rank].add_(codec.decode(message))
@@ -135,11 +137,11 @@ def byte_pieces(tensor: Tensor) -> Iterator[memoryview]:
     """`raw_bytes`, a few megabytes at a time, so that no large tensor is ever copied whole."""
     if tensor.device.type == "xla":  # each piece would be compiled
         tensor = tensor.detach().cpu()
-    if tensor.numel() * tensor.itemsize <= _PIECE:
+    if tensor.numel() * tensor.itemsize <= _PIECE_BYTES:
         yield raw_bytes(tensor).numpy().data
         return
     rows = tensor.detach().reshape(-1) if tensor.is_contiguous() else tensor.detach()
-    for piece in rows.split(max(1, _PIECE // (rows[0].numel() * rows.itemsize))):
+    for piece in rows.split(max(1, _PIECE_BYTES // (rows[0].numel() * rows.itemsize))):
         yield from byte_pieces(piece[0] if len(piece) == 1 else piece)
 
 

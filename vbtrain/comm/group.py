@@ -42,7 +42,7 @@ class WorkerGroup:
         self.traffic = Traffic()
         self.accelerators: list[str | None] = [None] * size  # by rank; see `Device.accelerator_id`
         self._communicators: list[Communicator] = []
-        self._names: dict[str, Iterator[int]] = defaultdict(itertools.count)  # a name may be used again
+        self._name_counters: dict[str, Iterator[int]] = defaultdict(itertools.count)  # a name may be used again
         with peers_may_fail():
             self.store.set_timeout(timedelta(seconds=timeout))
             self.store.set(f"worker/{rank}", json.dumps([host, address]))
@@ -59,7 +59,7 @@ class WorkerGroup:
             self.address = "127.0.0.1"
         host_store = dist.PrefixStore(f"host/{self.local[0]}", self.store)
         self.host_comm = HostCommunicator(host_store, self.local.index(rank), len(self.local), timeout)
-        self._across = (
+        self._leader_comm = (
             self.communicator("agree", self.leaders) if rank in self.leaders and len(self.hosts) > 1 else None
         )
 
@@ -73,14 +73,16 @@ class WorkerGroup:
 
         It moves tensors that lie on the host, or with `where` on this worker's device.
         """
-        store = dist.PrefixStore(f"comm/{name}/{next(self._names[name])}/{ranks[0]}", self.store)
-        place = (store, ranks.index(self.rank), len(ranks), self.address, self.timeout)
+        store = dist.PrefixStore(f"comm/{name}/{next(self._name_counters[name])}/{ranks[0]}", self.store)
+        backend_args = (store, ranks.index(self.rank), len(ranks), self.address, self.timeout)
         if where and self.uses_nccl:
-            self._communicators.append(nccl := NcclCommunicator(nccl_backend(*place), self.traffic, self.timeout))
+            self._communicators.append(
+                nccl := NcclCommunicator(nccl_backend(*backend_args), self.traffic, self.timeout)
+            )
             nccl.warm_up(where)
         else:
-            kind = StagedCommunicator if where and self.accelerators[self.rank] else GlooCommunicator
-            self._communicators.append(kind(gloo_backend(*place), self.traffic, self.timeout))
+            communicator_class = StagedCommunicator if where and self.accelerators[self.rank] else GlooCommunicator
+            self._communicators.append(communicator_class(gloo_backend(*backend_args), self.traffic, self.timeout))
         return self._communicators[-1]
 
     def set_timeout(self, seconds: float) -> None:
@@ -94,7 +96,7 @@ class WorkerGroup:
 
     def all_arrive(self, name: str, patience: float) -> bool:
         """A barrier that some workers may never reach. All that do get the same answer."""
-        key, deadline = f"arrive/{name}/{next(self._names[name])}", time.monotonic() + patience
+        key, deadline = f"arrive/{name}/{next(self._name_counters[name])}", time.monotonic() + patience
         with peers_may_fail():
             if self.store.add(f"{key}/count", 1) == self.size:
                 return self.store.compare_set(key, "", "all") == b"all"
@@ -110,16 +112,16 @@ class WorkerGroup:
 
     def _join_hosts(self, messages: list[bytes]) -> bytes:
         joined = b"[" + b",".join(messages) + b"]"
-        if self._across is None:
+        if self._leader_comm is None:
             return joined
-        values = itertools.chain(*self._across.gather(json.loads(joined)))
+        values = itertools.chain(*self._leader_comm.gather(json.loads(joined)))
         by_rank = dict(zip(itertools.chain(*self.hosts), values, strict=True))
         return json.dumps([by_rank[rank] for rank in range(self.size)]).encode()
 
     def close(self) -> None:
         self.host_comm.close()
         if sys.exception():
-            NcclCommunicator.abort_all([each for each in self._communicators if isinstance(each, NcclCommunicator)])
+            NcclCommunicator.abort_all([comm for comm in self._communicators if isinstance(comm, NcclCommunicator)])
         for comm in self._communicators:
             comm.close()
 

@@ -92,8 +92,8 @@ class HostCommunicator:
 
     def _receive(self, connection: socket.socket) -> bytes:
         if self._spin and threading.current_thread() is threading.main_thread():
-            until = time.perf_counter() + _SPIN_SECONDS
-            while time.perf_counter() < until:
+            deadline = time.perf_counter() + _SPIN_SECONDS
+            while time.perf_counter() < deadline:
                 try:
                     connection.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK)
                     break

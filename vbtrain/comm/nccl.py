@@ -53,9 +53,9 @@ class NcclCommunicator(GlooCommunicator):
         slices[self.rank].copy_(total)
 
     def all_gather(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
-        own = codec.encode(slices[self.rank])
+        local = codec.encode(slices[self.rank])
         messages = [codec.blank(slices[owner]) for owner in range(self.size)]
-        self._run(lambda: self._backend.allgather([messages], [own]), own.nbytes * (self.size - 1))
+        self._run(lambda: self._backend.allgather([messages], [local]), local.nbytes * (self.size - 1))
         for owner, message in enumerate(messages):
             slices[owner].copy_(message)
 
@@ -75,10 +75,10 @@ class NcclCommunicator(GlooCommunicator):
             if message is not values:
                 values.copy_(message)
 
-    def _run(self, start: Callable[[], Any], sent: int) -> None:
+    def _run(self, start: Callable[[], Any], bytes_sent: int) -> None:
         with peers_may_fail():
             start().wait()  # on CUDA this orders the streams and does not block the host
-        self.traffic.count(sent)
+        self.traffic.count(bytes_sent)
 
     def close(self) -> None:
         if self._backend is not None:
@@ -91,9 +91,9 @@ class NcclCommunicator(GlooCommunicator):
 
         Aborts made one by one can deadlock among ranks, so they form one NCCL group, as in torch's own abort.
         """
-        backends = [each._backend for each in communicators if each._backend is not None]
-        for each in communicators:
-            each._backend = None
+        backends = [comm._backend for comm in communicators if comm._backend is not None]
+        for comm in communicators:
+            comm._backend = None
         if backends:
             backends[0]._group_start()
             try:

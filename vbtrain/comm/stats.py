@@ -22,10 +22,10 @@ def from_fixed(value: Fixed) -> float:
     return math.ldexp(value, -POINT)
 
 
-def merge_votes(ballots: Iterable[Mapping[str, int]]) -> Votes:
+def merge_votes(all_votes: Iterable[Mapping[str, int]]) -> Votes:
     merged: Votes = {}
-    for ballot in ballots:
-        for name, value in ballot.items():
+    for votes in all_votes:
+        for name, value in votes.items():
             merged[name] = max(value, merged.get(name, value))
     return merged
 

@@ -15,16 +15,18 @@ from vbtrain.errors import PeerLost
 def gather_tensors(comm: Communicator, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     """What the members hold, on the CPU and in the order of their ranks. What several hold alike comes once."""
     contiguous = torch.contiguous_format
-    data = save({name: each.detach().to("cpu", memory_format=contiguous, copy=True) for name, each in tensors.items()})
+    data = save(
+        {name: tensor.detach().to("cpu", memory_format=contiguous, copy=True) for name, tensor in tensors.items()}
+    )
     digest = hashlib.sha256(data).hexdigest()
-    offers = comm.gather([digest, len(data)])
-    sizes = dict(offers)
+    descriptors = comm.gather([digest, len(data)])
+    sizes = dict(descriptors)
     if len(sizes) == 1:
         return [load(data)]
     # A sum of zeros and one term needs no connection between two members that are both a swarm's clients.
     joined = torch.zeros(sum(sizes.values()), dtype=torch.uint8)
     parts = dict(zip(sizes, joined.split(list(sizes.values())), strict=True))
-    if offers.index([digest, len(data)]) == comm.rank:
+    if descriptors.index([digest, len(data)]) == comm.rank:
         parts[digest].copy_(as_tensor(data))
     comm.all_reduce(joined)
     try:

@@ -19,27 +19,27 @@ class CollectiveRoute:
         connect = partial(group.communicator, where=sums.device)
         # NCCL finds the hosts itself and uses all their network cards. Gloo sends less through one leader per host.
         self._one_level = len(group.hosts) == 1 or group.uses_nccl
-        self._near = connect("near", range(group.size) if self._one_level else group.local)
-        leads = group.rank in group.leaders and not self._one_level
-        self._leaders = connect("leaders", group.leaders) if leads else None
+        self._first_level = connect("near", range(group.size) if self._one_level else group.local)
+        is_leader = group.rank in group.leaders and not self._one_level
+        self._leaders = connect("leaders", group.leaders) if is_leader else None
         if shards > 1:
             first = group.rank - self.shard
             self._shard_group = connect("shards", range(first, first + shards))
-            self._copies = connect("copies", range(self.shard, group.size, shards))
+            self._replica_group = connect("copies", range(self.shard, group.size, shards))
 
     def reduce(self, buckets: Sequence[tuple[Bucket, Codec]], ready: bool) -> None:
         for bucket, codec in buckets:
             if bucket.sharded and self._shards > 1:
                 slices = self._slices(self.sums, bucket)
                 self._shard_group.reduce_scatter(slices, codec)
-                self._copies.all_reduce(slices[self.shard], codec)
+                self._replica_group.all_reduce(slices[self.shard], codec)
             elif self._one_level:
-                self._near.all_reduce(self.sums[bucket.whole], codec)
+                self._first_level.all_reduce(self.sums[bucket.whole], codec)
             else:
-                self._near.reduce(self.sums[bucket.whole], codec)
+                self._first_level.reduce(self.sums[bucket.whole], codec)
                 if self._leaders:
                     self._leaders.all_reduce(self.sums[bucket.whole], codec)
-                self._near.broadcast(self.sums[bucket.whole], codec)
+                self._first_level.broadcast(self.sums[bucket.whole], codec)
 
     def all_gather_sums(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
@@ -53,12 +53,17 @@ class CollectiveRoute:
         views: list[list[Tensor]] = [[] for _ in range(self._shards)]
         for owner, span in spans:
             views[owner].append(flat[span.start : span.stop])
-        packed = flat.new_zeros(self._shards, max(sum(map(len, own)) for own in views))
-        parts = [row[: sum(map(len, own))].split(list(map(len, own))) for row, own in zip(packed, views, strict=True)]
+        packed = flat.new_zeros(self._shards, max(sum(map(len, tensors)) for tensors in views))
+        parts = [
+            row[: sum(map(len, tensors))].split(list(map(len, tensors)))
+            for row, tensors in zip(packed, views, strict=True)
+        ]
         if views[self.shard]:
             torch._foreach_copy_(parts[self.shard], views[self.shard])
         self._shard_group.all_gather(dict(enumerate(packed)))
-        torch._foreach_copy_([view for own in views for view in own], [part for own in parts for part in own])
+        torch._foreach_copy_(
+            [view for tensors in views for view in tensors], [part for tensors in parts for part in tensors]
+        )
 
     def _slices(self, flat: Tensor, bucket: Bucket) -> dict[int, Tensor]:
         return {shard: flat[bucket.owned(shard, self._shards)] for shard in range(self._shards)}

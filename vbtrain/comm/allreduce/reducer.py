@@ -33,17 +33,17 @@ class AllReducer(Reducer):
         self._route: SharedMemoryRoute | CollectiveRoute | None = None
         self._thread: CommThread | None = None
         self._reducing: list[PendingOp] = []
-        self._arriving: dict[Bucket, PendingOp] = {}
-        self._common_size = math.gcd(*map(len, group.hosts))
+        self._gathering: dict[Bucket, PendingOp] = {}
+        self._host_size_gcd = math.gcd(*map(len, group.hosts))
         shards = requirements.shards
         if isinstance(shards, str):
-            shards = group.size if shards == "all" else self._common_size
+            shards = group.size if shards == "all" else self._host_size_gcd
         elif group.size % shards:
             raise InputError(f"{shards} shards do not divide {group.size} workers. Use `shards: all` or `auto`.")
         self.max_shards = self.shards = shards
 
     def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor, share_weights: bool) -> None:
-        group, auto, first = self._group, self._requirements.shards == "auto", not hasattr(self, "buckets")
+        group, auto, first_call = self._group, self._requirements.shards == "auto", not hasattr(self, "buckets")
         self.buckets, self.shares_weights = list(buckets), False
         self.shards = 1 if auto and not share_weights else self.shards
         if isinstance(self._route, CollectiveRoute):
@@ -55,15 +55,15 @@ class AllReducer(Reducer):
             self._route = CollectiveRoute(group, self.shards, self.sums) if group.size > 1 else None
         if self._route:
             self.shard = self._route.shard
-            if self._overlap and first:
+            if self._overlap and first_call:
                 self.overlaps, self._thread = True, CommThread(self.device)
         on_wire = len(group.hosts) > 1 or isinstance(self._route, CollectiveRoute)
-        if first and self._requirements.gradient_dtype and not on_wire:
+        if first_call and self._requirements.gradient_dtype and not on_wire:
             log.warning("Gradients stay in this host's memory, so `gradient_dtype` has no wire to narrow.")
 
     def _share_memory(self, weights: Tensor, sums: Tensor) -> bool:
         group, shards = self._group, self.shards
-        if any(group.accelerators) or max(map(len, group.hosts)) == 1 or self._common_size % shards:
+        if any(group.accelerators) or max(map(len, group.hosts)) == 1 or self._host_size_gcd % shards:
             return False
         workers, rank = group.host_comm.size, group.host_comm.rank
         copies = workers // shards if shards > 1 else 0
@@ -88,15 +88,15 @@ class AllReducer(Reducer):
     @cached_property
     def _leaders(self) -> Communicator | None:
         group = self._group
-        leads = group.rank in group.leaders and len(group.hosts) > 1
-        return group.communicator("leaders", group.leaders) if leads else None
+        is_leader = group.rank in group.leaders and len(group.hosts) > 1
+        return group.communicator("leaders", group.leaders) if is_leader else None
 
     @cached_property
-    def _everyone(self) -> Communicator:
+    def _all_workers_comm(self) -> Communicator:
         return self._group.communicator("everyone", range(self._group.size))
 
     def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        return super().gather_tensors(tensors) if self.alone else gather_tensors(self._everyone, tensors)
+        return super().gather_tensors(tensors) if self.alone else gather_tensors(self._all_workers_comm, tensors)
 
     def start_reduce(self, bucket: Bucket) -> None:
         if self._route and self._thread:
@@ -134,19 +134,19 @@ class AllReducer(Reducer):
                 codec = _codec(bucket, self._requirements.parameter_dtype)
                 work = partial(self._route.all_gather, self.weights, bucket, codec)
                 if self._thread:
-                    self._arriving[bucket] = self._thread.start(work)
+                    self._gathering[bucket] = self._thread.start(work)
                 else:
                     work()
 
     def pending(self) -> Sequence[Bucket]:
-        return list(self._arriving)
+        return list(self._gathering)
 
     def wait(self, bucket: Bucket | None = None) -> None:
-        if not (self._arriving or self._reducing):
+        if not (self._gathering or self._reducing):
             return
         with uninterruptible():
             for awaited in self.pending() if bucket is None else [bucket]:
-                if arrival := self._arriving.pop(awaited, None):
+                if arrival := self._gathering.pop(awaited, None):
                     arrival.wait()
             while bucket is None and self._reducing:
                 self._reducing.pop(0).wait()
