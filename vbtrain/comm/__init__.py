@@ -1,1 +1,1 @@
-"""Moving tensors and small messages among workers."""
+"""This package moves tensors and small messages between workers."""

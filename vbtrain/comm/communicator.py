@@ -1,4 +1,4 @@
-"""Collectives built on one primitive, the exchange of tensors with chosen peers."""
+"""Build collectives on one primitive, the exchange of tensors with chosen peers."""
 
 import json
 from abc import ABC, abstractmethod
@@ -14,11 +14,13 @@ from vbtrain.schedule.plan import part
 
 _MAX_JSON_BYTES = 256 << 20
 _PIECE_BYTES = 4 << 20
-_FRAME_BYTES = 1024  # most steps' statistics fit one frame, and so one round trip
+_FRAME_BYTES = 1024  # most steps' statistics fit in one frame, and so need only one round trip
 
 
 @dataclass
 class Traffic:
+    """Counts the bytes and messages that a worker has sent."""
+
     bytes: int = 0
     messages: int = 0
 
@@ -28,7 +30,7 @@ class Traffic:
 
 
 class Codec:
-    """The form in which floating-point values travel. This one changes their type, if given one."""
+    """Encodes floating-point values for transfer. This base class casts them to `dtype`, if one is given."""
 
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         self.dtype = dtype
@@ -37,7 +39,7 @@ class Codec:
         return values.to(self.dtype or values.dtype)
 
     def blank(self, values: Tensor) -> Tensor:
-        """Room for the encoding of a tensor like `values`."""
+        """Return an uninitialized buffer that can receive the encoding of a tensor like `values`."""
         return torch.empty_like(values, dtype=self.dtype)
 
     def decode(self, message: Tensor) -> Tensor:
@@ -48,30 +50,40 @@ PLAIN = Codec()
 
 
 class Communicator(ABC):
-    """Connections among `size` members. A sum is made by one member and copied, so all get the same bits."""
+    """Connects `size` members. Each sum is computed by one member and copied, so all get the same bits."""
 
     def __init__(self, rank: int, size: int, traffic: Traffic, timeout: float) -> None:
-        self.rank, self.size, self.traffic, self.timeout = rank, size, traffic, timeout
+        self.rank = rank
+        self.size = size
+        self.traffic = traffic
+        self.timeout = timeout
         self.others = [peer for peer in range(size) if peer != rank]
         self.reducers: Sequence[int] = range(size)  # the members that sum a slice in `all_reduce`
 
     @abstractmethod
     def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
-        """Start moving contiguous tensors. The result waits for them, and raises PeerLost if that fails."""
+        """Start sending and receiving contiguous tensors, which are keyed by peer.
+
+        Return a function that waits for the transfers, and raises PeerLost if they fail.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
 
     def exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+        """Send and receive tensors, and wait until that is done."""
         self.start_exchange(sends, receives)()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every member's JSON value, by rank."""
+        """Return every member's JSON value, in order of rank."""
         values = self.swap(value, self.others, self.others) | {self.rank: json.loads(json.dumps(value))}
         return [values[peer] for peer in range(self.size)]
 
     def swap(self, value: Any, targets: Sequence[int], sources: Sequence[int]) -> dict[int, Any]:
-        """Send a JSON value to some members, and receive one from each of some."""
+        """Send a JSON value to `targets`, and return the value received from each of `sources`.
+
+        The first frame has a fixed size and begins with the length. Whatever does not fit follows in a second exchange.
+        """
         payload = json.dumps(value, separators=(",", ":")).encode()
         message = len(payload).to_bytes(8, "little") + payload
         frames = {peer: torch.empty(_FRAME_BYTES, dtype=torch.uint8) for peer in sources}
@@ -92,7 +104,7 @@ class Communicator(ABC):
             raise PeerLost("A member sent a malformed message.") from None
 
     def reduce_scatter(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
-        """Add everyone's `slices[owner]` into the owner's. Gloo's own reduce-scatter sends twice as much."""
+        """Sum all members' `slices[owner]` into the owner's. Gloo's built-in reduce-scatter sends twice as much."""
         slices = {owner: values for owner, values in slices.items() if values.numel()}
         local = slices.get(self.rank)
         inbox = {peer: codec.blank(local) for peer in self.others} if local is not None else {}
@@ -101,12 +113,16 @@ class Communicator(ABC):
             slices[self.rank].add_(codec.decode(message))
 
     def all_gather(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
-        """Copy each owner's slice to everyone. The owner keeps what the others decode."""
+        """Copy each owner's slice to all members. The owner also takes the decoded values, so that all are equal."""
         slices = {owner: values for owner, values in slices.items() if values.numel()}
-        messages = {
-            owner: values if codec is PLAIN else codec.encode(values) if owner == self.rank else codec.blank(values)
-            for owner, values in slices.items()
-        }
+        messages: dict[int, Tensor] = {}
+        for owner, values in slices.items():
+            if codec is PLAIN:
+                messages[owner] = values
+            elif owner == self.rank:
+                messages[owner] = codec.encode(values)
+            else:
+                messages[owner] = codec.blank(values)
         sends = dict.fromkeys(self.others, messages[self.rank]) if self.rank in messages else {}
         self.exchange(sends, {owner: message for owner, message in messages.items() if owner != self.rank})
         if codec is not PLAIN:
@@ -114,6 +130,7 @@ class Communicator(ABC):
                 slices[owner].copy_(codec.decode(message))
 
     def all_reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
+        """Sum a flat tensor over all members, in place."""
         if self.others:
             spans = [part(range(len(values)), len(self.reducers), index) for index in range(len(self.reducers))]
             slices = {owner: values[span.start : span.stop] for owner, span in zip(self.reducers, spans, strict=True)}
@@ -121,21 +138,22 @@ class Communicator(ABC):
             self.all_gather(slices, codec)
 
     def reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
-        """Sum onto member 0."""
+        """Sum `values` over all members into member 0's tensor."""
         self.reduce_scatter({0: values}, codec)
 
     def broadcast(self, values: Tensor, codec: Codec = PLAIN) -> None:
-        """Copy from member 0."""
+        """Copy `values` from member 0 to all members."""
         self.all_gather({0: values}, codec)
 
 
 def as_tensor(data: bytes) -> Tensor:
+    """Return a copy of the bytes as a uint8 tensor."""
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def byte_pieces(tensor: Tensor) -> Iterator[memoryview]:
-    """`raw_bytes`, a few megabytes at a time, so that no large tensor is ever copied whole."""
-    if tensor.device.type == "xla":  # each piece would be compiled
+    """Yield the bytes of `raw_bytes(tensor)` a few megabytes at a time, so a large tensor is never copied whole."""
+    if tensor.device.type == "xla":  # slicing on the device would compile a graph for each piece
         tensor = tensor.detach().cpu()
     if tensor.numel() * tensor.itemsize <= _PIECE_BYTES:
         yield raw_bytes(tensor).numpy().data
@@ -146,6 +164,9 @@ def byte_pieces(tensor: Tensor) -> Iterator[memoryview]:
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
-    """A copy of the values in logical order, on the CPU. NumPy would keep the tensor itself from resizing."""
+    """Return the tensor's values in logical order, as a uint8 tensor on the CPU.
+
+    It is always a copy, because a tensor whose memory NumPy has viewed can no longer be resized.
+    """
     copy = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return copy.flatten().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -1,4 +1,4 @@
-"""Communicators on gloo. They are built from a store alone and touch no global state."""
+"""Implement communicators on gloo. They are built from a store alone, and use no global state."""
 
 import os
 import re
@@ -18,6 +18,7 @@ from vbtrain.errors import PeerLost
 
 @contextmanager
 def peers_may_fail() -> Iterator[None]:
+    """Convert the errors of a backend, store or socket to PeerLost. Out-of-memory errors pass through."""
     try:
         yield
     except (PeerLost, torch.OutOfMemoryError):
@@ -26,20 +27,25 @@ def peers_may_fail() -> Iterator[None]:
         cause = re.sub(r"^\[.*?\]\s*", "", str(error)).split("\n")[0].split(". ")[0]
         # NCCL's first line is the same for most failures. What went wrong follows "Last error:".
         detail = " ".join(str(error).partition("Last error:")[2].strip().splitlines()[:1])
-        raise PeerLost(f"Lost contact with another worker: {cause}{f' ({detail})' if detail else ''}") from None
+        suffix = f" ({detail})" if detail else ""
+        raise PeerLost(f"Lost contact with another worker: {cause}{suffix}") from None
 
 
 def gloo_backend(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> Any:
+    """Create a gloo process group on `address`. Unless that is loopback, GLOO_SOCKET_IFNAME overrides it."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     interface = None if is_loopback(address) else os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    options._timeout, options._threads = timedelta(seconds=timeout), 1
+    options._timeout = timedelta(seconds=timeout)
+    options._threads = 1
     with peers_may_fail():
         options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(address)]
         return gloo(store, rank, size, options)
 
 
 class GlooCommunicator(Communicator):
+    """Exchanges tensors through a process group's point-to-point operations."""
+
     def __init__(self, backend: Any, traffic: Traffic, timeout: float) -> None:
         super().__init__(backend.rank(), backend.size(), traffic, timeout)
         self._backend = backend
@@ -58,7 +64,7 @@ class GlooCommunicator(Communicator):
                     for index in range(len(works)):
                         works[index].wait(timedelta(seconds=self.timeout))
             finally:
-                works.clear()  # a traceback that held one would keep the sockets open
+                works.clear()  # a traceback that referenced a work object would keep the sockets open
 
         return wait
 
@@ -67,7 +73,7 @@ class GlooCommunicator(Communicator):
 
 
 class StagedCommunicator(GlooCommunicator):
-    """For tensors on a GPU that several workers share, which NCCL refuses. Messages are copied through the host."""
+    """Exchanges GPU tensors through host memory, for workers that share a GPU, which NCCL does not allow."""
 
     def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
         copies = {id(tensor): tensor for tensor in sends.values()}  # an all-gather sends one tensor to everyone

@@ -1,4 +1,4 @@
-"""A fixed set of workers that were launched together and share a run folder."""
+"""Find and connect the workers that were launched together."""
 
 import itertools
 import json
@@ -27,6 +27,8 @@ DEFAULT_TIMEOUT = 600.0
 
 
 class WorkerGroup:
+    """A fixed set of workers that were launched together and share a run folder."""
+
     def __init__(
         self,
         store: dist.Store | None = None,
@@ -36,13 +38,18 @@ class WorkerGroup:
         address: str = "127.0.0.1",
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        """Workers with the same `host` can share memory. `address` is where the others reach this one."""
+        """Connect to the other workers through `store`.
+
+        Workers with the same `host` can share memory. `address` is where the others reach this worker.
+        """
         self.store = store or dist.HashStore()
-        self.rank, self.size, self.timeout = rank, size, timeout
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
         self.traffic = Traffic()
         self.accelerators: list[str | None] = [None] * size  # by rank; see `Device.accelerator_id`
         self._communicators: list[Communicator] = []
-        self._name_counters: dict[str, Iterator[int]] = defaultdict(itertools.count)  # a name may be used again
+        self._name_counters: dict[str, Iterator[int]] = defaultdict(itertools.count)  # keep reused names' keys unique
         with peers_may_fail():
             self.store.set_timeout(timedelta(seconds=timeout))
             self.store.set(f"worker/{rank}", json.dumps([host, address]))
@@ -50,8 +57,9 @@ class WorkerGroup:
         by_host: dict[str, list[int]] = {}
         for other, (name, _) in enumerate(workers):
             by_host.setdefault(name, []).append(other)
-        self.hosts, self.local = list(by_host.values()), by_host[host]
-        self.leaders = [ranks[0] for ranks in self.hosts]
+        self.hosts = list(by_host.values())  # the ranks on each host
+        self.local = by_host[host]  # the ranks on this host
+        self.leaders = [ranks[0] for ranks in self.hosts]  # the first rank on each host
         # A host's own name often resolves to loopback; the route to a remote worker gives an address that works.
         remote = [other for _, other in workers if not is_loopback(other)]
         self.address = address_towards(remote[0]) if remote and is_loopback(address) else address
@@ -65,20 +73,19 @@ class WorkerGroup:
 
     @property
     def uses_nccl(self) -> bool:
-        """NCCL needs a GPU of its own for every rank."""
+        """Return whether every rank has a separate GPU, as NCCL requires."""
         return len(set(filter(None, self.accelerators))) == self.size
 
     def communicator(self, name: str, ranks: Sequence[int], where: torch.device | None = None) -> Communicator:
-        """Connect some workers, this one among them. Only they take part.
+        """Return a new communicator among `ranks`, which must include this worker. Only those ranks call this.
 
-        It moves tensors that lie on the host, or with `where` on this worker's device.
+        It moves CPU tensors, or tensors on this worker's device if that is given as `where`.
         """
         store = dist.PrefixStore(f"comm/{name}/{next(self._name_counters[name])}/{ranks[0]}", self.store)
         backend_args = (store, ranks.index(self.rank), len(ranks), self.address, self.timeout)
         if where and self.uses_nccl:
-            self._communicators.append(
-                nccl := NcclCommunicator(nccl_backend(*backend_args), self.traffic, self.timeout)
-            )
+            nccl = NcclCommunicator(nccl_backend(*backend_args), self.traffic, self.timeout)
+            self._communicators.append(nccl)
             nccl.warm_up(where)
         else:
             communicator_class = StagedCommunicator if where and self.accelerators[self.rank] else GlooCommunicator
@@ -95,8 +102,12 @@ class WorkerGroup:
         self.gather(None)
 
     def all_arrive(self, name: str, patience: float) -> bool:
-        """A barrier that some workers may never reach. All that do get the same answer."""
-        key, deadline = f"arrive/{name}/{next(self._name_counters[name])}", time.monotonic() + patience
+        """Wait up to `patience` seconds at a barrier that some workers may never reach, and return whether all did.
+
+        All workers that reach it get the same result.
+        """
+        key = f"arrive/{name}/{next(self._name_counters[name])}"
+        deadline = time.monotonic() + patience
         with peers_may_fail():
             if self.store.add(f"{key}/count", 1) == self.size:
                 return self.store.compare_set(key, "", "all") == b"all"
@@ -105,12 +116,13 @@ class WorkerGroup:
             return self.store.compare_set(key, "", "some") == b"all"
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's JSON value, by rank. Only leaders speak across hosts."""
+        """Return every worker's JSON value, in order of rank. Only the leaders communicate across hosts."""
         if self.size == 1:
             return [value]
         return json.loads(self.host_comm.combine(json.dumps(value).encode(), self._join_hosts))
 
     def _join_hosts(self, messages: list[bytes]) -> bytes:
+        """Combine this host's messages with those of the other hosts into one JSON list. This runs on leaders."""
         joined = b"[" + b",".join(messages) + b"]"
         if self._leader_comm is None:
             return joined
@@ -130,39 +142,45 @@ _launch_store: dist.Store | None = None
 
 
 def _agree_on_prefix(store: dist.Store, rank: int, size: int, timeout: float) -> str:
-    """torchrun's store may still hold the keys of an earlier attempt, and each agent counts only its own restarts.
+    """Return a new key prefix on which all workers of this launch agree.
 
-    So each worker names itself afresh, and the first greets every name until all have answered.
+    torchrun's store may still hold the keys of an earlier attempt, and each agent counts only its own restarts. So each
+    worker posts a new random name, and rank 0 answers every name it sees with the prefix until all have confirmed.
     """
-    name, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    name = secrets.token_hex(8)
+    deadline = time.monotonic() + timeout
     if rank:
         store.set(f"vbtrain/hello/{rank}", name)
         prefix = store.get(f"vbtrain/welcome/{name}").decode()
         store.set(f"{prefix}/here/{rank}", "")
         return prefix
     waiting = list(range(1, size))
-    while waiting := [other for other in waiting if not store.check([f"{name}/here/{other}"])]:
+    while True:
+        waiting = [other for other in waiting if not store.check([f"{name}/here/{other}"])]
+        if not waiting:
+            return name
         if time.monotonic() > deadline:
             raise PeerLost(f"Worker {waiting[0]} did not start within `sync.timeout`.")
         for key in (f"vbtrain/hello/{other}" for other in waiting):
             if store.check([key]):
                 store.set(f"vbtrain/welcome/{store.get(key).decode()}", name)
         time.sleep(0.01)
-    return name
 
 
 def find_group(process_group: dist.ProcessGroup | None = None, timeout: float = DEFAULT_TIMEOUT) -> WorkerGroup:
-    """The workers of a process group, else of the default group, else of torchrun's launch, else this one alone."""
+    """Return the workers of `process_group`, else of the default group, else of torchrun, else this one alone."""
     global _launch_store
     if process_group is not None or dist.is_initialized():
-        rank, size = dist.get_rank(process_group), dist.get_world_size(process_group)
+        rank = dist.get_rank(process_group)
+        size = dist.get_world_size(process_group)
         if rank < 0:
             raise UsageError("This process is not in the process group. Create the engine on its members only.")
         store = dist.distributed_c10d._get_process_group_store(
             process_group or dist.distributed_c10d._get_default_group()
         )
     elif under_torchrun():
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        rank = int(os.environ["RANK"])
+        size = int(os.environ["WORLD_SIZE"])
         if _launch_store is None:
             with peers_may_fail():
                 _launch_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))

@@ -1,6 +1,6 @@
-"""Small messages among the workers of one host, over Unix sockets to their leader.
+"""Exchange small messages among the workers of one host, over Unix sockets to their leader.
 
-A message is also a barrier and a memory fence, and a worker's death closes its socket at once.
+A message is also a barrier and a memory fence. When a worker dies, its socket closes at once.
 """
 
 import os
@@ -21,8 +21,11 @@ _SPIN_SECONDS = 0.003  # waking a sleeping core costs more than a short wait for
 
 
 class HostCommunicator:
+    """Connects the workers of one host to their leader, which is local rank 0."""
+
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self._spin = size <= len(os.sched_getaffinity(0))
         self._sockets: list[socket.socket] = []
         with peers_may_fail():
@@ -35,6 +38,7 @@ class HostCommunicator:
             limit_waits(connection, seconds)
 
     def _accept(self, store: Store, timeout: float) -> list[socket.socket]:
+        """Accept a connection from every other worker, and return them by rank. Other users' processes are refused."""
         members: dict[int, socket.socket] = {}
         with socket.socket(socket.AF_UNIX) as listener:
             name = f"vbtrain-{secrets.token_hex(16)}"
@@ -53,13 +57,14 @@ class HostCommunicator:
         return [members[rank] for rank in sorted(members)]
 
     def _join(self, store: Store) -> list[socket.socket]:
+        """Connect to the leader, and send it this worker's rank."""
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(b"\0" + store.get("socket"))
         connection.sendall(self.rank.to_bytes(4, "little"))
         return [connection]
 
     def combine(self, message: bytes, on_leader: Callable[[list[bytes]], bytes]) -> bytes:
-        """The leader turns everyone's message into one answer, which all return."""
+        """Gather every worker's message on the leader, apply `on_leader` there, and return its result on all."""
         try:
             if self.rank:
                 send_message(self._sockets[0], message)
@@ -77,7 +82,7 @@ class HostCommunicator:
         self.combine(b"", lambda _: b"")
 
     def share_file(self, descriptor: int | None) -> int | None:
-        """Hand the leader's open file to everyone. None is handed on as None."""
+        """Pass the leader's file descriptor to every worker. If the leader passes None, all return None."""
         with peers_may_fail():
             if self.rank:
                 _, received, _, _ = socket.recv_fds(self._sockets[0], 1, 1)
@@ -91,6 +96,7 @@ class HostCommunicator:
             connection.close()
 
     def _receive(self, connection: socket.socket) -> bytes:
+        """Receive a message. The main thread busy-waits briefly first, if there is a core for every worker."""
         if self._spin and threading.current_thread() is threading.main_thread():
             deadline = time.perf_counter() + _SPIN_SECONDS
             while time.perf_counter() < deadline:

@@ -1,4 +1,4 @@
-"""Communicators on NCCL, for workers that each have a GPU of their own."""
+"""Implement communicators on NCCL, for workers that each have a separate GPU."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from vbtrain.comm.gloo import GlooCommunicator, peers_may_fail
 
 
 def nccl_environment(address: str) -> dict[str, str]:
-    """Defaults for variables that the user has not set."""
+    """Return defaults for NCCL's environment variables, which apply where the user has set none."""
     defaults = {
         # After any error the watchdog would leave a key in the store that aborts every worker of a later restart.
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
@@ -29,6 +29,7 @@ def nccl_environment(address: str) -> dict[str, str]:
 
 
 def nccl_backend(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> Any:
+    """Create an NCCL process group from a store, after setting the default environment variables."""
     os.environ.update(nccl_environment(address) | dict(os.environ))
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=timeout)
@@ -37,10 +38,10 @@ def nccl_backend(store: dist.Store, rank: int, size: int, address: str, timeout:
 
 
 class NcclCommunicator(GlooCommunicator):
-    """The backend's own collectives, which is how NCCL is fast. Traffic is counted as that of a ring."""
+    """Uses NCCL's native collectives, which is what makes NCCL fast. Traffic is counted as for a ring."""
 
     def warm_up(self, where: torch.device) -> None:
-        """NCCL connects in its first collective. A failure should come now, and not look like a micro-batch's."""
+        """Run a first collective, which makes NCCL connect, so that a failure is not blamed on a micro-batch."""
         ones = torch.ones(1, device=where)
         with peers_may_fail():
             self._backend.allreduce([ones]).wait()
@@ -69,6 +70,7 @@ class NcclCommunicator(GlooCommunicator):
         self._in_place(values, codec, lambda message: self._backend.broadcast(message, 0), 1)
 
     def _in_place(self, values: Tensor, codec: Codec, start: Callable[[Tensor], Any], passes: int) -> None:
+        """Run an in-place collective on the encoded values. `passes` is its number of trips around the ring."""
         if self.others:
             message = codec.encode(values)
             self._run(lambda: start(message), passes * message.nbytes * (self.size - 1) // self.size)
@@ -87,9 +89,9 @@ class NcclCommunicator(GlooCommunicator):
 
     @classmethod
     def abort_all(cls, communicators: Sequence["NcclCommunicator"]) -> None:
-        """After an error, a shutdown would wait for collectives that the others never join.
+        """Abort the communicators after an error, when a shutdown would wait for collectives that others never join.
 
-        Aborts made one by one can deadlock among ranks, so they form one NCCL group, as in torch's own abort.
+        Aborting them one by one can deadlock across ranks, so the aborts form one NCCL group, as they do in torch.
         """
         backends = [comm._backend for comm in communicators if comm._backend is not None]
         for comm in communicators:

@@ -1,4 +1,4 @@
-"""The small record that travels with the gradients. Merging records gives the same bits in any order."""
+"""Define the per-step statistics that workers exchange. Merging them gives the same bits in any order."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-# A real number as a Python integer in units of 2**-POINT, which holds any float32 and its square without rounding.
-# NaN stands for whatever is not finite, and survives addition.
+# A fixed-point number: a Python integer in units of 2**-POINT, which holds any float32 and its square exactly.
+# NaN represents any value that is not finite, and propagates through addition.
 Fixed = int | float
 POINT = 400
 
-Votes = dict[str, int]  # a request by any one worker binds all; of several values for one name, the largest wins
+Votes = dict[str, int]  # requests by name; one worker's request applies to all, and the largest value wins
 
 
 def to_fixed(value: float) -> Fixed:
+    """Convert a float to fixed point. A value that is not finite, or is 1e150 or more in size, becomes NaN."""
     return int(math.ldexp(value, POINT)) if abs(value) < 1e150 else math.nan
 
 
@@ -23,6 +24,7 @@ def from_fixed(value: Fixed) -> float:
 
 
 def merge_votes(all_votes: Iterable[Mapping[str, int]]) -> Votes:
+    """Return the largest value for each name."""
     merged: Votes = {}
     for votes in all_votes:
         for name, value in votes.items():
@@ -31,60 +33,66 @@ def merge_votes(all_votes: Iterable[Mapping[str, int]]) -> Votes:
 
 
 class Finding(StrEnum):
-    """What a worker may have seen happen to some of the model's tensors, which all must then act on."""
+    """An event that one worker observed on some of the model's tensors, and that all workers must act on."""
 
-    UNFROZEN = "unfrozen"  # is to be trained, and has no place in the layout
-    RENAMED = "renamed"  # is trained, and now has another name in the model
+    UNFROZEN = "unfrozen"  # it should now be trained, but is not in the layout
+    RENAMED = "renamed"  # it is trained, and now has another name in the model
     UNSHARE = "unshare"  # other code writes to it, so workers can no longer share one copy
-    EDITED = "edited"  # by a forward pass
-    CONFLICT = "conflict"  # by two forward passes that disagree
-    OVERWRITTEN = "overwritten"  # in place, while it had no copy
-    STEPPED = "stepped"  # by an optimizer that the engine does not know
-    CHANGED = "changed"  # a buffer other than a normalisation's statistics
-    GATHERED = "gathered"  # such a buffer, whose changes cannot be merged by a sum
-    UNSAVED = "unsaved"  # a buffer that changed and is in no checkpoint
+    EDITED = "edited"  # a forward pass modified it
+    CONFLICT = "conflict"  # two forward passes modified it differently
+    OVERWRITTEN = "overwritten"  # it was modified in place while no copy of it was kept
+    STEPPED = "stepped"  # an optimizer that the engine does not know updated it
+    CHANGED = "changed"  # a buffer changed, other than a normalisation layer's statistics
+    GATHERED = "gathered"  # such a buffer changed in a way that cannot be merged by a sum
+    UNSAVED = "unsaved"  # a buffer changed that is not saved in checkpoints
 
 
 @dataclass
 class StepStats:
+    """One step's counts, metrics and control messages, from one worker or merged over all of them."""
+
     samples: int = 0
-    tokens: int = 0  # of a batch in tokens, as planned
-    count: int = 0  # what the loss summed over: samples or tokens
-    fraction: Fixed = 0  # the rest of that, where the loss has weights
-    micro_batches: int = 0  # those with a count above 0
-    sums: dict[str, Fixed] = field(default_factory=dict)  # the loss, and the user's own metrics
-    counts: dict[str, Fixed] = field(default_factory=dict)  # of the metrics that have a count of their own
+    tokens: int = 0  # the planned tokens, if the batch is in tokens
+    count: int = 0  # how many items (samples or tokens) the loss summed over
+    fraction: Fixed = 0  # the fractional parts of the count, if the loss has weights
+    micro_batches: int = 0  # how many had a count above 0
+    sums: dict[str, Fixed] = field(default_factory=dict)  # the loss and the user's metrics
+    counts: dict[str, Fixed] = field(default_factory=dict)  # the denominators of the metrics that do not use `count`
     squares: Fixed = 0  # the sum of count * |micro-batch gradient|^2, when noise is measured
-    replicas: int = 0  # that have a finite mean gradient of their own
-    replica_squares: Fixed = 0  # the sum of count * |that gradient|^2
-    misfit: bool = False  # a replica's integer sums did not fit their units
-    used: int = 0  # a bit for each parameter that got a gradient
-    late: int = 0  # a bit for each parameter whose gradient came after its bucket had left
-    peaks: list[int] = field(default_factory=list)  # exact mode: the largest binary exponent in each tensor
-    busy: float = 0.0  # seconds that the slowest worker computed
-    overhead: float = 0.0  # seconds that the last step took beyond that, on the worker that waited least
-    redo: bool = False  # nothing commits, and the step is tried again
-    not_finite: bool = False  # the gradient was not, so the update was skipped
+    replicas: int = 0  # how many replicas have a finite mean gradient
+    replica_squares: Fixed = 0  # the sum of count * |replica's mean gradient|^2
+    misfit: bool = False  # a replica's integer gradient sums did not fit their fixed-point scale
+    used: int = 0  # a bit mask of the parameters that got a gradient
+    late: int = 0  # a bit mask of the parameters whose gradient arrived after their bucket was sent
+    peaks: list[int] = field(default_factory=list)  # in exact mode: the largest binary exponent in each tensor
+    busy: float = 0.0  # the slowest worker's compute time, in seconds
+    overhead: float = 0.0  # the previous step's seconds beyond its compute time, on the worker that waited least
+    redo: bool = False  # nothing is committed, and the step is retried
+    not_finite: bool = False  # the gradient was not finite, so the update was skipped
     votes: Votes = field(default_factory=dict)
-    orders: dict[str, Any] = field(default_factory=dict)  # changes to a live run, by id; in a swarm they bind all
-    findings: dict[str, list[str]] = field(default_factory=dict)  # for each kind of `Finding`, the tensors' names
-    checksums: dict[str, list[int]] = field(default_factory=dict)  # for each part of the weights, the values seen
+    orders: dict[str, Any] = field(default_factory=dict)  # changes to a live run, by id; a whole swarm applies them
+    findings: dict[str, list[str]] = field(default_factory=dict)  # the tensors' names for each kind of `Finding`
+    checksums: dict[str, list[int]] = field(default_factory=dict)  # the distinct checksums of each part of the weights
 
     @property
     def total_count(self) -> float:
+        """Return the loss's count, including its fractional part."""
         return self.count + from_fixed(self.fraction) if self.fraction else self.count
 
     def note(self, finding: str, names: Iterable[str]) -> None:
-        if names := {*names, *self.found(finding)}:
-            self.findings[finding] = sorted(names)
+        """Record that `finding` applies to the named tensors."""
+        all_names = {*names, *self.found(finding)}
+        if all_names:
+            self.findings[finding] = sorted(all_names)
 
     def found(self, finding: str) -> list[str]:
+        """Return the names of the tensors to which `finding` applies."""
         return self.findings.get(finding, [])
 
     def add_micro_batch(
         self, count: float, square_norm: float, sums: Mapping[str, float], counts: Mapping[str, float] | None = None
     ) -> None:
-        """A sum over nothing may be NaN, so it is left out."""
+        """Add one micro-batch's results. A sum whose count is 0 may be NaN, so it is left out."""
         counts = counts or {}
         if count:
             self.count += int(count)
@@ -95,6 +103,7 @@ class StepStats:
         _add(self.sums, {name: to_fixed(value) for name, value in sums.items() if counts.get(name, count)})
 
     def means(self) -> dict[str, float]:
+        """Return each metric's sum divided by its count, or NaN if the count is 0."""
         counts = {name: from_fixed(count) for name, count in self.counts.items()}
         return {
             name: from_fixed(self.sums.get(name, 0)) / (counts.get(name, self.total_count) or math.nan)
@@ -102,17 +111,19 @@ class StepStats:
         }
 
     def pack(self) -> dict[str, Any]:
+        """Return the fields as a JSON-compatible dict, leaving out empty ones. The bit masks are in hexadecimal."""
         packed = {name: value for name, value in vars(self).items() if value}
         return packed | {"used": f"{self.used:x}", "late": f"{self.late:x}"}
 
     @classmethod
     def merge(cls, packed: Iterable[dict[str, Any]]) -> "StepStats":
+        """Combine several workers' packed statistics into one record."""
         total = cls(overhead=math.inf)
         for fields in packed:
             masks: dict[str, Any] = {name: int(fields[name], 16) for name in ("used", "late")}
-            other = cls(
-                **{name: fields[name] for name in fields.keys() & vars(total).keys()} | masks
-            )  # a later release may have more
+            # Ignore unknown fields, which a later release may send.
+            known = {name: fields[name] for name in fields.keys() & vars(total).keys()}
+            other = cls(**(known | masks))
             total.samples += other.samples
             total.tokens += other.tokens
             total.count += other.count

@@ -1,4 +1,4 @@
-"""An all-gather of named tensors whose number and shapes differ among the members."""
+"""All-gather named tensors whose number and shapes differ between members."""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from vbtrain.errors import PeerLost
 
 
 def gather_tensors(comm: Communicator, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """What the members hold, on the CPU and in the order of their ranks. What several hold alike comes once."""
+    """Return the members' tensors on the CPU, in order of rank. Identical sets of tensors are returned only once."""
     contiguous = torch.contiguous_format
     data = save(
         {name: tensor.detach().to("cpu", memory_format=contiguous, copy=True) for name, tensor in tensors.items()}
@@ -23,7 +23,8 @@ def gather_tensors(comm: Communicator, tensors: Mapping[str, Tensor]) -> list[di
     sizes = dict(descriptors)
     if len(sizes) == 1:
         return [load(data)]
-    # A sum of zeros and one term needs no connection between two members that are both a swarm's clients.
+    # One member fills each part and the rest add zeros. Unlike an all-gather, this all-reduce needs no connection
+    # between two clients of a swarm.
     joined = torch.zeros(sum(sizes.values()), dtype=torch.uint8)
     parts = dict(zip(sizes, joined.split(list(sizes.values())), strict=True))
     if descriptors.index([digest, len(data)]) == comm.rank:

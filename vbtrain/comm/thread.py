@@ -1,4 +1,4 @@
-"""A thread that runs communication in order while the caller computes."""
+"""Run communication on a background thread while the caller computes."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,17 +10,21 @@ from vbtrain.errors import TrainingError
 
 
 class PendingOp:
+    """A handle to an operation that was submitted to a `CommThread`."""
+
     def __init__(self, future: Future[Wait], device: Device) -> None:
-        self._future, self._device = future, device
+        self._future = future
+        self._device = device
 
     def wait(self) -> None:
-        """Every operation is bounded by the timeouts of its communicators."""
+        """Wait for the operation. There is no timeout here, as the operation's communicators have their own."""
         try:
-            self._future.result()()
+            wait_on_stream = self._future.result()
+            wait_on_stream()
         except (RuntimeError, MemoryError) as error:
             if not self._device.is_out_of_memory(error):
                 raise
-            # This surfaces inside a micro-batch, but redoing the step would leave the others in the collective.
+            # This is raised inside a micro-batch, but retrying the step would leave the others stuck in the collective.
             raise TrainingError(
                 "Out of memory while exchanging gradients or weights. Resume with a lower batch.micro, "
                 "or with sync.overlap=false."
@@ -28,11 +32,14 @@ class PendingOp:
 
 
 class CommThread:
+    """A thread that runs communication operations in the order in which they are submitted."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._pool = ThreadPoolExecutor(1, "vbtrain-comm", torch.set_num_threads, (torch.get_num_threads(),))
 
     def start(self, work: Callable[[], object]) -> PendingOp:
+        """Queue `work` to run on the device's side stream, without autograd."""
         return PendingOp(self._pool.submit(torch.no_grad()(self._device.on_side_stream(work))), self._device)
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""Hierarchical all-reduce, with the optimizer sharded or not."""
+"""This package implements a hierarchical all-reduce, with or without a sharded optimizer."""

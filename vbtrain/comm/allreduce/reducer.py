@@ -1,4 +1,4 @@
-"""All-reduce within a worker group: it picks a route for the sums, and decides what overlaps."""
+"""Implement the reducer for a worker group."""
 
 import logging
 import math
@@ -25,11 +25,17 @@ log = logging.getLogger(__name__)
 
 
 class AllReducer(Reducer):
+    """Sums gradients within a worker group, choosing the route and whether to overlap with the backward pass."""
+
     def __init__(self, group: WorkerGroup, device: Device, requirements: Requirements, overlap: bool | None) -> None:
         super().__init__(device)
-        self._group, self._requirements, self.alone = group, requirements, group.size == 1
-        # Within a CPU host, moving data in the background would only take cores from computing.
-        self._overlap = len(group.hosts) > 1 or any(group.accelerators) if overlap is None else overlap
+        self._group = group
+        self._requirements = requirements
+        self.alone = group.size == 1
+        if overlap is None:
+            # Within a CPU host, moving data in the background would only take cores from computing.
+            overlap = len(group.hosts) > 1 or any(group.accelerators)
+        self._overlap = overlap
         self._route: SharedMemoryRoute | CollectiveRoute | None = None
         self._thread: CommThread | None = None
         self._reducing: list[PendingOp] = []
@@ -43,29 +49,38 @@ class AllReducer(Reducer):
         self.max_shards = self.shards = shards
 
     def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor, share_weights: bool) -> None:
-        group, auto, first_call = self._group, self._requirements.shards == "auto", not hasattr(self, "buckets")
-        self.buckets, self.shares_weights = list(buckets), False
-        self.shards = 1 if auto and not share_weights else self.shards
+        group = self._group
+        auto = self._requirements.shards == "auto"
+        first_call = not hasattr(self, "buckets")
+        self.buckets = list(buckets)
+        self.shares_weights = False
+        if auto and not share_weights:
+            self.shards = 1
         if isinstance(self._route, CollectiveRoute):
             super().allocate(buckets, weights, sums, share_weights)
             self._route.sums = self.sums
         elif not ((share_weights or self.shards == 1) and self._share_memory(weights, sums)):
             super().allocate(buckets, weights, sums, share_weights)
-            self.shards = 1 if auto else self.shards
+            if auto:
+                self.shards = 1
             self._route = CollectiveRoute(group, self.shards, self.sums) if group.size > 1 else None
         if self._route:
             self.shard = self._route.shard
             if self._overlap and first_call:
-                self.overlaps, self._thread = True, CommThread(self.device)
+                self._thread = CommThread(self.device)
+                self.overlaps = True
         on_wire = len(group.hosts) > 1 or isinstance(self._route, CollectiveRoute)
         if first_call and self._requirements.gradient_dtype and not on_wire:
             log.warning("Gradients stay in this host's memory, so `gradient_dtype` has no wire to narrow.")
 
     def _share_memory(self, weights: Tensor, sums: Tensor) -> bool:
-        group, shards = self._group, self.shards
+        """Try to put the buffers in shared memory and use that route. Return whether it worked."""
+        group = self._group
+        shards = self.shards
         if any(group.accelerators) or max(map(len, group.hosts)) == 1 or self._host_size_gcd % shards:
             return False
-        workers, rank = group.host_comm.size, group.host_comm.rank
+        workers = group.host_comm.size
+        rank = group.host_comm.rank
         copies = workers // shards if shards > 1 else 0
         size = workers * sums.nbytes + copies * weights.nbytes
         memory = map_shared(group, size)
@@ -87,6 +102,7 @@ class AllReducer(Reducer):
 
     @cached_property
     def _leaders(self) -> Communicator | None:
+        """Return the communicator among the hosts' leaders, or None on other workers and on a single host."""
         group = self._group
         is_leader = group.rank in group.leaders and len(group.hosts) > 1
         return group.communicator("leaders", group.leaders) if is_leader else None
@@ -118,7 +134,7 @@ class AllReducer(Reducer):
     def sum_over_shards(self, value: Fixed) -> Fixed:
         if self.shards == 1:
             return value
-        return sum(dict(self._group.gather([self.shard, value])).values())  # copies of a shard count once
+        return sum(dict(self._group.gather([self.shard, value])).values())  # the dict keeps one value for each shard
 
     def all_gather_weights(self, whole: Sequence[tuple[int, range]]) -> None:
         if self.shards == 1:
@@ -145,9 +161,11 @@ class AllReducer(Reducer):
         if not (self._gathering or self._reducing):
             return
         with uninterruptible():
-            for awaited in self.pending() if bucket is None else [bucket]:
-                if arrival := self._gathering.pop(awaited, None):
-                    arrival.wait()
+            awaited_buckets = self.pending() if bucket is None else [bucket]
+            for awaited in awaited_buckets:
+                operation = self._gathering.pop(awaited, None)
+                if operation:
+                    operation.wait()
             while bucket is None and self._reducing:
                 self._reducing.pop(0).wait()
 
@@ -157,4 +175,5 @@ class AllReducer(Reducer):
 
 
 def _codec(bucket: Bucket, dtype: torch.dtype | None) -> Codec:
+    """Return the codec that casts the bucket to `dtype`, or the plain one if there is no dtype or it is exempt."""
     return Codec(dtype) if dtype and bucket.low_precision else PLAIN

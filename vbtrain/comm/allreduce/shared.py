@@ -1,4 +1,4 @@
-"""Summing within a CPU host through shared memory."""
+"""Sum gradients within a CPU host through shared memory."""
 
 import mmap
 import os
@@ -14,19 +14,19 @@ from vbtrain.comm.reducer import Bucket
 from vbtrain.schedule.plan import part
 
 FOLDER = "/dev/shm"
-_CHUNK = 1 << 17  # elements that stay in cache between being summed and being handed out
+_CHUNK = 1 << 17  # elements; a chunk stays in the cache between being summed and being copied to the others
 
 
 def map_shared(group: WorkerGroup, size: int) -> Tensor | None:
-    """Zeroed bytes that this host's workers all see, or None if there is no room.
+    """Return `size` zeroed bytes that all of this host's workers share, or None if there is no room.
 
-    The file never has a name, so it goes with the last worker however that ends.
+    The file has no name, so it disappears with the last worker, however that worker ends.
     """
     descriptor = None
     if group.rank == group.local[0]:
         try:
             with tempfile.TemporaryFile(dir=FOLDER) as file:
-                os.posix_fallocate(file.fileno(), 0, size)  # fails now, and not with SIGBUS at the first touch
+                os.posix_fallocate(file.fileno(), 0, size)  # fails now, instead of with SIGBUS at the first access
                 descriptor = os.dup(file.fileno())
         except OSError:
             pass
@@ -40,19 +40,24 @@ def map_shared(group: WorkerGroup, size: int) -> Tensor | None:
 
 
 class SharedMemoryRoute:
-    """Each worker sums one piece of every bucket, and the shards of a group update one copy of the weights.
+    """Sums buckets in shared memory, where each worker sums one piece of every bucket.
 
-    The number of shards divides every host's size, so weights never cross hosts.
+    The shards of a group update one shared copy of the weights. The number of shards divides every host's worker count,
+    so weights never cross hosts.
     """
 
     def __init__(self, group: WorkerGroup, shards: int, sums: Sequence[Tensor], leaders: Communicator | None) -> None:
-        self._group, self._shards, self._sums, self._leaders = group, shards, sums, leaders
-        self._rank, self._size = group.host_comm.rank, group.host_comm.size
+        self._group = group
+        self._shards = shards
+        self._sums = sums  # the buffer of each worker on this host
+        self._leaders = leaders
+        self._rank = group.host_comm.rank
+        self._size = group.host_comm.size
         self._barrier = group.host_comm.barrier
         self.shard = self._rank % shards
 
     def reduce(self, buckets: Sequence[tuple[Bucket, Codec]], ready: bool) -> None:
-        """With `ready`, the caller knows that every worker has finished writing these buckets."""
+        """Sum the buckets. `ready` means that every worker has finished writing them, which saves a barrier."""
         across_hosts = len(self._group.hosts) > 1
         if not ready:
             self._barrier()
@@ -70,6 +75,7 @@ class SharedMemoryRoute:
         self._barrier()
 
     def _sum_piece(self, bucket: Bucket, onto_leader: bool) -> None:
+        """Sum this worker's piece of a bucket over the host, into its owners' buffers or into the leader's alone."""
         shards = self._shards if bucket.sharded else 1
         owned = bucket.owned(self._rank % shards, shards)
         piece = part(range(owned.start, owned.stop), self._size // shards, self._rank // shards)
@@ -86,6 +92,7 @@ class SharedMemoryRoute:
         self._group.traffic.count(len(piece) * self._sums[0].element_size() * moves, moves)
 
     def all_gather_sums(self, buckets: Sequence[Bucket]) -> None:
+        """Copy the other shards' sums into this worker's buffer."""
         first = self._rank - self.shard
         for bucket in buckets:
             for shard in range(self._shards):
