@@ -1,4 +1,4 @@
-"""Loader processes and data sets that hold something open."""
+"""Test loader processes with data sets that hold open files or connections."""
 
 import socket
 

@@ -12,7 +12,7 @@ from vbtrain.tasks.losses import cross_entropy
 from vbtrain.tasks.models import build_model
 from vbtrain.tasks.pooling import pool_along
 
-# Those of `torch.use_deterministic_algorithms` that raise on CUDA, and that an image or text model could reach.
+# The operations that raise on CUDA under `torch.use_deterministic_algorithms`, and that image or text models may use.
 NO_CUDA_KERNEL = ("adaptive_avg_pool", "adaptive_max_pool", "avg_pool3d", "nll_loss2d", "reflection_pad", "cumsum")
 
 
@@ -25,7 +25,7 @@ def deterministic():
 
 def test_an_operation_without_one_is_named_before_training(deterministic):
     def loss(model, batch):
-        torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))  # the CPU has none for this
+        torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))  # this has no deterministic CPU kernel
         return summed_loss(model, batch), len(batch[0])
 
     model = network()
@@ -46,7 +46,7 @@ class Operations(TorchDispatchMode):
 
 
 def without_kernel(model, inputs, targets):
-    """The meta device stands for one that is not the CPU."""
+    """The meta device stands in for an accelerator."""
     with Operations() as seen:
         cross_entropy(model.to("meta"), (inputs.to("meta"), targets.to("meta")))[0].backward()
     return {name for name in seen.names if any(part in name for part in NO_CUDA_KERNEL)}

@@ -1,4 +1,4 @@
-"""What is decided from the GPUs that a machine has, tried with stand-ins for them."""
+"""Test the decisions that depend on a machine's GPUs, using mock GPUs."""
 
 import logging
 

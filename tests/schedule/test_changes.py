@@ -1,4 +1,4 @@
-"""A run's lengths after its settings have changed, against a model that knows only lists of batches."""
+"""Test a run's lengths after its settings change, against a reference that uses plain lists of batch sizes."""
 
 import itertools
 import json
@@ -52,7 +52,7 @@ class Model:
         return run, sum(run) if self.stop.unit == "steps" else min(most, sum(run))
 
     def step(self):
-        """The batch and the schedule's factor, or None at the end."""
+        """Return the batch size and the schedule's multiplier, or None at the end of the run."""
         run, length = self.whole_run()
         if len(run) == len(self.taken):
             return None

@@ -1,4 +1,4 @@
-"""Availability logs as SkyPilot and Bamboo publish them."""
+"""Test reading availability logs in the formats that SkyPilot and Bamboo publish."""
 
 import pytest
 

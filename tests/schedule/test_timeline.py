@@ -1,4 +1,4 @@
-"""`epoch_end: keep`, against walking through the run step by step."""
+"""Test `epoch_end: keep` against a step-by-step simulation of the run."""
 
 import itertools
 import random

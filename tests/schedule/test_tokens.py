@@ -1,4 +1,4 @@
-"""Batches in tokens, on samples of unequal length."""
+"""Test batches in tokens, on samples of unequal length."""
 
 import math
 import random

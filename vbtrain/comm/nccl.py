@@ -23,7 +23,8 @@ def nccl_environment(address: str) -> dict[str, str]:
         "NCCL_RUNTIME_CONNECT": "0",
     }
     # NCCL would pick its own interface. A program with process groups of its own may span more hosts than we do.
-    if not dist.is_initialized() and (interface := interface_of(address)):
+    interface = None if dist.is_initialized() else interface_of(address)
+    if interface:
         defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"
     return defaults
 

@@ -155,7 +155,7 @@ def refuse_connections(dataset: Any, where: str = "dataset", depth: int = 4) -> 
 def _serve(batches: Batches, connection: socket.socket, parent: int) -> None:
     """Run a loader process: receive positions and send back batches, until it is killed."""
     die_with_parent(parent)
-    # Terminals and schedulers signal the whole process group, and a worker that stops gracefully still needs its loaders.
+    # Terminals and schedulers signal the whole process group, and a graceful stop still needs the loaders.
     for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
     torch.set_num_threads(1)

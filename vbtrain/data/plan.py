@@ -29,7 +29,7 @@ class StepPlan:
         return self.tokens[0] if self.tokens else len(self.span)
 
     def split(self, largest: int | None) -> list[tuple[tuple[int, ...], Positions]]:
-        """Return the seed key and the positions of each of this worker's micro-batches, splitting any above `largest`."""
+        """Return the seed key and positions of each of this worker's micro-batches, splitting any above `largest`."""
         pieces: list[tuple[tuple[int, ...], Positions]] = []
         for number, positions in self.own:
             max_samples = max(1, largest // self.widths.get(number, 1)) if largest else len(positions)

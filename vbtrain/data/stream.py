@@ -115,7 +115,7 @@ class StreamSource:
 
     def commit(self) -> None:
         self._progress.stream_read = [
-            read + found for read, found in zip(self._progress.stream_read, self._item_counts, strict=True)
+            read + count for read, count in zip(self._progress.stream_read, self._item_counts, strict=True)
         ]
 
     def close(self) -> None:

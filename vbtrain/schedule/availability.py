@@ -93,10 +93,10 @@ def _parse_time(text: str) -> float:
         seconds = float(text if re.fullmatch(r"\d{1,3},\d{3}", text) else text.replace(",", "."))
     except ValueError:
         try:
-            timestamp = datetime.fromisoformat(text.removesuffix(" UTC"))
+            date = datetime.fromisoformat(text.removesuffix(" UTC"))
         except ValueError:
             raise ValueError(f"'{text[:40]}' is not a time. Write seconds, or 2022-05-13T09:34:24.") from None
-        return timestamp.replace(tzinfo=timestamp.tzinfo or UTC).timestamp()
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
     if not math.isfinite(seconds):
         raise ValueError("the time is missing. Fill it in or delete the row.")
     if abs(seconds) > _LATEST_EPOCH_SECOND:

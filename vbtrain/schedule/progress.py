@@ -164,7 +164,8 @@ class Progress:
 
     def next_batch(self, samples_per_second: float, micro: int) -> int:
         """Return the next batch size, or 0 after the trace's end. Only a `Timed` batch uses the arguments."""
-        batches, step = self.config.batches, self.position.step
+        batches = self.config.batches
+        step = self.position.step
         if isinstance(batches, Timed):
             return max(2, round(batches.seconds * samples_per_second)) if samples_per_second else micro
         if isinstance(batches, Adaptive):
@@ -192,7 +193,9 @@ class Progress:
 
     def scaling(self, batch: int, count: float, rule: str | None = None) -> Scaling:
         """Return the scaling of this step's update, from the schedule and `rule` (by default the configured one)."""
-        config, schedule, reference = self.config, self.lengths.schedule, self.reference
+        config = self.config
+        schedule = self.lengths.schedule
+        reference = self.reference
         if config.own_clock:
             scheduled = schedule.at(math.floor(self.schedule_position) * reference, reference)
         else:
