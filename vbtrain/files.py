@@ -1,5 +1,6 @@
 """Reading users' text files, and writing files so that a crash leaves the old one or the new one."""
 
+import glob
 import json
 import os
 import re
@@ -25,6 +26,11 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     """Return a path that a user has given, with `~` expanded. A URL is refused."""
     require_local(path)
     return Path(path).expanduser()
+
+
+def exists(path: str) -> bool:
+    """Return whether a path exists, or as a glob matches anything."""
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
 def read_text(path: Path, what: str, max_bytes: int) -> str:

@@ -1,11 +1,70 @@
-"""Opens the LoRA checkpoints of version 0.1.0, whose default targets were other layers than today's."""
+"""Brings what earlier versions wrote into today's form. Nothing here imports torch.
 
+Version 0.1.0 wrote checkpoints of format 1 and 2. Where its state needs a live object to be understood, that object
+finishes the job: the optimizers and the gradient sums read format 1 themselves, and the Trainer recovers its batches.
+"""
+
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from vbtrain.checkpoint.manifest import Manifest
-from vbtrain.names import under
+from vbtrain.names import under, unwrapped
+from vbtrain.variables import escape, map_texts
 
 _ADAPTER = ".lora_A.default.weight"
+
+
+def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str, Any]:
+    """Return the JSON values of a checkpoint's state, with defaults for the keys that format 1 did not have."""
+    defaults = {
+        "callbacks": {},
+        "resized": [],
+        "requires_grad": {},
+        "unfrozen": [],
+        "added_groups": [],
+        "initial_groups": None,
+        "steering": {"live": {}, "log": []},
+        "chain": "",
+        "slots": [],
+        "modes": {},
+        "base": {},
+    }
+    settings = dict(values.get("identity", {}))
+    if "schedule" in settings:  # a user's schedule was known by its whole path
+        settings["schedule"] = os.path.basename(settings["schedule"])
+    progress_defaults = {
+        "tokens_known": not per_replica,
+        "guessed": 0,
+        "schedules": [],
+        "last_rate": None,
+        "source": [settings.get("batch"), 0],
+    }
+    scheduler = values["scheduler"]
+    converted = {
+        "identity": settings,
+        "course": progress_defaults | values["course"],
+        "history": {unwrapped(name): past for name, past in values["history"].items()},
+        "scheduler": [scheduler] if isinstance(scheduler, dict) else scheduler,
+    }
+    return defaults | values | converted
+
+
+def with_variables_escaped(config: Any) -> Any:
+    """Return a config of version 0.1.0, in which `${NAME}` was plain text, in today's notation."""
+    return map_texts(config, lambda text, _: escape(text))
+
+
+def features_with_new_bits(config: Mapping[str, Any]) -> str:
+    """Return the features of an exact run's config that may compute other bits than in version 0.1.0, in words."""
+    if not config.get("exact"):
+        return ""
+    features = {
+        "`compile`": config.get("compile"),
+        "`causal-lm`": config["model"]["name"] == "causal-lm",
+        f"`{config['data']['name']}`": config["data"]["name"] in ("chat", "documents"),
+    }
+    return " and ".join(name for name, used in features.items() if used)
 
 
 def with_saved_lora_targets(config: dict[str, Any], checkpoint: Manifest) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vbtrain.checkpoint.manifest import Manifest
+from vbtrain.checkpoint.migrate import migrate_state
 from vbtrain.checkpoint.slices import join_slices
 from vbtrain.names import unwrapped
 
@@ -24,7 +25,7 @@ class Reader(Mapping[str, Tensor]):
             file = f"part-{replica:05d}.safetensors"
             own = {name: [place for place in places if place["file"] == file] for name, places in self._places.items()}
             self._places = {name: places for name, places in own.items() if places}
-        self.state = with_later_keys(manifest.content["states"][replica or 0], manifest.content["per_replica"])
+        self.state = migrate_state(manifest.content["states"][replica or 0], manifest.content["per_replica"])
 
     def __getitem__(self, name: str) -> Tensor:
         places = sorted(self._places[name], key=lambda place: place.get("start", 0))
@@ -71,14 +72,3 @@ class Reader(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._places)
-
-
-def with_later_keys(values: dict[str, Any], per_replica: bool = False) -> dict[str, Any]:
-    """Migrate from format 1, by filling in what it did not have."""
-    empty: dict[str, Any] = {"callbacks": {}, "resized": [], "requires_grad": {}, "unfrozen": [], "added_groups": []}
-    empty |= {"steering": {"live": {}, "log": []}, "chain": "", "slots": [], "modes": {}, "base": {}}
-    course = {"tokens_known": not per_replica, "guessed": 0, "schedules": [], "last_rate": None}
-    course |= {"source": [values.get("identity", {}).get("batch"), 0]} | values["course"]
-    history = {unwrapped(name): past for name, past in values["history"].items()}
-    schedulers = [values["scheduler"]] if isinstance(values["scheduler"], dict) else values["scheduler"]
-    return empty | {"initial_groups": None} | values | {"course": course, "history": history, "scheduler": schedulers}

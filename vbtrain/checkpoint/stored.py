@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain.checkpoint.manifest import Manifest
-from vbtrain.config.paths import exists
+from vbtrain.checkpoint.migrate import with_variables_escaped
+from vbtrain.files import exists
 from vbtrain.redaction import Key, hide_secrets, is_under_secret_key
-from vbtrain.variables import escape, map_texts
+from vbtrain.variables import map_texts
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,14 @@ class StoredRun:
     def of(cls, checkpoint: Manifest) -> "StoredRun":
         return cls(checkpoint.run, checkpoint.folder.resolve().parent.parent)
 
+    @property
+    def is_of_first_version(self) -> bool:
+        """Whether version 0.1.0 wrote the record."""
+        return "folder" not in self.record
+
     def as_written(self, value: Any) -> Any:
-        """Return a part of the record in today's notation. Before version 0.2.0, `${NAME}` was plain text."""
-        return value if "folder" in self.record else map_texts(value, lambda text, _: escape(text))
+        """Return a part of the record in today's notation."""
+        return with_variables_escaped(value) if self.is_of_first_version else value
 
     def relocated(self, value: Any) -> Any:
         """Return a copy in which each path that has gone leads to its new place, if it moved with the run folder."""

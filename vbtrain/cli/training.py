@@ -151,6 +151,10 @@ def audit(
     print_table(("", *found["logged"]), [(side, *map(str, found[side].values())) for side in sides])
     if verdict.edited:
         raise TrainingError(f"{edited} That may be the cause.")
+    if verdict.new_bits:
+        raise TrainingError(
+            f"Version 0.1.0 took these steps, and {verdict.new_bits} may give other bits now. Audit them with 0.1.0."
+        )
     if verdict.unlike:
         raise TrainingError(f"This machine is not of the run's kind, which may be the cause: {verdict.unlike}.")
     raise TrainingError(

@@ -1,13 +1,12 @@
 """Makes the paths in a config absolute, and refuses URLs in their place."""
 
-import glob
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 from vbtrain.errors import InputError, OptionError
-from vbtrain.files import require_local
+from vbtrain.files import exists, require_local
 from vbtrain.tasks.catalog import LANGUAGE_DATA
 from vbtrain.variables import escape, expand_known, map_texts
 
@@ -47,11 +46,6 @@ def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
             raise OptionError(".".join(map(str, key)), str(error)) from None
 
     return map_texts(raw, anchor)
-
-
-def exists(path: str) -> bool:
-    """Return whether a path exists, or as a glob matches anything."""
-    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
 def _anchor(text: str, pattern: str, raw: dict[str, Any], folder: Path) -> str:

@@ -75,8 +75,6 @@ class Fingerprint:
     def compare_with(self, earlier: dict[str, Any]) -> None:
         """Facts about the data are known later than the rest, and are compared then."""
         now = self.settings | self.environment
-        if "schedule" in earlier:  # checkpoints of version 0.1.0 have its whole path
-            earlier = earlier | {"schedule": os.path.basename(earlier["schedule"])}
         if (changed := differences(earlier, now, "in the checkpoint", "now")) and not self.quiet:
             self.moves_rate |= any(earlier[key] != now[key] for key in _OF_THE_RATE & earlier.keys() & now.keys())
             log.warning(f"The result will differ from that of an unbroken run: {changed}.")

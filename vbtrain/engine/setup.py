@@ -24,7 +24,7 @@ from vbtrain.engine.fingerprint import Fingerprint
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError
 from vbtrain.files import local_path
-from vbtrain.optim.kinds import has_own_step, is_elementwise
+from vbtrain.optim.kinds import groups_of, has_own_step, is_elementwise
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.options.engine import EngineOptions
@@ -114,7 +114,7 @@ def _hold_parameters(
         if shards > 1:
             wrap.require_fsdp()
             mesh = wrap.make_mesh(group, range(first, first + shards), device.where)
-            wrap.shard_model(model, optimizers, units, mesh, frozen)
+            wrap.shard_model(model, optimizers, groups_of(optimizers), units, mesh, frozen)
         else:  # a single worker
             wrap.widen(model.to(device.where), frozen)
     dtype = next((each.dtype for each in model.parameters() if each.requires_grad), torch.float32)

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, read_whole
+from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, newest_whole, read_whole
+from vbtrain.checkpoint.migrate import features_with_new_bits, with_saved_lora_targets
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.explain import ConfigLocations
@@ -46,6 +47,7 @@ class Verdict:
     difference: dict[str, Any] | None = None  # the first step that differs, with the log's row and the replay's
     unlogged: int = 0  # steps of the stretch that have no row, as when a swarm took them without this peer
     unlike: str = ""  # how this machine differs from the run's
+    new_bits: str = ""  # the features that computed otherwise in the version which took these steps
     edited: list[str] = field(default_factory=list)  # the user's code files that have changed since these steps
 
 
@@ -77,6 +79,10 @@ def audit(
         own = [entry["kind"] for entry in written["schedules"] if ":" in entry["kind"]]
         require_trusted_schedules({kind: stored.relocated(kind) for kind in own}, str(folder.history))
     verdict.edited = _edited_files(history, begin, [job for job, _, _ in jobs])
+    if stored.is_of_first_version or any(
+        each.get("version_before") for each in history["changes"] if each["step"] > begin
+    ):
+        verdict.new_bits = features_with_new_bits(history["config"])
     comparison = _Comparison(logged, verdict, on_step, history["schedules"][0]["step"])
     with tempfile.TemporaryDirectory(prefix="vbtrain-audit-") as scratch:
         for job, then, end in jobs:
@@ -156,7 +162,10 @@ def _job(
     stored: StoredRun, folder: RunFolder, written: Plain, overrides: Sequence[str], trace: Trace, trust_code: bool
 ) -> Job:
     locations = ConfigLocations(f"the config in {folder.history}")
-    config, locations = make_config(stored.relocated(written), overrides, locations, Path.cwd())
+    raw = stored.relocated(written)
+    if raw["model"].get("lora") and (newest := newest_whole(folder.checkpoints, verify=False)):
+        raw = with_saved_lora_targets(raw, newest)
+    config, locations = make_config(raw, overrides, locations, Path.cwd())
     if not trust_code:
         require_trust(config, written, locations)
     if not config.exact:

@@ -25,7 +25,7 @@ def require_same_experiment(job: Job, stored: StoredRun, code: Mapping[str, str]
         now["optimizer"]["lr"] = before["optimizer"]["lr"]
     keys = _OF_ANOTHER_FILE if _is_another_file(job, old_file) else _EXPERIMENT
     before, now = ({key: settings.get(key) for key in keys} for settings in (before, now))
-    if "config_file" in stored.record:
+    if not stored.is_of_first_version:
         before, now = portable(before, old_file.parent), portable(now, job.config_file.parent)
     else:  # version 0.1.0 did not note where the config was
         before, now = portable(before, None), portable(now, None)

@@ -11,6 +11,7 @@ import torch
 
 from vbtrain import yamlfile
 from vbtrain.backends import Backend
+from vbtrain.checkpoint.migrate import features_with_new_bits
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.schedule import make_schedule_config
@@ -147,8 +148,6 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
         resumed=bool(checkpoint),
         place=(context.group.rank, context.group.size),
     )
-    if _compiles_model_alone(config, task.device):
-        _compile(task.model)
     if claim:
         config = _with_replicas(config, claim, context.group.size)
     backend = make_backend(config)
@@ -207,11 +206,6 @@ def _follows_lr(config: Config, model: torch.nn.Module, group: dict[str, Any]) -
     return own is None or (choice_of(section, own, config.lr.rule).inherits and "lr" not in arguments_of(own))
 
 
-def _compiles_model_alone(config: Config, device: Device) -> bool:
-    """Compiling the loss too would change the bits that exact runs on the CPU have always had."""
-    return config.compile and config.exact and device.where.type == "cpu"
-
-
 def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
     """The Trainer's options that say how steps are taken."""
     device = engine.state.device
@@ -220,7 +214,7 @@ def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
         **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders")},
         "collate": task.collate,
         "shared": not task.own_streams,
-        "compile": config.compile and not _compiles_model_alone(config, device),
+        "compile": config.compile,
         "graphs": built_in and device.has_graphs and config.model.shards == 1
         if config.graphs == "auto"
         else config.graphs,
@@ -228,19 +222,14 @@ def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
     }
 
 
-def _compile(model: torch.nn.Module) -> None:
-    """Compiling `forward` keeps the names in the state_dict, and unlike `model.compile()` works on a Sequential."""
-    from torch.fx.experimental import _config as shapes
-
-    shapes.use_duck_shape = False  # or a batch that happens to equal another dimension is tied to it
-    model.forward = torch.compile(model.forward, dynamic=True)  # type: ignore[method-assign]
-
-
 def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, engine: Engine) -> Trainer:
     config, plain = job.config, job.config.to_plain()
-    before = StoredRun.of(claim.checkpoint).settings() if claim.checkpoint else None
+    stored = StoredRun.of(claim.checkpoint) if claim.checkpoint else None
+    before = stored.settings() if stored else None
     if before and (changed := differences(_code(before), _code(plain), "before", "now")):
         log.warning(f"The result may differ from that of an unbroken run: {changed}.")
+    if stored and stored.is_of_first_version and (features := features_with_new_bits(plain)):
+        log.warning(f"Version 0.1.0 began this run, and {features} may give other bits now. See CHANGELOG.md.")
     reporter = ReportToLauncher(config, context.emit, context.beat, context.watched)
     return Trainer(
         engine,

@@ -81,11 +81,13 @@ def _note_changes(state: TrainingState, stored: StoredRun, run: RunState, code: 
     state.progress.schedules = stored.relocated(state.progress.schedules)
     before = stored.settings()
     keys, edited = changed_keys(before, run.config), changed_files(stored.code(), code)
-    if keys or edited:
+    if keys or edited or stored.is_of_first_version:
         old = flattened(before)
         change: dict[str, Any] = {"step": state.step, "before": {key: old[key] for key in keys}}
         if not state.strategy.history() and (ended := Reader(state.loaded).state.get(HISTORY)):
             change["strategy"] = ended  # an audit of the earlier steps needs it
+        if stored.is_of_first_version:
+            change["version_before"] = "0.1.0"
         if edited:
             change["code"] = [[path, stored.code()[path]] for path in edited]
             log.warning(

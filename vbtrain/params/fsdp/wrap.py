@@ -15,7 +15,6 @@ from vbtrain.comm.addresses import interface_of
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError
 from vbtrain.names import listed
-from vbtrain.optim.kinds import groups_of
 from vbtrain.params.blocks import find_blocks
 
 _REQUIRED_METHODS = (
@@ -50,6 +49,7 @@ def find_units(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
 def shard_model(
     model: nn.Module,
     optimizers: Sequence[Any],
+    param_groups: Sequence[dict[str, Any]],
     units: Sequence[nn.Module],
     mesh: DeviceMesh,
     frozen_dtype: torch.dtype | None,
@@ -67,7 +67,7 @@ def shard_model(
             "The optimizer has stepped already. Make a new one for a sharded model, and use engine.load()."
         )
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    groups = [(group, [names[id(parameter)] for parameter in group["params"]]) for group in groups_of(optimizers)]
+    groups = [(group, [names[id(parameter)] for parameter in group["params"]]) for group in param_groups]
     for group, _ in groups:
         group["params"].clear()  # so that each unit's whole weights are freed as it is sharded
     for unit in units:
