@@ -23,10 +23,9 @@ from pydantic import (
 )
 
 from vbtrain.dtypes import dtype_name
+from vbtrain.duration import AUTO, Duration
 from vbtrain.errors import InputError, OptionError, require_choice, suggest
-from vbtrain.schedule.duration import AUTO, Duration
-from vbtrain.schedule.tokens import Tokens, parse_size, plain_size, sized
-from vbtrain.schedule.trace import MAX_BATCH
+from vbtrain.sizes import MAX_BATCH, Tokens, parse_size, plain_size, sized
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Section")

@@ -7,9 +7,9 @@ import random
 import pytest
 from pytest import approx
 
+from vbtrain.duration import Duration
 from vbtrain.options.batch import Batch
 from vbtrain.schedule.config import DatasetInfo, ScheduleConfig
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.progress import Progress
 
 SIZE = 50

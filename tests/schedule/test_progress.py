@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError
 from vbtrain.schedule import shapes
 from vbtrain.schedule.adaptive import Adaptive, Pace, goodput, step_seconds
 from vbtrain.schedule.config import DatasetInfo, ScheduleConfig
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.noise import Noise, estimate
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.rules import Schedule, apply_rule

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from vbtrain.duration import Duration
 from vbtrain.schedule.config import DatasetInfo, ScheduleConfig
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.trace import Trace
 

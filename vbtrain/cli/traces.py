@@ -13,8 +13,8 @@ from vbtrain.errors import InputError
 
 if TYPE_CHECKING:
     from vbtrain.config.schema import Config
+    from vbtrain.duration import Duration
     from vbtrain.schedule.config import DatasetInfo
-    from vbtrain.schedule.duration import Duration
     from vbtrain.schedule.trace import Trace
 
 app = typer.Typer(help="Make a trace, or convert an availability log.", no_args_is_help=True)
@@ -122,7 +122,7 @@ def _write_shape(
 
 
 def _duration(text: str) -> "Duration":
-    from vbtrain.schedule.duration import Duration
+    from vbtrain.duration import Duration
 
     return Duration.parse(text)
 

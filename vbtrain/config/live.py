@@ -15,7 +15,7 @@ from vbtrain.files import read_text
 from vbtrain.options.batch import SOURCES
 from vbtrain.options.engine import CUT_KEYS
 from vbtrain.schedule.sources import pack_source
-from vbtrain.schedule.tokens import parse_size
+from vbtrain.sizes import parse_size
 
 _KEYS = ("stop", "optimizer.lr", "eval.every", "checkpoint.every")
 _OF_BATCH = [f"batch.{key}" for key in (*SOURCES, "trace_end")]

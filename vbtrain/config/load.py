@@ -17,7 +17,7 @@ from vbtrain.files import read_text
 from vbtrain.options.batch import SHAPES, SOURCES
 from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import hide_secrets
-from vbtrain.schedule.tokens import parse_size
+from vbtrain.sizes import parse_size
 from vbtrain.variables import expand, expand_known, map_texts
 
 _SWITCHES = ("diloco", "lora", "wandb", "mlflow")  # sections that `true` turns on

@@ -9,7 +9,7 @@ from vbtrain.options.engine import EngineOptions
 from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import Position, RankAssignment, consecutive, even_sizes
 from vbtrain.schedule.progress import Progress
-from vbtrain.schedule.tokens import Tokens
+from vbtrain.sizes import Tokens
 
 
 @dataclass(frozen=True)

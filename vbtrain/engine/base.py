@@ -28,7 +28,7 @@ from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.files import local_path
 from vbtrain.options.engine import EngineOptions
 from vbtrain.schedule.sources import Batches
-from vbtrain.schedule.tokens import Tokens, sized
+from vbtrain.sizes import Tokens, sized
 
 Schedulers = LRScheduler | Sequence[LRScheduler] | None
 

@@ -34,9 +34,9 @@ from vbtrain.params.flat import FlatParameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.sources import Batches
-from vbtrain.schedule.tokens import are_tokens, parse_size
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
+from vbtrain.sizes import are_tokens, parse_size
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError
 from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.config import ScheduleConfig
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.sources import unpack_source
 
 if TYPE_CHECKING:

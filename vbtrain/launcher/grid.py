@@ -22,7 +22,7 @@ from vbtrain.launcher.start import start
 from vbtrain.redaction import Key, hide_secrets
 from vbtrain.run.code import code_digests
 from vbtrain.run.job import Emit, Job, new_job
-from vbtrain.schedule.tokens import Tokens, sized
+from vbtrain.sizes import Tokens, sized
 from vbtrain.trainer.folder import RunFolder, read_summary
 from vbtrain.variables import expand, map_texts
 

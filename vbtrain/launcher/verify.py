@@ -9,11 +9,11 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from vbtrain.config.sync import AllReduceSync
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError, Interrupted, TrainingError
 from vbtrain.launcher.start import start
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import local_workers
-from vbtrain.schedule.duration import Duration
 
 _NEVER = Duration(10**18, "steps")
 

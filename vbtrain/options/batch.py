@@ -4,16 +4,16 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError
 from vbtrain.fields import Length, Positive, Section, Size
 from vbtrain.options.engine import BatchOptions
 from vbtrain.schedule import shapes
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.sources import Batches
-from vbtrain.schedule.tokens import are_tokens
 from vbtrain.schedule.trace import Trace
+from vbtrain.sizes import are_tokens
 
 
 class Ramp(Section):

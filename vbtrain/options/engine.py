@@ -14,7 +14,7 @@ from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.config import RateOptions, ScheduleConfig
 from vbtrain.schedule.plan import micro_batch_sizes
 from vbtrain.schedule.sources import Batches
-from vbtrain.schedule.tokens import Tokens, parse_size, plain_size
+from vbtrain.sizes import Tokens, parse_size, plain_size
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
 CUT_KEYS = ("micro", "shapes")  # of the batch section: how a batch is cut, whatever its source

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from vbtrain.config.schema import Config
+from vbtrain.duration import Duration
 from vbtrain.schedule import shapes
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.rules import apply_rule
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import MAX_ROWS, Trace

@@ -19,8 +19,8 @@ from vbtrain.run import optimizers
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
 from vbtrain.schedule.config import DatasetInfo
-from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import Trace
+from vbtrain.sizes import Tokens
 from vbtrain.tasks import data, models
 from vbtrain.trainer.trackers.base import chosen_trackers
 

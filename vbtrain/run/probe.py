@@ -10,13 +10,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches
 from vbtrain.devices import device_for
+from vbtrain.duration import Duration
 from vbtrain.nested import map_tensors
 from vbtrain.run.task import Task
 from vbtrain.schedule.config import ScheduleConfig
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.shapes import fit
-from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import MAX_ROWS
+from vbtrain.sizes import Tokens
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart, refusing_joined_documents, watching_calls
 from vbtrain.tasks.lm.trials import portable_attention
 from vbtrain.tasks.losses import is_built_in

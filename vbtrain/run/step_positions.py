@@ -14,7 +14,7 @@ from vbtrain.schedule.adaptive import Adaptive
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.progress import Progress
-from vbtrain.schedule.tokens import Tokens, sized
+from vbtrain.sizes import Tokens, sized
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.logs import read_rows
 

@@ -33,7 +33,7 @@ from vbtrain.run.probe import probe_model, probe_packed_loss
 from vbtrain.run.show import log_first_sample
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
-from vbtrain.schedule.tokens import Tokens
+from vbtrain.sizes import Tokens
 from vbtrain.tasks.catalog import CATALOG
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.folder import RunFolder

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from vbtrain.errors import InputError, require_choice
-from vbtrain.schedule.tokens import are_tokens, parse_size
+from vbtrain.sizes import are_tokens, parse_size
 
 _STEPS_BETWEEN_CHANGES = 10  # the batch stays the same in between, so that loaders can still prefetch
 _LARGEST_CHANGE = 1.2

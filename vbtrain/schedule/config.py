@@ -7,16 +7,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, WithJsonSchema
 
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError, suggest
 from vbtrain.fields import Length, LengthOrZero, Positive, Size, check_choices, default
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule, Shape, schedule_name
 from vbtrain.schedule.sources import Batches
 from vbtrain.schedule.timeline import Start, Timeline
-from vbtrain.schedule.tokens import TokenIndex, Tokens, parse_size, sized
+from vbtrain.schedule.tokens import TokenIndex
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.units import DurationConverter
+from vbtrain.sizes import Tokens, parse_size, sized
 
 EPOCH_ENDS = ("carry", "drop", "keep")
 _RISKY_SCALE = 8

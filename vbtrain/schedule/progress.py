@@ -14,7 +14,7 @@ from vbtrain.schedule.past import Past
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.rules import Scaling, Schedule, apply_rule
 from vbtrain.schedule.timeline import Start
-from vbtrain.schedule.tokens import sized
+from vbtrain.sizes import sized
 
 
 class Progress:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError
 from vbtrain.schedule.config import DatasetInfo
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.rules import Schedule
-from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import MAX_ROWS, Trace
+from vbtrain.sizes import Tokens
 
 Run = tuple[int, int]  # a batch size, and the number of consecutive steps that use it
 

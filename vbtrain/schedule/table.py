@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from vbtrain.errors import InputError
 from vbtrain.files import read_text
-from vbtrain.schedule.trace import MAX_BATCH, MAX_ROWS
+from vbtrain.schedule.trace import MAX_ROWS
+from vbtrain.sizes import MAX_BATCH
 
 MAX_BYTES = 512 << 20
 _HEAD_ROWS = 100

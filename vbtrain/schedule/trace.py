@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vbtrain.errors import InputError, require_choice
-from vbtrain.schedule.tokens import Tokens, sized
+from vbtrain.sizes import MAX_BATCH, Tokens, sized
 
 MAX_ROWS = 20_000_000
-MAX_BATCH = 2**31 - 1
 ENDS = ("stop", "hold", "repeat")
 
 

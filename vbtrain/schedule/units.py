@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.timeline import Start, Timeline
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from torch import nn
 
 from vbtrain.engine.engine import Engine
 from vbtrain.nested import signature
-from vbtrain.schedule.tokens import Tokens
+from vbtrain.sizes import Tokens
 from vbtrain.tasks.losses import Loss
 
 _ROWS = 200  # of a trace are looked at

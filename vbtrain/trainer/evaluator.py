@@ -23,7 +23,8 @@ from vbtrain.engine.losses import read_count, read_metrics
 from vbtrain.errors import EvaluationStopped, InputError
 from vbtrain.modes import evaluation_mode
 from vbtrain.schedule.order import Positions, derive_seed
-from vbtrain.schedule.tokens import TokenIndex, Tokens, sized
+from vbtrain.schedule.tokens import TokenIndex
+from vbtrain.sizes import Tokens, sized
 from vbtrain.tasks.losses import unpack
 from vbtrain.trainer.callbacks.signals import Signals, StepCancelled
 from vbtrain.trainer.failure import FAILED, HeldError

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from vbtrain.comm.stats import Votes
-from vbtrain.schedule.duration import Duration
+from vbtrain.duration import Duration
 from vbtrain.schedule.progress import Progress
 
 

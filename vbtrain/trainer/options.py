@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vbtrain.duration import AUTO
 from vbtrain.errors import InputError, OptionError, suggest
 from vbtrain.fields import Count, Interval, IntervalOrAuto, Positive, Section, default, read_section
 from vbtrain.files import local_path
 from vbtrain.redaction import hide_secrets
-from vbtrain.schedule.duration import AUTO
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 
 _WORD = r"(?<![a-z])({})(?![a-z])"

@@ -17,8 +17,8 @@ from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError, suggest
 from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.sources import Batches as Source
-from vbtrain.schedule.tokens import Tokens
 from vbtrain.schedule.trace import Trace
+from vbtrain.sizes import Tokens
 from vbtrain.tasks.losses import Loss
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState
 from vbtrain.trainer.callbacks.best import BestCheckpoint

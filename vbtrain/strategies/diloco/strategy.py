@@ -12,6 +12,7 @@ from torch import Tensor
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import Finding, StepStats
 from vbtrain.devices.base import Device
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError, UsageError, WarnOnce, refuse
 from vbtrain.membership.base import Membership
 from vbtrain.names import listed, under
@@ -19,7 +20,6 @@ from vbtrain.optim.kinds import check_for_replicas
 from vbtrain.params.base import Parameters
 from vbtrain.params.bits import checksums
 from vbtrain.requirements import Requirements
-from vbtrain.schedule.duration import Duration
 from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.plan import RankAssignment
 from vbtrain.strategies.base import HISTORY, WEIGHTS_STEP

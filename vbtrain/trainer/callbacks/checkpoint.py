@@ -13,10 +13,10 @@ import torch
 
 from vbtrain.checkpoint.manifest import Damaged, amend_run, is_permanent, list_steps, newest_whole, prune, step_folder
 from vbtrain.comm.stats import StepStats, Votes, merge_votes
+from vbtrain.duration import AUTO, Duration
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import FolderGone, InputError, TrainingError
-from vbtrain.schedule.duration import AUTO, Duration
 from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, read_summary, writing_run_files
 from vbtrain.trainer.interval import Interval

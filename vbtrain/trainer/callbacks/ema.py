@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from vbtrain.duration import Duration
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import InputError
 from vbtrain.names import unwrapped
-from vbtrain.schedule.duration import Duration
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.summary import save_model
 
