@@ -1,1 +1,1 @@
-"""Running the user's optimizers, on shards where they allow it, and the fp16 loss scale."""
+"""This package runs the user's optimizers, on shards where they allow it, and holds the fp16 loss scale."""

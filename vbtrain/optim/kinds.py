@@ -1,4 +1,4 @@
-"""What can be told of an optimizer from outside: what it wraps, how it may be sharded, and which rules suit it."""
+"""Inspect an optimizer from outside: what it wraps, how it may be sharded, and which learning-rate rules suit it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from vbtrain.errors import InputError
 
 Group = dict[str, Any]
 
-# Those whose update of one element reads no other element. A subclass may, so types are compared exactly.
+# These update each element without reading any other. A subclass might not, so types are compared exactly.
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
@@ -17,16 +17,20 @@ _ELEMENTWISE = (
 
 
 def is_elementwise(kind: type) -> bool:
+    """Return whether this optimizer class updates each element without reading any other."""
     return kind in _ELEMENTWISE or getattr(kind, "elementwise", False) is True
 
 
 def is_shardable(kind: type) -> bool:
-    """At least by whole tensors, as its update of one parameter reads no other."""
+    """Return whether this class updates each parameter on its own, so it can be sharded at least by whole tensors."""
     return is_elementwise(kind) or kind is optim.Muon or getattr(kind, "tensorwise", False) is True
 
 
 def has_own_step(optimizer: Any, engine_hook: object = None) -> bool:
-    """Whether the user has hooked or patched `step`. A scheduler patches it too, only to count its calls."""
+    """Return whether the user has patched `step`, or registered a step hook other than `engine_hook`.
+
+    A scheduler also patches `step`, but only to count its calls, so that patch is ignored.
+    """
     hooks = [
         hook for kind in ("pre", "post") for hook in getattr(optimizer, f"_optimizer_step_{kind}_hooks", {}).values()
     ]
@@ -35,6 +39,7 @@ def has_own_step(optimizer: Any, engine_hook: object = None) -> bool:
 
 
 def check_optimizer(kind: type, rule: str, shards: int | str, low_precision_state: bool) -> None:
+    """Raise InputError if this optimizer class cannot be used at all, or not with these settings."""
     name = kind.__name__
     if issubclass(kind, optim.LBFGS | optim.SparseAdam):
         raise InputError(f"{name} needs a closure or sparse gradients, and a step has neither. Use another optimizer.")
@@ -52,11 +57,13 @@ def check_optimizer(kind: type, rule: str, shards: int | str, low_precision_stat
 
 
 def check_for_sharded_model(kind: type) -> None:
+    """Raise InputError if this optimizer class cannot update a sharded model."""
     if not is_elementwise(kind):
         raise InputError(f"{kind.__name__} needs whole tensors, and a sharded model has none. Use AdamW or SGD.")
 
 
 def check_for_replicas(kind: type) -> None:
+    """Raise InputError if DiLoCo's replicas cannot each have their own state of this optimizer class."""
     if not is_shardable(kind):
         raise InputError(
             f"Each of DiLoCo's replicas needs its own state of {kind.__name__}, which cannot be told apart from "
@@ -65,27 +72,36 @@ def check_for_replicas(kind: type) -> None:
 
 
 def is_optimizer(value: object) -> bool:
-    """A wrapper need not inherit from torch's class."""
+    """Return whether `value` acts as an optimizer. A wrapper need not inherit from torch's class."""
     return isinstance(value, optim.Optimizer) or (
         not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "param_groups")
     )
 
 
 def family(optimizer: Any) -> list[Any]:
-    """The optimizer, and then all that it holds."""
+    """Return the optimizer, followed by all optimizers that it wraps, directly or indirectly."""
     found = [optimizer]
-    for holder in found:
-        for value in (value for key, value in getattr(holder, "__dict__", {}).items() if key != "state"):
-            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    for wrapper in found:  # the list grows during the loop
+        for key, value in getattr(wrapper, "__dict__", {}).items():
+            if key == "state":
+                continue
+            items: Iterable[Any]
+            if isinstance(value, dict):
+                items = value.values()
+            elif isinstance(value, list | tuple):
+                items = value
+            else:
+                items = [value]
             found += [item for item in items if is_optimizer(item) and not any(item is member for member in found)]
     return found
 
 
 def groups_of(optimizers: Iterable[Any]) -> list[Group]:
-    """A wrapper may share its groups with what it wraps. Each comes once."""
+    """Return the optimizers' parameter groups without duplicates. A wrapper may share groups with what it wraps."""
     groups = [group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
     return list({id(group): group for group in groups}.values())
 
 
 def parameters_of(groups: Iterable[Group]) -> dict[int, Tensor]:
+    """Return the parameters of these groups, keyed by `id`."""
     return {id(parameter): parameter for group in groups for parameter in group["params"]}

@@ -1,4 +1,7 @@
-"""An optimizer's state in a checkpoint, by parameter: `moment/<key>/<name>`, `tensor/...` and `json/...`."""
+"""Convert an optimizer's state for one parameter to and from checkpoint entries.
+
+The entries are labelled `moment/<key>/<name>`, `tensor/<key>/<name>` and `json/<key>/<name>`.
+"""
 
 import json
 from collections import defaultdict
@@ -15,12 +18,15 @@ COUNTERS = ("step", "eta", "mu", "mu_product")
 
 
 def is_moment(like: Tensor, key: str, value: object) -> bool:
-    """Whether an entry of the optimizer's state has one value for each element."""
+    """Return whether an entry of the optimizer's state has one value for each element of `like`."""
     return isinstance(value, Tensor) and value.shape == like.shape and key not in COUNTERS
 
 
 def write_labels(shard: ParamShard, values: Mapping[str, Any]) -> dict[str, Any]:
-    """What is not a moment is written by the shard that has the parameter's first element."""
+    """Return the checkpoint entries for one shard's optimizer state.
+
+    Entries other than moments are written only by the shard that has the parameter's first element.
+    """
     name = shard.slot.name
     labelled = {}
     for key, value in values.items():
@@ -34,6 +40,7 @@ def write_labels(shard: ParamShard, values: Mapping[str, Any]) -> dict[str, Any]
 
 
 def labels_by_parameter(labels: Iterable[str]) -> dict[str, list[str]]:
+    """Group the labels of optimizer state by parameter name, and ignore all other labels."""
     found = defaultdict(list)
     for label in labels:
         if label.startswith(("moment/", "tensor/", "json/")):
@@ -42,7 +49,7 @@ def labels_by_parameter(labels: Iterable[str]) -> dict[str, list[str]]:
 
 
 def read_labels(state: Mapping[str, Any], labels: Iterable[str]) -> tuple[dict[str, Any], set[str]]:
-    """One parameter's state, and which of its keys are moments."""
+    """Return one parameter's optimizer state, and the keys in it that are moments."""
     values = {}
     moments = set()
     for label in labels:

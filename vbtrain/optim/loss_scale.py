@@ -1,4 +1,7 @@
-"""The loss scale that keeps fp16 gradients in range. It moves on agreed facts only, so all workers have the same."""
+"""Keep fp16 gradients in range with a dynamic loss scale.
+
+It changes only on results that all workers have agreed on, so they all have the same scale.
+"""
 
 from dataclasses import dataclass
 
@@ -8,14 +11,20 @@ _MAX_SCALE = 2.0**24
 
 @dataclass
 class LossScale:
+    """Holds the loss scale, and the number of finite steps since it last changed."""
+
     value: float = 2.0**16
     good_steps: int = 0
 
     def factor(self, batch: int) -> float:
-        """Losses are sums, so dividing by a power of two near the batch keeps the scale valid as that changes."""
+        """Return the factor for the loss: the scale divided by a power of two near the batch size.
+
+        Losses are sums over samples, so this keeps the scale valid when the batch size changes.
+        """
         return self.value / (1 << (batch.bit_length() - 1))
 
     def update(self, finite: bool) -> None:
+        """Halve the scale after a gradient that was not finite, and double it after enough finite ones in a row."""
         self.good_steps = (self.good_steps + 1) % _GROWTH_INTERVAL if finite else 0
         if not finite:
             self.value = max(self.value / 2, 1 / _MAX_SCALE)

@@ -1,4 +1,4 @@
-"""The user's optimizers, each with its rule."""
+"""Step the user's optimizers, each with its own learning-rate rule."""
 
 import copy
 import inspect
@@ -24,6 +24,8 @@ from vbtrain.schedule.rules import Scaling
 
 
 class Optimizers:
+    """Holds all of the user's optimizers, and steps, saves and loads them together."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -45,21 +47,22 @@ class Optimizers:
             else WholeOptimizer(optimizer, f"optimizer/{number}")
             for number, optimizer in enumerate(given)
         ]
-        self.may_draw = any(isinstance(part, WholeOptimizer) for part in self.parts)  # random numbers
-        self._with_modes = [
-            optimizer for optimizer in given if all(callable(getattr(optimizer, m, None)) for m in ("train", "eval"))
-        ]
+        # Whether a step may draw random numbers, as an unknown optimizer's might.
+        self.may_draw = any(isinstance(part, WholeOptimizer) for part in self.parts)
+        self._with_modes = [optimizer for optimizer in given if _has_modes(optimizer)]
         self._initial_group_counts = [len(getattr(optimizer, "param_groups", ())) for optimizer in given]
         self._initial_groups = self._group_values()
         self._trained_group_indices = [
-            n for n, group in enumerate(self.groups) if any(p.requires_grad for p in group["params"])
+            number
+            for number, group in enumerate(self.groups)
+            if any(parameter.requires_grad for parameter in group["params"])
         ]
         first_groups = groups_of(self._families[0])
-        # The groups that `optimizer.lr` stands for. A config knows better.
+        # The indices of the groups that the setting `optimizer.lr` controls. A run from a config replaces this guess.
         self.main_groups = [
             number for number, group in enumerate(first_groups) if _rate(group) == _rate(first_groups[0])
         ]
-        self._stepping = threading.Event()  # replicas share it
+        self._stepping = threading.Event()  # set during `step`; the copies made by `for_replica` share it
         self._warn = WarnOnce()
         self._first_rates = dict[int, float]()
         self._hooks = [
@@ -73,17 +76,18 @@ class Optimizers:
         return groups_of(self._all)
 
     def parameters(self, number: int) -> dict[int, Tensor]:
-        """Those of one optimizer, by id."""
+        """Return the parameters of the optimizer with this index, keyed by `id`."""
         return parameters_of(groups_of(self._families[number]))
 
     def attach(self, params: Parameters) -> None:
+        """Bind the optimizers to the current layout of `params`."""
         self._params = params
         self._trained = set(map(id, params.trained.values()))
         for part in self.parts:
             part.attach(params)
 
     def for_replica(self, params: Parameters) -> "Optimizers":
-        """They share the user's groups, and have states of their own."""
+        """Return a copy for a replica, which shares the user's parameter groups but has its own state."""
         replica = copy.copy(self)
         replica._params = params
         replica._history = {}
@@ -94,18 +98,19 @@ class Optimizers:
         return replica
 
     def forget_state(self) -> None:
-        """Replicas have taken it over."""
+        """Clear the optimizers' state, after the replicas have taken it over."""
         self._history.clear()
         for optimizer in self.given:
             optimizer.state.clear()
 
     def rename(self, renames: Mapping[str, str]) -> None:
+        """Move each parameter's update history from its old name to its new one."""
         history = {renames.get(name, name): entry for name, entry in self._history.items()}
         self._history.clear()
         self._history.update(history)
 
     def unfrozen(self) -> list[str]:
-        """The parameters that an optimizer has and that need a gradient, but that have no place in the layout."""
+        """Return the names of the optimizers' parameters that require a gradient but are not in the layout yet."""
         groups = self.groups
         trained = self._trained
         found = {
@@ -119,40 +124,50 @@ class Optimizers:
         return names
 
     def _refuse_step(self, *_: object) -> None:
+        """Raise UsageError if an optimizer is stepped by anything other than the engine."""
         if not self._stepping.is_set():
             raise UsageError("engine.update() steps the optimizer. Remove the call to optimizer.step().")
 
     @property
     def lr(self) -> float:
-        """The first group's that has one, before the rule and the schedule."""
+        """Return the learning rate of the first group that has one, before the rule and the schedule apply."""
         return next((float(group["lr"]) for group in self.groups if group.get("lr") is not None), float("nan"))
 
     @property
     def main_lr(self) -> float | None:
+        """Return the learning rate of the main groups, or None if there is none."""
         return _rate(self.groups[self.main_groups[0]]) if self.main_groups else None
 
     def set_main_lr(self, rate: float) -> None:
-        """As if the optimizer had been made with it."""
+        """Set the learning rate of the main groups, as if the optimizer had been created with it."""
         groups = self.groups
         for number in self.main_groups:
             groups[number]["lr"] = rate
             self._initial_groups[number] = jsonable.encode(jsonable.decode(self._initial_groups[number]) | {"lr": rate})
 
     def initial_rates(self) -> list[float | None]:
+        """Return the initial learning rate of each group that had a trainable parameter at the start."""
         return [_rate(jsonable.decode(self._initial_groups[number])) for number in self._trained_group_indices]
 
     @property
     def have_modes(self) -> bool:
+        """Return whether any optimizer has `train()` and `eval()` methods."""
         return bool(self._with_modes)
 
     def train(self) -> None:
-        """A schedule-free optimizer keeps other weights in the model for training than for evaluation."""
+        """Put the optimizers into training mode.
+
+        A schedule-free optimizer keeps different weights in the model for training and for evaluation.
+        """
         for optimizer in self._with_modes:
             optimizer.train()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The way back is not exact, so the weights are restored from a copy."""
+        """Put the optimizers into evaluation mode within the block.
+
+        Switching back is not exact, so the weights are restored from a copy.
+        """
         self.train()
         copies = {
             parameter: parameter.detach().clone() for parameter in self._params.trained.values() if self._with_modes
@@ -167,13 +182,17 @@ class Optimizers:
                 parameter.detach().copy_(values)
 
     def step(self, used: int, scaling_of: Callable[[str], Scaling]) -> None:
-        """The gradient has been multiplied as the first optimizer's rule asks."""
+        """Update the parameters in the mask `used`. `scaling_of` gives the scaling for a rule's name.
+
+        The gradient must already be multiplied by the factor of the first optimizer's rule.
+        """
         scalings = list(map(scaling_of, self.rules))
         parameters = list(self._params.trained.values())
         self._stepping.set()
         try:
             for number, (part, scaling) in enumerate(zip(self.parts, scalings, strict=True)):
-                if (factor := scaling.gradient / scalings[0].gradient) != 1:
+                factor = scaling.gradient / scalings[0].gradient
+                if factor != 1:
                     optimized = self.parameters(number)
                     for shard in self._params.local_shards:
                         if id(parameters[shard.index]) in optimized:
@@ -189,15 +208,16 @@ class Optimizers:
             self._stepping.clear()
 
     def _check_rate(self, number: int, rate: float) -> None:
+        """Warn if the optimizer with this index would ignore the learning-rate factor `rate`."""
         members = self._families[number]
         name = type(self.given[number]).__name__
         rates = [group.get("lr") for group in groups_of(members)]
-        if all(each is None for each in rates):
+        if all(group_rate is None for group_rate in rates):
             if rate != 1:
                 self._warn(
                     f"{name} has no `lr`, so the rule and the schedule do not reach it. Use the rule `constant`."
                 )
-        elif any(isinstance(each, optim.Rprop) for each in members):
+        elif any(isinstance(member, optim.Rprop) for member in members):
             rate *= float(rates[0] or 0)
             if self._first_rates.setdefault(number, rate) != rate:
                 self._warn(
@@ -206,6 +226,7 @@ class Optimizers:
                 )
 
     def _group_values(self) -> list[Any]:
+        """Return each group's hyperparameters, encoded for JSON."""
         try:
             return [jsonable.encode(plain_values(group)) for group in self.groups]
         except InputError as error:
@@ -225,7 +246,7 @@ class Optimizers:
         )
 
     def parts_state(self) -> dict[str, Any]:
-        """All but the groups."""
+        """Return the optimizers' state without the hyperparameters of their groups."""
         names = {id(parameter): name for name, parameter in named_parameters(self._model).items()}
         state: dict[str, Any] = {"history": dict(self._history)}
         for part in self.parts:
@@ -233,13 +254,14 @@ class Optimizers:
         return state
 
     def load_parts_state(self, state: Mapping[str, Any]) -> None:
+        """Load what `parts_state` returned."""
         for part in self.parts:
             part.load_state_dict(state, named_parameters(self._model))
         self._history.clear()
         self._history.update({name: tuple(entry) for name, entry in state["history"].items()})
 
     def restore_groups(self, state: Mapping[str, Any]) -> None:
-        """Add the groups that were added while the saved run trained."""
+        """Add the parameter groups that were added during the saved run."""
         parameters = named_parameters(self._model) if state["added_groups"] else {}
         for number, position, names in state["added_groups"]:
             if missing := [name for name in names if name not in parameters]:
@@ -248,22 +270,24 @@ class Optimizers:
                 self.given[number].add_param_group({"params": [parameters[name] for name in names]})
 
     def load_state_dict(self, state: Mapping[str, Any], hyperparameters: bool) -> None:
-        """Without `hyperparameters`, a setting that the user has changed since the saved run began is kept."""
+        """Load the optimizers' state and their groups' hyperparameters.
+
+        Unless `hyperparameters` is set, a setting that the user has changed since the saved run began is kept.
+        """
         groups = self.groups
         present = [dict(group) for group in groups]
         self.load_parts_state(state)
         saved = jsonable.decode(state["groups"])
         initial = state["initial_groups"]
-        settings = {key for each in self._all for key in inspect.signature(type(each)).parameters}
+        settings = {key for optimizer in self._all for key in inspect.signature(type(optimizer)).parameters}
         for number, (group, values) in enumerate(zip(groups, saved, strict=False)):
             if hyperparameters or number >= len(self._initial_groups):
                 kept = set()
-            elif initial is None or len(initial) != len(self._initial_groups):  # format 1, or other groups
+            elif initial is None or len(initial) != len(self._initial_groups):  # format 1, or the groups differ
                 kept = settings
             else:
-                saved_initial, current_initial = (
-                    dict(each[number]["dict"]) for each in (initial, self._initial_groups)
-                )
+                saved_initial = dict(initial[number]["dict"])
+                current_initial = dict(self._initial_groups[number]["dict"])
                 kept = {
                     key
                     for key in current_initial
@@ -272,13 +296,17 @@ class Optimizers:
             group.update(present[number] | {key: value for key, value in values.items() if key not in kept})
 
     def release(self) -> None:
-        """Give each optimizer its whole state. With shards, all workers must call this."""
+        """Give each optimizer its full state back. If the state is sharded, all workers must call this."""
         for part in self.parts:
             part.release()
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _has_modes(optimizer: Any) -> bool:
+    return all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
 
 
 def _rate(group: Group) -> float | None:

@@ -1,4 +1,4 @@
-"""Runs an optimizer that treats each element or tensor on its own, on this worker's shard of the parameters."""
+"""Run an optimizer that updates each element or tensor independently on this worker's shard of the parameters."""
 
 import copy
 import logging
@@ -19,7 +19,7 @@ from vbtrain.schedule.rules import Scaling
 
 log = logging.getLogger(__name__)
 
-History = tuple[int, float, float]  # a parameter's updates so far, and the products of the betas that they used
+History = tuple[int, float, float]  # a parameter's number of updates, and the products of their beta1 and beta2 values
 
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW)
 _ENGINE_SET_KEYS = ("params", "lr", "fused", "weight_decay", "betas", "eps")
@@ -27,7 +27,11 @@ _NO_HISTORY = (0, 1.0, 1.0)
 
 
 class ShardedOptimizer:
-    """The user's groups keep their values. Each update swaps in copies, with that step's rate and our shards."""
+    """Steps a user's optimizer on this worker's shards.
+
+    The user's parameter groups keep their values. Each update temporarily swaps in copies that hold the step's learning
+    rate and this worker's shards.
+    """
 
     def __init__(
         self,
@@ -40,18 +44,18 @@ class ShardedOptimizer:
         self._requirements = requirements
         self._state_dtype = state_dtype
         self._history = history
-        # Fused kernels round differently at the ends of a slice, which exact mode cannot have.
+        # Fused kernels round differently at the ends of a slice, which exact mode cannot allow.
         self._fuse = type(optimizer) in _FUSED and not requirements.exact
         self._private_state: dict[Tensor, Any] | None = None
         self._hooks: list[Any] = []
 
     def attach(self, params: Parameters) -> None:
-        """Take this worker's share of whatever state the optimizer has."""
+        """Bind to the layout of `params`, and keep this worker's shard of any state that the optimizer has."""
         optimizer = self.optimizer
         self._params = params
         self._names = list(params.trained)
         self._parameters = list(params.trained.values())
-        self._fuse &= self._parameters[0].device.type != "xla"  # its compiler does that
+        self._fuse &= self._parameters[0].device.type != "xla"  # XLA's compiler fuses by itself
         existing = {name: optimizer.state.pop(parameter, {}) for name, parameter in params.trained.items()}
         if params.shards > 1 or self._requirements.parameter_dtype:
             self._private_state = defaultdict(dict)
@@ -66,7 +70,7 @@ class ShardedOptimizer:
             self._set_state(shard, group, values, {key for key in values if is_moment(parameter, key, values[key])})
 
     def for_replica(self, params: Parameters, history: dict[str, History]) -> "ShardedOptimizer":
-        """The same optimizer, with a state of its own."""
+        """Return a copy that steps the same optimizer with a state of its own."""
         replica = copy.copy(self)
         replica._params = params
         replica._history = history
@@ -76,21 +80,23 @@ class ShardedOptimizer:
 
     @property
     def state(self) -> dict[Tensor, Any]:
+        """Return the optimizer state, keyed by each shard's master weights."""
         return self.optimizer.state if self._private_state is None else self._private_state
 
     def _groups_by_index(self) -> dict[int, Group]:
-        """By the number of each trained parameter that this optimizer has."""
+        """Return the group of each trained parameter in this optimizer, keyed by the parameter's index."""
         groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
         return {
             index: groups[id(parameter)] for index, parameter in enumerate(self._parameters) if id(parameter) in groups
         }
 
     def _shards(self) -> list[tuple[ParamShard, Group]]:
+        """Return this worker's shards of this optimizer's parameters, each with its group."""
         groups = self._groups_by_index()
         return [(shard, groups[shard.index]) for shard in self._params.local_shards if shard.index in groups]
 
     def _set_state(self, shard: ParamShard, group: Group, values: Mapping[str, Any], moments: set[str]) -> None:
-        """Take this shard's share of a whole parameter's state."""
+        """Set a shard's optimizer state from the state of the full parameter."""
         dtype = self._state_dtype if shard.low_precision else None
         values = {key: shard.cut(value) if key in moments else value for key, value in values.items()}
         self.state.pop(shard.master, None)
@@ -98,8 +104,9 @@ class ShardedOptimizer:
             self.state[shard.master] = _copy_state(values, moments, shard.master, dtype, self._is_fused(group), group)
 
     def _is_fused(self, group: Group) -> bool:
-        unspecified = self._fuse and group.get("fused") is None and group.get("foreach") is None
-        return not self._requirements.exact and (unspecified or bool(group.get("fused")))
+        """Return whether to fuse: if the group asks for it or leaves it to us, but never in exact mode."""
+        fuse_by_default = self._fuse and group.get("fused") is None and group.get("foreach") is None
+        return not self._requirements.exact and (fuse_by_default or bool(group.get("fused")))
 
     @torch.no_grad()
     def step(self, used: int, scaling: Scaling) -> None:
@@ -114,7 +121,7 @@ class ShardedOptimizer:
         bare_step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)  # without the step hooks
 
         def one_at_a_time(_: optim.Optimizer) -> None:
-            """So that the state is never all in float32."""
+            """Step each shard separately, so that the whole state is never in float32 at once."""
             for shard, group in shards:
                 self._convert_state(shard, shard.master.dtype)
                 self._step([(shard, group)], scaling, lambda: bare_step(optimizer))
@@ -122,29 +129,32 @@ class ShardedOptimizer:
 
         if self._state_dtype:
             optim.Optimizer.profile_hook_step(one_at_a_time)(optimizer)
-            vars(optimizer)["_opt_called"] = True  # a scheduler looks for this
+            vars(optimizer)["_opt_called"] = True  # torch's schedulers check this flag
         else:
             self._step(shards, scaling, optimizer.step)
         betas = {id(group): _betas(group, scaling) for group in optimizer.param_groups}
         for index, group in groups.items():
             if used >> index & 1:
-                (updates, beta1_product, beta2_product) = self._history_of(index)
-                (beta1, beta2) = betas[id(group)]
+                updates, beta1_product, beta2_product = self._history_of(index)
+                beta1, beta2 = betas[id(group)]
                 self._history[self._names[index]] = (updates + 1, beta1_product * beta1, beta2_product * beta2)
 
     def _history_of(self, index: int) -> History:
         return self._history.get(self._names[index], _NO_HISTORY)
 
     def _convert_state(self, shard: ParamShard, dtype: torch.dtype | None) -> None:
+        """Cast a shard's moments to `dtype`, unless `keep_fp32` exempts it."""
         state = self.state.get(shard.master, {}) if shard.low_precision else {}
         state.update({key: value.to(dtype) for key, value in state.items() if is_moment(shard.master, key, value)})
 
     def _step(self, shards: Sequence[tuple[ParamShard, Group]], scaling: Scaling, step: Callable[[], object]) -> None:
+        """Call `step` while the optimizer holds temporary groups with these shards and the scaled settings."""
         optimizer = self.optimizer
         state = self.state
         originals = optimizer.param_groups, optimizer.state
         user_groups = {id(group): group for group in originals[0]}
-        # Parameters with different pasts cannot share a call: fused SGD and the folded bias correction assume one.
+        # Parameters with different histories cannot share a group: fused SGD and the bias correction in
+        # `_scaled_group` assume a single history.
         batches: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for shard, group in shards:
             shard.master.grad = shard.gradient.to(shard.master.device)
@@ -162,19 +172,22 @@ class ShardedOptimizer:
             optimizer.param_groups, optimizer.state = originals
             for shard, _ in shards:
                 shard.master.grad = None
-        for (key, _, _), group in zip(batches, groups, strict=True):  # some optimizers count in their groups
+        for (key, _, _), group in zip(batches, groups, strict=True):  # some optimizers keep counters in their groups
             user_groups[key].update({name: value for name, value in group.items() if name not in _ENGINE_SET_KEYS})
 
     def _scaled_group(self, user_group: Group, history: History | None, scaling: Scaling) -> Group:
+        """Return a copy of the user's group with this step's scaling applied to its hyperparameters."""
         group = user_group | {"lr": float(user_group["lr"]) * scaling.rate}
         if "fused" in group:
             group["fused"] = self._is_fused(user_group) or None
         if scaling.gradient * scaling.decay != 1 and "weight_decay" in user_group:
             group["weight_decay"] = user_group["weight_decay"] * scaling.gradient * scaling.decay
         if scaling.betas and history:
-            # torch corrects for beta**t, but the betas have varied. The difference folds into the rate and epsilon.
+            # torch's bias correction assumes beta**t, but the betas have varied from step to step. The difference is
+            # folded into the learning rate and epsilon.
             updates, beta1_product, beta2_product = history
-            beta1, beta2 = group["betas"] = _betas(user_group, scaling)
+            beta1, beta2 = _betas(user_group, scaling)
+            group["betas"] = (beta1, beta2)
             root = math.sqrt((1 - beta2_product * beta2) / (1 - beta2 ** (updates + 1)))
             correction = root * (1 - beta1 ** (updates + 1)) / (1 - beta1_product * beta1)
             group["lr"] *= correction
@@ -194,7 +207,7 @@ class ShardedOptimizer:
 
     @torch.no_grad()
     def release(self) -> None:
-        """Give the optimizer the whole state in its own form. With shards, all workers must call this."""
+        """Give the optimizer its full state in torch's usual form. If it is sharded, all workers must call this."""
         shards = {shard.index: shard for shard, _ in self._shards()}
         state = self.state
         if isinstance(self.optimizer.state, _StatePlaceholder):
@@ -219,6 +232,8 @@ class ShardedOptimizer:
 
 
 def _warn_on_call(name: str) -> Callable[..., Any]:
+    """Return a wrapper for the `defaultdict` method `name` that warns on the placeholder's first use."""
+
     def method(self: "_StatePlaceholder", *arguments: Any) -> Any:
         if not self.warned:
             self.warned = True
@@ -232,7 +247,7 @@ def _warn_on_call(name: str) -> Callable[..., Any]:
 
 
 class _StatePlaceholder(defaultdict[Tensor, Any]):
-    """Stands in `optimizer.state` while the engine holds that."""
+    """Replaces `optimizer.state` while the engine holds the state, and warns once if it is used."""
 
     warned = False
     __getitem__, __contains__, __iter__ = map(_warn_on_call, ("__getitem__", "__contains__", "__iter__"))
@@ -242,7 +257,7 @@ class _StatePlaceholder(defaultdict[Tensor, Any]):
 def _copy_state(
     values: Mapping[str, Any], moments: set[str], like: Tensor, dtype: torch.dtype | None, fused: object, group: Group
 ) -> dict[str, Any]:
-    """Copies, where torch keeps them."""
+    """Copy a parameter's optimizer state, with each tensor on the device where torch expects it."""
     state = {}
     for key, value in values.items():
         if key in moments:
@@ -255,6 +270,7 @@ def _copy_state(
 
 
 def _betas(group: Group, scaling: Scaling) -> tuple[float, float]:
+    """Return the group's two betas, raised to the power that `scaling` gives."""
     beta1, beta2 = (float(beta) ** (scaling.betas or 1) for beta in group.get("betas", (1, 1))[:2])
     return beta1, beta2
 

@@ -1,4 +1,4 @@
-"""Runs an optimizer that we know nothing about, as a plain loop would: on the model's own parameters."""
+"""Run an unknown optimizer as a plain training loop would, on the model's own parameters."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +16,8 @@ from vbtrain.schedule.rules import Scaling
 
 
 class WholeOptimizer:
+    """Steps, saves and loads an optimizer that cannot be sharded. `label` is its key in a checkpoint."""
+
     def __init__(self, optimizer: Any, label: str) -> None:
         self.optimizer = optimizer
         self._family = family(optimizer)
@@ -26,6 +28,7 @@ class WholeOptimizer:
         self._params = params
 
     def step(self, used: int, scaling: Scaling) -> None:
+        """Update the parameters whose bit is set in `used`."""
         groups = groups_of(self._family)
         parameters = list(self._params.trained.values())
         optimized = parameters_of(groups)
@@ -44,14 +47,14 @@ class WholeOptimizer:
                 shard.master.grad = None
 
     def _members_with_state(self) -> list[Any]:
-        """A wrapper's `state_dict` may leave out what it wraps, so those are asked too."""
+        """Return the optimizer and those it wraps, if they have a `state_dict`. A wrapper's may omit the others."""
         return [member for member in self._family if hasattr(member, "state_dict")]
 
     def _parameter_order(self, optimizer: Any, names: Mapping[int, str]) -> list[str]:
         return [names[id(parameter)] for group in groups_of([optimizer]) for parameter in group["params"]]
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
-        """`names` has the name of each parameter, by its id."""
+        """Return the optimizer's checkpoint entries. `names` maps each parameter's `id` to its name."""
         states = [member.state_dict() for member in self._members_with_state()]
         for state in states:
             if "param_groups" in state:
@@ -62,7 +65,7 @@ class WholeOptimizer:
         except InputError as error:
             raise InputError(f"The state of {type(self.optimizer).__name__}: {error}") from None
         order = [self._parameter_order(member, names) for member in self._members_with_state()]
-        # Some keep a counter or their mode in an attribute, outside their `state_dict`.
+        # Some optimizers keep a counter or their mode in an attribute, outside their `state_dict`.
         changed = [
             {key: value for key, value in _attributes(member).items() if value != initial.get(key)}
             for member, initial in zip(self._family, self._initial_attributes, strict=True)
@@ -87,15 +90,17 @@ class WholeOptimizer:
             vars(optimizer).update(initial | changed)
         loads = zip(self._members_with_state(), states, saved["parameters"], strict=True)
         for optimizer, values, order in reversed(list(loads)):
-            if (current_order := self._parameter_order(optimizer, names)) != order:
+            current_order = self._parameter_order(optimizer, names)
+            if current_order != order:
                 values = self._reordered(optimizer, values, order, current_order)
             optimizer.load_state_dict(values)
-        for optimizer, groups in group_lists:  # torch has made new ones, which a wrapper would no longer share
+        for optimizer, groups in group_lists:  # torch has made new lists, which a wrapper would no longer share
             optimizer.param_groups = groups
 
     def _reordered(
         self, optimizer: Any, values: dict[str, Any], saved_order: list[str], current_order: list[str]
     ) -> dict[str, Any]:
+        """Renumber a saved `state_dict` to match the current order of the parameters."""
         if values.keys() != {"state", "param_groups"} or not all(isinstance(key, int) for key in values["state"]):
             raise InputError(
                 f"{type(optimizer).__name__} was saved with other parameters or groups, and its state does not say "
@@ -107,8 +112,10 @@ class WholeOptimizer:
 
     @torch.no_grad()
     def _load_format_1(self, state: Mapping[str, Any]) -> None:
+        """Load the per-parameter entries of checkpoint format 1."""
         for name, labels in labels_by_parameter(state).items():
-            if (parameter := self._params.trained.get(name)) is not None:
+            parameter = self._params.trained.get(name)
+            if parameter is not None:
                 values, moments = read_labels(state, labels)
                 for key, value in values.items():
                     if key in moments:
@@ -118,11 +125,11 @@ class WholeOptimizer:
                 self.optimizer.state[parameter] = values
 
     def release(self) -> None:
-        """It has held its own state all along."""
+        """Do nothing, because the optimizer has always held its own state."""
 
 
 class _SavedTensors:
-    """A saved state's tensors, and the parameters that it names. One that it holds twice is loaded once."""
+    """Looks up the tensors and parameters that a saved state refers to. Each tensor is loaded only once."""
 
     def __init__(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
         self._state = state
@@ -135,16 +142,18 @@ class _SavedTensors:
 
 
 def _attributes(optimizer: Any) -> dict[str, Any]:
+    """Return the optimizer's attributes that are plain numbers or booleans."""
     return {key: value for key, value in vars(optimizer).items() if isinstance(value, bool | int | float)}
 
 
 def plain_values(group: Group, with_params: bool = False) -> Group:
-    """A function among a group's settings is code, which the program that resumes brings with it."""
+    """Return a group's settings without its functions, which the resuming program provides itself."""
     return {key: value for key, value in group.items() if not callable(value) and (with_params or key != "params")}
 
 
 @contextmanager
 def _scaled(groups: list[Group], key: str, factor: float) -> Iterator[None]:
+    """Multiply the setting `key` of each group by `factor` within the block."""
     changes = [
         (group, group[key], group[key] * factor) for group in groups if factor != 1 and group.get(key) is not None
     ]
@@ -153,5 +162,5 @@ def _scaled(groups: list[Group], key: str, factor: float) -> Iterator[None]:
     try:
         yield
     finally:
-        for group, value, scaled in changes:  # an optimizer may have moved its own rate meanwhile
+        for group, value, scaled in changes:  # the optimizer may have changed the value itself in the meantime
             group[key] = value if group[key] is scaled or not factor else group[key] / factor

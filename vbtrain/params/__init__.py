@@ -1,1 +1,1 @@
-"""Who holds the weights and the gradient sums."""
+"""This package stores the model's weights and the sums of their gradients."""

@@ -1,4 +1,4 @@
-"""Moves each micro-batch's gradients into the sums, and starts reducing buckets as they fill."""
+"""Add each micro-batch's gradients to the gradient sums, and start reducing each bucket once it is complete."""
 
 import logging
 from collections.abc import Sequence
@@ -18,12 +18,18 @@ from vbtrain.requirements import Requirements
 
 log = logging.getLogger(__name__)
 
-# Gradients are added in batches of about this size: on a CPU while they are in the cache, elsewhere in few launches.
+# Gradients are added in batches of about this size. A CPU batch is small enough to be still in the cache. On other
+# devices a large batch needs fewer kernel launches.
 _CPU_BATCH_BYTES = 1 << 20
 _DEVICE_BATCH_BYTES = 64 << 20
 
 
 class GradAccumulator:
+    """Runs backward passes, moves the gradients from `.grad` into a `GradBuffer`, and starts the reduction.
+
+    The buckets of the parameters whose indices are in `held_back` are never sent before the backward pass has ended.
+    """
+
     def __init__(
         self,
         parameters: Sequence[Tensor],
@@ -32,7 +38,6 @@ class GradAccumulator:
         requirements: Requirements,
         held_back: set[int],
     ) -> None:
-        """The buckets of the parameters in `held_back` never leave before the backward pass has ended."""
         self._parameters = parameters
         self._grads = grads
         self._reducer = reducer
@@ -44,14 +49,17 @@ class GradAccumulator:
             self._bucket_members[slot.bucket].append(index)
         self._hooks: list[Any] = []
         self._batch_bytes = _CPU_BATCH_BYTES if parameters[0].is_cpu else _DEVICE_BATCH_BYTES
-        self._in_backward = self._warned = False
+        self._in_backward = False
+        self._warned = False
         self.measure_noise(requirements.noise)
         self._order_buckets()
 
     def measure_noise(self, measure: bool) -> None:
+        """Turn the measurement of each micro-batch's gradient norm on or off, and register the hooks to match."""
         self.close()
         self._measures_noise = measure
-        # A micro-batch's norm and its rounding need its finished gradient, which a hook may see in several parts.
+        # The norm and exact mode's rounding need a micro-batch's complete gradient, but a hook may see it in several
+        # parts. In those cases no hooks are used, and the gradients are taken after the backward pass.
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             for index, parameter in enumerate(self._parameters)
@@ -59,7 +67,11 @@ class GradAccumulator:
         ]
 
     def _order_buckets(self) -> None:
-        """Gradients come last layer first. Buckets that must wait go to the end, where they hold up no other."""
+        """Choose the order in which the buckets are sent.
+
+        Gradients arrive last layer first. Buckets that must wait for the end of the backward pass (those of held-back
+        parameters and of the model's buffers) go last, where they delay no other bucket.
+        """
         slots = self._layout.slots
         waiting = {slots[index].bucket for index in (*self._held_back, *range(len(self._parameters), len(slots)))}
         self._order = sorted(range(len(self._bucket_members)), key=lambda bucket: (bucket in waiting, -bucket))
@@ -67,14 +79,22 @@ class GradAccumulator:
         self._overlapped_buckets = len(self._order) - len(waiting) if self._reducer.overlaps else 0
 
     def begin(self) -> None:
+        """Reset the state for a new attempt at a step."""
         self.clear_gradients()
-        self._used = self._late = 0  # masks of parameters
+        self._used = 0  # a bit mask of the parameters that got a gradient
+        self._late = 0  # a bit mask of those that got one after their bucket was sent
         self._sent_buckets = 0
-        self._pending: dict[int, Tensor] = {}  # taken from `.grad`, and not yet added
+        self._pending: dict[int, Tensor] = {}  # gradients taken from `.grad`, and not yet added to the sums
         self._pending_bytes = 0
+        # In the last backward pass: for each bucket, the parameters whose gradient has not arrived yet.
         self._missing: list[set[int]] | None = None
 
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
+        """Run a backward pass and add its gradients to the sums.
+
+        Return the gradient's squared norm if noise is measured, and otherwise 0. In the step's `last` pass, buckets may
+        be sent as they are completed.
+        """
         if last and self._overlapped_buckets:
             self._missing = [set(members) for members in self._bucket_members]
         self._drop_stray_gradients()
@@ -99,6 +119,7 @@ class GradAccumulator:
             self._take_gradient(index)
 
     def _take_gradient(self, index: int) -> None:
+        """Move one parameter's `.grad` to the pending batch, and send the buckets that are now complete."""
         parameter = self._parameters[index]
         bucket = self._layout.slots[index].bucket
         gradient = parameter.grad
@@ -113,7 +134,7 @@ class GradAccumulator:
         if index in self._pending or gradient.nbytes >= self._batch_bytes:
             self._add_pending()
         self._pending[index] = gradient
-        self._pending_bytes = self._pending_bytes + gradient.nbytes
+        self._pending_bytes += gradient.nbytes
         if self._pending_bytes >= self._batch_bytes:
             self._add_pending()
         if self._missing is not None:
@@ -138,6 +159,7 @@ class GradAccumulator:
         self._sent_buckets += 1
 
     def _drop_stray_gradients(self) -> None:
+        """Clear gradients that another backward pass left in `.grad`. Warn once if any of them is not zero."""
         if stray_gradients := [parameter.grad for parameter in self._parameters if parameter.grad is not None]:
             if not self._warned and any(_dense(gradient).any() for gradient in stray_gradients):
                 self._warned = True
@@ -153,19 +175,27 @@ class GradAccumulator:
             parameter.grad = None
 
     def finish(self) -> tuple[int, int]:
-        """Send what is left. Returns the parameters that got a gradient, and those whose gradient came too late."""
-        if self._used:  # or else the step is refused for having no gradient
+        """Send the remaining buckets.
+
+        Return two bit masks: the parameters that got a gradient, and those whose gradient came after their bucket was
+        sent.
+        """
+        if self._used:  # otherwise the step is refused for having no gradient
             self._drop_stray_gradients()
         while self._sent_buckets < len(self._order):
             self._send_next_bucket()
         return self._used, self._late
 
     def hold_back(self, late: int) -> None:
-        """Reentrant checkpointing can give a parameter a second gradient. From now on its bucket waits."""
+        """From now on, send the buckets of the parameters in the mask `late` only after the backward pass.
+
+        Reentrant checkpointing can give a parameter a second gradient after its bucket was sent.
+        """
         self._held_back |= {index for index in range(late.bit_length()) if late >> index & 1}
         self._order_buckets()
 
     def close(self) -> None:
+        """Remove the gradient hooks."""
         for hook in self._hooks:
             hook.remove()
 

@@ -1,4 +1,4 @@
-"""Lets a forward pass begin while updated weights are still arriving."""
+"""Let a forward pass begin while the updated weights are still being all-gathered."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +10,13 @@ from vbtrain.comm.reducer import Bucket, Reducer
 
 
 class AwaitWeights(TorchFunctionMode):
-    """Waits for a parameter's bucket when an operation first touches it.
+    """Waits for a parameter's bucket when an operation first uses the parameter.
 
     Module hooks would miss a weight that is read outside its own module, as tied and attention weights are.
     """
 
     def __init__(self, reducer: Reducer, buckets: dict[int, Bucket]) -> None:
-        """`buckets` is keyed by the `id` of each parameter."""
+        """Take the bucket of each parameter from `buckets`, which is keyed by the parameter's `id`."""
         super().__init__()
         self._reducer = reducer
         self._buckets = buckets

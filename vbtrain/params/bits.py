@@ -1,4 +1,4 @@
-"""Comparing tensors by their bits, so that NaN equals NaN and nothing is lost to rounding."""
+"""Compare tensors by their bits, so that NaN equals NaN and rounding hides no difference."""
 
 from collections.abc import Sequence
 
@@ -11,20 +11,23 @@ _INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 
 
 def bits(tensor: Tensor) -> Tensor:
+    """Return a floating-point tensor viewed as integers of the same size. Other tensors are only detached."""
     tensor = tensor.detach()
     return tensor.view(_INTEGER_DTYPES[tensor.itemsize]) if tensor.is_floating_point() else tensor
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """Return a checksum of each tensor's bits, read from the device in one transfer."""
     sums = [_words(tensor).sum() for tensor in tensors]
     return torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
 
 
 def block_checksums(flat: Tensor) -> Tensor:
-    """One for every ALIGN elements of a flat buffer, so that none covers two parameters."""
+    """Return a checksum for every ALIGN elements of a flat buffer, so that none covers two parameters."""
     return flat.view(-1, ALIGN).view(torch.int64).sum(1)
 
 
 def _words(tensor: Tensor) -> Tensor:
+    """Return the tensor's memory as 64-bit words, or as bytes if its size or offset is not a multiple of 8."""
     data = tensor.detach().permute(memory_order(tensor.stride())).reshape(-1).contiguous().view(torch.uint8)
     return data if len(data) % 8 or data.storage_offset() % 8 else data.view(torch.int64)

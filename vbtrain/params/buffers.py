@@ -1,7 +1,8 @@
-"""A model's buffers move once a step. Every micro-batch starts from the same values, and their changes are merged.
+"""Update a model's buffers once per step.
 
-The default is the mean of the changes, weighted by samples, and travels with the gradient sums. Any other rule, an
-infinity or a new shape needs the values themselves, which the workers then gather.
+Every micro-batch starts from the same buffer values, and their changes are merged. By default the changes are averaged,
+weighted by samples, and are reduced together with the gradient sums. Any other merge rule, a value that is not finite
+or a new shape needs the values themselves, which the workers then gather.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,28 +19,31 @@ from vbtrain.devices.base import Device
 from vbtrain.errors import WarnOnce
 from vbtrain.names import listed, matching, unwrapped
 from vbtrain.params.bits import bits
-from vbtrain.params.merging import BufferSample, merge
+from vbtrain.params.merging import BufferSample, add_change, merge, weighted_change
 
 _NORM_STATISTICS_KEYS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(eq=False)
 class _Buffer:
+    """Describes one persistent buffer of a module."""
+
     name: str
     module: nn.Module
     key: str
-    rule: str | None = None  # if the user gave one
-    slot: int | None = None  # of the sums that its changes are added to
-    shape: torch.Size | None = None  # when the engine was made
+    rule: str | None = None  # the merge rule, if the user gave one
+    slot: int | None = None  # the slot of the sums that its changes are added to, counted among the buffers' slots
+    shape: torch.Size | None = None  # its shape when the engine was made
     original: Tensor | None = None  # the module's tensor at the start of the step
-    before: Tensor | None = None  # its values then
+    before: Tensor | None = None  # a copy of its values at that time
 
     @property
     def current(self) -> Tensor | None:
-        """A module may replace its buffer, so it is looked up anew."""
+        """Return the module's tensor. It is looked up each time, because a module may replace its buffer."""
         return self.module._buffers.get(self.key)
 
     def assign(self, values: Tensor | None) -> None:
+        """Give the buffer a copy of `values`, in the module's original tensor if there is one."""
         if values is None or self.original is None:
             self.module._buffers[self.key] = None if values is None else values.clone()
             return
@@ -51,7 +55,7 @@ class _Buffer:
 
 
 class _NormStatistics:
-    """Normalisations' statistics of one type, with flat copies, so that a few operations serve them all."""
+    """Handles the running statistics of all normalisation layers of one dtype and device in a few operations."""
 
     def __init__(self, members: list[_Buffer], sizes: Sequence[int], dtype: torch.dtype) -> None:
         self._locations = [(buffer.module._buffers, buffer.key) for buffer in members]
@@ -76,19 +80,21 @@ class _NormStatistics:
         torch._foreach_copy_(self._current(), self._before_views)
 
     def take_changes(self, samples: int) -> dict[int, Tensor]:
+        """Return each slot's change since the snapshot, multiplied by `samples`, and restore the snapshot."""
         torch._foreach_copy_(self._after_views, self._current())
         self._change.copy_(weighted_change(self._before, self._after, samples, self._change.dtype))
         self.restore()
         return self._changes
 
     def apply(self, changes: Sequence[Tensor]) -> None:
+        """Set the statistics to the snapshot plus each slot's entry in `changes`."""
         torch._foreach_copy_(list(self._changes.values()), [changes[slot] for slot in self._changes])
         self._after.copy_(add_change(self._before, self._change))
         torch._foreach_copy_(self._current(), self._after_views)
 
 
 def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffer]:
-    """Those of the `state_dict`, each with the rule of the first pattern that matches it."""
+    """Return the buffers in the model's `state_dict`, each with the rule of the first pattern that matches it."""
     found = {}
     seen = set()
     for prefix, module in model.named_modules():
@@ -105,17 +111,22 @@ def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffe
 
 
 class Buffers:
+    """Snapshots a model's buffers, collects each micro-batch's changes to them, and applies the merged result.
+
+    Normalisation statistics of one dtype and device share a slot of the sums. Exact mode sets `separate_slots`, so that
+    each has its own slot and therefore its own scale.
+    """
+
     def __init__(
         self, model: nn.Module, device: Device, dtype: torch.dtype, rules: Mapping[str, str], separate_slots: bool
     ) -> None:
-        """Normalisations' statistics share a slot, unless exact mode takes them `singly`, with a unit for each."""
         self._model = model
         self._device = device
         self._dtype = dtype
         self._warn = WarnOnce()
         self._all = find_buffers(model, rules)
         statistics_by_type: dict[object, list[_Buffer]] = {}
-        self._others: list[_Buffer] = []
+        self._others: list[_Buffer] = []  # all buffers except the normalisation statistics
         self._sizes: list[int] = []
         slots: dict[object, int] = {}
         for buffer in self._all.values():
@@ -137,16 +148,18 @@ class Buffers:
         self._find_unsaved()
 
     def slot_sizes(self) -> dict[str, int]:
-        """Each under the name of its first buffer."""
+        """Return the size of each slot, keyed by the name of its first buffer."""
         names = {buffer.slot: buffer.name for buffer in reversed(self._all.values())}
         return {names[slot]: size for slot, size in enumerate(self._sizes)}
 
     def floats(self) -> list[Tensor]:
+        """Return the floating-point buffers that are not empty."""
         tensors = [buffer.current for buffer in self._all.values()]
         return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point() and tensor.numel()]
 
     @torch.no_grad()
     def snapshot(self) -> None:
+        """Save the buffers' current values, and clear the recorded changes."""
         for statistics in self._statistics:
             statistics.snapshot()
         for buffer in self._others:
@@ -157,7 +170,10 @@ class Buffers:
         self._unsaved_before = self._unsaved_versions()
 
     def take_changes(self, key: tuple[int, ...], samples: int) -> Iterator[tuple[int, Tensor]]:
-        """Slots with their changes since `remember`, times `samples`. The buffers go back to what they were."""
+        """Yield each slot with its change since the snapshot, multiplied by `samples`, and restore the snapshot.
+
+        The values of a buffer whose change cannot be summed are kept for `pack` instead.
+        """
         for statistics in self._statistics:
             yield from statistics.take_changes(samples).items()
         for buffer in self._changed_others():
@@ -188,7 +204,7 @@ class Buffers:
 
     @contextmanager
     def without_trace(self) -> Iterator[None]:
-        """Between steps: take back what the block does to buffers."""
+        """Undo the block's changes to the buffers. This is for use between steps."""
         self.snapshot()
         try:
             yield
@@ -196,6 +212,7 @@ class Buffers:
             self.restore()
 
     def _find_unsaved(self) -> None:
+        """Find the buffers that are not persistent or were registered after the engine was made."""
         known = {(id(buffer.module), buffer.key) for buffer in self._all.values()}
         tensors = {id(buffer.current) for buffer in self._all.values()} - {id(None)}
         self._buffer_count = sum(map(len, self._buffer_dicts))
@@ -207,33 +224,36 @@ class Buffers:
         }
 
     def _unsaved_versions(self) -> dict[str, tuple[int, int]]:
+        """Return the id and the version counter of each unsaved buffer, which together reveal a change."""
         if sum(map(len, self._buffer_dicts)) != self._buffer_count:
             self._find_unsaved()
         tensors = {name: table.get(key) for name, (table, key) in self._unsaved.items()}
         return {name: (id(tensor), tensor._version) for name, tensor in tensors.items() if tensor is not None}
 
     def end_backward(self, stats: StepStats) -> None:
+        """Record in `stats` which buffers changed, which must be gathered, and which unsaved ones changed."""
         stats.note(Finding.CHANGED, self._changed)
         stats.note(Finding.GATHERED, self._buffer_samples)
-        stats.note(
-            Finding.UNSAVED, [name for name, _ in self._unsaved_versions().items() - self._unsaved_before.items()]
-        )
+        changed_unsaved = self._unsaved_versions().items() - self._unsaved_before.items()
+        stats.note(Finding.UNSAVED, [name for name, _ in changed_unsaved])
 
     def pack(self) -> dict[str, Tensor]:
+        """Return this worker's buffer values that must be gathered, as labelled tensors."""
         return {
             sample.label(name): sample.values for name, samples in self._buffer_samples.items() for sample in samples
         }
 
     def unpack(self, packed: Sequence[Mapping[str, Tensor]]) -> None:
-        """Take all workers' values in place of this one's."""
+        """Replace this worker's collected buffer values with those gathered from all workers."""
         self._buffer_samples = {}
-        for label, values in (item for tensors in packed for item in tensors.items()):
-            name, sample = BufferSample.from_label(label, values.to(self._device.where))
-            self._buffer_samples.setdefault(name, []).append(sample)
+        for tensors in packed:
+            for label, values in tensors.items():
+                name, sample = BufferSample.from_label(label, values.to(self._device.where))
+                self._buffer_samples.setdefault(name, []).append(sample)
 
     @torch.no_grad()
     def apply(self, changes: Sequence[Tensor], stats: StepStats) -> None:
-        """`changes` holds each slot's mean."""
+        """Update the buffers from each slot's mean change in `changes`, or else from the gathered values."""
         for statistics in self._statistics:
             statistics.apply(changes)
         for buffer in self._others:
@@ -260,6 +280,7 @@ class Buffers:
             )
 
     def resized(self) -> list[str]:
+        """Return the names of the buffers whose shape has changed since the engine was made."""
         return [
             buffer.name
             for buffer in self._others
@@ -267,7 +288,7 @@ class Buffers:
         ]
 
     def resize_to_saved(self, names: Sequence[str], state: Mapping[str, Tensor]) -> None:
-        """Give buffers that were resized, there or here, the shapes that they have in a saved state."""
+        """Load the buffers that were resized in the saved run (`names`) or in this one, with their saved shapes."""
         resized = {*names, *self.resized()}
         for buffer in self._others:
             if buffer.name in resized and f"model/{buffer.name}" in state:
@@ -286,15 +307,6 @@ def _differs(before: Tensor | None, after: Tensor | None) -> Tensor | bool:
 
 
 def _summable(buffer: _Buffer, before: Tensor, after: Tensor) -> bool:
+    """Return whether a buffer's change can be merged by adding it to the sums."""
     same_shape = before.shape == after.shape == buffer.shape
     return buffer.rule in (None, "mean") and same_shape and bool(before.isfinite().all() & after.isfinite().all())
-
-
-def weighted_change(before: Tensor, after: Tensor, samples: int, dtype: torch.dtype) -> Tensor:
-    change = after - before if before.dtype != torch.bool else after.int() - before.int()
-    return change.to(dtype).masked_fill_(after == before, 0).mul_(samples)
-
-
-def add_change(before: Tensor, change: Tensor) -> Tensor:
-    change = change.to(before.device)
-    return (before + (change if before.is_floating_point() else change.round().long())).to(before.dtype)

@@ -1,4 +1,4 @@
-"""Checksums of the weights, which show an edit that left no other trace, and replicas that have parted."""
+"""Checksum the weights, to detect edits that leave no other trace and replicas that have diverged."""
 
 import bisect
 import logging
@@ -16,12 +16,12 @@ from vbtrain.params.layout import ALIGN, Slot
 
 log = logging.getLogger(__name__)
 
-_UNTRAINED_BYTES_PER_STEP = 2 << 20  # of the untrained parameters, about this much is compared in each step, in turn
-_RELATIVE_TOLERANCE = 1e-5  # of a tensor's norm
+_UNTRAINED_BYTES_PER_STEP = 2 << 20  # each step compares about this much of the untrained parameters, in rotation
+_RELATIVE_TOLERANCE = 1e-5  # differences up to this fraction of a tensor's norm count as rounding
 
 
 class WeightChecksums:
-    """The checksums of some spans of the flat weights, as they are now."""
+    """Records block checksums of some spans of the flat weights."""
 
     def __init__(self, weights: Tensor, spans: Sequence[slice]) -> None:
         self._weights = weights
@@ -29,10 +29,11 @@ class WeightChecksums:
         self._blocks = [block_checksums(weights[span]) for span in spans]
 
     def digest(self) -> int:
+        """Return the sum of the recorded checksums."""
         return int(sum(blocks.sum() for blocks in self._blocks))
 
     def changed_parameters(self, slots: Sequence[Slot]) -> list[str]:
-        """The parameters that have changed since. The seal is then of their new values."""
+        """Record the checksums again, and return the names of the parameters whose checksums have changed."""
         before = self._blocks
         self._blocks = [block_checksums(self._weights[span]) for span in self._spans]
         if all(map(torch.equal, before, self._blocks)):
@@ -50,13 +51,18 @@ class WeightChecksums:
 
 
 class DriftCheck:
+    """Checks that all workers still have the same parameter values."""
+
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
         self._subset = 0
         self._warned = False
 
     def record(self, stats: StepStats, part: str, digest: int, untrained: Mapping[str, Tensor]) -> None:
-        """Workers that name the same `part` of the trained weights must have the same digest."""
+        """Add to `stats` the digest of a `part` of the trained weights, and a checksum of some untrained ones.
+
+        Workers that name the same `part` must have the same digest.
+        """
         tensors = list(untrained.values())
         subsets = max(1, min(len(tensors), sum(tensor.nbytes for tensor in tensors) // _UNTRAINED_BYTES_PER_STEP))
         self._subset = (self._subset + 1) % subsets
@@ -65,7 +71,11 @@ class DriftCheck:
             stats.checksums[f"untrained/{self._subset}"] = [sum(checksums(tensors[self._subset :: subsets]))]
 
     def compare(self, stats: StepStats, parameters: Mapping[str, Tensor], exact: bool) -> None:
-        """All workers call this with the same statistics."""
+        """If the workers' checksums differ, find the parameters that differ and raise UsageError.
+
+        Outside exact mode, a difference as small as rounding only causes a warning and ends the checks. All workers
+        must call this with the same statistics.
+        """
         if self._warned or all(len(values) == 1 for values in stats.checksums.values()):
             return
         summaries = {name: [*checksums([tensor]), *_summary_statistics(tensor)] for name, tensor in parameters.items()}
@@ -92,9 +102,11 @@ class DriftCheck:
 
 
 def _summary_statistics(tensor: Tensor) -> list[float]:
+    """Return the tensor's norm, sum and sum of absolute values."""
     values = tensor.detach().double()
     return [float(values.norm()), float(values.sum()), float(values.abs().sum())]
 
 
 def _close(reference: Sequence[float], other: Sequence[float]) -> bool:
+    """Return whether two summaries, each a checksum followed by `_summary_statistics`, differ only by rounding."""
     return all(abs(a - b) <= _RELATIVE_TOLERANCE * reference[1] for a, b in zip(reference[1:], other[1:], strict=True))

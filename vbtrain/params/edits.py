@@ -1,7 +1,7 @@
-"""What forward passes write into parameters, such as a clamp, `max_norm` or a momentum encoder's average.
+"""Collect what forward passes write into parameters, such as a clamp, `max_norm` or a momentum encoder's average.
 
 One forward pass over the whole batch would write once. So every micro-batch starts from the same values, and the step
-takes each element that any of them changed. That is well defined if no two gave one element different values.
+applies each element that any of them changed. That is well defined unless two gave one element different values.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,14 +13,15 @@ from vbtrain.params.bits import bits
 
 
 class ForwardEdits:
-    """The edits of one try at a step."""
+    """Holds the edits made during one attempt at a step."""
 
     def __init__(self) -> None:
-        self.changed: dict[str, Tensor] = {}  # masks of elements
+        self.changed: dict[str, Tensor] = {}  # for each parameter, a mask of the edited elements
         self.values: dict[str, Tensor] = {}
-        self.conflicts: set[str] = set()  # of these, the earliest edit stands
+        self.conflicts: set[str] = set()  # parameters with edits that disagree; the earliest edit is kept
 
     def add(self, name: str, changed: Tensor, values: Tensor) -> None:
+        """Record that the elements in the mask `changed` were set to those of `values`."""
         if name in self.changed:
             earlier = self.changed[name]
             if (earlier & changed & (bits(self.values[name]) != bits(values))).any():
@@ -31,15 +32,18 @@ class ForwardEdits:
         self.values[name] = values
 
     def pack(self) -> dict[str, Tensor]:
+        """Return the masks and the edited elements as labelled tensors, to be gathered."""
         masks = {f"changed/{name}": mask for name, mask in self.changed.items()}
         return masks | {f"values/{name}": values[self.changed[name]] for name, values in self.values.items()}
 
     @classmethod
     def merge(cls, packed: Sequence[Mapping[str, Tensor]], parameters: Mapping[str, Tensor]) -> "ForwardEdits":
+        """Combine the results of `pack` from all workers."""
         merged = cls()
         for tensors in packed:
             for name, parameter in parameters.items():
                 if f"changed/{name}" in tensors:
-                    mask, values = (tensors[f"{kind}/{name}"].to(parameter.device) for kind in ("changed", "values"))
+                    mask = tensors[f"changed/{name}"].to(parameter.device)
+                    values = tensors[f"values/{name}"].to(parameter.device)
                     merged.add(name, mask, values.new_zeros(mask.shape).masked_scatter_(mask, values))
         return merged

@@ -1,4 +1,4 @@
-"""Parameters as views of one flat buffer, with a second one for the gradient sums."""
+"""Store the parameters as views of one flat buffer, and their gradient sums in a second one."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ from vbtrain.requirements import Requirements
 
 
 class FlatParameters(Parameters):
-    """params/base.py says what each method is for."""
+    """Implements `Parameters` with flat buffers. params/base.py documents the methods."""
 
     def __init__(
         self, model: nn.Module, buffers: Buffers, reducer: Reducer, group: WorkerGroup, requirements: Requirements
@@ -65,7 +65,7 @@ class FlatParameters(Parameters):
         self.shard = reducer.shard
         self.shards = reducer.shards
         self._owned = layout.owned_by(self.shard, self.shards)
-        self._slots = list(zip(parameters, layout.slots, strict=False))  # the layout goes on with the buffers' slots
+        self._slots = list(zip(parameters, layout.slots, strict=False))  # the remaining slots are the buffers'
         self._owners = assign_whole(layout.slots, treatment.whole, self.shards)
         self._grads = self._grad_buffer_class(dtype)(layout, reducer.sums, dtype)
         if saved_exponents:
@@ -84,19 +84,21 @@ class FlatParameters(Parameters):
         return ExactGradBuffer if self._requirements.exact else GradBuffer
 
     def _release_layout(self) -> dict[str, Any]:
-        """Give each parameter memory of its own, with its master weights. Returns what exact sums carry over."""
+        """Move each parameter to storage of its own, with its master weights. Return the scales of exact sums."""
         self.wait()
-        masters = {
-            shard.slot.name: shard.for_saving(shard.master) for shard in self.local_shards if self._parameter_dtype
-        }
+        masters = {}
+        if self._parameter_dtype:
+            masters = {shard.slot.name: shard.for_saving(shard.master) for shard in self.local_shards}
         self.release()
-        for name, parameter in self.trained.items() if self._parameter_dtype else ():
-            for master in self.gather({name: masters[name]} if name in masters else {}).values():
-                master = master.to(parameter.device)
-                parameter.copy_(torch.where(parameter == master.to(self._parameter_dtype), master, parameter))
+        if self._parameter_dtype:
+            for name, parameter in self.trained.items():
+                for master in self.gather({name: masters[name]} if name in masters else {}).values():
+                    master = master.to(parameter.device)
+                    parameter.copy_(torch.where(parameter == master.to(self._parameter_dtype), master, parameter))
         return self._grads.state_dict()
 
     def _move_into_buffer(self) -> None:
+        """Make the parameters views of the flat weights, cut this worker's shards, and round to `parameter_dtype`."""
         weights = self._reducer.weights
         place = (self.shard, self.shards)
         for parameter, slot in self._slots:
@@ -108,13 +110,14 @@ class FlatParameters(Parameters):
             cut_shards(parameters, self._layout, weights, self._grads.means, place, self._owners, with_masters)
         )
         if self.shards > 1:
-            self._group.barrier()  # everyone has taken master weights from what may be shared memory
-        for bucket in self._layout.buckets if self._parameter_dtype else ():
-            if bucket.low_precision:
-                weights[bucket.whole] = weights[bucket.whole].to(self._parameter_dtype)
+            self._group.barrier()  # all workers must copy their master weights before shared memory is rounded
+        if self._parameter_dtype:
+            for bucket in self._layout.buckets:
+                if bucket.low_precision:
+                    weights[bucket.whole] = weights[bucket.whole].to(self._parameter_dtype)
         self._guard.attach(self.trained, [slot for _, slot in self._slots], self.local_shards)
         if self.shards > 1:
-            self._group.barrier()  # or a slow worker would write over what a fast one has done since
+            self._group.barrier()  # otherwise a slow worker could overwrite what a fast one writes next
 
     def measure_noise(self, measure: bool) -> None:
         self._requirements = replace(self._requirements, noise=measure)
@@ -166,7 +169,7 @@ class FlatParameters(Parameters):
         self._buffers.end_backward(stats)
         self._read_local_square_norm = None
         if self._reducer.alone and not (self._requirements.exact or self._grads.flat.is_cpu):
-            # These sums are final, so their norm can be read with the losses, and the host waits only once.
+            # These sums are final, so their norm is read together with the losses, and the host waits only once.
             sums = [self._grads.flat[span] for span in self._owned]
             self._read_local_square_norm = self._reducer.device.read_later("norm", square_norm(sums))
 
@@ -191,7 +194,8 @@ class FlatParameters(Parameters):
         if self._requirements.exact:
             spans = [*self._owned, slice(self._layout.weights_size, None)] if self.shard == 0 else self._owned
             self._sums_digest = sum(self._grads.flat[span].sum() for span in spans)
-        if everywhere := everywhere or bool(self._owners):
+        everywhere = everywhere or bool(self._owners)
+        if everywhere:
             self._reducer.all_gather_sums()
         self._grads.divide([slice(0, self._layout.weights_size)] if everywhere else self._owned, factor)
         self._factor = factor
@@ -214,14 +218,15 @@ class FlatParameters(Parameters):
                 slot.view(self._grads.means).zero_()
             else:
                 slot.view(self._grads.means).copy_(parameter.grad)
-                used = used | 1 << index
+                used |= 1 << index
                 parameter.grad = None
         return used
 
     def begin_update(self, factor: float) -> None:
         self._guard.begin_update()
         if factor != 1:
-            for span in [slice(0, self._layout.weights_size)] if self._owners else self._owned:
+            spans = [slice(0, self._layout.weights_size)] if self._owners else self._owned
+            for span in spans:
                 self._grads.means[span].mul_(factor)
 
     def end_update(self, used: int, stats: StepStats) -> None:
@@ -234,6 +239,7 @@ class FlatParameters(Parameters):
             self._buffers.apply(self._buffer_means, stats)
 
     def digest(self) -> int:
+        # Both 64-bit checksums are summed in one integer, far enough apart that the lower cannot carry into the upper.
         local = int(self._sums_digest) % 2**64 + (self._guard.digest() % 2**64 << 128)
         total = int(self._reducer.sum_over_shards(local))
         return total % 2**64 + ((total >> 128) % 2**64 << 64)
@@ -290,7 +296,7 @@ class FlatParameters(Parameters):
         self.wait()
         state = save_untrained(self._model, self.trained, with_tensors=self.shard == 0)
         for shard in self.local_shards:
-            # The parameter itself, as other code may have assigned to it since the step.
+            # Read the parameter, not the flat buffer, because other code may have assigned to `.data` since the step.
             weights = shard.cut(self.trained[shard.slot.name].detach())
             if shard.master is not shard.weights:
                 weights = shard.updated_master(weights, self._parameter_dtype)

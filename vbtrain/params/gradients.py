@@ -1,4 +1,4 @@
-"""This worker's running sums over micro-batches: in floating point, or in order-free fixed point."""
+"""Accumulate this worker's gradient sums over micro-batches, in floating point or in order-independent fixed point."""
 
 import importlib.util
 import math
@@ -16,7 +16,7 @@ from vbtrain.params.norms import LONG_CHUNK, exact_square_norm, square_norm
 
 
 class GradBuffer:
-    """Floating-point sums. A slot's first term is copied in, so nothing is zeroed between steps."""
+    """Holds floating-point sums. A slot's first term is copied in, so nothing is zeroed between steps."""
 
     def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
         self.layout = layout
@@ -24,20 +24,22 @@ class GradBuffer:
         self.means = flat if flat.dtype == dtype else torch.zeros_like(flat, dtype=dtype)
         self._views = [slot.view(flat) for slot in layout.slots]
         self._filled = [False] * len(layout.slots)
-        self.exponents: list[int] = []
+        self.exponents: list[int] = []  # exact mode: the binary exponent expected of each slot's largest element
         self.shifts: list[int] = []  # exact mode: each slot's terms are multiplied by 2 to this power
 
     def begin(self, micro_batches: int) -> None:
+        """Start new sums for a step that has this many micro-batches over all workers."""
         self._filled = [False] * len(self._filled)
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
-        """By slot. Many tensors take one operation, since on a GPU each launch costs more than its work."""
+        """Add terms, keyed by slot index. They are batched, since on a GPU a launch costs more than its work."""
         self.accumulate(terms)
 
     def scale_in_place(self, terms: Mapping[int, Tensor]) -> None:
-        """The first half of `add`, for terms that are summed over the workers before the second."""
+        """Do the first half of `add`, for terms that are summed over the workers before `accumulate`."""
 
     def accumulate(self, terms: Mapping[int, Tensor]) -> None:
+        """Do the second half of `add`: add terms that are already scaled to their slots."""
         if first := {index: term for index, term in terms.items() if not self._filled[index]}:
             torch._foreach_copy_([self._views[index] for index in first], list(first.values()))
         if later := {index: term for index, term in terms.items() if self._filled[index]}:
@@ -47,29 +49,34 @@ class GradBuffer:
             self._filled[index] = True
 
     def complete(self, indices: Sequence[int]) -> None:
-        """Slots without a term count as zeros."""
+        """Zero those of these slots that got no term."""
         if empty := [index for index in indices if not self._filled[index]]:
             torch._foreach_zero_([self._views[index] for index in empty])
         for index in empty:
             self._filled[index] = True
 
     def peaks(self) -> list[int]:
+        """Return the binary exponent of the largest element added to each slot. Only exact sums have these."""
         return []
 
     def peaks_of(self, extremes: Iterable[tuple[int, float]]) -> list[int]:
-        """From slots, each with an extreme of one of its terms."""
+        """Compute `peaks` from pairs of a slot index and an extreme value of one of its terms."""
         return []
 
     def finite(self, peaks: list[int]) -> bool:
-        """False if the sums are already known to be spoilt."""
+        """Return False if the sums are already known not to be finite."""
         return True
 
     def update_exponents(self, peaks: list[int]) -> bool:
-        """False if the step must be done again, and then it will fit. Spoilt sums would only be spoilt again."""
+        """Adapt the scales to `peaks`, and return whether this step's sums fit the old scales.
+
+        If not, the step must be retried, and will then fit. Sums that are not finite count as fitting, because a retry
+        would give the same result.
+        """
         return True
 
     def fits(self, peaks: list[int]) -> bool:
-        """The same answer, and nothing changes."""
+        """Return what `update_exponents` would, without changing the scales."""
         return True
 
     def divide(self, spans: Sequence[slice], factor: float) -> None:
@@ -78,13 +85,17 @@ class GradBuffer:
             self.flat[span].mul_(factor)
 
     def square_norm(self, spans: Sequence[slice]) -> Fixed:
+        """Return the squared norm of these spans of `means`."""
         return to_fixed(float(square_norm([self.means[span] for span in spans], LONG_CHUNK)))
 
     def state_dict(self) -> dict[str, Any]:
         return {"exponents": list(self.exponents), "slots": [slot.name for slot in self.layout.slots]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """From any layout. Format 1 names no slots, so they are taken for these if there are as many."""
+        """Load the exponents by slot name, so that they may come from any layout.
+
+        Checkpoint format 1 has no slot names. Its exponents are used in order if their number matches.
+        """
         names = [slot.name for slot in self.layout.slots]
         saved = state["exponents"]
         if self.exponents and len(state["slots"] or names) == len(saved):
@@ -92,25 +103,27 @@ class GradBuffer:
             self.exponents = [by_name.get(name, 0) for name in names]
 
 
+# These two stand in for the peak of a slot that has no binary exponent.
 _ZERO = -9999
 _NOT_FINITE = 9999
-_MAX_SHIFT = 80  # the largest power of two that is applied at once
+_MAX_SHIFT = 80  # the largest power of two that is applied in one multiplication
+# A tensor's largest element may grow or shrink by this many powers of two from one step to the next.
 _MAX_GROWTH = 10
-_MAX_SHRINKAGE = 12  # powers of two by which a tensor may differ from the step before
+_MAX_SHRINKAGE = 12
 
 
 class ExactGradBuffer(GradBuffer):
-    """Sums of int64, which are the same in any order.
+    """Holds int64 sums, which are the same in any order of addition.
 
-    Each tensor's unit follows from its largest element in the step before, which all workers know. With K
-    micro-batches the largest element keeps at least 40 - log2(K) bits; a step that would overflow or keep
-    fewer is done again.
+    Each tensor's scale follows from its largest element in the previous step, which all workers know. With K
+    micro-batches the largest element keeps at least 40 - log2(K) bits. A step that would overflow or keep fewer bits is
+    retried.
     """
 
     def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
         super().__init__(layout, flat, dtype)
         self.exponents = [0] * len(layout.slots)
-        self._extreme_values: list[tuple[int, Tensor]] = []  # a slot, and an extreme of one of its terms
+        self._extreme_values: list[tuple[int, Tensor]] = []  # a slot index, and an extreme value of one of its terms
         self._pieces: dict[tuple[int, int], dict[int, Tensor]] = {}
 
     def begin(self, micro_batches: int) -> None:
@@ -120,10 +133,11 @@ class ExactGradBuffer(GradBuffer):
         self._extreme_values = []
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
-        if not (terms := {index: term for index, term in terms.items() if term.numel()}):
+        terms = {index: term for index, term in terms.items() if term.numel()}
+        if not terms:
             return
         values = list(terms.values())
-        if len(values) == 1 and values[0].is_cpu:  # a large one, where every pass over memory counts
+        if len(values) == 1 and values[0].is_cpu:  # a lone term is usually large, so save passes over memory
             (index,) = terms
             slot = self.layout.slots[index]
             shift = self.shifts[index]
@@ -141,7 +155,8 @@ class ExactGradBuffer(GradBuffer):
         self.accumulate(dict(zip(terms, scaled, strict=True)))
 
     def scale_in_place(self, terms: Mapping[int, Tensor]) -> None:
-        if terms := {index: term for index, term in terms.items() if term.numel()}:
+        terms = {index: term for index, term in terms.items() if term.numel()}
+        if terms:
             self._extreme_values += [
                 (index, end) for index, term in terms.items() for end in (term.amin(), term.amax())
             ]
@@ -158,7 +173,7 @@ class ExactGradBuffer(GradBuffer):
         return peaks
 
     def _extremes(self) -> list[tuple[int, float]]:
-        """NaN where any element was."""
+        """Read the recorded extreme values from the device. A value is NaN if any element of its term was."""
         if not self._extreme_values:
             return []
         indices, values = zip(*self._extreme_values, strict=True)
@@ -191,7 +206,7 @@ class ExactGradBuffer(GradBuffer):
             _scale(means, factor, shifts, in_place=True)
 
     def _pieces_in(self, start: int, stop: int) -> dict[int, Tensor]:
-        """What each slot has of this span of the means."""
+        """Return each slot's part of this span of `means`, by slot index. The result is cached."""
         if (start, stop) not in self._pieces:
             ends = [(max(slot.span.start, start), min(slot.span.stop, stop)) for slot in self.layout.slots]
             self._pieces[start, stop] = {index: self.means[a:b] for index, (a, b) in enumerate(ends) if a < b}
@@ -202,7 +217,7 @@ class ExactGradBuffer(GradBuffer):
 
 
 def kernel_sums(sums: Tensor, dtype: torch.dtype) -> type[ExactGradBuffer] | None:
-    """The class that adds in a Triton kernel, if that can run here."""
+    """Return the class that adds with a Triton kernel, or None if it cannot run here."""
     device_supported = sums.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
     if not (device_supported and dtype == torch.float32 and importlib.util.find_spec("triton")):
         return None
@@ -212,7 +227,7 @@ def kernel_sums(sums: Tensor, dtype: torch.dtype) -> type[ExactGradBuffer] | Non
 
 
 def _scale(tensors: list[Tensor], factor: float, shifts: Sequence[int], in_place: bool) -> list[Tensor]:
-    """Multiply each by factor * 2**shift, in stages where that number is outside float32's range."""
+    """Multiply each tensor by factor * 2**shift, in stages if that number is outside float32's range."""
     stages = [max(-_MAX_SHIFT, min(_MAX_SHIFT, shift)) for shift in shifts]
     factors = [math.ldexp(factor, stage) for stage in stages]
     if in_place:

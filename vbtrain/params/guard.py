@@ -1,4 +1,4 @@
-"""Keeps the flat weights, the master weights and all replicas true to what other code does to the parameters."""
+"""Keep the flat weights, the master weights and all replicas consistent when other code edits the parameters."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,10 @@ from vbtrain.requirements import Requirements
 
 
 class WeightGuard:
-    """The methods stand in the order in which a step calls them."""
+    """Detects edits to the parameters, and applies them to the flat weights and the master weights.
+
+    The methods are listed in the order in which a step calls them.
+    """
 
     def __init__(self, model: nn.Module, reducer: Reducer, group: WorkerGroup, requirements: Requirements) -> None:
         self._reducer = reducer
@@ -29,6 +32,7 @@ class WeightGuard:
         self._drift = DriftCheck(group) if group.size > 1 and not reducer.alone else None
 
     def attach(self, trained: dict[str, Tensor], slots: Sequence[Slot], shards: Sequence[ParamShard]) -> None:
+        """Start guarding the parameters of a new layout."""
         self.watch.attach(trained)
         self._slots = slots
         self._shards = {shard.slot.name: shard for shard in shards}
@@ -38,13 +42,14 @@ class WeightGuard:
         self.reset()
 
     def reset(self) -> None:
-        """The engine itself has written to all parameters."""
+        """Accept the current values as the baseline, after the engine itself has written to all parameters."""
         self.watch.forget_checksums()
-        self.untouched = False  # no other code has run since the update
+        self.untouched = False  # True while no other code has run since the update
         self._checksum_local_shards()
 
     def _checksum_local_shards(self) -> None:
-        """Any edit until the next update matters if other workers or master weights hold the same elements."""
+        """Checksum this worker's shards, for exact mode's digest and to detect edits until the next update."""
+        # An edit matters if other workers or master weights hold the same elements.
         edits_matter = self._reducer.shares_weights or self._parameter_dtype
         self._update_checksums = (
             WeightChecksums(self._reducer.weights, self._local_spans) if edits_matter or self._exact else None
@@ -52,21 +57,26 @@ class WeightGuard:
         self._edit_checksums = self._update_checksums if edits_matter else None
 
     def digest(self) -> int:
-        """In exact mode: of this worker's shard, as the last update left it."""
+        """Return exact mode's checksum of this worker's shards, as the last update left them."""
         return self._update_checksums.digest() if self._update_checksums else 0
 
     def restore(self) -> None:
+        """Point every trained parameter at the flat weights again, and discard what was assigned to `.data`."""
         for name in self.watch.moved():
             self.watch.storage.restore(name)
 
     @torch.no_grad()
     def follow_moves(self) -> None:
-        """Take in what was assigned to `.data` between steps. Shared weights must first be given up for that."""
+        """Copy values that were assigned to `.data` between steps into the flat weights.
+
+        If workers share those weights, a parameter with new values is added to `unshare` instead, because they must
+        stop sharing first.
+        """
         storage = self.watch.storage
         moved = self.watch.moved()
         flat = self._reducer.weights.untyped_storage().data_ptr() if moved else None
         for parameter in (storage.parameters[name] for name in moved):
-            if parameter.untyped_storage().data_ptr() == flat:  # two have swapped places
+            if parameter.untyped_storage().data_ptr() == flat:  # two parameters have swapped their storage
                 parameter.data = parameter.data.clone()
         for name in moved:
             self._reducer.wait()
@@ -78,22 +88,23 @@ class WeightGuard:
                 self.unshare.append(name)
 
     def begin_step(self) -> None:
+        """Take in changes made between steps, and checksum the weights if an in-place edit could do harm."""
         self.watch.check_members()
         self.follow_moves()
         self.watch.begin_step()
         reducer = self._reducer
         self._start_checksums = None
         if not reducer.shares_weights and (self._exact or not reducer.alone):
-            self._covers_all_weights = not reducer.pending()  # or else only its own shard is there yet
-            reusable = (
-                self._update_checksums if self.untouched and reducer.shards == 1 and not self._parameter_dtype else None
-            )
-            self._start_checksums = reusable or WeightChecksums(
-                reducer.weights, [slice(0, None)] if self._covers_all_weights else self._local_spans
-            )
+            self._covers_all_weights = not reducer.pending()  # otherwise only this worker's shard is up to date
+            if self.untouched and reducer.shards == 1 and not self._parameter_dtype:
+                self._start_checksums = self._update_checksums  # those from the last update still hold
+            if self._start_checksums is None:
+                spans = [slice(0, None)] if self._covers_all_weights else self._local_spans
+                self._start_checksums = WeightChecksums(reducer.weights, spans)
         self.untouched = False
 
     def begin_micro_batch(self) -> None:
+        """Clone the parameters that the forward pass may write to, once their weights have arrived."""
         if names := self.watch.copied():
             self._reducer.wait()
         self.watch.begin_micro_batch(names)
@@ -105,31 +116,38 @@ class WeightGuard:
         self.watch.abandon()
 
     def end_backward(self, stats: StepStats) -> None:
-        changed_parameters = self._start_checksums.changed_parameters(self._slots) if self._start_checksums else []
-        self.watch.end_backward(
-            stats, changed_parameters, broadcast=not (self._reducer.alone or self._reducer.shares_weights)
-        )
+        """Record in `stats` the edits found during this attempt, and the checksums for the drift check."""
+        overwritten = self._start_checksums.changed_parameters(self._slots) if self._start_checksums else []
+        broadcast = not (self._reducer.alone or self._reducer.shares_weights)
+        self.watch.end_backward(stats, overwritten, broadcast)
         stats.note(Finding.UNSHARE, self.unshare)
         stats.redo |= bool(self.unshare)
-        if self._drift and (checksums := self._start_checksums or self._edit_checksums):
+        checksums = self._start_checksums or self._edit_checksums
+        if self._drift and checksums:
             part = "all" if self._start_checksums and self._covers_all_weights else f"shard {self._reducer.shard}"
             self._drift.record(stats, part, checksums.digest(), self.watch.untrained)
 
     def gather_edits(self, stats: StepStats) -> None:
+        """Merge the edits of all workers' forward passes, if there are any."""
         if stats.found(Finding.EDITED):
             packed = self._reducer.gather_tensors(self.watch.edits.pack())
             self.watch.edits = ForwardEdits.merge(packed, self.watch.storage.parameters)
 
     def check_findings(self, stats: StepStats) -> None:
+        """Raise or warn if the merged statistics show an unsupported edit, or workers that have diverged."""
         self.watch.check_findings(stats)
         if self._drift and not (stats.redo or stats.found(Finding.OVERWRITTEN)):
             self._drift.compare(stats, self.watch.storage.parameters, self._exact)
 
     def begin_update(self) -> None:
+        """Apply in-place edits, forward passes' edits and assignments to `.data` before the optimizer steps."""
         watch = self.watch
-        if self._edit_checksums and (names := self._edit_checksums.changed_parameters(self._slots)):
-            for shard in (self._shards[name] for name in names if self._parameter_dtype):
-                shard.master.copy_(shard.updated_master(shard.weights, self._parameter_dtype))
+        names = self._edit_checksums.changed_parameters(self._slots) if self._edit_checksums else []
+        if names:
+            if self._parameter_dtype:
+                for name in names:
+                    shard = self._shards[name]
+                    shard.master.copy_(shard.updated_master(shard.weights, self._parameter_dtype))
             if self._reducer.shares_weights:
                 watch.warn_of_overwriting(names)
                 self.unshare += names
@@ -140,7 +158,10 @@ class WeightGuard:
             self._write(name, values)
 
     def _write(self, name: str, values: Tensor) -> None:
-        """Of a trained parameter each worker writes its own shard, and the all-gather brings the rest."""
+        """Write new values to a parameter.
+
+        For a trained parameter each worker writes only its own shard, and the all-gather delivers the rest.
+        """
         if name in self.watch.untrained:
             self.watch.storage.tensors[name].copy_(values)
         elif shard := self._shards.get(name):
@@ -151,6 +172,7 @@ class WeightGuard:
             shard.weights.copy_(values)
 
     def end_update(self) -> None:
+        """Move the optimizer's results into the flat weights if needed, and checksum the updated shards."""
         for name in self.watch.moved():  # some optimizers assign to `.data`
             self.watch.storage.tensors[name].copy_(self.watch.storage.restore(name))
         self._checksum_local_shards()
@@ -158,7 +180,11 @@ class WeightGuard:
         self.untouched = True
 
     def hand_over(self) -> None:
-        """Other code runs next. In the first steps it gets copies of shared weights, so that an edit is made once."""
+        """Prepare for other code to run between steps.
+
+        In the first steps that code gets clones of shared weights, so that an edit is applied once and not once per
+        worker.
+        """
         self.untouched = False
         if self._reducer.shares_weights and self.watch.clones_all:
             self.watch.storage.clone({slot.name for slot in self._slots} - set(self.watch.moved()))

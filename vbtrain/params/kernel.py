@@ -1,4 +1,4 @@
-"""Exact sums in one Triton kernel. The integers are those of `ExactGradBuffer`, which is its oracle."""
+"""Accumulate exact sums in one Triton kernel. It gives the same integers as `ExactGradBuffer`, its reference."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,15 @@ from torch import Tensor
 from vbtrain.params.gradients import ExactGradBuffer
 from vbtrain.params.layout import ALIGN, Layout
 
-_ROWS = 16  # of ALIGN elements, for each program
+_ROWS = 16  # each Triton program handles this many rows of ALIGN elements
 
 
 @triton.jit
 def _add(terms, sums, peaks, slots, scales, first, end, ROWS: tl.constexpr, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Moves rows `first` to `end` of `terms` into `sums`. A row lies within one slot."""
+    """Add rows `first` to `end` of `terms` to `sums` as scaled integers, zero them, and update their `peaks`.
+
+    A row lies within one slot.
+    """
     rows = first + tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     inside = rows < end
     offsets = rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -26,13 +29,13 @@ def _add(terms, sums, peaks, slots, scales, first, end, ROWS: tl.constexpr, WIDT
     rounded = (values.to(tl.float64) * scale[:, None]).to(tl.int64)
     tl.store(sums + offsets, tl.load(sums + offsets, mask, 0) + rounded, mask)
     tl.store(terms + offsets, tl.zeros_like(values), mask)
-    # Without the sign, floats are ordered as their bits are, with NaN above all.
+    # With the sign bit cleared, floats have the same order as their bits, and NaN is the largest.
     largest = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     tl.store(peaks + rows, tl.maximum(largest, tl.load(peaks + rows, inside, 0)), inside)
 
 
 class KernelGradBuffer(ExactGradBuffer):
-    """Terms are laid side by side in `means`, which has no other use until the sums are whole."""
+    """Adds exact sums with a Triton kernel. Terms are staged in `means`, which is unused until `divide`."""
 
     def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
         super().__init__(layout, flat, dtype)
@@ -52,17 +55,19 @@ class KernelGradBuffer(ExactGradBuffer):
     def add(self, terms: Mapping[int, Tensor]) -> None:
         if terms:
             torch._foreach_copy_([self._staged[index] for index in terms], list(terms.values()))
-        buckets: dict[int, list[slice]] = {}  # a launch stays within one, as the next may be on the wire already
+        # Each launch stays within one bucket, because the next bucket may already be in transfer.
+        buckets: dict[int, list[slice]] = {}
         for index in terms:
             buckets.setdefault(self.layout.slots[index].bucket, []).append(self._rows[index])
         for rows in buckets.values():
-            first, end = min(span.start for span in rows), max(span.stop for span in rows)
+            first = min(span.start for span in rows)
+            end = max(span.stop for span in rows)
             with torch.cuda.device_of(self.flat):
                 launch = _add[(triton.cdiv(end - first, _ROWS),)]
                 launch(self.means, self.flat, self._peaks, self._slots, self._scales, first, end, _ROWS, ALIGN)
 
     def complete(self, indices: Sequence[int]) -> None:
-        """They began as zeros."""
+        """Do nothing, because `begin` has zeroed the sums."""
 
     def _extremes(self) -> list[tuple[int, float]]:
         largest = torch.stack(torch._foreach_max(list(self._peaks_by_slot.values())))

@@ -1,4 +1,4 @@
-"""Where each trained parameter lies in the flat buffers."""
+"""Assign each trained parameter its position in the flat buffers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,18 @@ from torch import Tensor
 
 from vbtrain.comm.reducer import Bucket
 
-# Shards begin on a BLOCK and tensors on an ALIGN, so an element meets the same vector lane, and the same
-# neighbours in a norm, in every layout.
+# Shards start at multiples of BLOCK, and tensors at multiples of ALIGN. An element therefore has the same vector lane,
+# and the same neighbours in a norm, in every layout.
 BLOCK = 256
 ALIGN = 64
-_BUCKET_ELEMENTS = (1 << 16, 1 << 23)
+_BUCKET_ELEMENTS = (1 << 16, 1 << 23)  # the lower and upper limit of a bucket's target size
 _TARGET_BUCKETS = 8
 
 
 @dataclass(frozen=True)
 class Slot:
+    """Describes where one tensor lies in the flat buffers."""
+
     name: str
     span: range
     bucket: int
@@ -26,22 +28,24 @@ class Slot:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The dimensions as they lie in memory, outermost first."""
+        """Return the dimensions in memory order, outermost first."""
         return memory_order(self.strides)
 
     def flat(self, buffer: Tensor) -> Tensor:
+        """Return this slot's part of a flat buffer, as a 1-D view."""
         return buffer[self.span.start : self.span.stop]
 
     def view(self, buffer: Tensor) -> Tensor:
+        """Return this slot's part of a flat buffer, with the tensor's shape and strides."""
         return self.flat(buffer).as_strided(self.shape, self.strides)
 
     def flatten(self, tensor: Tensor) -> Tensor:
-        """A tensor of this shape, in the order of the flat buffer."""
+        """Flatten a tensor of this slot's shape into the element order of the flat buffer."""
         return tensor.permute(self.order).reshape(-1)
 
 
 class Layout:
-    """Parameters first, in buckets that divide among `shards`; then one bucket for the model's buffers."""
+    """Places the parameters in buckets that divide evenly among `shards`, then the buffers in one more bucket."""
 
     def __init__(self, parameters: dict[str, Tensor], fp32: set[str], buffers: Mapping[str, int], shards: int) -> None:
         self.buckets: list[Bucket] = []
@@ -63,11 +67,13 @@ class Layout:
         self.size = self._end
 
     def owned_by(self, shard: int, shards: int) -> list[slice]:
-        """The slices of the weights that one shard updates, joined where they touch."""
+        """Return the slices of the weights that one shard updates, with adjacent slices joined."""
         slices: list[slice] = []
         for owned in (bucket.owned(shard, shards) for bucket in self.buckets if bucket.sharded):
-            touches = slices and slices[-1].stop == owned.start
-            slices.append(slice(slices.pop().start, owned.stop) if touches else owned)
+            if slices and slices[-1].stop == owned.start:
+                slices[-1] = slice(slices[-1].start, owned.stop)
+            else:
+                slices.append(owned)
         return slices
 
     @property
@@ -77,21 +83,23 @@ class Layout:
     def _add_slot(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Slot:
         size = math.prod(shape)
         start = self._end
-        self._end = self._end + _round_up(size, ALIGN)
+        self._end += _round_up(size, ALIGN)
         return Slot(name, range(start, start + size), len(self.buckets), shape, strides)
 
     def _close_bucket(self, shards: int, *, low_precision: bool, sharded: bool = True) -> None:
+        """End the current bucket, unless it is empty, and pad it so that each shard gets whole blocks."""
         if self._end > self._bucket_start:
             self._end = self._bucket_start + _round_up(self._end - self._bucket_start, BLOCK * shards)
             self.buckets.append(Bucket(range(self._bucket_start, self._end), sharded, low_precision))
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
+    """Return the dimensions in memory order, outermost first."""
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The tensor's own strides where they leave no gaps, which keeps `channels_last`."""
+    """Return the tensor's strides if they leave no gaps, which keeps `channels_last`, or else contiguous ones."""
     dense = tensor.permute(memory_order(tensor.stride())).is_contiguous()
     return tensor.stride() if dense else tensor.contiguous().stride()
 

@@ -1,4 +1,4 @@
-"""Squared norms that neither overflow nor vanish, and a form that does not depend on the sharding."""
+"""Compute squared norms without overflow or underflow, including one that does not depend on the sharding."""
 
 import functools
 import math
@@ -14,19 +14,22 @@ from vbtrain.comm.stats import POINT, Fixed
 from vbtrain.params.layout import BLOCK, memory_order
 
 LONG_CHUNK = 1 << 20  # a longer sum in float32 would keep fewer than five digits
-_CPU_CHUNK = 1 << 17
-_DEVICE_CHUNK = 1 << 24  # one stays in a CPU's cache, and the other needs few launches
+_CPU_CHUNK = 1 << 17  # small enough to stay in a CPU's cache
+_DEVICE_CHUNK = 1 << 24  # large enough to need few kernel launches
 
 
 def square_norm(tensors: Sequence[Tensor], chunk: int = _CPU_CHUNK) -> float | Tensor:
-    """On CUDA the result is a tensor, so that the host need not wait for it."""
+    """Return the sum of the squares of all elements. On CUDA it is a tensor, so that the host need not wait."""
     if tensors and tensors[0].is_cuda:
         return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64)).square().sum()
     return sum_in_order([part for tensor in tensors for part in square_parts(tensor, chunk)])
 
 
 def square_parts(tensor: Tensor, chunk: int = _CPU_CHUNK) -> list[Any]:
-    """What one tensor adds to a `square_norm`. With noise measured, an exact run's bits depend on this very cut."""
+    """Return the terms that one tensor adds to a `square_norm`.
+
+    If noise is measured, the bits of an exact run depend on how the tensor is split here.
+    """
     if not tensor.is_cpu:
         return [torch.linalg.vector_norm(tensor, dtype=torch.float64).square()]
     flat = tensor if tensor.dim() == 1 else tensor.permute(memory_order(tensor.stride())).reshape(-1)
@@ -38,19 +41,23 @@ def square_parts(tensor: Tensor, chunk: int = _CPU_CHUNK) -> list[Any]:
 
 
 def sum_in_order(parts: Sequence[Any]) -> float | Tensor:
-    """From left to right. Python's own `sum` rounds otherwise from 3.12 on."""
+    """Sum floats from left to right, or tensors in one operation. Python's `sum` rounds differently from 3.12 on."""
     if parts and isinstance(parts[0], Tensor):
         return torch.stack(list(parts)).sum()
     return functools.reduce(operator.add, parts, 0.0)
 
 
 def exact_square_norm(slices: Sequence[Tensor]) -> Fixed:
-    """Each block is summed by one fixed tree of elementwise additions, and the blocks as integers."""
+    """Return a squared norm that does not depend on how the blocks are divided among slices or workers.
+
+    Each block is summed by a fixed tree of elementwise additions, and the blocks' sums are added as integers.
+    """
     blocks = []
     for values in slices:
         for chunk in values.split(_CPU_CHUNK if values.is_cpu else _DEVICE_CHUNK):
             squares = chunk.view(-1, BLOCK).to(torch.float64, copy=True).square_()
-            while (half := squares.shape[1] // 2) > 0:
+            while squares.shape[1] > 1:
+                half = squares.shape[1] // 2
                 squares = squares[:, :half] + squares[:, half:]
             blocks.append(squares[:, 0])
     sums = torch.cat(blocks).cpu().numpy()

@@ -1,7 +1,7 @@
-"""Parameters on XLA, where a view does not follow a flat buffer. Each has its own tensor of sums.
+"""Store the parameters on XLA, where a view does not follow writes to a flat buffer, so each has its own sums.
 
-A micro-batch is one graph and the update another, so neither depends on how many micro-batches there are. A worker on
-its own keeps the sums on the device. To be summed over hosts, or to be exact, they go to the host in one piece.
+A micro-batch is one graph and the update is another, so neither depends on the number of micro-batches. A single worker
+keeps the sums on the device. For a sum over hosts, or in exact mode, they are copied to the host as one tensor.
 """
 
 import math
@@ -20,16 +20,17 @@ from vbtrain.devices.xla import XlaDevice
 from vbtrain.errors import UsageError
 from vbtrain.names import listed
 from vbtrain.params.base import Parameters, ParamShard, Treatment
-from vbtrain.params.buffers import add_change, find_buffers, weighted_change
+from vbtrain.params.buffers import find_buffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout
+from vbtrain.params.merging import add_change, weighted_change
 from vbtrain.params.untrained import load_untrained, save_untrained
 from vbtrain.params.watch import named_parameters
 from vbtrain.requirements import Requirements
 
 
 class SeparateParameters(Parameters):
-    """params/base.py says what each method is for."""
+    """Implements `Parameters` with separate tensors. params/base.py documents the methods."""
 
     shard = 0
     shards = 1
@@ -54,22 +55,23 @@ class SeparateParameters(Parameters):
         self.trained = trained
         exact = self._requirements.exact
         self._dtype = next(iter(trained.values())).dtype
-        shapes = {name: torch.empty(each.shape, device="meta") for name, each in trained.items()}
-        buffers = {name: each.current.numel() for name, each in self._buffers.items()}
+        shapes = {name: torch.empty(parameter.shape, device="meta") for name, parameter in trained.items()}
+        buffers = {name: buffer.current.numel() for name, buffer in self._buffers.items()}
         self._layout = layout = Layout(shapes, treatment.keep_fp32, buffers, 1)
-        sums = torch.empty(layout.size * self._on_host, dtype=torch.int64 if exact else self._dtype, device="meta")
+        host_size = layout.size if self._on_host else 0
+        sums = torch.empty(host_size, dtype=torch.int64 if exact else self._dtype, device="meta")
         self._reducer.allocate(layout.buckets, sums[:0], sums, share_weights=False)
         flat = self._reducer.sums if self._on_host else torch.empty(layout.size, dtype=self._dtype, device="meta")
         self._grads = (ExactGradBuffer if exact else GradBuffer)(layout, flat, self._dtype)
         if saved_exponents:
             self._grads.load_state_dict(saved_exponents)
-        self._shapes = [each.shape for each in (*trained.values(), *self._current_buffers())]
+        self._shapes = [tensor.shape for tensor in (*trained.values(), *self._current_buffers())]
         self._sums = [torch.zeros(shape, dtype=sums.dtype).to(self._device.where) for shape in self._shapes]
         self._peaks = torch.zeros(len(self._shapes), dtype=self._dtype).to(self._device.where)
         self._means: list[Tensor] = list(trained.values())
         self.local_shards = [
-            ParamShard(index, slot, None, each, each, each, slot.name not in treatment.keep_fp32)
-            for index, (each, slot) in enumerate(zip(trained.values(), layout.slots, strict=False))
+            ParamShard(index, slot, None, parameter, parameter, parameter, slot.name not in treatment.keep_fp32)
+            for index, (parameter, slot) in enumerate(zip(trained.values(), layout.slots, strict=False))
         ]
         self._dirty = False
 
@@ -89,18 +91,19 @@ class SeparateParameters(Parameters):
     @torch.no_grad()
     def begin_step(self, micro_batches: int) -> None:
         self.check()
-        if self._dirty:  # the last try made no update
+        if self._dirty:  # the last attempt made no update, so its sums are still there
             self._clear()
-        self._device.synchronize()  # what callbacks have traced is no part of a micro-batch's graph
+        self._device.synchronize()  # keeps operations that callbacks have traced out of the micro-batch's graph
         self._grads.begin(micro_batches)
         self._used = 0
         self._dirty = True
         self._buffers_before = [buffer.clone() for buffer in self._current_buffers()]
-        if self._requirements.exact:  # in two halves, as the whole may be outside float32's range
+        if self._requirements.exact:  # each scale is split into two factors, as it may be outside float32's range
             halves = [[2.0 ** (shift // 2), 2.0 ** (shift - shift // 2)] for shift in self._grads.shifts]
             self._scales = torch.tensor(halves, dtype=self._dtype).to(self._device.where)
 
     def _clear(self) -> None:
+        """Zero the sums and the peaks on the device."""
         for tensor in (*self._sums, self._peaks):
             tensor.zero_()
         self._dirty = False
@@ -130,6 +133,7 @@ class SeparateParameters(Parameters):
 
     @torch.no_grad()
     def _add(self, terms: Mapping[int, Tensor]) -> None:
+        """Add terms, keyed by slot index, to the sums. In exact mode, track their peaks and scale them to integers."""
         if self._requirements.exact and terms:
             largest = [
                 terms[index].abs().max() if index in terms and terms[index].numel() else peak
@@ -149,11 +153,12 @@ class SeparateParameters(Parameters):
     @torch.no_grad()
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
         pairs = enumerate(zip(self._buffers_before, self._current_buffers(), strict=True), len(self.trained))
-        if resized := [
+        resized = [
             name
-            for name, each, current in zip(self._buffers, self._buffers_before, self._current_buffers(), strict=True)
-            if each.shape != current.shape
-        ]:
+            for name, before, current in zip(self._buffers, self._buffers_before, self._current_buffers(), strict=True)
+            if before.shape != current.shape
+        ]
+        if resized:
             raise UsageError(f"The buffer {listed(resized)} changes its shape, for which XLA would compile each time.")
         self._add({index: weighted_change(before, current, samples, self._dtype) for index, (before, current) in pairs})
         self._write_buffers(self._buffers_before)
@@ -198,11 +203,10 @@ class SeparateParameters(Parameters):
         count = len(self.trained)
         weights = slice(0, self._layout.weights_size)
         if not self._on_host:
-            weight_factor, buffer_factor = (
-                self._device.scalar(each, self._dtype) for each in (factor, 1 / (stats.samples or 1))
-            )
+            weight_factor = self._device.scalar(factor, self._dtype)
+            buffer_factor = self._device.scalar(1 / (stats.samples or 1), self._dtype)
             self._means = [
-                each * (weight_factor if index < count else buffer_factor) for index, each in enumerate(self._sums)
+                sums * (weight_factor if index < count else buffer_factor) for index, sums in enumerate(self._sums)
             ]
             self._mean_square_norm *= factor**2
             return True
@@ -224,9 +228,10 @@ class SeparateParameters(Parameters):
             parameter.grad = self._means[index].clone() if used >> index & 1 else None
 
     def take_back_gradients(self) -> int:
-        edited = {index: each.grad for index, each in enumerate(self.trained.values()) if each.grad is not None}
+        parameters = enumerate(self.trained.values())
+        edited = {index: parameter.grad for index, parameter in parameters if parameter.grad is not None}
         self._model.zero_grad()
-        self._means = [edited.get(index, each) for index, each in enumerate(self._means)]
+        self._means = [edited.get(index, mean) for index, mean in enumerate(self._means)]
         (self._mean_square_norm,) = self._device.read([_square_norm(list(edited.values()))])
         return sum(1 << index for index in edited)
 
@@ -242,13 +247,13 @@ class SeparateParameters(Parameters):
             [add_change(before, change) for before, change in zip(self._buffers_before, changes, strict=True)]
         )
         for shard in self.local_shards:
-            shard.gradient = shard.weights  # or the graph would have to put it out
+            shard.gradient = shard.weights  # drops the gradient, which would otherwise be an output of the graph
         self._clear()
         self._device.synchronize()
         self._device.check_compilations()
 
     def digest(self) -> int:
-        """Of the sums alone. The weights would cost a second read, and show in the next step's sums."""
+        """Return a checksum of the sums only. The weights would cost a second read, and affect the next sums anyway."""
         return self._digest
 
     @contextmanager
@@ -277,7 +282,7 @@ class SeparateParameters(Parameters):
         return []
 
     def release(self) -> None:
-        """Each has had memory of its own all along."""
+        """Do nothing, because each parameter already has storage of its own."""
 
     def state_dict(self) -> dict[str, Any]:
         state = save_untrained(self._model, self.trained, with_tensors=True)

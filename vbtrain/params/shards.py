@@ -1,4 +1,4 @@
-"""Which part of each parameter a worker updates."""
+"""Decide which part of each parameter a worker updates."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,11 +9,17 @@ from vbtrain.params.layout import ALIGN, Layout, Slot
 
 
 def assign_whole(slots: Sequence[Slot], names: set[str], shards: int) -> dict[str, int]:
-    """The owner of each parameter that cannot be cut: the largest first, to the shard that has least."""
+    """Return the shard that owns each parameter in `names`, which cannot be sliced.
+
+    The parameters are assigned largest first, each to the shard with the fewest elements so far.
+    """
+    if shards <= 1:
+        return {}
     loads = [0] * shards
     owners = {}
-    for slot in sorted((slot for slot in slots if slot.name in names and shards > 1), key=lambda s: -len(s.span)):
-        owners[slot.name] = owner = loads.index(min(loads))
+    for slot in sorted((slot for slot in slots if slot.name in names), key=lambda slot: -len(slot.span)):
+        owner = loads.index(min(loads))
+        owners[slot.name] = owner
         loads[owner] += len(slot.span)
     return owners
 
@@ -27,14 +33,20 @@ def cut_shards(
     owners: dict[str, int],
     with_masters: bool,
 ) -> Iterator[ParamShard]:
-    """`place` is this worker's shard and their number. With `masters`, rounded weights get a copy that is not."""
+    """Yield this worker's shard of each parameter of which it owns a part.
+
+    `place` is this worker's shard index and the number of shards. If `with_masters` is set, weights that will be
+    rounded get a full-precision master copy.
+    """
+    shard_index, shard_count = place
     for index, (parameter, slot) in enumerate(zip(parameters, layout.slots, strict=False)):
         bucket = layout.buckets[slot.bucket] if slot.span else None
-        if bucket is None or owners.get(slot.name, place[0]) != place[0]:
+        if bucket is None or owners.get(slot.name, shard_index) != shard_index:
             continue
-        owned = bucket.owned(*place)
-        start, stop = max(owned.start, slot.span.start), min(owned.stop, slot.span.stop)
-        if place[1] == 1 or slot.name in owners:
+        owned = bucket.owned(shard_index, shard_count)
+        start = max(owned.start, slot.span.start)
+        stop = min(owned.stop, slot.span.stop)
+        if shard_count == 1 or slot.name in owners:
             offset = None
             weights = parameter
             gradient = slot.view(means)
@@ -49,9 +61,12 @@ def cut_shards(
 
 
 def spans_of(shards: Sequence[ParamShard]) -> list[slice]:
-    """Where they lie in the flat weights, with their padding, and joined where they touch."""
+    """Return the shards' spans in the flat weights, including their padding, with adjacent spans joined."""
     spans: list[slice] = []
     for start, size in sorted((shard.slot.span.start + (shard.start or 0), shard.weights.numel()) for shard in shards):
         stop = start + -(-size // ALIGN) * ALIGN
-        spans.append(slice(spans.pop().start if spans and spans[-1].stop == start else start, stop))
+        if spans and spans[-1].stop == start:
+            spans[-1] = slice(spans[-1].start, stop)
+        else:
+            spans.append(slice(start, stop))
     return spans

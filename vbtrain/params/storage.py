@@ -1,4 +1,4 @@
-"""Where parameters keep their values, so that a move is seen and an edit can be taken back."""
+"""Track the storage of each parameter, so that an assignment to `.data` is detected and an edit can be undone."""
 
 from collections.abc import Iterable
 
@@ -6,14 +6,16 @@ from torch import Tensor
 
 
 class ParameterStorage:
+    """Records the tensor in which each parameter is expected to keep its values."""
+
     def __init__(self, parameters: dict[str, Tensor], known: dict[str, Tensor] | None = None) -> None:
-        """A home that is not `known` is where the parameter is now."""
+        """Record the storage given in `known`, and the current `.data` of every other parameter."""
         self.parameters = parameters
         self.tensors = {name: parameter.data for name, parameter in parameters.items()} | (known or {})
         self._addresses = _addresses(self.tensors)
 
     def displaced(self) -> list[str]:
-        """The parameters that were lent a copy, or whose `.data` was assigned."""
+        """Return the parameters that are not in their recorded storage: they were cloned, or `.data` was assigned."""
         addresses = _addresses(self.parameters)
         if addresses == self._addresses:
             return []
@@ -24,24 +26,25 @@ class ParameterStorage:
         ]
 
     def clone(self, names: Iterable[str]) -> None:
-        """Whatever is done to these parameters now happens to copies."""
+        """Point these parameters at clones, so that edits do not reach the recorded storage."""
         for name in names:
             self.parameters[name].data = self.tensors[name].clone()
 
     def is_compatible(self, name: str) -> bool:
+        """Return whether the parameter still has the shape, dtype and device of its recorded storage."""
         parameter = self.parameters[name]
         stored = self.tensors[name]
         return (parameter.shape, parameter.dtype, parameter.device) == (stored.shape, stored.dtype, stored.device)
 
     def restore(self, name: str) -> Tensor:
-        """Returns the values that the parameter had while it was away."""
+        """Point the parameter at its recorded storage again, and return the tensor that it held until now."""
         parameter = self.parameters[name]
         values = parameter.data
         parameter.data = self.tensors[name]
         return values
 
     def adopt(self, names: list[str]) -> None:
-        """These parameters stay where they are now."""
+        """Record the current `.data` of these parameters as their storage."""
         if names:
             self.tensors |= {name: self.parameters[name].data for name in names}
             self._addresses = _addresses(self.tensors)

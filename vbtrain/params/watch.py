@@ -1,7 +1,7 @@
-"""Notices what other code does to the model's parameters, and follows it or stops. docs/pytorch.md has the rules.
+"""Detect what other code does to the model's parameters, and either apply it or raise. docs/pytorch.md has the rules.
 
-An assignment to `.data` shows in a parameter's address, and an in-place operation in its version. An in-place
-operation on `.data` shows only in the values, so those have checksums wherever a missed edit could do harm.
+An assignment to `.data` changes a parameter's address, and an in-place operation changes its version counter. An
+in-place operation on `.data` changes only the values, so those are checksummed wherever a missed edit could do harm.
 """
 
 import itertools
@@ -20,25 +20,29 @@ from vbtrain.params.bits import bits, checksums
 from vbtrain.params.edits import ForwardEdits
 from vbtrain.params.storage import ParameterStorage
 
-# An in-place edit can be taken back only from a copy. In its first steps a small model gets copies of everything,
-# which shows the parameters that need one from then on.
+# An in-place edit can be undone only if it was made to a clone. In its first steps, a model of at most SMALL_BYTES has
+# all its parameters cloned, which reveals those that need a clone from then on.
 _PROBING_STEPS = 2
 SMALL_BYTES = 256 << 20
 
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Return the model's parameters by name, without the prefixes that wrapper modules add."""
     return {unwrapped(name): parameter for name, parameter in model.named_parameters()}
 
 
 class ParameterWatch:
-    """It outlives a change of layout. `strict`: the result must not depend on how the batch is cut."""
+    """Detects edits to a model's parameters, and their replacement or renaming. It outlives a change of layout.
+
+    With `strict`, the result must not depend on how the batch is split, so some warnings become errors.
+    """
 
     def __init__(self, model: nn.Module, strict: bool) -> None:
         self._model = model
         self._strict = strict
         self._warn = WarnOnce()
         self._steps = 0
-        self._overwritten: set[str] = set()  # since the last update
+        self._overwritten: set[str] = set()  # parameters edited in place without a clone, since the last update
         self._in_micro_batch = False
         self._edited = {  # the parameters that forward passes are known to write to
             unwrapped(f"{name}.weight".lstrip("."))
@@ -47,11 +51,12 @@ class ParameterWatch:
         }
 
     def attach(self, trained: Mapping[str, Tensor]) -> None:
-        """These parameters are at home now."""
+        """Record each parameter's storage address."""
         self._trained = trained
         self._scan_model({name: parameter.data for name, parameter in trained.items()})
 
     def _scan_model(self, trained_storage: dict[str, Tensor]) -> None:
+        """Index the model's parameters and modules. Raise UsageError if a trained parameter is no longer in it."""
         parameters = named_parameters(self._model)
         present = set(map(id, parameters.values()))
         trained = set(map(id, self._trained.values()))
@@ -60,7 +65,7 @@ class ParameterWatch:
                 f"The parameter {listed(missing)} was replaced or removed, so the optimizer holds a tensor that the "
                 "model no longer uses. Copy into the parameter, or replace it before making the optimizer."
             )
-        # Pruning, say, keeps the parameter and gives it another name.
+        # Pruning, for example, keeps the parameter but gives it another name.
         self.renamed = [name for name, parameter in self._trained.items() if parameters.get(name) is not parameter]
         self._module_dicts = [
             table for module in self._model.modules() for table in (module._parameters, module._modules)
@@ -76,45 +81,51 @@ class ParameterWatch:
         self.forget_checksums()
 
     def forget_checksums(self) -> None:
-        """The engine itself has written to all parameters."""
+        """Drop the checksums of unoptimized parameters, after the engine itself has written to all parameters."""
         self._unoptimized_checksums: dict[str, int] = {}
 
     def _list_members(self) -> list[object]:
+        """Return the parameters and the submodules that the scanned modules hold now."""
         return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), self._module_dicts)))
 
     def check_members(self) -> None:
+        """Scan the model again if a parameter or a submodule has been added, removed or replaced."""
         members = self._list_members()
         if len(members) != len(self._members) or not all(map(operator.is_, members, self._members)):
             self._scan_model({name: self.storage.tensors[name] for name in self._trained})
 
     @property
     def clones_all(self) -> bool:
-        """Whether all parameters are lent copies while other code runs."""
+        """Return whether all parameters are replaced by clones while other code runs."""
         return self._is_small and self._steps < _PROBING_STEPS
 
     def moved(self) -> list[str]:
-        """The trained parameters that are not at home. The others may stay wherever they have gone."""
-        if not (displaced := self.storage.displaced()):
+        """Return the trained parameters that are not in their recorded storage.
+
+        Raise UsageError if one has a new shape, dtype or device. Untrained parameters keep their new storage.
+        """
+        displaced = self.storage.displaced()
+        if not displaced:
             return []
-        if incompatible := [
-            name for name in displaced if name in self._trained and not self.storage.is_compatible(name)
-        ]:
+        trained = [name for name in displaced if name in self._trained]
+        if incompatible := [name for name in trained if not self.storage.is_compatible(name)]:
             raise UsageError(
                 f"The parameter {listed(incompatible)} was moved or cast, or resized, after the engine was made. "
                 "Do that before."
             )
-        untrained_moved = [name for name in displaced if name not in self._trained]
-        for name in (
-            untrained_moved if len(untrained_moved) < len(displaced) else ()
-        ):  # after a swap it may lie in a trained parameter's home
-            self.storage.parameters[name].data = self.storage.parameters[name].data.clone()
-        self.storage.adopt(untrained_moved)
-        return [name for name in displaced if name in self._trained]
+        untrained = [name for name in displaced if name not in self._trained]
+        if trained:  # after a swap, an untrained parameter may be using a trained parameter's storage
+            for name in untrained:
+                self.storage.parameters[name].data = self.storage.parameters[name].data.clone()
+        self.storage.adopt(untrained)
+        return trained
 
     def begin_step(self) -> None:
+        """Clear the recorded edits, and find the parameters that an optimizer outside the engine has changed."""
         self.edits = ForwardEdits()
         self._values_before_edit: dict[str, Tensor] = {}
-        # A gradient that no optimizer of ours takes is this worker's own sum, and no basis for an update.
+        # If none of the engine's optimizers has a parameter, its `.grad` is only this worker's sum, so an update from
+        # it would be wrong.
         unoptimized = {name: parameter for name, parameter in self.untrained.items() if parameter.requires_grad}
         before = self._unoptimized_checksums
         self._unoptimized_checksums = dict(zip(unoptimized, checksums(list(unoptimized.values())), strict=True))
@@ -123,7 +134,7 @@ class ParameterWatch:
         ]
 
     def copied(self) -> list[str]:
-        """The parameters that get a copy for each micro-batch."""
+        """Return the names of the parameters that are cloned for each micro-batch."""
         names = self.storage.parameters
         return list(names) if self.clones_all else [name for name in self._edited if name in names]
 
@@ -131,15 +142,18 @@ class ParameterWatch:
         return [parameter._version for parameter in self.storage.parameters.values()]
 
     def begin_micro_batch(self, copied: list[str]) -> None:
+        """Clone the parameters in `copied`, and record every parameter's version counter."""
         self.storage.clone(copied)
         self._versions = self._read_versions()
         self._in_micro_batch = True
 
     def end_micro_batch(self, await_weights: Callable[[], None]) -> None:
+        """Record the micro-batch's edits to the parameters, and point them at their recorded storage again."""
         storage = self.storage
         displaced = self.storage.displaced()
         self._in_micro_batch = False
-        if (versions := self._read_versions()) != self._versions:
+        versions = self._read_versions()
+        if versions != self._versions:
             names = {name for name, a, b in zip(storage.parameters, versions, self._versions, strict=True) if a != b}
             self._edited |= names
             self._overwritten |= names - set(displaced)
@@ -147,22 +161,28 @@ class ParameterWatch:
             await_weights()
             values = storage.restore(name)
             stored = storage.tensors[name]
-            if (changed := bits(values) != bits(stored)).any():
+            changed = bits(values) != bits(stored)
+            if changed.any():
                 self._edited.add(name)
-                self._values_before_edit[name] = (
-                    self._values_before_edit[name] if name in self._values_before_edit else stored.clone()
-                )
+                if name not in self._values_before_edit:
+                    self._values_before_edit[name] = stored.clone()
                 self.edits.add(name, changed, values)
         if displaced:
-            self.moved()
+            self.moved()  # handles the parameters whose shape, dtype or device has changed
 
     def abandon(self) -> None:
-        for name in filter(self.storage.is_compatible, self.storage.displaced() if self._in_micro_batch else ()):
-            self.storage.restore(name)
+        """Discard the clones and assignments of a micro-batch that failed."""
+        if self._in_micro_batch:
+            for name in filter(self.storage.is_compatible, self.storage.displaced()):
+                self.storage.restore(name)
         self._in_micro_batch = False
 
     def end_backward(self, stats: StepStats, overwritten: list[str], broadcast: bool) -> None:
-        """`overwritten` are those whose checksums have changed. With `pass_on` the other workers must be given them."""
+        """Record this attempt's findings in `stats`.
+
+        `overwritten` names the parameters whose checksums have changed. With `broadcast`, their values must be sent to
+        the other workers. Those of untrained parameters always are.
+        """
         self._overwritten.update(overwritten)
         for name in self._overwritten & self.storage.tensors.keys():
             if broadcast or name in self.untrained:
@@ -177,7 +197,7 @@ class ParameterWatch:
         stats.redo |= bool(self.renamed)
 
     def check_findings(self, stats: StepStats) -> None:
-        """All workers call this with the same statistics, and so stop together."""
+        """Raise or warn about unsupported edits. All workers pass the same statistics, so they raise together."""
         self._edited.update(stats.found(Finding.EDITED), stats.found(Finding.OVERWRITTEN))
         if names := stats.found(Finding.STEPPED):
             self._raise_or_warn(
@@ -193,10 +213,12 @@ class ParameterWatch:
                 "run one forward pass before training.",
                 "conflict",
             )
-        if (names := stats.found(Finding.OVERWRITTEN)) and (self._strict or stats.micro_batches > 1):
+        names = stats.found(Finding.OVERWRITTEN)
+        if names and (self._strict or stats.micro_batches > 1):
             self.warn_of_overwriting(names)
 
     def warn_of_overwriting(self, names: list[str]) -> None:
+        """Warn once about each of these parameters that was edited in place, and clone it from now on."""
         self._edited.update(names)
         if fresh := self._warn.fresh(names):
             self._warn(
@@ -212,24 +234,26 @@ class ParameterWatch:
         self._warn(message, topic)
 
     def edited_values(self, name: str) -> Tensor:
-        """What the parameter holds after this step's edits. Gossip may have mixed it since they were made."""
+        """Return the parameter's values with this step's edits applied.
+
+        Gossip may have mixed the weights since the edits were made. That change is added to the edited values.
+        """
         stored = self.storage.tensors[name]
         values = self.edits.values[name]
         if name in self._values_before_edit:
-            values = torch.where(
-                stored == self._values_before_edit[name], values, values + (stored - self._values_before_edit[name])
-            )
+            before = self._values_before_edit[name]
+            values = torch.where(stored == before, values, values + (stored - before))
         return torch.where(self.edits.changed[name], values, stored)
 
     def end_step(self) -> None:
-        self._steps = self._steps + 1
+        self._steps += 1
         self._overwritten = set()
-        if self._steps == _PROBING_STEPS:  # the heap would keep the room of those copies for good
+        if self._steps == _PROBING_STEPS:  # otherwise the heap would keep the clones' memory for good
             release_freed_memory()
 
     @contextmanager
     def without_trace(self, thorough: bool) -> Iterator[None]:
-        """Take back what the block does to parameters. `thorough` also covers `train()` and edits not yet seen."""
+        """Undo the block's changes to parameters. `thorough` also covers `train()` and edits not seen before."""
         names = {name for name in self._edited if name in self.storage.parameters}
         if thorough:
             names |= self.storage.parameters.keys() if self._is_small else self._edited_by_modes()
@@ -244,9 +268,10 @@ class ParameterWatch:
                 storage.restore(name)
 
     def _edited_by_modes(self) -> set[str]:
-        """An adapter that `eval()` folds into a weight comes out again with a rounding error."""
-        custom_train_modules = [module for module in self._model.modules() if type(module).train is not nn.Module.train]
-        parameter_ids = {
-            id(parameter) for module in custom_train_modules if self._strict for parameter in module.parameters(False)
-        }
-        return {name for name, parameter in self.storage.parameters.items() if id(parameter) in parameter_ids}
+        """In strict mode, return the parameters of modules that override `train()`, which may edit them.
+
+        For example, an adapter that `eval()` merges into a weight leaves a rounding error when it is unmerged.
+        """
+        modules = [module for module in self._model.modules() if type(module).train is not nn.Module.train]
+        ids = {id(parameter) for module in modules if self._strict for parameter in module.parameters(False)}
+        return {name for name, parameter in self.storage.parameters.items() if id(parameter) in ids}

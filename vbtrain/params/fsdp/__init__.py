@@ -1,1 +1,1 @@
-"""Models larger than one worker, on torch's `fully_shard`."""
+"""This package trains models that are too large for one worker, using torch's `fully_shard`."""

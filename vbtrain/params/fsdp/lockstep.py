@@ -1,6 +1,7 @@
-"""Every pass of a sharded model is a series of collectives, so one worker that drops out would hang the rest.
+"""Keep the workers of a sharded model in the same sequence of collectives.
 
-They therefore name each collective to each other first. One that has run out of memory says so instead.
+Every pass is a series of collectives, so one worker that drops out would hang the rest. The workers therefore exchange
+the name of each collective before they run it. A worker that has run out of memory reports that instead.
 """
 
 from collections.abc import Iterator
@@ -18,20 +19,24 @@ from vbtrain.interrupts import uninterruptible
 from vbtrain.params.fsdp.recycler import Recycler
 
 _GAVE_UP = "gave up"
-# Each unit's whole weights leave holes in the heap that the next unit's miss. Unchecked, they outgrow the shards.
+# A unit's unsharded weights leave holes in the heap that the next unit's do not reuse. Unless freed memory is released
+# regularly, the holes grow larger than the shards.
 _RELEASE_EVERY = 16
 
 
 class Lockstep:
+    """Makes the workers agree on each collective, so that a mismatch or a failure raises instead of hanging."""
+
     def __init__(self, group: WorkerGroup, device: Device) -> None:
         self._group = group
         self._device = device
         self.buffers = Recycler()
-        self.aborted = False  # all workers know that this try at the step is over
+        self.aborted = False  # True once all workers know that this attempt at the step is over
         self._collectives = 0
 
     @contextmanager
     def collective(self, name: str) -> Iterator[None]:
+        """Run the block as the collective `name`, once all workers have reached it."""
         self._collectives += 1
         if self._collectives % _RELEASE_EVERY == 0 and self._device.where.type == "cpu":
             release_freed_memory()
@@ -40,17 +45,20 @@ class Lockstep:
             try:
                 yield
             except RuntimeError as error:
-                if self._device.is_out_of_memory(error):  # the others are past their chance to hear of it
+                if self._device.is_out_of_memory(error):  # it is too late to tell the other workers
                     raise TrainingError(
                         f"Out of memory in {name}. Use more `model.shards`, or smaller units."
                     ) from None
                 raise
 
     def _agree(self, name: str) -> None:
+        """Exchange `name` with all workers. Raise Abandoned if one gave up, or UsageError if the names differ."""
         if not self.aborted:
             names = self._group.gather(name)
             self.aborted = _GAVE_UP in names
-            for other in (each for each in names if each != name and not self.aborted):
+            mismatches = [other for other in names if other != name]
+            if mismatches and not self.aborted:
+                other = mismatches[0]
                 where = f"to {other}" if isinstance(other, str) else "has not"
                 raise UsageError(
                     f"One worker has come to {name}, and another {where}. "
@@ -61,14 +69,15 @@ class Lockstep:
             raise Abandoned("Another worker has given up this step, as after running out of memory.")
 
     def finish(self, gave_up: bool) -> bool:
-        """This worker has no more collectives in this try. Returns whether all came to the end."""
-        with uninterruptible(), suppress(Abandoned, *[PeerLost] * gave_up):
+        """Announce that this worker has no more collectives in this attempt. Return True if no worker gave up."""
+        ignored = (Abandoned, PeerLost) if gave_up else (Abandoned,)
+        with uninterruptible(), suppress(*ignored):
             self._agree(_GAVE_UP if gave_up else "the end of its passes")
         return not self.aborted
 
 
 class GatherWeights:
-    """Takes the place of FSDP's all-gather."""
+    """Replaces FSDP's all-gather with one that uses our communicator, in lockstep."""
 
     def __init__(self, name: str, comm: Communicator, lockstep: Lockstep) -> None:
         self.allocate = lockstep.buffers.allocate

@@ -1,4 +1,4 @@
-"""The exact norm and the checksum of sharded tensors, with the bits that one worker's flat buffer gives."""
+"""Compute the exact norm and the checksum of sharded tensors, with the same bits as on one worker's flat buffer."""
 
 from collections.abc import Sequence
 
@@ -13,10 +13,14 @@ from vbtrain.params.norms import exact_square_norm
 
 
 class ExactNorm:
-    """The flat buffer is summed in blocks. Those within one shard stay there; the others are put together."""
+    """Computes the exact squared norm over the blocks that the unsharded flat buffer would have.
+
+    A block that lies within one shard of a tensor is summed by that shard's worker. The other blocks are assembled with
+    an all-reduce, and summed by the first worker.
+    """
 
     def __init__(self, spans: Sequence[Sequence[range]], comm: Communicator) -> None:
-        """`spans` has, for each worker, where its shard of each tensor would lie in the flat buffer."""
+        """Take from `spans`, for each worker, where its shard of each tensor would lie in the flat buffer."""
         edge_blocks = {
             end // BLOCK
             for worker_spans in spans
@@ -29,6 +33,7 @@ class ExactNorm:
         self._comm = comm
 
     def local_square_norm(self, shards: Sequence[Tensor]) -> Fixed:
+        """Return this worker's term of the squared norm. All workers of the shard group must call this."""
         edges = shards[0].new_zeros(len(self._edge_rows), BLOCK)
         inner = []
         for span, values in zip(self._local_spans, shards, strict=True):
@@ -39,12 +44,12 @@ class ExactNorm:
             for start, piece in ((span.start, first), (span.stop - tail, last)):
                 if len(piece):
                     edges[self._edge_rows[start // BLOCK], start % BLOCK :][: len(piece)] = piece
-        self._comm.all_reduce(edges.view(-1))  # one term and zeros, so nothing is rounded
+        self._comm.all_reduce(edges.view(-1))  # each element is nonzero on at most one worker, so nothing is rounded
         return exact_square_norm([*inner, edges.view(-1)] if self._comm.rank == 0 else inner)
 
 
 def word_sum(values: Tensor, start: int) -> int:
-    """What this piece, from the element `start` on, adds to the sum of its tensor's 64-bit words."""
+    """Return what a slice that begins at element `start` adds to the sum of its tensor's 64-bit words."""
     if values.itemsize == 8:
         return int(bits(values).sum())
     halves = [

@@ -1,4 +1,4 @@
-"""Each worker holds some rows of every parameter, with their gradient sums and their optimizer's state."""
+"""Shard the model: each worker holds some rows of every parameter, with their gradient sums and optimizer state."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -38,7 +38,10 @@ from vbtrain.requirements import Requirements
 
 
 class ShardedParameters(Parameters):
-    """params/base.py says what each method is for. Groups of `shards` neighbours are replicas of each other."""
+    """Implements `Parameters` with FSDP2. params/base.py documents the methods.
+
+    Each group of `shards` consecutive ranks holds one replica of the model.
+    """
 
     lockstep = True
 
@@ -84,17 +87,17 @@ class ShardedParameters(Parameters):
         means = [slot.flat(self._grads.means) for slot in layout.slots]
         self._means = means[: len(local_tensors)]
         self._buffer_means = means[len(local_tensors) :]
-        full_layout = Layout(
-            {n: torch.empty(p.shape, device="meta") for n, p in trained.items()}, treatment.keep_fp32, {}, 1
-        )
-        self.local_shards = [
-            ParamShard(index, slot, self._span(trained[slot.name]).start, values, values, means[index], low_precision)
-            for index, (slot, values) in enumerate(zip(full_layout.slots, local_tensors.values(), strict=True))
-            for low_precision in [slot.name not in treatment.keep_fp32]
-            if len(values)
-        ]
+        meta_tensors = {name: torch.empty(parameter.shape, device="meta") for name, parameter in trained.items()}
+        full_layout = Layout(meta_tensors, treatment.keep_fp32, {}, 1)  # the layout of the unsharded model
+        self.local_shards = []
+        for index, (slot, values) in enumerate(zip(full_layout.slots, local_tensors.values(), strict=True)):
+            if len(values):
+                start = self._span(trained[slot.name]).start
+                low_precision = slot.name not in treatment.keep_fp32
+                self.local_shards.append(ParamShard(index, slot, start, values, values, means[index], low_precision))
         spans = [
-            [slot.span[self._span(trained[slot.name], n)] for slot in full_layout.slots] for n in range(self.shards)
+            [slot.span[self._span(trained[slot.name], shard)] for slot in full_layout.slots]
+            for shard in range(self.shards)
         ]
         self._norm = ExactNorm(spans, self._shard_comm)
         self._sums = ShardedSums(trained, self._grads, self._shard_comm, self._lockstep, self._codec)
@@ -109,7 +112,7 @@ class ShardedParameters(Parameters):
         self._identities = self._read_identities()
 
     def _span(self, parameter: Tensor, shard: int | None = None) -> slice:
-        """Of its elements."""
+        """Return the slice of the flattened parameter that `shard` holds. The default is this worker's shard."""
         size = parameter.numel()
         shard = self.shard if shard is None else shard
         per_shard = shard_size(parameter, self.shards)
@@ -159,11 +162,12 @@ class ShardedParameters(Parameters):
             self.local(tensor).copy_(value)
 
     def _reshard(self) -> None:
-        """After a forward pass alone, the outermost unit still holds whole weights, which would go stale."""
+        """Free the unsharded weights. The root unit keeps them after a forward pass, and they would go stale."""
         for unit in self._units:
             unit.reshard()
 
     def _read_identities(self) -> dict[str, object]:
+        """Return each parameter's id, `requires_grad` and address, which `check` requires to stay the same."""
         found = named_parameters(self._model)
         return {
             name: (id(parameter), parameter.requires_grad, self.local(parameter).data_ptr())
@@ -248,7 +252,8 @@ class ShardedParameters(Parameters):
         if not self._grads.finite(stats.peaks):
             return False
         if self._requirements.exact:
-            self._sums_digest = int(self._grads.flat[self._weights_span if self.shard else slice(None)].sum())
+            span = self._weights_span if self.shard else slice(None)  # only the first shard counts the buffers
+            self._sums_digest = int(self._grads.flat[span].sum())
         self._grads.divide([self._weights_span], factor)
         return True
 
@@ -266,8 +271,11 @@ class ShardedParameters(Parameters):
     def take_back_gradients(self) -> int:
         used = 0
         for index, (parameter, mean) in enumerate(zip(self.trained.values(), self._means, strict=True)):
-            mean.zero_() if parameter.grad is None else mean.copy_(self.local(parameter.grad))
-            used = used | (parameter.grad is not None) << index
+            if parameter.grad is None:
+                mean.zero_()
+            else:
+                mean.copy_(self.local(parameter.grad))
+                used |= 1 << index
             parameter.grad = None
         return used
 
@@ -312,7 +320,7 @@ class ShardedParameters(Parameters):
         return state | self._grads.state_dict() | {"resized": self.resized_buffers()}
 
     def _parameters_to_save(self) -> dict[str, Tensor]:
-        """As an unsharded checkpoint has them: a frozen parameter that is tied stands under each."""
+        """Return the parameters by name. As in an unsharded checkpoint, a tied frozen one has all its names."""
         trained_ids = set(map(id, self.trained.values()))
         named = self._model.named_parameters(remove_duplicate=False)
         return self.trained | {

@@ -1,4 +1,4 @@
-"""The buffers of FSDP's collectives, used again. On a CPU each new one would cost a page fault for every 4 kB."""
+"""Reuse the buffers of FSDP's collectives. On a CPU each new buffer would cost a page fault for every 4 kB."""
 
 import math
 import weakref
@@ -11,14 +11,15 @@ from torch import Tensor
 
 
 class Recycler:
-    """It keeps no more blocks than have been in use at once."""
+    """Allocates CPU tensors from a pool, which keeps no more blocks than have been in use at once."""
 
     def __init__(self) -> None:
         self._free: list[np.ndarray] = []
 
     def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Return an uninitialised tensor in the smallest free block that fits, or else in a new block."""
         needed = math.prod(size) * dtype.itemsize
-        if device.type != "cpu" or not needed:  # CUDA's allocator does this itself
+        if device.type != "cpu" or not needed:  # CUDA's allocator already caches blocks
             return torch.empty(size, dtype=dtype, device=device)
         self._free.sort(key=len)
         best_fit = next((index for index, block in enumerate(self._free) if len(block) >= needed), -1)
@@ -26,5 +27,5 @@ class Recycler:
         if len(block) < needed:
             block = np.empty(needed, np.uint8)
         view = block[:needed]
-        weakref.finalize(view, self._free.append, block)  # when the last view of the tensor has gone
+        weakref.finalize(view, self._free.append, block)  # runs when the last view of the tensor is freed
         return torch.from_numpy(view).view(dtype).view(size)

@@ -1,6 +1,7 @@
-"""Takes each unit's gradient from FSDP, and adds this worker's shard of everyone's to its own sums.
+"""Take each unit's gradient from FSDP, reduce-scatter it, and add this worker's shard to its gradient sums.
 
-FSDP would add in floats, and after the sum over the workers. Exact mode must round each micro-batch's gradient before.
+FSDP would accumulate in floating point, after the sum over the workers. Exact mode must round each micro-batch's
+gradient to integers before that sum.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from vbtrain.params.norms import square_parts, sum_in_order
 
 
 class ShardedSums:
+    """Runs the backward passes of a sharded model, and accumulates their gradients in a `GradBuffer`."""
+
     def __init__(
         self, trained: dict[str, Tensor], grads: GradBuffer, comm: Communicator, lockstep: Lockstep, codec: Codec
     ) -> None:
@@ -31,12 +34,13 @@ class ShardedSums:
         self._indices = {id(parameter): index for index, parameter in enumerate(self._parameters)}
         self._codec = codec
         self._exact = not grads.flat.is_floating_point()
-        self._accumulate: bool | None = None  # whether the backward pass in hand does; None outside one
+        self._accumulate: bool | None = None  # whether the running backward pass adds to the sums; None outside one
         self._last_reduced: list[Tensor] = []
         self.measures_noise = False
         self.used = 0
 
     def attach(self, name: str, unit: Any) -> None:
+        """Replace the unit's reduce-scatter, and hook the gradients of its unsharded parameters."""
         trainable = [fsdp_param for fsdp_param in fsdp_parameters(unit) if fsdp_param.sharded_param.requires_grad]
         if unoptimized := [fsdp_param for fsdp_param in trainable if id(fsdp_param.sharded_param) not in self._indices]:
             raise UsageError(
@@ -48,15 +52,19 @@ class ShardedSums:
         @torch.compiler.disable
         def watch_gradients(*_: object) -> None:
             for index, fsdp_param in zip(indices, trainable, strict=True):
-                if id(whole := fsdp_param.unsharded_param) not in hooked:
-                    hooked.add(id(whole))
-                    whole.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+                unsharded = fsdp_param.unsharded_param
+                if id(unsharded) not in hooked:
+                    hooked.add(id(unsharded))
+                    unsharded.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
 
         unit.register_forward_pre_hook(watch_gradients)
         unit.set_custom_reduce_scatter(_ReduceScatter(partial(self._reduce, name, indices), self._lockstep.buffers))
 
     def backward(self, output: Tensor, gradient: Tensor | None, accumulate: bool) -> Number:
-        """Returns the gradient's squared norm, where noise is measured."""
+        """Run a backward pass, and return the gradient's squared norm if noise is measured.
+
+        Without `accumulate`, this worker contributes zeros to the collectives.
+        """
         self._accumulate = accumulate
         self._squares = dict[int, list[Any]]()
         self._reduced_units = set[str]()
@@ -76,12 +84,17 @@ class ShardedSums:
                 self._squares[index] = square_parts(parameter.grad)
 
     def _drop_fsdp_gradients(self, next_indices: Sequence[int]) -> None:
+        """Clear the `.grad` that FSDP set for the last unit reduced, and note the parameters to clear next."""
         for parameter in self._last_reduced:
             parameter.grad = None
         self._last_reduced = [self._parameters[index] for index in next_indices]
 
     def _reduce(self, name: str, indices: Sequence[int], flat: Tensor) -> None:
-        """`flat` has a row for each worker, in which each parameter has its rows, padded to an equal number."""
+        """Reduce-scatter a unit's gradient, and add this worker's shard to the sums.
+
+        `flat` has one row for each worker. A row holds that worker's shard of each parameter, padded to the same size
+        for all workers.
+        """
         if self._accumulate is None:
             raise UsageError("A sharded model's backward pass must be engine.backward(). Add that term to the loss.")
         if name in self._reduced_units and (self._exact or self.measures_noise):
@@ -92,19 +105,21 @@ class ShardedSums:
         self._reduced_units.add(name)
         self._drop_fsdp_gradients(indices)
         rows = flat.view(self._comm.size, -1)
-        widths = [shard_size(each, self._comm.size) for each in self._last_reduced]
+        widths = [shard_size(parameter, self._comm.size) for parameter in self._last_reduced]
         if not self._accumulate:
-            rows.zero_()  # and not times 0, as it may hold NaN
+            rows.zero_()  # multiplying by 0 would keep a NaN
         self._grads.scale_in_place(dict(zip(indices, rows.split(widths, 1), strict=True)))
         rows = rows.to(self._grads.flat.dtype)
         with self._lockstep.collective(f"summing the gradient of {name}"):
             self._comm.reduce_scatter(dict(enumerate(rows)), self._codec)
         slots = self._grads.layout.slots
-        own = rows[self._comm.rank].split(widths)
-        self._grads.accumulate({n: each[: len(slots[n].span)] for n, each in zip(indices, own, strict=True)})
+        shards = zip(indices, rows[self._comm.rank].split(widths), strict=True)
+        self._grads.accumulate({index: padded[: len(slots[index].span)] for index, padded in shards})
 
 
 class _ReduceScatter:
+    """Adapts a function to FSDP's interface for a custom reduce-scatter."""
+
     def __init__(self, reduce: Callable[[Tensor], None], buffers: Recycler) -> None:
         self._reduce = reduce
         self.allocate = buffers.allocate
@@ -112,5 +127,5 @@ class _ReduceScatter:
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
-        """The output stays as it is, since the gradients that FSDP makes of it are dropped."""
+        """Reduce the input. The output is not written, since the gradients that FSDP makes from it are dropped."""
         self._reduce(input_tensor)

@@ -1,4 +1,4 @@
-"""What is asked of FSDP's units beyond their public methods."""
+"""Inspect and guard FSDP's units, where their public methods are not enough."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,23 +12,27 @@ from vbtrain.errors import UsageError
 
 
 def shard_size(parameter: Tensor, shards: int) -> int:
-    """In elements, with its padding. FSDP cuts the rows as torch.chunk does."""
+    """Return the number of elements in one shard, with its padding. FSDP splits the rows as torch.chunk does."""
     return -(-len(parameter) // shards) * parameter.shape[1:].numel()
 
 
 def fsdp_parameters(unit: Any) -> list[Any]:
-    """In the order of its flat buffers, of which FSDP has no public list."""
+    """Return a unit's FSDP parameter objects in the order of its flat buffers. FSDP has no public list of them."""
     return [fsdp_param for group in unit._get_fsdp_state()._fsdp_param_groups for fsdp_param in group.fsdp_params]
 
 
 def reset_after_failed_pass(root: Any) -> None:
-    """After one that failed. FSDP has nothing to reset, and fails at it, if the model has never been called."""
+    """Reset FSDP's state after a pass that failed.
+
+    If the model has never been called, FSDP has nothing to reset and would fail, so this does nothing.
+    """
     if root._get_fsdp_state()._is_root:
         root.reset_iter_state()
 
 
 @contextmanager
 def explain_dtensor_errors() -> Iterator[None]:
+    """Turn torch's error about mixing Tensor and DTensor into a UsageError that names the fix."""
     try:
         yield
     except RuntimeError as error:
@@ -41,7 +45,10 @@ def explain_dtensor_errors() -> Iterator[None]:
 
 
 def refuse_edits(unit: Any, name: str) -> None:
-    """A pass has only a copy of the weights, so what it wrote there would be lost."""
+    """Make a forward pass of the unit raise if it writes to a parameter.
+
+    A pass has only a gathered copy of the weights, so what it wrote there would be lost.
+    """
     fsdp_params = fsdp_parameters(unit)
     versions = list[int]()
 
@@ -59,9 +66,10 @@ def refuse_edits(unit: Any, name: str) -> None:
 
 
 class OutputWatch:
-    """FSDP hooks a unit's outputs for the backward pass, and an edit in place drops the hook of one that is a view.
+    """Detects in-place edits to those outputs of a unit that are views.
 
-    torch warns of every such view. This refuses those that are really edited.
+    FSDP hooks a unit's outputs for the backward pass, and an in-place edit of a view drops its hook. torch warns about
+    every such view. This class silences the warning, and raises only if a view is really edited.
     """
 
     def __init__(self) -> None:
@@ -69,19 +77,23 @@ class OutputWatch:
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
     def attach(self, unit: Any, name: str) -> None:
+        """Record the version counter of each view that the unit returns while gradients are enabled."""
         from torch.distributed.fsdp._common_utils import collect_grad_tensors
 
         @torch.compiler.disable
         def record_views(_: object, __: object, output: Any) -> None:
-            for tensor in collect_grad_tensors(output) if torch.is_grad_enabled() else ():
+            if not torch.is_grad_enabled():
+                return
+            for tensor in collect_grad_tensors(output):
                 if tensor._base is not None:
                     version_probe = tensor.detach()
-                    version_probe.data = tensor.new_empty(0)  # it shares the count of edits, and holds no memory
+                    version_probe.data = tensor.new_empty(0)  # it shares the version counter, but holds no memory
                     self._views.append((name, version_probe, version_probe._version))
 
         unit.register_forward_hook(record_views, prepend=True)
 
     def check(self) -> None:
+        """Raise UsageError if a view recorded since the last check has been edited in place."""
         views = self._views
         self._views = []
         if edited := [name for name, version_probe, version in views if version_probe._version != version]:

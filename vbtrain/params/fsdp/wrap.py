@@ -1,4 +1,4 @@
-"""Shards a model with `fully_shard`, one unit at a time, and points its optimizers at the shards."""
+"""Shard a model with `fully_shard`, one unit at a time, and point its optimizers at the shards."""
 
 import os
 from collections import Counter
@@ -26,6 +26,7 @@ _REQUIRED_METHODS = (
 
 
 def require_fsdp() -> None:
+    """Raise InputError if this torch release lacks an FSDP method that is needed."""
     if missing := [name for name in _REQUIRED_METHODS if not hasattr(FSDPModule, name)]:
         raise InputError(
             f"Sharding a model needs FSDPModule.{missing[0]}, which torch {torch.__version__} lacks. Upgrade torch; "
@@ -34,12 +35,18 @@ def require_fsdp() -> None:
 
 
 def find_units(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """The modules whose weights are gathered together. The model comes last, and has all that no other has."""
+    """Return the units: the modules whose weights are gathered together.
+
+    The model itself comes last, and holds every parameter that no other unit has.
+    """
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     blocks = find_blocks(model, patterns).values()
 
     def is_self_contained(block: nn.Module) -> bool:
-        """A weight that is tied to one outside must be there whenever either is needed."""
+        """Return whether the block has parameters, none of which is tied to one outside it.
+
+        A tied weight must be gathered whenever either of its users runs.
+        """
         uses_in_block = Counter(id(parameter) for _, parameter in block.named_parameters(remove_duplicate=False))
         return bool(uses_in_block) and all(uses[key] == count for key, count in uses_in_block.items())
 
@@ -54,10 +61,14 @@ def shard_model(
     mesh: DeviceMesh,
     frozen_dtype: torch.dtype | None,
 ) -> None:
-    """16-bit weights are widened here, so that a file that is mapped into memory is never copied whole."""
-    if unshardable := [
+    """Apply `fully_shard` to each unit, and replace the optimizers' parameters with the sharded ones.
+
+    16-bit weights are widened here, one unit at a time, so that a memory-mapped file is never copied in full.
+    """
+    unshardable = [
         name for name, parameter in model.named_parameters() if not (parameter.dim() and parameter.is_contiguous())
-    ]:
+    ]
+    if unshardable:
         raise InputError(
             f"FSDP cuts a parameter along its first dimension, and {listed(unshardable)} has none or is not "
             "contiguous. Give a scalar the shape (1,), and do not use channels_last."
@@ -69,7 +80,7 @@ def shard_model(
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     groups = [(group, [names[id(parameter)] for parameter in group["params"]]) for group in param_groups]
     for group, _ in groups:
-        group["params"].clear()  # so that each unit's whole weights are freed as it is sharded
+        group["params"].clear()  # so that each unit's unsharded weights are freed once it is sharded
     for unit in units:
         widen(unit, frozen_dtype)
         sharded = fully_shard(unit, mesh=mesh)
@@ -81,6 +92,10 @@ def shard_model(
 
 
 def widen(unit: nn.Module, frozen_dtype: torch.dtype | None) -> None:
+    """Cast the unit's trainable parameters to float32, and its frozen ones to `frozen_dtype` if that is given.
+
+    With a `frozen_dtype`, frozen 1-D parameters become float32 too. Float64 and already sharded parameters are skipped.
+    """
     for parameter in unit.parameters():
         if type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.dtype != torch.float64:
             wide = parameter.requires_grad or (frozen_dtype and parameter.dim() == 1)
@@ -88,7 +103,7 @@ def widen(unit: nn.Module, frozen_dtype: torch.dtype | None) -> None:
 
 
 def make_mesh(group: WorkerGroup, ranks: Sequence[int], where: torch.device) -> DeviceMesh:
-    """FSDP takes its rank and size from this. The tensors travel through our own communicators."""
+    """Return the mesh from which FSDP takes its rank and size. The tensors go through our own communicators."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_of(group.address) or "lo")
     if not dist.is_initialized():
         store = dist.PrefixStore("fsdp", group.store)
