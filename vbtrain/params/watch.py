@@ -268,7 +268,7 @@ class ParameterWatch:
                 storage.restore(name)
 
     def _edited_by_modes(self) -> set[str]:
-        """In strict mode, return the parameters of modules that override `train()`, which may edit them.
+        """Return the parameters of modules that override `train()`, which may edit them, in strict mode only.
 
         For example, an adapter that `eval()` merges into a weight leaves a rounding error when it is unmerged.
         """
