@@ -212,7 +212,7 @@ def listening_display(quiet: bool = False) -> Display:
 
     forgive_output()
     display = Display(quiet)
-    forward_logs(display, audible=not under_torchrun() or os.environ["RANK"] == "0")
+    forward_logs(display, is_primary=not under_torchrun() or os.environ["RANK"] == "0")
     return display
 
 

@@ -32,11 +32,11 @@ class Cluster:
         path = f"/proc/self/fd/{self._file.fileno()}"
         return Round(lambda: dist.FileStore(path, -1), 0, workers)
 
-    def news(self) -> str | None:
+    def membership_change(self) -> str | None:
         """'joining' or 'lost', when the other nodes have changed."""
         return None
 
-    def excuse(self) -> None:
+    def reset_timeouts(self) -> None:
         """This launcher has been suspended."""
 
     def announce_leaving(self) -> None:

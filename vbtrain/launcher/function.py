@@ -48,7 +48,7 @@ def launch(function: Callable[..., T], workers: int | None = None, *, args: tupl
     with ExitStack() as cleanup:
         store = cleanup.enter_context(tempfile.TemporaryFile())
         children = dict(_start(rank, workers, store.fileno(), cleanup) for rank in range(workers))
-        with _passing_signals(list(children.values())) as signalled:
+        with _forwarding_signals(list(children.values())) as signalled:
             for pipe in children:
                 with suppress(OSError):  # its end is noticed below
                     pipe.send_bytes(task)
@@ -73,7 +73,7 @@ def _start(rank: int, workers: int, store: int, cleanup: ExitStack) -> tuple[Con
 
 
 @contextmanager
-def _passing_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[list[float]]:
+def _forwarding_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[list[float]]:
     """Yields the times of the signals that have come."""
     times: list[float] = []
 

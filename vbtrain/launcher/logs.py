@@ -15,9 +15,9 @@ class _Forward(logging.Handler):
         self._emit("warning" if record.levelno >= logging.WARNING else "note", record.getMessage())
 
 
-def forward_logs(emit: Emit, audible: bool = True) -> None:
-    """Workers all say the same, so only the first is `audible`."""
+def forward_logs(emit: Emit, is_primary: bool = True) -> None:
+    """Workers all say the same, so only the first is `is_primary`."""
     logger, handler = logging.getLogger("vbtrain"), _Forward(emit)
-    handler.addFilter(lambda record: audible or OWN_NEWS.keys() <= vars(record).keys())
+    handler.addFilter(lambda record: is_primary or OWN_NEWS.keys() <= vars(record).keys())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)

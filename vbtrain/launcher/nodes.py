@@ -21,7 +21,7 @@ from vbtrain.processes import REGROUP_SIGNAL, in_thread
 log = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 600.0
-_LAST_CALL_SECONDS = 3.0  # for more nodes, once there are enough
+_EXTRA_NODES_SECONDS = 3.0  # for more nodes, once there are enough
 _STORE_SECONDS = 60.0
 
 
@@ -53,7 +53,7 @@ class Nodes(Cluster):
                 if formation := self._advance(roster):
                     return formation
                 if roster.cut_off:
-                    raise TrainingError(self._lost_contact)
+                    raise TrainingError(self._lost_contact_message)
             time.sleep(0.02)
         raise TrainingError(
             f"Could not meet {options.fewest} node(s) at {options}: too few came, or the run has ended. "
@@ -78,7 +78,7 @@ class Nodes(Cluster):
             if any(roster.entries[name].get("over") for name in roster.seen_alive):
                 raise RunOver
             if matchmaker.own.seeking:
-                early = time.monotonic() - self._sought_at < _LAST_CALL_SECONDS
+                early = time.monotonic() - self._sought_at < _EXTRA_NODES_SECONDS
                 matchmaker.decide(self._options.most if early and self._waits_for_more else 0)
                 return None
             if not matchmaker.can_form():
@@ -89,8 +89,8 @@ class Nodes(Cluster):
         if not all(members):  # its own entry has not come back yet
             return None
         token = repr(group)
-        if group[0][0] == roster.name and roster.facts.get("store", {}).get("round") != token:
-            roster.facts = roster.facts | {"store": self._serve(members) | {"round": token}}
+        if group[0][0] == roster.name and roster.metadata.get("store", {}).get("round") != token:
+            roster.metadata = roster.metadata | {"store": self._serve(members) | {"round": token}}
         store = members[0].get("store", {})
         if store.get("round") != token or any(member["record"].group != group for member in members):
             return None
@@ -113,55 +113,55 @@ class Nodes(Cluster):
         return {"host": address, "port": self._server.port}
 
     @property
-    def _lost_contact(self) -> str:
+    def _lost_contact_message(self) -> str:
         return f"Lost contact with {self._options}. Start this node again to rejoin."
 
-    def _notes(self, kind: str) -> list[Any]:
+    def _messages(self, kind: str) -> list[Any]:
         """What members of this round have said in it."""
         entries = [self._roster.entries.get(name, {}) for name, _ in self._group] if self._roster else []
         return [entry[kind][1] for entry in entries if entry.get(kind, [None])[0] == repr(self._group)]
 
-    def _say(self, kind: str, content: Any) -> None:
+    def _publish(self, kind: str, content: Any) -> None:
         if self._roster:
-            self._roster.facts = self._roster.facts | {kind: [repr(self._group), content]}
+            self._roster.metadata = self._roster.metadata | {kind: [repr(self._group), content]}
             self._roster.synchronize()
 
-    def news(self) -> str | None:
+    def membership_change(self) -> str | None:
         assert self._roster
         with self._roster.matchmaker() as matchmaker:
             whole, live = matchmaker.can_form(), matchmaker.live
-        if self._roster.cut_off or self._notes("error") or not (whole or self._notes("done")):
+        if self._roster.cut_off or self._messages("error") or not (whole or self._messages("done")):
             return "lost"
         waiting = any(each.seeking and each.name in self._roster.seen_alive for each in live.values())
         return "joining" if whole and waiting and len(self._group) < self._options.most else None
 
-    def excuse(self) -> None:
+    def reset_timeouts(self) -> None:
         if self._roster:
-            self._roster.excuse()
+            self._roster.reset_timeouts()
 
     def announce_leaving(self) -> None:
-        self._say("leaving", "host" if self._serves_board else "node")
+        self._publish("leaving", "host" if self._serves_board else "node")
 
     def conclude(self, result: ExitResult, signalled: bool) -> ExitResult:
         assert self._roster
         if result.kind in ("refused", "failed"):
-            self._say("error", [result.kind, result.message])
+            self._publish("error", [result.kind, result.message])
             return result
         if result.summary:
-            self._say("done", True)  # so that the others do not take its leaving for a loss while they finish
+            self._publish("done", True)  # so that the others do not take its leaving for a loss while they finish
         heard = self._roster.synchronize()
         if result.kind == "done":
-            leaving = self._notes("leaving")
+            leaving = self._messages("leaving")
             spare = leaving and "host" not in leaving and len(self._group) - len(leaving) >= self._options.fewest
             if not signalled and (result.signal == REGROUP_SIGNAL or (result.signal and spare)):
                 return ExitResult("regroup", "The nodes have changed; going on from the checkpoint.")
             if result.summary and not result.signal:
-                self._roster.facts = self._roster.facts | {"over": True}
+                self._roster.metadata = self._roster.metadata | {"over": True}
             return result
         if not heard:
             self.owns_folder = False  # the other nodes may be going on without this one
-            return ExitResult("failed", self._lost_contact)
-        for kind, message in self._notes("error"):
+            return ExitResult("failed", self._lost_contact_message)
+        for kind, message in self._messages("error"):
             return ExitResult(kind, f"On another node: {message}")
         return result if result.died_here else self._regroup_unless_stuck(result)
 
@@ -170,7 +170,7 @@ class Nodes(Cluster):
         assert self._roster
         deadline = time.monotonic() + SILENCE_SECONDS + 2
         while time.monotonic() < deadline:
-            for kind, message in self._notes("error"):
+            for kind, message in self._messages("error"):
                 return ExitResult(kind, f"On another node: {message}")
             with self._roster.matchmaker() as matchmaker:
                 if not matchmaker.can_form() or self._roster.cut_off:
@@ -188,7 +188,7 @@ class Nodes(Cluster):
         while roster.synchronize(1) and time.monotonic() < deadline:
             with roster.matchmaker() as matchmaker:
                 live = [each for each in matchmaker.live.values() if each.name in roster.listed]
-            if not any(each.group == self._group or "over" in roster.facts for each in live if self._group):
+            if not any(each.group == self._group or "over" in roster.metadata for each in live if self._group):
                 break
             time.sleep(0.05)
         roster.close()

@@ -44,7 +44,7 @@ class PeerSupervisor(Supervisor):
         self.workers = [self._start(formation, index, False) for index in range(self.count)]
         patience = max(DEFAULT_TIMEOUT, self.job.config.sync.timeout.amount)
         while not all(worker.result for worker in self.workers):
-            self.listen()
+            self.poll()
             for index, worker in enumerate(self.workers):
                 if worker.result is None and (self.overdue() or worker.quiet_seconds > patience):
                     worker.result = ExitResult("lost", f"{worker.name} has stopped making progress.")
@@ -58,7 +58,7 @@ class PeerSupervisor(Supervisor):
         return first if first and first.kind == "done" else ExitResult("done", signal=self.signal)
 
     def _start(self, formation: Round, index: int, restarted: bool) -> Worker:
-        job = self.present_job()
+        job = self.current_job()
         if index:
             job = replace(job, output=job.output / "peers" / str(index), resume=True)
         return Worker(
@@ -90,7 +90,7 @@ class _LocalPeer(PeerHooks):
         assert isinstance(backend, Swarm)
         membership, index = backend.membership, self._context.local_rank
         membership.hooks, options = self, membership.options
-        self._members, self._address, self._key = (
+        self._members_file, self._address_file, self._key_file = (
             folder.root / name for name in ("members.txt", "peer.txt", "peer.key")
         )
 
@@ -108,26 +108,26 @@ class _LocalPeer(PeerHooks):
 
         self._keeps_key = not options.identity
         if self._keeps_key and self.resuming:
-            membership.options = self._as_before(membership.options)
+            membership.options = self._with_previous_identity(membership.options)
 
-    def _as_before(self, options: TrainingSwarmOptions) -> TrainingSwarmOptions:
+    def _with_previous_identity(self, options: TrainingSwarmOptions) -> TrainingSwarmOptions:
         """With its old key and port, a peer is found by others that know only its old address."""
         listen = Endpoint.parse(options.listen, "listen")
         with suppress(OSError, ValueError, IndexError):
-            port = listen.port or host_of(self._address.read_text().strip()).port
-            if options.client or not _is_whole(self._key.read_bytes()):
+            port = listen.port or host_of(self._address_file.read_text().strip()).port
+            if options.client or not _is_complete_key(self._key_file.read_bytes()):
                 return options
             with socket.create_server(
                 (str(listen.ip), port), family=socket.AF_INET6 if ":" in listen.host else socket.AF_INET
             ):
-                return replace(options, listen=f"[{listen.host}]:{port}", identity=str(self._key.resolve()))
+                return replace(options, listen=f"[{listen.host}]:{port}", identity=str(self._key_file.resolve()))
         return options  # a copy of this folder may be running there
 
     def contacts(self) -> list[str]:
         """A peer that starts again must find its old swarm, even if it was the one that founded it."""
         keys = [f"address/{index}" for index in range(self._context.local_size) if index != self._context.local_rank]
         siblings = [self._store.get(key).decode() for key in keys if self._store.check([key])]
-        earlier = self._members.read_text(errors="replace").split() if self._members.is_file() else []
+        earlier = self._members_file.read_text(errors="replace").split() if self._members_file.is_file() else []
         earlier = [address for address in earlier if is_address(address)]
         if not os.environ.get(SECRET_VARIABLE):  # this peer stays on loopback, whatever a file in its folder says
             earlier = [address for address in earlier if host_of(address).loopback]
@@ -136,13 +136,13 @@ class _LocalPeer(PeerHooks):
     def listening(self, address: str | None, key_file: Path) -> None:
         self._store.set(f"address/{self._context.local_rank}", address or "")
         if address:
-            with forgiving(self._address):
+            with forgiving(self._address_file):
                 if self._keeps_key:
                     key = key_file.read_bytes()
-                    with replacing(self._key) as scratch:
+                    with replacing(self._key_file) as scratch:
                         scratch.touch(0o600)
                         scratch.write_bytes(key)
-                write_text(self._address, address + "\n")
+                write_text(self._address_file, address + "\n")
             self._context.emit("note", f"To add a peer: {self._join_command(address)}")
 
     def _join_command(self, address: str) -> str:
@@ -169,13 +169,13 @@ class _LocalPeer(PeerHooks):
 
     def met(self, addresses: Sequence[str]) -> None:
         if addresses:
-            with forgiving(self._members):
-                write_text(self._members, "".join(f"{address}\n" for address in addresses))
+            with forgiving(self._members_file):
+                write_text(self._members_file, "".join(f"{address}\n" for address in addresses))
 
     def waiting(self) -> None:
         self._context.beat()
 
 
-def _is_whole(key: bytes) -> bool:
+def _is_complete_key(key: bytes) -> bool:
     """libp2p's key file is a protobuf: three bytes of tags, two of length, and the key."""
     return len(key) == 5 + (key[3] & 127 | key[4] << 7)

@@ -11,7 +11,7 @@ import vbtrain
 from vbtrain.errors import Diverged, InputError, Interrupted, PeerLost, TrainingError, UsageError, WorkerFailed
 from vbtrain.trainer.folder import RunFolder
 
-_OUR_CODE = str(Path(vbtrain.__file__).parent) + "/"
+_PACKAGE_FOLDER = str(Path(vbtrain.__file__).parent) + "/"
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ def result_of(error: BaseException) -> ExitResult:
     # The user sees the frames of their own code.
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [
-        frame for frame in frames if not frame.filename.startswith(_OUR_CODE) and "importlib" not in frame.filename
+        frame
+        for frame in frames
+        if not frame.filename.startswith(_PACKAGE_FOLDER) and "importlib" not in frame.filename
     ]
     last_line = "".join(traceback.format_exception_only(error)).rstrip()
     return ExitResult("failed", f"{last_line}\n{''.join(traceback.format_list(theirs or frames)).rstrip()}")

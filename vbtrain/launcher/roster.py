@@ -11,19 +11,19 @@ from vbtrain.launcher.board import Board, Entry
 from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
 
 SILENCE_SECONDS = 10.0
-_CALM, _URGENT = 0.5, 0.1  # seconds between polls, while training and otherwise
+_POLL_SECONDS, _URGENT_POLL_SECONDS = 0.5, 0.1  # seconds between polls, while training and otherwise
 
 
 class Roster:
-    def __init__(self, board: Board, fewest: int, most: int, facts: Entry) -> None:
+    def __init__(self, board: Board, fewest: int, most: int, metadata: Entry) -> None:
         self.name, self._board = secrets.token_hex(4), board
         self._matchmaker = Matchmaker(Record(self.name), fewest, most, SILENCE_SECONDS)
-        self.facts = facts  # published beside the record. Replace it, as the thread may be reading it.
+        self.metadata = metadata  # published beside the record. Replace it, as the thread may be reading it.
         self.entries: dict[str, Entry] = {}  # the latest of each node, with its "record"
         self.listed: set[str] = set()  # the nodes in the last poll
         self.seen_alive: set[str] = set()  # not those that an earlier run has left on the board
-        self.urgent, self._rounds = True, 0
-        self._heard_at = time.monotonic()
+        self.urgent, self._exchanges = True, 0
+        self._last_contact_at = time.monotonic()
         self._lock, self._wake, self._closed = threading.RLock(), threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="vbtrain-roster", daemon=True)
         self._thread.start()
@@ -35,23 +35,23 @@ class Roster:
 
     @property
     def cut_off(self) -> bool:
-        return time.monotonic() - self._heard_at > SILENCE_SECONDS
+        return time.monotonic() - self._last_contact_at > SILENCE_SECONDS
 
-    def excuse(self) -> None:
+    def reset_timeouts(self) -> None:
         """This process has been suspended, which says nothing of the board."""
-        self._heard_at = time.monotonic()
+        self._last_contact_at = time.monotonic()
 
     def _run(self) -> None:
         while not self._closed:
             self._wake.clear()
             with suppress(OSError, RuntimeError, ValueError):
                 self._exchange()
-            self._wake.wait(_URGENT if self.urgent else _CALM)
+            self._wake.wait(_URGENT_POLL_SECONDS if self.urgent else _POLL_SECONDS)
 
     def _exchange(self) -> None:
         with self.matchmaker() as matchmaker:
-            own, facts = matchmaker.publish(), self.facts
-        self._board.write(self.name, own.beat, facts | {"record": asdict(own)})
+            own, metadata = matchmaker.publish(), self.metadata
+        self._board.write(self.name, own.beat, metadata | {"record": asdict(own)})
         asked_at, entries = time.monotonic(), {}
         for entry in self._board.read():
             with suppress(KeyError, TypeError, AttributeError):
@@ -62,15 +62,15 @@ class Roster:
             self.seen_alive |= {name for name in entries if name in known and known[name] != entries[name]}
             self.entries, self.listed = known | entries, set(entries)
             matchmaker.observe((entry["record"] for entry in entries.values()), asked_at)
-        self._heard_at, self._rounds = time.monotonic(), self._rounds + 1
+        self._last_contact_at, self._exchanges = time.monotonic(), self._exchanges + 1
 
     def synchronize(self, patience: float = 3.0) -> bool:
         """Publish what has changed, and read afresh. False if the board does not answer."""
-        wanted, deadline = self._rounds + 2, time.monotonic() + patience  # one exchange may be under way
-        while self._rounds < wanted and time.monotonic() < deadline:
+        wanted, deadline = self._exchanges + 2, time.monotonic() + patience  # one exchange may be under way
+        while self._exchanges < wanted and time.monotonic() < deadline:
             self._wake.set()
             time.sleep(0.005)
-        return self._rounds >= wanted
+        return self._exchanges >= wanted
 
     def close(self) -> None:
         self._closed = True

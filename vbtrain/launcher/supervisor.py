@@ -17,7 +17,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import FolderGone
 from vbtrain.launcher.cluster import Cluster, Round
 from vbtrain.launcher.result import ExitResult
-from vbtrain.launcher.worker_process import Worker, listen
+from vbtrain.launcher.worker_process import Worker, relay_events
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext
@@ -27,7 +27,7 @@ from vbtrain.trainer.folder import RunFolder
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 120.0  # after a signal, for saving; a second Ctrl-C ends the wait
-_LAST_WORDS_SECONDS = 1.0
+_ERROR_GRACE_SECONDS = 1.0
 _SUSPENDED_SECONDS = 3.0  # a longer gap in the launcher's own loop
 
 
@@ -38,32 +38,32 @@ class Supervisor:
         self.signal: int | None = None
         self.started = self.claimed = False
         self._folder = RunFolder(job.output)  # held from the first claim on
-        self._listened_at = time.monotonic()
+        self._polled_at = time.monotonic()
         self._give_up_at = float("inf")
         self._restarts = 0
-        self._presence: IO[bytes] | None = None
+        self._launcher_lock: IO[bytes] | None = None
 
     def run(self) -> ExitResult:
         torch.set_num_threads(1)  # a thread pool would not survive the fork
         with self._catching_signals(), ExitStack() as cleanup:
-            cleanup.callback(self._let_go)
+            cleanup.callback(self._release_folder)
             try:
                 result = self.supervise()
             finally:
                 for worker in self.workers:
                     worker.end(patience=5 if worker.result and worker.result.summary else 0)
                 self.cluster.close()
-            if self.started and not result.summary and self.workers[0].audible and self.cluster.owns_folder:
+            if self.started and not result.summary and self.workers[0].is_primary and self.cluster.owns_folder:
                 result.write_summary(self._folder)
         return replace(result, output=self._folder.place or result.output) if self.claimed else result
 
-    def _let_go(self) -> None:
-        if self._presence:
-            self._presence.close()
+    def _release_folder(self) -> None:
+        if self._launcher_lock:
+            self._launcher_lock.close()
             Mailbox(self._folder.root).tidy_up()
         self._folder.release()
 
-    def present_job(self) -> Job:
+    def current_job(self) -> Job:
         """Its folder may have been moved."""
         if not self.started:
             return self.job
@@ -74,7 +74,7 @@ class Supervisor:
     def supervise(self) -> ExitResult:
         while True:
             formation = self.cluster.join(self.count, lambda: self.signal)
-            self.workers, job = [], self.present_job()
+            self.workers, job = [], self.current_job()
             for local in range(self.count):
                 make_context = partial(self._make_context, formation, local, self.started)
                 self.workers.append(Worker(f"Worker {formation.first_rank + local}", job, make_context, local == 0))
@@ -113,11 +113,11 @@ class Supervisor:
         deadline, timeout, regrouping = float("inf"), self.job.config.sync.timeout.amount, False
         verdict: ExitResult | None = None
         while not all(worker.result for worker in self.workers) and time.monotonic() < deadline:
-            self.listen()
-            news = self.cluster.news()
+            self.poll()
+            news = self.cluster.membership_change()
             if news == "joining" and not regrouping and all(worker.started for worker in self.workers):
                 regrouping = True
-                self._pass_on(REGROUP_SIGNAL)
+                self._forward_signal(REGROUP_SIGNAL)
             if news == "lost":
                 verdict = ExitResult("lost", "Another node is gone.")
             elif self.overdue():
@@ -125,40 +125,40 @@ class Supervisor:
             elif min(worker.quiet_seconds for worker in self.workers) > timeout + 2:
                 verdict = ExitResult("lost", f"No worker has made progress within `sync.timeout` ({timeout:g} s).")
             if verdict or any(worker.result and not worker.result.summary for worker in self.workers):
-                deadline = min(deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+                deadline = min(deadline, time.monotonic() + _ERROR_GRACE_SECONDS)
         results = [worker.result for worker in self.workers if worker.result]
         if verdict and len(results) < len(self.workers):
             results.append(verdict)
         for worker in self.workers:
             if worker.result is None:
                 worker.end()
-        return min(results, key=_blame)
+        return min(results, key=_cause_priority)
 
-    def listen(self) -> None:
-        listen(self.workers, self.emit)
+    def poll(self) -> None:
+        relay_events(self.workers, self.emit)
         self.started |= any(worker.started for worker in self.workers)
         self.claimed |= any(worker.claimed for worker in self.workers)
-        if self.started and not self._presence:
+        if self.started and not self._launcher_lock:
             with suppress(OSError):
                 self._folder.hold()
-                self._presence = Mailbox(self._folder.root).hold_for_launcher()
-        gap, self._listened_at = time.monotonic() - self._listened_at, time.monotonic()
+                self._launcher_lock = Mailbox(self._folder.root).hold_for_launcher()
+        gap, self._polled_at = time.monotonic() - self._polled_at, time.monotonic()
         if gap > _SUSPENDED_SECONDS:
             self._give_up_at += gap
-            self.cluster.excuse()
+            self.cluster.reset_timeouts()
             for worker in self.workers:
-                worker.excuse()
+                worker.reset_timeouts()
         if self.signal:
             if self._give_up_at == float("inf"):
                 self._give_up_at = time.monotonic() + STOP_SECONDS
                 self.cluster.announce_leaving()
                 log.info(f"{signal.Signals(self.signal).name}: saving and stopping.")
-            self._pass_on(self.signal)
+            self._forward_signal(self.signal)
 
     def overdue(self) -> bool:
         return time.monotonic() > self._give_up_at
 
-    def _pass_on(self, number: int) -> None:
+    def _forward_signal(self, number: int) -> None:
         for worker in self.workers:
             if worker.result is None:
                 worker.signal(number)
@@ -178,7 +178,7 @@ class Supervisor:
                 signal.signal(number, handler)
 
 
-def _blame(result: ExitResult) -> float:
+def _cause_priority(result: ExitResult) -> float:
     """Causes before their effects: a worker that lost its peer says the least."""
     if result.kind in ("refused", "failed"):
         return 0.5 if result.secondhand else 0

@@ -28,12 +28,12 @@ _SIGNALS = (*STOP_SIGNALS, REGROUP_SIGNAL)
 class Worker:
     """Forking after torch is imported makes a start or restart take a fraction of a second."""
 
-    def __init__(self, name: str, job: Job, make_context: MakeContext, audible: bool) -> None:
-        self.name, self.audible = name, audible
+    def __init__(self, name: str, job: Job, make_context: MakeContext, is_primary: bool) -> None:
+        self.name, self.is_primary = name, is_primary
         self.result: ExitResult | None = None
         self.started = self.claimed = False
         self._stopped_since: float | None = None
-        self._pulse = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
+        self._heartbeat_at = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
         arguments = (job, make_context, theirs, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
@@ -55,22 +55,22 @@ class Worker:
             with lock:
                 pipe.send((kind, content))
 
-        forward_logs(emit, self.audible)
+        forward_logs(emit, self.is_primary)
         emit("ending", work(job, lambda: make_context(emit, self._beat)))
 
     def _beat(self) -> None:
-        self._pulse.value = time.monotonic()
+        self._heartbeat_at.value = time.monotonic()
 
-    def excuse(self) -> None:
+    def reset_timeouts(self) -> None:
         """The launcher has been suspended, and so in all likelihood has this worker."""
         self._stopped_since = None
         self._beat()
 
     @property
     def quiet_seconds(self) -> float:
-        return time.monotonic() - self._pulse.value if self.started else 0.0
+        return time.monotonic() - self._heartbeat_at.value if self.started else 0.0
 
-    def hear(self) -> Iterator[tuple[str, Any]]:
+    def receive_events(self) -> Iterator[tuple[str, Any]]:
         """Yield the events that are waiting, and notice an end or a freeze."""
         status = self._process.exitcode
         with suppress(EOFError, OSError):
@@ -115,11 +115,11 @@ class Worker:
         self.pipe.close()
 
 
-def listen(workers: list[Worker], emit: Emit) -> None:
+def relay_events(workers: list[Worker], emit: Emit) -> None:
     """Wait a moment for news, and pass on the events."""
     running = [worker for worker in workers if worker.result is None]
     wait([worker.pipe for worker in running], timeout=0.1)
     for worker in running:
-        for kind, content in worker.hear():
-            if worker.audible or kind == "warning":
+        for kind, content in worker.receive_events():
+            if worker.is_primary or kind == "warning":
                 emit(kind, content)
