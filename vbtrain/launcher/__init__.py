@@ -1,1 +1,1 @@
-"""Processes: starting workers, replacing them, and joining launches of several nodes."""
+"""This package starts worker processes, replaces those that fail, and joins the launchers of several nodes."""

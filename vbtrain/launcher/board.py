@@ -1,4 +1,7 @@
-"""Where the nodes of an elastic run see each other. Each writes only its own entry, so no lock is needed."""
+"""The nodes of an elastic run publish their state on a shared board.
+
+Each node writes only its own entry, so no lock is needed.
+"""
 
 import ipaddress
 import json
@@ -23,18 +26,23 @@ _ENTRY = re.compile(r"\w+-\d{12}\.(json|tmp)")  # any other file in the folder i
 
 
 class Board(Protocol):
-    """Its calls may raise OSError or RuntimeError, or never return."""
+    """A board stores one entry for each node. Its methods may raise OSError or RuntimeError, or never return."""
 
-    def write(self, name: str, beat: int, entry: Entry) -> None: ...
-    def read(self) -> list[Entry]: ...
-    def remove(self, name: str) -> None: ...
+    def write(self, name: str, beat: int, entry: Entry) -> None:
+        """Publish the entry of the node `name`. `beat` rises with every version of the entry."""
+
+    def read(self) -> list[Entry]:
+        """Return the newest entry of each node."""
+
+    def remove(self, name: str) -> None:
+        """Remove the entry of this node, or of a dead one."""
 
 
 class FolderBoard:
-    """A shared folder, which outlives any node.
+    """This board is a shared folder, so it outlives any node.
 
-    A network file system caches what a name leads to, and that a name is missing. So every version of an entry has a
-    new name, and is opened only after it has been listed.
+    A network file system caches which file a name refers to, and also that a name is missing. So every version of an
+    entry has a new name, and is opened only after it has been listed.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -55,19 +63,21 @@ class FolderBoard:
         path = self._folder / f"{name}-{beat:012d}.json"
         path.with_suffix(".tmp").write_text(json.dumps(entry))
         self._written.append(path.with_suffix(".tmp").rename(path))
-        while len(self._written) > 3:  # a reader may be about to open the one before
+        while len(self._written) > 3:  # a reader may be about to open an earlier version
             self._written.pop(0).unlink(missing_ok=True)
 
     def read(self) -> list[Entry]:
         files = sorted(name for name in os.listdir(self._folder) if _ENTRY.fullmatch(name) and name.endswith(".json"))
-        known, self._read = self._read, {}
-        for file in {file.partition("-")[0]: file for file in files}.values():
+        cached = self._read
+        self._read = {}
+        newest_by_node = {file.partition("-")[0]: file for file in files}
+        for file in newest_by_node.values():
             with suppress(OSError, ValueError):
-                self._read[file] = known.get(file) or json.loads((self._folder / file).read_bytes())
+                self._read[file] = cached.get(file) or json.loads((self._folder / file).read_bytes())
         return list(self._read.values())
 
     def remove(self, name: str) -> None:
-        """That of this node, or of a dead one."""
+        """Delete a node's files, and the folder if it is then empty."""
         with suppress(OSError):
             for path in self._folder.glob(f"{name}-*"):
                 path.unlink(missing_ok=True)
@@ -75,7 +85,7 @@ class FolderBoard:
 
 
 class StoreBoard:
-    """A store that the node with this address serves, and takes with it."""
+    """This board is a TCP store. The node that has its address serves it, so it is lost with that node."""
 
     def __init__(self, host: str, port: int, timeout: float) -> None:
         self._store, self.serving = _open_store(host, port, timeout)
@@ -94,31 +104,35 @@ class StoreBoard:
 
 
 def serve_store(address: str, port: int, timeout: float, host: str | None = None) -> dist.TCPStore:
-    """On that one interface. torch's own server would listen on all."""
+    """Start a TCP store that listens only on `address`. torch's own server would listen on all interfaces."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, port), family=family)
     port = listener.getsockname()[1]
-    waits = timedelta(seconds=timeout)
-    return dist.TCPStore(host or address, port, None, True, waits, False, master_listen_fd=listener.detach())
+    store_timeout = timedelta(seconds=timeout)
+    return dist.TCPStore(host or address, port, None, True, store_timeout, False, master_listen_fd=listener.detach())
 
 
 def _open_store(host: str, port: int, timeout: float) -> tuple[dist.TCPStore, bool]:
-    """Serve the store if the address is this machine's and free, else connect to it. Also returns which."""
+    """Serve the store if the address is this machine's and is free, or else connect to it.
+
+    Return the store, and whether this process serves it.
+    """
     try:
         address = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
     except OSError as error:
         raise InputError(f"--rendezvous: cannot find the host '{host}': {error.strerror}.") from None
     # A machine's own name may resolve to loopback on it, while the other nodes must still reach it.
-    anywhere = is_loopback(address) and host != "localhost" and not _is_literal(host)
+    if is_loopback(address) and host != "localhost" and not _is_ip_address(host):
+        address = "::" if ":" in address else ""  # all interfaces
     try:
         with suppress(OSError):
-            return serve_store(("::" if ":" in address else "") if anywhere else address, port, timeout, host), True
+            return serve_store(address, port, timeout, host), True
         return dist.TCPStore(host, port, None, False, timedelta(seconds=timeout), False), False
     except RuntimeError:
         raise TrainingError(f"No node answers at {host}:{port}. Start the one that has this address.") from None
 
 
-def _is_literal(host: str) -> bool:
+def _is_ip_address(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
     except ValueError:

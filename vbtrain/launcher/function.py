@@ -1,7 +1,7 @@
-"""`vbtrain.launch`: a function on several workers, from a script or a notebook.
+"""`vbtrain.launch` runs a function on several workers, from a script or a notebook.
 
-They are new interpreters, since a process that has computed with torch cannot be forked safely. The function and its
-result travel through pipes between parent and child, and nowhere else.
+The workers are new interpreters, since a process that has computed with torch cannot be forked safely. The function and
+its result travel only through pipes between parent and child.
 """
 
 import logging
@@ -26,7 +26,7 @@ from vbtrain.processes import STOP_SIGNALS, die_with_parent
 
 T = TypeVar("T")
 
-_AFTER_FAILURE_SECONDS = 3.0  # for the worker that is the cause to say so
+_AFTER_FAILURE_SECONDS = 3.0  # time for the worker that caused a failure to report its error
 _AFTER_SIGNAL_SECONDS = 600.0
 _CHILD = "import sys; sys.path[:] = {path!r}; from vbtrain.launcher.function import serve; serve({}, {}, {})"
 
@@ -34,11 +34,13 @@ _CHILD = "import sys; sys.path[:] = {path!r}; from vbtrain.launcher.function imp
 def launch(function: Callable[..., T], workers: int | None = None, *, args: tuple[Any, ...] = ()) -> T:
     """Call `function(*args)` on each worker, by default one per GPU, and return the first worker's result.
 
-    An Engine that it makes finds the others by itself. A signal is passed on, so that a Trainer saves and returns.
+    An Engine that the function creates connects to the other workers by itself. A stop signal is forwarded to the
+    workers, so that a Trainer saves and returns.
     """
     from vbtrain.devices.placement import find_gpus
 
-    workers = find_gpus()[0] or 1 if workers is None else workers
+    if workers is None:
+        workers = find_gpus()[0] or 1
     if not isinstance(workers, int) or not 1 <= workers <= MOST_PROCESSES:
         raise InputError(f"`workers` is a number from 1 to {MOST_PROCESSES:,}, not {workers!r}.")
     try:
@@ -50,42 +52,46 @@ def launch(function: Callable[..., T], workers: int | None = None, *, args: tupl
         children = dict(_start(rank, workers, store.fileno(), cleanup) for rank in range(workers))
         with _forwarding_signals(list(children.values())) as signalled:
             for pipe in children:
-                with suppress(OSError):  # its end is noticed below
+                with suppress(OSError):  # `_await_results` reports a worker that has died
                     pipe.send_bytes(task)
             return _await_results(children, signalled)
 
 
 def _start(rank: int, workers: int, store: int, cleanup: ExitStack) -> tuple[Connection, subprocess.Popen[bytes]]:
-    ours, theirs = Pipe()
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": workers, "LOCAL_WORLD_SIZE": workers}
+    """Start one worker, and return the pipe to it and its process. `store` is the descriptor of the store's file."""
+    parent_pipe, child_pipe = Pipe()
+    rank_variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": workers, "LOCAL_WORLD_SIZE": workers}
     threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // workers))}
     env = threads | os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    program = _CHILD.format(theirs.fileno(), store, os.getpid(), path=list(map(str, sys.path)))
-    with theirs:
+    program = _CHILD.format(child_pipe.fileno(), store, os.getpid(), path=list(map(str, sys.path)))
+    with child_pipe:
         child = subprocess.Popen(
             [sys.executable, "-c", program],
-            env=env | {name: str(value) for name, value in place.items()},
-            pass_fds=(theirs.fileno(), store),
+            env=env | {name: str(value) for name, value in rank_variables.items()},
+            pass_fds=(child_pipe.fileno(), store),
         )
-    for end in (ours.close, lambda: child.wait(30), child.kill):
-        cleanup.callback(end)
-    return ours, child
+    # These run in reverse order.
+    cleanup.callback(parent_pipe.close)
+    cleanup.callback(child.wait, 30)
+    cleanup.callback(child.kill)
+    return parent_pipe, child
 
 
 @contextmanager
 def _forwarding_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[list[float]]:
-    """Yields the times of the signals that have come."""
+    """Forward stop signals to the children within the block. Yield a list that collects their arrival times."""
     times: list[float] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward(number: int, _: object) -> None:
         if number == signal.SIGINT and times and time.monotonic() - times[0] > 1:  # a second Ctrl-C
             raise KeyboardInterrupt
         times.append(time.monotonic())
         for child in children:
             child.send_signal(number)
 
-    main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS if main}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # only this thread can set handlers
+        previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
     try:
         yield times
     finally:
@@ -94,7 +100,10 @@ def _forwarding_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[lis
 
 
 def _await_results(children: dict[Connection, subprocess.Popen[bytes]], signalled: list[float]) -> Any:
-    ranks, results, errors = {pipe: rank for rank, pipe in enumerate(children)}, {}, list[BaseException]()
+    """Wait for all workers, and return the first worker's result or raise the most informative error."""
+    ranks = {pipe: rank for rank, pipe in enumerate(children)}  # of the workers that have not answered yet
+    results = {}
+    errors: list[BaseException] = []
     deadline = float("inf")
     while ranks and time.monotonic() < min([deadline, *(at + _AFTER_SIGNAL_SECONDS for at in signalled)]):
         for pipe in [pipe for pipe in ranks if pipe in wait(list(ranks), 0.1)]:
@@ -108,21 +117,26 @@ def _await_results(children: dict[Connection, subprocess.Popen[bytes]], signalle
                 deadline = min(deadline, time.monotonic() + _AFTER_FAILURE_SECONDS)
     if errors or ranks:
         errors.append(PeerLost("The workers did not stop in time after the signal."))
-        raise KeyboardInterrupt if signalled else min(errors, key=lambda each: isinstance(each, PeerLost))
+        if signalled:
+            raise KeyboardInterrupt
+        # PeerLost is usually the effect of another worker's error, so any other error is preferred.
+        raise min(errors, key=lambda failure: isinstance(failure, PeerLost))
     for child in children.values():
         with suppress(subprocess.TimeoutExpired):
-            child.wait(10)  # for its files to be closed
+            child.wait(10)  # so that it can close its files
     return results[0]
 
 
 def serve(descriptor: int, store: int, parent: int) -> None:
-    """A worker's whole life."""
+    """Run in a worker process: receive the function, call it, and send back its result or error."""
     die_with_parent(parent)
     import torch
     import torch.distributed as dist
 
-    pipe, rank, size = Connection(descriptor), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if rank:  # all say the same
+    pipe = Connection(descriptor)
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
+    if rank:  # all workers log the same messages, so only the first shows them
         logging.getLogger("vbtrain").addHandler(logging.NullHandler())
     try:
         if torch.cuda.is_available():
@@ -133,8 +147,8 @@ def serve(descriptor: int, store: int, parent: int) -> None:
         result = function(*args)
         answer = cloudpickle.dumps((None if rank else result, None))
     except (InputError, TrainingError, UsageError) as error:
-        ours = next(kind for kind in (PeerLost, InputError, TrainingError, UsageError) if isinstance(error, kind))
-        answer = cloudpickle.dumps((None, ours(str(error))))
+        error_type = next(kind for kind in (PeerLost, InputError, TrainingError, UsageError) if isinstance(error, kind))
+        answer = cloudpickle.dumps((None, error_type(str(error))))
     except BaseException:
         answer = cloudpickle.dumps((None, TrainingError(f"Worker {rank} failed:\n{traceback.format_exc()}")))
     pipe.send_bytes(answer)

@@ -1,4 +1,4 @@
-"""A grid of runs that goes on where it was interrupted."""
+"""Run every combination of some settings. An interrupted grid continues where it stopped."""
 
 import glob
 import hashlib
@@ -31,7 +31,9 @@ MAX_RUNS = 1000
 
 @dataclass(frozen=True)
 class Cell:
-    choices: dict[str, str]  # of the keys that vary
+    """A cell is one run of the grid."""
+
+    choices: dict[str, str]  # its value for each key that varies
     job: Job
 
     @property
@@ -70,9 +72,8 @@ def _parse_axes(arguments: Sequence[str]) -> tuple[dict[str, list[Any]], Path | 
         if key == "output":
             folder = local_path(expand(values, ("output",)))
         else:
-            quoted = re.sub(
-                r"(^|,)([^,'\"\[\]{}]*\$\{\w+\}[^,'\"\[\]{}]*)(?=,|$)", r"\1'\2'", values
-            )  # ${NAME} is no map
+            # Quote the values that contain ${NAME}, or YAML would read the braces as a mapping.
+            quoted = re.sub(r"(^|,)([^,'\"\[\]{}]*\$\{\w+\}[^,'\"\[\]{}]*)(?=,|$)", r"\1'\2'", values)
             parsed = yamlfile.parse(f"[{quoted}]", f"the argument '{argument}'")[0]
             axes[key] = list({json.dumps(value): value for value in parsed}.values())
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
@@ -85,7 +86,7 @@ def _overrides(values: dict[str, Any]) -> list[str]:
 
 
 def _shown(key: str, value: Any, axis: list[Any]) -> str:
-    """Return a value as the table and the folder's name show it. Of one with a secret, they show the position."""
+    """Return a value as the table and the folder's name show it. A value with a secret is shown by its position."""
     if hide_secrets(value, tuple(key.split("."))) != value:
         return f"#{axis.index(value) + 1}"
     return value if isinstance(value, str) else json.dumps(value)
@@ -99,13 +100,16 @@ def _first_batch(job: Job) -> int | None:
 
 
 def _share_reference_batch(jobs: Sequence[Job], config: Path, fixed_overrides: Sequence[str]) -> None:
-    """Have `optimizer.lr` be valid at the config's own first batch in every cell, so that the rule acts across them."""
+    """Make the config's own first batch the default `lr.reference_batch` of every cell.
+
+    The scaling rule then adjusts `optimizer.lr` between cells with different batches.
+    """
     sizes = [_first_batch(job) for job in jobs]
     with suppress(InputError):  # the config may be incomplete without the keys that vary
         sizes.insert(0, _first_batch(new_job(config, fixed_overrides)))
     for job in jobs:
-        if job.config.lr.reference_batch is None and (own := _first_batch(job)):
-            same_unit = (size for size in sizes if size and isinstance(size, Tokens) == isinstance(own, Tokens))
+        if job.config.lr.reference_batch is None and (first_batch := _first_batch(job)):
+            same_unit = (size for size in sizes if size and isinstance(size, Tokens) == isinstance(first_batch, Tokens))
             job.config.lr.reference_batch = next(same_unit)
 
 
@@ -129,7 +133,7 @@ def _file_stamps(config: Config) -> list[list[Any]]:
     stamps: list[list[Any]] = []
     sections = config.model_dump(include={"model": {"name", "weights", "args"}, "data": {"name", "args"}})
 
-    def note(text: str, key: Key) -> None:
+    def add_stamps(text: str, key: Key) -> None:
         if not os.path.isabs(text):
             return
         # A run may write to `root` and `cache`, and the user's own function to any folder.
@@ -139,12 +143,15 @@ def _file_stamps(config: Config) -> list[list[Any]]:
             if os.path.isfile(path):
                 stamps.append([path, os.path.getsize(path), os.path.getmtime(path)])
 
-    map_texts(sections, note)
+    map_texts(sections, add_stamps)
     return stamps
 
 
 def run_cell(cell: Cell, emit: Emit) -> dict[str, Any]:
-    """The cell's summary. A run that has finished or diverged is not run again; one that failed otherwise is."""
+    """Run a cell and return its summary.
+
+    A run that has finished or diverged is not run again. One that failed for another reason is.
+    """
     summary = read_summary(RunFolder(cell.job.output))
     if summary.get("status") == "finished" or summary.get("diverged"):
         return summary

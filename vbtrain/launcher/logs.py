@@ -1,4 +1,4 @@
-"""Sends the package's log records to whatever shows events to the user."""
+"""Send the package's log records to the display, as events."""
 
 import logging
 
@@ -7,6 +7,8 @@ from vbtrain.run.job import Emit
 
 
 class _Forward(logging.Handler):
+    """This handler emits each record as a 'warning' or 'note' event."""
+
     def __init__(self, emit: Emit) -> None:
         super().__init__()
         self._emit = emit
@@ -16,8 +18,14 @@ class _Forward(logging.Handler):
 
 
 def forward_logs(emit: Emit, is_primary: bool = True) -> None:
-    """Workers all say the same, so only the first is `is_primary`."""
-    logger, handler = logging.getLogger("vbtrain"), _Forward(emit)
+    """Send the records of the `vbtrain` logger to `emit`.
+
+    All workers log the same messages, so a worker that is not the primary one forwards only the records that are marked
+    as specific to it.
+    """
+    logger = logging.getLogger("vbtrain")
+    handler = _Forward(emit)
     handler.addFilter(lambda record: is_primary or OWN_NEWS.keys() <= vars(record).keys())
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)

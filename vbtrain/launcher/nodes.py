@@ -1,4 +1,4 @@
-"""A cluster of launchers that may join and be lost while the run goes on."""
+"""The launchers of several nodes form a cluster, which nodes may join and leave during the run."""
 
 import logging
 import time
@@ -21,12 +21,16 @@ from vbtrain.processes import REGROUP_SIGNAL, in_thread
 log = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 600.0
-_EXTRA_NODES_SECONDS = 3.0  # for more nodes, once there are enough
+_EXTRA_NODES_SECONDS = 3.0  # how long the first round waits for more nodes than the minimum
 _STORE_SECONDS = 60.0
 
 
 class Nodes(Cluster):
-    """They form groups as a swarm's peers do. The first node of a group serves its workers' store."""
+    """This cluster's nodes form groups with the same matchmaking as a swarm's peers.
+
+    With a shared folder, the first node of a group serves the workers' store. With HOST:PORT, the workers use the
+    board's store.
+    """
 
     def __init__(self, options: RendezvousOptions) -> None:
         self._options = options
@@ -34,11 +38,12 @@ class Nodes(Cluster):
         self._roster: Roster | None = None
         self._server: dist.TCPStore | None = None
         self._serves_board = False
-        self._waits_for_more = True  # before its first round
+        self._waits_for_more = True  # true until the first round has formed
         self.owns_folder = False
 
     def join(self, workers: int, cancelled: Callable[[], Any]) -> Round:
-        options, started = self._options, time.monotonic()
+        options = self._options
+        started = time.monotonic()
         log.info(f"Waiting for {options.fewest} node(s) at {options}.")
         opening = None if self._roster else in_thread(self._open_board)
         while time.monotonic() - started < _JOIN_SECONDS:
@@ -68,13 +73,15 @@ class Nodes(Cluster):
         return board
 
     def _advance(self, roster: Roster) -> Round | None:
-        """One look at the others: seek a group, enter one, or find that it is whole."""
+        """Take one step of matchmaking. Return the round once all members have entered the same group."""
         roster.urgent = True
         with roster.matchmaker() as matchmaker:
-            own = matchmaker.own
-            if own.group == self._group and not own.seeking:  # the last round is over, or there has been none
+            record = matchmaker.own
+            if record.group == self._group and not record.seeking:  # the last round is over, or there has been none
                 matchmaker.seek(time.monotonic())
-                self._group, self._sought_at, self.owns_folder = (), time.monotonic(), False
+                self._group = ()
+                self._sought_at = time.monotonic()
+                self.owns_folder = False
             if any(roster.entries[name].get("over") for name in roster.seen_alive):
                 raise RunOver
             if matchmaker.own.seeking:
@@ -84,27 +91,32 @@ class Nodes(Cluster):
             if not matchmaker.can_form():
                 matchmaker.seek(time.monotonic())
                 return None
-            group, entries = own.group, roster.entries
+            group = record.group
+            entries = roster.entries
         members = [entries.get(name, {}) for name, _ in group]
-        if not all(members):  # its own entry has not come back yet
+        if not all(members):  # this node has not yet read its own entry back from the board
             return None
-        token = repr(group)
-        if group[0][0] == roster.name and roster.metadata.get("store", {}).get("round") != token:
-            roster.metadata = roster.metadata | {"store": self._serve(members) | {"round": token}}
+        round_id = repr(group)
+        if group[0][0] == roster.name and roster.metadata.get("store", {}).get("round") != round_id:
+            roster.metadata = roster.metadata | {"store": self._serve(members) | {"round": round_id}}
         store = members[0].get("store", {})
-        if store.get("round") != token or any(member["record"].group != group for member in members):
+        if store.get("round") != round_id or any(member["record"].group != group for member in members):
             return None
-        roster.urgent, self._group, self._waits_for_more = False, group, False
-        place, counts = [name for name, _ in group].index(roster.name), [member["workers"] for member in members]
-        self.owns_folder = place == 0
+        roster.urgent = False
+        self._group = group
+        self._waits_for_more = False
+        node_rank = [name for name, _ in group].index(roster.name)
+        worker_counts = [member["workers"] for member in members]
+        self.owns_folder = node_rank == 0
 
         def open_store() -> dist.Store:
             client = dist.TCPStore(store["host"], store["port"], timeout=timedelta(seconds=_STORE_SECONDS))
-            return dist.PrefixStore(token, client)
+            return dist.PrefixStore(round_id, client)
 
-        return Round(open_store, sum(counts[:place]), sum(counts), address_towards(store["host"]))
+        return Round(open_store, sum(worker_counts[:node_rank]), sum(worker_counts), address_towards(store["host"]))
 
     def _serve(self, members: list[Entry]) -> Entry:
+        """Return the host and port of the workers' store, after starting it on this node if necessary."""
         if not self._options.folder:
             return {"host": self._options.host, "port": self._options.port}
         address = "127.0.0.1" if len({member["host"] for member in members}) == 1 else outward_address()
@@ -117,11 +129,12 @@ class Nodes(Cluster):
         return f"Lost contact with {self._options}. Start this node again to rejoin."
 
     def _messages(self, kind: str) -> list[Any]:
-        """What members of this round have said in it."""
+        """Return the messages of this kind that the members have published in the current round."""
         entries = [self._roster.entries.get(name, {}) for name, _ in self._group] if self._roster else []
         return [entry[kind][1] for entry in entries if entry.get(kind, [None])[0] == repr(self._group)]
 
     def _publish(self, kind: str, content: Any) -> None:
+        """Publish a message for the current round in this node's entry."""
         if self._roster:
             self._roster.metadata = self._roster.metadata | {kind: [repr(self._group), content]}
             self._roster.synchronize()
@@ -129,11 +142,12 @@ class Nodes(Cluster):
     def membership_change(self) -> str | None:
         assert self._roster
         with self._roster.matchmaker() as matchmaker:
-            whole, live = matchmaker.can_form(), matchmaker.live
-        if self._roster.cut_off or self._messages("error") or not (whole or self._messages("done")):
+            intact = matchmaker.can_form()
+            live = matchmaker.live
+        if self._roster.cut_off or self._messages("error") or not (intact or self._messages("done")):
             return "lost"
-        waiting = any(each.seeking and each.name in self._roster.seen_alive for each in live.values())
-        return "joining" if whole and waiting and len(self._group) < self._options.most else None
+        waiting = any(node.seeking and node.name in self._roster.seen_alive for node in live.values())
+        return "joining" if intact and waiting and len(self._group) < self._options.most else None
 
     def reset_timeouts(self) -> None:
         if self._roster:
@@ -148,17 +162,19 @@ class Nodes(Cluster):
             self._publish("error", [result.kind, result.message])
             return result
         if result.summary:
-            self._publish("done", True)  # so that the others do not take its leaving for a loss while they finish
-        heard = self._roster.synchronize()
+            self._publish("done", True)  # so that nodes that are still finishing do not count this one as lost
+        board_reachable = self._roster.synchronize()
         if result.kind == "done":
             leaving = self._messages("leaving")
-            spare = leaving and "host" not in leaving and len(self._group) - len(leaving) >= self._options.fewest
-            if not signalled and (result.signal == REGROUP_SIGNAL or (result.signal and spare)):
+            # The run can continue if the board's host stays and enough nodes remain.
+            remaining = len(self._group) - len(leaving)
+            can_continue = leaving and "host" not in leaving and remaining >= self._options.fewest
+            if not signalled and (result.signal == REGROUP_SIGNAL or (result.signal and can_continue)):
                 return ExitResult("regroup", "The nodes have changed; going on from the checkpoint.")
             if result.summary and not result.signal:
                 self._roster.metadata = self._roster.metadata | {"over": True}
             return result
-        if not heard:
+        if not board_reachable:
             self.owns_folder = False  # the other nodes may be going on without this one
             return ExitResult("failed", self._lost_contact_message)
         for kind, message in self._messages("error"):
@@ -166,7 +182,10 @@ class Nodes(Cluster):
         return result if result.died_here else self._regroup_unless_stuck(result)
 
     def _regroup_unless_stuck(self, result: ExitResult) -> ExitResult:
-        """Nodes may come and go without limit; rounds that fail with all nodes present count as restarts."""
+        """Return 'regroup' if a node turns out to be gone, another node's error if there is one, or else `result`.
+
+        Nodes may come and go without limit, but a round that fails with all nodes present counts as a restart.
+        """
         assert self._roster
         deadline = time.monotonic() + SILENCE_SECONDS + 2
         while time.monotonic() < deadline:
@@ -179,16 +198,17 @@ class Nodes(Cluster):
         return result
 
     def close(self) -> None:
-        """The others may still need this node's store, or have yet to read its last words."""
+        """Leave the cluster, after a short wait for nodes that still need this node's store or its last entry."""
         if not (roster := self._roster):
             return
         with roster.matchmaker() as matchmaker:
             matchmaker.leave()
-        roster.urgent, deadline = True, time.monotonic() + 5
+        roster.urgent = True
+        deadline = time.monotonic() + 5
         while roster.synchronize(1) and time.monotonic() < deadline:
             with roster.matchmaker() as matchmaker:
-                live = [each for each in matchmaker.live.values() if each.name in roster.listed]
-            if not any(each.group == self._group or "over" in roster.metadata for each in live if self._group):
+                live = [node for node in matchmaker.live.values() if node.name in roster.listed]
+            if not self._group or not any(node.group == self._group or "over" in roster.metadata for node in live):
                 break
             time.sleep(0.05)
         roster.close()

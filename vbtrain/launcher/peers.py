@@ -1,4 +1,4 @@
-"""Local peers of a swarm. Each has a run folder of its own, and is replaced alone."""
+"""Supervise the local peers of a swarm. Each has its own run folder, and is restarted without the others."""
 
 import importlib
 import logging
@@ -36,9 +36,12 @@ log = logging.getLogger(__name__)
 
 
 class PeerSupervisor(Supervisor):
+    """This supervisor runs each worker as an independent peer of a swarm."""
+
     def supervise(self) -> ExitResult:
-        importlib.import_module("vbtrain.membership.swarm.node")  # once, for all peers and their replacements
-        if 0 < (gpus := count_gpus(self.job.config)) < self.count:
+        importlib.import_module("vbtrain.membership.swarm.node")  # once here, so that forked peers inherit it
+        gpus = count_gpus(self.job.config)
+        if 0 < gpus < self.count:
             log.info(sharing_note(self.count, gpus))
         formation = self.cluster.join(self.count, lambda: self.signal)
         self.workers = [self._start(formation, index, False) for index in range(self.count)]
@@ -58,6 +61,7 @@ class PeerSupervisor(Supervisor):
         return first if first and first.kind == "done" else ExitResult("done", signal=self.signal)
 
     def _start(self, formation: Round, index: int, restarted: bool) -> Worker:
+        """Start a peer. All but the first write to `peers/INDEX` in the run folder."""
         job = self.current_job()
         if index:
             job = replace(job, output=job.output / "peers" / str(index), resume=True)
@@ -70,7 +74,8 @@ class PeerSupervisor(Supervisor):
     ) -> WorkerContext:
         store = formation.open_store()
         deadline = time.monotonic() + DEFAULT_TIMEOUT
-        while index and not store.check(["address/0"]):  # until then the run may be refused, and must leave no trace
+        # Wait until the first peer listens. Until then the run may be refused, and must not have written any files.
+        while index and not store.check(["address/0"]):
             if time.monotonic() > deadline:
                 raise PeerLost("The first peer did not start.")
             time.sleep(0.02)
@@ -80,29 +85,35 @@ class PeerSupervisor(Supervisor):
 
 
 class _LocalPeer(PeerHooks):
+    """These hooks connect a peer to the other local peers, and keep its address and key in its run folder."""
+
     def __init__(self, job: Job, context: WorkerContext, store: dist.Store) -> None:
-        self._job, self._context, self._store = job, context, store
+        self._job = job
+        self._context = context
+        self._store = store
         self.expected = 0 if context.restarted else context.local_size
         self.resuming = context.restarted or bool(job.checkpoint) or (job.output / "metrics.jsonl").exists()
 
     def adopt(self, backend: Backend, folder: RunFolder) -> None:
-        """Peers after the first take the next ports, and key files of their own."""
+        """Install these hooks in the backend. Peers after the first take the next ports, and their own key files."""
         assert isinstance(backend, Swarm)
-        membership, index = backend.membership, self._context.local_rank
-        membership.hooks, options = self, membership.options
-        self._members_file, self._address_file, self._key_file = (
-            folder.root / name for name in ("members.txt", "peer.txt", "peer.key")
-        )
+        membership = backend.membership
+        index = self._context.local_rank
+        membership.hooks = self
+        options = membership.options
+        self._members_file = folder.root / "members.txt"
+        self._address_file = folder.root / "peer.txt"
+        self._key_file = folder.root / "peer.key"
 
-        def shifted(text: str, option: str) -> str:
+        def with_shifted_port(text: str, option: str) -> str:
             endpoint = Endpoint.parse(text, option)
             return f"[{endpoint.host}]:{endpoint.port + index}" if endpoint.port else text
 
         if index:
             membership.options = replace(
                 options,
-                listen=shifted(options.listen, "listen"),
-                announce=options.announce and shifted(options.announce, "announce"),
+                listen=with_shifted_port(options.listen, "listen"),
+                announce=options.announce and with_shifted_port(options.announce, "announce"),
                 identity=options.identity and f"{options.identity}.{index}",
             )
 
@@ -111,7 +122,10 @@ class _LocalPeer(PeerHooks):
             membership.options = self._with_previous_identity(membership.options)
 
     def _with_previous_identity(self, options: TrainingSwarmOptions) -> TrainingSwarmOptions:
-        """With its old key and port, a peer is found by others that know only its old address."""
+        """Return the options with the peer's previous key and port, if the key is intact and the port is free.
+
+        Other peers that know only its old address can then find it again.
+        """
         listen = Endpoint.parse(options.listen, "listen")
         with suppress(OSError, ValueError, IndexError):
             port = listen.port or host_of(self._address_file.read_text().strip()).port
@@ -121,10 +135,13 @@ class _LocalPeer(PeerHooks):
                 (str(listen.ip), port), family=socket.AF_INET6 if ":" in listen.host else socket.AF_INET
             ):
                 return replace(options, listen=f"[{listen.host}]:{port}", identity=str(self._key_file.resolve()))
-        return options  # a copy of this folder may be running there
+        return options  # if the port is taken, a copy of this run may be using it
 
     def contacts(self) -> list[str]:
-        """A peer that starts again must find its old swarm, even if it was the one that founded it."""
+        """Return the addresses of earlier members and of the other local peers.
+
+        A restarted peer needs them to find its old swarm, even if it founded that swarm.
+        """
         keys = [f"address/{index}" for index in range(self._context.local_size) if index != self._context.local_rank]
         siblings = [self._store.get(key).decode() for key in keys if self._store.check([key])]
         earlier = self._members_file.read_text(errors="replace").split() if self._members_file.is_file() else []
@@ -134,6 +151,7 @@ class _LocalPeer(PeerHooks):
         return [*earlier, *filter(None, siblings)]
 
     def listening(self, address: str | None, key_file: Path) -> None:
+        """Publish the peer's address to the other local peers, save it with the key, and show how to join."""
         self._store.set(f"address/{self._context.local_rank}", address or "")
         if address:
             with forgiving(self._address_file):
@@ -146,25 +164,26 @@ class _LocalPeer(PeerHooks):
             self._context.emit("note", f"To add a peer: {self._join_command(address)}")
 
     def _join_command(self, address: str) -> str:
-        sync, locations = self._job.config.sync, self._job.locations
+        """Return the shell command that adds another peer to this swarm."""
+        sync = self._job.config.sync
+        locations = self._job.locations
         assert isinstance(sync, SwarmSync)
-        own = [
+        per_peer_keys = [
             ("output",),
             ("workers",),
             *(("sync", key) for key in ("peers", "listen", "announce", "identity", "relay")),
         ]
         from_file = Path(locations.source).is_file()
         words = ["vbtrain", "run", locations.source if from_file else str(self._job.output / "config.yaml")]
-        words += [text for key, text in locations.overrides.items() if key not in own and from_file]
+        if from_file:
+            words += [text for key, text in locations.overrides.items() if key not in per_peer_keys]
         listen = Endpoint.parse(sync.listen, "listen")
         words += [f"sync.peers={address}", "workers=1"]
-        words += (
-            ["sync.listen=" + ("127.0.0.1" if listen.loopback else "0.0.0.0")]
-            if listen.port or not listen.loopback
-            else []
-        )
+        if listen.port or not listen.loopback:
+            words.append("sync.listen=" + ("127.0.0.1" if listen.loopback else "0.0.0.0"))
         words += [f"sync.{key}=null" for key in ("announce", "identity") if getattr(sync, key)]
-        words += ["output=null"] if ("output",) in locations.lines else []
+        if ("output",) in locations.lines:
+            words.append("output=null")
         return shlex.join(words) + ("" if listen.loopback else f"  # with {SECRET_VARIABLE} set")
 
     def met(self, addresses: Sequence[str]) -> None:
@@ -177,5 +196,8 @@ class _LocalPeer(PeerHooks):
 
 
 def _is_complete_key(key: bytes) -> bool:
-    """libp2p's key file is a protobuf: three bytes of tags, two of length, and the key."""
+    """Return whether a libp2p key file has its full length.
+
+    The file is a protobuf: three bytes of tags, two of length, and the key.
+    """
     return len(key) == 5 + (key[3] & 127 | key[4] << 7)

@@ -1,4 +1,4 @@
-"""What a worker process does around its run, whoever started it."""
+"""This is the entry point of a worker process, whether vbtrain or torchrun started it."""
 
 import gc
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from vbtrain.run.worker import WorkerContext, run_worker
 
 
 def work(job: Job, make_context: Callable[[], WorkerContext]) -> ExitResult:
+    """Run the job in this process, and return how it ended. An error becomes a result, with secrets removed."""
     keep_freed_memory()
     gc.freeze()  # a full collection would walk everything that torch imported
     try:

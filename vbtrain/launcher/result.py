@@ -1,4 +1,4 @@
-"""How a worker or a run has ended, and the one message that the user sees of it."""
+"""Describe how a worker or a run has ended, with the one message that the user sees."""
 
 import traceback
 from collections.abc import Iterator
@@ -16,14 +16,16 @@ _PACKAGE_FOLDER = str(Path(vbtrain.__file__).parent) + "/"
 
 @dataclass(frozen=True)
 class ExitResult:
-    kind: str  # done; refused (bad input); failed; lost (worth another try)
+    """This is the outcome of a worker, a round or a whole run."""
+
+    kind: str  # "done", "refused" (bad input), "failed", "lost" (worth a restart) or "regroup" (the nodes changed)
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
     signal: int | None = None
     output: Path = Path()
     died_here: bool = False  # one of this launcher's workers died or froze, as opposed to losing a peer
     diverged: bool = False
-    secondhand: bool = False  # another worker has met the error, and can say more of it
+    secondhand: bool = False  # another worker raised the error, and has the details
 
     @property
     def exit_status(self) -> int:
@@ -32,11 +34,12 @@ class ExitResult:
         return 2 if self.kind == "refused" else 1
 
     def write_summary(self, folder: RunFolder) -> None:
-        """For a run whose workers could not write their own."""
+        """Record the end of a run whose workers could not write its summary."""
         folder.mark_ended("stopped" if self.kind == "done" else "failed", self.message, self.diverged)
 
 
 def result_of(error: BaseException) -> ExitResult:
+    """Convert an exception to a result, with a message for the user."""
     if isinstance(error, Interrupted):
         return ExitResult(
             "done", "The step in hand could not be finished. Resume from the last checkpoint.", signal=error.signal
@@ -46,29 +49,31 @@ def result_of(error: BaseException) -> ExitResult:
     if isinstance(error, WorkerFailed):
         return ExitResult("failed", str(error), secondhand=True)
     if isinstance(error, TrainingError):
-        return ExitResult(
-            "lost" if isinstance(error, PeerLost) else "failed", str(error), diverged=isinstance(error, Diverged)
-        )
+        kind = "lost" if isinstance(error, PeerLost) else "failed"
+        return ExitResult(kind, str(error), diverged=isinstance(error, Diverged))
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # outside a micro-batch
         return ExitResult(
             "failed",
             "Out of memory for the weights or the optimizer's state. Try `model.shards: all` on more workers, or "
             "`model.lora`. `--dry-run` estimates the memory.",
         )
-    # The user sees the frames of their own code.
+    # Leave vbtrain's and importlib's frames out of the traceback, unless there are no others.
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [
+    user_frames = [
         frame
         for frame in frames
         if not frame.filename.startswith(_PACKAGE_FOLDER) and "importlib" not in frame.filename
     ]
     last_line = "".join(traceback.format_exception_only(error)).rstrip()
-    return ExitResult("failed", f"{last_line}\n{''.join(traceback.format_list(theirs or frames)).rstrip()}")
+    return ExitResult("failed", f"{last_line}\n{''.join(traceback.format_list(user_frames or frames)).rstrip()}")
 
 
 @contextmanager
 def as_our_error() -> Iterator[None]:
-    """For a command that runs the user's code in its own process."""
+    """Convert an exception in the block to an InputError or a TrainingError, with a worker's message for it.
+
+    This is for commands that run the user's code in their own process.
+    """
     try:
         yield
     except Interrupted:

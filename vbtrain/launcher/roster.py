@@ -1,4 +1,4 @@
-"""Keeps this node's entry on the board, and feeds the others' to the matchmaking, in a thread of its own."""
+"""Keep this node's entry on the board up to date, and read the entries of the other nodes."""
 
 import secrets
 import threading
@@ -11,34 +11,44 @@ from vbtrain.launcher.board import Board, Entry
 from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
 
 SILENCE_SECONDS = 10.0
-_POLL_SECONDS, _URGENT_POLL_SECONDS = 0.5, 0.1  # seconds between polls, while training and otherwise
+_POLL_SECONDS = 0.5  # while training
+_URGENT_POLL_SECONDS = 0.1  # while a group forms, and while the node leaves
 
 
 class Roster:
+    """A roster polls the board on its own thread, and passes the nodes' records to the matchmaker."""
+
     def __init__(self, board: Board, fewest: int, most: int, metadata: Entry) -> None:
-        self.name, self._board = secrets.token_hex(4), board
+        self.name = secrets.token_hex(4)
+        self._board = board
         self._matchmaker = Matchmaker(Record(self.name), fewest, most, SILENCE_SECONDS)
-        self.metadata = metadata  # published beside the record. Replace it, as the thread may be reading it.
-        self.entries: dict[str, Entry] = {}  # the latest of each node, with its "record"
+        # This is published with the record. Replace it rather than change it in place, as the thread may be reading it.
+        self.metadata = metadata
+        self.entries: dict[str, Entry] = {}  # the latest entry of each node, with its "record"
         self.listed: set[str] = set()  # the nodes in the last poll
-        self.seen_alive: set[str] = set()  # not those that an earlier run has left on the board
-        self.urgent, self._exchanges = True, 0
+        self.seen_alive: set[str] = set()  # nodes whose entry has changed, unlike one left by an earlier run
+        self.urgent = True  # whether to poll at the higher rate
+        self._exchanges = 0
         self._last_contact_at = time.monotonic()
-        self._lock, self._wake, self._closed = threading.RLock(), threading.Event(), False
+        self._lock = threading.RLock()
+        self._wake = threading.Event()
+        self._closed = False
         self._thread = threading.Thread(target=self._run, name="vbtrain-roster", daemon=True)
         self._thread.start()
 
     @contextmanager
     def matchmaker(self) -> Iterator[Matchmaker]:
+        """Yield the matchmaker, locked against the polling thread."""
         with self._lock:
             yield self._matchmaker
 
     @property
     def cut_off(self) -> bool:
+        """Return whether the board has been unreachable for so long that the others count this node as dead."""
         return time.monotonic() - self._last_contact_at > SILENCE_SECONDS
 
     def reset_timeouts(self) -> None:
-        """This process has been suspended, which says nothing of the board."""
+        """Restart the board's timeout after this process was suspended, since the board was not at fault."""
         self._last_contact_at = time.monotonic()
 
     def _run(self) -> None:
@@ -49,10 +59,13 @@ class Roster:
             self._wake.wait(_URGENT_POLL_SECONDS if self.urgent else _POLL_SECONDS)
 
     def _exchange(self) -> None:
+        """Write this node's entry, and read all entries."""
         with self.matchmaker() as matchmaker:
-            own, metadata = matchmaker.publish(), self.metadata
-        self._board.write(self.name, own.beat, metadata | {"record": asdict(own)})
-        asked_at, entries = time.monotonic(), {}
+            own_record = matchmaker.publish()
+            metadata = self.metadata
+        self._board.write(self.name, own_record.beat, metadata | {"record": asdict(own_record)})
+        asked_at = time.monotonic()
+        entries = {}
         for entry in self._board.read():
             with suppress(KeyError, TypeError, AttributeError):
                 record = Record.read(entry["record"])
@@ -60,19 +73,23 @@ class Roster:
         with self.matchmaker() as matchmaker:
             known = self.entries
             self.seen_alive |= {name for name in entries if name in known and known[name] != entries[name]}
-            self.entries, self.listed = known | entries, set(entries)
+            self.entries = known | entries
+            self.listed = set(entries)
             matchmaker.observe((entry["record"] for entry in entries.values()), asked_at)
-        self._last_contact_at, self._exchanges = time.monotonic(), self._exchanges + 1
+        self._last_contact_at = time.monotonic()
+        self._exchanges += 1
 
-    def synchronize(self, patience: float = 3.0) -> bool:
-        """Publish what has changed, and read afresh. False if the board does not answer."""
-        wanted, deadline = self._exchanges + 2, time.monotonic() + patience  # one exchange may be under way
+    def synchronize(self, timeout: float = 3.0) -> bool:
+        """Wait until this node's changes are published and the board is read again. Return False on a timeout."""
+        wanted = self._exchanges + 2  # one exchange may already be under way
+        deadline = time.monotonic() + timeout
         while self._exchanges < wanted and time.monotonic() < deadline:
             self._wake.set()
             time.sleep(0.005)
         return self._exchanges >= wanted
 
     def close(self) -> None:
+        """Stop polling, and remove the entries of this node and of dead nodes."""
         self._closed = True
         self._wake.set()
         self._thread.join(3)

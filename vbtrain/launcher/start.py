@@ -14,6 +14,8 @@ from vbtrain.trainer.folder import RunFolder
 
 @dataclass(frozen=True)
 class RendezvousOptions:
+    """These are the values of --nodes and --rendezvous: how many nodes train, and where they meet."""
+
     fewest: int
     most: int
     host: str
@@ -25,6 +27,7 @@ class RendezvousOptions:
 
     @classmethod
     def parse(cls, nodes: str | None, rendezvous: str | None) -> "RendezvousOptions | None":
+        """Parse the two options. Return None if neither is given."""
         if nodes is None and rendezvous is None:
             return None
         counts = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", nodes or "")
@@ -42,20 +45,22 @@ class RendezvousOptions:
         return cls(fewest, most, address[1], int(address[2]))
 
 
-def check_launch(job: Job, meeting: RendezvousOptions | None) -> None:
+def check_launch(job: Job, rendezvous: RendezvousOptions | None) -> None:
+    """Refuse --nodes where it has no use, and an output folder that is already taken."""
     swarm = job.config.sync.backend == "dht"
-    if meeting and (swarm or under_torchrun()):
-        other = "a swarm finds its peers through sync.peers" if swarm else "torchrun has made this launch"
-        raise InputError(f"--nodes has no use here, as {other}. Remove it.")
-    if not (meeting or job.checkpoint or under_torchrun()):  # otherwise the first worker decides
+    if rendezvous and (swarm or under_torchrun()):
+        reason = "a swarm finds its peers through sync.peers" if swarm else "torchrun has made this launch"
+        raise InputError(f"--nodes has no use here, as {reason}. Remove it.")
+    if not (rendezvous or job.checkpoint or under_torchrun()):  # otherwise the first worker checks the folder
         RunFolder(job.output).require_free(job.resume)
 
 
-def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> ExitResult:
-    check_launch(job, meeting)
+def start(job: Job, emit: Emit, rendezvous: RendezvousOptions | None = None) -> ExitResult:
+    """Check the job, run it under torchrun or a supervisor, and return how it ended."""
+    check_launch(job, rendezvous)
     remember_launch(job.config)
 
-    # Imported only now, so that bad input is refused before the seconds that torch takes.
+    # Imported only now, so that bad input is refused before the slow import of torch.
     from vbtrain.launcher.cluster import RunOver
     from vbtrain.launcher.nodes import Nodes
     from vbtrain.launcher.peers import PeerSupervisor
@@ -66,10 +71,11 @@ def start(job: Job, emit: Emit, meeting: RendezvousOptions | None = None) -> Exi
     if under_torchrun():
         return run_under_torchrun(job, emit)
     workers = local_workers(job.config)
-    job = check_job(job, None if meeting else workers)
-    cluster = Nodes(meeting) if meeting else None
+    job = check_job(job, None if rendezvous else workers)
+    cluster = Nodes(rendezvous) if rendezvous else None
+    supervisor_class = PeerSupervisor if job.config.sync.backend == "dht" else Supervisor
     try:
-        return (PeerSupervisor if job.config.sync.backend == "dht" else Supervisor)(job, workers, emit, cluster).run()
+        return supervisor_class(job, workers, emit, cluster).run()
     except Interrupted as interruption:  # while waiting for other nodes
         return ExitResult("done", signal=interruption.signal)
     except RunOver:

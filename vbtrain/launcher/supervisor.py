@@ -1,4 +1,4 @@
-"""Starts a job's workers, passes signals on, and replaces workers that are killed or freeze."""
+"""Start a job's workers, forward signals to them, and replace workers that are killed or freeze."""
 
 import logging
 import signal
@@ -26,24 +26,31 @@ from vbtrain.trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 120.0  # after a signal, for saving; a second Ctrl-C ends the wait
-_ERROR_GRACE_SECONDS = 1.0
-_SUSPENDED_SECONDS = 3.0  # a longer gap in the launcher's own loop
+STOP_SECONDS = 120.0  # how long workers may take to save after a signal; a second Ctrl-C ends the wait
+_ERROR_GRACE_SECONDS = 1.0  # after a failure, how long the other workers get to report their errors
+_SUSPENDED_SECONDS = 3.0  # a longer gap between polls means that the launcher was suspended
 
 
 class Supervisor:
+    """A supervisor runs the workers of one launcher, and restarts them all if one is lost."""
+
     def __init__(self, job: Job, workers: int, emit: Emit, cluster: Cluster | None = None) -> None:
-        self.job, self.count, self.emit, self.cluster = job, workers, emit, cluster or Cluster()
+        self.job = job
+        self.count = workers
+        self.emit = emit
+        self.cluster = cluster or Cluster()
         self.workers: list[Worker] = []
         self.signal: int | None = None
-        self.started = self.claimed = False
-        self._folder = RunFolder(job.output)  # held from the first claim on
+        self.started = False  # whether any worker has started training
+        self.claimed = False  # whether any worker has claimed the run folder
+        self._folder = RunFolder(job.output)  # held once training has started, so that it is found if it is moved
         self._polled_at = time.monotonic()
         self._give_up_at = float("inf")
         self._restarts = 0
         self._launcher_lock: IO[bytes] | None = None
 
     def run(self) -> ExitResult:
+        """Supervise the run to its end, clean up, and write the summary if the workers could not."""
         torch.set_num_threads(1)  # a thread pool would not survive the fork
         with self._catching_signals(), ExitStack() as cleanup:
             cleanup.callback(self._release_folder)
@@ -64,7 +71,7 @@ class Supervisor:
         self._folder.release()
 
     def current_job(self) -> Job:
-        """Its folder may have been moved."""
+        """Return the job with the current path of its run folder, which may have been moved."""
         if not self.started:
             return self.job
         if (place := self._folder.place) is None:
@@ -72,12 +79,16 @@ class Supervisor:
         return replace(self.job, output=place)
 
     def supervise(self) -> ExitResult:
+        """Run rounds of workers until one ends with neither a regrouping nor a restart."""
         while True:
             formation = self.cluster.join(self.count, lambda: self.signal)
-            self.workers, job = [], self.current_job()
-            for local in range(self.count):
-                make_context = partial(self._make_context, formation, local, self.started)
-                self.workers.append(Worker(f"Worker {formation.first_rank + local}", job, make_context, local == 0))
+            job = self.current_job()
+            self.workers = []
+            for local_rank in range(self.count):
+                make_context = partial(self._make_context, formation, local_rank, self.started)
+                self.workers.append(
+                    Worker(f"Worker {formation.first_rank + local_rank}", job, make_context, local_rank == 0)
+                )
             result = self.cluster.conclude(self._watch(), bool(self.signal))
             if self.signal and result.kind in ("lost", "regroup"):
                 return ExitResult("done", result.message, signal=self.signal)
@@ -89,6 +100,7 @@ class Supervisor:
                 worker.end()
 
     def may_restart(self, result: ExitResult) -> bool:
+        """Count a restart, and return whether it is within the config's `restarts`. If so, warn of it."""
         self._restarts += 1
         if self._restarts <= self.job.config.restarts:
             log.warning(
@@ -98,43 +110,47 @@ class Supervisor:
         return self._restarts <= self.job.config.restarts
 
     def _make_context(
-        self, formation: Round, local: int, restarted: bool, emit: Emit, beat: Callable[[], None]
+        self, formation: Round, local_rank: int, restarted: bool, emit: Emit, beat: Callable[[], None]
     ) -> WorkerContext:
-        rank, host, timeout = (
-            formation.first_rank + local,
-            str(formation.first_rank),
-            self.job.config.sync.timeout.amount,
-        )
+        rank = formation.first_rank + local_rank
+        host = str(formation.first_rank)
+        timeout = self.job.config.sync.timeout.amount
         group = WorkerGroup(formation.open_store(), rank, formation.size, host, formation.address, timeout)
-        return WorkerContext(group, local, self.count, emit, beat, restarted, self.claimed, watched=True)
+        return WorkerContext(group, local_rank, self.count, emit, beat, restarted, self.claimed, watched=True)
 
     def _watch(self) -> ExitResult:
-        """Until all workers are done, or one is not and the others have had a moment to say why."""
-        deadline, timeout, regrouping = float("inf"), self.job.config.sync.timeout.amount, False
-        verdict: ExitResult | None = None
+        """Wait for the round to end, and return the result that best explains its end.
+
+        It ends when all workers are done, or when one has failed and the others have had a moment to report.
+        """
+        deadline = float("inf")
+        timeout = self.job.config.sync.timeout.amount
+        regrouping = False
+        failure: ExitResult | None = None
         while not all(worker.result for worker in self.workers) and time.monotonic() < deadline:
             self.poll()
-            news = self.cluster.membership_change()
-            if news == "joining" and not regrouping and all(worker.started for worker in self.workers):
+            change = self.cluster.membership_change()
+            if change == "joining" and not regrouping and all(worker.started for worker in self.workers):
                 regrouping = True
                 self._forward_signal(REGROUP_SIGNAL)
-            if news == "lost":
-                verdict = ExitResult("lost", "Another node is gone.")
+            if change == "lost":
+                failure = ExitResult("lost", "Another node is gone.")
             elif self.overdue():
-                verdict = ExitResult("lost", "The workers did not stop in time and were killed.")
+                failure = ExitResult("lost", "The workers did not stop in time and were killed.")
             elif min(worker.quiet_seconds for worker in self.workers) > timeout + 2:
-                verdict = ExitResult("lost", f"No worker has made progress within `sync.timeout` ({timeout:g} s).")
-            if verdict or any(worker.result and not worker.result.summary for worker in self.workers):
+                failure = ExitResult("lost", f"No worker has made progress within `sync.timeout` ({timeout:g} s).")
+            if failure or any(worker.result and not worker.result.summary for worker in self.workers):
                 deadline = min(deadline, time.monotonic() + _ERROR_GRACE_SECONDS)
         results = [worker.result for worker in self.workers if worker.result]
-        if verdict and len(results) < len(self.workers):
-            results.append(verdict)
+        if failure and len(results) < len(self.workers):
+            results.append(failure)
         for worker in self.workers:
             if worker.result is None:
                 worker.end()
         return min(results, key=_cause_priority)
 
     def poll(self) -> None:
+        """Relay the workers' events, notice a suspension of the launcher, and forward any stop signal."""
         relay_events(self.workers, self.emit)
         self.started |= any(worker.started for worker in self.workers)
         self.claimed |= any(worker.claimed for worker in self.workers)
@@ -142,7 +158,8 @@ class Supervisor:
             with suppress(OSError):
                 self._folder.hold()
                 self._launcher_lock = Mailbox(self._folder.root).hold_for_launcher()
-        gap, self._polled_at = time.monotonic() - self._polled_at, time.monotonic()
+        gap = time.monotonic() - self._polled_at
+        self._polled_at = time.monotonic()
         if gap > _SUSPENDED_SECONDS:
             self._give_up_at += gap
             self.cluster.reset_timeouts()
@@ -156,6 +173,7 @@ class Supervisor:
             self._forward_signal(self.signal)
 
     def overdue(self) -> bool:
+        """Return whether the workers' time to stop after a signal has run out."""
         return time.monotonic() > self._give_up_at
 
     def _forward_signal(self, number: int) -> None:
@@ -165,21 +183,26 @@ class Supervisor:
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
+        """Record the first stop signal within the block. A second Ctrl-C ends the wait for the workers."""
+
         def on_signal(number: int, _: FrameType | None) -> None:
             if number == self.signal == signal.SIGINT and self._give_up_at - time.monotonic() < STOP_SECONDS - 0.5:
                 self._give_up_at = 0
             self.signal = self.signal or number
 
-        before = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS}
+        previous_handlers = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
 
 
 def _cause_priority(result: ExitResult) -> float:
-    """Causes before their effects: a worker that lost its peer says the least."""
+    """Return a sort key that puts causes before their effects.
+
+    A worker that has merely lost its peer is the least informative failure.
+    """
     if result.kind in ("refused", "failed"):
         return 0.5 if result.secondhand else 0
     if result.kind == "done":

@@ -1,4 +1,4 @@
-"""Being one worker of a launch that torchrun made."""
+"""Run one worker of a launch that torchrun manages."""
 
 import json
 import os
@@ -21,53 +21,62 @@ from vbtrain.trainer.folder import RunFolder
 
 
 def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
-    """An error that several workers meet is returned with its message by one of them."""
+    """Run this process's worker. If several workers fail, only one of them returns a message."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     if job.config.sync.backend == "dht":
         raise InputError("A swarm's peers come and go singly, and torchrun would end them all. Use `workers: N`.")
-    first = os.environ["RANK"] == "0"
-    local_rank, on_host = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    forward_logs(emit, first)
+    is_primary = os.environ["RANK"] == "0"
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    forward_logs(emit, is_primary)
     job = check_job(job, int(os.environ["WORLD_SIZE"]))
     try:
         group = find_group(timeout=job.config.sync.timeout.amount)
-        note = _launch_note()
-        begun = dict(filter(None, group.gather(json.loads(note.read_text()) if note and note.exists() else None)))
+        state_file = _launch_state_file()
+        # Before a restart, a worker may have recorded "claimed" or "started", with the path of the run folder.
+        record = json.loads(state_file.read_text()) if state_file and state_file.exists() else None
+        earlier = dict(filter(None, group.gather(record)))
         if job.config.output is None:  # its default name holds the time, which differs among workers and restarts
-            job = replace(job, output=Path(group.gather(next(iter(begun.values()), str(job.output)))[0]))
+            output = next(iter(earlier.values()), str(job.output))
+            job = replace(job, output=Path(group.gather(output)[0]))
     except PeerLost as error:
         return result_of(error)
-    started, folder = False, RunFolder(job.output)
+    started = False
+    folder = RunFolder(job.output)
 
     def relay(kind: str, content: object) -> None:
         nonlocal started
-        if kind in ("claimed", "started") and "started" not in begun and note and local_rank == 0:
-            write_text(note, json.dumps([kind, str(job.output)]))
+        if kind in ("claimed", "started") and "started" not in earlier and state_file and local_rank == 0:
+            write_text(state_file, json.dumps([kind, str(job.output)]))
         if kind == "started":
             started = True
             folder.hold()
-        if first or kind == "warning":
+        if is_primary or kind == "warning":
             emit(kind, content)
 
     result = work(
-        job, lambda: WorkerContext(group, local_rank, on_host, relay, lambda: None, "started" in begun, bool(begun))
+        job,
+        lambda: WorkerContext(group, local_rank, local_size, relay, lambda: None, "started" in earlier, bool(earlier)),
     )
     if result.summary:
-        return result if first else ExitResult("done", signal=result.signal)
-    speaks = True
+        return result if is_primary else ExitResult("done", signal=result.signal)
+    reports_error = True
     with suppress(RuntimeError):
         if result.kind == "lost" or result.secondhand:
-            time.sleep(0.5)  # let the worker with the cause be first
-        speaks = group.store.add("errors", 1) == 1
-    if not speaks:
-        time.sleep(1)  # torchrun kills the speaker as soon as anyone exits
+            time.sleep(0.5)  # let the worker that caused the failure report first
+        reports_error = group.store.add("errors", 1) == 1
+    if not reports_error:
+        time.sleep(1)  # torchrun kills the reporting worker as soon as any worker exits
     elif started:
         result.write_summary(folder)
-    return result if speaks else ExitResult(result.kind, signal=result.signal)
+    return result if reports_error else ExitResult(result.kind, signal=result.signal)
 
 
-def _launch_note() -> Path | None:
-    """A file in the folder that torchrun makes for one launch. It tells restarted workers which run they had begun."""
+def _launch_state_file() -> Path | None:
+    """Return the file that tells restarted workers which run they had begun, or None if there is no place for it.
+
+    It is in the folder that torchrun makes for one launch.
+    """
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # <launch>/attempt_N/<rank>/error.json
     return error_file.parents[2] / "vbtrain-output" if error_file.parent.parent.name.startswith("attempt_") else None

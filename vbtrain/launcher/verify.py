@@ -20,6 +20,8 @@ _NEVER = Duration(10**18, "steps")
 
 @dataclass(frozen=True)
 class Trial:
+    """A trial is one way of running the config, compared with the run on one worker."""
+
     name: str
     sha256: str
     largest_difference: float  # from the first trial
@@ -27,30 +29,38 @@ class Trial:
 
 
 def verify(job: Job, steps: int, emit: Emit, on_trial: Callable[[str], None]) -> list[Trial]:
+    """Train for `steps` steps on one worker, on several, and across a resume with one worker fewer."""
     several = max(local_workers(job.config), 3)  # they share GPUs if they must
-    other = several - 1
+    fewer = several - 1
     with tempfile.TemporaryDirectory(prefix="vbtrain-verify-") as scratch:
         folders = {name: Path(scratch, name) for name in ("one", "several", "resumed")}
         on_trial("1 worker")
-        done, first = _run(job, folders["one"], 1, steps, emit)
+        steps_done, one_hash = _run(job, folders["one"], 1, steps, emit)
         on_trial(f"{several} workers")
-        _, second = _run(job, folders["several"], several, steps, emit)
-        on_trial(resumed := f"{several} workers to step {max(1, done // 2)}, then {other}")
-        _run(job, folders["resumed"], several, max(1, done // 2), emit)
-        _, third = _run(job, folders["resumed"], other, steps, emit)
+        _, several_hash = _run(job, folders["several"], several, steps, emit)
+        halfway = max(1, steps_done // 2)
+        resumed = f"{several} workers to step {halfway}, then {fewer}"
+        on_trial(resumed)
+        _run(job, folders["resumed"], several, halfway, emit)
+        _, resumed_hash = _run(job, folders["resumed"], fewer, steps, emit)
         names = ("1 worker", f"{several} workers", resumed)
+        hashes = (one_hash, several_hash, resumed_hash)
         return [
             Trial(name, sha256, *_compare(folders["one"], folder))
-            for name, sha256, folder in zip(names, (first, second, third), folders.values(), strict=True)
+            for name, sha256, folder in zip(names, hashes, folders.values(), strict=True)
         ]
 
 
 def _run(job: Job, output: Path, workers: int, steps: int, emit: Emit) -> tuple[int, str]:
+    """Train up to step `steps` in `output`. Return the number of steps taken and the hash of the weights."""
     config = job.config.model_copy(deep=True)
-    config.workers, config.log.tensorboard, config.log.wandb, config.log.mlflow = workers, False, None, None
+    config.workers = workers
+    config.log.tensorboard = False
+    config.log.wandb = None
+    config.log.mlflow = None
     config.eval.every = config.checkpoint.every = _NEVER
     config.checkpoint.keep_every = None
-    if config.sync.backend == "dht":  # never join the user's real swarm; its arithmetic is all-reduce's
+    if config.sync.backend == "dht":  # never join the user's real swarm; all-reduce does the same arithmetic
         config.sync = AllReduceSync(diloco=config.sync.diloco)
     if config.sync.backend == "all-reduce" and (diloco := config.sync.diloco):
         diloco.replicas = diloco.replicas or job.config.workers or 1
@@ -66,15 +76,16 @@ def _run(job: Job, output: Path, workers: int, steps: int, emit: Emit) -> tuple[
 
 
 def _compare(reference: Path, other: Path) -> tuple[float, tuple[int, str] | None]:
-    ours, theirs = (load_file(folder / "model.safetensors") for folder in (reference, other))
-    gaps = [
-        float((ours[name].double() - theirs[name].double()).nan_to_num(0).abs().max())
-        for name in ours
-        if ours[name].numel()
+    """Return the largest difference of two runs' final weights, and the first step and tensor that differ."""
+    expected, actual = (load_file(folder / "model.safetensors") for folder in (reference, other))
+    differences = [
+        float((expected[name].double() - actual[name].double()).nan_to_num(0).abs().max())
+        for name in expected
+        if expected[name].numel()
     ]
     logs = ((folder / "hashes.jsonl").read_text().splitlines() for folder in (reference, other))
-    for first, second in zip(*(map(json.loads, lines) for lines in logs), strict=False):
-        for name, checksum in first["tensors"].items():
-            if checksum != second["tensors"][name]:
-                return max(gaps), (first["step"], name)
-    return max(gaps), None
+    for expected_row, actual_row in zip(*(map(json.loads, lines) for lines in logs), strict=False):
+        for name, checksum in expected_row["tensors"].items():
+            if checksum != actual_row["tensors"][name]:
+                return max(differences), (expected_row["step"], name)
+    return max(differences), None

@@ -1,4 +1,4 @@
-"""The worker processes of one launcher: started by fork, heard through pipes, and never left behind."""
+"""A launcher forks its worker processes and receives their events through pipes. They never outlive it."""
 
 import ctypes
 import mmap
@@ -26,25 +26,31 @@ _SIGNALS = (*STOP_SIGNALS, REGROUP_SIGNAL)
 
 
 class Worker:
-    """Forking after torch is imported makes a start or restart take a fraction of a second."""
+    """This is the launcher's handle on one worker process.
+
+    The process is forked after torch is imported, so a start or restart takes a fraction of a second. Only the primary
+    worker's events are shown, apart from warnings.
+    """
 
     def __init__(self, name: str, job: Job, make_context: MakeContext, is_primary: bool) -> None:
-        self.name, self.is_primary = name, is_primary
+        self.name = name
+        self.is_primary = is_primary
         self.result: ExitResult | None = None
         self.started = self.claimed = False
         self._stopped_since: float | None = None
-        self._heartbeat_at = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
-        self.pipe, theirs = multiprocessing.Pipe(duplex=False)
-        arguments = (job, make_context, theirs, os.getpid())
+        self._heartbeat_at = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))  # in memory shared with the child
+        self.pipe, child_pipe = multiprocessing.Pipe(duplex=False)
+        arguments = (job, make_context, child_pipe, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until the child has dropped the launcher's handlers
         try:
             self._process.start()
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        theirs.close()
+        child_pipe.close()
 
     def _main(self, job: Job, make_context: MakeContext, pipe: Connection, launcher: int) -> None:
+        """Run the job in the child process, and send its result as the last event."""
         die_with_parent(launcher)
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
@@ -62,16 +68,17 @@ class Worker:
         self._heartbeat_at.value = time.monotonic()
 
     def reset_timeouts(self) -> None:
-        """The launcher has been suspended, and so in all likelihood has this worker."""
+        """Restart the timeouts after the launcher was suspended, since this worker most likely was too."""
         self._stopped_since = None
         self._beat()
 
     @property
     def quiet_seconds(self) -> float:
+        """Return the time since the worker's last heartbeat, or 0 before it has started training."""
         return time.monotonic() - self._heartbeat_at.value if self.started else 0.0
 
     def receive_events(self) -> Iterator[tuple[str, Any]]:
-        """Yield the events that are waiting, and notice an end or a freeze."""
+        """Yield the pending events, and set `result` if the worker has ended or is frozen."""
         status = self._process.exitcode
         with suppress(EOFError, OSError):
             while self.result is None and self.pipe.poll():
@@ -88,7 +95,7 @@ class Worker:
                 yield kind, content
         if self.result is None and status is not None:
             cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            stopped = -status in _SIGNALS  # before it had anything to save
+            stopped = -status in _SIGNALS  # the signal came before it had anything to save
             self.result = ExitResult("done", signal=-status) if stopped else self._death(cause)
         elif self.result is None and self._frozen():
             self.result = self._death(f"has been frozen for {FROZEN_SECONDS:.0f} s")
@@ -97,6 +104,7 @@ class Worker:
         return ExitResult("lost", f"{self.name} {cause}.", died_here=True)
 
     def _frozen(self) -> bool:
+        """Return whether the process has been stopped, as by SIGSTOP, for more than FROZEN_SECONDS."""
         with suppress(ChildProcessError):
             if os.waitid(os.P_PID, self._process.pid or 0, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
                 self._stopped_since = self._stopped_since or time.monotonic()
@@ -109,6 +117,7 @@ class Worker:
             os.kill(self._process.pid or 0, number)
 
     def end(self, patience: float = 0) -> None:
+        """Wait up to `patience` seconds for the process to exit, then kill it."""
         self._process.join(patience)
         self._process.kill()
         self._process.join(30)
@@ -116,7 +125,7 @@ class Worker:
 
 
 def relay_events(workers: list[Worker], emit: Emit) -> None:
-    """Wait a moment for news, and pass on the events."""
+    """Wait briefly for the workers' events. Emit all of the primary worker's, and the others' warnings."""
     running = [worker for worker in workers if worker.result is None]
     wait([worker.pipe for worker in running], timeout=0.1)
     for worker in running:
