@@ -1,1 +1,1 @@
-"""The commands, and everything that is drawn in a terminal. Nothing else imports this."""
+"""This package has the commands and all terminal output. No other package imports it."""

@@ -1,4 +1,4 @@
-"""The `vbtrain` program. Commands import what they need when they run, so that --help is quick."""
+"""Assemble the `vbtrain` program. Commands import what they need when they run, so that --help is quick."""
 
 import typer
 
@@ -14,11 +14,21 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(training.run, training.resume, training.verify, training.audit, training.eval_, training.export),
+    training.run,
+    training.resume,
+    training.verify,
+    training.audit,
+    training.eval_,
+    training.export,
     show.show,
-    *(live.status, live.set_, live.stop),
-    *(results.compare, results.report),
-    *(traces.validate_trace, project.init, project.schema),
+    live.status,
+    live.set_,
+    live.stop,
+    results.compare,
+    results.report,
+    traces.validate_trace,
+    project.init,
+    project.schema,
 ):
     app.command(command.__name__.strip("_").replace("_", "-"))(reporting_errors(command))
 app.add_typer(traces.app, name="trace")

@@ -1,4 +1,4 @@
-"""Terminal output. Markup is off everywhere, so users' text stays text."""
+"""Print to the terminal. Rich's markup is off everywhere, so that users' text is printed as it is."""
 
 import functools
 import itertools
@@ -26,11 +26,14 @@ _BARS = " ▁▂▃▄▅▆▇█"
 
 
 def say(kind: str, message: str) -> None:
+    """Print a message to standard error, without secrets. Errors and warnings get a coloured label."""
     label = (f"{kind}: ", _STYLES[kind]) if kind in _STYLES else ""
     err.print(Text.assemble(label, scrub(message)), soft_wrap=True)
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command so that an expected error becomes a message and an exit status, without a traceback."""
+
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
         try:
@@ -42,7 +45,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             if isinstance(error, BrokenPipeError):
                 raise
             if under_torchrun() and os.environ.get("LOCAL_RANK", "0") != "0":
-                time.sleep(5)  # the first worker says it; torchrun would kill it as soon as another exits
+                time.sleep(5)  # the first worker reports the error, and torchrun kills it as soon as another exits
             else:
                 say("error", str(error))
             raise typer.Exit(1 if isinstance(error, TrainingError) else 2) from None
@@ -59,6 +62,7 @@ def _refuse_urls(arguments: Iterable[Any]) -> None:
 
 
 def print_lines(lines: Mapping[str, str]) -> None:
+    """Print each label and its value on a line, with the values aligned."""
     width = max(map(len, lines))
     for label, value in lines.items():
         out.print(Text.assemble((label.ljust(width + 2), "bold"), scrub(value)), soft_wrap=True)
@@ -74,13 +78,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_plot(sizes: Any, width: int = 64, height: int = 5) -> None:
-    """Each column shows the largest batch of its steps, so that no spike is lost."""
+    """Draw the batch sizes as a bar chart. Each column shows the largest of its steps, so that no spike is lost."""
     edges = [column * len(sizes) // width for column in range(width + 1)]
     peaks = [int(sizes[start : max(stop, start + 1)].max()) for start, stop in itertools.pairwise(edges)]
-    top, bars = max(peaks), _BARS if out.encoding.startswith("utf") else " ....:::#"
+    top = max(peaks)
+    bars = _BARS if out.encoding.startswith("utf") else " ....:::#"
     for row in reversed(range(height)):
         eighths = [min(8, max(0, max(1, round(peak / top * height * 8)) - row * 8)) for peak in peaks]
-        label = f"{top}" if row == height - 1 else "0" if row == 0 else ""
+        if row == height - 1:
+            label = f"{top}"
+        elif row == 0:
+            label = "0"
+        else:
+            label = ""
         out.print(
             Text.assemble(f"{label:>{len(str(top))}} ", ("".join(bars[n] for n in eighths), "cyan")), soft_wrap=True
         )

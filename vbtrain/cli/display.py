@@ -1,4 +1,4 @@
-"""What a person sees of a run: a live panel on a terminal, and plain lines elsewhere."""
+"""Show a run's progress: as a live panel on a terminal, and as plain lines elsewhere."""
 
 import math
 import shlex
@@ -20,16 +20,16 @@ _LINE_SECONDS = 10.0
 
 
 class Display:
-    """Call it with a run's events. It starts no thread, since workers are forked from this process."""
+    """A display shows the events that it is called with. It starts no thread, as workers fork from this process."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
         self._live: Live | None = None
-        self._said: set[str] = set()
+        self._shown_warnings: set[str] = set()
         self._recent: deque[dict[str, Any]] = deque(maxlen=30)
         self._steps: int | None = None
         self._eval = ""
-        self._line_at = time.monotonic()
+        self._last_line_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -40,8 +40,8 @@ class Display:
 
     def __call__(self, kind: str, content: Any) -> None:
         if kind == "warning":
-            if content not in self._said:  # restarted workers repeat themselves
-                self._said.add(content)
+            if content not in self._shown_warnings:  # restarted workers repeat their warnings
+                self._shown_warnings.add(content)
                 say(kind, content)
         elif self._quiet:
             return
@@ -58,11 +58,15 @@ class Display:
             self._recent.append(content)
         if self._live and self._recent:
             self._live.update(self._panel(), refresh=True)
-        elif kind == "progress" and time.monotonic() - self._line_at > _LINE_SECONDS:
-            self._line_at = time.monotonic()
-            say(kind, "  ".join([self._position(), *(f"{label} {value}" for label, value in self._figures().items())]))
+        elif kind == "progress" and time.monotonic() - self._last_line_at > _LINE_SECONDS:
+            self._last_line_at = time.monotonic()
+            say(
+                kind,
+                "  ".join([self._position(), *(f"{label} {value}" for label, value in self._statistics().items())]),
+            )
 
     def _start(self, run: dict[str, Any]) -> None:
+        """Announce the run, and start the live panel if this is a terminal."""
         self._steps = run["steps"]
         self._recent.clear()
         model, data = (name.rpartition("/")[2] for name in (run["model"], run["data"]))
@@ -84,19 +88,23 @@ class Display:
         row = self._recent[-1]
         return f"step {row['step']:,}" + (f"/{self._steps:,}" if self._steps else "") + f"  epoch {row['epochs']:.2f}"
 
-    def _figures(self) -> dict[str, str]:
-        first, row = self._recent[0], self._recent[-1]
+    def _statistics(self) -> dict[str, str]:
+        """Return the formatted numbers to show, by label. Speeds are averaged over the recent rows."""
+        first = self._recent[0]
+        row = self._recent[-1]
         figures = {"batch": f"{row['batch_size']:,}", "rate": f"{row['lr']:.3g}", "loss": f"{row['loss']:.4g}"}
-        figures |= {"batch": f"{row['batch_tokens']:,} tokens"} if "batch_tokens" in row else {}
+        if "batch_tokens" in row:
+            figures["batch"] = f"{row['batch_tokens']:,} tokens"
         figures |= {name: f"{row[name]:.3g}" for name in ("gain", "noise_scale") if name in row}
-        if (seconds := row["seconds"] - first["seconds"]) > 0:
+        seconds = row["seconds"] - first["seconds"]
+        if seconds > 0:
             unit = "tokens" if "tokens" in row and "tokens" in first else "samples"
             figures[f"{unit}/s"] = speed((row[unit] - first[unit]) / seconds)
             if row["peak_speed"]:
                 figures["MFU"] = f"{(row['samples'] - first['samples']) / seconds / row['peak_speed']:.0%}"
             figures["memory"] = decimal(row["peak_memory"])
             if row["done"] > first["done"]:
-                figures["left"] = clock(seconds * max(0, 1 - row["done"]) / (row["done"] - first["done"]))
+                figures["left"] = format_duration(seconds * max(0, 1 - row["done"]) / (row["done"] - first["done"]))
         return figures
 
     def _panel(self) -> RenderableType:
@@ -104,7 +112,7 @@ class Display:
         top = Table.grid(padding=(0, 2))
         top.add_row(ProgressBar(1, row["done"], width=32), Text(f"{min(1, row['done']):.0%}  {self._position()}"))
         figures = Text("  ").join(
-            Text.assemble((f"{label} ", "dim"), value) for label, value in self._figures().items()
+            Text.assemble((f"{label} ", "dim"), value) for label, value in self._statistics().items()
         )
         lines: list[RenderableType] = [top, figures]
         if self._eval:
@@ -115,15 +123,18 @@ class Display:
 
 
 def speed(per_second: float) -> str:
+    """Format a rate as a whole number, or with three significant digits if it is below 100."""
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
-def clock(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
+    """Format seconds as H:MM:SS."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
 def describe_metrics(row: dict[str, Any]) -> str:
+    """Format the finite validation metrics of a row on one line."""
     values = {key: value for key, value in row.items() if key.startswith("val_") and key != "val_step"}
     shown = {key: value for key, value in values.items() if value is not None and math.isfinite(value)}
     return "  ".join(
@@ -133,25 +144,23 @@ def describe_metrics(row: dict[str, Any]) -> str:
 
 
 def print_summary(summary: dict[str, Any], output: Path) -> None:
-    lines = {
-        summary[
-            "status"
-        ]: f"{summary['steps']:,} steps, {summary['samples']:,} samples in {clock(summary['total_seconds'])}"
-    }
+    duration = format_duration(summary["total_seconds"])
+    lines = {summary["status"]: f"{summary['steps']:,} steps, {summary['samples']:,} samples in {duration}"}
     if metrics := describe_metrics(summary):
-        lines["validation"] = metrics + (
-            f" (at step {summary['val_step']:,})" if summary["val_step"] != summary["steps"] else ""
-        )
+        lines["validation"] = metrics
+        if summary["val_step"] != summary["steps"]:
+            lines["validation"] += f" (at step {summary['val_step']:,})"
     phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in summary["seconds"].items())
     units = [unit for unit in ("samples", "tokens") if f"{unit}_per_second" in summary]
     speeds = [f"{speed(summary[f'{unit}_per_second'])} {unit}/s" for unit in units]
-    speeds += [f"MFU {summary['mfu']:.1%}"] if "mfu" in summary else []
+    if "mfu" in summary:
+        speeds.append(f"MFU {summary['mfu']:.1%}")
     lines["speed"] = f"{', '.join(speeds)} ({phases})"
     lines["memory"] = f"{decimal(summary['peak_memory_bytes'])} at most in one worker"
     if summary["restarts"] or summary["redone_steps"] > 2 + summary["steps"] / 100:
         lines["goodput"] = (
-            f"{summary['goodput']:.1%}: {clock(summary['lost_seconds'])} lost to {summary['restarts']:,} restart(s) "
-            f"and {summary['redone_steps']:,} redone step(s)"
+            f"{summary['goodput']:.1%}: {format_duration(summary['lost_seconds'])} lost to "
+            f"{summary['restarts']:,} restart(s) and {summary['redone_steps']:,} redone step(s)"
         )
     if "compilations" in summary:
         lines["compilations"] = f"{summary['compilations']:,}"

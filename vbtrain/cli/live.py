@@ -1,4 +1,4 @@
-"""The commands that look at a run, or reach it while it trains: status, set and stop. None imports torch."""
+"""The commands status, set and stop inspect a run, or control it while it trains. None imports torch."""
 
 import json
 import shlex
@@ -25,23 +25,36 @@ def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print
     from vbtrain.trainer.folder import RunFolder, describe_change
     from vbtrain.trainer.status import read_status
 
-    facts = read_status(RunFolder(run))
+    state = read_status(RunFolder(run))
     if as_json:
-        print(json.dumps(facts))
+        print(json.dumps(state))
         return
-    of = f" of {facts['steps']:,}" if facts["steps"] else " of an unknown number" * (facts["status"] == "running")
-    lines = {"status": facts["status"], "step": f"{facts['step']:,}{of}", "samples": f"{facts['samples']:,}"}
-    forms = {"batch_size": ("batch", ","), "workers": ("workers", ","), "loss": ("loss", ".4g"), "lr": ("rate", ".3g")}
-    lines |= {label: format(facts[key], form) for key, (label, form) in forms.items() if facts[key] is not None}
-    if "batch_tokens" in facts:
-        lines["batch"] = f"{facts['batch_tokens']:,} tokens, in {facts['batch_size']:,} samples"
-    if metrics := describe_metrics(facts):
-        lines["validation"] = f"{metrics} (at step {facts['val_step']:,})"
-    if changes := [f"{describe_change(each['set'])} after step {each['step']:,}" for each in facts["changes"]]:
-        lines["changes"] = "; ".join([f"{len(changes) - 5} earlier"] * (len(changes) > 5) + changes[-5:])
-    if "error" in facts:
-        lines["error"] = facts["error"]
-    if facts["status"] in ("stopped", "lost"):
+    if state["steps"]:
+        of_total = f" of {state['steps']:,}"
+    elif state["status"] == "running":
+        of_total = " of an unknown number"
+    else:
+        of_total = ""
+    lines = {"status": state["status"], "step": f"{state['step']:,}{of_total}", "samples": f"{state['samples']:,}"}
+    formats = {
+        "batch_size": ("batch", ","),
+        "workers": ("workers", ","),
+        "loss": ("loss", ".4g"),
+        "lr": ("rate", ".3g"),
+    }
+    lines |= {label: format(state[key], spec) for key, (label, spec) in formats.items() if state[key] is not None}
+    if "batch_tokens" in state:
+        lines["batch"] = f"{state['batch_tokens']:,} tokens, in {state['batch_size']:,} samples"
+    if metrics := describe_metrics(state):
+        lines["validation"] = f"{metrics} (at step {state['val_step']:,})"
+    changes = [f"{describe_change(change['set'])} after step {change['step']:,}" for change in state["changes"]]
+    if len(changes) > 5:
+        changes = [f"{len(changes) - 5} earlier", *changes[-5:]]
+    if changes:
+        lines["changes"] = "; ".join(changes)
+    if "error" in state:
+        lines["error"] = state["error"]
+    if state["status"] in ("stopped", "lost"):
         lines["to go on"] = f"vbtrain resume {shlex.quote(str(run))}"
     print_lines(lines)
 
@@ -56,29 +69,33 @@ def set_(
     from vbtrain.trainer.control import Mailbox
     from vbtrain.trainer.status import is_live
 
-    instead = f"To go on with the change: {shlex.join(['vbtrain', 'resume', str(run), *changes])}"
-    folder, mailbox, deadline = _live_folder(run, instead), Mailbox(run), time.monotonic() + timeout
+    advice = f"To go on with the change: {shlex.join(['vbtrain', 'resume', str(run), *changes])}"
+    folder = _live_folder(run, advice)
+    mailbox = Mailbox(run)
+    deadline = time.monotonic() + timeout
     _wait(lambda: folder.config.exists() or not is_live(folder), deadline)
     request = make_request(folder.config, changes)
-    key, answer = mailbox.post(request), None
+    key = mailbox.post(request)
+    answer: dict[str, Any] | None = None
 
-    def answered() -> bool:
+    def answered_or_ended() -> bool:
         nonlocal key, answer
-        live, answer = is_live(folder), mailbox.take_answer(key)
+        live = is_live(folder)  # checked first, since a run may answer just before it ends
+        answer = mailbox.take_answer(key)
         if live and answer is None and not mailbox.holds(key):  # a launch that was just starting has cleared it
             key = mailbox.post(request)
         return answer is not None or not live
 
     try:
-        in_time = _wait(answered, deadline)
+        in_time = _wait(answered_or_ended, deadline)
     finally:
         withdrawn = mailbox.withdraw(key)
         mailbox.tidy_up()
     if answer is None and in_time:
-        raise TrainingError(f"The run ended before it confirmed the change. {instead}")
+        raise TrainingError(f"The run ended before it confirmed the change. {advice}")
     if answer is None:
-        then = "so the change is withdrawn" if withdrawn else "but may still take the change; see `vbtrain status`"
-        raise TrainingError(f"The run did not answer within {timeout:g} s, {then}.")
+        outcome = "so the change is withdrawn" if withdrawn else "but may still take the change; see `vbtrain status`"
+        raise TrainingError(f"The run did not answer within {timeout:g} s, {outcome}.")
     if "refused" in answer:
         raise InputError(f"{answer['refused']} The run goes on as it was.")
     for warning in answer["warnings"]:
@@ -93,40 +110,45 @@ def stop(run: Run, timeout: Timeout = 1800) -> None:
     from vbtrain.trainer.status import is_live, read_status
 
     folder = _live_folder(run, "There is nothing to stop.")
-    folders, keys = [folder, *map(RunFolder, sorted(run.glob("peers/*/")))], dict[Path, str]()
+    folders = [folder, *map(RunFolder, sorted(run.glob("peers/*/")))]
+    keys: dict[Path, str] = {}
 
-    def over() -> bool:
+    def all_stopped() -> bool:
+        """Return whether no run is live. Post a stop request to each live one that has none."""
         live = list(filter(is_live, folders))
-        for each in live:
-            if not Mailbox(each.path).holds(keys.get(each.path, "")):
-                keys[each.path] = Mailbox(each.path).post({"stop": True})
+        for live_folder in live:
+            if not Mailbox(live_folder.path).holds(keys.get(live_folder.path, "")):
+                keys[live_folder.path] = Mailbox(live_folder.path).post({"stop": True})
         return not live
 
     try:
-        in_time = _wait(over, time.monotonic() + timeout)
+        in_time = _wait(all_stopped, time.monotonic() + timeout)
     finally:
         for path, key in keys.items():
             Mailbox(path).withdraw(key)
             Mailbox(path).tidy_up()
     if not in_time:
         raise TrainingError(f"The run has not stopped within {timeout:g} s. SIGTERM also saves, and drops a long step.")
-    facts = read_status(folder)
-    if facts["status"] not in ("stopped", "finished"):
-        raise TrainingError(f"The run ended without saving: it is {facts['status']}. {facts.get('error', '')}".strip())
-    out.print(f"The run has {facts['status']} after step {facts['step']}.")
+    state = read_status(folder)
+    if state["status"] not in ("stopped", "finished"):
+        raise TrainingError(f"The run ended without saving: it is {state['status']}. {state.get('error', '')}".strip())
+    out.print(f"The run has {state['status']} after step {state['step']}.")
 
 
 def _live_folder(run: Path, advice: str) -> "RunFolder":
+    """Return the folder of a run that is running, or raise an InputError that ends with `advice`."""
     from vbtrain.trainer.folder import RunFolder
     from vbtrain.trainer.status import read_status
 
     folder = RunFolder(run)
-    if (now := read_status(folder)["status"]) != "running":
-        raise InputError(f"The run in {run} is not running, but {now}. {advice}")
+    current_status = read_status(folder)["status"]
+    if current_status != "running":
+        raise InputError(f"The run in {run} is not running, but {current_status}. {advice}")
     return folder
 
 
 def _wait(condition: Callable[[], Any], deadline: float) -> bool:
+    """Poll until `condition` holds. Return False if the deadline passes first."""
     while not condition():
         if time.monotonic() > deadline:
             return False

@@ -1,4 +1,4 @@
-"""Standard output and error that cannot end or hold up a run, whatever becomes of the terminal or the pipe."""
+"""Keep standard output and error from ending or blocking a run, whatever happens to the terminal or the pipe."""
 
 import io
 import os
@@ -6,12 +6,15 @@ import select
 import sys
 from typing import Any
 
-_PATIENCE_SECONDS = 2.0
+_WRITE_TIMEOUT_SECONDS = 2.0
 
 
-class _Forgiving(io.RawIOBase):
+class _LossyStream(io.RawIOBase):
+    """This stream drops its data instead of raising an error or blocking for long."""
+
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._stuck = descriptor, False
+        self._descriptor = descriptor
+        self._stuck = False
 
     def writable(self) -> bool:
         return True
@@ -23,10 +26,14 @@ class _Forgiving(io.RawIOBase):
         return os.isatty(self._descriptor)
 
     def write(self, data: Any) -> int:
-        """What the reader does not take in time is dropped, until it reads again."""
+        """Write the data, or drop it if the reader is too slow. Later writes do not wait until it reads again."""
         try:
-            self._stuck = not select.select([], [self._descriptor], [], 0 if self._stuck else _PATIENCE_SECONDS)[1]
-            return len(data) if self._stuck else os.write(self._descriptor, data[: select.PIPE_BUF])
+            timeout = 0 if self._stuck else _WRITE_TIMEOUT_SECONDS
+            _, writable, _ = select.select([], [self._descriptor], [], timeout)
+            self._stuck = not writable
+            if self._stuck:
+                return len(data)
+            return os.write(self._descriptor, data[: select.PIPE_BUF])
         except BlockingIOError:
             return len(data)
         except OSError:  # the reader or the terminal is gone, or the disk is full
@@ -35,9 +42,9 @@ class _Forgiving(io.RawIOBase):
             return len(data)
 
 
-def forgive_output() -> None:
-    """Workers inherit this, so a `print` in the user's code is safe too."""
+def make_output_lossy() -> None:
+    """Replace sys.stdout and sys.stderr. Workers inherit them, so a `print` in the user's code is safe too."""
     for descriptor, name in enumerate(("stdout", "stderr"), 1):
         encoding = getattr(getattr(sys, name), "encoding", None)
-        stream = io.BufferedWriter(_Forgiving(descriptor))
+        stream = io.BufferedWriter(_LossyStream(descriptor))
         setattr(sys, name, io.TextIOWrapper(stream, encoding, "backslashreplace", line_buffering=True))

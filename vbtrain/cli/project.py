@@ -1,4 +1,4 @@
-"""The commands that help to write a config: init and schema."""
+"""The commands init and schema help to write a config."""
 
 import json
 import shlex
@@ -14,7 +14,8 @@ from vbtrain.errors import InputError
 
 def init(folder: Annotated[Path, typer.Argument(help="Made if it is missing.")] = Path()) -> None:
     """Write a commented config.yaml and a trace that run as they are."""
-    template, names = resources.files("vbtrain.cli") / "template", ("config.yaml", "trace.csv")
+    template = resources.files("vbtrain.cli") / "template"
+    names = ("config.yaml", "trace.csv")
     for name in names:
         if (folder / name).exists():
             raise InputError(f"{folder / name} exists, and init overwrites nothing. Name another folder.")
@@ -32,7 +33,6 @@ def schema() -> None:
     properties = document["properties"]
     del properties["sync"]["discriminator"]  # `backend` may be left out
     for section in ("model", "data", "optimizer", "sync", "batch"):  # these also have a short form
-        properties[section] = {
-            "anyOf": [properties[section], {"type": ["string", "integer"] if section == "batch" else "string"}]
-        }
+        short_type = ["string", "integer"] if section == "batch" else "string"
+        properties[section] = {"anyOf": [properties[section], {"type": short_type}]}
     print(json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **document}, indent=2))

@@ -1,4 +1,4 @@
-"""The commands that weigh runs against each other: compare and report."""
+"""The commands compare and report show the results of several runs side by side."""
 
 import math
 import statistics
@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from vbtrain.cli.console import out, print_table, say
-from vbtrain.cli.training import ConfigPath, listening_display
+from vbtrain.cli.training import ConfigPath, make_display
 
-_COLUMNS = {
+_COLUMNS = {  # by title: the summary's key, a factor and a format
     "accuracy %": ("val_accuracy", 100, ".2f"),
     "val loss": ("val_loss", 1, ".4f"),
     "steps": ("steps", 1, ",.0f"),
@@ -28,16 +28,19 @@ def compare(
     from vbtrain.launcher.grid import make_grid, run_cell
     from vbtrain.report.page import require_replaceable, write_report
 
-    listening_display()
+    make_display()
     cells, folder = make_grid(config, grid)
     require_replaceable(folder / "report.html")
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     keys = [key for key in cells[0].choices if key != "seed"]
     for number, cell in enumerate(cells, 1):
         say("note", f"Run {number} of {len(cells)}: {cell.label}")
-        with listening_display() as display:
-            groups.setdefault(tuple(cell.choices[key] for key in keys), []).append(run_cell(cell, display))
-    print_table([*keys, "runs", *_COLUMNS], [[*choices, *_cells(summaries)] for choices, summaries in groups.items()])
+        with make_display() as display:
+            summaries = groups.setdefault(tuple(cell.choices[key] for key in keys), [])
+            summaries.append(run_cell(cell, display))
+    print_table(
+        [*keys, "runs", *_COLUMNS], [[*choices, *_table_row(summaries)] for choices, summaries in groups.items()]
+    )
     if runs := [cell.job.output for cell in cells if (cell.job.output / "metrics.jsonl").exists()]:
         write_report(runs, folder / "report.html")
         out.print(f"Report: {folder / 'report.html'}", soft_wrap=True)
@@ -45,7 +48,8 @@ def compare(
         raise typer.Exit(1)
 
 
-def _cells(summaries: list[dict[str, Any]]) -> list[str]:
+def _table_row(summaries: list[dict[str, Any]]) -> list[str]:
+    """Return the number of runs, then each column's mean and standard deviation over those that finished."""
     finished = [summary for summary in summaries if summary["status"] == "finished"]
     failed = len(summaries) - len(finished)
     cells = [f"{len(summaries)}" + (f" ({failed} failed)" if failed else "")]
@@ -67,6 +71,9 @@ def report(
     """Write one HTML file with the plots of one or more runs."""
     from vbtrain.report.page import write_report
 
-    inside = [sorted(file.parent for file in run.glob("*/metrics.jsonl")) for run in runs]
-    write_report([each for run, found in zip(runs, inside, strict=True) for each in found or [run]], output)
+    folders = []
+    for run in runs:
+        nested_runs = sorted(file.parent for file in run.glob("*/metrics.jsonl"))
+        folders += nested_runs or [run]
+    write_report(folders, output)
     out.print(f"Wrote {output}", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""The command `show`, which prints a step's samples."""
+"""The command `show` prints a step's samples."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import typer
 from rich.text import Text
 
 from vbtrain.cli.console import out
-from vbtrain.cli.training import Overrides, TrustCode, listening_display
+from vbtrain.cli.training import Overrides, TrustCode, make_display
 
 
 def show(
@@ -29,7 +29,7 @@ def show(
     from vbtrain.run.show import describe_step
     from vbtrain.tasks.lm.marked import printable
 
-    listening_display(quiet=True)
+    make_display(quiet=True)
     with as_our_error(), redirect_stdout(sys.stderr):  # the user's code may print
         samples = describe_step(source, overrides or [], step, trust_code)
     if as_json:
@@ -57,7 +57,7 @@ def _brief(value: Any) -> str:
             f"{value['dtype']}{value['shape']} from {value['min']:.4g} to {value['max']:.4g}, mean {value['mean']:.4g}"
         )
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_brief(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_brief(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + "; ".join(map(_brief, value)) + "]"
     return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)

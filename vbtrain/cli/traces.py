@@ -1,4 +1,4 @@
-"""The commands about traces. None of them imports torch."""
+"""These commands check, make and convert traces. None of them imports torch."""
 
 import json
 import shlex
@@ -52,23 +52,23 @@ def validate_trace(
     require_choice("--epoch-end", epoch_end or "carry", EPOCH_ENDS)
     trace, warnings = read_trace(path, (loaded and loaded.batch.trace_end) or "stop")
     data_info = _data_info(loaded, dataset_size, epoch_end) if loaded else DatasetInfo.of(dataset_size, epoch_end)
-    facts = trace_facts(trace, data_info)
+    description = trace_facts(trace, data_info)
     if loaded and locations:
         try:
             schedule_config = make_schedule_config(loaded, locations, trace, data_info)
-            found, _ = plan_summary(
+            planned, _ = plan_summary(
                 loaded, schedule_config, data_info, loaded.workers or 1, loaded.optimizer.lr or 1e-3
             )
         except InputError:
             if data_info.size:
                 raise
-            found = {"warnings": ["The rates depend on the size of the data set. Give it with --dataset-size."]}
-        warnings += found.pop("warnings")
-        facts = found | facts
+            planned = {"warnings": ["The rates depend on the size of the data set. Give it with --dataset-size."]}
+        warnings += planned.pop("warnings")
+        description = planned | description
     if as_json:
-        print(json.dumps(facts | {"warnings": warnings}))
+        print(json.dumps(description | {"warnings": warnings}))
     else:
-        print_lines(describe_batches(facts))
+        print_lines(describe_batches(description))
         print_plot(trace.sizes)
     for warning in warnings:
         say("warning", warning)
@@ -77,15 +77,19 @@ def validate_trace(
 def _data_info(
     config: "Config", size: int | None, epoch_end: str | None = None, tokens: int | None = None
 ) -> "DatasetInfo":
+    """Return what is known of the data set without loading it. The arguments take precedence over the config."""
     from vbtrain.schedule.config import DatasetInfo
     from vbtrain.tasks.catalog import CATALOG
 
-    known, context = CATALOG.get(config.data.name), config.data.args.get("context", 128)
+    built_in = CATALOG.get(config.data.name)
+    context = config.data.args.get("context", 128)
     tokens = tokens or (context if config.data.name == "text" and isinstance(context, int) else None)
-    return DatasetInfo.of(size or (known.train_size if known else None), epoch_end or config.data.epoch_end, tokens)
+    size = size or (built_in.train_size if built_in else None)
+    return DatasetInfo.of(size, epoch_end or config.data.epoch_end, tokens)
 
 
 def _write(trace: "Trace", output: Path | None) -> None:
+    """Write the trace to a new file, or to standard output if `output` is None."""
     from vbtrain.schedule.tracefile import trace_lines
 
     if output is None:
@@ -102,7 +106,7 @@ def _write(trace: "Trace", output: Path | None) -> None:
 def _write_shape(
     shape: dict[str, Any], length: str | None, size: int | None, tokens: int | None, output: Path | None
 ) -> None:
-    """The shape goes through the config's own `batch` section, so that both give the same trace."""
+    """Write the trace of a shape. It is built by the config's `batch` section, so that both give the same trace."""
     from pydantic import ValidationError
 
     from vbtrain.options.batch import SHAPES, Batch
@@ -214,23 +218,26 @@ def grow(
     if loaded.lr.schedule == "constant":
         raise locations.error("lr.schedule", "there is no decay to replace. Use cosine, linear, wsd or step.")
     schedule_config = make_schedule_config(loaded, locations, read_configured_trace(loaded), data_info)
-    if data_info.size is None and any(
-        d and d.unit == "epochs" for d in (schedule_config.stop, schedule_config.warmup, *schedule_config.milestones)
-    ):
+    durations = (schedule_config.stop, schedule_config.warmup, *schedule_config.milestones)
+    if data_info.size is None and any(duration and duration.unit == "epochs" for duration in durations):
         raise InputError(f"{config} counts in epochs of a size that is not known here. Give --dataset-size.")
-    lengths, reference = schedule_config.lengths(data_info), schedule_config.reference
+    lengths = schedule_config.lengths(data_info)
+    reference = schedule_config.reference
     schedule = lengths.schedule
     if lengths.counted or schedule.length == float("inf"):
         raise InputError(f"{config}: the run's length is not known. Give --tokens-per-sample, or `stop` in samples.")
     _write(in_place_of_decay(schedule, reference, max(largest or 16 * reference, reference)), output)
-    # The schedule stays, and the rule gives back what it takes. Lengths in steps would shift under the new trace.
+    # The run keeps its decay, and the scaling rule cancels it as the batch grows. Lengths in steps would shift under
+    # the new trace, so they are restated in samples or tokens.
     unit = "tokens" if lengths.in_tokens else "samples"
     settings = [f"lr.reference_batch={reference}"]
     spans = {"stop": schedule.length, "lr.warmup": schedule.warmup}
-    spans |= {"lr.decay": schedule.length - schedule.stable} if loaded.lr.schedule == "wsd" else {}
+    if loaded.lr.schedule == "wsd":
+        spans["lr.decay"] = schedule.length - schedule.stable
     settings += [f"{key}={round(amount)} {unit}" for key, amount in spans.items() if amount]
     if schedule.milestones:
-        settings.append(f"lr.milestones=[{', '.join(f'{round(each)} {unit}' for each in schedule.milestones)}]")
+        milestones = ", ".join(f"{round(milestone)} {unit}" for milestone in schedule.milestones)
+        settings.append(f"lr.milestones=[{milestones}]")
     say("note", f"Keep the config's schedule, and run it with {shlex.join(settings)}")
 
 

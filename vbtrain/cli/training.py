@@ -1,4 +1,4 @@
-"""The commands that run the model: run, resume, verify, audit, eval and export."""
+"""The commands run, resume, verify, audit, eval and export all load the model."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import typer
 
 from vbtrain.cli.console import out, print_lines, print_plot, print_table, say
 from vbtrain.cli.display import Display, print_summary
-from vbtrain.cli.output import forgive_output
+from vbtrain.cli.output import make_output_lossy
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.processes import under_torchrun
 
@@ -52,15 +52,15 @@ def run(
     from vbtrain.launcher.start import RendezvousOptions
     from vbtrain.run.job import new_job
 
-    display, meeting = listening_display(), RendezvousOptions.parse(nodes, rendezvous)
-    several = bool(meeting and meeting.most > 1) or (
-        under_torchrun() and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
-    )
-    job = new_job(config, overrides or [], resume=resume, stop_after=stop_after, shared=several)
+    display = make_display()
+    node_options = RendezvousOptions.parse(nodes, rendezvous)
+    torchrun_has_nodes = under_torchrun() and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+    multi_node = bool(node_options and node_options.most > 1) or torchrun_has_nodes
+    job = new_job(config, overrides or [], resume=resume, stop_after=stop_after, shared=multi_node)
     if dry_run:
-        _show_plan(job, meeting)
+        _show_plan(job, node_options)
     else:
-        _train(job, display, meeting)
+        _train(job, display, node_options)
 
 
 def resume(
@@ -75,8 +75,9 @@ def resume(
     from vbtrain.launcher.start import RendezvousOptions
     from vbtrain.run.job import resumed_job
 
-    display, meeting = listening_display(), RendezvousOptions.parse(nodes, rendezvous)
-    _train(resumed_job(checkpoint, overrides or [], stop_after, trust_code=trust_code), display, meeting)
+    display = make_display()
+    node_options = RendezvousOptions.parse(nodes, rendezvous)
+    _train(resumed_job(checkpoint, overrides or [], stop_after, trust_code=trust_code), display, node_options)
 
 
 def verify(
@@ -87,7 +88,7 @@ def verify(
     """Check that a config gives the same weights on one worker, on several, and across a resume."""
     from vbtrain.run.job import new_job
 
-    display = listening_display(quiet=True)
+    display = make_display(quiet=True)
     job = new_job(config, overrides or [])
     from vbtrain.launcher.verify import verify
 
@@ -117,38 +118,41 @@ def audit(
     trust_code: TrustCode = False,
 ) -> None:
     """Replay an exact run on one worker, and name the first step that differs from its log."""
-    if not (ends := re.fullmatch(r"([1-9]\d{0,17})?:([1-9]\d{0,17})?|([1-9]\d{0,17})", steps)):
+    ends = re.fullmatch(r"([1-9]\d{0,17})?:([1-9]\d{0,17})?|([1-9]\d{0,17})", steps)
+    if not ends:
         raise InputError("--steps takes FIRST:LAST, like 100:200. Steps count from 1, and either end may be left out.")
-    first, last = (int(text) if (text := end or ends[3]) else None for end in ends.group(1, 2))
+    bounds = (ends[1] or ends[3], ends[2] or ends[3])  # a single number is both ends
+    first, last = (int(bound) if bound else None for bound in bounds)
 
     from vbtrain.launcher.logs import forward_logs
     from vbtrain.launcher.result import as_our_error
     from vbtrain.run.audit import audit
     from vbtrain.trainer.folder import RunFolder
 
-    forward_logs(lambda *_: None)  # the run has said all that, and a replay's settings are not the run's
-    said_at = time.monotonic()
+    forward_logs(lambda *_: None)  # the run has shown these messages, and the replay's settings are not the run's
+    reported_at = time.monotonic()
 
     def on_step(step: int) -> None:
-        nonlocal said_at
-        if time.monotonic() - said_at > 10:
-            said_at = time.monotonic()
+        nonlocal reported_at
+        if time.monotonic() - reported_at > 10:
+            reported_at = time.monotonic()
             say("note", f"Replayed step {step:,}.")
 
     with as_our_error():
         verdict = audit(RunFolder(run), overrides or [], first, last, on_step, trust_code)
     start = verdict.start or "the start"
     edited = f"The code has changed since those steps were taken: {', '.join(verdict.edited)}."
-    if not (found := verdict.difference):
+    difference = verdict.difference
+    if not difference:
         out.print(f"Steps {verdict.first} to {verdict.last} are as logged, in a replay from {start}.", soft_wrap=True)
         if verdict.edited:
             say("warning", edited)
         if verdict.unlogged:
             say("warning", f"{verdict.unlogged:,} of them have no row in the log; later fingerprints cover them.")
         return
-    out.print(f"The first difference is in step {found['step']}, in a replay from {start}.", soft_wrap=True)
+    out.print(f"The first difference is in step {difference['step']}, in a replay from {start}.", soft_wrap=True)
     sides = ("logged", "replayed")
-    print_table(("", *found["logged"]), [(side, *map(str, found[side].values())) for side in sides])
+    print_table(("", *difference["logged"]), [(side, *map(str, difference[side].values())) for side in sides])
     if verdict.edited:
         raise TrainingError(f"{edited} That may be the cause.")
     if verdict.new_bits:
@@ -176,15 +180,17 @@ def eval_(
     from vbtrain.run.evaluate import checkpoint_job, evaluate
     from vbtrain.trainer.logs import strict_json
 
-    listening_display(quiet=True)
+    make_display(quiet=True)
     job = checkpoint_job(checkpoint, overrides or [], trust_code)
     with as_our_error(), redirect_stdout(sys.stderr):  # the user's code may print
-        row = (
-            evaluate(job, split) if job.config.workers == 1 else launch(evaluate, job.config.workers, args=(job, split))
-        )
+        if job.config.workers == 1:
+            row = evaluate(job, split)
+        else:
+            row = launch(evaluate, job.config.workers, args=(job, split))
     if as_json:
         print(strict_json(row), end="")
     else:
+        # `value == value` leaves out NaN.
         values = {key: f"{value:.6g}" for key, value in row.items() if key.startswith("val_") and value == value}
         print_lines({"checkpoint": str(job.checkpoint), "step": f"{row['step']:,}", "split": split} | values)
 
@@ -201,26 +207,29 @@ def export(
     from vbtrain.run.evaluate import checkpoint_job
     from vbtrain.run.export import export
 
-    listening_display(quiet=True)
+    make_display(quiet=True)
     with as_our_error():
-        export(job := checkpoint_job(checkpoint, ["device=cpu"], trust_code), folder, merge, ema)
+        job = checkpoint_job(checkpoint, ["device=cpu"], trust_code)
+        export(job, folder, merge, ema)
     out.print(f"Wrote {folder} from {job.checkpoint}.", soft_wrap=True)
 
 
-def listening_display(quiet: bool = False) -> Display:
+def make_display(quiet: bool = False) -> Display:
+    """Return a display that also shows the package's log, and make standard output and error safe to write to."""
     from vbtrain.launcher.logs import forward_logs
 
-    forgive_output()
+    make_output_lossy()
     display = Display(quiet)
     forward_logs(display, is_primary=not under_torchrun() or os.environ["RANK"] == "0")
     return display
 
 
-def _train(job: "Job", display: Display, meeting: "RendezvousOptions | None") -> None:
+def _train(job: "Job", display: Display, node_options: "RendezvousOptions | None") -> None:
+    """Run the job, print its summary or error, and exit with its status."""
     from vbtrain.launcher.start import start
 
     with display:
-        result = start(job, display, meeting)
+        result = start(job, display, node_options)
     if result.summary:
         print_summary(result.summary, result.output)
     elif result.message:
@@ -228,22 +237,23 @@ def _train(job: "Job", display: Display, meeting: "RendezvousOptions | None") ->
     raise typer.Exit(result.exit_status)
 
 
-def _show_plan(job: "Job", meeting: "RendezvousOptions | None") -> None:
+def _show_plan(job: "Job", node_options: "RendezvousOptions | None") -> None:
+    """Print what --dry-run shows."""
     from vbtrain.launcher.start import check_launch
 
-    check_launch(job, meeting)
+    check_launch(job, node_options)
     from vbtrain.devices.base import Device
     from vbtrain.launcher.result import as_our_error
     from vbtrain.run.plan import plan
     from vbtrain.run.preflight import check_job, local_workers
     from vbtrain.run.worker import select_device
 
-    on_host = local_workers(job.config)
-    workers = on_host * (meeting.most if meeting else 1)
+    workers_per_node = local_workers(job.config)
+    workers = workers_per_node * (node_options.most if node_options else 1)
     with as_our_error():
         lines, trace, warnings = plan(
             check_job(job, workers),
-            on_host,
+            workers_per_node,
             workers,
             Device() if job.config.device == "xla" else select_device(job.config, 0),
         )

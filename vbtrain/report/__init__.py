@@ -1,1 +1,1 @@
-"""The HTML report. It reads run folders and imports no torch."""
+"""This package writes the HTML report. It reads run folders and does not import torch."""

@@ -1,4 +1,4 @@
-"""One self-contained HTML file: the template, Plotly and the runs' data."""
+"""Write the report as one self-contained HTML file: the template, Plotly and the runs' data."""
 
 import json
 import os
@@ -27,6 +27,7 @@ def require_replaceable(output: Path) -> None:
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
+    """Write the report of these runs. Its table shows only the settings in which they differ."""
     require_replaceable(output)
     paths = list(dict.fromkeys(map(os.path.abspath, folders)))
     runs: list[dict[str, Any]] = [
@@ -47,7 +48,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
 
 
 def _without_common_folder(values: list[str]) -> list[str]:
-    """Of absolute paths, only the part that differs is worth reading. Other values stay as they are."""
+    """Remove the common folder from the absolute paths. Other values stay as they are."""
     paths = [value for value in values if os.path.isabs(value)]
     common = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
     return [os.path.relpath(value, common) if value in paths else value for value in values]

@@ -1,4 +1,4 @@
-"""A run folder's logs as curves that are short enough to draw."""
+"""Reduce a run folder's logs to curves that are short enough to draw."""
 
 import json
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ Column = NDArray[np.float64]
 
 
 def read_run(path: Path) -> dict[str, Any]:
+    """Return a run's curves, the marks of its events, its summary and its flattened config."""
     folder = RunFolder(path)
     if not folder.metrics.is_file():
         raise InputError(f"{path} is not a run folder: it has no metrics.jsonl.")
@@ -30,12 +31,18 @@ def read_run(path: Path) -> dict[str, Any]:
     steps = train["step"]
 
     def curve(at: Any, values: Any) -> dict[str, Any]:
-        at, values = np.array(at, float), np.array(values, float)
+        """Return the finite values as "y", with their place on each x axis. `at` has their steps."""
+        at = np.array(at, float)
+        values = np.array(values, float)
         kept = np.isfinite(values)
         if not kept.any() or not len(steps):
             return {}
         axes = {axis: np.interp(at[kept], steps, train[axis]).round(3).tolist() for axis in _AXES}
         return axes | {"y": [float(f"{value:.6g}") for value in values[kept]]}
+
+    def validation_curve(name: str) -> dict[str, Any]:
+        points = np.array([(row["step"], row.get(name)) for row in evaluations], float).reshape(-1, 2)
+        return curve(*_extremes(points[:, 0], points[:, 1]))
 
     events = [row for rows in _rows(folder.events) for row in rows] if folder.events.exists() else []
     traffic = dict(sorted({row["step"]: row["bytes_sent"] for row in events if row["kind"] == "traffic"}.items()))
@@ -45,12 +52,7 @@ def read_run(path: Path) -> dict[str, Any]:
     curves = {
         "loss": curve(*_means(steps, train["loss"])),
         **{name: curve(*_extremes(steps, train[name])) for name in ("batch_size", "lr", "gain", "noise_scale")},
-        **{
-            name: curve(
-                *_extremes(*np.array([(row["step"], row.get(name)) for row in evaluations], float).reshape(-1, 2).T)
-            )
-            for name in ("val_loss", "val_accuracy")
-        },
+        **{name: validation_curve(name) for name in ("val_loss", "val_accuracy")},
         "throughput": curve(steps[edges[1:]], throughput),
         "traffic": curve(*_extremes(np.array(list(traffic), float), np.array(list(traffic.values()), float))),
     }
@@ -70,7 +72,10 @@ def read_run(path: Path) -> dict[str, Any]:
 
 
 def _rows(path: Path) -> Iterator[list[dict[str, Any]]]:
-    """In chunks, each parsed by one call. A run in progress may end in half a line."""
+    """Yield a log's rows in chunks, each parsed by one call.
+
+    Lines that do not parse are skipped, as the log of a run in progress may end in half a line.
+    """
     with path.open("rb") as file:
         while lines := file.readlines(1 << 22):
             try:
@@ -82,6 +87,7 @@ def _rows(path: Path) -> Iterator[list[dict[str, Any]]]:
 
 
 def _read_metrics(path: Path) -> tuple[dict[str, Column], list[dict[str, Any]]]:
+    """Return the training rows as columns, and the evaluation rows."""
     columns: dict[str, list[Column]] = {name: [np.zeros(0)] for name in _TRAIN}
     evaluations = []
     for rows in _rows(path):
@@ -93,20 +99,22 @@ def _read_metrics(path: Path) -> tuple[dict[str, Column], list[dict[str, Any]]]:
 
 
 def _buckets(steps: Column, values: Column) -> list[tuple[Column, Column]]:
+    """Split the finite values, with their steps, into at most POINTS consecutive buckets."""
     kept = np.isfinite(values)
     count = min(POINTS, int(kept.sum()))
-    return (
-        list(zip(np.array_split(steps[kept], count), np.array_split(values[kept], count), strict=True)) if count else []
-    )
+    if not count:
+        return []
+    return list(zip(np.array_split(steps[kept], count), np.array_split(values[kept], count), strict=True))
 
 
 def _means(steps: Column, values: Column) -> tuple[list[float], list[float]]:
+    """Return the last step and the mean value of each bucket."""
     buckets = _buckets(steps, values)
     return [at[-1] for at, _ in buckets], [part.mean() for _, part in buckets]
 
 
 def _extremes(steps: Column, values: Column) -> tuple[list[float], list[float]]:
-    """The lowest and highest point of each bucket, so that no spike is lost."""
+    """Return the lowest, highest and last point of each bucket, so that no spike is lost."""
     points = {
         at[index]: part[index] for at, part in _buckets(steps, values) for index in (part.argmin(), part.argmax(), -1)
     }
@@ -122,6 +130,8 @@ def _mark_text(event: dict[str, Any]) -> str:
 
 
 def _read_config(path: Path) -> dict[str, str]:
+    """Return a config's values as text by dotted key, with secrets hidden. Return {} if it cannot be read."""
+
     def flatten(prefix: str, value: Any) -> Iterator[tuple[str, str]]:
         if isinstance(value, dict):
             for key, item in value.items():
