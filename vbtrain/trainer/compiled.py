@@ -1,4 +1,4 @@
-"""The loss and the model in it under torch.compile."""
+"""Run the loss function, and the model that it calls, under torch.compile."""
 
 from collections import Counter
 from typing import Any
@@ -11,30 +11,31 @@ from vbtrain.nested import signature
 from vbtrain.sizes import Tokens
 from vbtrain.tasks.losses import Loss
 
-_ROWS = 200  # of a trace are looked at
+_ROWS = 200  # about this many rows of a trace are sampled
 
 
 class CompiledLoss:
-    """Batches like `common` get kernels for their own shape, and all others share dynamic ones.
+    """This loss function has static kernels for batches shaped like `common`, and dynamic ones for all others.
 
-    The shape alone decides, and not what was seen before, so a resume takes the same kernels.
+    The choice depends only on the shape and not on earlier batches, so a resumed run uses the same kernels.
     """
 
     def __init__(self, loss: Loss, common: Any) -> None:
         from torch.fx.experimental import _config as shapes
 
-        shapes.use_duck_shape = False  # or a batch that happens to equal another dimension is tied to it
+        shapes.use_duck_shape = False  # or a batch size that happens to equal another dimension is tied to it
         self._common = signature(common)
-        # Two functions, since torch keeps what it has compiled by a function's code.
+        # Two functions, since torch caches compiled code by a function's code object.
         self._static = torch.compile(lambda model, batch: loss(model, batch), dynamic=False)
         self._dynamic = torch.compile(lambda model, batch: loss(model, batch), dynamic=True)
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
-        return (self._static if signature(batch) == self._common else self._dynamic)(model, batch)
+        compiled = self._static if signature(batch) == self._common else self._dynamic
+        return compiled(model, batch)
 
 
 def commonest_size(engine: Engine) -> int:
-    """Of micro-batches. In an exact run it must not depend on a trace, which may change."""
+    """Return the most common micro-batch size. In an exact run it must not depend on a trace, which may change."""
     progress = engine.progress
     if isinstance(engine.options.micro, Tokens):
         return max(1, engine.options.micro // int(progress.data_info.tokens.lengths(range(1))[0]))

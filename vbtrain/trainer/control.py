@@ -1,7 +1,7 @@
-"""How commands reach a live run: through files in its folder's control/. Nothing here imports torch.
+"""Commands reach a live run through files in the control/ folder of the run. Nothing here imports torch.
 
-A command posts `<id>.request`. The run renames it to `.taken`, so that it can no longer be withdrawn, and at last
-replaces it by `.answer`.
+A command posts `<id>.request`. The run renames it to `.taken`, so that it can no longer be withdrawn, and finally
+replaces it with `.answer`.
 """
 
 import fcntl
@@ -22,34 +22,39 @@ _MESSAGE = re.compile(r"\d{20}-[0-9a-f]{8}\.(request|taken|answer)")
 
 
 class Mailbox:
+    """A mailbox is a run's control/ folder. It holds requests, answers, the heartbeat and the launcher's lock."""
+
     def __init__(self, run: Path) -> None:
         self.path = run / "control"
-        self._heartbeat, self._launcher = self.path / "heartbeat.json", self.path / "launcher"
+        self._heartbeat = self.path / "heartbeat.json"
+        self._launcher = self.path / "launcher"
 
     def post(self, request: dict[str, Any]) -> str:
-        """Ids sort by time."""
+        """Write a request and return its id. Ids sort by time."""
         key = f"{time.time_ns():020d}-{secrets.token_hex(4)}"
         self.path.mkdir(exist_ok=True)
         write_text(self.path / f"{key}.request", json.dumps(request))
         return key
 
     def holds(self, key: str) -> bool:
+        """Return whether the request, or its answer, is still in the mailbox."""
         return any(f"{key}.{stage}" in self._listing() for stage in ("request", "taken", "answer"))
 
     def _listing(self) -> list[str]:
-        """A network file system would remember a name that was asked for too early."""
+        """List the folder. Looking a name up too early would make a network file system cache it as missing."""
         with suppress(OSError):
             return os.listdir(self.path)
         return []
 
     def withdraw(self, key: str) -> bool:
-        """False if the run has taken the request."""
+        """Delete a request. Return False if the run has already taken it."""
         with suppress(FileNotFoundError):
             (self.path / f"{key}.request").unlink()
             return True
         return False
 
     def take_answer(self, key: str) -> dict[str, Any] | None:
+        """Return the answer to a request and delete it, or return None if there is none yet."""
         path = self.path / f"{key}.answer"
         answer = _read(path) if path.name in self._listing() else None
         if answer is not None:
@@ -57,34 +62,37 @@ class Mailbox:
         return answer
 
     def collect(self) -> dict[str, dict[str, Any]]:
-        """For the run: the requests that have no answer yet, also those that it took before a restart."""
+        """Take and return all requests that have no answer yet, including those taken before a restart."""
         for path in self._messages("request"):
             with suppress(FileNotFoundError):
                 path.rename(path.with_suffix(".taken"))
         return {path.stem: _read(path) or {} for path in self._messages("taken")}
 
     def _messages(self, stage: str = "*") -> list[Path]:
-        """Return our own files only, since the user may have had a folder of this name."""
+        """Return the message files at this stage. Other files may be the user's, and are ignored."""
         return sorted(path for path in self.path.glob(f"*.{stage}") if _MESSAGE.fullmatch(path.name))
 
     def answer(self, key: str, answer: dict[str, Any] | None) -> None:
+        """Replace a taken request with its answer, or just delete it if `answer` is None."""
         if answer is not None:
             write_text(self.path / f"{key}.answer", json.dumps(answer))
         (self.path / f"{key}.taken").unlink(missing_ok=True)
 
-    def beat(self, facts: dict[str, Any]) -> None:
+    def beat(self, fields: dict[str, Any]) -> None:
+        """Write the heartbeat file, with these fields, the host's name and the time."""
         self.path.mkdir(exist_ok=True)
-        write_text(self._heartbeat, json.dumps(facts | {"host": socket.gethostname(), "beat": time.time()}))
+        write_text(self._heartbeat, json.dumps(fields | {"host": socket.gethostname(), "beat": time.time()}))
 
     def last_beat(self) -> dict[str, Any] | None:
-        """With its `age` in seconds."""
+        """Return the last heartbeat with its `age` in seconds, or None if there is none."""
         with suppress(OSError):
-            age, facts = time.time() - self._heartbeat.stat().st_mtime, _read(self._heartbeat)
-            return None if facts is None else facts | {"age": age}
+            age = time.time() - self._heartbeat.stat().st_mtime
+            fields = _read(self._heartbeat)
+            return None if fields is None else fields | {"age": age}
         return None
 
     def clear(self) -> None:
-        """A new launch does not take what was meant for an earlier one."""
+        """Delete all messages and the heartbeat, so that a new launch takes no request meant for an earlier one."""
         for path in [*self._messages(), self._heartbeat]:
             with suppress(OSError):
                 path.unlink()
@@ -95,14 +103,17 @@ class Mailbox:
         self.tidy_up()
 
     def tidy_up(self) -> None:
-        """The folder goes with the last file that anyone needs."""
+        """Delete the launcher's lock file if no launcher holds it, and then the folder if it is empty."""
         with suppress(OSError):
             if not self.has_launcher:
                 self._launcher.unlink(missing_ok=True)
             self.path.rmdir()
 
     def hold_for_launcher(self) -> IO[bytes] | None:
-        """While the file is open the run counts as live, also between two sets of workers."""
+        """Lock the launcher's file and return it, or None on an error.
+
+        While the file is open the run counts as live, even while its workers are being replaced.
+        """
         with suppress(OSError):
             self.path.mkdir(exist_ok=True)
             file = self._launcher.open("a+b")
@@ -116,7 +127,7 @@ class Mailbox:
 
 
 def is_locked(path: Path, shared: bool = False) -> bool:
-    """Whether a process holds the file: alone, or with `shared` in any way."""
+    """Return whether a process has an exclusive lock on the file. With `shared`, a shared lock counts too."""
     with suppress(OSError), path.open("r+b" if shared else "rb") as file:
         try:
             fcntl.flock(file, (fcntl.LOCK_EX if shared else fcntl.LOCK_SH) | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""How much of a run's time went into steps that count."""
+"""Measure goodput: the share of a run's time that went into steps that were kept."""
 
 import time
 from contextlib import suppress
@@ -10,17 +10,23 @@ from vbtrain.trainer.logs import last_row, read_rows
 
 
 def loss_by_restart(folder: RunFolder, step: int, seconds: float, restarted: bool) -> dict[str, Any]:
-    """For the event of going on from `step`, before the logs are cut there. A pause of the user's is no loss."""
-    last, pause = last_row(folder.metrics, "train"), 0.0
-    with suppress(OSError):
-        pause = max(0.0, time.time() - folder.metrics.stat().st_mtime) if restarted else 0.0
+    """Return the steps and seconds that are lost by continuing from `step`, which ended at `seconds`.
+
+    Call this before the logs are truncated to that step. The downtime counts only after an automatic restart, and not
+    when the user resumes a run.
+    """
+    last = last_row(folder.metrics, "train")
+    downtime = 0.0
+    if restarted:
+        with suppress(OSError):
+            downtime = max(0.0, time.time() - folder.metrics.stat().st_mtime)
     redone = max(0, last.get("step", 0) - step)
-    lost = pause + (max(0.0, (last.get("seconds") or 0) - seconds) if redone else 0)
+    lost = downtime + (max(0.0, (last.get("seconds") or 0) - seconds) if redone else 0)
     return {"redone_steps": redone, "lost_seconds": round(lost, 3)}
 
 
 def goodput(watch: Stopwatch, folder: RunFolder | None) -> dict[str, Any]:
-    """The summary's fields."""
+    """Return the summary's fields on restarts, redone steps, lost time and goodput."""
     events = [row for row in read_rows(folder.events) if "lost_seconds" in row] if folder else []
     lost = watch.redone_seconds + sum(event["lost_seconds"] for event in events)
     useful = watch.seconds - watch.redone_seconds

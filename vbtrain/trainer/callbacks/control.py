@@ -1,4 +1,4 @@
-"""Takes the requests of `vbtrain set` and `vbtrain stop`. Only the first worker has this callback."""
+"""Handle the requests of `vbtrain set` and `vbtrain stop`. Only the first worker has this callback."""
 
 import threading
 import time
@@ -24,13 +24,15 @@ _POLL_SECONDS = 0.1
 
 
 class Control(BuiltinCallback):
-    """A thread watches the folder, so that no step waits for a slow disk."""
+    """This callback polls the run's mailbox on a thread, so that no step waits for a slow disk."""
 
     def __init__(self, folder: RunFolder, end_waits: Callable[[], None], try_batch: Callable[[Any], None]) -> None:
-        self._mailbox, self._end_waits, self._try_batch = Mailbox(folder.root), end_waits, try_batch
+        self._mailbox = Mailbox(folder.root)
+        self._end_waits = end_waits
+        self._try_batch = try_batch
         self._folder = folder
-        self._requests: dict[str, dict[str, Any]] = {}  # the thread's last finding
-        self._orders: dict[str, Change] = {}
+        self._requests: dict[str, dict[str, Any]] = {}  # the pending requests at the thread's last poll
+        self._orders: dict[str, Change] = {}  # checked changes that are proposed to all workers
         self._answered: set[str] = set()
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
@@ -40,11 +42,14 @@ class Control(BuiltinCallback):
         self._thread.start()
 
     def _watch(self, trainer: "Trainer") -> None:
-        beaten_at, steps = -BEAT_SECONDS, None
+        """Write the heartbeat and collect requests. Stop the run on request, or if its folder is deleted."""
+        last_beat_at = -BEAT_SECONDS
+        steps = None
         while True:
             with suppress(OSError):
-                if time.monotonic() - beaten_at > BEAT_SECONDS or steps != trainer.engine.progress.total_steps:
-                    beaten_at, steps = time.monotonic(), trainer.engine.progress.total_steps
+                if time.monotonic() - last_beat_at > BEAT_SECONDS or steps != trainer.engine.progress.total_steps:
+                    last_beat_at = time.monotonic()
+                    steps = trainer.engine.progress.total_steps
                     self._mailbox.beat({"steps": steps})
                 self._requests = self._mailbox.collect()
             if any("stop" in request for request in self._requests.values()) or self._folder.place is None:
@@ -57,17 +62,19 @@ class Control(BuiltinCallback):
         return self._orders
 
     def between_steps(self, trainer: "Trainer") -> None:
+        """Answer the requests that have an outcome, and check and propose the new ones."""
         state = trainer.engine.state
         for key, request in self._requests.items():
             if key in self._answered or "stop" in request:
                 continue
             taken = [{"step": entry["step"], "warnings": []} for entry in state.steering.log if entry.get("id") == key]
-            if outcome := state.steering.outcomes.get(key) or next(iter(taken), None):
+            outcome = state.steering.outcomes.get(key) or next(iter(taken), None)
+            if outcome:
                 state.writer.wait()  # for the checkpoint that holds the change
                 self._answer(key, outcome)
             elif key not in self._orders and not trainer.ending:
                 try:
-                    self._orders[key] = self._checked(trainer, request)
+                    self._orders[key] = self._parse_change(trainer, request)
                 except InputError as error:
                     self._answer(key, {"refused": str(error)})
 
@@ -77,7 +84,8 @@ class Control(BuiltinCallback):
             self._mailbox.answer(key, answer)
             self._answered.add(key)
 
-    def _checked(self, trainer: "Trainer", request: dict[str, Any]) -> Change:
+    def _parse_change(self, trainer: "Trainer", request: dict[str, Any]) -> Change:
+        """Return the change that a request asks for. Raise an InputError if the run cannot apply it."""
         try:
             change = {key: {"value": value, "config": value} for key, value in request["set"].items()}
             if "batch" in change:
@@ -99,7 +107,7 @@ class Control(BuiltinCallback):
             self._requests = self._mailbox.collect()
         self.between_steps(trainer)
         for key in [key for key, request in self._requests.items() if "stop" in request]:
-            self._answer(key, None)  # its command waits for the run to be over
+            self._answer(key, None)  # `vbtrain stop` waits for the run's end, and needs no answer
 
     def _stop_watching(self) -> None:
         self._done.set()
@@ -112,7 +120,10 @@ class Control(BuiltinCallback):
 
 
 def _batch_change(trainer: "Trainer", request: dict[str, Any]) -> dict[str, Any]:
-    """The command has read any trace file, which this machine may not see."""
+    """Return the change of the batch source.
+
+    A new trace comes in the request, since this machine may not see the file that the command read.
+    """
     engine = trainer.engine
     section = Batch.model_validate(request["set"]["batch"])
     trace = unpack_source(request["trace"]) if "trace" in request else engine.progress.config.trace

@@ -1,4 +1,4 @@
-"""Stops a run whose validation metric no longer improves."""
+"""Stop a run whose validation metric no longer improves."""
 
 import logging
 import math
@@ -15,6 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class EarlyStop(Callback):
+    """This callback stops the run when `metric` has stopped improving.
+
+    That is after `patience` evaluations in a row that do not beat the best value by more than `min_delta`.
+    """
+
     def __init__(
         self,
         metric: str = "val_loss",
@@ -22,11 +27,12 @@ class EarlyStop(Callback):
         min_delta: float = 0.0,
         best_is: Literal["auto", "min", "max"] = "auto",
     ) -> None:
-        """It stops after `patience` evaluations in a row that are not better than the best by more than `min_delta`."""
         require_choice("`best_is`", best_is, ("auto", "min", "max"))
         if patience < 1 or min_delta < 0:
             raise InputError("`patience` is at least 1, and `min_delta` at least 0.")
-        self.metric, self._patience, self._min_delta = metric, patience, min_delta
+        self.metric = metric
+        self._patience = patience
+        self._min_delta = min_delta
         self._sign = 1 if CheckpointOptions(best=metric, best_is=best_is).higher_is_better() else -1
         self._best: float | None = None
         self._waited = 0
@@ -35,19 +41,21 @@ class EarlyStop(Callback):
     def on_start(self, trainer: "Trainer") -> None:
         if trainer.val is None:
             raise InputError("`early-stop` has no validation data to judge by. Remove it.")
-        self._stop_if_due(trainer)  # so that a job that is started again does not train on
+        self._stop_if_due(trainer)  # a run that had stopped early must not train on when it is resumed
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if row["kind"] != "eval":
             return
         check_metric("callbacks", self.metric, row.keys() - {"kind", "step", "samples"})
         state = trainer.engine.state
-        value, loss = state.group.gather([row[self.metric], row.get("val_loss")])[0]  # a callback's may differ
-        if state.strategy.in_rounds and loss == self._last_loss:  # these weights have been judged
+        # All workers use the first worker's values, since a callback's metric may differ among them.
+        value, loss = state.group.gather([row[self.metric], row.get("val_loss")])[0]
+        if state.strategy.in_rounds and loss == self._last_loss:  # the same weights as in the last evaluation
             return
         self._last_loss = loss
         if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > self._min_delta):
-            self._best, self._waited = value, 0
+            self._best = value
+            self._waited = 0
         else:
             self._waited += 1
         self._stop_if_due(trainer)
@@ -63,4 +71,6 @@ class EarlyStop(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["metric"] == self.metric:
-            self._best, self._waited, self._last_loss = state["best"], state["waited"], state.get("last_loss")
+            self._best = state["best"]
+            self._waited = state["waited"]
+            self._last_loss = state.get("last_loss")

@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights, whose memory is the same at any batch."""
+"""Keep an exponential moving average of the weights, with a half-life that does not depend on the batch size."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,10 @@ PREFIX = "val_ema_"
 
 
 class EMA(Callback):
-    """It covers trained parameters and floating-point buffers. As in Adam, the zeros it starts from have no weight."""
+    """This callback averages the trained parameters and the floating-point buffers.
+
+    The average is bias-corrected as in Adam, so its initial value has no weight.
+    """
 
     def __init__(self, half_life: str) -> None:
         self._half_life = Duration.parse(half_life)
@@ -31,14 +34,15 @@ class EMA(Callback):
                 f"A half-life of '{self._half_life}' would change with the batch. Give it like '10k samples' or "
                 "'1M tokens'."
             )
-        self._averages: dict[str, Tensor] = {}  # this worker's part of each
-        self._loaded: dict[str, Tensor] = {}  # whole, until the model is at hand
+        self._averages: dict[str, Tensor] = {}  # this worker's shard of each average
+        self._loaded: dict[str, Tensor] = {}  # unsharded averages from a checkpoint, until the model is known
         self._tensors: dict[str, Tensor] = {}
-        self._weight = 0.0  # of all the steps so far
+        self._weight = 0.0  # the total weight of all steps so far, for the bias correction
 
     def on_start(self, trainer: "Trainer") -> None:
-        state, info = trainer.engine.state, trainer.engine.progress.data_info
-        self._live(trainer)
+        state = trainer.engine.state
+        info = trainer.engine.progress.data_info
+        self._refresh_tensors(trainer)
         if state.optimizers.have_modes:
             raise InputError("A schedule-free optimizer averages the weights itself. Remove `ema`.")
         if self._half_life.unit == "epochs" and not info.size:
@@ -47,44 +51,48 @@ class EMA(Callback):
             state.strategy.check(replace(state.requirements, token_counts=True), trainer.engine.workers)
 
     def _half_lives(self, trainer: "Trainer") -> float:
-        progress, unit = trainer.engine.progress, self._half_life.unit
+        """Return the run's progress, counted in half-lives."""
+        progress = trainer.engine.progress
+        unit = self._half_life.unit
         done = progress.tokens if unit == "tokens" else progress.samples
-        return done / self._half_life.amount / (progress.data_info.size or 1 if unit == "epochs" else 1)
+        per_unit = (progress.data_info.size or 1) if unit == "epochs" else 1
+        return done / self._half_life.amount / per_unit
 
     def on_step_start(self, trainer: "Trainer", step: Step) -> None:
-        self._before = self._half_lives(trainer)
+        self._half_lives_before = self._half_lives(trainer)
 
     @torch.no_grad()
     def on_step_end(self, trainer: "Trainer", report: Report) -> None:
-        share = 1 - 0.5 ** (self._half_lives(trainer) - self._before)
-        if report.get("skipped") or not share:
+        step_weight = 1 - 0.5 ** (self._half_lives(trainer) - self._half_lives_before)
+        if report.get("skipped") or not step_weight:
             return
-        self._weight += (1 - self._weight) * share
-        live = {name: self._params.local(each) for name, each in self._live(trainer).items()}
-        for name, tensor in live.items():
-            if name not in self._averages or self._averages[name].shape != tensor.shape:  # unfrozen or resized now
+        self._weight += (1 - self._weight) * step_weight
+        shards = {name: self._params.local(tensor) for name, tensor in self._refresh_tensors(trainer).items()}
+        for name, tensor in shards.items():
+            if name not in self._averages or self._averages[name].shape != tensor.shape:  # new, unfrozen or resized
                 self._averages[name] = tensor.clone()
-        averages = [self._averages[name] for name in live]
-        torch._foreach_lerp_(averages, list(live.values()), share / self._weight)
+        averages = [self._averages[name] for name in shards]
+        torch._foreach_lerp_(averages, list(shards.values()), step_weight / self._weight)
 
-    def _live(self, trainer: "Trainer") -> dict[str, Tensor]:
-        """It also takes this worker's part of a state that has been loaded."""
+    def _refresh_tensors(self, trainer: "Trainer") -> dict[str, Tensor]:
+        """Return the model's tensors to average, by name, and take this worker's shard of any loaded averages."""
         self._params = params = trainer.engine.state.params
-        buffers = {id(buffer) for buffer in params.float_buffers()}
-        named = {unwrapped(name): each for name, each in trainer.engine.model.named_buffers() if id(each) in buffers}
-        self._tensors = live = params.trained | named
+        buffer_ids = {id(buffer) for buffer in params.float_buffers()}
+        named_buffers = trainer.engine.model.named_buffers()
+        buffers = {unwrapped(name): buffer for name, buffer in named_buffers if id(buffer) in buffer_ids}
+        self._tensors = tensors = params.trained | buffers
         while self._loaded:
-            name, whole = self._loaded.popitem()
-            if name in live:
-                self._averages[name] = params.cut(live[name], whole).to(live[name].device, copy=True)
-        return live
+            name, unsharded = self._loaded.popitem()
+            if name in tensors:
+                self._averages[name] = params.cut(tensors[name], unsharded).to(tensors[name].device, copy=True)
+        return tensors
 
     @contextmanager
     def applied(self, trainer: "Trainer") -> Iterator[None]:
-        """Within this block, on all workers, the model has the averaged weights."""
-        live = {name: each for name, each in self._live(trainer).items() if name in self._averages}
-        averages = trainer.engine.state.strategy.mean([self._averages[name] for name in live])
-        with self._params.substituting(list(live.values()), averages):
+        """Give the model the averaged weights within the block. All workers must enter it."""
+        tensors = {name: tensor for name, tensor in self._refresh_tensors(trainer).items() if name in self._averages}
+        averages = trainer.engine.state.strategy.mean([self._averages[name] for name in tensors])
+        with self._params.substituting(list(tensors.values()), averages):
             yield
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
@@ -98,12 +106,14 @@ class EMA(Callback):
                 save_model(trainer.engine, trainer.output / "ema.safetensors")
 
     def state_dict(self) -> dict[str, Any]:
-        own = {
-            n: self._params.for_saving(each, self._averages[n])
-            for n, each in self._tensors.items()
-            if n in self._averages
+        averages = {
+            name: self._params.for_saving(tensor, self._averages[name])
+            for name, tensor in self._tensors.items()
+            if name in self._averages
         }
-        return {"weight": self._weight, "averages": own | self._loaded}
+        return {"weight": self._weight, "averages": averages | self._loaded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._weight, self._averages, self._loaded = state["weight"], {}, dict(state["averages"])
+        self._weight = state["weight"]
+        self._loaded = dict(state["averages"])
+        self._averages = {}

@@ -1,4 +1,4 @@
-"""A worker that runs out of memory halves its micro-batches, and all redo the step with the same samples."""
+"""Recover from running out of memory in a step."""
 
 import logging
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class OutOfMemoryRetry(BuiltinCallback):
+    """A worker that runs out of memory halves its micro-batches, and all redo the step with the same samples."""
+
     @contextmanager
     def around_step(self, trainer: "Trainer", step: Step) -> Iterator[None]:
         engine = trainer.engine
@@ -30,14 +32,15 @@ class OutOfMemoryRetry(BuiltinCallback):
             if not engine.state.device.is_out_of_memory(error):
                 raise
             engine.abandon()
-            _check(step, smaller := engine.halve_micro_batches(), engine)
+            smaller = engine.halve_micro_batches()
+            _require_retry_allowed(step, smaller, engine)
             log.warning(
                 f"Worker {engine.rank} ran out of memory; its micro-batches are now at most {smaller}.", extra=OWN_NEWS
             )
 
 
 def next_to_try(engine: Engine) -> str:
-    """The cheapest of the settings that are left."""
+    """Return advice that names the cheapest memory-saving setting that is not in use yet."""
     untried = {
         "`precision: bf16`": dtype_name(engine.options.precision) == "fp32",
         "`model.recompute: true`": not recomputes(engine.model),
@@ -48,7 +51,8 @@ def next_to_try(engine: Engine) -> str:
     return f"Try {next(filter(untried.get, untried))} next. `--dry-run` estimates the memory."
 
 
-def _check(step: Step, smaller: int, engine: Engine) -> None:
+def _require_retry_allowed(step: Step, smaller: int, engine: Engine) -> None:
+    """Raise a TrainingError if the step cannot be retried with micro-batches of the size `smaller`."""
     if not smaller:
         raise TrainingError(f"Out of memory in step {step.number}, with one sample. {next_to_try(engine)}")
     if engine.options.exact:

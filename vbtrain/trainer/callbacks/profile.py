@@ -1,4 +1,4 @@
-"""A torch profiler trace of chosen steps."""
+"""Record chosen steps with the torch profiler."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -19,6 +19,8 @@ _MOST_STEPS = 100
 
 
 class Profile(Callback):
+    """This callback profiles `steps` steps from step `first`, and writes a Chrome trace for each worker."""
+
     def __init__(self, first: int = 10, steps: int = 3) -> None:
         if first < 1 or not 1 <= steps <= _MOST_STEPS:
             raise InputError(f"A profile's `first` step is at least 1, and it covers 1 to {_MOST_STEPS} `steps`.")
@@ -34,7 +36,8 @@ class Profile(Callback):
         if step.number in self._steps and not self._profiler:
             if not trainer.output:
                 raise InputError("A profile needs a run folder. Give the Trainer an `output`.")
-            self._profiler, self._first = torch.profiler.profile(record_shapes=True), step.number
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._first = step.number
             self._profiler.start()
 
     def on_step_end(self, trainer: "Trainer", report: Report) -> None:
@@ -42,7 +45,8 @@ class Profile(Callback):
             self.on_end(trainer)
 
     def on_end(self, trainer: "Trainer") -> None:
-        if not (trainer.output and (profiler := self._profiler)):
+        profiler = self._profiler
+        if not (trainer.output and profiler):
             return
         self.close()
         path = trainer.output / "profile" / f"steps-{self._first}-{trainer.engine.step}-rank-{trainer.engine.rank}.json"
@@ -52,6 +56,7 @@ class Profile(Callback):
             log.info(f"Wrote {path}, which Perfetto opens.")
 
     def close(self) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler:
             profiler.stop()

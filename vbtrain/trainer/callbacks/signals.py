@@ -1,4 +1,4 @@
-"""A signal to any one worker becomes a vote to stop, which all act on at the same step."""
+"""Turn a signal to any one worker into a vote to stop, so that all workers stop at the same step."""
 
 import math
 import secrets
@@ -20,76 +20,96 @@ from vbtrain.trainer.callback import BuiltinCallback, RunState
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
 
-GRACE_SECONDS = 8.0  # for the step in hand, which leaves most of torchrun's 30 s for saving
-_WAIT_SECONDS = 2.0  # for other members, as a step that is nearly done is worth a moment
+GRACE_SECONDS = 8.0  # for the current step to finish; this leaves most of torchrun's 30 s for saving
+_WAIT_SECONDS = 2.0  # how long to keep waiting for other members, in case the step is nearly done
 
 
 class StepCancelled(BaseException):
-    """Raised in the user's code when a stop cannot wait for it. It is no Exception, so that none swallows it."""
+    """This is raised inside the user's code when a stop cannot wait for it.
+
+    It is not an Exception, so that `except Exception` does not swallow it.
+    """
 
 
 def agreed_signal(votes: Votes) -> int | None:
-    """A real stop outranks a regrouping."""
+    """Return the signal that the workers voted for, if any. A stop takes precedence over a regrouping."""
     return votes.get("signal") or votes.get("regroup")
 
 
 class Signals(BuiltinCallback):
+    """This callback handles stop signals, and cancels a step that takes too long after one."""
+
     def __init__(self, run: RunState) -> None:
         self._run = run
-        self._number: int | None = None
+        self._signal: int | None = None
         self._received_at = 0.0
         self._grace: float | None = None  # set while the main thread may be interrupted
         self._cancelled = False
-        self._asked_at = math.inf
-        self._previous: dict[int, Any] = {}
+        self._stop_requested_at = math.inf
+        self._previous_handlers: dict[int, Any] = {}
         self._done = threading.Event()
 
     def on_start(self, trainer: "Trainer") -> None:
-        group, self._membership = trainer.engine.state.group, trainer.engine.state.membership
-        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+        group = trainer.engine.state.group
+        self._membership = trainer.engine.state.membership
+        if threading.current_thread() is threading.main_thread():  # only this thread can set handlers
             for number in (*STOP_SIGNALS, REGROUP_SIGNAL, signal.SIGRTMIN):
-                self._previous[number] = signal.signal(number, self._on_signal)
-        self._store, self._key = group.store, f"stop/{group.gather(secrets.token_hex(4))[0]}"
+                self._previous_handlers[number] = signal.signal(number, self._on_signal)
+        self._store = group.store
+        self._key = f"stop/{group.gather(secrets.token_hex(4))[0]}"
         self._membership.on_wait = self._end_long_wait
         self._watcher = threading.Thread(target=self._watch, name="vbtrain-signals", daemon=True)
         self._watcher.start()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGRTMIN:  # from the watcher, which will try again
+        if number == signal.SIGRTMIN:  # sent by the watcher thread, which repeats it until it takes effect
             if self._grace is not None and interruptible():
                 self._grace = None
                 raise StepCancelled
-        elif self._number in (None, REGROUP_SIGNAL):
-            self._number, self._received_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1 and callable(self._previous[number]):
-            self._previous[number](number, frame)  # a second Ctrl-C
+        elif self._signal in (None, REGROUP_SIGNAL):
+            self._record_signal(number)
+        elif (
+            number == signal.SIGINT
+            and time.monotonic() - self._received_at > 1
+            and callable(self._previous_handlers[number])
+        ):
+            self._previous_handlers[number](number, frame)  # a second Ctrl-C
+
+    def _record_signal(self, number: int) -> None:
+        self._received_at = time.monotonic()  # set first, as another thread reads it once it sees the signal
+        self._signal = number
 
     def _watch(self) -> None:
-        """Workers that are deep in a long step learn of the stop through the store."""
-        while not self._number and not self._done.wait(0.2):
+        """Share a signal through the store, and interrupt the main thread once its grace period is over.
+
+        The store reaches workers that are in the middle of a long step, and would see no vote until its end.
+        """
+        while not self._signal and not self._done.wait(0.2):
             with suppress(RuntimeError):
                 if self._store.check([self._key]):
-                    self._number, self._received_at = int(self._store.get(self._key)), time.monotonic()
-        if self._number:
+                    self._record_signal(int(self._store.get(self._key)))
+        if self._signal:
             with suppress(RuntimeError):
-                self._store.set(self._key, str(self._number))
+                self._store.set(self._key, str(self._signal))
         while not self._done.wait(0.1):
-            if self._previous and (grace := self._grace) is not None and time.monotonic() - self._received_at > grace:
+            grace = self._grace
+            if self._previous_handlers and grace is not None and time.monotonic() - self._received_at > grace:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMIN)
 
     def end_waits(self) -> None:
-        """A stop was asked for. A peer that is waiting for others takes no step at which to hear of it."""
-        self._asked_at = min(self._asked_at, time.monotonic())
+        """Limit any wait for other members after a stop request, since a waiting peer takes no step to see it."""
+        self._stop_requested_at = min(self._stop_requested_at, time.monotonic())
 
     def _end_long_wait(self) -> None:
-        if time.monotonic() - self._asked_at > GRACE_SECONDS:
+        """Raise Interrupted if a wait for other members has lasted too long after a stop request or a signal."""
+        if time.monotonic() - self._stop_requested_at > GRACE_SECONDS:
             raise Interrupted(0)
-        if self._number and time.monotonic() - self._received_at > _WAIT_SECONDS:
-            raise Interrupted(self._number)
+        if self._signal and time.monotonic() - self._received_at > _WAIT_SECONDS:
+            raise Interrupted(self._signal)
 
     @contextmanager
     def cancellable(self, grace: float) -> Iterator[None]:
-        """Within the block, a stop that has waited `grace` seconds raises StepCancelled."""
+        """Raise StepCancelled within the block once a stop signal is `grace` seconds old."""
         self._grace = grace
         try:
             yield
@@ -106,22 +126,25 @@ class Signals(BuiltinCallback):
             trainer.engine.abandon()
 
     def votes(self) -> Votes:
-        return {"regroup" if self._number == REGROUP_SIGNAL else "signal": self._number} if self._number else {}
+        if not self._signal:
+            return {}
+        kind = "regroup" if self._signal == REGROUP_SIGNAL else "signal"
+        return {kind: self._signal}
 
     def heed(self, votes: Votes) -> bool:
-        """All workers have these votes. Returns whether the run is to stop."""
+        """Record the signal in the votes, which all workers share, and return whether the run must stop."""
         self._run.signal = self._run.signal or agreed_signal(votes)
         return bool(self._run.signal)
 
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
-        if not self.heed(votes) and self._cancelled:  # the others have not heard, and may be past this step
-            raise Interrupted(self._number or 0)
+        if not self.heed(votes) and self._cancelled:  # the others missed the vote, and may be past this step
+            raise Interrupted(self._signal or 0)
 
     def close(self) -> None:
         self._done.set()
         if hasattr(self, "_watcher"):
             self._watcher.join(1)
             self._membership.on_wait = None
-        for number, handler in self._previous.items():
+        for number, handler in self._previous_handlers.items():
             if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, handler or signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""How well a run uses its GPU: the FLOPs of a sample, for the MFU, and a hint if the GPU mostly waits."""
+"""Measure how well a run uses its GPU: count a sample's FLOPs for the MFU, and give a hint if the GPU mostly waits."""
 
 import logging
 import statistics
@@ -20,36 +20,46 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WATCHED = range(20, 30)  # steps, once the run is warm
-_IDLE = 0.05  # a GPU that is done this soon after the last launch has been keeping up with Python
+WATCHED = range(20, 30)  # the steps that are timed, after the run has warmed up
+# The GPU is waiting for Python if its work ends this soon after the last launch, as a share of a micro-batch's time.
+_IDLE = 0.05
 
 
 class Utilisation(BuiltinCallback):
+    """This callback sets the run's peak speed, from which the MFU follows, and detects a launch-bound GPU."""
+
     def __init__(self, run: RunState, train: Any, rehearsal: Rehearsal) -> None:
-        self._run, self._train, self._rehearsal = run, train, rehearsal
-        self._steps, self._backlogs = 0, list[float]()
+        self._run = run
+        self._train = train
+        self._rehearsal = rehearsal
+        self._steps = 0
+        self._backlogs: list[float] = []
 
     def on_start(self, trainer: "Trainer") -> None:
         engine = trainer.engine
-        peak = engine.state.device.peak_flops(dtype_name(engine.options.precision))
-        alike = getattr(self._train, "packed", False) or not hasattr(self._train, "lengths")  # so that two tell of all
-        if peak and self._train is not None and alike and not engine.state.params.lockstep:
+        peak_flops = engine.state.device.peak_flops(dtype_name(engine.options.precision))
+        # The FLOPs are counted on at most two samples, so all samples must have the same length.
+        same_length = getattr(self._train, "packed", False) or not hasattr(self._train, "lengths")
+        if peak_flops and self._train is not None and same_length and not engine.state.params.lockstep:
             counter = FlopCounterMode(display=False)
-            with suppress(Exception):  # a real error comes again in the first step
+            with suppress(Exception):  # a real error is raised again by the first step
                 with torch.compiler.set_stance("force_eager"), counter:
                     self._rehearsal.train_on(self._train)
-                share = len(set(engine.state.group.accelerators)) / engine.workers or 1  # of a GPU
-                self._run.peak_speed = peak * share * min(2, engine.options.micro) / counter.get_total_flops()
+                gpus_per_worker = len(set(engine.state.group.accelerators)) / engine.workers or 1
+                self._run.peak_speed = (
+                    peak_flops * gpus_per_worker * min(2, engine.options.micro) / counter.get_total_flops()
+                )
 
     @contextmanager
     def around_step(self, trainer: "Trainer", step: Step) -> Iterator[None]:
-        state, self._steps = trainer.engine.state, self._steps + 1
-        before = state.stopwatch.phases["compute"]
+        state = trainer.engine.state
+        self._steps += 1
+        compute_before = state.stopwatch.phases["compute"]
         yield
         if self._steps in WATCHED and len(step) and state.device.has_graphs and not trainer.options.graphs:
             started = time.perf_counter()
             state.device.synchronize()
-            launching = (state.stopwatch.phases["compute"] - before) / len(step)
-            self._backlogs.append((time.perf_counter() - started) / max(launching, 1e-9))
+            launch_seconds = (state.stopwatch.phases["compute"] - compute_before) / len(step)
+            self._backlogs.append((time.perf_counter() - started) / max(launch_seconds, 1e-9))
             if len(self._backlogs) == len(WATCHED) and statistics.median(self._backlogs) < _IDLE:
                 log.info("The GPU mostly waits for Python to launch its work. Try `graphs: true`, or a larger `micro`.")

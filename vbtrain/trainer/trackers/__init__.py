@@ -1,1 +1,1 @@
-"""Where the rows of metrics.jsonl are also sent: TensorBoard, Weights & Biases and MLflow."""
+"""Trackers also receive the rows of metrics.jsonl. They are TensorBoard, Weights & Biases and MLflow."""

@@ -1,4 +1,4 @@
-"""What a tracker is. Nothing here imports torch, or a tracker's own package."""
+"""Define the tracker interface and its options. Nothing here imports torch, or a tracker's own package."""
 
 import importlib.util
 import math
@@ -35,19 +35,21 @@ class MlflowOptions(Section):
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """This describes a run to a tracker when tracking starts or resumes."""
+
     folder: Path
     config: Mapping[str, Any]
-    id: str | None  # that the tracker gave it before
+    id: str | None  # the id that the tracker gave the run earlier, if any
     step: int  # the rows that follow are of later steps, and replace any that the tracker has of those
 
 
 class Tracker(Protocol):
-    """Its methods run on a thread of their own, and may be slow or raise."""
+    """A tracker sends rows to one service. Its methods run on their own thread, and may be slow or raise."""
 
-    buffers: bool  # a kill may lose rows that `log` has taken
+    buffers: bool  # whether rows that `log` has accepted may be lost if the process is killed
 
     def start(self, run: TrackedRun) -> str:
-        """Returns the id under which a resume continues."""
+        """Start or resume tracking, and return the id under which a resumed run continues."""
 
     def log(self, rows: Sequence[Row]) -> None: ...
 
@@ -55,13 +57,13 @@ class Tracker(Protocol):
 
 
 def numbers(row: Row) -> dict[str, float]:
-    """Under names such as train/loss and eval/val_loss."""
+    """Return a row's finite numbers, under names such as train/loss and eval/val_loss."""
     finite = {key: value for key, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
     return {f"{row['kind']}/{key}": value for key, value in finite.items() if key != "step"}
 
 
 def chosen_trackers(options: Any) -> list[str]:
-    """Of a config's `log` section, or a Trainer's options."""
+    """Return the trackers that a config's `log` section or a Trainer's options turn on. Each must be installed."""
     chosen = [name for name in TITLES if getattr(options, name)]
     for name in chosen:
         if not importlib.util.find_spec(name):

@@ -1,4 +1,4 @@
-"""Feeds a tracker from metrics.jsonl, on a thread. Training never waits for it, and an outage loses no row."""
+"""Feed a tracker from metrics.jsonl, on a thread. Training never waits for it, and an outage loses no row."""
 
 import json
 import logging
@@ -25,24 +25,36 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 30.0
-_POLL_SECONDS, _LONGEST_PAUSE = 1.0, 60.0
+_POLL_SECONDS = 1.0
+_LONGEST_BACKOFF_SECONDS = 60.0
 _BATCH_BYTES = 1 << 16
-_BUFFERED_STEPS = 200  # are sent again after a kill, to a tracker that may have lost them
+_BUFFERED_STEPS = 200  # after a kill, this many steps are sent again to a tracker that buffers
 
 
 class Feed:
-    """`.tracked-NAME.json` in the run folder has the tracker's id for the run, and the last row that it has taken."""
+    """A feed sends the log's rows to one tracker.
+
+    `.tracked-NAME.json` in the run folder records the tracker's id for the run, and the last row that it received.
+    """
 
     def __init__(self, name: str, tracker: Tracker, folder: RunFolder, config: dict[str, Any], step: int) -> None:
-        self.title, self._tracker, self._root, self._config = TITLES[name], tracker, folder.root, config
-        self._metrics, self._record = folder.metrics, folder.root / f".tracked-{name}.json"
+        self.title = TITLES[name]
+        self._tracker = tracker
+        self._root = folder.root
+        self._config = config
+        self._metrics = folder.metrics
+        self._progress_file = folder.root / f".tracked-{name}.json"
         self._id: str | None = None
-        self._sent = 0.0  # a step, and a half more for its evaluation
+        self._sent = 0.0  # the `_position` of the last row that was sent
         with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads(self._record.read_bytes())
-            self._id, self._sent = record["id"], record["sent"] if record["sent"] < step + 1 else step
-        self._first, self._offset, self._tokens = self._sent, 0, dict[str, int]()
-        self._started = self._failed = self._told = False
+            record = json.loads(self._progress_file.read_bytes())
+            sent = record["sent"] if record["sent"] < step + 1 else step  # later steps are being redone
+            self._id = record["id"]
+            self._sent = sent
+        self._sent_at_start = self._sent
+        self._offset = 0  # in metrics.jsonl, in bytes
+        self._tokens: dict[str, int] = {}  # the latest token count, which is added to eval rows
+        self._started = self._failed = self._warned = False
         self._rewinds: deque[int] = deque()
         self._done = threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"vbtrain-{name}", daemon=True)
@@ -53,40 +65,44 @@ class Feed:
         self._rewinds.append(step)
 
     def finish(self, failed: bool) -> None:
+        """Ask the thread to send the remaining rows and close the tracker."""
         self._failed = failed
         self._done.set()
 
     def _run(self) -> None:
-        pause, last = _POLL_SECONDS, False
+        pause = _POLL_SECONDS
+        last = False
         while not last:
             last = self._done.is_set()
             try:
                 self._catch_up()
                 if last:
                     self._tracker.close(self._failed)
-                    self._note(closed=True)
+                    self._save_progress(closed=True)
                 pause = _POLL_SECONDS
             except Exception as error:
-                pause = min(2 * pause, _LONGEST_PAUSE)
-                if not self._told:
-                    self._told = True
+                pause = min(2 * pause, _LONGEST_BACKOFF_SECONDS)
+                if not self._warned:
+                    self._warned = True
                     cause = scrub(str(error))
                     log.warning(f"{self.title} cannot be written to ({cause}). Training goes on; it is tried again.")
             self._done.wait(pause)
 
     def _catch_up(self) -> None:
+        """Start the tracker if necessary, and send all rows that it does not have yet."""
         if not self._started:
             self._id = self._tracker.start(TrackedRun(self._root, self._config, self._id, int(self._sent)))
             self._started = True
-            self._note()
+            self._save_progress()
         while lines := self._next_lines():
             if rows := self._unsent(lines):
                 self._tracker.log(rows)
-                self._sent = _place(rows[-1])
-                self._note()
+                self._sent = _position(rows[-1])
+                self._save_progress()
             self._offset += sum(map(len, lines))
 
     def _next_lines(self) -> list[bytes]:
+        """Return the next complete lines of the log."""
         while self._rewinds:
             self._sent = min(self._sent, self._rewinds.popleft())
             self._offset = 0
@@ -101,29 +117,36 @@ class Feed:
         for line in lines:
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
-                self._tokens |= {"tokens": row["tokens"]} if "tokens" in row else {}  # an eval row has none
-                rows += [row | self._tokens] if _place(row) > self._sent else []
+                if "tokens" in row:  # an eval row has none
+                    self._tokens["tokens"] = row["tokens"]
+                if _position(row) > self._sent:
+                    rows.append(row | self._tokens)
         return rows
 
-    def _note(self, closed: bool = False) -> None:
-        doubtful = self._tracker.buffers and not closed
-        kept = max(self._first, self._sent - _BUFFERED_STEPS) if doubtful else self._sent
+    def _save_progress(self, closed: bool = False) -> None:
+        """Record the run's id and the last row that the tracker is sure to have."""
+        may_lose_rows = self._tracker.buffers and not closed
+        delivered = max(self._sent_at_start, self._sent - _BUFFERED_STEPS) if may_lose_rows else self._sent
         with suppress(OSError):
-            write_text(self._record, json.dumps({"id": self._id, "sent": kept}))
+            write_text(self._progress_file, json.dumps({"id": self._id, "sent": delivered}))
 
 
-def _place(row: dict[str, Any]) -> float:
+def _position(row: dict[str, Any]) -> float:
+    """Return a row's place in the log: its step, plus a half for an eval row."""
     return row["step"] + (row["kind"] == "eval") / 2
 
 
 class Trackers(BuiltinCallback):
-    """Only the first worker has this callback."""
+    """This callback runs a feed for each chosen tracker. Only the first worker has it."""
 
     def __init__(self, run: RunState, folder: RunFolder) -> None:
-        self._run, self._folder, self._feeds = run, folder, list[Feed]()
+        self._run = run
+        self._folder = folder
+        self._feeds: list[Feed] = []
 
     def on_start(self, trainer: "Trainer") -> None:
-        options, config = trainer.options, self._run.config or trainer.engine.state.settings()
+        options = trainer.options
+        config = self._run.config or trainer.engine.state.settings()
         trackers: dict[str, Tracker | None] = {
             "tensorboard": TensorBoard(),
             "wandb": Wandb(options.wandb) if options.wandb else None,

@@ -1,4 +1,4 @@
-"""MLflow."""
+"""Send a run's metrics to MLflow."""
 
 import json
 import logging
@@ -15,6 +15,8 @@ _LONGEST_VALUE = 6000
 
 
 class Mlflow:
+    """This tracker logs the config as MLflow parameters, and the rows as metrics."""
+
     buffers = False
 
     def __init__(self, options: MlflowOptions) -> None:
@@ -29,13 +31,15 @@ class Mlflow:
         self._id = run.id or self._create(os.path.basename(os.path.realpath(run.folder)))
         client.update_run(self._id, "RUNNING")
         # A parameter can be set only once, so what a resume has changed becomes a tag.
-        known, settings = client.get_run(self._id).data.params, dict(_dotted(run.config))
+        known = client.get_run(self._id).data.params
+        settings = dict(_dotted(run.config))
         params = [Param(key, value) for key, value in settings.items() if key not in known]
         tags = [RunTag(f"changed.{key}", value) for key, value in settings.items() if known.get(key, value) != value]
         client.log_batch(self._id, params=params, tags=tags)
         return self._id
 
     def _create(self, name: str) -> str:
+        """Create a run, and its experiment if that is new. Return the run's id."""
         found = self._client.get_experiment_by_name(self._options.experiment)
         experiment = found.experiment_id if found else self._client.create_experiment(self._options.experiment)
         return self._client.create_run(experiment, run_name=self._options.name or name).info.run_id
@@ -52,11 +56,13 @@ class Mlflow:
 
 
 def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the config's dotted keys and their values as text, both in a form that MLflow accepts."""
     for key, value in config.items():
         if isinstance(value, Mapping) and value:
             yield from _dotted(value, f"{prefix}{key}.")
         else:
-            yield _allowed(f"{prefix}{key}"), (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+            text = value if isinstance(value, str) else json.dumps(value)
+            yield _allowed(f"{prefix}{key}"), text[:_LONGEST_VALUE]
 
 
 def _allowed(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Event files in the run folder."""
+"""Send a run's metrics to TensorBoard."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,8 @@ from vbtrain.trainer.trackers.base import Row, TrackedRun, numbers
 
 
 class TensorBoard:
+    """This tracker writes event files to tensorboard/ in the run folder."""
+
     buffers = False
 
     def start(self, run: TrackedRun) -> str:

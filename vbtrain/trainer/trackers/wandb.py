@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""Send a run's metrics to Weights & Biases."""
 
 import multiprocessing
 import os
@@ -11,6 +11,8 @@ from vbtrain.trainer.trackers.base import AXES, Row, TrackedRun, WandbOptions, n
 
 
 class Wandb:
+    """This tracker logs to a W&B run of its own, apart from any that the user's script has started."""
+
     buffers = True
 
     def __init__(self, options: WandbOptions) -> None:
@@ -19,7 +21,7 @@ class Wandb:
     def start(self, run: TrackedRun) -> str:
         import wandb
 
-        folder = os.path.realpath(run.folder)  # its own process cannot follow ours
+        folder = os.path.realpath(run.folder)  # wandb's service process cannot use our /proc/self/fd path
         secret_in_command = any(scrub(word) != word for word in sys.argv)  # wandb's metadata has the command line
         new_id = secrets.token_hex(4) if wandb.run else None  # WANDB_RUN_ID may name the script's own run
         self._run = wandb.init(
@@ -33,7 +35,7 @@ class Wandb:
             allow_val_change=True,
             settings=wandb.Settings(console="off", silent=True, x_disable_meta=secret_in_command),
         )
-        # Its own step may never go back, and ours does after a crash.
+        # wandb's built-in step cannot decrease, but ours does after a crash, so it is logged as a metric.
         self._run.define_metric("*", step_metric="step")
         return self._run.id
 
