@@ -1,1 +1,1 @@
-"""Built-in models, data sets and losses, and the loading of users' own."""
+"""This package has the built-in models, data sets and losses, and loads those of users."""

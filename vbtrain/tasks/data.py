@@ -1,4 +1,4 @@
-"""Built-in data sets."""
+"""Build the built-in data sets."""
 
 import os
 from functools import partial
@@ -16,22 +16,26 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from vbtrain.errors import InputError, suggest
 from vbtrain.files import cache_folder
 from vbtrain.schedule.order import permute
-from vbtrain.tasks.catalog import CATALOG, DATA_NAMES, Facts
+from vbtrain.tasks.catalog import CATALOG, DATA_NAMES, ImageSetSpec
 from vbtrain.tasks.imagefiles import read_split
 from vbtrain.tasks.text import text
 from vbtrain.usercode import call_builtin
 
-_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_IMAGENET_MEAN_STD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
 class Images(Dataset[tuple[Tensor, Tensor]]):
-    """Bytes in memory, normalised and augmented a batch at a time."""
+    """This data set keeps images in memory as bytes, and normalises and augments them a batch at a time."""
 
-    def __init__(self, pixels: NDArray[np.uint8], labels: NDArray[Any], facts: Facts, augment: bool) -> None:
-        self._pixels, self._labels = pixels, labels.astype(np.int64)
-        self._facts, self._augment, self.classes = facts, augment, facts.classes
-        mean, std = (np.array(values, np.float32)[:, None, None] for values in (facts.mean, facts.std))
-        self._scale, self._shift = 1 / (facts.white * std), -mean / std
+    def __init__(self, pixels: NDArray[np.uint8], labels: NDArray[Any], spec: ImageSetSpec, augment: bool) -> None:
+        self._pixels = pixels
+        self._labels = labels.astype(np.int64)
+        self._spec = spec
+        self._augment = augment
+        self.classes = spec.classes
+        mean, std = (np.array(values, np.float32)[:, None, None] for values in (spec.mean, spec.std))
+        self._scale = 1 / (spec.white * std)
+        self._shift = -mean / std
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -49,41 +53,49 @@ class Images(Dataset[tuple[Tensor, Tensor]]):
         return [torch.from_numpy(images), torch.from_numpy(self._labels[indices])]
 
     def _shift_and_flip(self, pixels: NDArray[np.uint8], seeds: NDArray[np.uint64]) -> NDArray[np.uint8]:
+        """Crop each padded image at random, and maybe mirror it. The bits of its seed make these choices."""
         margin = max(1, pixels.shape[2] // 8)
         padded = np.pad(pixels, ((0, 0), (0, 0), (margin, margin), (margin, margin)))
         windows = np.lib.stride_tricks.sliding_window_view(padded, pixels.shape[2:], axis=(2, 3))
         top, left, flip, _ = seeds.astype("<u8").view("<u2").reshape(-1, 4).T
         crops = windows[np.arange(len(pixels)), :, top % (2 * margin + 1), left % (2 * margin + 1)]
-        return np.where((flip % 2 * self._facts.flips)[:, None, None, None], crops[..., ::-1], crops)
+        return np.where((flip % 2 * self._spec.flips)[:, None, None, None], crops[..., ::-1], crops)
 
 
 def digits(split: str, augment: bool = False) -> Images:
-    """Alpaydin and Kaynak 1998; see digits.txt. The 80/20 split is the same in every run."""
-    facts = CATALOG["digits"]
+    """Return a split of the digits of Alpaydin and Kaynak 1998 (see digits.txt). The 80/20 split is fixed."""
+    spec = CATALOG["digits"]
     with resources.as_file(resources.files("vbtrain.tasks") / "digits.csv.gz") as path:
         rows = np.loadtxt(path, np.uint8, delimiter=",")
     rows = rows[permute(np.arange(len(rows)), len(rows), seed=0, epoch=0)]
-    rows = rows[: facts.train_size] if split == "train" else rows[facts.train_size :]
-    return Images(rows[:, :-1].reshape(-1, *facts.shape), rows[:, -1], facts, augment and split == "train")
+    rows = rows[: spec.train_size] if split == "train" else rows[spec.train_size :]
+    return Images(rows[:, :-1].reshape(-1, *spec.shape), rows[:, -1], spec, augment and split == "train")
 
 
 def _downloadable(
     name: str, split: str, root: str | None = None, augment: bool = False, download: bool = True
 ) -> Images:
+    """Return a split of MNIST, Fashion-MNIST or CIFAR."""
     folder = Path(root) if root else _default_root(name)
     return Images(*read_split(name, folder, split == "train", download), CATALOG[name], augment and split == "train")
 
 
 def _default_root(name: str) -> Path:
+    """Return the folder of Debian's package of the data set if it is installed, or else one in the cache."""
     packaged = Path("/usr/share/datasets") / name
     return packaged if packaged.is_dir() else cache_folder() / name
 
 
 def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool = False) -> Dataset[Any] | None:
-    """root/train/<class>/ and root/val/<class>/, or root/<class>/ with no validation."""
+    """Return a split of a folder of images, or None if it has no such split.
+
+    The layout is root/train/<class>/ and root/val/<class>/, or root/<class>/ with no validation.
+    """
     from torchvision import datasets, transforms
 
     class VisibleImages(datasets.ImageFolder):
+        """This ImageFolder does not take hidden folders for classes."""
+
         def find_classes(self, directory: Path) -> tuple[list[str], dict[str, int]]:
             classes = [name for name in super().find_classes(directory)[0] if not _is_hidden(name)]
             if not classes:
@@ -100,20 +112,20 @@ def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool =
         crop = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
     else:
         crop = [transforms.Resize(size * 8 // 7), transforms.CenterCrop(size)]
-    transform = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(*_IMAGENET)])
+    transform = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(*_IMAGENET_MEAN_STD)])
     try:
         images = VisibleImages(folder, transform, loader=_read_image, is_valid_file=partial(_is_image, folder))
-        numbers = images.find_classes(train)[1]
+        class_indices = images.find_classes(train)[1]
     except OSError as error:
         raise InputError(f"{folder} needs a folder of images for each class: {error}") from None
-    for name in sorted(set(images.classes) - set(numbers)):
-        raise InputError(f"{folder / name} is a class that {train} lacks.")
-    images.target_transform = [numbers[name] for name in images.classes].__getitem__  # some classes may be absent
+    if unknown := set(images.classes) - set(class_indices):
+        raise InputError(f"{folder / min(unknown)} is a class that {train} lacks.")
+    images.target_transform = [class_indices[name] for name in images.classes].__getitem__  # some classes may be absent
     return images
 
 
 def _is_hidden(name: str) -> bool:
-    """macOS, Jupyter and archives leave such files and folders among the images."""
+    """Return whether this is a name that macOS, Jupyter or an archive tool may leave among the images."""
     return name.startswith(".") or name == "__MACOSX"
 
 
@@ -138,6 +150,7 @@ def check_name(name: str) -> None:
 
 
 def build_data(name: str, split: str, arguments: dict[str, Any]) -> Any:
+    """Return a split of a built-in data set, or None if it has no such split."""
     check_name(name)
     if split not in ("train", "val") and name != "image-folder":
         return None
@@ -146,13 +159,14 @@ def build_data(name: str, split: str, arguments: dict[str, Any]) -> Any:
 
 
 def stand_in(name: str) -> Images:
-    """Blank images of a built-in data set's size, for planning before its download."""
-    facts = CATALOG[name]
-    blank = np.broadcast_to(np.uint8(0), (facts.train_size, *facts.shape))
-    return Images(blank, np.zeros(facts.train_size), facts, augment=False)
+    """Return blank images of a built-in data set's size, for planning a run before the download."""
+    spec = CATALOG[name]
+    blank = np.broadcast_to(np.uint8(0), (spec.train_size, *spec.shape))
+    return Images(blank, np.zeros(spec.train_size), spec, augment=False)
 
 
 def count_classes(dataset: Any) -> int | None:
+    """Return the number of classes, or None if the data set does not tell and is too large to scan."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     if (classes := getattr(dataset, "classes", None)) is not None:
@@ -164,5 +178,6 @@ def count_classes(dataset: Any) -> int | None:
 
 
 def _classes_in(targets: Tensor) -> int:
+    """Return the number of classes that these targets imply. They are class indices, or rows of probabilities."""
     soft = targets.is_floating_point() and targets.dim() == 2 and targets.shape[1] > 1
     return targets.shape[1] if soft else int(targets.max()) + 1

@@ -25,11 +25,12 @@ _LONGEST_DOWNLOAD = 3600
 
 
 class NotDownloaded(InputError):
-    pass
+    """The data set's files are missing, and downloading is turned off."""
 
 
 def read_split(name: str, root: Path, train: bool, download: bool) -> Arrays:
-    # A lock file shows that a download has been started here, and may be writing what looks like the files.
+    """Return the pixels and labels of a split, after downloading the files if that is needed and allowed."""
+    # A lock file shows that a download has been started here, so the files may be incomplete.
     if not _find(name, root, train) or (root / ".lock").exists():
         with _downloading(name, root, download or bool(_find(name, root, train))):
             if not _find(name, root, train):
@@ -39,7 +40,8 @@ def read_split(name: str, root: Path, train: bool, download: bool) -> Arrays:
         if name.startswith("cifar"):
             images, labels = zip(*map(_read_cifar, files), strict=True)
             return np.concatenate(images), np.concatenate(labels)
-        pixels, classes = _read_idx(files[0]), _read_idx(files[1])
+        pixels = _read_idx(files[0])
+        classes = _read_idx(files[1])
         return pixels.reshape(len(classes), 1, *pixels.shape[1:]), classes
     except (OSError, ValueError, EOFError, IndexError, struct.error, zlib.error) as error:
         raise InputError(
@@ -48,23 +50,31 @@ def read_split(name: str, root: Path, train: bool, download: bool) -> Arrays:
 
 
 def _find(name: str, root: Path, train: bool) -> list[Path]:
+    """Return the files of a split from the first of the usual places that has them all, or [] if none does."""
     if name == "cifar10":
-        folder, names = "cifar-10-batches-py", [f"data_batch_{n}" for n in range(1, 6)] if train else ["test_batch"]
+        folder = "cifar-10-batches-py"
+        names = [f"data_batch_{n}" for n in range(1, 6)] if train else ["test_batch"]
     elif name == "cifar100":
-        folder, names = "cifar-100-python", ["train" if train else "test"]
+        folder = "cifar-100-python"
+        names = ["train" if train else "test"]
     else:
         prefix = "train" if train else "t10k"
-        folder, names = f"{_TORCHVISION[name]}/raw", [f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"]
+        folder = f"{_TORCHVISION[name]}/raw"
+        names = [f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"]
     for place in (root, root / folder, root / name):
-        found = [next((p for p in (place / n, place / f"{n}.gz") if p.is_file()), None) for n in names]
+        found = [_plain_or_gzipped(place, file_name) for file_name in names]
         if all(found):
             return [path for path in found if path]
     return []
 
 
+def _plain_or_gzipped(folder: Path, name: str) -> Path | None:
+    return next((path for path in (folder / name, folder / f"{name}.gz") if path.is_file()), None)
+
+
 @contextmanager
 def _downloading(name: str, root: Path, allowed: bool) -> Iterator[None]:
-    """One worker of a host downloads while the others wait here."""
+    """Hold the download lock within the block, so that one worker of a host downloads while the others wait."""
     if not allowed:
         raise NotDownloaded(f"{name} is not in {root}.")
     deadline = time.monotonic() + _LONGEST_DOWNLOAD
@@ -92,15 +102,18 @@ def _downloading(name: str, root: Path, allowed: bool) -> Iterator[None]:
 def _download(name: str, root: Path) -> None:
     from torchvision import datasets
 
-    kind, before = getattr(datasets, _TORCHVISION[name]), socket.getdefaulttimeout()
+    dataset_class = getattr(datasets, _TORCHVISION[name])
+    previous_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(30)
     try:
         if name.startswith("cifar"):  # its constructor would unpickle the files
-            datasets.utils.download_and_extract_archive(kind.url, root, filename=kind.filename, md5=kind.tgz_md5)
+            datasets.utils.download_and_extract_archive(
+                dataset_class.url, root, filename=dataset_class.filename, md5=dataset_class.tgz_md5
+            )
         else:
-            kind(root, download=True)
+            dataset_class(root, download=True)
     finally:
-        socket.setdefaulttimeout(before)
+        socket.setdefaulttimeout(previous_timeout)
 
 
 def _read_idx(path: Path) -> NDArray[np.uint8]:
@@ -113,8 +126,9 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
 
 
 def _read_cifar(path: Path) -> Arrays:
-    """CIFAR is published as pickles. Listing their opcodes finds the pixels and labels, and runs nothing."""
-    pixels, in_labels = b"", False
+    """Read a CIFAR file without unpickling it. Its opcodes are scanned for the pixels and labels, so no code runs."""
+    pixels = b""  # the longest string in the file
+    in_labels = False
     labels: list[int | None] = []
     for opcode, argument, _ in pickletools.genops(path.read_bytes()):
         if isinstance(argument, str | bytes | bytearray):

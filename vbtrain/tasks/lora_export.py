@@ -1,4 +1,4 @@
-"""From a model with LoRA adapters to the tensors that peft loads, or to a plain model."""
+"""Convert a model with LoRA adapters to the tensors that peft loads, or to a plain model."""
 
 import inspect
 import re
@@ -24,12 +24,13 @@ def adapter_tensors(model: nn.Module, config: Any, changed: Collection[str]) -> 
     tensors = model.state_dict(keep_vars=True)
     state = get_peft_model_state_dict(model, save_embedding_layers=False)
     modules = dict(model.named_modules(remove_duplicate=False))
-    beside_adapter = {id(tensors[name]) for name in changed if name not in state and not _is_of_adapter(name)}
-    owners = {name.rpartition(".")[0]: name for name, each in tensors.items() if id(each) in beside_adapter}
+    changed_base_ids = {id(tensors[name]) for name in changed if name not in state and not _is_adapter_tensor(name)}
+    owners = {name.rpartition(".")[0]: name for name, tensor in tensors.items() if id(tensor) in changed_base_ids}
     adapted = [name for name, module in modules.items() if isinstance(module, BaseTunerLayer)]
-    config.modules_to_save = sorted(name for name in owners if not any(_inside(name, each) for each in owners)) or None
-    for owner in config.modules_to_save or ():
-        for name in (name for name in modules if f".{name}".endswith(f".{owner}")):  # peft goes by the ending
+    outermost = sorted(name for name in owners if not any(_inside(name, outer) for outer in owners))
+    config.modules_to_save = outermost or None
+    for owner in outermost:
+        for name in (name for name in modules if f".{name}".endswith(f".{owner}")):  # peft matches by suffix
             if any(name == layer or _inside(name, layer) or _inside(layer, name) for layer in adapted):
                 raise InputError(
                     f"{listed([owners[owner]])} has changed, which peft's adapter cannot hold. Add --merge."
@@ -47,18 +48,19 @@ def require_loadable(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Refuse an adapter that peft would load only in part, as it renames the keys of some architectures wrongly."""
     from peft import set_peft_model_state_dict
 
-    adapters = {name.removeprefix("base_model.model."): each for name, each in tensors.items()}
+    adapters = {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
     with warnings.catch_warnings(action="ignore"):
         result = set_peft_model_state_dict(model, adapters)
     if missing := [name for name in result.missing_keys if ".lora_" in name]:
         raise InputError(f"peft would not load {listed(missing)} from this architecture's adapter. Add --merge.")
 
 
-def _is_of_adapter(name: str) -> bool:
+def _is_adapter_tensor(name: str) -> bool:
     return ".lora_" in name or ".trainable_tokens_" in name
 
 
 def _inside(name: str, outer: str) -> bool:
+    """Return whether the module `name` is strictly inside the module `outer`."""
     return name != outer and (not outer or name.startswith(f"{outer}."))
 
 
@@ -81,17 +83,17 @@ def require_called_layers(model: nn.Module, layers: Collection[str]) -> None:
     for name in layers:
         parent_name, _, attribute = name.rpartition(".")
         read = re.compile(rf"self\.{re.escape(attribute)}\.weight\b(?!\.(dtype|device|shape|size)|, torch\.Tensor\))")
-        if read.search(_source_of_passes(type(model.get_submodule(parent_name)))):
+        if read.search(_forward_source(type(model.get_submodule(parent_name)))):
             raise InputError(
                 f"The model reads the weight of '{name}' without calling that layer, so peft would not apply its "
                 "adapter. Add --merge."
             )
 
 
-def _source_of_passes(kind: type) -> str:
-    """Return the source of a module's methods, without those that set its first weights."""
+def _forward_source(module_class: type) -> str:
+    """Return the source of a module class's methods, without those that initialise its weights."""
     sources = []
-    for name, method in inspect.getmembers(kind, inspect.isfunction):
+    for name, method in inspect.getmembers(module_class, inspect.isfunction):
         if "init" not in name and "reset" not in name and (name == "forward" or not hasattr(nn.Module, name)):
             try:
                 sources.append(inspect.getsource(method))
@@ -109,8 +111,8 @@ def merge_lora(model: Any) -> None:
         if isinstance(module, TrainableTokensWrapper):
             model.set_submodule(name, module.unload_and_optionally_merge_module(True, False, None))
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
-    owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
-    if any(owners[id(each)] > 1 for layer in layers for each in layer.get_base_layer().parameters()):
+    use_counts = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
+    if any(use_counts[id(parameter)] > 1 for layer in layers for parameter in layer.get_base_layer().parameters()):
         _untie(model)
     for layer in layers:
         layer.merge()

@@ -1,4 +1,4 @@
-"""Two of peft's layers, changed so that their adapters always act. Importing this imports peft."""
+"""Subclass two of peft's layers so that their adapters always take effect. Importing this imports peft."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ ADAPTER = "default"  # peft's name for a model's only adapter
 
 
 class ReadableLinear(Linear):
-    """An adapted layer whose `weight` and `bias` include the adapter.
+    """This is an adapted layer whose `weight` and `bias` include the adapter.
 
     peft returns those of the base layer. So its adapter never learns under nn.MultiheadAttention, which reads the
     weight of `out_proj`, and is passed over when nn.TransformerEncoderLayer takes its fast path in evaluation.
@@ -36,12 +36,15 @@ class ReadableLinear(Linear):
         return added if base.bias is None else base.bias + added
 
     def _adapts(self, base_weight: Tensor) -> bool:
-        """Return False also for a shard, outside of its unit's pass, from which no weight can be computed."""
+        """Return whether the adapter is active and the base weight is whole.
+
+        Outside its FSDP unit's pass the weight is a shard, from which no adapted weight can be computed.
+        """
         return type(base_weight) is nn.Parameter and not (self.disable_adapters or self.merged)
 
 
 class AdaptedExperts(ParamWrapper):
-    """An adapter on the stacked weights of routed experts.
+    """This is an adapter on the stacked weights of routed experts.
 
     peft registers a parametrization in every pass. That writes to the weight, which a sharded model cannot allow.
     """

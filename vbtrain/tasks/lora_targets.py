@@ -1,4 +1,4 @@
-"""Which of a model's weights get a LoRA adapter."""
+"""Choose which of a model's weights get a LoRA adapter."""
 
 import logging
 import re
@@ -20,6 +20,8 @@ _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 @dataclass(frozen=True)
 class Targets:
+    """These are the weights that get an adapter."""
+
     layers: list[str]  # names of linear layers
     experts: list[str]  # names of parameters that stack one matrix for each routed expert
 
@@ -46,20 +48,22 @@ def find_targets(model: nn.Module, lora: Lora, learning: Collection[str] | None)
     if not (targets.layers or targets.experts):
         raise InputError("the model has no frozen linear layer to adapt.")
     _check_experts(targets, lora)
-    if lora.experts and (left_out := [name for name in experts if name not in chosen]):
+    left_out = [name for name in experts if name not in chosen]
+    if lora.experts and left_out:
         log.info(f"No adapter is put on the routed experts' weight {listed(left_out)}, so it is not adapted.")
     return targets
 
 
 def is_trained(module: nn.Module) -> bool:
-    return any(each.requires_grad for each in module.parameters())
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"  # that of GPT-2 is a linear layer
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"  # GPT-2's Conv1D is linear
 
 
 def _stacked_experts(modules: dict[str, nn.Module]) -> list[str]:
+    """Return the names of the parameters that stack one matrix for each routed expert."""
     return [
         f"{name}.{key}"
         for name, module in modules.items()
@@ -89,6 +93,7 @@ def _without_expert_number(name: str) -> str:
 
 
 def _check_experts(targets: Targets, lora: Lora) -> None:
+    """Refuse the options that peft does not support on routed experts."""
     options = {"dropout": lora.dropout, "use_dora": lora.use_dora, "lora_bias": lora.lora_bias}
     for option, value in options.items():
         if value and targets.experts:

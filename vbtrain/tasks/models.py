@@ -1,4 +1,4 @@
-"""Built-in models, fitted to the shape and classes of the data."""
+"""Build the built-in models to fit the shape and classes of the data."""
 
 import itertools
 import math
@@ -23,8 +23,10 @@ def mlp(
 ) -> nn.Module:
     widths = [math.prod(shape), *([hidden] if isinstance(hidden, int) else hidden)]
     layers: list[nn.Module] = [nn.Flatten()]
-    for before, after in itertools.pairwise(widths):
-        layers += [nn.Linear(before, after), nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])]
+    for in_features, out_features in itertools.pairwise(widths):
+        layers += [nn.Linear(in_features, out_features), nn.ReLU()]
+        if dropout:
+            layers.append(nn.Dropout(dropout))
     return nn.Sequential(*layers, nn.Linear(widths[-1], classes))
 
 
@@ -35,33 +37,37 @@ def cnn(
     hidden: PositiveInt = 128,
     dropout: Probability = 0.3,
 ) -> nn.Module:
-    colours, height, width = _image(shape)
+    depth, height, width = _require_image_shape(shape)
     layers: list[nn.Module] = []
-    for before, after in itertools.pairwise((colours, *channels)):
+    for in_channels, out_channels in itertools.pairwise((depth, *channels)):
         # Pooling before the ReLU gives the same values for a quarter of its work.
         layers += [
-            nn.Conv2d(before, after, 3, padding=1, bias=False),
-            nn.BatchNorm2d(after),
+            nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False),
+            nn.BatchNorm2d(out_channels),
             nn.MaxPool2d(2),
             nn.ReLU(),
         ]
-        colours, height, width = after, height // 2, width // 2
+        depth = out_channels
+        height //= 2
+        width //= 2
     if not height * width:
         raise InputError(f"{len(channels)} blocks pool a {shape[1]}x{shape[2]} image to nothing. Use fewer `channels`.")
-    head = [nn.Dropout(dropout), nn.Linear(colours * height * width, hidden), nn.ReLU(), nn.Linear(hidden, classes)]
+    head = [nn.Dropout(dropout), nn.Linear(depth * height * width, hidden), nn.ReLU(), nn.Linear(hidden, classes)]
     return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
 class _Residual(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+    """This is a basic ResNet block. One that adds channels halves the resolution, and zero-pads its shortcut."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.widen = after - before
+        self.widen = out_channels - in_channels
         self.body = nn.Sequential(
-            nn.Conv2d(before, after, 3, 2 if self.widen else 1, 1, bias=False),
-            nn.BatchNorm2d(after),
+            nn.Conv2d(in_channels, out_channels, 3, 2 if self.widen else 1, 1, bias=False),
+            nn.BatchNorm2d(out_channels),
             nn.ReLU(),
-            nn.Conv2d(after, after, 3, 1, 1, bias=False),
-            nn.BatchNorm2d(after),
+            nn.Conv2d(out_channels, out_channels, 3, 1, 1, bias=False),
+            nn.BatchNorm2d(out_channels),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -70,8 +76,8 @@ class _Residual(nn.Module):
 
 
 def resnet20(shape: Shape, classes: int) -> nn.Module:
-    """The CIFAR network of He et al. 2016, with its parameter-free shortcuts."""
-    stem = [nn.Conv2d(_image(shape)[0], 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
+    """Return the CIFAR network of He et al. 2016, with its parameter-free shortcuts."""
+    stem = [nn.Conv2d(_require_image_shape(shape)[0], 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
     blocks = itertools.starmap(_Residual, itertools.pairwise([16] * 4 + [32] * 3 + [64] * 3))
     model = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
     for module in model.modules():
@@ -108,14 +114,18 @@ def check_name(name: str) -> None:
 
 
 def build_model(name: str, shape: Shape, classes: int, arguments: dict[str, Any]) -> nn.Module:
+    """Return a built-in or torchvision model for samples of this shape."""
     check_name(name)
     if name in BUILT_IN:
         return call_builtin(BUILT_IN[name], shape, classes, **arguments)
-    return _torchvision_model(name, _image(shape), classes, arguments)
+    return _torchvision_model(name, _require_image_shape(shape), classes, arguments)
 
 
 def _torchvision_model(name: str, shape: Shape, classes: int, arguments: dict[str, Any]) -> nn.Module:
-    """The stock model, so that its weights load elsewhere. Images are widened and enlarged on the way in."""
+    """Return torchvision's model with its own parameters, so that its weights load elsewhere.
+
+    A hook expands the images to three channels, and resizes them if the model cannot take their size.
+    """
     import torchvision
 
     if shape[0] not in (1, 3):
@@ -140,13 +150,14 @@ def _torchvision_model(name: str, shape: Shape, classes: int, arguments: dict[st
 
 
 def _fit_images(size: Shape, _: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    """Resize a model's input images to `size`, and expand them to three channels."""
     images = inputs[0]
     if images.shape[2:] != size:
         images = nn.functional.interpolate(images, size, mode="bilinear")
     return (images.expand(-1, 3, -1, -1),)
 
 
-def _image(shape: Shape) -> Shape:
+def _require_image_shape(shape: Shape) -> Shape:
     if len(shape) != 3:
         raise InputError(f"this model needs images of shape (channels, height, width), not {shape}. Try `mlp`.")
     return shape

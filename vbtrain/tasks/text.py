@@ -1,4 +1,4 @@
-"""Text as bytes, or token ids from a memory-mapped file."""
+"""Build the data set `text` from bytes of text, or from token ids in a memory-mapped file."""
 
 import sysconfig
 from pathlib import Path
@@ -15,14 +15,17 @@ from vbtrain.errors import InputError
 
 _SCAN_LIMIT = 1 << 28  # bytes of token ids that may be read to find the vocabulary
 # llm.c's token files begin with 256 int32: a magic number, a version and the count.
-_LLM_C_TYPES, _LLM_C_HEADER = {(20240520, 1): "uint16", (20240801, 7): "uint32"}, 1024
+_LLM_C_HEADER = 1024  # bytes
+_LLM_C_TYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}  # by magic number and version
 
 
 class Windows(Dataset[tuple[Tensor, Tensor]]):
-    """Consecutive stretches of tokens, each with the next token of every place as its targets."""
+    """This data set cuts tokens into consecutive windows. The target at each position is the next token."""
 
     def __init__(self, tokens: NDArray[Any], context: int, vocabulary: int) -> None:
-        self._tokens, self.tokens_per_sample, self.classes = tokens, context, vocabulary
+        self._tokens = tokens
+        self.tokens_per_sample = context
+        self.classes = vocabulary
 
     def __len__(self) -> int:
         return max(0, len(self._tokens) - 1) // self.tokens_per_sample
@@ -48,21 +51,28 @@ def text(
     val_path: str | None = None,
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02,
 ) -> Windows | None:
-    """Without a `path`, the text is the source of Python's standard library."""
+    """Return a split of the tokens, or None if the validation split is too short for a sample.
+
+    Without a `path`, the text is the source of Python's standard library.
+    """
     tokens = _open(Path(path), dtype) if path else _standard_library()
     if vocab is None:
         if tokens.itemsize > 1 and tokens.nbytes > _SCAN_LIMIT:
             raise InputError(f"{path} is too large to search for its highest token id. Give `vocab`.")
         vocab = 256 if tokens.itemsize == 1 else int(tokens.max()) + 1
-    edge = len(tokens) - (0 if val_path else int(len(tokens) * val_fraction))
+    train_tokens = len(tokens) - (0 if val_path else int(len(tokens) * val_fraction))
     if split == "val":
-        return Windows(_open(Path(val_path), dtype) if val_path else tokens[edge:], context, vocab) or None
-    if edge <= context:
-        raise InputError(f"{path} has {edge} tokens to train on; one sample needs {context + 1}. Lower `context`.")
-    return Windows(tokens[:edge], context, vocab)
+        val_tokens = _open(Path(val_path), dtype) if val_path else tokens[train_tokens:]
+        return Windows(val_tokens, context, vocab) or None
+    if train_tokens <= context:
+        raise InputError(
+            f"{path} has {train_tokens} tokens to train on; one sample needs {context + 1}. Lower `context`."
+        )
+    return Windows(tokens[:train_tokens], context, vocab)
 
 
 def _open(path: Path, dtype: str | None) -> NDArray[Any]:
+    """Memory-map a file as one row of token ids."""
     try:
         if (tokens := _open_llm_c(path, dtype)) is not None:
             return tokens
@@ -79,14 +89,18 @@ def _open(path: Path, dtype: str | None) -> NDArray[Any]:
 
 
 def _open_llm_c(path: Path, dtype: str | None) -> NDArray[Any] | None:
+    """Memory-map a token file in llm.c's format. Return None if the file has no such header."""
     magic, version, count = [*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0][:3]
     if magic not in {known for known, _ in _LLM_C_TYPES}:
         return None
-    if not (stated := _LLM_C_TYPES.get((magic, version))):
+    stated = _LLM_C_TYPES.get((magic, version))
+    if not stated:
         raise InputError(f"{path} has llm.c's header, of the unknown version {version}. Save its token ids as .npy.")
     if dtype not in (None, stated):
         raise InputError(f"{path} has llm.c's header, which says that its token ids are {stated}. Remove `dtype`.")
-    if (size := path.stat().st_size) != (expected := _LLM_C_HEADER + count * np.dtype(stated).itemsize):
+    size = path.stat().st_size
+    expected = _LLM_C_HEADER + count * np.dtype(stated).itemsize
+    if size != expected:
         raise InputError(f"{path} has {size:,} bytes, and its header promises {expected:,}. Make or fetch it again.")
     return np.memmap(path, stated, "r", offset=_LLM_C_HEADER)
 
