@@ -45,7 +45,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             if isinstance(error, BrokenPipeError):
                 raise
             if under_torchrun() and os.environ.get("LOCAL_RANK", "0") != "0":
-                time.sleep(5)  # the first worker reports the error, and torchrun kills it as soon as another exits
+                time.sleep(5)  # let the first worker report the error; torchrun kills it as soon as another exits
             else:
                 say("error", str(error))
             raise typer.Exit(1 if isinstance(error, TrainingError) else 2) from None

@@ -70,7 +70,7 @@ def result_of(error: BaseException) -> ExitResult:
 
 @contextmanager
 def as_our_error() -> Iterator[None]:
-    """Convert an exception in the block to an InputError or a TrainingError, with a worker's message for it.
+    """Convert an exception in the block to an InputError or a TrainingError, with the message from `result_of`.
 
     This is for commands that run the user's code in their own process.
     """
