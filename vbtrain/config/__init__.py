@@ -1,1 +1,1 @@
-"""From YAML to checked settings, with errors that name the file and line. Nothing here imports torch."""
+"""Load YAML into validated settings, with errors that name the file and line. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Turn pydantic's findings into messages with a place and a fix."""
+"""Turn pydantic's validation errors into messages that say where a key was set and how to fix it."""
 
 import typing
 from collections.abc import Iterator
@@ -13,36 +13,40 @@ from vbtrain.config.sync import SECTIONS
 from vbtrain.errors import InputError, suggest
 from vbtrain.yamlfile import Key
 
-_SHOWN = 10
+_MAX_MESSAGES = 10
 
 
 @dataclass
 class ConfigLocations:
-    """Where each key was set."""
+    """Records the file line or the override at which each key was set."""
 
     source: str
     lines: dict[Key, int] = field(default_factory=dict)
     overrides: dict[Key, str] = field(default_factory=dict)
 
     def find(self, key: Key) -> str:
+        """Return where a key was set, as text for an error message."""
         for length in range(len(key), 0, -1):
             if key[:length] in self.overrides:
                 return f"the override '{self.overrides[key[:length]]}'"
-        # Where a section's keys clash, an override of one of them is the likely cause.
-        within = " and ".join(f"'{text}'" for other, text in self.overrides.items() if other[: len(key)] == key)
+        # If a section's keys conflict, an override of one of them is the likely cause.
+        inner_overrides = " and ".join(
+            f"'{text}'" for other, text in self.overrides.items() if other[: len(key)] == key
+        )
         lines = [self.lines[key[:length]] for length in range(len(key), 0, -1) if key[:length] in self.lines]
         place = f"{self.source}, line {lines[0]}" if lines else self.source
-        if within:
-            return f"{place}, with the override {within}" if lines else f"the override {within}"
+        if inner_overrides:
+            return f"{place}, with the override {inner_overrides}" if lines else f"the override {inner_overrides}"
         return place
 
     def error(self, dotted: str, message: object) -> InputError:
+        """Return an error about a dotted key, prefixed with where the key was set."""
         key = tuple(int(part) if part.isdigit() else part for part in dotted.split("."))
         return InputError(f"{self.find(key)}: {dotted}: {message}")
 
     @contextmanager
     def blame(self, dotted: str) -> Iterator[None]:
-        """Give errors from code that knows no config the place of a key."""
+        """Add a key and its location to any InputError raised in the block, for code that does not know the config."""
         try:
             yield
         except InputError as error:
@@ -50,18 +54,19 @@ class ConfigLocations:
 
 
 def explain(error: ValidationError, locations: ConfigLocations) -> InputError:
-    found: dict[Key, list[Any]] = {}
+    """Return an error with one line for each invalid key, up to a limit. Missing keys come last."""
+    problems_by_key: dict[Key, list[Any]] = {}
     for problem in error.errors():
-        found.setdefault(_walk(problem["loc"])[0], []).append(problem)
+        problems_by_key.setdefault(_resolve_location(problem["loc"])[0], []).append(problem)
     messages = [
         f"{locations.find(key)}: {'.'.join(map(str, key))}: {_describe(key, problems)}"
-        for key, problems in sorted(found.items(), key=lambda item: item[1][0]["type"] == "missing")
+        for key, problems in sorted(problems_by_key.items(), key=lambda item: item[1][0]["type"] == "missing")
     ]
-    return InputError("\n".join(messages[:_SHOWN]))
+    return InputError("\n".join(messages[:_MAX_MESSAGES]))
 
 
-def _walk(location: Key) -> tuple[Key, type[BaseModel]]:
-    """The keys in a pydantic location, without its labels for union members, and the section of the last."""
+def _resolve_location(location: Key) -> tuple[Key, type[BaseModel]]:
+    """Return the keys in a pydantic location, without its union labels, and the section that has the last key."""
     keys: list[str | int] = []
     parent: type[BaseModel] = Config
     section: type[BaseModel] | None = Config
@@ -72,12 +77,14 @@ def _walk(location: Key) -> tuple[Key, type[BaseModel]]:
             keys.append(item)
         elif section is not None:
             keys.append(item)
-            parent, known = section, section.model_fields.get(item)
-            section = _section_in(known.annotation) if known else None
+            parent = section
+            field_info = section.model_fields.get(item)
+            section = _section_in(field_info.annotation) if field_info else None
     return tuple(keys), parent
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
+    """Return the section class in a field's annotation, or None if it has none."""
     candidates = (annotation, *typing.get_args(annotation))
     return next((kind for kind in candidates if typing.get_origin(kind) is None and _is_section(kind)), None)
 
@@ -87,11 +94,13 @@ def _is_section(kind: Any) -> bool:
 
 
 def _describe(key: Key, problems: list[Any]) -> str:
+    """Return the message for the validation errors of one key."""
     problem = problems[0]
-    kind, value = problem["type"], problem["input"]
+    kind = problem["type"]
+    value = problem["input"]
     shown = repr(value)[:60]
     if kind == "extra_forbidden":
-        return _unknown_key(key, _walk(problem["loc"])[1])
+        return _unknown_key(key, _resolve_location(problem["loc"])[1])
     if kind == "missing":
         return "this key is required. Add it."
     if kind == "union_tag_invalid":
@@ -99,22 +108,26 @@ def _describe(key: Key, problems: list[Any]) -> str:
     if kind in ("model_type", "model_attributes_type"):
         hint = " The learning rate itself is optimizer.lr." if key == ("lr",) else ""
         return f"expected a section of keys, not {shown}.{hint}"
-    if kind == "literal_error" and len(problems) == 1 and (names := problem["ctx"]["expected"].split("'")[1::2]):
-        return f"{shown} is not known. {suggest(str(value), names)}"
-    if own := [str(each["ctx"]["error"]) for each in problems if each["type"] == "value_error"]:
-        return own[0]
-    wanted = dict.fromkeys(each["msg"].removeprefix("Input should be ").split(", unable")[0] for each in problems)
-    return f"expected {' or '.join(wanted)}, not {shown}."
+    if kind == "literal_error" and len(problems) == 1:
+        names = problem["ctx"]["expected"].split("'")[1::2]
+        if names:
+            return f"{shown} is not known. {suggest(str(value), names)}"
+    validator_messages = [str(entry["ctx"]["error"]) for entry in problems if entry["type"] == "value_error"]
+    if validator_messages:
+        return validator_messages[0]
+    expected = dict.fromkeys(entry["msg"].removeprefix("Input should be ").split(", unable")[0] for entry in problems)
+    return f"expected {' or '.join(expected)}, not {shown}."
 
 
 def _unknown_key(key: Key, section: type[BaseModel]) -> str:
+    """Return the message for an unknown key, with the backend, section or spelling that the user probably meant."""
     name = str(key[-1])
     if key[0] == "sync" and len(key) == 2:
         for backend, other in SECTIONS.items():
             if name in other.model_fields:
                 return f"this key is for `backend: {backend}`. Remove it or change the backend."
-    for label, known in Config.model_fields.items():
-        other_section = _section_in(known.annotation)
+    for section_name, field_info in Config.model_fields.items():
+        other_section = _section_in(field_info.annotation)
         if other_section and name in other_section.model_fields:
-            return f"unknown key. Did you mean '{label}.{name}'?"
+            return f"unknown key. Did you mean '{section_name}.{name}'?"
     return f"unknown key. {suggest(name, section.model_fields)}"

@@ -1,4 +1,4 @@
-"""Reads a config, applies KEY=VALUE overrides, and fills in its environment variables."""
+"""Read a config, apply KEY=VALUE overrides, and fill in its environment variables."""
 
 import copy
 from collections.abc import Sequence
@@ -66,10 +66,11 @@ def parse_override(text: str) -> tuple[tuple[str, ...], Any]:
 
 
 def _apply_overrides(raw: dict[str, Any], overrides: Sequence[str], locations: ConfigLocations) -> dict[str, Any]:
+    """Apply the overrides in order, and record them in `locations`. Their paths are relative to the working folder."""
     for override in overrides:
         key, value = parse_override(override)
-        ends_given = ("batch", "trace_end") in locations.overrides or ("batch", "trace_end") in locations.lines
-        _override(raw, key, value, override, ends_given)
+        trace_end_given = ("batch", "trace_end") in locations.overrides or ("batch", "trace_end") in locations.lines
+        _apply_override(raw, key, value, override, trace_end_given)
         locations.overrides[key] = override
     raw = anchor_paths(expand_shorthand(raw), Path.cwd())
     if isinstance(raw.get("sync"), dict):
@@ -77,16 +78,16 @@ def _apply_overrides(raw: dict[str, Any], overrides: Sequence[str], locations: C
     return raw
 
 
-def _unshared(value: Any) -> Any:
+def _copy_without_aliases(value: Any) -> Any:
     """Return a copy in which aliases are separate values, so that overriding one leaves the others."""
     if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else copy.copy(value)
+        return {key: _copy_without_aliases(item) for key, item in value.items()}
+    return [_copy_without_aliases(item) for item in value] if isinstance(value, list) else copy.copy(value)
 
 
 def expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy without short forms: `model: cnn` becomes `model: {name: cnn}`, and empty sections go."""
-    raw = _unshared(raw)
+    """Return a copy without short forms: `model: cnn` becomes `model: {name: cnn}`, and null sections are dropped."""
+    raw = _copy_without_aliases(raw)
     for section, key in (("model", "name"), ("data", "name"), ("optimizer", "name"), ("sync", "backend")):
         if isinstance(raw.get(section), str):
             raw[section] = {key: raw[section]}
@@ -96,21 +97,22 @@ def expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
             if isinstance(raw[section].get("compressor"), str):
                 raw[section]["compressor"] = {"name": raw[section]["compressor"]}
     if isinstance(raw.get("callbacks"), list):
-        raw["callbacks"] = [{"name": each} if isinstance(each, str) else each for each in raw["callbacks"]]
+        raw["callbacks"] = [{"name": item} if isinstance(item, str) else item for item in raw["callbacks"]]
     if isinstance(raw.get("batch"), int | str):
         raw["batch"] = _batch_section(raw["batch"])
     return {key: value for key, value in raw.items() if value is not None or key not in Config.model_fields}
 
 
 def _batch_section(value: Any) -> Any:
-    """Return the section for which a size or a file name stands."""
+    """Expand the shorthand `batch: SIZE` or `batch: FILE` into a section. Return any other value unchanged."""
     if not isinstance(value, int | str):
         return value
     size = parse_size(expand_known(value) if isinstance(value, str) else value)
     return {"trace" if isinstance(size, str) else "size": value}
 
 
-def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, ends_given: bool) -> None:
+def _apply_override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, trace_end_given: bool) -> None:
+    """Set one key in `raw`, and remove the keys that the new value makes obsolete."""
     section = raw
     for name in key[:-1]:
         if section.get(name) is None or (isinstance(section[name], bool) and name in _SWITCHES):
@@ -118,23 +120,27 @@ def _override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, 
         section = section[name]
         if not isinstance(section, dict):
             raise InputError(f"the override '{text}': `{name}` is a single value and has no keys. Set it as a whole.")
-    # A new choice takes the place of the old one, with the keys that belonged to it.
+    # A new batch source, backend or schedule replaces the old one, along with the keys that belonged to the old one.
     if key[0] == "batch" and len(key) > 1 and key[1] in SOURCES and value is not None:
         batch = raw["batch"]
         old_sources = [other for other in set(SOURCES) - {key[1]} if batch.pop(other, None) is not None]
-        # A saved config has the old source's default written in, which is not the new one's.
-        usual = any(batch.get("trace_end") == SHAPES.get(other, "stop") for other in old_sources)
-        if key[1] not in ("trace", *SHAPES) or (usual and key[1] in SHAPES and not ends_given):
+        # A saved config spells out the old source's default `trace_end`, which may not suit the new source.
+        has_old_default = any(batch.get("trace_end") == SHAPES.get(other, "stop") for other in old_sources)
+        if key[1] not in ("trace", *SHAPES) or (has_old_default and key[1] in SHAPES and not trace_end_given):
             batch.pop("trace_end", None)
     if key == ("batch",) and isinstance(raw.get("batch"), dict) and isinstance(_batch_section(value), dict):
-        cut = {name: raw["batch"][name] for name in CUT_KEYS if name in raw["batch"]}
-        value = cut | _batch_section(value)  # another source of sizes does not change what fits in memory
+        micro_batch_settings = {name: raw["batch"][name] for name in CUT_KEYS if name in raw["batch"]}
+        # Another source of sizes does not change what fits in memory.
+        value = micro_batch_settings | _batch_section(value)
     if key == ("sync", "backend") and isinstance(value, str):
         old = SECTIONS.get(str(section.get("backend", "all-reduce")))
-        for name in old.model_fields if old and old is not SECTIONS.get(value) else ():
-            if name != "diloco" or value == "gossip":
-                section.pop(name, None)
+        if old and old is not SECTIONS.get(value):
+            for name in old.model_fields:
+                if name != "diloco" or value == "gossip":
+                    section.pop(name, None)
     if key == ("lr", "schedule"):
-        for name in ["decay"] * (value != "wsd") + ["floor"] * (value == "constant"):
-            section.pop(name, None)
+        if value != "wsd":
+            section.pop("decay", None)
+        if value == "constant":
+            section.pop("floor", None)
     section[key[-1]] = value

@@ -1,4 +1,4 @@
-"""Makes the paths in a config absolute, and refuses URLs in their place."""
+"""Make the paths in a config absolute, and refuse URLs where a path is expected."""
 
 import os
 import re
@@ -25,7 +25,7 @@ FUNCTIONS = (
 )
 ROW_FUNCTIONS = ("data.args.map", "data.args.sources.*.map")  # of the built-in language data
 
-_OWN_PATH_ARGUMENTS = ("root", "path", "val_path")
+_USER_PATH_ARGUMENTS = ("root", "path", "val_path")
 _PATH_ARGUMENTS = ("root", "path", "val_path", "test_path", "cache")
 _HUB_ARGUMENTS = ("pretrained", "config", "tokenizer", "chat_template")
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -49,6 +49,7 @@ def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _anchor(text: str, pattern: str, raw: dict[str, Any], folder: Path) -> str:
+    """Return the value of the key `pattern`, made absolute if it is a local path."""
     if pattern == "output":  # it is relative to the working folder
         require_local(expand_known(text))
     if pattern in _PATHS:
@@ -60,7 +61,7 @@ def _anchor(text: str, pattern: str, raw: dict[str, Any], folder: Path) -> str:
         return text
     name = expand_known(str(raw[section].get("name")))
     if ":" in name:  # the user's own function may take a URL or a hub name
-        is_local = argument in _OWN_PATH_ARGUMENTS and "://" not in expand_known(text) and _exists_in(folder, text)
+        is_local = argument in _USER_PATH_ARGUMENTS and "://" not in expand_known(text) and _exists_in(folder, text)
         return _absolute(text, folder) if is_local else text
     if name in LANGUAGE_DATA:
         if pattern in ROW_FUNCTIONS:
@@ -76,6 +77,7 @@ def _anchor(text: str, pattern: str, raw: dict[str, Any], folder: Path) -> str:
 
 
 def _anchor_function(text: str, folder: Path) -> str:
+    """Make a `file.py:function` reference absolute, and return any other name unchanged."""
     names_a_file = expand_known(text).rpartition(":")[0].endswith(".py")
     return _absolute(text, folder) if names_a_file else text
 
@@ -85,6 +87,7 @@ def _exists_in(folder: Path, text: str) -> bool:
 
 
 def _absolute(text: str, folder: Path) -> str:
+    """Return a path made absolute against `folder`, with its variables unexpanded."""
     expanded = expand_known(text)
     require_local(expanded)
     if text.startswith("${") and expanded.startswith(("/", "${")):  # the variable holds the start, or is not set

@@ -1,4 +1,4 @@
-"""From a config to the schedule of batches and rates."""
+"""Build the schedule of batch sizes and learning rates from a config."""
 
 import logging
 from pathlib import Path
@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def read_configured_trace(config: Config) -> Trace | None:
+    """Read the file `batch.trace` and log its warnings. Return None if the config names no file."""
     if config.batch.trace is None:
         return None
     trace, warnings = read_trace(Path(config.batch.trace), config.batch.trace_end or "stop")
@@ -25,7 +26,7 @@ def read_configured_trace(config: Config) -> Trace | None:
 def make_schedule_config(
     config: Config, locations: ConfigLocations, trace: Trace | None, data_info: DatasetInfo
 ) -> ScheduleConfig:
-    """`trace` is the one from the config's file, if it names one."""
+    """Return the config's schedule. `trace` is the content of the config's trace file, if it names one."""
     with locations.blame(f"batch.{config.batch.source}"):
         batches = trace or config.batch.make(data_info)
     if config.stop is None and not (isinstance(batches, Trace) and batches.steps):

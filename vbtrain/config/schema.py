@@ -1,4 +1,4 @@
-"""The config, as docs/config.md describes it."""
+"""Define the sections of the config, which docs/config.md describes."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +21,8 @@ BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profi
 
 
 class Data(Section):
+    """The data set, and how it is loaded."""
+
     name: str
     """Built in, file.py:function or module:function."""
     args: dict[str, JsonValue] = {}
@@ -33,7 +35,7 @@ class Data(Section):
 
 
 class Group(Section):
-    """Parameters with their own optimizer arguments, or their own optimizer."""
+    """A group of parameters with its own optimizer arguments, or its own optimizer."""
 
     model_config = ConfigDict(extra="allow")
     match: Texts
@@ -44,34 +46,38 @@ class Group(Section):
 
 
 class Optimizer(Section, UpdateOptions):
-    """Any other key is an argument of the optimizer, under its torch name."""
+    """The optimizer. Any other key is passed to it as an argument, under its torch name."""
 
     model_config = ConfigDict(extra="allow")
     name: str = "sgd"
     lr: Positive | None = None
-    """Valid at lr.reference_batch."""
+    """The learning rate at the batch size lr.reference_batch."""
     no_decay: Texts = []
     groups: list[Group] = []
 
 
 class Rate(Section, RateOptions):
-    pass
+    """The learning rate's schedule, and how the rate scales with the batch size."""
 
 
 class Log(Section, LogOptions):
+    """What is logged, and to which trackers."""
+
     tensorboard: bool = False
     wandb: Annotated[WandbOptions | None, ON_OR_OFF] = None
     mlflow: Annotated[MlflowOptions | None, ON_OR_OFF] = None
 
 
 class CallbackChoice(Section):
+    """A callback and its arguments."""
+
     name: str
     """ema, early-stop, profile, file.py:function or module:function."""
     args: dict[str, JsonValue] = {}
 
     @field_validator("name")
     @classmethod
-    def _known(cls, name: str) -> str:
+    def _check_name(cls, name: str) -> str:
         if ":" not in name and name not in BUILT_IN_CALLBACKS:
             raise InputError(f"'{name}' is not known. {suggest(name, BUILT_IN_CALLBACKS)} Your own is file.py:Class.")
         return name
@@ -89,7 +95,7 @@ class Config(Section, RunOptions):
     graphs: Auto | bool = False
     """CUDA graphs. auto: for a built-in model and loss."""
     restarts: Whole = 5
-    """How often killed or frozen workers are replaced."""
+    """How many times killed or hung workers are replaced."""
     loss: str = "cross-entropy"
     max_loss: MaxLoss = "auto"
     """The run fails if its loss stays above this. auto: judged against the loss at the start. false: never."""
@@ -115,6 +121,7 @@ class Config(Section, RunOptions):
         return self
 
     def engine_options(self) -> EngineOptions:
+        """Collect the engine's options from the sections that declare them."""
         return EngineOptions(
             **values_of(self, RunOptions),
             **values_of(self.batch, BatchOptions),
@@ -144,7 +151,7 @@ class Config(Section, RunOptions):
             key: value for key, value in plain["batch"].items() if value is not None or key not in SOURCES
         }
         for section, key in (("optimizer", "name"), ("batch", self.batch.source), ("sync", "backend")):
-            plain[section] = {key: None} | plain[section]  # the key that says what the others are about comes first
+            plain[section] = {key: None} | plain[section]  # put the key that selects the kind of section first
         return plain
 
     def to_plain(self) -> dict[str, Any]:

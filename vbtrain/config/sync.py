@@ -1,4 +1,4 @@
-"""The `sync` section, which has different keys for each backend."""
+"""Define the `sync` section, which has different keys for each backend."""
 
 from typing import Annotated, Literal
 
@@ -11,6 +11,8 @@ from vbtrain.strategies.gossip.options import MixingOptions, RoundOptions
 
 
 class AllReduceSync(Section):
+    """The settings of the all-reduce backend."""
+
     backend: Literal["all-reduce"] = "all-reduce"
     overlap: Auto | bool = "auto"
     """Communicate during the backward and forward passes. auto: across hosts, and on CUDA."""
@@ -20,6 +22,8 @@ class AllReduceSync(Section):
 
 
 class Compressor(Section):
+    """How gossip messages are compressed."""
+
     name: Literal["identity", "sign", "top-k", "random-k", "svd"] = "sign"
     ratio: Annotated[float, Field(gt=0, le=1)] | None = None
     """top-k and random-k: the share of values kept. Default 0.01."""
@@ -28,6 +32,8 @@ class Compressor(Section):
 
 
 class GossipSync(Section, RoundOptions, MixingOptions):
+    """The settings of the gossip backend."""
+
     backend: Literal["gossip"]
     compressor: Compressor | None = None
     """choco and deepsqueeze. Default: sign."""
@@ -44,6 +50,8 @@ class GossipSync(Section, RoundOptions, MixingOptions):
 
 
 class SwarmSync(Section, TrainingSwarmOptions):
+    """The settings of the dht backend, which trains in a swarm of peers."""
+
     backend: Literal["dht"]
     # The library takes these two as numbers of seconds.
     timeout: Seconds = default(f"{TrainingSwarmOptions.timeout} seconds")  # type: ignore[assignment]

@@ -1,1 +1,1 @@
-"""Options that both the config and the parts beneath it use. Nothing here imports torch."""
+"""Declare the options that both the config and the lower layers use. Nothing here imports torch."""

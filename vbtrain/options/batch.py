@@ -1,4 +1,4 @@
-"""The `batch` section: where batch sizes come from."""
+"""Define the `batch` section, which says where batch sizes come from."""
 
 from typing import Literal, Self
 
@@ -17,7 +17,7 @@ from vbtrain.sizes import are_tokens
 
 
 class Ramp(Section):
-    """A straight line from `start` to `end`."""
+    """The batch size changes linearly from `start` to `end`."""
 
     start: Size
     end: Size
@@ -29,7 +29,7 @@ class Ramp(Section):
 
 
 class Doubling(Section):
-    """Doubles from `start` until it reaches `end`."""
+    """The batch size doubles from `start` until it reaches `end`."""
 
     start: Size
     end: Size
@@ -40,7 +40,7 @@ class Doubling(Section):
 
 
 class Sawtooth(Section):
-    """Climbs from `low` to `high` in every period."""
+    """The batch size climbs from `low` to `high` in every period."""
 
     low: Size
     high: Size
@@ -52,7 +52,7 @@ class Sawtooth(Section):
 
 
 class Spike(Section):
-    """`base` for the length `gap`, then `peak` for the length `width`."""
+    """The batch size is `base` for the length `gap`, then `peak` for the length `width`."""
 
     base: Size
     peak: Size
@@ -64,6 +64,8 @@ class Spike(Section):
 
 
 class AdaptiveBatch(Section):
+    """The batch size follows the measured gradient noise scale, between `min` and `max`."""
+
     min: Size
     max: Size
     factor: Positive = 2.0
@@ -71,11 +73,14 @@ class AdaptiveBatch(Section):
     goal: Literal["noise", "goodput"] = "noise"
 
 
+# Each inline shape, with its default `trace_end` in a config that has `stop`.
 SHAPES = {"ramp": "hold", "doubling": "hold", "steps": "hold", "sawtooth": "repeat", "spike": "repeat"}
 SOURCES = ("trace", "size", "adaptive", "seconds", "per_worker", *SHAPES)
 
 
 class Batch(Section, BatchOptions):
+    """The source of batch sizes, of which exactly one is given, and how a batch is split into micro-batches."""
+
     trace: str | None = None
     """A CSV file with a `batchsize` column."""
     size: Size | None = None
@@ -83,7 +88,7 @@ class Batch(Section, BatchOptions):
     seconds: Positive | None = None
     """dht only: the batch that the swarm finishes in this time."""
     per_worker: Size | None = None
-    """The batch is this many samples for each worker that is there."""
+    """The batch is this many samples for each worker that is present."""
     ramp: Ramp | None = None
     doubling: Doubling | None = None
     steps: list[tuple[Size, Length]] | None = Field(None, min_length=1)
@@ -98,11 +103,12 @@ class Batch(Section, BatchOptions):
             raise InputError(f"Give exactly one of {', '.join(SOURCES)}; this has {' and '.join(given) or 'none'}.")
         if self.trace_end not in (None, "stop") and self.source not in ("trace", *SHAPES):
             raise InputError(f"`trace_end` has no meaning beside `{self.source}`. Remove it.")
-        are_tokens(self._sizes())
+        are_tokens(self._sizes())  # raises if the sizes mix tokens and samples
         return self
 
     @property
     def source(self) -> str:
+        """Return the name of the key that gives the batch sizes."""
         return next(name for name in SOURCES if getattr(self, name) is not None)
 
     def first_size(self) -> int | None:
@@ -110,30 +116,39 @@ class Batch(Section, BatchOptions):
         return next(iter(self._sizes()), None)
 
     def _sizes(self) -> list[int]:
-        given = getattr(self, self.source)
-        if isinstance(given, Section):
-            return [each for key, each in given if isinstance(each, int) and key != "multiple"]
-        return [size for size, _ in self.steps] if self.steps else [given] * isinstance(given, int)
+        """Return the batch sizes that the source states in the config."""
+        source = getattr(self, self.source)
+        if isinstance(source, Section):
+            return [value for key, value in source if isinstance(value, int) and key != "multiple"]
+        if self.steps:
+            return [size for size, _ in self.steps]
+        return [source] if isinstance(source, int) else []
 
     @property
     def in_tokens(self) -> bool:
-        """A trace file says so itself."""
+        """Return whether the config's sizes are in tokens. It is False for a trace file, which states its own unit."""
         return are_tokens(self._sizes())
 
     def make_shape(self, data_info: DatasetInfo) -> Trace:
+        """Expand an inline shape, such as `ramp` or `steps`, into a trace."""
         section = getattr(self, self.source)
-        lengths = {} if self.steps else {key: each for key, each in section if isinstance(each, Duration)}
+        lengths = {} if self.steps else {key: value for key, value in section if isinstance(value, Duration)}
         by_samples = bool(lengths) and all(length.unit != "steps" for length in lengths.values())
-        measured, info = (data_info.as_tokens, DatasetInfo()) if self.in_tokens else (lambda each: each, data_info)
+        info = DatasetInfo() if self.in_tokens else data_info
+
+        def in_batch_unit(length: Duration) -> Duration:
+            return data_info.as_tokens(length) if self.in_tokens else length
+
         if self.steps:
-            shape = shapes.stages([(size, measured(length)) for size, length in self.steps], info)
+            shape = shapes.stages([(size, in_batch_unit(length)) for size, length in self.steps], info)
         else:
-            shape = section.model_copy(update={key: measured(each) for key, each in lengths.items()}).make(info)
-        end, source = self.trace_end or "stop", f"batch.{self.source}"
-        return Trace(shape.sizes, end, source, by_samples=by_samples, in_tokens=self.in_tokens)
+            converted = {key: in_batch_unit(length) for key, length in lengths.items()}
+            shape = section.model_copy(update=converted).make(info)
+        end = self.trace_end or "stop"
+        return Trace(shape.sizes, end, f"batch.{self.source}", by_samples=by_samples, in_tokens=self.in_tokens)
 
     def make(self, data_info: DatasetInfo) -> Batches:
-        """Any source but a file."""
+        """Build the source of batch sizes. A trace file is not handled here: the caller reads it."""
         if self.source in SHAPES:
             return self.make_shape(data_info)
         if self.adaptive:

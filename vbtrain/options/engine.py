@@ -1,4 +1,4 @@
-"""The engine's options, in groups as the config has them. Nothing here imports torch."""
+"""Declare the engine's options, grouped by the config's sections. Nothing here imports torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,11 +17,13 @@ from vbtrain.schedule.sources import Batches
 from vbtrain.sizes import Tokens, parse_size, plain_size
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
-CUT_KEYS = ("micro", "shapes")  # of the batch section: how a batch is cut, whatever its source
+CUT_KEYS = ("micro", "shapes")  # the keys of `batch` that control micro-batches, whatever the source of sizes
 
 
 @dataclass(kw_only=True)
 class RunOptions:
+    """The engine's options at the top level of the config."""
+
     seed: Whole = 0
     threads: Auto | Threads = "auto"
     precision: Dtype = "fp32"
@@ -32,6 +34,8 @@ class RunOptions:
 
 @dataclass(kw_only=True)
 class BatchOptions:
+    """The engine's options in the `batch` section."""
+
     micro: Annotated[Size, Field(description="The most samples, or tokens, in one forward pass.")] = 32
     shapes: Annotated[Literal["any", "few"], Field(description="few: cut batches into few distinct sizes.")] = "any"
     trace_end: Annotated[Literal["stop", "hold", "repeat"] | None, Field(description=_TRACE_END)] = None
@@ -39,6 +43,8 @@ class BatchOptions:
 
 @dataclass(kw_only=True)
 class UpdateOptions:
+    """The engine's options in the `optimizer` section."""
+
     clip_norm: Positive | None = None
     shards: Literal["auto", "all"] | Count = "auto"
     state_dtype: Dtype = "fp32"
@@ -54,22 +60,29 @@ BufferRules = Annotated[dict[str, BufferRule], BeforeValidator(lambda value: val
 
 @dataclass(kw_only=True)
 class ModelOptions:
+    """The engine's options in the `model` section."""
+
     buffers: Annotated[BufferRules, Field(description="How changes merge, by pattern.")] = default(())
 
 
 @dataclass(kw_only=True)
 class LogOptions:
+    """The engine's options in the `log` section."""
+
     noise_scale: bool = False
 
 
 @dataclass(kw_only=True)
 class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelOptions, LogOptions):
+    """All of the engine's options. They are validated on construction."""
+
     model_shards: Literal["all"] | int = 1
     model_units: Sequence[str] = ()
-    # A model that is to be sharded may come on the host and in 16 bits. These say what its shards become.
+    # A model that is to be sharded may arrive on the host and in 16 bits. These two give the device of its shards
+    # and the dtype of the frozen ones.
     device: Any = None
     frozen_dtype: Any = None
-    save_frozen: bool = True  # or else checkpoints and model files leave frozen parameters out
+    save_frozen: bool = True  # if False, checkpoints and model files leave frozen parameters out
 
     def __post_init__(self) -> None:
         self.micro = parse_size(self.micro)
@@ -104,26 +117,30 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             if self.device or self.frozen_dtype:
                 raise InputError("`device` and `frozen_dtype` are for `model_shards`. Move or cast the model yourself.")
             return
-        given = {
+        unsupported = {
             "optimizer.shards": self.shards != "auto",
             "parameter_dtype": dtype_name(self.parameter_dtype) != "fp32",
             "no_overlap": self.no_overlap,
             "triton": self.triton,
         }
-        refuse("A sharded model has its own way to update and exchange weights. Remove `{}`.", given)
+        refuse("A sharded model has its own way to update and exchange weights. Remove `{}`.", unsupported)
 
     def cut(self, batch: int, workers: int, noise: bool) -> list[int]:
-        """The sizes of a batch's micro-batches."""
+        """Return the sizes of the micro-batches into which a batch is split."""
         return micro_batch_sizes(batch, self.micro, workers, exact=self.exact, noise=noise, few=self.shapes == "few")
 
     def cuts_like(self, batches: Batches) -> bool:
-        """Whether `micro` is in the unit of the batch."""
+        """Return whether `micro` and the batch sizes have the same unit, samples or tokens."""
         return isinstance(self.micro, Tokens) == batches.in_tokens
 
     def schedule_config(self, batches: Batches) -> ScheduleConfig:
         return ScheduleConfig(batches, self.stop, **values_of(self, RateOptions))
 
     def requirements(self, batches: Batches, elementwise: bool) -> Requirements:
+        """Return what these options require of the backend.
+
+        `elementwise` says whether the optimizer updates each element independently. If not, `shards: auto` means 1.
+        """
         if isinstance(batches, Adaptive) and self.exact and self.cuts_like(batches) and batches.min <= self.micro:
             raise InputError(
                 "An adaptive batch measures noise between micro-batches, and exact mode cuts by `micro` alone. "
@@ -143,10 +160,11 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         )
 
     def measures_noise(self, batches: Batches) -> bool:
+        """Return whether the run needs the gradient noise scale."""
         return self.noise_scale or self.rule == "adascale" or isinstance(batches, Adaptive)
 
     def fingerprint(self) -> dict[str, Any]:
-        """The options that the result depends on, beside those of the schedule."""
+        """Return the options that the result depends on, apart from those of the schedule."""
         types = ("precision", "state_dtype", "gradient_dtype", "parameter_dtype")
         return {
             "micro": plain_size(self.micro),

@@ -1,4 +1,4 @@
-"""The config's `model` section."""
+"""Define the config's `model` section."""
 
 from typing import Annotated, Literal
 
@@ -9,6 +9,8 @@ from vbtrain.options.engine import ModelOptions
 
 
 class Lora(Section):
+    """The settings of the LoRA adapters."""
+
     rank: Count = 8
     alpha: Positive | None = None
     """Default: twice the rank."""
@@ -20,19 +22,21 @@ class Lora(Section):
     experts: bool = True
     """Adapt the stacked weights of routed experts too."""
     modules_to_save: Texts | None = None
-    """Patterns of modules that are trained whole. Default: a transformers model's head for a task."""
+    """Patterns of modules that are trained in full. Default: a transformers model's head for a task."""
     # These go to peft's LoraConfig as they are.
     use_dora: bool = False
     use_rslora: bool = False
     lora_bias: bool = False
     bias: Literal["none", "all", "lora_only"] = "none"
     init_lora_weights: Literal[True, "gaussian"] = True
-    """peft's other ways need data, or rewrite the base model."""
+    """peft's other initializations need data, or rewrite the base model."""
     rank_pattern: dict[str, Count] = {}
     alpha_pattern: dict[str, Positive] = {}
 
 
 class Model(Section, ModelOptions):
+    """The model, and how it is loaded, frozen and sharded."""
+
     name: str
     """Built in, a torchvision name, file.py:function or module:function."""
     args: dict[str, JsonValue] = {}
