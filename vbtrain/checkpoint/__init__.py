@@ -1,1 +1,1 @@
-"""Checkpoints: safetensors parts under a versioned JSON manifest. docs/checkpoints.md has the format."""
+"""Save and load checkpoints: safetensors parts with a versioned JSON manifest. docs/checkpoints.md has the format."""

@@ -1,4 +1,4 @@
-"""Python values that JSON lacks, such as those in a scheduler's state, in a form that needs no pickle."""
+"""Convert Python values that JSON lacks, such as those in a scheduler's state, to JSON and back without pickle."""
 
 import math
 from collections import Counter, deque
@@ -13,7 +13,10 @@ from vbtrain.errors import InputError
 
 
 def encode(value: Any, set_aside: Callable[[Any], str] | None = None) -> Any:
-    """Tensors are written out in the JSON, unless `set_aside` takes each and returns the name that it is kept under."""
+    """Return a value as JSON, in which each type that JSON lacks is a dictionary with one key that names the type.
+
+    Tensors are written inline, unless `set_aside` is given. It takes each tensor and returns the name to store instead.
+    """
     if isinstance(value, np.generic):
         return encode(value.item())
     if isinstance(value, float) and not math.isfinite(value):
@@ -47,20 +50,26 @@ def encode(value: Any, set_aside: Callable[[Any], str] | None = None) -> Any:
 
 
 def split(value: Any, prefix: str, known: Mapping[int, str] | None = None) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The JSON of a value, and its tensors under names that begin with `prefix`. Those `known` by id are only named."""
+    """Return the JSON of a value, and its tensors under names that begin with `prefix`.
+
+    `known` maps the ids of tensors that are stored elsewhere to their names. The JSON refers to those, but they are not
+    returned.
+    """
     tensors: dict[str, torch.Tensor] = {}
     names = dict(known or {})
 
     def set_aside(tensor: torch.Tensor) -> str:
         if id(tensor) not in names:
-            tensors[names.setdefault(id(tensor), f"{prefix}/{len(tensors)}")] = tensor
+            name = f"{prefix}/{len(tensors)}"
+            names[id(tensor)] = name
+            tensors[name] = tensor
         return names[id(tensor)]
 
     return encode(value, set_aside), tensors
 
 
 def decode(value: Any, tensors: Any = None) -> Any:
-    """`tensors` gives those that were set aside, by name."""
+    """Invert `encode`. `tensors` maps names to the tensors that were stored outside the JSON."""
     if isinstance(value, list):
         return [decode(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -71,10 +80,10 @@ def decode(value: Any, tensors: Any = None) -> Any:
         return tensors[content]
     if kind == "tensor":
         return torch.tensor(content[0], dtype=getattr(torch, content[1]))
-    return _READERS[kind](content)
+    return _DECODERS[kind](content)
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+_DECODERS: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "tuple": tuple,
     "set": set,

@@ -25,6 +25,8 @@ class Damaged(InputError):
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's folder, and the content of its manifest."""
+
     folder: Path
     content: dict[str, Any]
 
@@ -34,10 +36,11 @@ class Manifest:
 
     @property
     def run(self) -> dict[str, Any]:
-        """What a Trainer saved beside the engine's state; empty if `Engine.save` wrote this."""
+        """Return what a Trainer saved beside the engine's state. It is empty if `Engine.save` wrote the checkpoint."""
         return self.content["run"]
 
     def verify(self) -> None:
+        """Raise Damaged if a file of the checkpoint is unreadable or fails its checksum."""
         for name, expected in self.content["files"].items():
             try:
                 intact = file_digest(self.folder / name) == expected
@@ -53,7 +56,7 @@ def file_digest(path: Path) -> str:
 
 
 def seal(content: dict[str, Any]) -> str:
-    """The text of a manifest, with its format and its own checksum."""
+    """Return the JSON text of a manifest, with its format version and its own checksum added."""
     content = {"format": FORMAT, **content}
     return json.dumps({**content, "checksum": _checksum(content)}, allow_nan=False)
 
@@ -63,6 +66,7 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read a manifest and check its own checksum. The tensor files are not checked."""
     try:
         content = json.loads((folder / NAME).read_bytes())
         version = int(content["format"])
@@ -76,6 +80,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_whole(folder: Path) -> Manifest:
+    """Read a manifest, and verify the checksums of all of the checkpoint's files."""
     manifest = read_manifest(folder)
     manifest.verify()
     return manifest
@@ -88,14 +93,15 @@ def amend_run(folder: Path, changes: dict[str, Any]) -> None:
 
 
 def displaced(folder: Path) -> Path:
-    """Where a checkpoint waits while a new one takes its name."""
+    """Return the temporary name of a checkpoint while a new one replaces it."""
     return folder.with_name(f".{folder.name}.old")
 
 
 def restore_displaced(checkpoints: Path) -> None:
-    """Bring back a checkpoint whose replacement was cut short by a kill."""
+    """Restore each checkpoint whose replacement was interrupted by a kill."""
     for old in checkpoints.glob(".*.old"):
-        if not (folder := old.with_name(old.stem[1:])).exists():
+        folder = old.with_name(old.stem[1:])
+        if not folder.exists():
             old.rename(folder)
 
 
@@ -104,7 +110,7 @@ def step_folder(checkpoints: Path, step: int) -> Path:
 
 
 def list_steps(checkpoints: Path) -> dict[int, Path]:
-    """The checkpoints in a folder by step, oldest first."""
+    """Return the checkpoints in a folder by step, oldest first."""
     matches = [(re.fullmatch(r"step-(\d+)", path.name), path) for path in checkpoints.glob("step-*")]
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
@@ -118,7 +124,10 @@ def best_step(checkpoints: Path) -> int:
 
 
 def newest_whole(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
-    """None if there is no checkpoint at all. Without `verify`, only manifests are checked, and in silence."""
+    """Return the newest undamaged checkpoint, or None if there is no checkpoint. Raise if all are damaged.
+
+    Without `verify`, only the manifests are checked, and a damaged one is skipped without a warning.
+    """
     best = [(best_step(checkpoints), checkpoints / "best")] if (checkpoints / "best").is_dir() else []
     folders = [folder for _, folder in sorted([*best, *list_steps(checkpoints).items()])]
     for folder in reversed(folders):
@@ -133,17 +142,17 @@ def newest_whole(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
 
 
 def remove(folder: Path) -> None:
-    """Rename first, so that a kill leaves no half checkpoint under a checkpoint's name."""
-    doomed = folder.with_name(f".{folder.name}.tmp-removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    folder.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Delete a checkpoint. It is renamed first, so that a kill leaves no partial checkpoint under a valid name."""
+    renamed = folder.with_name(f".{folder.name}.tmp-removed")
+    shutil.rmtree(renamed, ignore_errors=True)
+    folder.rename(renamed)
+    shutil.rmtree(renamed, ignore_errors=True)
 
 
 def prune(checkpoints: Path, keep: int, good_steps: Sequence[int], permanent: set[int]) -> None:
     """Remove all but the newest `keep`, the newest at or before each of `good_steps`, and the permanent ones.
 
-    Call this right after a commit, when the newest checkpoint is known to be whole. Steps whose manifests say that
+    Call this right after a commit, when the newest checkpoint is known to be intact. Steps whose manifests say that
     they are permanent are added to `permanent`, so that each is read only once.
     """
     folders = list_steps(checkpoints)

@@ -1,4 +1,4 @@
-"""Brings what earlier versions wrote into today's form. Nothing here imports torch.
+"""Convert what earlier versions wrote into the current form. Nothing here imports torch.
 
 Version 0.1.0 wrote checkpoints of format 1 and 2. Where its state needs a live object to be understood, that object
 finishes the job: the optimizers and the gradient sums read format 1 themselves, and the Trainer recovers its batches.

@@ -14,17 +14,24 @@ from vbtrain.names import unwrapped
 
 
 class Reader(Mapping[str, Tensor]):
-    """A checkpoint's tensors by name. Per-replica ones are those of `replica`, or with None their mean."""
+    """Maps names to a checkpoint's tensors, which are loaded on access.
+
+    For a tensor that was saved per replica, it gives that of `replica`, or the mean over replicas if that is None.
+    """
 
     def __init__(self, manifest: Manifest, replica: int | None = None) -> None:
         self._manifest = manifest
         self._files: dict[str, Any] = {}
-        self._stored = {unwrapped(name): name for name in manifest.content["tensors"]}  # format 1 kept the wrappers
-        self._places = {name: manifest.content["tensors"][stored] for name, stored in self._stored.items()}
+        # Format 1 kept the names of wrapper modules in the tensors' names.
+        self._stored_names = {unwrapped(name): name for name in manifest.content["tensors"]}
+        # For each tensor, the manifest's entries: one for each slice or replica, with the file that holds it.
+        self._places = {name: manifest.content["tensors"][stored] for name, stored in self._stored_names.items()}
         if replica is not None:
             file = f"part-{replica:05d}.safetensors"
-            own = {name: [place for place in places if place["file"] == file] for name, places in self._places.items()}
-            self._places = {name: places for name, places in own.items() if places}
+            in_file = {
+                name: [place for place in places if place["file"] == file] for name, places in self._places.items()
+            }
+            self._places = {name: places for name, places in in_file.items() if places}
         self.state = migrate_state(manifest.content["states"][replica or 0], manifest.content["per_replica"])
 
     def __getitem__(self, name: str) -> Tensor:
@@ -37,30 +44,33 @@ class Reader(Mapping[str, Tensor]):
             return first
         total = first.double()
         for place in places[1:]:
-            if (other := self._load(name, place)).shape != first.shape:  # in a callback's state, say
+            other = self._load(name, place)
+            if other.shape != first.shape:  # as can happen in a callback's state
                 return first
             total += other
         return (total / len(places)).to(first.dtype)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
+        """Return a tensor's shape without loading it, or None if the checkpoint has no such tensor."""
         if name not in self._places:
             return None
         place = self._places[name][0]
         if "shape" in place:
             return tuple(place["shape"])
-        return tuple(self._open(place).get_slice(self._stored[name]).get_shape())
+        return tuple(self._open(place).get_slice(self._stored_names[name]).get_shape())
 
     def meta(self, name: str) -> Tensor:
-        """A tensor of its shape and type, without its values."""
-        dtype = self._load(name, self._places[name][0]).dtype  # mapped, and not read
+        """Return a tensor on the meta device with the stored shape and dtype."""
+        dtype = self._load(name, self._places[name][0]).dtype  # this maps the file into memory and reads no values
         return torch.empty(self.shape(name) or (), dtype=dtype, device="meta")
 
     def _load(self, name: str, place: dict[str, Any]) -> Tensor:
-        return self._open(place).get_tensor(self._stored[name])
+        return self._open(place).get_tensor(self._stored_names[name])
 
     def _open(self, place: dict[str, Any]) -> Any:
-        """Once for each file, as opening parses the whole header."""
-        if (name := place["file"]) not in self._files:
+        """Return the open file of an entry. Each file is opened once, as opening parses the whole header."""
+        name = place["file"]
+        if name not in self._files:
             self._files[name] = safe_open(self._manifest.folder / name, "pt")
         return self._files[name]
 

@@ -1,4 +1,4 @@
-"""Reads the config that a checkpoint or a run's history holds, also after the project has been moved."""
+"""Read the config that a checkpoint or a run's history holds, also after the project has been moved."""
 
 import os
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from vbtrain.variables import map_texts
 
 @dataclass(frozen=True)
 class StoredRun:
-    """What a run has recorded about its launch."""
+    """Gives access to what a run has recorded about its launch."""
 
     record: Mapping[str, Any]  # a manifest's `run`, or the content of history.json
     folder: Path  # where the run folder is now
@@ -26,7 +26,7 @@ class StoredRun:
 
     @property
     def is_of_first_version(self) -> bool:
-        """Whether version 0.1.0 wrote the record."""
+        """Return whether version 0.1.0 wrote the record."""
         return "folder" not in self.record
 
     def as_written(self, value: Any) -> Any:
@@ -34,7 +34,7 @@ class StoredRun:
         return with_variables_escaped(value) if self.is_of_first_version else value
 
     def relocated(self, value: Any) -> Any:
-        """Return a copy in which each path that has gone leads to its new place, if it moved with the run folder."""
+        """Return a copy in which each missing path points to its new place, if it moved with the run folder."""
         return map_texts(value, lambda text, _: self._relocate(text))
 
     def config(self) -> dict[str, Any]:

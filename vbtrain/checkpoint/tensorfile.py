@@ -1,4 +1,4 @@
-"""Writes a safetensors file a piece at a time. The library's own writer needs all of it contiguous and on the host."""
+"""Write a safetensors file piece by piece. The library's own writer needs all tensors contiguous and on the host."""
 
 import functools
 import json
@@ -18,12 +18,18 @@ def write_tensors(
     metadata: Mapping[str, str] | None = None,
     like: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """With `like`, which has their shapes and types, each of `tensors` is asked for once, when its turn comes."""
+    """Write tensors to a safetensors file.
+
+    If `like` is given, the header takes the shapes and dtypes from it. Each of `tensors` is then accessed only once,
+    when it is written.
+    """
     like = tensors if like is None else like
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
-    names, end = storage_order(like), 0
+    names = storage_order(like)
+    end = 0
     for name in names:
-        tensor, start = like[name], end
+        tensor = like[name]
+        start = end
         end += tensor.numel() * tensor.itemsize
         header[name] = {"dtype": _type_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -35,15 +41,16 @@ def write_tensors(
 
 
 def storage_order(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Wider types first, so that each tensor is aligned."""
+    """Return the names in the order of the file. Wider dtypes come first, so that each tensor is aligned."""
     return sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
 
 
 class Lazily(Mapping[str, Tensor]):
-    """Each tensor is made when it is asked for, and not kept."""
+    """A mapping that makes each tensor on access and does not keep it."""
 
     def __init__(self, names: Collection[str], make: Callable[[str], Tensor]) -> None:
-        self._names, self._make = names, make
+        self._names = names
+        self._make = make
 
     def __getitem__(self, name: str) -> Tensor:
         return self._make(name)
@@ -57,5 +64,6 @@ class Lazily(Mapping[str, Tensor]):
 
 @functools.cache
 def _type_name(dtype: torch.dtype) -> str:
+    """Return the name that safetensors gives to a dtype, by saving a small tensor and reading the header."""
     data = save({"one": torch.empty(1, dtype=dtype)})
     return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["one"]["dtype"]

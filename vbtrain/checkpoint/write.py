@@ -1,4 +1,4 @@
-"""Each worker writes its own part; the first adds the manifest and renames the folder, in the background."""
+"""Save a checkpoint in the background. Each worker writes a part; rank 0 adds the manifest and renames the folder."""
 
 import json
 import os
@@ -22,12 +22,12 @@ from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import flush_to_disk
 from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
 
-_MOST_COPIED_BYTES = 16 << 20
+_MAX_COPIED_BYTES = 16 << 20
 
 
 @dataclass
 class Part:
-    """What one worker writes: its state, in which the tensors have been set apart from the JSON."""
+    """One worker's share of a checkpoint, with the tensors separated from the JSON values."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     places: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -42,13 +42,16 @@ class Part:
                 part.tensors[name] = value.data
                 part.places[name] = {"shape": value.shape, "order": value.order, "start": value.start}
             elif isinstance(value, Tensor):
-                part.tensors[name], part.places[name] = value, {}
+                part.tensors[name] = value
+                part.places[name] = {}
             else:
                 part.values[name] = value
         return part
 
 
 class Writer:
+    """Saves one checkpoint at a time, on a background thread."""
+
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
         self._pool = ThreadPoolExecutor(1, "vbtrain-checkpoint")
@@ -58,21 +61,23 @@ class Writer:
     def start(
         self, folder: Path, state: Mapping[str, Any], header: dict[str, Any], then: Callable[[], None] | None = None
     ) -> None:
-        """Return once the state may change again. All workers call this; `then` runs on the first after the commit.
+        """Start a save, and return once the state may change again.
 
-        A small state is copied. A copy of a large one would cost too much memory, so it is written out now.
+        All workers call this. `then` runs on rank 0 after the commit. A small state is copied and written in the
+        background. A copy of a large one would cost too much memory, so it is written before this returns.
         """
         self.wait()
-        # Only the first worker looks: a network file system would remember that the name was missing.
-        foreign = self._group.rank == 0 and _holds_other_things(folder)
-        token, foreign = self._group.gather([secrets.token_hex(4), foreign])[0]
-        if foreign:
+        # Only rank 0 looks, as a network file system would cache that the name was missing.
+        occupied = self._group.rank == 0 and _holds_unrelated_files(folder)
+        token, occupied = self._group.gather([secrets.token_hex(4), occupied])[0]
+        if occupied:
             raise InputError(
                 f"{os.path.realpath(folder)} holds something that is not a checkpoint. Save under another name."
             )
-        part, scratch = Part.of(state), folder.with_name(f".{folder.name}.tmp-{token}")
+        part = Part.of(state)
+        scratch = folder.with_name(f".{folder.name}.tmp-{token}")
         path = scratch / f"part-{self._group.rank:05d}.safetensors"
-        if sum(tensor.nbytes for tensor in part.tensors.values()) <= _MOST_COPIED_BYTES:
+        if sum(tensor.nbytes for tensor in part.tensors.values()) <= _MAX_COPIED_BYTES:
             part.tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.tensors.items()}
         else:
             _write_part(path, part)
@@ -80,7 +85,8 @@ class Writer:
 
     def wait(self) -> None:
         """Wait until this worker's share of the last save is on disk, and raise its error if it had one."""
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         try:
             if writing:
                 writing.result(self._group.timeout)
@@ -88,13 +94,17 @@ class Writer:
             raise TrainingError("The disk did not take a checkpoint within `sync.timeout`.") from None
 
     def check(self) -> None:
+        """Raise the error of the last save if it has failed, without waiting for it."""
         if self._writing and self._writing.done():
             self.wait()
 
     def _write(
         self, folder: Path, path: Path, token: str, part: Part, header: dict[str, Any], then: Callable[[], None] | None
     ) -> None:
-        scratch, rank, receipt = path.parent, self._group.rank, None
+        """Finish this worker's part and publish its receipt. Rank 0 then commits the checkpoint."""
+        scratch = path.parent
+        rank = self._group.rank
+        receipt = None  # this tells rank 0 that the part could not be written
         began = time.thread_time()
         try:
             try:
@@ -102,7 +112,7 @@ class Writer:
             finally:
                 self._group.store.set(f"saved/{token}/{rank}", json.dumps(receipt))
             if rank == 0:
-                _commit(scratch, folder, header | _index(self._collect(token), header["per_replica"]))
+                _commit(scratch, folder, header | _index_receipts(self._collect_receipts(token), header["per_replica"]))
                 if then:
                     then()
         except OSError as error:
@@ -115,11 +125,13 @@ class Writer:
                 shutil.rmtree(scratch, ignore_errors=True)
             self.background_seconds = time.thread_time() - began
 
-    def _collect(self, token: str) -> list[dict[str, Any]]:
-        store, keys = self._group.store, [f"saved/{token}/{rank}" for rank in range(self._group.size)]
+    def _collect_receipts(self, token: str) -> list[dict[str, Any]]:
+        """Wait for every worker's receipt, and return them in the order of the ranks."""
+        store = self._group.store
+        keys = [f"saved/{token}/{rank}" for rank in range(self._group.size)]
         deadline = time.monotonic() + self._group.timeout
         with peers_may_fail():
-            while not store.check(keys):  # a blocking wait would hold the store against other threads
+            while not store.check(keys):  # a blocking wait would lock other threads out of the store
                 if time.monotonic() > deadline:
                     raise PeerLost("Another worker did not finish its part of the checkpoint.")
                 time.sleep(0.005)
@@ -131,14 +143,17 @@ class Writer:
         return receipts
 
 
-def _holds_other_things(folder: Path) -> bool:
+def _holds_unrelated_files(folder: Path) -> bool:
+    """Return whether the path is a file, or a folder that holds anything but a checkpoint."""
     parts = set(folder.glob("part-*.safetensors"))
-    ours = {folder / NAME, *parts} if parts else set()
-    return folder.is_file() or bool(set(folder.glob("*")) - ours)
+    checkpoint_files = {folder / NAME, *parts} if parts else set()
+    return folder.is_file() or bool(set(folder.glob("*")) - checkpoint_files)
 
 
 def _write_part(path: Path, part: Part) -> None:
-    tensors, part.tensors = part.tensors, {}
+    """Write the part's tensors, if that is not done yet, and release them. An error is kept in `part.error`."""
+    tensors = part.tensors
+    part.tensors = {}
     try:
         if tensors:
             make_shared_folder(path.parent)
@@ -148,6 +163,7 @@ def _write_part(path: Path, part: Part) -> None:
 
 
 def _finish_part(path: Path, part: Part) -> dict[str, Any]:
+    """Get the part onto the disk, and return its receipt: the file's name and checksum, and what the part holds."""
     _write_part(path, part)
     if part.error:
         raise part.error
@@ -157,7 +173,8 @@ def _finish_part(path: Path, part: Part) -> dict[str, Any]:
     return {"file": path.name, "sha256": file_digest(path), "tensors": part.places, "state": part.values}
 
 
-def _index(receipts: list[dict[str, Any]], per_replica: bool) -> dict[str, Any]:
+def _index_receipts(receipts: list[dict[str, Any]], per_replica: bool) -> dict[str, Any]:
+    """Merge the workers' receipts into the manifest's lists of files, states and tensors."""
     tensors: dict[str, list[dict[str, Any]]] = {}
     for receipt in receipts:
         for name, place in receipt["tensors"].items():
@@ -170,6 +187,7 @@ def _index(receipts: list[dict[str, Any]], per_replica: bool) -> dict[str, Any]:
 
 
 def _commit(scratch: Path, folder: Path, content: dict[str, Any]) -> None:
+    """Write the manifest and rename the scratch folder to `folder`, replacing any checkpoint of that name."""
     for name in content["files"]:
         if not ((scratch / name).exists() or await_sight(scratch / name, seconds_to_show(scratch))):
             raise OSError(f"{name} is not visible to the first worker; all workers must share the folder")
