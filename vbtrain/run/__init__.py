@@ -1,1 +1,1 @@
-"""One worker of a run: from a config to objects, the loop around the engine, and the run folder."""
+"""Run one worker: build the objects that a config names, and train with them in the run folder."""

@@ -33,21 +33,36 @@ from vbtrain.trainer.logs import last_row, read_rows, strict_json
 from vbtrain.trainer.settings import Plain, changed_files, with_values
 from vbtrain.trainer.trainer import Trainer
 
-# The log has the batches, and history.json the schedules. The rest of these does not reach the result.
-_REPLAYED: Plain = {"stop": None, "lr.schedule": "constant", "lr.warmup": 0, "lr.milestones": [], "workers": 1}
-_REPLAYED |= {"optimizer.shards": 1, "checkpoint": {}, "eval": {}, "log": {}}
-_REPLAYED |= {"lr.decay": None, "lr.floor": 0, "metrics": None, "model.shards": 1}
+# A replay overrides these settings. It takes the batches from the log and the schedules from history.json, and the
+# other settings here do not affect the result.
+_REPLAY_SETTINGS: Plain = {
+    "stop": None,
+    "lr.schedule": "constant",
+    "lr.warmup": 0,
+    "lr.milestones": [],
+    "workers": 1,
+    "optimizer.shards": 1,
+    "checkpoint": {},
+    "eval": {},
+    "log": {},
+    "lr.decay": None,
+    "lr.floor": 0,
+    "metrics": None,
+    "model.shards": 1,
+}
 
 
 @dataclass
 class Verdict:
-    first: int  # the stretch that was compared
+    """The result of an audit."""
+
+    first: int  # the first and last steps that were compared
     last: int
     start: Path | None  # the checkpoint that the replay began from
     difference: dict[str, Any] | None = None  # the first step that differs, with the log's row and the replay's
-    unlogged: int = 0  # steps of the stretch that have no row, as when a swarm took them without this peer
+    unlogged: int = 0  # steps in that range that have no row, as when a swarm took them without this peer
     unlike: str = ""  # how this machine differs from the run's
-    new_bits: str = ""  # the features that computed otherwise in the version which took these steps
+    new_bits: str = ""  # the features that computed different bits in the version which took these steps
     edited: list[str] = field(default_factory=list)  # the user's code files that have changed since these steps
 
 
@@ -59,34 +74,41 @@ def audit(
     on_step: Callable[[int], None],
     trust_code: bool = False,
 ) -> Verdict:
+    """Replay a run through step `last`, from the nearest checkpoint before `first`, and compare it with its log.
+
+    `first` and `last` default to the ends of the log. The replay stops at the first step that differs.
+    """
     stored = StoredRun(_read_history(folder), folder.path.resolve())
-    written, logged = stored.as_written(dict(stored.record)), _read_log(folder)
+    written = stored.as_written(dict(stored.record))
+    logged = _read_log(folder)
     history = stored.relocated(written)
-    first, last = first or min(logged), last or max(logged)
+    first = first or min(logged)
+    last = last or max(logged)
     if not min(logged) <= first <= last <= max(logged):
         raise InputError(
             f"{folder.path} has the fingerprints of steps {min(logged)} to {max(logged)}. Choose among them."
         )
-    trace, checkpoint = _read_batches(folder, last), _nearest_checkpoint(folder, first - 1)
+    trace = _read_batches(folder, last)
+    checkpoint = _nearest_checkpoint(folder, first - 1)
     begin = checkpoint.step if checkpoint else 0
     verdict = Verdict(max(begin + 1, min(logged)), last, checkpoint.folder if checkpoint else None)
     verdict.unlogged = sum(step not in logged for step in range(verdict.first, last + 1))
     jobs = [
-        (_job(stored, folder, config, overrides, trace, trust_code), history | {"strategy": strategy}, end)
-        for config, strategy, end in _stretches(written, begin, last)
+        (_replay_job(stored, folder, config, overrides, trace, trust_code), history | {"strategy": strategy}, end)
+        for config, strategy, end in _segments(written, begin, last)
     ]
     if not trust_code:
-        own = [entry["kind"] for entry in written["schedules"] if ":" in entry["kind"]]
-        require_trusted_schedules({kind: stored.relocated(kind) for kind in own}, str(folder.history))
+        user_schedules = [entry["kind"] for entry in written["schedules"] if ":" in entry["kind"]]
+        require_trusted_schedules({kind: stored.relocated(kind) for kind in user_schedules}, str(folder.history))
     verdict.edited = _edited_files(history, begin, [job for job, _, _ in jobs])
-    if stored.is_of_first_version or any(
-        each.get("version_before") for each in history["changes"] if each["step"] > begin
-    ):
+    later_changes = (change for change in history["changes"] if change["step"] > begin)
+    if stored.is_of_first_version or any(change.get("version_before") for change in later_changes):
         verdict.new_bits = features_with_new_bits(history["config"])
     comparison = _Comparison(logged, verdict, on_step, history["schedules"][0]["step"])
     with tempfile.TemporaryDirectory(prefix="vbtrain-audit-") as scratch:
-        for job, then, end in jobs:
-            checkpoint = _replay(job, checkpoint, end, then, comparison, Path(scratch, "state") if end < last else None)
+        for job, segment_history, end in jobs:
+            save_to = Path(scratch, "state") if end < last else None
+            checkpoint = _replay(job, checkpoint, end, segment_history, comparison, save_to)
             if verdict.difference:
                 break
     return verdict
@@ -113,14 +135,17 @@ def _read_history(folder: RunFolder) -> Plain:
 
 
 def _read_log(folder: RunFolder) -> dict[int, Plain]:
-    kept = ("fingerprint", "loss", "lr")
+    """Return the logged fingerprint, loss and rate of each step that has a fingerprint."""
+    compared = ("fingerprint", "loss", "lr")
     rows = (row for row in read_rows(folder.metrics) if row["kind"] == "train" and "fingerprint" in row)
-    if not (logged := {row["step"]: {key: row.get(key) for key in kept} for row in rows}):
+    logged = {row["step"]: {key: row.get(key) for key in compared} for row in rows}
+    if not logged:
         raise InputError(f"{folder.metrics} has no fingerprints. Only steps under `exact: true` can be audited.")
     return logged
 
 
 def _read_batches(folder: RunFolder, last: int) -> Trace:
+    """Return the batch sizes of steps 1 to `last` as a trace, from the metrics and the run's trace file."""
     logged = (row for row in read_rows(folder.metrics) if row["kind"] == "train")
     sizes = {row["step"]: row.get("batch_tokens", row["batch_size"]) for row in logged}
     in_tokens = "batch_tokens" in last_row(folder.metrics, "train")
@@ -129,7 +154,8 @@ def _read_batches(folder: RunFolder, last: int) -> Trace:
         for step, size in (map(int, row) for row in rows if len(row) == 2 and all(map(str.isdigit, row))):
             if sizes.setdefault(step, size) != size:
                 raise InputError(f"{folder.trace} and the metrics disagree on the batch of step {step}. Restore one.")
-    if missing := next((step for step in range(1, last + 1) if step not in sizes), None):
+    missing = next((step for step in range(1, last + 1) if step not in sizes), None)
+    if missing:
         raise InputError(
             f"Neither {folder.trace} nor the metrics have the batch of step {missing}. Restore one of them."
         )
@@ -137,6 +163,7 @@ def _read_batches(folder: RunFolder, last: int) -> Trace:
 
 
 def _nearest_checkpoint(folder: RunFolder, step: int) -> Manifest | None:
+    """Return the newest undamaged checkpoint at or before `step`, or None."""
     for number, path in reversed(list_steps(folder.checkpoints).items()):
         if number <= step:
             with suppress(Damaged):
@@ -144,27 +171,38 @@ def _nearest_checkpoint(folder: RunFolder, step: int) -> Manifest | None:
     return None
 
 
-def _stretches(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, Plain, int]]:
-    """Each config that was in force after step `begin`, with its strategy's history and its last step."""
-    config, strategy, stretches = history["config"], history.get("strategy", {}), []
+def _segments(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, Plain, int]]:
+    """Yield each config that was in force after step `begin`, with its strategy's history and its last step.
+
+    The configs are adapted for a replay, and consecutive segments that then have the same settings are merged.
+    """
+    config = history["config"]
+    strategy = history.get("strategy", {})
+    segments = []
+    # Start from the final config, and undo the changes one by one.
     for change in reversed([{"step": 0, "before": {}}, *history["changes"]]):
-        if (start := max(change["step"], begin)) < last:
+        start = max(change["step"], begin)
+        if start < last:
             batch = {"trace": "trace.csv"} | {key: value for key, value in config["batch"].items() if key in CUT_KEYS}
             sync = {"backend": "all-reduce", "diloco": config["sync"].get("diloco")}
-            stretches.append((with_values(config, _REPLAYED | {"batch": batch, "sync": sync}), strategy, last))
+            segments.append((with_values(config, _REPLAY_SETTINGS | {"batch": batch, "sync": sync}), strategy, last))
             last = start
-        config, strategy = with_values(config, change["before"]), change.get("strategy", strategy)
-    for _, alike in itertools.groupby(reversed(stretches), lambda stretch: stretch[:2]):
-        yield list(alike)[-1]
+        config = with_values(config, change["before"])
+        strategy = change.get("strategy", strategy)
+    for _, same_settings in itertools.groupby(reversed(segments), lambda segment: segment[:2]):
+        yield list(same_settings)[-1]
 
 
-def _job(
+def _replay_job(
     stored: StoredRun, folder: RunFolder, written: Plain, overrides: Sequence[str], trace: Trace, trust_code: bool
 ) -> Job:
+    """Return the checked job that replays one segment, whose stored config is `written`."""
     locations = ConfigLocations(f"the config in {folder.history}")
     raw = stored.relocated(written)
-    if raw["model"].get("lora") and (newest := newest_whole(folder.checkpoints, verify=False)):
-        raw = with_saved_lora_targets(raw, newest)
+    if raw["model"].get("lora"):
+        newest = newest_whole(folder.checkpoints, verify=False)
+        if newest:
+            raw = with_saved_lora_targets(raw, newest)
     config, locations = make_config(raw, overrides, locations, Path.cwd())
     if not trust_code:
         require_trust(config, written, locations)
@@ -176,22 +214,28 @@ def _job(
 def _replay(
     job: Job, checkpoint: Manifest | None, end: int, history: Plain, comparison: "_Comparison", save_to: Path | None
 ) -> Manifest | None:
-    """Going from one config to the next is a resume, as it was in the run."""
+    """Replay one segment through step `end`, and return the checkpoint at `save_to` from which the next one resumes.
+
+    The run also went from one config to the next by a resume. The result is None without `save_to`, or if a step
+    differs.
+    """
     torch.set_num_threads(thread_count(job.config, 1))
     task, engine, _ = build_engine(job, WorkerContext(WorkerGroup(), 0, 1, lambda *_: None, lambda: None))
     with ExitStack() as cleanup:
         cleanup.callback(engine.state.close, release=False)
         state = engine.state
         comparison.verdict.unlike = differences(history["environment"], state.fingerprint.environment, "there", "here")
-        state.progress.replayed, state.steering.launch_wins = history["schedules"], True
+        state.progress.replayed = history["schedules"]
+        state.steering.launch_wins = True
         state.strategy.replay(history["strategy"])
         if checkpoint:
             state.load(checkpoint, hyperparameters=False)
-        own = [each.name for each in job.config.callbacks if ":" in each.name]  # they may change the model
-        callbacks = [*build_callbacks(job.config, job.locations, own), comparison]
+        # The user's callbacks take part, as they may change the model.
+        user_callbacks = [callback.name for callback in job.config.callbacks if ":" in callback.name]
+        callbacks = [*build_callbacks(job.config, job.locations, user_callbacks), comparison]
         options = step_options(job.config, task, engine)
         trainer = Trainer(engine, task.loss, task.train, callbacks=callbacks, stop_after=end, max_loss=False, **options)
-        with suppress(Diverged):  # as the run did, with the same fingerprints
+        with suppress(Diverged):  # the run diverged too, with the same fingerprints
             trainer.fit()
         if trainer.signal:
             raise Interrupted(trainer.signal)
@@ -202,16 +246,22 @@ def _replay(
 
 
 class _Comparison(Callback):
+    """Compares each replayed step with the log, and stops the replay at the first difference."""
+
     def __init__(
         self, logged: dict[int, Plain], verdict: Verdict, on_step: Callable[[int], None], chain_begins: int
     ) -> None:
-        """The chain begins after step 0, unless the run was begun by a release that had none."""
-        self._logged, self.verdict, self._on_step, self._chain_begins = logged, verdict, on_step, chain_begins
+        """`chain_begins` is the step after which fingerprints begin: 0, unless a release without them began the run."""
+        self._logged = logged
+        self.verdict = verdict
+        self._on_step = on_step
+        self._chain_begins = chain_begins
 
     def on_step_end(self, trainer: Trainer, report: Report) -> None:
         self._on_step(report["step"])
         row = self._logged.get(report["step"])
-        if row and row != (replayed := json.loads(strict_json({key: report[key] for key in row}))):
+        replayed = json.loads(strict_json({key: report[key] for key in row})) if row else None
+        if row and row != replayed:
             self.verdict.difference = {"step": report["step"], "logged": row, "replayed": replayed}
             trainer.request_stop()
         elif report["step"] == self._chain_begins:

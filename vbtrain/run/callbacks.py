@@ -1,4 +1,4 @@
-"""The command line's own callbacks."""
+"""Define the callbacks that the command line adds to a run."""
 
 import json
 import signal
@@ -22,15 +22,18 @@ _PROGRESS_SECONDS = 0.2
 
 
 class ReportToLauncher(Callback):
-    """Sends signs of life, and the events that the terminal shows."""
+    """Sends the launcher heartbeats, and the events that the terminal shows."""
 
     def __init__(self, config: Config, emit: Emit, beat: Callable[[], None], watched: bool) -> None:
         self._watched = watched
-        self._config, self._emit, self._beat = config, emit, beat
+        self._config = config
+        self._emit = emit
+        self._beat = beat
         self._shown_at = 0.0
 
     def on_start(self, trainer: Trainer) -> None:
-        engine, config = trainer.engine, self._config
+        engine = trainer.engine
+        config = self._config
         headline = {
             "model": config.model.name,
             "data": config.data.name,
@@ -44,7 +47,7 @@ class ReportToLauncher(Callback):
             "output": str(trainer.output),
         }
         self._emit("started", headline)
-        if self._watched:  # a limit of their own would run out while the whole job is suspended
+        if self._watched:  # the workers' own timeout would expire while the whole job is suspended
             engine.state.group.set_timeout(LONGEST_WAIT)
 
     def on_step_start(self, trainer: Trainer, step: Step) -> None:
@@ -76,17 +79,17 @@ class ReportToLauncher(Callback):
             )
 
     def close(self) -> None:
-        """The launcher repeats a signal until it has this worker's result."""
+        """Ignore stop signals from now on, as the launcher repeats a signal until it has this worker's result."""
         for number in (*STOP_SIGNALS, REGROUP_SIGNAL):
             signal.signal(number, signal.SIG_IGN)
 
 
 class WeightHashes(Callback):
-    """For `vbtrain verify`: a checksum of every tensor after every step."""
+    """Records a checksum of every tensor after every step, for `vbtrain verify`."""
 
     def on_step_end(self, trainer: Trainer, report: Report) -> None:
-        hashes = {name: zlib.crc32(raw_bytes(each).numpy().data) for name, each in whole_tensors(trainer.engine)}
+        hashes = {name: zlib.crc32(raw_bytes(tensor).numpy().data) for name, tensor in whole_tensors(trainer.engine)}
         if trainer.engine.rank == 0 and trainer.output:
-            hashes = {name: hashes[name] for name in model_tensors(trainer.engine.model)}  # the first layer first
+            hashes = {name: hashes[name] for name in model_tensors(trainer.engine.model)}  # in the model's order
             with (trainer.output / "hashes.jsonl").open("a") as file:
                 file.write(json.dumps({"step": report["step"], "tensors": hashes}) + "\n")

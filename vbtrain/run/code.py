@@ -1,4 +1,4 @@
-"""Finds the user's code that a config names, and hashes its files. None of that code is imported."""
+"""Find the user's code that a config names, and hash its files. None of that code is imported."""
 
 import ast
 import importlib.util
@@ -16,7 +16,7 @@ from vbtrain.tasks.catalog import LANGUAGE_DATA
 from vbtrain.variables import map_texts
 
 _INSTALLED = {"site-packages", "dist-packages"}
-_MOST_FILES = 1000  # for one function; imports beyond these are not followed
+_MAX_FILES = 1000  # for one function; imports beyond these are not followed
 
 
 def code_references(config: Config) -> dict[Key, str]:
@@ -49,8 +49,8 @@ def digests_of(reference: str) -> dict[str, str]:
     if _INSTALLED & set(root.parts):
         return {}
     for file in files:  # the list grows as imports are found
-        if len(files) < _MOST_FILES:
-            files += [each for each in dict.fromkeys(_imported_files(file, root)) if each not in files]
+        if len(files) < _MAX_FILES:
+            files += [imported for imported in dict.fromkeys(_imported_files(file, root)) if imported not in files]
     return {str(file): file_digest(file) for file in files}
 
 
@@ -58,7 +58,8 @@ def locate(reference: str) -> tuple[Path, list[Path]]:
     """Return the folder from which a function's module is imported, and the files that importing it runs first."""
     module = reference.rpartition(":")[0]
     if module.endswith(".py"):
-        return Path(module).parent, [Path(module)] if os.access(module, os.R_OK) and os.path.isfile(module) else []
+        readable = os.access(module, os.R_OK) and os.path.isfile(module)
+        return Path(module).parent, ([Path(module)] if readable else [])
     package = module.partition(".")[0]
     spec = package and (importlib.util.find_spec(package) or PathFinder.find_spec(package, [os.getcwd()]))
     places = [*(spec.submodule_search_locations or ()), spec.origin or ""] if spec else [""]
@@ -69,6 +70,7 @@ def locate(reference: str) -> tuple[Path, list[Path]]:
 
 
 def _imported_files(file: Path, root: Path) -> Iterator[Path]:
+    """Yield the files that `file` imports, looking for absolute imports under `root`."""
     try:
         nodes: Any = ast.walk(ast.parse(file.read_bytes()))
     except (SyntaxError, ValueError):  # importing the file will report that

@@ -27,30 +27,38 @@ log = logging.getLogger(__name__)
 
 
 def checkpoint_job(path: Path, overrides: Sequence[str], trust_code: bool = False) -> Job:
-    """For reading a checkpoint: on one worker unless `workers` is given, and in no swarm."""
+    """Return a job that reads a checkpoint, outside any swarm, and on one worker unless `workers` is overridden."""
     job = resumed_job(path, overrides, trust_code=trust_code, trains=False)
     if ("output",) in job.locations.overrides:
         raise InputError("This command writes nothing to a run folder. Remove `output`.")
     manifest = read_whole(job.checkpoint) if job.checkpoint else newest_whole(job.output / "checkpoints")
     if manifest is None:
         raise InputError(f"{path} has no checkpoint yet.")
-    if (included := Reader(manifest).state.get(WEIGHTS_STEP, manifest.step)) < manifest.step:
+    weights_step = Reader(manifest).state.get(WEIGHTS_STEP, manifest.step)
+    if weights_step < manifest.step:
         log.warning(
-            f"Step {manifest.step:,} is in the middle of a round, so these weights are those of step {included:,}."
+            f"Step {manifest.step:,} is in the middle of a round, so these weights are those of step {weights_step:,}."
         )
     config = job.config.model_copy(deep=True)
     config.workers = config.workers if ("workers",) in job.locations.overrides else 1
-    config.sync, config.optimizer.shards, config.compile = AllReduceSync(), "auto", False
+    config.sync = AllReduceSync()
+    config.optimizer.shards = "auto"
+    config.compile = False
     config.model.shards = 1 if config.model.shards == 1 else "all"
     if config.batch.seconds:
-        config.batch.seconds, config.batch.size = None, 1
+        config.batch.seconds = None
+        config.batch.size = 1
     return check_job(with_trace(replace(job, config=config, checkpoint=manifest.folder), manifest), config.workers)
 
 
 @contextmanager
 def restored(job: Job) -> Iterator[tuple[Trainer, list[Callback]]]:
-    """Of the callbacks only `ema` takes part, as the user's own may write files."""
-    config, group = job.config, find_group(None)
+    """Yield a Trainer that has loaded the job's checkpoint, and the callbacks.
+
+    Only `ema` callbacks are built, as the user's own may write files.
+    """
+    config = job.config
+    group = find_group(None)
     assert job.checkpoint
     torch.set_num_threads(thread_count(config, group.size))
     task, engine, _ = build_engine(job, WorkerContext(group, group.rank, group.size, lambda *_: None, lambda: None))
@@ -73,7 +81,7 @@ def restored(job: Job) -> Iterator[tuple[Trainer, list[Callback]]]:
 
 
 def evaluate(job: Job, split: str) -> dict[str, Any]:
-    """An eval row."""
+    """Evaluate the job's checkpoint on a split, and return the result as an `eval` row of the log."""
     with restored(job) as (trainer, callbacks):
         trainer.val = trainer.val if split == "val" else held_out_split(job.config, job.locations, split)
         if trainer.val is None:

@@ -1,4 +1,4 @@
-"""Keeps `vbtrain run --resume` from continuing another experiment that happens to be in the same folder."""
+"""Keep `vbtrain run --resume` from continuing another experiment that happens to be in the same folder."""
 
 import shlex
 from collections.abc import Mapping
@@ -10,27 +10,46 @@ from vbtrain.errors import InputError, differences
 from vbtrain.run.job import Job
 from vbtrain.trainer.settings import flattened
 
-_EXPERIMENT = ("model.name", "model.args", "data.name", "data.args", "loss", "seed")
-_OF_ANOTHER_FILE = (*_EXPERIMENT, "optimizer", "batch", "stop", "lr.rule", "lr.schedule", "lr.warmup", "code")
+_EXPERIMENT_KEYS = ("model.name", "model.args", "data.name", "data.args", "loss", "seed")
+_KEYS_FOR_ANOTHER_FILE = (
+    *_EXPERIMENT_KEYS,
+    "optimizer",
+    "batch",
+    "stop",
+    "lr.rule",
+    "lr.schedule",
+    "lr.warmup",
+    "code",
+)
 
 
 def require_same_experiment(job: Job, stored: StoredRun, code: Mapping[str, str]) -> None:
     """Refuse another model, data set, loss or seed. From another config file, refuse other training settings too."""
-    if not (job.config_file and (saved := stored.settings())):
+    if not job.config_file:
+        return
+    saved = stored.settings()
+    if not saved:
         return
     old_file = Path(stored.relocated(stored.record.get("config_file") or str(job.config_file)))
     before: dict[str, Any] = flattened(saved) | {"code": sorted(stored.code().values())}
     now: dict[str, Any] = flattened(job.config.to_plain()) | {"code": sorted(code.values())}
-    if now["optimizer"]["lr"] is None:  # the run has written down the optimizer's default
+    if now["optimizer"]["lr"] is None:  # the run has recorded the optimizer's default
         now["optimizer"]["lr"] = before["optimizer"]["lr"]
-    keys = _OF_ANOTHER_FILE if _is_another_file(job, old_file) else _EXPERIMENT
-    before, now = ({key: settings.get(key) for key in keys} for settings in (before, now))
-    if not stored.is_of_first_version:
-        before, now = portable(before, old_file.parent), portable(now, job.config_file.parent)
-    else:  # version 0.1.0 did not note where the config was
-        before, now = portable(before, None), portable(now, None)
-    changed = ["the code differs"] if before.pop("code", None) != now.pop("code", None) else []
-    if changed := [*filter(None, [differences(before, now, "there", "here")]), *changed]:
+    keys = _KEYS_FOR_ANOTHER_FILE if _is_another_file(job, old_file) else _EXPERIMENT_KEYS
+    before = {key: before.get(key) for key in keys}
+    now = {key: now.get(key) for key in keys}
+    if stored.is_of_first_version:  # version 0.1.0 did not record where the config was
+        before = portable(before, None)
+        now = portable(now, None)
+    else:
+        before = portable(before, old_file.parent)
+        now = portable(now, job.config_file.parent)
+    code_differs = before.pop("code", None) != now.pop("code", None)
+    changed_settings = differences(before, now, "there", "here")
+    changed = [changed_settings] if changed_settings else []
+    if code_differs:
+        changed.append("the code differs")
+    if changed:
         raise InputError(
             f"{job.output} holds another experiment: {'; '.join(changed)}. Choose another `output`. To go on with "
             f"that run and change it, use `vbtrain resume {shlex.quote(str(job.output))} KEY=VALUE`."
@@ -38,6 +57,7 @@ def require_same_experiment(job: Job, stored: StoredRun, code: Mapping[str, str]
 
 
 def _is_another_file(job: Job, old_file: Path) -> bool:
+    """Return whether the job's config file is a different one from that with which the run was launched."""
     assert job.config_file
     if job.config_file.parent.resolve() == job.output.resolve():  # the run's own copy
         return False

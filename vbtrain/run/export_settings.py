@@ -1,4 +1,4 @@
-"""What an export holds beside the weights: the tokenizer, the tokens that end a generation, and no secret."""
+"""Write an export's tokenizer and end-of-generation tokens, and remove secrets from its settings."""
 
 import copy
 import json
@@ -50,7 +50,7 @@ def write_tokenizer(config: Config, folder: Path) -> bool:
 
 def remove_secrets(config: Config, folder: Path) -> None:
     """Take the config's secrets out of the saved settings. The user's function may have handed them to transformers."""
-    config.to_plain()  # this tells `scrub` of them
+    config.to_plain()  # this registers the secrets with `scrub`
     for path in folder.glob("*config.json"):
         settings = json.loads(path.read_bytes())
         cleaned = _scrubbed(settings)
@@ -60,7 +60,7 @@ def remove_secrets(config: Config, folder: Path) -> None:
 
 def _scrubbed(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _scrubbed(each) for key, each in value.items()}
+        return {key: _scrubbed(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_scrubbed(each) for each in value]
+        return [_scrubbed(item) for item in value]
     return scrub(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""The callbacks and the metrics that a config names."""
+"""Build the callbacks and the metrics that a config names."""
 
 import importlib
 from collections.abc import Collection
@@ -13,7 +13,7 @@ from vbtrain.usercode import call_builtin, check_arguments, load_function
 
 
 def build_callbacks(config: Config, locations: ConfigLocations, only: Collection[str] | None = None) -> list[Callback]:
-    """`only` chooses among them by name."""
+    """Build the config's callbacks. If `only` is given, build just those whose names are in it."""
     callbacks = []
     for number, section in enumerate(config.callbacks):
         if only is None or section.name in only:
@@ -27,16 +27,21 @@ def _build_callback(name: str, arguments: dict[str, Any]) -> Callback:
         raise InputError("`ema` needs a half-life. Write it like {name: ema, args: {half_life: 10k samples}}.")
     if name in BUILT_IN_CALLBACKS:
         return call_builtin(getattr(importlib.import_module("vbtrain"), BUILT_IN_CALLBACKS[name]), **arguments)
-    check_arguments(function := load_function(name), 0, arguments)
-    if not isinstance(callback := function(**arguments), Callback):
+    function = load_function(name)
+    check_arguments(function, 0, arguments)
+    callback = function(**arguments)
+    if not isinstance(callback, Callback):
         raise InputError(f"it made a {type(callback).__name__}. Make it a subclass of vbtrain.Callback.")
     return callback
 
 
 def build_metrics(config: Config, locations: ConfigLocations) -> Any:
+    """Call the config's `metrics` function and return its result, or None if the config has none."""
     if not config.metrics:
         return None
     with locations.blame("metrics"):
-        check_arguments(function := load_function(config.metrics), 0, {})
-        Metrics(metrics := function())
+        function = load_function(config.metrics)
+        check_arguments(function, 0, {})
+        metrics = function()
+        Metrics(metrics)  # validates them here, where an error gets the key's location
     return metrics

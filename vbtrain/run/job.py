@@ -1,4 +1,4 @@
-"""What to run, as the launcher hands it to each worker. Nothing here imports torch."""
+"""Build the job that the launcher hands to each worker. Nothing here imports torch."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -25,27 +25,30 @@ from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
 from vbtrain.trainer.trackers.base import TITLES
 from vbtrain.variables import expand, map_texts
 
-Emit = Callable[[str, Any], None]  # tells the user: "started", "progress", "eval", "warning" or "note", with JSON
+# Sends the user an event, such as "started", "progress", "eval", "warning" or "note", with a JSON value.
+Emit = Callable[[str, Any], None]
 
 
 @dataclass(frozen=True)
 class Job:
+    """A config, with the folder to run it in and the checkpoint to continue from."""
+
     config: Config
     locations: ConfigLocations
     output: Path
     trace: Trace | None = None  # None with `batch.trace` set: take the copy in the checkpoint
-    resume: bool = False  # go on from the output's newest checkpoint, if it has one
-    checkpoint: Path | None = None  # go on from this one instead
+    resume: bool = False  # continue from the output's newest checkpoint, if it has one
+    checkpoint: Path | None = None  # continue from this one instead
     stop_after: int | None = None
     record_hashes: bool = False
-    from_checkpoint: bool = False  # the config came from there, and so has the live changes in it
-    config_file: Path | None = None  # that the user has named, if any
+    from_checkpoint: bool = False  # the config came from a checkpoint, and so includes the live changes
+    config_file: Path | None = None  # the file that the user named, if any
 
 
 def new_job(
     path: Path, overrides: Sequence[str], *, resume: bool = False, stop_after: int | None = None, shared: bool = False
 ) -> Job:
-    """`shared` says that other launchers must arrive at the same folder."""
+    """Return the job for a config file. `shared` says that launchers on other nodes must choose the same folder."""
     config, locations = load_config(path, overrides)
     if config.output is None and (resume or shared):
         why = "--resume" if resume else "A run on several nodes"
@@ -63,25 +66,25 @@ def resumed_job(
     trust_code: bool = False,
     trains: bool = True,
 ) -> Job:
-    """Return the job that goes on from `path`, which is a checkpoint or a run folder.
+    """Return the job that continues from `path`, which is a checkpoint or a run folder.
 
-    Unless it `trains`, the job has no trackers and no swarm.
+    Unless `trains` is true, the job has no trackers and no swarm.
     """
-    named = path.absolute().parent.name == "checkpoints" and path.name.startswith("step-")
-    named |= (path / NAME).exists()
+    names_checkpoint = path.absolute().parent.name == "checkpoints" and path.name.startswith("step-")
+    names_checkpoint |= (path / NAME).exists()
     if not path.is_dir():
         raise InputError(f"{path} is not a folder. Name a run folder, or a checkpoint in its checkpoints/.")
-    if named:
+    if names_checkpoint:
         in_run = path.absolute().parent.name == "checkpoints"
-        home = RunFolder(Path(os.path.normpath(path / "../.."))) if in_run else None
+        run_folder = RunFolder(Path(os.path.normpath(path / "../.."))) if in_run else None
         manifest: Manifest | None = read_manifest(path)
     else:
-        home = RunFolder(Path(os.path.normpath(path / "..")) if path.name == "checkpoints" else path)
-        manifest = newest_whole(home.checkpoints, verify=False)
+        run_folder = RunFolder(Path(os.path.normpath(path / "..")) if path.name == "checkpoints" else path)
+        manifest = newest_whole(run_folder.checkpoints, verify=False)
     if manifest is None:  # killed before its first save
-        if not (home and home.holds_run and home.config.exists()):
+        if not (run_folder and run_folder.holds_run and run_folder.config.exists()):
             raise InputError(f"{path} holds no run. Start one with `vbtrain run CONFIG`.")
-        written, locations = read_config_file(home.config)
+        written, locations = read_config_file(run_folder.config)
         raw = written
     elif "config" not in manifest.run:
         raise InputError(
@@ -92,23 +95,31 @@ def resumed_job(
         stored = StoredRun.of(manifest)
         written = stored.as_written(manifest.run["config"])
         raw = with_saved_lora_targets(stored.config(), manifest)
-    raw = {key: value for key, value in expand_shorthand(raw).items() if key != "output"}  # the user's to choose
+    # Only the user chooses the output folder, never a stored config.
+    raw = {key: value for key, value in expand_shorthand(raw).items() if key != "output"}
     config, locations = make_config(raw if trains else _without_training(raw), overrides, locations, Path.cwd())
     if not trust_code:
         require_trust(config, written, locations)
-    output = Path(config.output).expanduser() if config.output else home.path if home else _fresh_folder(path.name)
-    if manifest and home and not named and output.resolve() != home.path.resolve():
-        manifest, named = newest_whole(home.checkpoints), True
-    new_batch = any(key[0] == "batch" and (key[1:] or ("trace",))[0] in SOURCES for key in locations.overrides)
+    if config.output:
+        output = Path(config.output).expanduser()
+    elif run_folder:
+        output = run_folder.path
+    else:
+        output = _fresh_folder(path.name)
+    if manifest and run_folder and not names_checkpoint and output.resolve() != run_folder.path.resolve():
+        # The job writes to another folder, so it must name the checkpoint that it starts from.
+        manifest = newest_whole(run_folder.checkpoints)
+        names_checkpoint = True
+    new_batch = any(key[0] == "batch" and (len(key) == 1 or key[1] in SOURCES) for key in locations.overrides)
     trace = read_configured_trace(config) if new_batch or manifest is None else None
     return Job(
         config,
         locations,
         output,
         trace,
-        not named,
-        manifest.folder if manifest and named else None,
-        stop_after,
+        resume=not names_checkpoint,
+        checkpoint=manifest.folder if manifest and names_checkpoint else None,
+        stop_after=stop_after,
         from_checkpoint=manifest is not None,
     )
 
@@ -121,22 +132,26 @@ def _without_training(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
-    """A resumed job takes its trace from the checkpoint that the workers have found whole."""
+    """Return the job with its trace loaded. A resumed job takes it from the checkpoint that the workers verified."""
     config = job.config
     if config.batch.trace is None or job.trace is not None:
         return job
     if checkpoint is None:
         return replace(job, trace=read_configured_trace(config))
     saved = StoredRun.of(checkpoint).config()["batch"]
-    if saved.get("trace") not in (config.batch.trace, config.to_plain()["batch"]["trace"]):  # changed live since then
-        cut = {key: getattr(config.batch, key) for key in CUT_KEYS}
-        config = config.model_copy(update={"batch": Batch.model_validate(map_texts(saved, expand) | cut)})
+    # The source of batches may have been changed live since the job was made.
+    if saved.get("trace") not in (config.batch.trace, config.to_plain()["batch"]["trace"]):
+        micro_batch_settings = {key: getattr(config.batch, key) for key in CUT_KEYS}
+        config = config.model_copy(
+            update={"batch": Batch.model_validate(map_texts(saved, expand) | micro_batch_settings)}
+        )
     return replace(
         job, config=config, trace=saved_trace(checkpoint, config.batch.trace_end) if config.batch.trace else None
     )
 
 
 def saved_trace(manifest: Manifest, end: str | None) -> Trace:
+    """Read the copy of the trace that a checkpoint holds."""
     (place,) = manifest.content["tensors"][TRACE_TENSOR]
     with safe_open(manifest.folder / place["file"], "numpy") as file:
         in_tokens = manifest.content["states"][0]["course"].get("in_tokens", False)
@@ -144,5 +159,7 @@ def saved_trace(manifest: Manifest, end: str | None) -> Trace:
 
 
 def _fresh_folder(name: str) -> Path:
+    """Return an unused run folder named after `name` and the current time."""
     base = f"runs/{name}-{datetime.now():%Y%m%d-%H%M%S}"
-    return next(path for n in range(1, 10_000) if not (path := Path(base if n == 1 else f"{base}-{n}")).exists())
+    candidates = (Path(base if number == 1 else f"{base}-{number}") for number in range(1, 10_000))
+    return next(path for path in candidates if not path.exists())

@@ -18,25 +18,27 @@ from vbtrain.usercode import check_arguments, load_function
 
 log = logging.getLogger(__name__)
 
-_MUON_DEFAULTS, _OF_ADAMW = {"lr": 1e-3, "weight_decay": 0.1}, ("lr", "weight_decay", "betas")
+_MUON_DEFAULTS = {"lr": 1e-3, "weight_decay": 0.1}
+_ADAMW_ARGUMENTS = ("lr", "weight_decay", "betas")  # the arguments for the AdamW that trains what Muon cannot
 
 
 @dataclass(frozen=True)
 class Choice:
-    """An optimizer with its rule. Groups that have the same share one."""
+    """An optimizer's name and its rule for scaling the rate. Groups with the same choice share one optimizer."""
 
     name: str
     rule: str
-    inherits: bool  # the arguments of the `optimizer` section
+    inherits: bool  # it takes the arguments of the `optimizer` section
 
 
 def choice_of(section: Optimizer, group: Group | None, rule: str) -> Choice:
+    """Return the optimizer and rule of a group, or with None those of the parameters that are in no group."""
     name = (group and group.name) or section.name
     return Choice(name, (group and group.rule) or rule, inherits=name.lower() == section.name.lower())
 
 
 def optimizer_class(name: str) -> Any:
-    """A user's own may also be a function that returns an optimizer."""
+    """Return the optimizer class that a name stands for. A user's own may also be a function that returns one."""
     if ":" in name:
         return load_function(name)
     classes: dict[str, Any] = {
@@ -48,7 +50,7 @@ def optimizer_class(name: str) -> Any:
 
 
 def arguments_of(section: Any) -> dict[str, Any]:
-    """A section's arguments for torch. A null stands for torch's default."""
+    """Return a section's or a group's arguments for torch. A null is left out, so that torch's default applies."""
     given = {"lr": getattr(section, "lr", None), **section.model_extra}
     return {
         key: tuple(value) if isinstance(value, list) else value for key, value in given.items() if value is not None
@@ -56,47 +58,57 @@ def arguments_of(section: Any) -> dict[str, Any]:
 
 
 def check_argument(kind: type[optim.Optimizer], key: str, value: Any) -> None:
+    """Raise InputError if an optimizer has no such argument, or the value's type does not fit a numeric default."""
     known = inspect.signature(kind).parameters
     if key in Optimizer.model_fields and key not in known:
         raise InputError(f"`{key}` cannot be set here.")
-    if key not in known and not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+    if key not in known and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
         raise InputError(
             f"{kind.__name__} has no such argument. {suggest(key, [*list(known)[1:], *Optimizer.model_fields])}"
         )
-    usual = known[key].default if key in known else None
-    if isinstance(usual, bool | int | float) and (
-        not isinstance(value, int | float) or isinstance(usual, bool) != isinstance(value, bool)
+    default = known[key].default if key in known else None
+    if isinstance(default, bool | int | float) and (
+        not isinstance(value, int | float) or isinstance(default, bool) != isinstance(value, bool)
     ):
-        raise InputError(f"expected a value like {str(usual).lower()}, not {value!r}.")
+        raise InputError(f"expected a value like {str(default).lower()}, not {value!r}.")
 
 
 def taker_of(kind: Any, key: str) -> Any:
-    """Beside Muon, `betas` are for the AdamW that takes the other parameters."""
+    """Return the class that takes an argument. With Muon, `betas` go to the AdamW that trains the other parameters."""
     return optim.AdamW if kind is optim.Muon and key == "betas" else kind
 
 
 def try_out(kind: type[optim.Optimizer], arguments: dict[str, Any]) -> None:
-    for taker in {kind, *(taker_of(kind, key) for key in arguments)}:
-        own = {key: value for key, value in arguments.items() if taker_of(kind, key) is taker}
-        _construct(taker, [torch.zeros(2, 2, requires_grad=True)], own)
+    """Construct an optimizer on a dummy parameter, so that it raises now if it refuses its arguments."""
+    for target_class in {kind, *(taker_of(kind, key) for key in arguments)}:
+        class_arguments = {key: value for key, value in arguments.items() if taker_of(kind, key) is target_class}
+        _construct(target_class, [torch.zeros(2, 2, requires_grad=True)], class_arguments)
 
 
 def _not_for_muon(model: nn.Module) -> set[int]:
-    """Vectors, embeddings and the head, by id. A model that trains matrices alone is Muon's whole."""
-    if all(each.dim() == 2 for each in model.parameters() if each.requires_grad):
+    """Return the ids of the parameters that Muon should not train: non-matrices, embeddings and the head.
+
+    If a model trains only matrices, Muon takes them all.
+    """
+    if all(parameter.dim() == 2 for parameter in model.parameters() if parameter.requires_grad):
         return set()
     linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
     head = getattr(model, "get_output_embeddings", lambda: None)() or next(reversed(linear), None)
-    ends = [
+    embeddings_and_head = [
         module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag) or module is head
     ]
-    others = [each for module in ends for each in module.parameters()]
-    return {id(each) for each in (*others, *(each for each in model.parameters() if each.dim() != 2))}
+    excluded = [parameter for module in embeddings_and_head for parameter in module.parameters()]
+    excluded += [parameter for parameter in model.parameters() if parameter.dim() != 2]
+    return {id(parameter) for parameter in excluded}
 
 
 def build_optimizers(section: Optimizer, model: nn.Module, rule: str) -> tuple[list[Any], list[str]]:
-    """With their rules. A parameter takes the first group that matches it; `no_decay` splits groups further."""
-    parameters, shared = named_parameters(model), arguments_of(section)
+    """Return the optimizers for a model, and the rule of each.
+
+    A parameter belongs to the first group that matches it. `no_decay` splits the groups further.
+    """
+    parameters = named_parameters(model)
+    shared = arguments_of(section)
     undecayed = matching(parameters, section.no_decay, "no_decay")
     matches = [matching(parameters, group.match, "groups") for group in section.groups]
     for names in matches:
@@ -105,58 +117,79 @@ def build_optimizers(section: Optimizer, model: nn.Module, rule: str) -> tuple[l
                 f"The group of {listed(sorted(names))} is all frozen. It trains only if your code unfreezes it."
             )
     for_adamw = _not_for_muon(model) if section.name.lower() == "muon" else set()
+    # The key is the group's index (-1 for none), whether AdamW stands in for Muon, and whether decay is off.
     members: dict[tuple[int, bool, bool], dict[str, Tensor]] = {}
     for name, parameter in parameters.items():
         number = next((number for number, names in enumerate(matches) if name in names), -1)
-        beside = id(parameter) in for_adamw and not (number >= 0 and section.groups[number].name)
-        members.setdefault((number, beside, name in undecayed), {})[name] = parameter
+        uses_adamw = id(parameter) in for_adamw and not (number >= 0 and section.groups[number].name)
+        members.setdefault((number, uses_adamw, name in undecayed), {})[name] = parameter
     groups: dict[Choice, list[dict[str, Any]]] = {}
-    for number, beside, plain in sorted(members):
+    for number, uses_adamw, no_decay in sorted(members):
         group = section.groups[number] if number >= 0 else None
-        choice, arguments = choice_of(section, group, rule), arguments_of(group) if group else {}
-        if beside:
+        choice = choice_of(section, group, rule)
+        arguments = arguments_of(group) if group else {}
+        if uses_adamw:
             given = _MUON_DEFAULTS | shared | arguments
-            choice, arguments = Choice("adamw", choice.rule, False), {k: given[k] for k in _OF_ADAMW if k in given}
-        arguments |= {"weight_decay": 0.0} if plain else {}
-        groups.setdefault(choice, []).append({"params": members[number, beside, plain]} | arguments)
-    if any(beside for _, beside, _ in members):  # one rate then suits both (Liu et al. 2025)
-        shared = {"adjust_lr_fn": "match_rms_adamw"} | {key: each for key, each in shared.items() if key != "betas"}
-    built = {choice: _build(choice, shared, own) for choice, own in groups.items()}
-    if not (chosen := [choice for choice in built if built[choice] is not None]):
+            choice = Choice("adamw", choice.rule, False)
+            arguments = {key: given[key] for key in _ADAMW_ARGUMENTS if key in given}
+        if no_decay:
+            arguments["weight_decay"] = 0.0
+        groups.setdefault(choice, []).append({"params": members[number, uses_adamw, no_decay]} | arguments)
+    if any(uses_adamw for _, uses_adamw, _ in members):
+        # With this adjustment, one learning rate suits both Muon and AdamW (Liu et al. 2025).
+        shared = {"adjust_lr_fn": "match_rms_adamw"} | {key: value for key, value in shared.items() if key != "betas"}
+    built = {choice: _build(choice, shared, param_groups) for choice, param_groups in groups.items()}
+    chosen = [choice for choice in built if built[choice] is not None]
+    if not chosen:
         raise InputError("there is nothing to train: every parameter is frozen.")
     return [built[choice] for choice in chosen], [choice.rule for choice in chosen]
 
 
 def _build(choice: Choice, inherited: dict[str, Any], groups: list[dict[str, Any]]) -> Any:
-    """Frozen parameters are added afterwards: they get no state, and train if the user's code unfreezes them."""
-    kind, live = optimizer_class(choice.name), [each for each in groups if _chosen(each, True)]
-    if not live:
+    """Build one optimizer for its groups, or return None if all of their parameters are frozen.
+
+    Frozen parameters are added after construction. They get no state, and train if the user's code unfreezes them.
+    """
+    kind = optimizer_class(choice.name)
+    trained_groups = [group for group in groups if _select_parameters(group, trained=True)]
+    if not trained_groups:
         return None
-    flat = [name for each in live for name, p in each["params"].items() if p.requires_grad and p.dim() != 2]
-    if kind is optim.Muon and flat:
+    non_matrices = [
+        name
+        for group in trained_groups
+        for name, parameter in group["params"].items()
+        if parameter.requires_grad and parameter.dim() != 2
+    ]
+    if kind is optim.Muon and non_matrices:
         raise InputError(
-            f"Muon takes only matrices, and {listed(flat)} is not one. Give such parameters another optimizer, "
+            f"Muon takes only matrices, and {listed(non_matrices)} is not one. Give such parameters another optimizer, "
             "like `groups: [{match: [bias, '*norm'], name: adamw}]`."
         )
-    given = [each | {"params": _chosen(each, True)} for each in live]
-    # An optimizer of a group's own takes that group's arguments, in case it needs some to be made at all.
-    own = {key: value for key, value in live[0].items() if key != "params"} if len(live) == 1 else {}
-    optimizer = _construct(kind, given, inherited if choice.inherits else own)
-    if len(getattr(optimizer, "param_groups", ())) == len(live) and isinstance(kind, type):
-        for made, each in zip(optimizer.param_groups, live, strict=True):
-            made["params"] += _chosen(each, False, kind)
-        for each in groups:
-            if not _chosen(each, True) and (frozen := _chosen(each, False, kind)):
-                optimizer.add_param_group(each | {"params": frozen})
+    param_groups = [group | {"params": _select_parameters(group, trained=True)} for group in trained_groups]
+    # A group's own optimizer is constructed with that group's arguments, in case it has required ones.
+    group_arguments = (
+        {key: value for key, value in trained_groups[0].items() if key != "params"} if len(trained_groups) == 1 else {}
+    )
+    optimizer = _construct(kind, param_groups, inherited if choice.inherits else group_arguments)
+    if len(getattr(optimizer, "param_groups", ())) == len(trained_groups) and isinstance(kind, type):
+        for param_group, group in zip(optimizer.param_groups, trained_groups, strict=True):
+            param_group["params"] += _select_parameters(group, trained=False, kind=kind)
+        for group in groups:
+            if not _select_parameters(group, trained=True):
+                frozen = _select_parameters(group, trained=False, kind=kind)
+                if frozen:
+                    optimizer.add_param_group(group | {"params": frozen})
     return optimizer
 
 
-def _chosen(group: dict[str, Any], trained: bool, kind: Any = None) -> list[Tensor]:
-    fitting = [each for each in group["params"].values() if kind is not optim.Muon or each.dim() == 2]
-    return [each for each in fitting if each.requires_grad == trained]
+def _select_parameters(group: dict[str, Any], trained: bool, kind: Any = None) -> list[Tensor]:
+    """Return a group's trained or frozen parameters. If `kind` is Muon, return only the matrices among them."""
+    supported = [parameter for parameter in group["params"].values() if kind is not optim.Muon or parameter.dim() == 2]
+    return [parameter for parameter in supported if parameter.requires_grad == trained]
 
 
 def _construct(kind: Callable[..., Any], parameters: Sequence[Any], arguments: dict[str, Any]) -> Any:
+    """Call an optimizer's constructor, and report its complaints as InputError."""
     check_arguments(kind, 1, arguments)
     try:
         optimizer = kind(parameters, **arguments)

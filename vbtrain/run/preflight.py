@@ -1,4 +1,4 @@
-"""Everything about a job that can be checked before a worker starts, and without running the user's code."""
+"""Check everything about a job that can be checked before a worker starts, without running the user's code."""
 
 import importlib.util
 import logging
@@ -32,12 +32,14 @@ def count_gpus(config: Config) -> int:
 
 
 def local_workers(config: Config) -> int:
+    """Return the number of workers on this host: as configured, or else one per accelerator, or else 1."""
     if config.device == "xla" and not config.workers and importlib.util.find_spec("torch_xla"):
         return count_tpu_chips() or 1
     return config.workers or count_gpus(config) or 1
 
 
 def thread_count(config: Config, workers_on_host: int) -> int:
+    """Return the number of torch threads for each worker. `auto` shares out the cores, but means 1 in exact mode."""
     if config.threads != "auto":
         return config.threads
     return 1 if config.exact else max(1, len(os.sched_getaffinity(0)) // workers_on_host)
@@ -54,8 +56,12 @@ def make_backend(config: Config) -> Backend:
 
 
 def check_job(job: Job, workers: int | None) -> Job:
-    """`workers` is their number over all hosts, where that is known. Returns the job, fitted to it if resumed."""
-    config, locations = job.config, job.locations
+    """Check a job, and return it. If it resumes with shards that do not divide the workers, they become `all`.
+
+    `workers` is the number of workers over all hosts, or None if that is not known.
+    """
+    config = job.config
+    locations = job.locations
     _check_device(job)
     _check_names(job)
     _check_memory_format(job)
@@ -68,9 +74,8 @@ def check_job(job: Job, workers: int | None) -> Job:
             if not (job.resume or job.checkpoint) or (name, "shards") in locations.overrides:
                 raise locations.error(f"{name}.shards", f"{problem}. Use `all`.")
             log.warning(f"{problem}, so the {name} is sharded over all.")
-            job = replace(
-                job, config=(config := config.model_copy(update={name: section.model_copy(update={"shards": "all"})}))
-            )
+            config = config.model_copy(update={name: section.model_copy(update={"shards": "all"})})
+            job = replace(job, config=config)
     if config.model.shards != 1:
         from vbtrain.params.fsdp.wrap import require_fsdp
 
@@ -78,7 +83,7 @@ def check_job(job: Job, workers: int | None) -> Job:
             require_fsdp()
             config.engine_options()
     elementwise = _check_optimizer(job)
-    # A shape is only made once the data is known; for these checks any trace with its end will do.
+    # A shape is expanded only once the data is known. For these checks, any trace with the same `trace_end` will do.
     pending = config.batch.source in ("trace", *SHAPES) and job.trace is None
     in_tokens = config.batch.in_tokens or (
         config.batch.source == "trace" and isinstance(config.lr.reference_batch, Tokens)
@@ -116,7 +121,9 @@ def _check_memory_format(job: Job) -> None:
 
 
 def _check_names(job: Job) -> None:
-    config, locations = job.config, job.locations
+    """Check that the config's models, data, functions, callbacks and trackers exist, without importing user code."""
+    config = job.config
+    locations = job.locations
     named = {"model.name": config.model.name, "data.name": config.data.name, "loss": config.loss}
     named |= {key: name for key, name in (("data.collate", config.data.collate), ("metrics", config.metrics)) if name}
     for key, name in named.items():
@@ -143,8 +150,13 @@ def _check_names(job: Job) -> None:
 
 
 def _check_optimizer(job: Job) -> bool:
-    """Returns whether `shards: auto` may shard it. A user's own is left to the workers."""
-    section, blame, elementwise = job.config.optimizer, job.locations.blame, True
+    """Check the optimizers' settings, and return whether all are elementwise, so that `shards: auto` may shard them.
+
+    A user's own optimizer is skipped here, and checked by the workers.
+    """
+    section = job.config.optimizer
+    blame = job.locations.blame
+    elementwise = True
     low_precision = section.state_dtype != "fp32" or section.parameter_dtype != "fp32"
     choices = [optimizers.choice_of(section, group, job.config.lr.rule) for group in (None, *section.groups)]
     with blame("optimizer.groups"):

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 Description = dict[str, Any]
 
-_MOST_VALUES = 16  # a larger tensor is summarised
+_MAX_VALUES = 16  # a larger tensor is summarised
 _FIRST_SAMPLE_STRETCH = 300  # characters of each stretch of the sample that a run prints
 _FIRST_SAMPLE_STRETCHES = 8
 
@@ -53,7 +53,7 @@ def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: b
             read_manifest(job.checkpoint) if job.checkpoint else newest_whole(job.output / "checkpoints", verify=False)
         )
         run_folder = job.output
-        job = _as_it_was(with_trace(job, checkpoint), checkpoint, overrides, step, trust_code)
+        job = _job_at_step(with_trace(job, checkpoint), checkpoint, overrides, step, trust_code)
     else:
         job = new_job(path, overrides)
     config = job.config
@@ -67,18 +67,19 @@ def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: b
     return [describe_sample(config, dataset, collate, position) for position in span]
 
 
-def _as_it_was(job: Job, checkpoint: Manifest | None, overrides: Sequence[str], step: int, trust_code: bool) -> Job:
+def _job_at_step(job: Job, checkpoint: Manifest | None, overrides: Sequence[str], step: int, trust_code: bool) -> Job:
     """Return the job with the seed and the data of `step`, if a later resume has changed them."""
     before: dict[str, Any] = {}
-    for change in reversed(Reader(checkpoint).state["steering"]["log"]) if checkpoint else ():
+    changes = Reader(checkpoint).state["steering"]["log"] if checkpoint else []
+    for change in reversed(changes):
         if change["step"] >= step:
             before |= {key: value for key, value in change["before"].items() if key.split(".")[0] in ("seed", "data")}
     if not before or checkpoint is None:
         return job
     stored = StoredRun.of(checkpoint)
     written = stored.as_written(with_values(checkpoint.run["config"], before))
-    then = stored.relocated({"seed": written["seed"], "data": written["data"]})
-    config, locations = make_config(job.config.to_plain() | then, overrides, job.locations, Path.cwd())
+    settings_at_step = stored.relocated({"seed": written["seed"], "data": written["data"]})
+    config, locations = make_config(job.config.to_plain() | settings_at_step, overrides, job.locations, Path.cwd())
     if not trust_code:
         require_trust(config, written, locations)
     return replace(job, config=config, locations=locations)
@@ -93,7 +94,7 @@ def describe_sample(config: Config, dataset: Any, collate: Collate | None, posit
         source = dataset.source_name(index)
     else:
         source = dataset.samples[index][0] if config.data.name == "image-folder" else _data_name(config)
-    return {"position": position, "index": index, "source": source} | _content(config, dataset, batch)
+    return {"position": position, "index": index, "source": source} | _describe_batch(config, dataset, batch)
 
 
 def log_first_sample(config: Config, dataset: Any) -> None:
@@ -121,9 +122,11 @@ def _describe_streamed(job: Job, stream: Any, collate: Collate | None, spans: It
     config = job.config
     workers = local_workers(config) if own_streams(config) else 1
     streams = (
-        [stream] if workers == 1 else [training_split(config, job.locations, (n, workers)) for n in range(workers)]
+        [stream]
+        if workers == 1
+        else [training_split(config, job.locations, (worker, workers)) for worker in range(workers)]
     )
-    iterators = [enumerate(each) for each in streams]
+    iterators = [enumerate(worker_stream) for worker_stream in streams]
     taken: list[tuple[int, int, Any]] = []
     for number, span in enumerate(spans, 1):
         taken = _take_step(iterators, span)
@@ -133,7 +136,9 @@ def _describe_streamed(job: Job, stream: Any, collate: Collate | None, spans: It
     for position, (rank, index, item) in zip(span, taken, strict=False):
         source = _data_name(config) + (f", worker {rank}" if workers > 1 else "")
         batch = (collate or default_collate)([item])
-        described.append({"position": position, "index": index, "source": source} | _content(config, stream, batch))
+        described.append(
+            {"position": position, "index": index, "source": source} | _describe_batch(config, stream, batch)
+        )
     return described
 
 
@@ -141,7 +146,8 @@ def _take_step(iterators: Sequence[Iterator[tuple[int, Any]]], span: range) -> l
     """Return each item of a step with its worker and index. Streams with more make up for those that have ended."""
     taken: list[tuple[int, int, Any]] = []
     running = list(range(len(iterators)))
-    while running and (missing := len(span) - len(taken)):
+    while running and len(taken) != len(span):
+        missing = len(span) - len(taken)
         ended = []
         for turn, rank in enumerate(running):
             wanted = len(part(range(missing), len(running), (turn - span.start) % len(running)))
@@ -150,10 +156,10 @@ def _take_step(iterators: Sequence[Iterator[tuple[int, Any]]], span: range) -> l
             if len(items) < wanted:
                 ended.append(rank)
         running = [rank for rank in running if rank not in ended]
-    return sorted(taken, key=lambda each: each[:2])
+    return sorted(taken, key=lambda entry: entry[:2])
 
 
-def _content(config: Config, dataset: Any, batch: Any) -> Description:
+def _describe_batch(config: Config, dataset: Any, batch: Any) -> Description:
     """Describe a batch of one sample: as tokens if it has them, or else by its values."""
     tokens = _tokens(dataset, batch)
     if tokens is None:
@@ -179,6 +185,7 @@ def _tokens(dataset: Any, batch: Any) -> dict[str, list[int]] | None:
 
 
 def _decoder(config: Config, dataset: Any) -> Decode | None:
+    """Return the function that turns token ids into text, or None if there is none."""
     if isinstance(dataset, Windows):
         return (lambda ids: bytes(ids).decode(errors="replace")) if dataset.classes == 256 else None
     tokenizer = build_tokenizer(config)
@@ -192,13 +199,13 @@ def _summary(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         tensor = value.detach().to_dense()
         tensor = tensor[0] if tensor.shape[:1] == (1,) else tensor
-        if tensor.numel() <= _MOST_VALUES and not tensor.is_complex():
+        if tensor.numel() <= _MAX_VALUES and not tensor.is_complex():
             return tensor.tolist()
         real = tensor.abs() if tensor.is_complex() else tensor.double()
         statistics = {"min": real.min().item(), "mean": real.mean().item(), "max": real.max().item()}
         return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), **statistics}
     if isinstance(value, Mapping):
-        return {str(key): _summary(each) for key, each in value.items()}
+        return {str(key): _summary(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_summary(each) for each in value]
+        return [_summary(item) for item in value]
     return value if value is None or isinstance(value, str | int | float) else reprlib.repr(value)

@@ -51,6 +51,7 @@ def step_spans(
 
 
 def _progress(job: Job, data_info: DatasetInfo, checkpoint: Manifest | None) -> Progress:
+    """Return the job's Progress, restored from the checkpoint if there is one."""
     schedule = make_schedule_config(job.config, job.locations, job.trace, data_info)
     progress = Progress(schedule, local_workers(job.config))
     if checkpoint:

@@ -25,11 +25,13 @@ from vbtrain.tasks.imagefiles import NotDownloaded
 from vbtrain.tasks.lm.data import language_data
 from vbtrain.usercode import call_builtin, check_arguments, load_function
 
-_MOST_HELD = 1_000_000
+_MAX_HELD_OUT_ITEMS = 1_000_000
 
 
 @dataclass
 class Task:
+    """The model, data and loss of a run."""
+
     model: nn.Module
     train: Any
     val: Any
@@ -49,10 +51,14 @@ def build_task(
     place: tuple[int, int] = (0, 1),
     weightless: bool = False,
 ) -> Task:
-    """A model that is to be sharded stays on the host, and a `weightless` one on the meta device."""
+    """Build the task that a config names. `place` is the worker's rank and the number of workers.
+
+    A model that is to be sharded stays on the host, and a `weightless` one on the meta device.
+    """
     train = training_split(config, locations, place, download)
     with locations.blame(_data_key(config)):
-        data_info, examples = describe_dataset(train, config.data.epoch_end, config.seed, config.data.shuffle), train
+        data_info = describe_dataset(train, config.data.epoch_end, config.seed, config.data.shuffle)
+        examples = train
         if data_info.size is None:
             examples = _first_of_stream(config)
     val = held_out_split(config, locations, "val", download)
@@ -85,62 +91,77 @@ def load_collate(config: Config, locations: ConfigLocations) -> Collate | None:
 
 
 def own_streams(config: Config) -> bool:
-    """Return whether the data's function makes another stream for each worker."""
-    return _takes_place(config.data.name)
+    """Return whether the data's function makes a separate stream for each worker."""
+    return _takes_rank_and_workers(config.data.name)
 
 
 def _data_key(config: Config) -> str:
-    """Return the key of the config to which an error in the data is put down."""
+    """Return the config key under which an error in the data is reported."""
     return "data.args" if config.data.args and ":" not in config.data.name else "data"
 
 
 def held_out_split(config: Config, locations: ConfigLocations, split: str, download: bool = True) -> Any:
-    """None if it is missing or empty. A stream is read into memory, so that each sample counts once."""
+    """Return a split to evaluate on, or None if it is missing or empty.
+
+    A stream is read into memory, so that each sample counts once.
+    """
     with locations.blame(_data_key(config)):
-        found = _build_split(config, split, download)
-        stream = found is not None and (isinstance(found, IterableDataset) or not hasattr(found, "__len__"))
-        if stream and len(found := list(itertools.islice(_items(found), _MOST_HELD + 1))) > _MOST_HELD:
-            raise InputError(f"the stream '{split}' has more than {_MOST_HELD:,} items. Cut it, or index it.")
-    return found if found is not None and len(found) else None
+        dataset = _build_split(config, split, download)
+        is_stream = dataset is not None and (isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"))
+        if is_stream:
+            dataset = list(itertools.islice(_iterate(dataset), _MAX_HELD_OUT_ITEMS + 1))
+            if len(dataset) > _MAX_HELD_OUT_ITEMS:
+                raise InputError(
+                    f"the stream '{split}' has more than {_MAX_HELD_OUT_ITEMS:,} items. Cut it, or index it."
+                )
+    return dataset if dataset is not None and len(dataset) else None
 
 
-def _items(stream: Any) -> Iterator[Any]:
+def _iterate(stream: Any) -> Iterator[Any]:
     if not isinstance(stream, Iterable):
         raise InputError(f"a {type(stream).__name__} is neither a data set with a length and an index, nor iterable.")
     return iter(stream)
 
 
 def _first_of_stream(config: Config) -> "_Examples":
+    """Return the first few items of a fresh copy of the training stream, for trial passes."""
     if config.data.loaders or (config.data.shuffle and "shuffle" in config.data.model_fields_set):
         raise InputError("a stream is read in order by the worker itself. Remove `shuffle` and `loaders`.")
     stream = _build_split(config, "train", download=True)
-    if not (examples := _Examples(itertools.islice(_items(stream), 4))):
+    examples = _Examples(itertools.islice(_iterate(stream), 4))
+    if not examples:
         raise InputError("the stream 'train' is empty.")
     examples.classes = getattr(stream, "classes", 0)
     return examples
 
 
 class _Examples(list[Any]):
-    classes: Any = 0  # so few cannot tell
+    """The first items of a stream."""
+
+    classes: Any = 0  # as the stream states it, since so few items cannot show the number of classes
 
 
-def _takes_place(name: str) -> bool:
+def _takes_rank_and_workers(name: str) -> bool:
     return ":" in name and {"rank", "workers"} <= inspect.signature(load_function(name)).parameters.keys()
 
 
 def _build_split(config: Config, split: str, download: bool, place: tuple[int, int] = (0, 1)) -> Any:
-    name, arguments = config.data.name, dict(config.data.args)
+    """Build one split of the data. Without `download`, a built-in training set that is missing gets a stand-in."""
+    name = config.data.name
+    arguments = dict(config.data.args)
     seed_host(derive_seed("data set", config.seed))  # the same for both splits, so that a random split agrees
     if ":" in name:
         function = load_function(name)
-        arguments |= {"rank": place[0], "workers": place[1]} if _takes_place(name) else {}
+        if _takes_rank_and_workers(name):
+            arguments |= {"rank": place[0], "workers": place[1]}
         check_arguments(function, 1, arguments)
-        made = function(split, **arguments)
-        if place[1] > 1 and _takes_place(name) and describe_dataset(made, "carry").size:
+        dataset = function(split, **arguments)
+        if place[1] > 1 and _takes_rank_and_workers(name) and describe_dataset(dataset, "carry").size:
             raise InputError("only a stream takes `rank` and `workers`. The engine shares out a data set itself.")
-        return made
+        return dataset
     if name in LANGUAGE_DATA:
-        if not (tokenizer := tokenizer_name(config)):
+        tokenizer = tokenizer_name(config)
+        if not tokenizer:
             raise InputError("name a `tokenizer`: a hub name, a folder, or `bytes`.")
         return call_builtin(language_data, name, split, **arguments | {"tokenizer": tokenizer})
     if download or name not in CATALOG or name == "digits":

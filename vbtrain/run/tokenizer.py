@@ -1,4 +1,4 @@
-"""The tokenizer that a config names, and the tokens that the model must learn for it."""
+"""Build the tokenizer that a config names, and find the tokens that the model must learn for it."""
 
 from typing import Any
 

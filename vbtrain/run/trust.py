@@ -1,4 +1,4 @@
-"""A checkpoint is data: it gets no code run and no host contacted, unless this user has launched the same before.
+"""Keep a checkpoint's config from running code or contacting hosts, unless this user has launched the same before.
 
 Each launch leaves an empty file for each such setting in the user's state folder, named by a hash of the setting.
 """
@@ -37,6 +37,7 @@ class Permission:
 
     @property
     def markers(self) -> list[str]:
+        """Return the name of the marker file for each identity."""
         texts = [json.dumps(identity, sort_keys=True) for identity in self.identities]
         return [hashlib.sha256(text.encode()).hexdigest() for text in texts]
 
@@ -62,21 +63,28 @@ def require_trust(config: Config, written: dict[str, Any], locations: ConfigLoca
     """
     permissions = _permissions(config, hide_secrets(expand_shorthand(written)))
     overridden = [tuple(map(str, key)) for key in locations.overrides]
-    stored = [each for each in permissions if not any(each.key[: len(key)] == key for key in overridden)]
+    stored = [
+        permission for permission in permissions if not any(permission.key[: len(key)] == key for key in overridden)
+    ]
     _refuse_unknown(stored, locations.source)
 
 
 def require_trusted_schedules(references: Mapping[str, str], source: str) -> None:
-    """Do the same for the schedules in a run's history. `references` maps each as stored to its place today."""
+    """Refuse untrusted schedules in a run's history. `references` maps each as stored to its current path."""
     key = ("lr", "schedule")
     _refuse_unknown([_code_permission(key, now, stored, None) for stored, now in references.items()], source)
 
 
 def _refuse_unknown(permissions: Sequence[Permission], source: str) -> None:
+    """Raise InputError that lists the permissions for which this user has no marker file."""
     folder = state_folder() / "launched"
-    unknown = [each for each in permissions if not any(os.path.exists(folder / name) for name in each.markers)]
+    unknown = [
+        permission
+        for permission in permissions
+        if not any(os.path.exists(folder / name) for name in permission.markers)
+    ]
     if unknown:
-        lines = "".join(f"  {'.'.join(map(str, each.key))}: {each.shown}\n" for each in unknown)
+        lines = "".join(f"  {'.'.join(map(str, permission.key))}: {permission.shown}\n" for permission in unknown)
         raise InputError(
             f"{source} names code, trackers or peers that you have not launched on this machine:\n{lines}"
             f"Nothing has been run. If you trust them, add --trust-code or set {TRUST_VARIABLE}=1."
@@ -84,8 +92,10 @@ def _refuse_unknown(permissions: Sequence[Permission], source: str) -> None:
 
 
 def _permissions(config: Config, written: dict[str, Any]) -> Iterator[Permission]:
+    """Yield a permission for each setting that runs code or contacts a host."""
     for key, reference in code_references(config).items():
-        takes_arguments = key[-1] == "name" and key[0] != "optimizer"  # an optimizer's change with every new rate
+        # An optimizer's arguments are left out, as they change with every new learning rate.
+        takes_arguments = key[-1] == "name" and key[0] != "optimizer"
         arguments = value_at(written, (*key[:-1], "args")) if takes_arguments else None
         yield _code_permission(key, reference, value_at(written, key), arguments or None)
     settings = _hub_code(config) | _trackers(config) | _swarm_addresses(config)
@@ -95,14 +105,16 @@ def _permissions(config: Config, written: dict[str, Any]) -> Iterator[Permission
 
 
 def _code_permission(key: Key, reference: str, stored_reference: Any, arguments: Any) -> Permission:
-    """A function is known by where it lies, so that it may be edited, and by its content, so that it may be moved.
+    """Return the permission to run a function.
 
-    Its arguments count too, since a function that the user trusts may do harm with a stranger's.
+    A function is identified by its path, so that it may be edited, and by its content, so that it may be moved. Its
+    arguments count too, since a function that the user trusts may do harm with a stranger's arguments.
     """
     role = [name for name in key if isinstance(name, str)]
     root, _ = locate(reference)
     identities = [[role, "place", str(root), reference, arguments]]
-    if digests := digests_of(reference):
+    digests = digests_of(reference)
+    if digests:
         contents = {os.path.relpath(path, root): digest for path, digest in digests.items()}
         identities.append([role, "content", contents, stored_reference, arguments])
     shown = f"{reference} with {json.dumps(arguments)}" if arguments else reference
@@ -135,6 +147,7 @@ def _trackers(config: Config) -> dict[Key, Any]:
 
 
 def _swarm_addresses(config: Config) -> dict[Key, Any]:
+    """Return the swarm settings that contact other hosts, expose this one, or name its identity file."""
     sync = config.sync
     if not isinstance(sync, SwarmSync):
         return {}

@@ -1,4 +1,4 @@
-"""Passes of a model on the meta device, whose tensors have shapes and no values. A dry run uses them."""
+"""Run a model on the meta device, whose tensors have shapes and no values, for a dry run."""
 
 import logging
 import re
@@ -22,15 +22,15 @@ log = logging.getLogger(__name__)
 
 
 def try_loss_without_weights(task: Task, config: Config) -> None:
-    """Call the loss on a batch without values, and raise an error that is the loss's own."""
+    """Call the loss on a batch without values. Raise its error, unless the lack of values may have caused it."""
     batch = Batches(task.examples, config.seed, False, task.collate)[range(min(2, config.batch.micro))]
     try:
         with assuming_checks_pass(task.model), portable_attention(task.model), _bypassing_experts(task.model):
-            unpack(task.loss(task.model, map_tensors(batch, lambda each: each.to("meta"))))
+            unpack(task.loss(task.model, map_tensors(batch, lambda tensor: tensor.to("meta"))))
     except InputError:
         raise
     except Exception as error:
-        if not _may_be_for_want_of_values(error):
+        if not _may_be_caused_by_meta_device(error):
             raise
         log.info("The loss was tried only in part: it needs values, and a dry run loads no weights of this model.")
 
@@ -78,7 +78,7 @@ def _bypassing_experts(model: nn.Module) -> Iterator[None]:
             del module.forward
 
 
-def _may_be_for_want_of_values(error: Exception) -> bool:
+def _may_be_caused_by_meta_device(error: Exception) -> bool:
     """Return whether an error names the meta device, or arose in a module. torch has no exception type for that."""
     frames = traceback.extract_tb(error.__traceback__)
     in_module = any(frame.name == "_call_impl" for frame in frames)

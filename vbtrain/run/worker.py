@@ -1,4 +1,4 @@
-"""One worker's run, from claiming the folder to the summary."""
+"""Run one worker, from claiming the run folder to returning the summary."""
 
 import logging
 import os
@@ -44,13 +44,13 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class WorkerContext:
-    """A worker's place in its launch."""
+    """A worker's group and local rank, and its connection to the launcher."""
 
     group: WorkerGroup
     local_rank: int
     local_size: int
     emit: Emit
-    beat: Callable[[], None]  # a sign of life for the launcher
+    beat: Callable[[], None]  # sends the launcher a heartbeat
     restarted: bool = False  # it replaces workers that had begun this run
     claimed: bool = False  # it replaces workers that had at least claimed the folder
     prepare_backend: Callable[[Backend, RunFolder], None] | None = None
@@ -58,11 +58,13 @@ class WorkerContext:
 
 
 def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | None]:
-    """Returns the summary, and the signal that stopped the run if one did."""
+    """Train the job on this worker. Return the summary, and the signal that stopped the run if one did."""
     torch.set_num_threads(thread_count(job.config, context.local_size))
-    restarted, ours = map(any, zip(*context.group.gather([context.restarted, context.claimed]), strict=True))
+    flags = context.group.gather([context.restarted, context.claimed])
+    restarted = any(was_restarted for was_restarted, _ in flags)
+    claimed = any(has_claimed for _, has_claimed in flags)
     claim = claim_folder(
-        job.output, context.group, restarted or job.checkpoint or job.resume, restarted, ours or restarted
+        job.output, context.group, restarted or job.checkpoint or job.resume, restarted, claimed or restarted
     )
     try:
         context.emit("claimed", None)
@@ -93,23 +95,27 @@ def prepare(
     place: tuple[int, int] = (0, 1),
     weightless: bool = False,
 ) -> tuple[Task, ScheduleConfig, list[Any], list[str]]:
-    """`place` is the rank and the number of workers. The last two results are the optimizers and their rules."""
-    config, locations = job.config, job.locations
+    """Build and check what an engine needs. Return the task, the schedule, the optimizers and their rules.
+
+    `place` is the worker's rank and the number of workers.
+    """
+    config = job.config
+    locations = job.locations
     on_xla = device.where.type == "xla"  # its trial passes run on the host, where they compile nothing
     task = build_task(config, locations, Device() if on_xla else device, download, place, weightless)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
     if schedule_config.in_tokens or isinstance(config.batch.micro, Tokens):
         with locations.blame("batch"):
-            task.data_info.tokens.take(0, 1)
-    if not resumed:  # or else the run's past has a say
+            task.data_info.tokens.take(0, 1)  # raises if the data cannot be counted in tokens
+    if not resumed:  # a resumed run's lengths also depend on its completed steps
         with locations.blame("batch"):
             lengths = schedule_config.lengths(task.data_info)
         with locations.blame("lr.schedule"):
-            lengths.schedule.decay(0)  # it may be the user's own
+            lengths.schedule.decay(0)  # try it once, as it may be the user's own
     if config.checkpoint.best and task.val is None and (download or config.data.name not in CATALOG):
         raise locations.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
-    stated = task.data_info.tokens_per_sample or schedule_config.in_tokens
-    if "tokens" in (config.eval.every.unit, *config.checkpoint.units()) and not stated:
+    tokens_known = task.data_info.tokens_per_sample or schedule_config.in_tokens
+    if "tokens" in (config.eval.every.unit, *config.checkpoint.units()) and not tokens_known:
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise=False)
         with locations.blame("sync"):
             make_backend(config).check(replace(requirements, token_counts=True), None)
@@ -127,6 +133,7 @@ def prepare(
 
 
 def select_device(config: Config, local_rank: int, local_size: int = 1) -> Device:
+    """Return this worker's device, after making it the current one."""
     if config.device == "xla":
         from vbtrain.devices.xla import start_runtime
 
@@ -140,6 +147,7 @@ def select_device(config: Config, local_rank: int, local_size: int = 1) -> Devic
 
 
 def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -> tuple[Task, Engine, Job]:
+    """Build the task and the engine. Also return the job, with the defaults that were resolved filled in."""
     checkpoint = claim.checkpoint if claim else None
     config = job.config
     task, schedule_config, optimizers, rules = prepare(
@@ -160,76 +168,90 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     engine.state.optimizers.main_groups = [
         number for number, group in enumerate(engine.state.optimizers.groups) if _follows_lr(config, task.model, group)
     ]
-    # Defaults that come from the trace, torch or the machine are written down, so that a resume keeps them.
+    # Defaults that come from the trace, torch or the machine are recorded, so that a resume keeps them.
     filled = config.model_copy(deep=True)
     filled.workers = context.local_size
     filled.data.shuffle &= task.data_info.size is not None
     saved = checkpoint.run.get("config") if checkpoint else None
-    if not config.batch.per_worker and not (
-        saved and saved["lr"]["reference_batch"] is None
-    ):  # or the run's past has it
+    # If the saved config leaves the reference batch open, the run's saved state has it.
+    reference_left_open = not config.batch.per_worker and saved and saved["lr"]["reference_batch"] is None
+    if not config.batch.per_worker and not reference_left_open:
         filled.lr.reference_batch = schedule_config.reference
-    if type(optimizers[0]) is optimizer_class(config.optimizer.name) and not any(
-        g.name for g in config.optimizer.groups
-    ):
+    first_is_main = type(optimizers[0]) is optimizer_class(config.optimizer.name)
+    if first_is_main and not any(group.name for group in config.optimizer.groups):
         filled.optimizer.lr = config.optimizer.lr or getattr(optimizers[0], "defaults", {}).get("lr")
     if config.exact:
         filled.threads = torch.get_num_threads()
-        if config.model.shards != 1:  # or one worker, in an audit or a resume, might choose it and get other bits
+        # Otherwise a single worker, in an audit or a resume, might choose channels-last and compute other bits.
+        if config.model.shards != 1:
             filled.model.channels_last = False
     return task, engine, replace(job, config=filled)
 
 
 def _with_replicas(config: Config, claim: Claim, workers: int) -> Config:
-    """DiLoCo's are the workers of the run's first launch, also if that ended before it had saved."""
+    """Return the config with DiLoCo's number of replicas filled in.
+
+    It defaults to the number of workers of the run's first launch, even if that launch ended before it had saved.
+    """
     if config.sync.backend != "all-reduce" or not config.sync.diloco or config.sync.diloco.replicas:
         return config
-    config, first = config.model_copy(deep=True), None
+    config = config.model_copy(deep=True)
+    saved_replicas = None
     with suppress(OSError, InputError, KeyError, TypeError):
-        saved = (
-            claim.checkpoint.run["config"]
-            if claim.checkpoint
-            else yamlfile.parse(claim.folder.config.read_text(), "")[0]
-        )
-        first = saved["sync"]["diloco"]["replicas"]
-    if not first:
+        if claim.checkpoint:
+            saved = claim.checkpoint.run["config"]
+        else:
+            saved = yamlfile.parse(claim.folder.config.read_text(), "")[0]
+        saved_replicas = saved["sync"]["diloco"]["replicas"]
+    if not saved_replicas:
         log.info(f"DiLoCo has {workers} replica(s), as many as workers. The result depends on `sync.diloco.replicas`.")
-    config.sync.diloco.replicas = first or workers  # type: ignore[union-attr]
+    config.sync.diloco.replicas = saved_replicas or workers  # type: ignore[union-attr]
     return config
 
 
 def _follows_lr(config: Config, model: torch.nn.Module, group: dict[str, Any]) -> bool:
-    """Whether a group has `optimizer.lr`, and no rate of its own."""
-    section, parameters = config.optimizer, named_parameters(model)
-    name = next((name for name, each in parameters.items() if each is group["params"][0]), "")
-    own = next((each for each in section.groups if name in matching(parameters, each.match, "groups")), None)
-    return own is None or (choice_of(section, own, config.lr.rule).inherits and "lr" not in arguments_of(own))
+    """Return whether a parameter group uses `optimizer.lr`, and has no rate of its own."""
+    section = config.optimizer
+    parameters = named_parameters(model)
+    name = next((name for name, parameter in parameters.items() if parameter is group["params"][0]), "")
+    matches = (candidate for candidate in section.groups if name in matching(parameters, candidate.match, "groups"))
+    config_group = next(matches, None)
+    if config_group is None:
+        return True
+    return choice_of(section, config_group, config.lr.rule).inherits and "lr" not in arguments_of(config_group)
 
 
 def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
-    """The Trainer's options that say how steps are taken."""
+    """Return the Trainer's options that control how steps are taken."""
     device = engine.state.device
     built_in = ":" not in config.model.name and config.model.name != "causal-lm" and config.loss == "cross-entropy"
+    graphs = config.graphs
+    if graphs == "auto":
+        graphs = built_in and device.has_graphs and config.model.shards == 1
     return {
         **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders")},
         "collate": task.collate,
         "shared": not task.own_streams,
         "compile": config.compile,
-        "graphs": built_in and device.has_graphs and config.model.shards == 1
-        if config.graphs == "auto"
-        else config.graphs,
+        "graphs": graphs,
         "overlap_forward": not config.compile,
     }
 
 
 def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, engine: Engine) -> Trainer:
-    config, plain = job.config, job.config.to_plain()
+    """Build the Trainer, and warn if a resumed run's result may differ from that of an uninterrupted one."""
+    config = job.config
+    plain = job.config.to_plain()
     stored = StoredRun.of(claim.checkpoint) if claim.checkpoint else None
     before = stored.settings() if stored else None
-    if before and (changed := differences(_code(before), _code(plain), "before", "now")):
-        log.warning(f"The result may differ from that of an unbroken run: {changed}.")
-    if stored and stored.is_of_first_version and (features := features_with_new_bits(plain)):
-        log.warning(f"Version 0.1.0 began this run, and {features} may give other bits now. See CHANGELOG.md.")
+    if before:
+        changed = differences(_settings_outside_engine(before), _settings_outside_engine(plain), "before", "now")
+        if changed:
+            log.warning(f"The result may differ from that of an unbroken run: {changed}.")
+    if stored and stored.is_of_first_version:
+        features = features_with_new_bits(plain)
+        if features:
+            log.warning(f"Version 0.1.0 began this run, and {features} may give other bits now. See CHANGELOG.md.")
     reporter = ReportToLauncher(config, context.emit, context.beat, context.watched)
     return Trainer(
         engine,
@@ -251,8 +273,8 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
     )
 
 
-def _code(config: dict[str, Any]) -> dict[str, Any]:
-    """The keys that the engine knows nothing of."""
+def _settings_outside_engine(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that affect the result but that the engine does not know, and so cannot compare."""
     return {
         "loss": config["loss"],
         "compile": config["compile"],
