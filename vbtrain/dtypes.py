@@ -1,4 +1,4 @@
-"""The usual spellings of the three floating-point types."""
+"""Parse the usual spellings of the three floating-point types."""
 
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ _SPELLINGS = {
 
 
 def dtype_name(spelling: object) -> str:
+    """Return `fp32`, `bf16` or `fp16` for any spelling of that type, or for its torch dtype."""
     text = str(spelling).strip().lower().removeprefix("torch.")
     for name, spellings in _SPELLINGS.items():
         if text in spellings:
@@ -23,7 +24,7 @@ def dtype_name(spelling: object) -> str:
 
 
 def low_precision_dtype(spelling: object) -> "torch.dtype | None":
-    """None for float32, which leaves things as they are."""
-    import torch  # not above, since configs are read without it
+    """Return the torch dtype of a 16-bit type, or None for float32, which needs no cast."""
+    import torch  # imported here, since configs are read without it
 
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(dtype_name(spelling))

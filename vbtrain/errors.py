@@ -1,10 +1,10 @@
-"""The errors that vbtrain raises on purpose. Their messages are written to be shown without a traceback."""
+"""Define the errors that vbtrain raises on purpose. Their messages are written to be shown without a traceback."""
 
 import difflib
 import logging
 from collections.abc import Iterable, Mapping
 
-# The command line shows only the first worker's log, as all say the same. A record with this `extra` is an exception.
+# The command line shows only rank 0's log, as all ranks log the same. A record with this `extra` shows from any rank.
 OWN_NEWS = {"own_news": True}
 
 
@@ -17,7 +17,8 @@ class OptionError(InputError):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
-        self.key, self.problem = key, problem
+        self.key = key
+        self.problem = problem
 
 
 class TrainingError(RuntimeError):
@@ -29,11 +30,11 @@ class UsageError(RuntimeError):
 
 
 class PeerLost(TrainingError):
-    """Another worker died or stopped answering. The cause, if there is one, is that worker's to report."""
+    """Another worker died or stopped answering. That worker reports the cause, if there is one."""
 
 
 class WorkerFailed(PeerLost):
-    """Another worker has met an error in the user's code. Starting the workers again would meet it too."""
+    """Another worker hit an error in the user's code. Restarting the workers would hit it again."""
 
 
 class Abandoned(TrainingError):
@@ -56,27 +57,32 @@ class Interrupted(Exception):
 
 
 class EvaluationStopped(Exception):
-    """A signal has come during an evaluation. All workers raise this together."""
+    """A signal arrived during an evaluation. All workers raise this together."""
 
 
 class WarnOnce:
+    """Logs each warning only once."""
+
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._seen: set[str] = set()
 
     def __call__(self, message: str, topic: str = "", own_news: bool = False) -> None:
-        """A message with a `topic` is the last on that topic."""
+        """Log a warning, unless the same `topic`, or without one the same message, has been seen.
+
+        With `own_news`, the command line shows it even if this worker is not rank 0.
+        """
         if self.fresh([topic or message]):
             logging.getLogger("vbtrain").warning(message, extra=OWN_NEWS if own_news else None)
 
     def fresh(self, topics: Iterable[str]) -> list[str]:
-        """Those that have not come up before. Now they have."""
-        found = [topic for topic in topics if topic not in self._said]
-        self._said.update(found)
-        return found
+        """Return the topics that have not been seen before, and mark them as seen."""
+        unseen = [topic for topic in topics if topic not in self._seen]
+        self._seen.update(unseen)
+        return unseen
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of an error message about a misspelt name."""
+    """Return a hint for a misspelt name: the closest choice, or else all of the choices."""
     known = sorted(set(choices))
     close = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."
@@ -88,19 +94,27 @@ def require_choice(what: str, value: str, choices: Iterable[str]) -> None:
 
 
 def refuse(message: str, cases: Mapping[str, object]) -> None:
-    """Raise for the first case whose value is true. Its key takes the place of `{}` in the message."""
-    for case in filter(cases.get, cases):
-        raise InputError(message.format(case))
+    """Raise InputError for the first case whose value is true. Its key replaces `{}` in the message."""
+    for case, applies in cases.items():
+        if applies:
+            raise InputError(message.format(case))
 
 
 def differences(first: Mapping[str, object], second: Mapping[str, object], first_place: str, second_place: str) -> str:
-    """The keys that both have with unequal values, in words; empty if there are none."""
+    """Describe the keys that both mappings have with unequal values. Return an empty string if there are none."""
     changed = [key for key in second if key in first and first[key] != second[key]]
-    said = []
-    for key, one, other in ((key, first[key], second[key]) for key in changed):
-        if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
-            ours, theirs = ({f"{key}.{name}": each for name, each in side.items()} for side in (one, other))
-            said.append(differences(ours, theirs, first_place, second_place))
+    descriptions = []
+    for key in changed:
+        first_value = first[key]
+        second_value = second[key]
+        if (
+            isinstance(first_value, dict)
+            and isinstance(second_value, dict)
+            and first_value.keys() == second_value.keys()
+        ):
+            first_nested = {f"{key}.{name}": value for name, value in first_value.items()}
+            second_nested = {f"{key}.{name}": value for name, value in second_value.items()}
+            descriptions.append(differences(first_nested, second_nested, first_place, second_place))
         else:
-            said.append(f"{key} is {one} {first_place} and {other} {second_place}")
-    return "; ".join(said)
+            descriptions.append(f"{key} is {first_value} {first_place} and {second_value} {second_place}")
+    return "; ".join(descriptions)

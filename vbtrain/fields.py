@@ -1,4 +1,4 @@
-"""The kinds of value that options take.
+"""Define the annotated types of options.
 
 An option is declared once, in a plain dataclass with these annotations. The library builds that dataclass, and the
 config's section inherits from it, which makes pydantic check the YAML against the same declaration.
@@ -30,21 +30,22 @@ from vbtrain.sizes import MAX_BATCH, Tokens, parse_size, plain_size, sized
 T = TypeVar("T")
 S = TypeVar("S", bound="Section")
 
-MOST_PROCESSES = 1024  # of workers, of loaders for each, and of threads in each
-LONGEST_WAIT = 30 * 24 * 3600
+MOST_PROCESSES = 1024  # the limit for workers, for loaders per worker, and for threads per worker
+LONGEST_WAIT = 30 * 24 * 3600  # seconds
 
 
+# The base of the config's sections. It refuses unknown keys, and takes each field's description from its docstring.
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, validate_default=True, allow_inf_nan=False)
 
 
-def _not_bool(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise InputError(f"Expected a number, not {str(value).lower()}.")
     return value
 
 
-def _positive(value: Any, time: bool = False) -> Duration:
+def _parse_positive_duration(value: Any, time: bool = False) -> Duration:
     duration = Duration.parse(value, time=time)
     if not duration:
         raise InputError(f"Expected more than '{duration}'.")
@@ -52,10 +53,10 @@ def _positive(value: Any, time: bool = False) -> Duration:
 
 
 def _interval_or_auto(value: Any) -> Duration:
-    return AUTO if str(value) == "auto" else _positive(value, time=True)
+    return AUTO if str(value) == "auto" else _parse_positive_duration(value, time=True)
 
 
-def _seconds(value: Any) -> Duration:
+def _parse_seconds(value: Any) -> Duration:
     duration = Duration.parse(value, bare="seconds", time=True)
     if duration.unit != "seconds" or not duration:
         raise InputError(f"Expected a time, like '30 seconds', not '{value}'.")
@@ -64,13 +65,21 @@ def _seconds(value: Any) -> Duration:
     return duration
 
 
-def _size(value: Any, check: Callable[[Any], int]) -> int:
-    if isinstance(size := parse_size(value), str) and re.search(r"\d\s*[^\W\d_]", size):
+def _parse_batch_size(value: Any, check: Callable[[Any], int]) -> int:
+    size = parse_size(value)
+    if isinstance(size, str) and re.search(r"\d\s*[^\W\d_]", size):  # a number with an unknown unit
         raise InputError(f"expected a valid integer, or tokens like '4096 tokens', not {value!r}.")
     return sized(check(size), isinstance(size, Tokens))
 
 
-_NUMERIC = BeforeValidator(_not_bool)
+def _switch_to_section(value: Any) -> Any:
+    """Turn `true` into a section with its defaults, and `false` into no section."""
+    if value is True:
+        return {}
+    return None if value is False else value
+
+
+_NUMERIC = BeforeValidator(_reject_bool)
 _AS_TEXT = PlainSerializer(str)
 _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
 
@@ -78,55 +87,61 @@ Whole = Annotated[int, Field(ge=0), _NUMERIC]
 Count = Annotated[int, Field(ge=1, le=MAX_BATCH), _NUMERIC]
 Size = Annotated[
     Count,
-    WrapValidator(_size),
+    WrapValidator(_parse_batch_size),
     PlainSerializer(plain_size),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": "(tokens|samples)$"}]}),
 ]
 Threads = Annotated[int, Field(ge=1, le=MOST_PROCESSES), _NUMERIC]
 Positive = Annotated[float, Field(gt=0), _NUMERIC]
-Length = Annotated[Duration, PlainValidator(_positive), _AS_TEXT, _TEXT_OR_NUMBER]
+Length = Annotated[Duration, PlainValidator(_parse_positive_duration), _AS_TEXT, _TEXT_OR_NUMBER]
 LengthOrZero = Annotated[
     Duration, PlainValidator(lambda value: Duration.parse(0 if value is None else value)), _AS_TEXT, _TEXT_OR_NUMBER
 ]
-Interval = Annotated[Duration, PlainValidator(partial(_positive, time=True)), _AS_TEXT, _TEXT_OR_NUMBER]
+Interval = Annotated[Duration, PlainValidator(partial(_parse_positive_duration, time=True)), _AS_TEXT, _TEXT_OR_NUMBER]
 IntervalOrAuto = Annotated[Duration, PlainValidator(_interval_or_auto), _AS_TEXT, _TEXT_OR_NUMBER]
-Seconds = Annotated[Duration, PlainValidator(_seconds), _AS_TEXT, _TEXT_OR_NUMBER]
+Seconds = Annotated[Duration, PlainValidator(_parse_seconds), _AS_TEXT, _TEXT_OR_NUMBER]
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(dtype_name), _TEXT_OR_NUMBER]
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Auto = Literal["auto"]
-ON_OR_OFF = BeforeValidator(lambda value: {} if value is True else None if value is False else value)  # for a section
+ON_OR_OFF = BeforeValidator(_switch_to_section)
 
 
 def default(value: object) -> Any:
-    """A default as a user would write it, such as '10 minutes', whatever type it is parsed into."""
+    """Return `value` typed as Any, so that a default can be written as a user would write it, such as '10 minutes'."""
     return value
 
 
 def values_of(options: Any, declared_in: type) -> dict[str, Any]:
-    """The fields of the dataclass `declared_in`, from an object that inherits them."""
+    """Return the fields of the dataclass `declared_in` by name, from an object that inherits them."""
     return {field.name: getattr(options, field.name) for field in dataclasses.fields(declared_in)}
 
 
 def check_choices(options: Any, **registries: Iterable[str]) -> None:
-    """For the library, where pydantic checks nothing: each field that is one of several words must be so."""
+    """Check that each Literal field of a dataclass has an allowed value. The library has no pydantic to do so.
+
+    `registries` gives the allowed values of a field, in place of those in its annotation.
+    """
     for field in dataclasses.fields(options):
         if get_origin(field.type) is Literal:
             require_choice(field.name, getattr(options, field.name), registries.get(field.name, get_args(field.type)))
 
 
 def take_options(kind: type[T], given: Mapping[str, Any]) -> tuple[T, dict[str, Any]]:
-    """The dataclass `kind` made from its keys in `given`, and the other keys."""
+    """Return the dataclass `kind` built from its keys in `given`, and the remaining keys."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    return kind(**{key: given[key] for key in given.keys() & names}), {k: v for k, v in given.items() if k not in names}
+    options = kind(**{key: given[key] for key in given.keys() & names})
+    remaining = {key: value for key, value in given.items() if key not in names}
+    return options, remaining
 
 
 def read_section(kind: type[S], name: str, given: Any) -> S:
-    """For the library, from a dictionary of its keys."""
+    """Validate a dictionary that was passed to the library as the section `kind`. Errors name it as `name`."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
-        key, message = ".".join([name, *map(str, problem["loc"])]), problem["msg"].removeprefix("Value error, ")
+        key = ".".join([name, *map(str, problem["loc"])])
+        message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             message = f"unknown key. {suggest(str(problem['loc'][0]), kind.model_fields)}"
         raise OptionError(key, message) from None

@@ -1,4 +1,4 @@
-"""Reading users' text files, and writing files so that a crash leaves the old one or the new one."""
+"""Read users' text files, and write files atomically, so that a crash leaves the old one or the new one."""
 
 import glob
 import json
@@ -10,12 +10,14 @@ from pathlib import Path
 
 from vbtrain.errors import InputError
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+")  # `Path` makes one slash of the two
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+")  # `Path` collapses the two slashes into one
 
 
 def require_local(path: str | os.PathLike[str]) -> None:
     """Refuse a URL, which the file system would take for a folder named like `s3:`."""
-    if match := _URL.match(text := os.fspath(path)):
+    text = os.fspath(path)
+    match = _URL.match(text)
+    if match:
         url = text if "://" in text else f"{match[1]}://{text[match.end() :]}"
         raise InputError(
             f"{url} is a URL, and vbtrain reads and writes only files. Give a path on a local or mounted file system."
@@ -34,6 +36,7 @@ def exists(path: str) -> bool:
 
 
 def read_text(path: Path, what: str, max_bytes: int) -> str:
+    """Read a user's text file of at most `max_bytes`, detecting its encoding. `what` names it in error messages."""
     try:
         too_large = path.stat().st_size > max_bytes
         with path.open("rb") as file:
@@ -78,5 +81,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a text file atomically."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

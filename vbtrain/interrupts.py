@@ -1,4 +1,7 @@
-"""A stop that cannot wait interrupts the user's code, but never a message that is half sent."""
+"""Mark code that a signal handler must not raise in.
+
+An urgent stop interrupts the user's code, but never a message that is half sent.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -9,6 +12,7 @@ _guards = threading.local()
 
 @contextmanager
 def uninterruptible() -> Iterator[None]:
+    """Make `interruptible` return False on this thread within the block. Blocks may nest."""
     _guards.depth = getattr(_guards, "depth", 0) + 1
     try:
         yield
@@ -17,5 +21,5 @@ def uninterruptible() -> Iterator[None]:
 
 
 def interruptible() -> bool:
-    """For a signal handler: whether it may raise in the code that it has interrupted."""
+    """Return whether a signal handler may raise in the code that it has interrupted."""
     return not getattr(_guards, "depth", 0)

@@ -1,4 +1,4 @@
-"""Which of a model's modules are in training mode."""
+"""Set and restore the training mode of a model's modules."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,16 +7,17 @@ from torch import nn
 
 
 def set_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Modules may act on `train()`, so it is called, from the outside in."""
+    """Set each module's training mode. Modules may override `train()`, so it is called, on outer modules first."""
     for module, training in modes.items():
         if module.training != training:
             module.train(training)
-    for module, training in modes.items():  # some do not take the mode that they are given
+    for module, training in modes.items():  # some modules' `train()` ignores its argument
         module.training = training
 
 
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Put a model in evaluation mode for the block, and then restore the mode of each of its modules."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

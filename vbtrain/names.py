@@ -1,4 +1,4 @@
-"""The names of a model's tensors, and the patterns that choose among them. Nothing here imports torch."""
+"""Handle the names of a model's tensors, and the patterns that select them. Nothing here imports torch."""
 
 import fnmatch
 import re
@@ -11,31 +11,37 @@ _WRAPPERS = re.compile(r"(?<![^./])(_orig_mod|_checkpoint_wrapped_module)\.")  #
 
 
 def unwrapped(name: str) -> str:
-    """The name that the tensor has without the wrappers around its modules."""
+    """Return a tensor's name without the parts that wrappers around its modules have added."""
     return _WRAPPERS.sub("", name)
 
 
 def matching(names: Iterable[str], patterns: Sequence[str], option: str, what: str = "parameter") -> set[str]:
-    """Names that match a shell-style pattern as a whole, or in a run of their dotted parts."""
-    names, found = list(names), set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    """Return the names that match any shell-style pattern, in full or in consecutive dotted parts.
+
+    A pattern that matches nothing is an error, whose message names `option` and calls the names `what`.
+    """
+    names = list(names)
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    matched = set()
+    for pattern in patterns:
         hits = {name for name in names if fnmatch.fnmatchcase(f".{unwrapped(name)}.", f"*.{unwrapped(pattern)}.*")}
         if not hits:
             examples = (
                 f"Names are like {', '.join(names[:4])}; a tied one has its first." if names else "The model has none."
             )
             raise InputError(f"`{option}`: '{pattern}' matches no {what}. {examples}")
-        found |= hits
-    return found
+        matched |= hits
+    return matched
 
 
 def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a state whose keys begin so, without that beginning."""
+    """Return the entries of a state whose keys begin with `prefix`, with the prefix removed."""
     return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def listed(names: Iterable[str]) -> str:
-    """For a message that speaks of the first, and names some more."""
+    """Format names for a message about the first one, with up to three others in parentheses."""
     first, *rest = [f"'{name}'" for name in names]
     more = f" and {len(rest) - 3} more" if len(rest) > 3 else ""
     return f"{first} (also {', '.join(rest[:3])}{more})" if rest else first

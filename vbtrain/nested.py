@@ -1,4 +1,4 @@
-"""Batches are tensors in any nest of lists, tuples and mappings, such as a tokenizer's own."""
+"""Work on batches, which are tensors nested in lists, tuples and mappings, such as a tokenizer's output."""
 
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from copy import copy
@@ -8,6 +8,7 @@ from torch import Tensor, strided
 
 
 def map_tensors(nest: Any, function: Callable[[Tensor], Any]) -> Any:
+    """Return a copy of a nested structure with `function` applied to each tensor."""
     if isinstance(nest, Tensor):
         return function(nest)
     if isinstance(nest, Mapping):
@@ -21,13 +22,16 @@ def map_tensors(nest: Any, function: Callable[[Tensor], Any]) -> Any:
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(nest, found.append)
-    return found
+    tensors: list[Tensor] = []
+    map_tensors(nest, tensors.append)
+    return tensors
 
 
 def signature(nest: Any) -> Hashable:
-    """Equal for batches that differ only in their tensors' values."""
+    """Return a key that is equal for batches that differ only in their tensors' values.
+
+    A batch with a sparse tensor or an object of an unknown type gets a key that equals no other.
+    """
     if isinstance(nest, Tensor):
         return nest.shape, nest.dtype, nest.stride() if nest.layout == strided else object()
     if isinstance(nest, Mapping):

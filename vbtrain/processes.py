@@ -1,4 +1,4 @@
-"""Signals, and processes and threads that do not outlive a run."""
+"""Define the signals of a run, and keep processes and threads from outliving it."""
 
 import ctypes
 import os
@@ -10,7 +10,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_HANGUP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # nohup means to go on
+# Under nohup, SIGHUP is ignored and the run must go on.
+_HANGUP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *_HANGUP)
 REGROUP_SIGNAL = signal.SIGUSR2  # from a launcher to its workers: save and exit, as the nodes are changing
 
@@ -20,12 +21,12 @@ _PR_SET_PDEATHSIG = 1
 def die_with_parent(parent: int | None = None) -> None:
     """Have the kernel kill this process when its parent ends, even by `kill -9`."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if parent is not None and os.getppid() != parent:  # it ended before we asked
+    if parent is not None and os.getppid() != parent:  # the parent ended before the call to prctl
         os._exit(1)
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:
-    """For a call that may never return. Unlike a pool's, its thread does not keep the process alive."""
+    """Run a call that may never return on a daemon thread, which unlike a pool's does not keep the process alive."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Recognises secrets, and keeps them out of everything that vbtrain writes or prints.
+"""Recognise secrets, and keep them out of everything that vbtrain writes or prints.
 
 A secret is replaced by a reference to an environment variable, such as `${VBTRAIN_SECRET_MODEL_ARGS_TOKEN}`. A config
 that was saved in this way runs again once the variable is set.
@@ -75,6 +75,7 @@ def scrub(text: str) -> str:
 
 
 def _is_whole_secret(value: Any, key: Key) -> bool:
+    """Return whether the entire value at `key` is a secret, as opposed to a text that contains one."""
     if isinstance(value, bool) or not is_under_secret_key(key):
         return False
     names_a_token = str(key[-1]).lower().endswith("token")

@@ -1,4 +1,4 @@
-"""What a run asks of its strategy and membership. Each refuses what it cannot give, before any step."""
+"""Describe what a run needs from its strategy and membership. They refuse what they lack before the first step."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,22 +11,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Requirements:
+    """The features that a run uses and that a backend or a device may not support."""
+
     shards: int | str = "auto"
     model_shards: int | str = 1
     exact: bool = False
-    triton: bool = False  # exact sums in a kernel
+    triton: bool = False  # exact sums are added in a Triton kernel
     fp16: bool = False
     noise: bool = False  # the gradient noise scale is measured
     timed: bool = False  # the batch follows the members' speeds
     buffer_rules: bool = False  # the user has said how some buffers merge
     gradient_dtype: "torch.dtype | None" = None  # None for float32
     parameter_dtype: "torch.dtype | None" = None
-    xla: bool = False  # the device, on which weights cannot be views of one buffer
-    # These are known only with the data.
+    xla: bool = False  # the device is XLA, on which weights cannot be views of one buffer
+    # These are known only once the data is loaded.
     token_counts: bool = False  # a duration is in tokens, and only the loss can count them
     own_streams: bool = False  # each worker reads a stream of its own
 
     def count_model_shards(self, workers: int) -> int:
+        """Return the number of model shards, which must divide the number of workers."""
         if isinstance(self.model_shards, str):
             return workers
         if workers % self.model_shards:
@@ -34,6 +37,7 @@ class Requirements:
         return self.model_shards
 
     def check_device(self) -> None:
+        """Refuse the features that the device does not support."""
         if self.xla:
             refuse(
                 "A run on XLA cannot have {}. Turn that off, or use another device.",
@@ -47,7 +51,10 @@ class Requirements:
             )
 
     def require_flat_weights(self, backend: str, reason: str, way_out: str = "Use all-reduce") -> None:
-        """For a backend whose workers each hold all weights in one buffer, and the whole state of the optimizer."""
+        """Refuse XLA and sharding, for a backend whose workers each hold a flat buffer of all weights.
+
+        Such workers also hold the whole optimizer state. `reason` and `way_out` complete the error message.
+        """
         if self.xla:
             raise InputError(f"The {backend} backend needs a flat buffer of weights, which XLA lacks. {way_out}.")
         if self.model_shards != 1:

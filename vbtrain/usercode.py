@@ -17,14 +17,17 @@ from vbtrain.errors import InputError, suggest
 
 
 def load_function(reference: str) -> Callable[..., Any]:
-    where, _, name = reference.rpartition(":")
-    if not where or not name:
+    """Import and return the callable that `file.py:function` or `module:function` names."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
         raise InputError(f"'{reference}' names no function. Write file.py:function or module:function.")
-    module = _load_file(Path(where)) if where.endswith(".py") else _load_module(where)
+    module = _load_file(Path(source)) if source.endswith(".py") else _load_module(source)
     function = getattr(module, name, None)
     if not callable(function):
-        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{where} has no function '{name}'. {suggest(name, known) if known else 'Define it.'}")
+        public_names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(
+            f"{source} has no function '{name}'. {suggest(name, public_names) if public_names else 'Define it.'}"
+        )
     return function
 
 
@@ -40,13 +43,14 @@ def _load_module(name: str) -> ModuleType:
 
 
 def _load_file(path: Path) -> ModuleType:
+    """Import a Python file once, under a module name that is derived from its path."""
     name = f"vbtrain_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"there is no file {path}. Paths in a config are relative to its folder.")
-    sys.path.insert(0, str(path.parent))  # so that it can import its neighbours, as a script can
+    sys.path.insert(0, str(path.parent))  # so that it can import the files beside it, as a script can
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
@@ -57,10 +61,13 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def check_arguments(function: Callable[..., Any], positional: int, arguments: Mapping[str, Any]) -> None:
+    """Raise InputError unless `function` accepts `positional` positional arguments and these keyword arguments."""
     signature = inspect.signature(function)
     names = list(signature.parameters)[positional:]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        for name in sorted(arguments.keys() - set(names)):
+        unknown = sorted(arguments.keys() - set(names))
+        if unknown:
+            name = unknown[0]
             raise InputError(f"there is no argument '{name}'. {suggest(name, names) if names else 'Remove it.'}")
     try:
         signature.bind(*[None] * positional, **arguments)
@@ -69,14 +76,14 @@ def check_arguments(function: Callable[..., Any], positional: int, arguments: Ma
 
 
 def call_builtin(function: Callable[..., Any], *positional: Any, **arguments: Any) -> Any:
-    """Call one of ours with arguments from a config, after checking them against its annotations."""
+    """Call one of vbtrain's functions with arguments from a config, after validating them against its annotations."""
     check_arguments(function, len(positional), arguments)
     parameters = inspect.signature(function).parameters
     for name, value in arguments.items():
         try:
             arguments[name] = TypeAdapter(parameters[name].annotation).validate_python(value)
         except ValidationError as error:
-            # Of a union's members, one whose type fits has the better complaint.
-            problem = min(error.errors(), key=lambda each: each["type"].endswith(("_type", "_parsing")))
+            # For a union, prefer the error of a member whose type fits the value, as it says more.
+            problem = min(error.errors(), key=lambda entry: entry["type"].endswith(("_type", "_parsing")))
             raise InputError(f"{name}: {problem['msg']}, not {value!r}.") from None
     return function(*positional, **arguments)

@@ -1,4 +1,4 @@
-"""`${NAME}` in a config stands for an environment variable, and `$${NAME}` for that very text."""
+"""Expand environment variables in a config. `${NAME}` is a variable, and `$${NAME}` is the literal text `${NAME}`."""
 
 import os
 import re

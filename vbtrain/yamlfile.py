@@ -1,4 +1,4 @@
-"""Bounded, strict YAML that remembers the line of every key."""
+"""Parse YAML strictly and within size limits, and record the line of every key."""
 
 import re
 from typing import Any
@@ -16,7 +16,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Numbers as in YAML 1.2: `1e-3` is a float, `010` is ten, and `12:30` and dates are text."""
+    """Reads numbers as YAML 1.2 does: `1e-3` is a float, `010` is ten, and `12:30` and dates are text."""
 
 
 _Loader.yaml_implicit_resolvers = {
@@ -43,7 +43,7 @@ def dump(value: Any) -> str:
 
 
 def parse(text: str, source: str) -> tuple[Any, dict[Key, int]]:
-    """The value, and the line of each key in it."""
+    """Return the value in a YAML text, and the line of each key in it. `source` names the text in error messages."""
     lines: dict[Key, int] = {}
     try:
         _check_size(text, source)
@@ -66,8 +66,11 @@ def parse(text: str, source: str) -> tuple[Any, dict[Key, int]]:
 
 
 def _check_size(text: str, source: str) -> None:
-    """Walk the events, which needs no recursion, and count what the aliases would expand to."""
-    anchors: dict[str, tuple[int, int]] = {}  # nodes and depth
+    """Refuse a text that is too deep, or too large once its aliases are expanded.
+
+    This walks the parser's events, which needs no recursion.
+    """
+    anchors: dict[str, tuple[int, int]] = {}  # for each anchor: its number of nodes, and its depth
     stack: list[list[Any]] = []  # for each open collection: its anchor, the nodes before it, its depth so far
     nodes = 0
     for event in yaml.parse(text, _Loader):
@@ -96,9 +99,11 @@ def _check_size(text: str, source: str) -> None:
 
 
 def _find_lines(node: yaml.Node, path: Key, lines: dict[Key, int], source: str) -> None:
+    """Record in `lines` the line of each key and list item under `node`, and refuse duplicate keys."""
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
-            place, line = (*path, str(key.value)), key.start_mark.line + 1
+            place = (*path, str(key.value))
+            line = key.start_mark.line + 1
             if place in lines:
                 raise InputError(
                     f"{source}, line {line}: '{key.value}' is already set on line {lines[place]}. Keep one."
