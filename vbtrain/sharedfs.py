@@ -12,7 +12,7 @@ CACHE_SECONDS = 90.0  # NFS keeps a failed look-up for up to 60
 _LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "rootfs")
 
 
-def seconds_to_show(path: Path) -> float:
+def visibility_delay(path: Path) -> float:
     """Return how many seconds it may take until a file that another node has written at `path` is visible here."""
     real = Path(os.path.realpath(path))
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
@@ -20,7 +20,7 @@ def seconds_to_show(path: Path) -> float:
     return 5.0 if nearest is None or nearest.fstype in _LOCAL_FILE_SYSTEMS else CACHE_SECONDS
 
 
-def await_sight(path: Path, seconds: float, is_right: Callable[[Path], object] = Path.exists) -> bool:
+def wait_until_visible(path: Path, seconds: float, is_right: Callable[[Path], object] = Path.exists) -> bool:
     """Poll until `is_right(path)` is true, by default until the path exists. Return False after `seconds`."""
     deadline = time.monotonic() + seconds
     while True:
@@ -43,5 +43,5 @@ def make_shared_folder(path: Path) -> None:
             folder.mkdir(parents=True)
         return folder.is_dir()
 
-    if not (try_create(path) or await_sight(path, seconds_to_show(path), try_create)):
+    if not (try_create(path) or wait_until_visible(path, visibility_delay(path), try_create)):
         raise NotADirectoryError(20, "Not a directory", str(path))

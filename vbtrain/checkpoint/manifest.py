@@ -55,7 +55,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def seal(content: dict[str, Any]) -> str:
+def manifest_text(content: dict[str, Any]) -> str:
     """Return the JSON text of a manifest, with its format version and its own checksum added."""
     content = {"format": FORMAT, **content}
     return json.dumps({**content, "checksum": _checksum(content)}, allow_nan=False)
@@ -89,7 +89,7 @@ def read_whole(folder: Path) -> Manifest:
 def amend_run(folder: Path, changes: dict[str, Any]) -> None:
     """Change `Manifest.run`, and leave the tensors as they are."""
     manifest = read_manifest(folder)
-    write_text(folder / NAME, seal(manifest.content | {"run": manifest.run | changes}))
+    write_text(folder / NAME, manifest_text(manifest.content | {"run": manifest.run | changes}))
 
 
 def displaced(folder: Path) -> Path:

@@ -45,7 +45,7 @@ def storage_order(tensors: Mapping[str, Tensor]) -> list[str]:
     return sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
 
 
-class Lazily(Mapping[str, Tensor]):
+class LazyTensors(Mapping[str, Tensor]):
     """A mapping that makes each tensor on access and does not keep it."""
 
     def __init__(self, names: Collection[str], make: Callable[[str], Tensor]) -> None:

@@ -13,14 +13,14 @@ from typing import Any
 
 from torch import Tensor
 
-from vbtrain.checkpoint.manifest import NAME, displaced, file_digest, remove, seal
+from vbtrain.checkpoint.manifest import NAME, displaced, file_digest, manifest_text, remove
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.checkpoint.tensorfile import write_tensors
 from vbtrain.comm.gloo import peers_may_fail
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import flush_to_disk
-from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
+from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
 
 _MAX_COPIED_BYTES = 16 << 20
 
@@ -189,9 +189,9 @@ def _index_receipts(receipts: list[dict[str, Any]], per_replica: bool) -> dict[s
 def _commit(scratch: Path, folder: Path, content: dict[str, Any]) -> None:
     """Write the manifest and rename the scratch folder to `folder`, replacing any checkpoint of that name."""
     for name in content["files"]:
-        if not ((scratch / name).exists() or await_sight(scratch / name, seconds_to_show(scratch))):
+        if not ((scratch / name).exists() or wait_until_visible(scratch / name, visibility_delay(scratch))):
             raise OSError(f"{name} is not visible to the first worker; all workers must share the folder")
-    (scratch / NAME).write_text(seal(content))
+    (scratch / NAME).write_text(manifest_text(content))
     flush_to_disk(scratch / NAME)
     flush_to_disk(scratch)
     old = displaced(folder)

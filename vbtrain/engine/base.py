@@ -75,7 +75,7 @@ class EngineBase:
         own_streams = info.size is None and not shared
         requirements = replace(state.requirements, token_counts=progress.lengths.counted, own_streams=own_streams)
         self._backend.check(requirements, self.workers)
-        alike = self.options.cuts_like(progress.config.batches)
+        alike = self.options.micro_has_unit_of(progress.config.batches)
         noise_cut = self._count_micro_batches if requirements.noise and alike else None
         for warning in progress.config.warnings(progress.lengths, noise_cut):
             self.warn(warning)

@@ -129,7 +129,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         """Return the sizes of the micro-batches into which a batch is split."""
         return micro_batch_sizes(batch, self.micro, workers, exact=self.exact, noise=noise, few=self.shapes == "few")
 
-    def cuts_like(self, batches: Batches) -> bool:
+    def micro_has_unit_of(self, batches: Batches) -> bool:
         """Return whether `micro` and the batch sizes have the same unit, samples or tokens."""
         return isinstance(self.micro, Tokens) == batches.in_tokens
 
@@ -141,7 +141,12 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
 
         `elementwise` says whether the optimizer updates each element independently. If not, `shards: auto` means 1.
         """
-        if isinstance(batches, Adaptive) and self.exact and self.cuts_like(batches) and batches.min <= self.micro:
+        if (
+            isinstance(batches, Adaptive)
+            and self.exact
+            and self.micro_has_unit_of(batches)
+            and batches.min <= self.micro
+        ):
             raise InputError(
                 "An adaptive batch measures noise between micro-batches, and exact mode cuts by `micro` alone. "
                 f"Set `micro` below the smallest batch, {batches.min}."

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from vbtrain.checkpoint.manifest import read_manifest
 from vbtrain.checkpoint.read import Reader
-from vbtrain.checkpoint.tensorfile import Lazily, write_tensors
+from vbtrain.checkpoint.tensorfile import LazyTensors, write_tensors
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError
 from vbtrain.names import listed
@@ -88,7 +88,7 @@ def _weights(job: Job, ema: bool) -> Iterator[tuple[Mapping[str, Tensor], Mappin
     if not (ema or any(":" in (name or "") for name in (optimizer.name, *(g.name for g in optimizer.groups)))):
         reader = _reader(job)
         shapes = {name.removeprefix("model/"): reader.meta(name) for name in reader if name.startswith("model/")}
-        yield Lazily(shapes, lambda name: reader[f"model/{name}"]), shapes
+        yield LazyTensors(shapes, lambda name: reader[f"model/{name}"]), shapes
         return
     with restored(job) as (trainer, callbacks), ExitStack() as stack:
         stack.enter_context(trainer.engine.consensus())

@@ -73,15 +73,17 @@ def check_argument(kind: type[optim.Optimizer], key: str, value: Any) -> None:
         raise InputError(f"expected a value like {str(default).lower()}, not {value!r}.")
 
 
-def taker_of(kind: Any, key: str) -> Any:
+def class_for_argument(kind: Any, key: str) -> Any:
     """Return the class that takes an argument. With Muon, `betas` go to the AdamW that trains the other parameters."""
     return optim.AdamW if kind is optim.Muon and key == "betas" else kind
 
 
-def try_out(kind: type[optim.Optimizer], arguments: dict[str, Any]) -> None:
+def check_constructor(kind: type[optim.Optimizer], arguments: dict[str, Any]) -> None:
     """Construct an optimizer on a dummy parameter, so that it raises now if it refuses its arguments."""
-    for target_class in {kind, *(taker_of(kind, key) for key in arguments)}:
-        class_arguments = {key: value for key, value in arguments.items() if taker_of(kind, key) is target_class}
+    for target_class in {kind, *(class_for_argument(kind, key) for key in arguments)}:
+        class_arguments = {
+            key: value for key, value in arguments.items() if class_for_argument(kind, key) is target_class
+        }
         _construct(target_class, [torch.zeros(2, 2, requires_grad=True)], class_arguments)
 
 

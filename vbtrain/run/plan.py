@@ -60,7 +60,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         facts["warnings"] += _rehearse(job, task, optimizers, row_fields(options, requirements))
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
     cut = len(options.cut(largest, workers, requirements.noise))
-    tell_of_batch_norm(task.model, largest, cut if options.cuts_like(schedule_config.batches) else 1)
+    tell_of_batch_norm(task.model, largest, cut if options.micro_has_unit_of(schedule_config.batches) else 1)
     reference = config.lr.reference_batch or lengths.present or schedule_config.reference
     count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))
     size = f"{task.data_info.size:,} samples" if task.data_info.size else "a stream"

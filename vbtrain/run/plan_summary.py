@@ -44,7 +44,7 @@ def plan_summary(
     options = config.engine_options()
     noise = options.measures_noise(schedule_config.batches)
 
-    alike = options.cuts_like(schedule_config.batches)
+    alike = options.micro_has_unit_of(schedule_config.batches)
 
     def cut(batch: int) -> int:
         return len(options.cut(batch, workers, noise))

@@ -174,9 +174,9 @@ def _check_optimizer(job: Job) -> bool:
                 check_for_replicas(kind)
         for key, value in optimizers.arguments_of(part).items():
             with blame(f"{name}.{key}"):
-                optimizers.check_argument(optimizers.taker_of(kind, key), key, value)
+                optimizers.check_argument(optimizers.class_for_argument(kind, key), key, value)
         with blame(name):
             inherited = optimizers.arguments_of(section) if choice.inherits else {}
-            optimizers.try_out(kind, inherited | optimizers.arguments_of(part))
+            optimizers.check_constructor(kind, inherited | optimizers.arguments_of(part))
         elementwise &= is_elementwise(kind)
     return elementwise

@@ -8,7 +8,7 @@ from typing import Any
 from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest, read_whole, restore_displaced
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError
-from vbtrain.sharedfs import await_sight, seconds_to_show
+from vbtrain.sharedfs import visibility_delay, wait_until_visible
 from vbtrain.trainer.control import Mailbox
 from vbtrain.trainer.folder import RunFolder
 
@@ -55,7 +55,7 @@ def claim_folder(
             files = read_manifest(checkpoint).content["files"]
             return files == choice["files"] and all((checkpoint / name).exists() for name in files)
 
-        if choice["checkpoint"] and not await_sight(chosen, seconds_to_show(chosen), is_same):
+        if choice["checkpoint"] and not wait_until_visible(chosen, visibility_delay(chosen), is_same):
             raise InputError(f"This node does not see {chosen} as the first does. Put it where all nodes see it.")
         folder.hold()
         return Claim(folder, read_manifest(chosen) if choice["checkpoint"] else None, restarted)

@@ -22,7 +22,7 @@ from vbtrain.files import flush_to_disk, replacing, write_text
 from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.schedule.tracefile import header
-from vbtrain.sharedfs import await_sight, make_shared_folder, seconds_to_show
+from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
 from vbtrain.trainer.control import Mailbox
 from vbtrain.trainer.logs import (
     Log,
@@ -148,7 +148,7 @@ class RunFolder:
         return True
 
     def shows(self, token: str) -> bool:
-        return await_sight(self.lock, seconds_to_show(self.path), lambda lock: lock.read_text() == token)
+        return wait_until_visible(self.lock, visibility_delay(self.path), lambda lock: lock.read_text() == token)
 
     def release(self) -> None:
         """A folder that never came to hold a run is left as it was found."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vbtrain.checkpoint.tensorfile import Lazily, storage_order, write_tensors
+from vbtrain.checkpoint.tensorfile import LazyTensors, storage_order, write_tensors
 from vbtrain.comm.communicator import byte_pieces
 from vbtrain.engine.engine import Engine
 from vbtrain.files import replacing
@@ -73,7 +73,9 @@ def save_model(engine: Engine, path: Path) -> None:
             params.whole(tensors[name])
         return
     with replacing(path) as scratch:
-        write_tensors(scratch, Lazily(tensors, lambda name: params.whole(tensors[name])), {"format": "pt"}, tensors)
+        write_tensors(
+            scratch, LazyTensors(tensors, lambda name: params.whole(tensors[name])), {"format": "pt"}, tensors
+        )
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import yaml
 
 from lab.bench.common import median_seconds
 from lab.processes import Command, last_step, rows, wait_until
-from vbtrain.checkpoint.manifest import NAME, read_manifest, seal, step_folder
+from vbtrain.checkpoint.manifest import NAME, manifest_text, read_manifest, step_folder
 
 BILLION = """
 import torch
@@ -73,7 +73,7 @@ def _move_to(run: Path, step: int) -> None:
         "samples": step * 5 // 2,
         "offset": step * 5 // 2,
     }
-    (manifest.folder / NAME).write_text(seal(manifest.content))
+    (manifest.folder / NAME).write_text(manifest_text(manifest.content))
     manifest.folder.rename(step_folder(run / "checkpoints", step))
     metrics = '{"kind": "train", "step": %d, "batch_size": 2, "lr": 0.001}\n'
     for name, row in (("metrics.jsonl", metrics), ("trace.csv", "%d,2\n")):
