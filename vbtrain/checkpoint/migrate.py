@@ -17,7 +17,7 @@ _ADAPTER = ".lora_A.default.weight"
 
 def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str, Any]:
     """Return the JSON values of a checkpoint's state, with defaults for the keys that format 1 did not have."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "callbacks": {},
         "resized": [],
         "requires_grad": {},
