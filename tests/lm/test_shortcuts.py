@@ -12,6 +12,7 @@ from vbtrain.devices.base import Device
 from vbtrain.params.blocks import recompute
 from vbtrain.run import plan as planning
 from vbtrain.tasks.lm import next_token
+from vbtrain.tasks.lm.model import check_fit
 from vbtrain.tasks.lm.next_token import Method, add_token_losses, token_losses
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart
 from vbtrain.tasks.losses import language_loss
@@ -114,6 +115,9 @@ def test_flash_attention_is_not_called_before_the_model_is_on_its_device():
     model.config._attn_implementation = "flash_attention_2"  # which is not installed
     keep_documents_apart(model)
     assert add_token_losses(model).chunked and model.config._attn_implementation == "flash_attention_2"
+    for precision, exact, cause in [("fp32", False, "16 bits"), ("bf16", True, "not deterministic")]:
+        with pytest.raises(InputError, match=cause):
+            check_fit(model, None, precision, exact)
 
 
 @pytest.mark.parametrize(

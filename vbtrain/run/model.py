@@ -45,7 +45,7 @@ def build_model(
         add_adapter(model, config, locations)
     with locations.blame("model"):
         if section.name == "causal-lm":
-            check_fit(model, train, config.precision)
+            check_fit(model, train, config.precision, config.exact)
         if getattr(train, "packed", False):
             keep_documents_apart(model)
         if section.name == "causal-lm" and config.loss == "cross-entropy":

@@ -61,7 +61,7 @@ def causal_lm(
     return model.train()
 
 
-def check_fit(model: Any, data: Any, precision: str) -> None:
+def check_fit(model: Any, data: Any, precision: str, exact: bool) -> None:
     """Refuse data that has more kinds of token or longer samples than the model takes, and a kernel that cannot run."""
     config = model.config.get_text_config()
     if (tokens := getattr(data, "classes", 0)) > config.vocab_size:
@@ -73,3 +73,5 @@ def check_fit(model: Any, data: Any, precision: str) -> None:
         raise InputError(f"the model takes {most:,} positions, and a sample has {data.longest:,}. Lower `context`.")
     if uses_flash_attention(config) and precision == "fp32":
         raise InputError("flash attention computes in 16 bits. Set `precision: bf16`, or use another attention.")
+    if uses_flash_attention(config) and exact:
+        raise InputError("flash attention's backward pass is not deterministic. Use `sdpa`, or turn `exact` off.")
