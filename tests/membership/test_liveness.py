@@ -2,14 +2,19 @@
 
 import json
 
+import pytest
 import torch
 
 from lab import chaos
-from lab.processes import last_step, rows, summary, wait_until
+from lab.processes import last_step, on_ranks, rows, summary, wait_until
 from tests.support import faulty
-from vbtrain.comm.stats import StepStats
+from vbtrain import SwarmAverager
+from vbtrain.errors import InputError
 from vbtrain.membership.swarm.codecs import CompressedCodec
 from vbtrain.membership.swarm.directory import _read_entry
+from vbtrain.membership.swarm.matchmaking import Record
+from vbtrain.membership.swarm.options import VERSION_KEY
+from vbtrain.version import VERSION
 
 EXACT = faulty.CONFIG | {"exact": True, "workers": 1, "eval": {"every": 1000}}
 
@@ -43,12 +48,41 @@ def test_peers_that_were_all_killed_find_each_other_again(project):
     assert last_step(project / "peer-0") == 150
 
 
-def test_records_and_statistics_may_have_fields_that_this_release_does_not_know():
-    entry = {"identity": {}, "peer_id": "a", "addresses": [], "notes": {}, "later": 1}
-    record = _read_entry(json.dumps(entry | {"record": {"name": "b", "group": [["b", 1]], "later": 1}}))["record"]
-    assert (record.name, record.group) == ("b", (("b", 1),))
-    assert _read_entry(json.dumps(entry)) is None and _read_entry("[") is None
-    assert StepStats.merge([StepStats(samples=3).pack() | {"later": 1}]).samples == 3
+def test_an_entry_of_another_version_is_read_only_to_refuse_it():
+    def read(version, **more):
+        record = {"name": "b", "beat": 1, "ticket": 1, "gone": False, "group": [["b", 1]]} | more
+        entry = {"identity": {VERSION_KEY: version}, "peer_id": "a", "addresses": [], "notes": {}, "record": record}
+        return _read_entry(json.dumps(entry))
+
+    assert read(VERSION)["record"].group == (("b", 1),)
+    assert read("99.0", later=1)["record"] == Record("b", beat=1, ticket=1)
+    assert read(VERSION, later=1) is None and _read_entry("{}") is None and _read_entry("[") is None
+
+
+def refusal_by_another_version(group, published):
+    """Rank 0 founds a swarm and publishes the version `published`, or none. Rank 1 tries to join."""
+    if group.rank == 0:
+        founder = SwarmAverager([torch.zeros(1)])
+        directory = founder._session.directory
+        identity = {key: value for key, value in directory.identity.items() if key != VERSION_KEY}
+        directory.identity = identity | published
+        founder.average()
+        polls = directory.polls
+        wait_until(lambda: directory.polls > polls + 2, "the changed identity to be published")
+        group.store.set("address", founder.address)
+        group.gather(None)
+        founder.close()
+        return None
+    with pytest.raises(InputError) as refusal:
+        SwarmAverager([torch.zeros(1)], peers=[group.store.get("address").decode()])
+    group.gather(None)
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(("published", "named"), [({VERSION_KEY: "99.0"}, "99.0"), ({}, "an earlier one")])
+def test_a_peer_of_another_version_is_turned_away_with_the_cause(published, named):
+    _, message = on_ranks(refusal_by_another_version, 2, published)
+    assert f"turned this peer away: the vbtrain version is {named} in the swarm and {VERSION} here" in message
 
 
 def test_8_bit_compression_is_hiveminds_without_its_deprecated_operation(recwarn):

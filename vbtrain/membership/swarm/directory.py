@@ -12,6 +12,8 @@ from typing import Any
 
 from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
 from vbtrain.membership.swarm.node import Node
+from vbtrain.membership.swarm.options import VERSION_KEY
+from vbtrain.version import VERSION
 
 _EXPIRY = 60.0  # also how far the peers' clocks may differ
 _CALM, _URGENT = 1.0, 0.05  # seconds between polls, while training and while forming a group
@@ -22,10 +24,14 @@ def _read_entry(text: str) -> dict[str, Any] | None:
     """One that cannot be read must not hide the rest."""
     try:
         entry = json.loads(text)
+        identity, record = dict(entry["identity"]), entry["record"]
+        if identity.get(VERSION_KEY) != VERSION:
+            # This peer never trains with that one. Read only what it takes to refuse it and name the cause.
+            record = {key: record[key] for key in ("name", "beat", "ticket", "gone")} | {"group": ()}
         return (
             entry
             | {key: entry[key] for key in ("identity", "peer_id", "addresses", "notes")}
-            | {"record": Record.read(entry["record"])}
+            | {"record": Record.read(record)}
         )
     except (ValueError, KeyError, TypeError):
         return None

@@ -7,7 +7,7 @@ connect or to commit, and its members seek again.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 SILENCE = 6.0  # seconds without a new record, after which a peer counts as dead
@@ -32,9 +32,8 @@ class Record:
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Record":
-        """A later release may have more fields."""
-        known = {field.name: given[field.name] for field in fields(cls) if field.name in given}
-        return replace(cls(**known), group=tuple((name, ticket) for name, ticket in given["group"]))
+        """Build a record from its JSON form, in which tuples have become lists."""
+        return replace(cls(**given), group=tuple((name, ticket) for name, ticket in given["group"]))
 
     @property
     def seeking(self) -> bool:

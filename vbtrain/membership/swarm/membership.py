@@ -96,14 +96,14 @@ class SwarmMembership(Membership):
         replica, before = self._replica, self._replica.step
         answers = session.gather_when_ready([[before, replica.checksum()], self._speed])
         if session.comm:
-            catch_up(session.comm, replica, [standing for standing, *_ in answers], session.pulse)
+            catch_up(session.comm, replica, [standing for standing, _ in answers], session.pulse)
         session.step = replica.step
         if not replica.step and self.options.peers and not self.hooks.resuming and (furthest := session.furthest_step):
             raise TrainingError(
                 f"The swarm had come to step {furthest:,}, but its members left before they handed this peer their "
                 "state. Resume from a member's folder, or start a new swarm with sync.peers=[]."
             )
-        self._speeds, self._regroup = [speed for _, speed, *_ in answers], False
+        self._speeds, self._regroup = [speed for _, speed in answers], False
         fetched = f", fetched from a member (this peer was at {before:,})" if replica.step != before else ""
         if list(self._shares) != session.names or fetched:
             log.info(f"The swarm has {len(session.names)} member(s) after step {replica.step:,}{fetched}.")
@@ -126,7 +126,7 @@ class SwarmMembership(Membership):
         self._regroup = True  # unless the whole round succeeds
         try:
             answers = session.gather_when_ready([stats.pack(), self._speed, audit, session.should_regroup()])
-            packed, speeds, audits, regroups = zip(*(answer[:4] for answer in answers), strict=True)
+            packed, speeds, audits, regroups = zip(*answers, strict=True)
             total, drifted = StepStats.merge(packed), len(set(audits)) > 1
             if drifted:
                 log.warning("The members' weights have drifted apart, so all take those of one member.")

@@ -18,6 +18,7 @@ from vbtrain.fields import Count, Texts, check_choices, default
 from vbtrain.files import state_folder
 
 SECRET_VARIABLE = "VBTRAIN_SWARM_SECRET"
+VERSION_KEY = "vbtrain version"  # the name of the version among the settings that peers compare
 _ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/\d+(/p2p/\w+/p2p-circuit)?/p2p/[1-9A-HJ-NP-Za-km-z]{40,}")
 
 

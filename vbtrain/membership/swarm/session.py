@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.errors import InputError, PeerLost, TrainingError, differences
 from vbtrain.membership.swarm.matchmaking import Group
-from vbtrain.membership.swarm.options import SECRET_VARIABLE, SwarmOptions
+from vbtrain.membership.swarm.options import SECRET_VARIABLE, VERSION_KEY, SwarmOptions
 from vbtrain.processes import in_thread
+from vbtrain.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,14 @@ class PeerHooks:
         """Called often in every wait."""
 
 
+def _refusal_reason(swarm_identity: dict[str, Any], identity: dict[str, Any]) -> str:
+    """Say how this peer's settings differ from the swarm's, and what to do about it."""
+    version = swarm_identity.get(VERSION_KEY, "an earlier one")
+    if version != VERSION:
+        return f"the vbtrain version is {version} in the swarm and {VERSION} here. Install the same on every peer."
+    return f"{differences(swarm_identity, identity, 'in the swarm', 'here')}. Use the members' config."
+
+
 class SwarmSession:
     def __init__(
         self,
@@ -61,7 +70,9 @@ class SwarmSession:
 
         self._options, self._traffic, self._hooks = options, traffic, hooks
         self._on_wait = on_wait
-        identity = identity | {"transport": options.transport, "compression": options.compression, "protocol": 3}
+        identity = identity | {"transport": options.transport, "compression": options.compression}
+        # Releases that publish no version compare `protocol`, and so can also say why they are turned away.
+        identity |= {VERSION_KEY: VERSION, "protocol": 4}
         hints = hooks.contacts()
         self.directory: Directory = Directory(Node(options), identity, [*hints, *options.peers], present)
         self.comm: Communicator | None = None  # None while seeking, and in a group of one
@@ -101,10 +112,8 @@ class SwarmSession:
                     directory.identity = entry["identity"]
                     return
             if entries and (entries[0]["record"].ticket or waited > 3):
-                changed = differences(entries[0]["identity"], directory.identity, "in the swarm", "here")
-                raise InputError(
-                    f"The swarm '{options.swarm}' turned this peer away: {changed}. Use the members' config."
-                )
+                reason = _refusal_reason(entries[0]["identity"], directory.identity)
+                raise InputError(f"The swarm '{options.swarm}' turned this peer away: {reason}")
             if directory.node.signatures.rejected and waited > 2:
                 raise InputError(
                     f"The swarm '{options.swarm}' has another secret. Set {SECRET_VARIABLE} to its members'."

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vbtrain.checkpoint.migrate import migrate_state
 from vbtrain.comm.communicator import Codec, Communicator, raw_bytes
 from vbtrain.errors import PeerLost
 from vbtrain.membership.base import Replica
@@ -62,4 +61,4 @@ def _receive(comm: Communicator, sender: int, pulse: Callable[[], None]) -> dict
     for tensor in filter(Tensor.numel, tensors.values()):
         comm.exchange({}, {sender: tensor.view(-1).view(torch.uint8)})
         pulse()
-    return migrate_state(state) | tensors
+    return state | tensors
