@@ -1,4 +1,4 @@
-"""A backend is a strategy and a membership. The public ones are presets."""
+"""This module defines `Backend` and its public presets: `AllReduce`, `Gossip` and `Swarm`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,16 +20,19 @@ from vbtrain.strategies.synchronous import Synchronous
 
 @dataclass(eq=False)
 class Backend:
+    """A backend pairs a strategy (how replicas synchronize) with a membership (which workers take part)."""
+
     strategy: Strategy
     membership: Membership
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
+        """Raise InputError if the device, the membership or the strategy cannot meet the run's requirements."""
         requirements.check_device()
         self.membership.check(requirements)
         self.strategy.check(requirements, workers)
 
 
-def _strategy(diloco: Mapping[str, Any] | None, virtual: bool) -> Strategy:
+def _make_strategy(diloco: Mapping[str, Any] | None, virtual: bool) -> Strategy:
     return Synchronous() if diloco is None else Diloco(read_section(DilocoOptions, "diloco", diloco), virtual)
 
 
@@ -42,11 +45,14 @@ class AllReduce(Backend):
     """
 
     def __init__(self, *, overlap: bool | None = None, diloco: Mapping[str, Any] | None = None) -> None:
-        super().__init__(_strategy(diloco, virtual=True), FixedMembership(overlap))
+        super().__init__(_make_strategy(diloco, virtual=True), FixedMembership(overlap))
 
 
 class Gossip(Backend):
-    """Each worker updates its own replica and mixes it with its neighbours'. The options are the gossip config's."""
+    """Let each worker update its own replica and mix it with its neighbours' replicas.
+
+    The options are the keys of the gossip backend's config.
+    """
 
     def __init__(self, algorithm: str = MixingOptions.algorithm, **options: Any) -> None:
         super().__init__(GossipStrategy(algorithm=algorithm, **options), FixedMembership())
@@ -60,9 +66,9 @@ class Swarm(Backend):
     def __init__(
         self, swarm: str = TrainingSwarmOptions.swarm, *, diloco: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
-        super().__init__(_strategy(diloco, virtual=False), SwarmMembership(TrainingSwarmOptions(swarm, **options)))
+        super().__init__(_make_strategy(diloco, virtual=False), SwarmMembership(TrainingSwarmOptions(swarm, **options)))
 
     @property
     def address(self) -> str | None:
-        """What another peer puts in `peers`. It is known once `engine.steps()` has been called."""
+        """Return the address that another peer puts in `peers`. It is known once `engine.steps()` has been called."""
         return self.membership.address

@@ -1,1 +1,1 @@
-"""Who takes part in a step, and how a newcomer catches up."""
+"""A membership decides which workers take part in a step, and gives the training state to those that join late."""

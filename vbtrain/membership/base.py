@@ -1,4 +1,4 @@
-"""The membership seam."""
+"""This module defines the interface that every membership implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from vbtrain.schedule.plan import RankAssignment
 
 
 class Replica(Protocol):
-    """This worker's training state, as a membership compares it and hands it to a newcomer."""
+    """A replica is this worker's training state. A membership compares it with others and sends it to new members."""
 
     @property
     def step(self) -> int: ...
@@ -27,51 +27,60 @@ class Replica(Protocol):
 
 
 class Membership(ABC):
-    """The members take the steps together. `group` is those of them that were launched with this worker."""
+    """A membership tracks the members, which are the workers that take each step together.
+
+    `group` holds those members that were launched together with this worker.
+    """
 
     group: WorkerGroup
     on_wait: Callable[[], None] | None = None  # called often while waiting for members; it may raise to end the wait
 
     @abstractmethod
     def check(self, requirements: Requirements) -> None:
-        """Refuse what this membership cannot give, without speaking to anyone."""
+        """Raise InputError for requirements that this membership cannot meet. This does not communicate."""
 
     def describe(self) -> dict[str, str]:
-        """Lines for the plan of a dry run."""
+        """Return the lines that this membership adds to the plan of a dry run."""
         return {}
 
     @abstractmethod
     def connect(self, given: ProcessGroup | WorkerGroup | None, device: Device) -> None:
-        """Set `group`."""
+        """Set `group`, from the caller's process group if one is given."""
 
     @abstractmethod
     def make_reducer(self, device: Device, requirements: Requirements) -> Reducer:
-        """One that sums among the members, when `exchange` calls for it."""
+        """Return a reducer that sums gradients over the members during `exchange`."""
 
     def join(self, replica: Replica) -> None:  # noqa: B027
-        """The data is known, and with it all that the result depends on."""
+        """Join the other members. It is called once the data, and so all that affects the result, is known."""
 
     @abstractmethod
     def assign(self) -> RankAssignment:
-        """This worker's place in the next step. The replica may be brought forward first."""
+        """Return this worker's rank assignment for the next step. It may first load a member's newer state."""
 
     def heartbeat(self) -> None:  # noqa: B027
-        """This worker has made progress within a step."""
+        """Signal that this worker has made progress within a step."""
 
     @abstractmethod
     def exchange(self, stats: StepStats, sum_tensors: Callable[[StepStats], None]) -> StepStats:
-        """Merge the members' statistics and, unless they say `redo`, call `sum_tensors` with them. A transaction."""
+        """Merge the members' statistics and return them. Unless they say `redo`, call `sum_tensors` with them first.
+
+        This is a transaction: either the sums are complete, or the result says `redo`.
+        """
 
     @abstractmethod
     def transact(self, work: Callable[[Communicator | None], None]) -> bool:
-        """Between steps: all members run `work` on the host's tensors. If it returns False, call `assign` again."""
+        """Run `work` on all members between steps. It communicates only CPU tensors.
+
+        Return False if it did not commit. The caller must then call `assign` again.
+        """
 
     def report(self) -> dict[str, Any]:
-        """More fields for the report of the last step."""
+        """Return extra fields for the report of the last step."""
         return {}
 
     def finish(self) -> None:  # noqa: B027
-        """The run is at its end. Hand the state to any member that has come too late for a step."""
+        """At the end of the run, send the final state to any member that joined too late to take a step."""
 
     def close(self) -> None:
         self.group.close()

@@ -1,4 +1,4 @@
-"""The members are the workers that were launched together. If one is lost, the launcher starts them all again."""
+"""This module holds the membership whose workers do not change while their processes run."""
 
 import logging
 from collections.abc import Callable
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class FixedMembership(Membership):
+    """The members are the workers that were launched together. If one is lost, the launcher restarts them all."""
+
     def __init__(self, overlap: bool | None = None) -> None:
         self._overlap = overlap
 
@@ -36,9 +38,9 @@ class FixedMembership(Membership):
     def connect(self, given: ProcessGroup | WorkerGroup | None, device: Device) -> None:
         self.group = given if isinstance(given, WorkerGroup) else find_group(given)
         self.group.accelerators = self.group.gather(device.accelerator_id)
-        on_gpus = list(filter(None, self.group.accelerators))
-        if len(set(on_gpus)) < len(on_gpus):
-            log.info(sharing_note(len(on_gpus), len(set(on_gpus))))
+        gpu_ids = list(filter(None, self.group.accelerators))
+        if len(set(gpu_ids)) < len(gpu_ids):
+            log.info(sharing_note(len(gpu_ids), len(set(gpu_ids))))
 
     def make_reducer(self, device: Device, requirements: Requirements) -> Reducer:
         return AllReducer(self.group, device, requirements, self._overlap)
@@ -55,9 +57,10 @@ class FixedMembership(Membership):
         return total
 
     def transact(self, work: Callable[[Communicator | None], None]) -> bool:
-        work(self._everyone)
+        work(self._communicator)
         return True
 
     @cached_property
-    def _everyone(self) -> Communicator | None:
+    def _communicator(self) -> Communicator | None:
+        """Return a communicator over all workers, or None if there is only one."""
         return self.group.communicator("members", range(self.group.size)) if self.group.size > 1 else None

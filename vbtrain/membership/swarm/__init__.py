@@ -1,1 +1,1 @@
-"""A swarm with no master: a DHT finds the members, and they sum gradients over gloo or libp2p streams."""
+"""In a swarm, peers find each other through a DHT and sum gradients over gloo or libp2p. There is no master."""

@@ -1,4 +1,4 @@
-"""The swarm's weighted averaging on a list of tensors, without an engine."""
+"""This module averages a list of tensors over a swarm, without an engine."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,11 +16,11 @@ from vbtrain.membership.swarm.reducer import make_codec
 from vbtrain.membership.swarm.session import PeerHooks, SwarmSession
 from vbtrain.membership.swarm.transaction import sum_and_vote
 
-_MOST_TRIES = 50
+_MAX_TRIES = 50
 
 
 class SwarmAverager:
-    """Replaces `tensors` by their weighted mean over the peers that take part in a round.
+    """Replace `tensors` by their weighted mean over the peers that take part in a round.
 
     >>> averager = SwarmAverager(tensors, "my-swarm", peers=[address], min_peers=2)
     >>> averager.average(weight=32)                          # blocking
@@ -31,33 +31,38 @@ class SwarmAverager:
         self._tensors = list(tensors)
         if not self._tensors or not all(tensor.is_floating_point() for tensor in self._tensors):
             raise InputError("Averaging needs at least one tensor, and only floating-point ones.")
-        settings, self._sizes = SwarmOptions(swarm, **options), [tensor.numel() for tensor in self._tensors]
+        settings = SwarmOptions(swarm, **options)
+        self._sizes = [tensor.numel() for tensor in self._tensors]
         dtype = torch.promote_types(self._tensors[0].dtype, torch.float32)
         identity = {"tensors": f"{len(self._sizes)} with {sum(self._sizes)} values of {dtype}"}
         self._session = SwarmSession(settings, identity, Traffic(), PeerHooks(), lambda: None)
-        self._codec, self._flat = make_codec(settings.compression), torch.empty(sum(self._sizes), dtype=dtype)
+        self._codec = make_codec(settings.compression)
+        self._flat = torch.empty(sum(self._sizes), dtype=dtype)
         self._comm_thread = CommThread(device_for(self._tensors[0].device))
         self._pending_op: PendingOp | None = None
-        self._regroup, self._total = True, 0.0
+        self._regroup = True
+        self._total_weight = 0.0
 
     @property
     def address(self) -> str | None:
-        """What another peer puts in `peers`."""
+        """Return the address that another peer puts in `peers`."""
         return self._session.address
 
     def average(self, weight: float = 1.0) -> float:
-        """Returns the sum of the weights. If that is 0, the tensors stay as they are."""
-        self._require_idle(weight)
-        self._round(weight)
+        """Run one round, and return the sum of the peers' weights. If that is 0, the tensors stay as they are."""
+        self._check_can_start(weight)
+        self._run_round(weight)
         return self._write_back()
 
     def start(self, weight: float = 1.0) -> None:
         """Begin a round in the background. The tensors may be read, but not written, until `wait`."""
-        self._require_idle(weight)
-        self._pending_op = self._comm_thread.start(lambda: self._round(weight))
+        self._check_can_start(weight)
+        self._pending_op = self._comm_thread.start(lambda: self._run_round(weight))
 
     def wait(self) -> float:
-        pending_op, self._pending_op = self._pending_op, None
+        """Wait for the round that `start` began, write its result to the tensors, and return the sum of the weights."""
+        pending_op = self._pending_op
+        self._pending_op = None
         if pending_op is None:
             raise UsageError("No round is under way. Call start() first.")
         pending_op.wait()
@@ -67,33 +72,37 @@ class SwarmAverager:
         self._comm_thread.close()
         self._session.close()
 
-    def _require_idle(self, weight: float) -> None:
+    def _check_can_start(self, weight: float) -> None:
         if self._pending_op:
             raise UsageError("A round is still under way. Call wait() first.")
         if not weight >= 0:
             raise InputError(f"A weight is 0 or more, not {weight}.")
 
     @torch.no_grad()
-    def _round(self, weight: float) -> None:
+    def _run_round(self, weight: float) -> None:
+        """Compute the weighted mean in the flat buffer. If a peer is lost, try again with a new group."""
         session = self._session
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             if self._regroup:
-                session.enter()
-            self._regroup = True
+                session.enter_group()
+            self._regroup = True  # unless the whole round succeeds
             with suppress(PeerLost):
-                weights, regroups = zip(*session.gather_when_ready([weight, session.should_regroup()]), strict=True)
-                self._total = sum(weights)
+                answers = session.gather_when_ready([weight, session.should_regroup()])
+                weights, regroup_requests = zip(*answers, strict=True)
+                self._total_weight = sum(weights)
                 for tensor, part in zip(self._tensors, self._flat.split(self._sizes), strict=True):
                     part.view(tensor.shape).copy_(tensor)
-                self._flat.mul_(weight / self._total if self._total else 0)
+                self._flat.mul_(weight / self._total_weight if self._total_weight else 0)
                 if session.comm:
                     sum_and_vote(session.comm, [(self._flat, self._codec)])
-                self._regroup = any(regroups)
+                self._regroup = any(regroup_requests)
                 return
-        raise TrainingError(f"No round was completed in {_MOST_TRIES} tries.")
+        raise TrainingError(f"No round was completed in {_MAX_TRIES} tries.")
 
     @torch.no_grad()
     def _write_back(self) -> float:
-        for tensor, part in zip(self._tensors, self._flat.split(self._sizes), strict=True) if self._total else ():
-            tensor.copy_(part.view(tensor.shape))
-        return self._total
+        """Copy the mean to the tensors, unless the sum of the weights is 0. Return that sum."""
+        if self._total_weight:
+            for tensor, part in zip(self._tensors, self._flat.split(self._sizes), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+        return self._total_weight

@@ -1,4 +1,4 @@
-"""Keeps this peer's record in the DHT and feeds the others' to the membership. No step ever waits for it."""
+"""The directory publishes this peer's record in the DHT, and passes the others' records to the matchmaker."""
 
 import asyncio
 import json
@@ -15,39 +15,51 @@ from vbtrain.membership.swarm.node import Node
 from vbtrain.membership.swarm.options import VERSION_KEY
 from vbtrain.version import VERSION
 
-_EXPIRY = 60.0  # also how far the peers' clocks may differ
-_CALM, _URGENT = 1.0, 0.05  # seconds between polls, while training and while forming a group
-_REMEMBERED = 32
+_EXPIRY = 60.0  # seconds that an entry lives, and so also how far the peers' clocks may differ
+_SLOW_POLL = 1.0  # seconds between polls while training
+_FAST_POLL = 0.05  # seconds between polls while forming a group
+_MAX_CONTACTS = 32
 
 
 def _read_entry(text: str) -> dict[str, Any] | None:
-    """One that cannot be read must not hide the rest."""
+    """Parse one peer's entry. Return None if it is malformed, so that it does not hide the other entries."""
     try:
         entry = json.loads(text)
-        identity, record = dict(entry["identity"]), entry["record"]
+        identity = dict(entry["identity"])
+        record = entry["record"]
         if identity.get(VERSION_KEY) != VERSION:
             # This peer never trains with that one. Read only what it takes to refuse it and name the cause.
             record = {key: record[key] for key in ("name", "beat", "ticket", "gone")} | {"group": ()}
-        return (
-            entry
-            | {key: entry[key] for key in ("identity", "peer_id", "addresses", "notes")}
-            | {"record": Record.read(record)}
-        )
+        if not entry.keys() >= {"peer_id", "addresses", "notes"}:
+            return None
+        return entry | {"record": Record.read(record)}
     except (ValueError, KeyError, TypeError):
         return None
 
 
 class Directory:
+    """A directory publishes, polls and reconnects in the background, so that no step ever waits for the DHT.
+
+    A peer's entry holds its record, its addresses, its notes, and its identity: the settings that all peers must share.
+    """
+
     def __init__(
-        self, node: Node, identity: dict[str, Any], contacts: Sequence[str], present: Callable[[], dict[str, Any]]
+        self,
+        node: Node,
+        identity: dict[str, Any],
+        contacts: Sequence[str],
+        current_settings: Callable[[], dict[str, Any]],
     ) -> None:
-        self.node, self.identity, self._present = node, identity, present
+        self.node = node
+        self.identity = identity
+        self._current_settings = current_settings
         self._lock = threading.RLock()
         self._matchmaker = Matchmaker(Record(secrets.token_hex(4), node.options.client), node.options.min_peers)
-        self.notes: dict[str, str] = {}  # published beside the record, for building the group's link
-        self.entries: dict[str, dict[str, Any]] = {}  # the latest of every other peer, whatever its identity
+        self.notes: dict[str, str] = {}  # published with the record; gloo's rendezvous uses them
+        self.entries: dict[str, dict[str, Any]] = {}  # every other peer's latest entry, whatever its identity
         self.contacts = {address.rpartition("/")[2]: [address] for address in contacts}
-        self.reached, self.polls = False, 0
+        self.reached = False  # whether any contact has answered
+        self.polls = 0
         self.urgent = True
         self._key = f"vbtrain/{node.options.swarm}"
         self._wake = [asyncio.Event() for _ in range(3)]
@@ -58,20 +70,22 @@ class Directory:
 
     @contextmanager
     def matchmaker(self) -> Iterator[Matchmaker]:
+        """Yield the matchmaker while holding the lock that guards it."""
         with self._lock:
             yield self._matchmaker
 
-    def hurry(self) -> None:
-        """The record has changed: publish and poll now, and keep polling often."""
+    def sync_now(self) -> None:
+        """Publish and poll now, and keep doing so often until `urgent` is cleared."""
         self.urgent = True
         for wake in self._wake[:2]:
             self.node.loop.call_soon_threadsafe(wake.set)
 
     async def _repeat(self, work: Callable[[], Awaitable[float]], wake: asyncio.Event) -> None:
+        """Run `work` for ever. After each run, sleep for the seconds that it returns, or until `wake` is set."""
         while True:
             wake.clear()
-            pause = _CALM
-            with suppress(Exception):  # a failed call is one more silent second, which the membership allows for
+            pause = _SLOW_POLL
+            with suppress(Exception):  # a failed call adds a second of silence, which matchmaking tolerates
                 async with asyncio.timeout(10):
                     pause = await work()
             with suppress(TimeoutError):
@@ -79,19 +93,23 @@ class Directory:
                     await wake.wait()
 
     async def _publish(self) -> float:
+        """Store this peer's entry in the DHT. Return the seconds until the next publication."""
         with self.matchmaker() as matchmaker:
             entry: dict[str, Any] = {
                 "record": asdict(matchmaker.publish()),
                 "notes": dict(self.notes),
                 "identity": self.identity,
             }
-        entry["changed"] = {key: value for key, value in self._present().items() if self.identity.get(key) != value}
+        settings = self._current_settings()
+        entry["changed"] = {key: value for key, value in settings.items() if self.identity.get(key) != value}
         entry |= {"peer_id": self.node.peer_id, "addresses": self.node.addresses}
-        name, client = matchmaker.own.name, self.node.options.client
+        name = matchmaker.own.name
+        client = self.node.options.client
         await self.node.dht.store(self._key, json.dumps(entry), time.time() + _EXPIRY, name, exclude_self=client)
-        return _CALM / 4 if self.urgent else _CALM
+        return _SLOW_POLL / 4 if self.urgent else _SLOW_POLL
 
     async def _poll(self) -> float:
+        """Read all entries, and show the matchmaker those with this identity. Return the seconds to the next poll."""
         asked_at = time.monotonic()
         found = await self.node.dht.get(self._key, latest=True)
         entries = list(filter(None, (_read_entry(item.value) for item in found.value.values()))) if found else []
@@ -107,12 +125,15 @@ class Directory:
                         self.contacts[entry["peer_id"]] = entry["addresses"]
             matchmaker.observe((entry["record"] for entry in entries if entry["identity"] == self.identity), asked_at)
             waited_long = matchmaker.own.seeking and matchmaker.sought_for > 10
-        return _URGENT if self.urgent and not waited_long else _CALM
+        return _FAST_POLL if self.urgent and not waited_long else _SLOW_POLL
 
     async def _reconnect(self) -> float:
-        """The DHT forgets peers that do not answer. Calling on them again is what heals a partition."""
+        """Contact the most recently seen peers again. Return the seconds until the next attempt.
+
+        The DHT forgets peers that do not answer, so this is what heals a network partition.
+        """
         recent = [
-            addresses for peer, addresses in list(self.contacts.items())[-_REMEMBERED:] if peer != self.node.peer_id
+            addresses for peer, addresses in list(self.contacts.items())[-_MAX_CONTACTS:] if peer != self.node.peer_id
         ]
         calls = [asyncio.ensure_future(self.node.contact(addresses)) for addresses in recent]
         for call in asyncio.as_completed(calls):

@@ -1,9 +1,9 @@
-"""Who trains with whom, as a state machine with no input, output or clock of its own.
+"""Matchmaking decides which peers train together. It is a state machine that does no I/O and reads no clock.
 
-Every peer publishes one record, and is either seeking or in a group. The seeker with the lowest name proposes a
-group by entering it; the others enter when they see themselves in it. A ticket is used for one group only, so a
-stale proposal seats nobody. Nothing here needs to be right for the model to be: a group that is wrong fails to
-connect or to commit, and its members seek again.
+Every peer publishes one record, and is either seeking a group or in one. The seeker with the lowest name proposes a
+group by entering it; the others enter when they see themselves in it. Each search has a new number, its ticket, which
+is valid for one group only, so no peer enters a stale proposal. A mistake here cannot corrupt the model: a wrong group
+fails to connect or to commit, and its members seek again.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,23 +12,25 @@ from typing import Any
 
 SILENCE = 6.0  # seconds without a new record, after which a peer counts as dead
 GRACE = 2.0  # how long seekers wait for live peers that are still busy in a broken group
-_LONGEST_POLL = 1.5  # a longer gap between polls is our own stall, and is not held against the others
+_LONGEST_POLL = 1.5  # a longer gap between polls means that this peer stalled, so it does not count as silence
 
 Group = tuple[tuple[str, int], ...]  # names and tickets, in order of rank
 
 
 @dataclass(frozen=True)
 class Record:
+    """A record is the state that one peer publishes. Its field names are part of the wire format."""
+
     name: str
-    client: bool = False
-    beat: int = 0  # rises with every publication
-    pulse: int = 0  # rises while the training thread makes progress, or waits for others
-    ticket: int = 0  # rises with every search for a group; 0 before the first
+    client: bool = False  # the peer accepts no connections
+    beat: int = 0  # incremented each time the record is published
+    pulse: int = 0  # incremented while the training thread makes progress or waits for others
+    ticket: int = 0  # incremented with every search for a group; 0 before the first
     group: Group = ()
-    gone: bool = False
-    slowest: float = 0.0  # the seconds that it may go without a pulse, if that is more than the others would allow
+    gone: bool = False  # the peer has left for good
+    slowest: float = 0.0  # seconds that the peer may go without a pulse, if that is more than the others' timeout
     step: int = 0
-    finished: bool = False  # it stays only to hand the result to whoever comes late
+    finished: bool = False  # the peer stays only to send the final state to late joiners
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Record":
@@ -41,96 +43,116 @@ class Record:
 
 
 @dataclass
-class _Sighting:
-    record: Record
-    silent: float = 0.0
-    idle: float = 0.0
+class _PeerStatus:
+    """This holds another peer's latest record, and how long ago it changed."""
 
-    def moves(self, timeout: float) -> bool:
-        """A peer that is slow says so, and is waited for as long as it is heard from."""
+    record: Record
+    silent: float = 0.0  # seconds since a new record arrived
+    idle: float = 0.0  # seconds since the record's pulse changed
+
+    def is_progressing(self, timeout: float) -> bool:
+        """Return whether the peer has pulsed within `timeout`.
+
+        A slow peer asks for more time in `slowest`, and gets it as long as its records keep arriving.
+        """
         return self.idle < timeout or (self.idle < self.record.slowest and self.silent < SILENCE)
 
 
 class Matchmaker:
+    """A matchmaker holds one peer's record and its view of the others, and chooses the group that the peer enters."""
+
     def __init__(self, own: Record, min_peers: int, max_peers: int | None = None, silence: float = SILENCE) -> None:
-        self.own, self._min_peers, self._max_peers, self._silence = own, min_peers, max_peers, silence
-        self._seen: dict[str, _Sighting] = {}
+        self.own = own  # this peer's record
+        self._min_peers = min_peers
+        self._max_peers = max_peers
+        self._silence = silence
+        self._peers: dict[str, _PeerStatus] = {}
         self._polled_at: float | None = None
-        self._sought_at = 0.0
+        self._search_started_at = 0.0
         self.sought_for = -1.0  # seconds of polling since the search began; negative before the first poll
 
     def publish(self) -> Record:
+        """Increment this peer's beat, and return the record to publish."""
         self.own = replace(self.own, beat=self.own.beat + 1)
         return self.own
 
-    def pulse(self, **news: Any) -> None:
-        self.own = replace(self.own, pulse=self.own.pulse + 1, **news)
+    def pulse(self, **changes: Any) -> None:
+        """Record that the training thread is making progress, and apply `changes` to this peer's record."""
+        self.own = replace(self.own, pulse=self.own.pulse + 1, **changes)
 
     def observe(self, records: Iterable[Record], asked_at: float) -> None:
-        """Take in the answer to a poll that began at `asked_at`. Old and repeated records change nothing."""
+        """Process the result of a poll that began at `asked_at`. Old and repeated records are ignored."""
         elapsed = min(asked_at - self._polled_at, _LONGEST_POLL) if self._polled_at is not None else 0.0
         self._polled_at = asked_at
-        if asked_at >= self._sought_at:
+        if asked_at >= self._search_started_at:
             self.sought_for = self.sought_for + elapsed if self.sought_for >= 0 else 0.0
-        for sighting in self._seen.values():
-            sighting.silent += elapsed
-            sighting.idle += elapsed
+        for peer in self._peers.values():
+            peer.silent += elapsed
+            peer.idle += elapsed
         for record in records:
-            known = self._seen.get(record.name)
+            known = self._peers.get(record.name)
             if record.name != self.own.name and (known is None or record.beat > known.record.beat):
                 idle = known.idle if known and known.record.pulse == record.pulse else 0.0
-                self._seen[record.name] = _Sighting(record, 0.0, idle)
+                self._peers[record.name] = _PeerStatus(record, 0.0, idle)
 
     @property
     def live(self) -> dict[str, Record]:
-        """The other peers that are alive and have asked for a seat."""
-        alive = (each.record for each in self._seen.values() if each.silent < self._silence)
+        """Return the records of the other peers that are alive and have sought a group at least once, by name."""
+        alive = (peer.record for peer in self._peers.values() if peer.silent < self._silence)
         return {record.name: record for record in alive if record.ticket and not record.gone}
 
     def is_silent(self, name: str) -> bool:
-        return name in self._seen and self._seen[name].silent >= self._silence
+        """Return whether a known peer has published nothing for so long that it counts as dead."""
+        return name in self._peers and self._peers[name].silent >= self._silence
 
     def seek(self, now: float) -> None:
+        """Leave the current group, and start a new search with a new ticket."""
         self.own = replace(self.own, ticket=self.own.ticket + 1, group=())
-        self._sought_at, self.sought_for = now, -1.0
+        self._search_started_at = now
+        self.sought_for = -1.0
 
     def leave(self) -> None:
+        """Mark this peer as gone for good."""
         self.own = replace(self.own, group=(), gone=True)
 
     def decide(self, expected: int = 0, patience: float = float("inf")) -> Group:
-        """While seeking: the group that this peer now enters, if any. It waits for `expected` peers at least.
+        """Enter a group if possible and return it, or else return an empty tuple. Call this while seeking.
 
-        A group whose members have all been idle for `patience` is hung, and is not waited for.
+        This peer waits for at least `expected` peers before it proposes a group. It also waits while another group is
+        active, unless all of that group's members have been idle for `patience` seconds, which means that it hangs.
         """
-        own, live = self.own, self.live
+        live = self.live
         groups = sorted({record.group for record in live.values() if record.group})
-        chosen = next((group for group in groups if (own.name, own.ticket) in group and self._can_form(group)), ())
-        if not chosen and self.sought_for >= 0 and not any(self._at_work(group, patience) for group in groups):
-            seekers = sorted([own, *(record for record in live.values() if record.seeking)], key=lambda each: each.name)
-            complete = len(seekers) > len(live) or self.sought_for >= GRACE
-            enough = len(seekers) >= max(self._min_peers, expected) or any(each.finished for each in seekers)
-            enough &= not all(each.client for each in seekers)
-            if seekers[0] is own and complete and enough:
+        member = (self.own.name, self.own.ticket)
+        chosen = next((group for group in groups if member in group and self._can_form(group)), ())
+        if not chosen and self.sought_for >= 0 and not any(self._is_active(group, patience) for group in groups):
+            seekers = [self.own, *(record for record in live.values() if record.seeking)]
+            seekers.sort(key=lambda record: record.name)
+            done_waiting = len(seekers) > len(live) or self.sought_for >= GRACE
+            enough = len(seekers) >= max(self._min_peers, expected) or any(record.finished for record in seekers)
+            enough &= not all(record.client for record in seekers)
+            if seekers[0] is self.own and done_waiting and enough:
                 chosen = tuple((record.name, record.ticket) for record in seekers[: self._max_peers])
-        self.own = replace(own, group=chosen)
+        self.own = replace(self.own, group=chosen)
         return chosen
 
     def can_form(self) -> bool:
-        """While connecting: whether every member may still come."""
+        """Return whether every member may still enter this peer's group. Call this while connecting."""
         return self._can_form(self.own.group)
 
     def holds(self, timeout: float) -> bool:
-        """While waiting for a step: whether every member is still in the group and has moved in time."""
-        others = [(self._seen[name], ticket) for name, ticket in self.own.group if name != self.own.name]
+        """Return whether every member is still in the group and making progress. Call this while waiting for a step."""
+        others = [(self._peers[name], ticket) for name, ticket in self.own.group if name != self.own.name]
         return all(
-            each.record.ticket == ticket and not each.record.gone and each.moves(timeout) for each, ticket in others
+            peer.record.ticket == ticket and not peer.record.gone and peer.is_progressing(timeout)
+            for peer, ticket in others
         )
 
     def should_regroup(self) -> bool:
-        """While training: whether someone is asking for a seat, or another group is at work."""
+        """Return whether a peer outside the group is seeking, or another group is active. Call this while training."""
         group = self.own.group
         outside = [record for record in self.live.values() if (record.name, record.ticket) not in group]
-        return any(record.seeking or self._at_work(record.group, SILENCE) for record in outside)
+        return any(record.seeking or self._is_active(record.group, SILENCE) for record in outside)
 
     def _can_form(self, group: Group) -> bool:
         records = self.live | {self.own.name: self.own}
@@ -139,8 +161,8 @@ class Matchmaker:
             for name, ticket in group
         )
 
-    def _at_work(self, group: Group, patience: float) -> bool:
-        """Whether a group of others is whole, or forming."""
+    def _is_active(self, group: Group, patience: float) -> bool:
+        """Return whether a group of other peers is complete or still forming, and has a member that makes progress."""
         return self._can_form(group) and any(
-            self._seen[name].moves(patience) for name, _ in group if name in self._seen
+            self._peers[name].is_progressing(patience) for name, _ in group if name in self._peers
         )

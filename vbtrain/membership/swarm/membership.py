@@ -1,4 +1,4 @@
-"""The members are whichever peers are there. A step that loses one is redone, and a newcomer is handed the state."""
+"""This module holds the membership whose peers join and leave during the run."""
 
 import logging
 import statistics
@@ -26,17 +26,20 @@ from vbtrain.schedule.plan import RankAssignment
 
 log = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 60.0
-_AUDIT_EVERY = 100  # steps between comparisons of checksums, as unlike machines may round an update differently
+_LINGER_SECONDS = 60.0  # how long a finished peer keeps sending its state to late joiners
+_CHECKSUM_EVERY = 100  # steps between comparisons, as different machines may round an update differently
 
 
 class SwarmMembership(Membership):
+    """The members are the peers that are present. A step that loses one is redone, and a new one is sent the state."""
+
     def __init__(self, options: TrainingSwarmOptions) -> None:
-        self.options, self.hooks = options, PeerHooks()
+        self.options = options
+        self.hooks = PeerHooks()
         self._session: SwarmSession | None = None
-        self._speed = 0.0  # samples a second
-        self._speeds: list[float] = []
-        self._shares: dict[str, float] = {}
+        self._speed = 0.0  # this peer's samples per second
+        self._speeds: list[float] = []  # each member's, by rank; 0 if not yet measured
+        self._shares: dict[str, float] = {}  # each member's fraction of the last batch, by name
         self._regroup = True
         self._steps_computed = 0
 
@@ -66,15 +69,17 @@ class SwarmMembership(Membership):
 
     def make_reducer(self, device: Device, requirements: Requirements) -> Reducer:
         codec = make_codec(self.options.compression, requirements.gradient_dtype)
-        self._reducer = SwarmReducer(device, self._members, codec, on_host=self.options.accumulate == "cpu")
+        self._reducer = SwarmReducer(device, self._current_comm, codec, on_host=self.options.accumulate == "cpu")
         return self._reducer
 
     def join(self, replica: Replica) -> None:
         self._replica = replica
         if self._session is None:
-            size = {"gradient size": self._reducer.first_size}
-            founding, traffic = replica.settings(founding=True) | size, self.group.traffic
-            self._session = SwarmSession(self.options, founding, traffic, self.hooks, self._waiting, replica.settings)
+            size = {"gradient size": self._reducer.initial_size}
+            identity = replica.settings(founding=True) | size
+            self._session = SwarmSession(
+                self.options, identity, self.group.traffic, self.hooks, self._waiting, replica.settings
+            )
 
     def _waiting(self) -> None:
         self.hooks.waiting()
@@ -85,7 +90,7 @@ class SwarmMembership(Membership):
         session = self._session
         assert session
         while self._regroup:
-            session.enter()
+            session.enter_group()
             with suppress(PeerLost):
                 self._catch_up(session)
         known = [speed for speed in self._speeds if speed]
@@ -93,18 +98,22 @@ class SwarmMembership(Membership):
         return RankAssignment(session.rank, len(session.names), speeds=speeds)
 
     def _catch_up(self, session: SwarmSession) -> None:
-        replica, before = self._replica, self._replica.step
-        answers = session.gather_when_ready([[before, replica.checksum()], self._speed])
+        """Bring the members of a new group to the same state, and learn their speeds."""
+        replica = self._replica
+        step_before = replica.step
+        answers = session.gather_when_ready([[step_before, replica.checksum()], self._speed])
         if session.comm:
-            catch_up(session.comm, replica, [standing for standing, _ in answers], session.pulse)
+            catch_up(session.comm, replica, [position for position, _ in answers], session.pulse)
         session.step = replica.step
-        if not replica.step and self.options.peers and not self.hooks.resuming and (furthest := session.furthest_step):
+        joined_without_state = not replica.step and self.options.peers and not self.hooks.resuming
+        if joined_without_state and (furthest := session.furthest_step):
             raise TrainingError(
                 f"The swarm had come to step {furthest:,}, but its members left before they handed this peer their "
                 "state. Resume from a member's folder, or start a new swarm with sync.peers=[]."
             )
-        self._speeds, self._regroup = [speed for _, speed in answers], False
-        fetched = f", fetched from a member (this peer was at {before:,})" if replica.step != before else ""
+        self._speeds = [speed for _, speed in answers]
+        self._regroup = False
+        fetched = f", fetched from a member (this peer was at {step_before:,})" if replica.step != step_before else ""
         if list(self._shares) != session.names or fetched:
             log.info(f"The swarm has {len(session.names)} member(s) after step {replica.step:,}{fetched}.")
 
@@ -114,20 +123,28 @@ class SwarmMembership(Membership):
                 self._session.pulse()
 
     def exchange(self, stats: StepStats, sum_tensors: Callable[[StepStats], None]) -> StepStats:
-        """Votes to stop, save or evaluate are each peer's own. Only `redo` binds the others."""
-        session, own_votes, stats.votes = self._session, stats.votes, {}
+        """Merge the members' statistics and sum their tensors. If a member is lost, the result says `redo`.
+
+        Votes to stop, save or evaluate apply only to the peer that cast them, while `redo` applies to all.
+        """
+        session = self._session
+        local_votes = stats.votes
+        stats.votes = {}
         assert session
         if not stats.redo:
-            self._measure(stats)
-            self._steps_computed += bool(stats.samples)
-        session.step, session.warm = self._replica.step, self._steps_computed > 1
-        audits_now = session.comm and self._replica.step % _AUDIT_EVERY == _AUDIT_EVERY - 1
-        audit = self._replica.checksum() if audits_now else None
+            self._update_speed(stats)
+            if stats.samples:
+                self._steps_computed += 1
+        session.step = self._replica.step
+        session.warmed_up = self._steps_computed > 1
+        checksum_due = session.comm and self._replica.step % _CHECKSUM_EVERY == _CHECKSUM_EVERY - 1
+        checksum = self._replica.checksum() if checksum_due else None
         self._regroup = True  # unless the whole round succeeds
         try:
-            answers = session.gather_when_ready([stats.pack(), self._speed, audit, session.should_regroup()])
-            packed, speeds, audits, regroups = zip(*answers, strict=True)
-            total, drifted = StepStats.merge(packed), len(set(audits)) > 1
+            answers = session.gather_when_ready([stats.pack(), self._speed, checksum, session.should_regroup()])
+            packed, speeds, checksums, regroup_requests = zip(*answers, strict=True)
+            total = StepStats.merge(packed)
+            drifted = len(set(checksums)) > 1
             if drifted:
                 log.warning("The members' weights have drifted apart, so all take those of one member.")
             total.redo |= drifted
@@ -139,11 +156,13 @@ class SwarmMembership(Membership):
                 log.warning(
                     f"Step {session.step + 1:,} has failed {session.failures} times, and is tried again. {error}"
                 )
-            session.drop()
-            return StepStats(redo=True, votes=own_votes)
+            session.leave_group()
+            return StepStats(redo=True, votes=local_votes)
         session.failures = 0
-        self._speeds, self._regroup, total.votes = list(speeds), drifted or any(regroups), own_votes
-        shares = [each.get("samples", 0) / max(total.samples, 1) for each in packed]
+        self._speeds = list(speeds)
+        self._regroup = drifted or any(regroup_requests)
+        total.votes = local_votes
+        shares = [member.get("samples", 0) / max(total.samples, 1) for member in packed]
         self._shares = dict(zip(session.names, shares, strict=True))
         return total
 
@@ -156,15 +175,18 @@ class SwarmMembership(Membership):
             if session.comm:
                 session.comm.gather(True)  # a member commits once it has heard that all hold the result
         except PeerLost:
-            session.failures, self._regroup = session.failures + 1, True
-            session.drop()
+            session.failures += 1
+            self._regroup = True
+            session.leave_group()
             return False
         return True
 
-    def _members(self) -> Communicator | None:
+    def _current_comm(self) -> Communicator | None:
+        """Return the current group's communicator, or None if this peer is alone."""
         return self._session.comm if self._session else None
 
-    def _measure(self, stats: StepStats) -> None:
+    def _update_speed(self, stats: StepStats) -> None:
+        """Update this peer's speed, from a moving average of its seconds per sample."""
         if not stats.samples:
             self._speed *= 1.05  # so that one slow step does not leave a peer idle for good
         elif self._speed:
@@ -177,17 +199,23 @@ class SwarmMembership(Membership):
         return {"members": self._shares}
 
     def finish(self) -> None:
-        session, deadline = self._session, time.monotonic() + _FAREWELL_SECONDS
-        if session:
-            session.step = self._replica.step
+        session = self._session
+        if not session:
+            return
+        deadline = time.monotonic() + _LINGER_SECONDS
+        session.step = self._replica.step
         with suppress(TrainingError):
-            while session and (left := deadline - time.monotonic()) > 0 and session.latecomers():
+            while (remaining := deadline - time.monotonic()) > 0:
+                peer_is_waiting = session.announce_finished()
+                if not peer_is_waiting:
+                    break
                 with suppress(PeerLost):
-                    session.enter(min(left, 15))
+                    session.enter_group(min(remaining, 15))
                     self._catch_up(session)
 
     def close(self) -> None:
-        session, self._session = self._session, None
+        session = self._session
+        self._session = None
         if session:
             session.close()
         super().close()

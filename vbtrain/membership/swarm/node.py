@@ -1,4 +1,4 @@
-"""hivemind's libp2p daemon and DHT node, on an event loop in a thread. This process is never forked for them."""
+"""This module runs hivemind's libp2p daemon and DHT node from an event loop in a thread, with no fork."""
 
 import asyncio
 import hmac
@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 from vbtrain.errors import InputError
 from vbtrain.membership.swarm.options import Endpoint, SwarmOptions, host_of
 
-os.environ.setdefault("HIVEMIND_MEMORY_SHARING_STRATEGY", "file_descriptor")  # or it starts one more process
-os.environ.setdefault("HIVEMIND_LOGLEVEL", "CRITICAL")  # peers that vanish are no news here
+os.environ.setdefault("HIVEMIND_MEMORY_SHARING_STRATEGY", "file_descriptor")  # the default starts an extra process
+os.environ.setdefault("HIVEMIND_LOGLEVEL", "CRITICAL")  # peers that vanish are normal, and not worth a log
 with warnings.catch_warnings(action="ignore"):
     from hivemind.dht.node import DHTNode
     from hivemind.dht.routing import DHTID
@@ -28,17 +28,21 @@ with warnings.catch_warnings(action="ignore"):
 
 T = TypeVar("T")
 
-# Runs until our end of its input closes, which happens however this process ends. It then cleans up after us.
-_JANITOR = 'trap "" TERM INT HUP USR1; read daemon; read ended; [ -n "$ended" ] || kill -9 $daemon; rm -rf -- "$0"'
-_DIGEST = 32
-_P2P_CODE = b"\xa5\x03"  # of /p2p/ in a binary multiaddress
+# This script waits until its input closes, which happens however this process ends. It then kills the daemon, unless
+# that was shut down cleanly, and removes the node's temporary folder.
+_CLEANUP_SCRIPT = (
+    'trap "" TERM INT HUP USR1; read daemon; read ended; [ -n "$ended" ] || kill -9 $daemon; rm -rf -- "$0"'
+)
+_DIGEST_BYTES = 32
+_P2P_CODE = b"\xa5\x03"  # the code of /p2p/ in a binary multiaddress
 
 
 class Signatures(RecordValidatorBase):
-    """DHT nodes neither store nor return a record that was not signed with the swarm's key."""
+    """This validator keeps DHT nodes from storing or returning a record that is not signed with the swarm's key."""
 
     def __init__(self, key: bytes) -> None:
-        self._key, self.rejected = key, 0
+        self._key = key
+        self.rejected = 0  # the number of records with a wrong signature
 
     def _sign(self, record: Any, value: bytes) -> bytes:
         return hmac.digest(
@@ -49,16 +53,20 @@ class Signatures(RecordValidatorBase):
         return record.value + self._sign(record, record.value)
 
     def strip_value(self, record: Any) -> bytes:
-        return record.value[:-_DIGEST]
+        return record.value[:-_DIGEST_BYTES]
 
     def validate(self, record: Any) -> bool:
-        valid = hmac.compare_digest(record.value[-_DIGEST:], self._sign(record, record.value[:-_DIGEST]))
-        self.rejected += not valid
+        valid = hmac.compare_digest(record.value[-_DIGEST_BYTES:], self._sign(record, record.value[:-_DIGEST_BYTES]))
+        if not valid:
+            self.rejected += 1
         return valid
 
 
 def _route(address: str) -> Any:
-    """An address without the id at its end. hivemind would encode a relay's id in a form that its daemon rejects."""
+    """Return the multiaddress without the peer id at its end.
+
+    A relay's id is encoded here, because hivemind would encode it in a form that its daemon rejects.
+    """
     host, *ids = address.split("/p2p/")
     if len(ids) == 1:
         return Multiaddr(host)
@@ -68,16 +76,18 @@ def _route(address: str) -> Any:
 
 
 class Node:
+    """A node is this peer's network endpoint: a libp2p daemon, a DHT node, and the event loop that drives them."""
+
     def __init__(self, options: SwarmOptions) -> None:
-        self.options, self.key = options, options.key()
+        self.options = options
+        self.key = options.key()
         self.signatures = Signatures(self.key)
         self.p2p: Any = None
-        self._folder = tempfile.mkdtemp(
-            prefix="vbtrain-swarm-", dir="/tmp" if len(tempfile.gettempdir()) > 40 else None
-        )
+        parent = "/tmp" if len(tempfile.gettempdir()) > 40 else None  # a Unix socket's path must be short
+        self._folder = tempfile.mkdtemp(prefix="vbtrain-swarm-", dir=parent)
         self.key_file = Path(options.identity or f"{self._folder}/peer.key")  # made if it is missing
-        self._janitor = subprocess.Popen(
-            ["sh", "-c", _JANITOR, self._folder], stdin=subprocess.PIPE, bufsize=0, start_new_session=True,
+        self._cleanup = subprocess.Popen(
+            ["sh", "-c", _CLEANUP_SCRIPT, self._folder], stdin=subprocess.PIPE, bufsize=0, start_new_session=True,
             stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
         )  # fmt: skip
         self.loop = asyncio.SelectorEventLoop()
@@ -93,28 +103,40 @@ class Node:
             ) from None
 
     def call(self, work: Coroutine[Any, Any, T], timeout: float) -> T:
+        """Run a coroutine on the node's event loop, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, timeout), self.loop).result(timeout + 30)
 
     async def _start(self) -> None:
-        options, listen, janitor = self.options, Endpoint.parse(self.options.listen, "listen"), self._janitor.stdin
+        """Start the daemon and the DHT node."""
+        options = self.options
+        listen = Endpoint.parse(options.listen, "listen")
+        cleanup_input = self._cleanup.stdin
         announce = Endpoint.parse(options.announce, "announce") if options.announce else None
 
         class Daemon(P2P):
+            """This daemon keeps its sockets in the node's folder, and reports its pid to the cleanup script."""
+
             _UNIX_SOCKET_PREFIX = f"/unix{self._folder}/"
 
             def __setattr__(self, name: str, value: Any) -> None:
-                if name == "_child" and value and janitor:  # at once, as a kill may come while the daemon starts
-                    janitor.write(f"{value.pid}\n".encode())
+                # Report the pid as soon as it is known, as this process may be killed while the daemon starts.
+                if name == "_child" and value and cleanup_input:
+                    cleanup_input.write(f"{value.pid}\n".encode())
                 super().__setattr__(name, value)
 
             @staticmethod
             def _make_process_args(*args: Any, **kwargs: Any) -> list[str]:
-                # A session of its own keeps Ctrl-C from ending the daemon before this peer has left in good order.
+                # A session of its own keeps Ctrl-C from ending the daemon before this peer has left cleanly.
                 detached = ["setsid"] if shutil.which("setsid") else []
                 # With discovery on, it looks for more relays for minutes before it uses the ones that it was given.
                 relaying = {"relayService": options.relay, "relayDiscovery": False}
                 return [*detached, *P2P._make_process_args(*args, **kwargs, **relaying)]
 
+        reachability = None
+        if options.relays:
+            reachability = "private"
+        elif options.relay:
+            reachability = "public"
         self.p2p = await Daemon.create(
             host_maddrs=None if options.client else [listen.multiaddr()],
             no_listen=options.client,
@@ -127,7 +149,7 @@ class Node:
             use_relay=options.transport == "p2p",  # lets it dial a peer that asked for a relay, and nothing more
             use_auto_relay=bool(options.relays),
             trusted_relays=options.relays,
-            force_reachability="private" if options.relays else "public" if options.relay else None,
+            force_reachability=reachability,
             idle_timeout=60,
         )
         self.dht = await DHTNode.create(
@@ -147,7 +169,10 @@ class Node:
         await self.refresh_addresses()
 
     async def refresh_addresses(self) -> None:
-        """The one that others are most likely to reach comes first. A port mapping shows up only after a while."""
+        """Update `addresses`, and put first the one that others are most likely to reach.
+
+        This is repeated, because a port mapping shows up only after a while.
+        """
         direct = [] if self.options.client else map(str, await self.p2p.get_visible_maddrs(latest=True))
         relayed = [f"{relay}/p2p-circuit/p2p/{self.peer_id}" for relay in self.options.relays]
         self.addresses = relayed + sorted(direct, key=lambda address: host_of(address).loopback)
@@ -175,11 +200,11 @@ class Node:
             await self.p2p.shutdown()
 
     def close(self) -> None:
-        assert self._janitor.stdin
+        assert self._cleanup.stdin
         with suppress(Exception):
             asyncio.run_coroutine_threadsafe(self._stop(), self.loop).result(3)
             if self.p2p:
-                self._janitor.stdin.write(b"ended\n")
+                self._cleanup.stdin.write(b"ended\n")
         self.loop.call_soon_threadsafe(self.loop.stop)
-        self._janitor.stdin.close()
-        self._janitor.wait(10)
+        self._cleanup.stdin.close()
+        self._cleanup.wait(10)

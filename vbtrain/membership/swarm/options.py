@@ -1,4 +1,4 @@
-"""How a peer reaches its swarm, and the checks on that. Nothing here imports hivemind."""
+"""This module defines and validates the options with which a peer reaches its swarm. It does not import hivemind."""
 
 import hashlib
 import importlib.util
@@ -24,21 +24,24 @@ _ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/\d+(/p2p/\w+/p2p-ci
 
 @dataclass(frozen=True)
 class Endpoint:
+    """An endpoint is a host and a TCP port. Port 0 means that none was given."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str, option: str) -> "Endpoint":
+        """Parse `host`, `host:port` or `[host]:port`, the value of `option`. Only `announce` may have a DNS name."""
         match = re.fullmatch(r"\[(.+)\](?::(\d+))?|([^:]+)(?::(\d+))?", text)
         endpoint = cls(match[1] or match[3], int(match[2] or match[4] or 0)) if match else cls(text, 0)
-        if endpoint.port > 65535 or not (
-            endpoint.ip or (option == "announce" and re.fullmatch(r"[\w.-]+", endpoint.host))
-        ):
+        valid_host = endpoint.ip or (option == "announce" and re.fullmatch(r"[\w.-]+", endpoint.host))
+        if endpoint.port > 65535 or not valid_host:
             raise InputError(f"`{option}` takes an IP address with an optional port, like 10.0.0.5:4001, not '{text}'.")
         return endpoint
 
     @property
     def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        """Return the host as an IP address, or None if it is a DNS name."""
         try:
             return ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
         except ValueError:
@@ -49,20 +52,23 @@ class Endpoint:
         return bool(self.ip and self.ip.is_loopback)
 
     def multiaddr(self) -> str:
+        """Return the endpoint as a libp2p multiaddress."""
         return f"/ip{self.ip.version}/{self.ip}/tcp/{self.port}" if self.ip else f"/dns/{self.host}/tcp/{self.port}"
 
 
 def is_address(text: str) -> bool:
+    """Return whether `text` is a peer's full multiaddress, which ends in its peer id."""
     return bool(_ADDRESS.fullmatch(text))
 
 
 def host_of(address: str) -> Endpoint:
+    """Return the host and port at the start of a peer's multiaddress."""
     return Endpoint(address.split("/")[2], int(address.split("/")[4]))
 
 
 @dataclass
 class SwarmOptions:
-    """docs/swarm.md describes each."""
+    """These are the options of one peer in a swarm. docs/swarm.md describes each of them."""
 
     swarm: Annotated[str, Field(min_length=1, description="Peers with the same name train together.")] = "vbtrain"
     peers: Annotated[Texts, Field(description="The address of any member; empty starts a new swarm.")] = default(())
@@ -117,12 +123,12 @@ class SwarmOptions:
             raise InputError("A peer that needs `relays` cannot serve as a `relay`. Choose one.")
 
     def key(self) -> bytes:
-        """Signs records and streams. It is slow to derive, which makes guessing the secret slow too."""
-        secret = os.environb.get(SECRET_VARIABLE.encode()) or _own_secret()
+        """Derive the key that signs records and streams. The derivation is slow, so that guessing the secret is too."""
+        secret = os.environb.get(SECRET_VARIABLE.encode()) or _loopback_secret()
         return hashlib.scrypt(secret, salt=b"vbtrain swarm", n=1 << 14, r=8, p=1)
 
 
-def _own_secret() -> bytes:
+def _loopback_secret() -> bytes:
     """Return the secret of this user's swarms on loopback. It is made on first use, and only the user can read it."""
     path = state_folder() / "swarm-secret"
     try:
@@ -140,6 +146,6 @@ def _own_secret() -> bytes:
 
 @dataclass
 class TrainingSwarmOptions(SwarmOptions):
-    """An engine's swarm also has gradients to keep somewhere."""
+    """These options add the one that only an engine needs: where gradients are accumulated."""
 
     accumulate: Literal["device", "cpu"] = "device"

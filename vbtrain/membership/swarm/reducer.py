@@ -1,4 +1,4 @@
-"""The flat gradient buffer of a peer. It is summed whole, after the backward pass, as the members may change."""
+"""A swarm's reducer sums the whole flat gradient buffer after the backward pass, as the members may change."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,33 +15,39 @@ from vbtrain.membership.swarm.transaction import sum_and_vote
 
 
 class SwarmReducer(Reducer):
-    """It communicates only within the membership's `exchange`, which voids the step if that fails."""
+    """This reducer communicates only within the membership's `exchange`, which has the step redone if that fails."""
 
     alone = False
 
-    def __init__(self, device: Device, members: Callable[[], Communicator | None], codec: Codec, on_host: bool) -> None:
+    def __init__(
+        self, device: Device, current_comm: Callable[[], Communicator | None], codec: Codec, on_host: bool
+    ) -> None:
         super().__init__(device)
-        self._members, self._codec, self._on_host = members, codec, on_host
-        self.first_size = 0  # of the sums, before any parameter was unfrozen
+        self._current_comm = current_comm
+        self._codec = codec
+        self._on_host = on_host
+        self.initial_size = 0  # the length of the gradient buffer before any parameter was unfrozen
 
     def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor, share_weights: bool) -> None:
         self.weights = torch.zeros_like(weights, device=self.device.where)
         self.sums = torch.zeros_like(sums, device="cpu" if self._on_host else self.device.where)
-        self.first_size = self.first_size or len(sums)
-        self._parts = []
-        for codec, alike in itertools.groupby(buckets, lambda bucket: self._codec if bucket.low_precision else PLAIN):
-            spans = [bucket.span for bucket in alike]
+        self.initial_size = self.initial_size or len(sums)
+        self._parts = []  # each run of adjacent buckets with the same codec is summed as one tensor
+        for codec, run in itertools.groupby(buckets, lambda bucket: self._codec if bucket.low_precision else PLAIN):
+            spans = [bucket.span for bucket in run]
             self._parts.append((self.sums[spans[0].start : spans[-1].stop], codec))
 
     def reduce(self) -> None:
-        if comm := self._members():
+        if comm := self._current_comm():
             sum_and_vote(comm, self._parts)
 
     def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        return gather_tensors(comm, tensors) if (comm := self._members()) else [dict(tensors)]
+        comm = self._current_comm()
+        return gather_tensors(comm, tensors) if comm else [dict(tensors)]
 
 
 def make_codec(compression: str, dtype: torch.dtype | None = None) -> Codec:
+    """Return the codec for the `compression` option. Without compression, values are sent as `dtype` if given."""
     if compression == "none":
         return Codec(dtype) if dtype else PLAIN
     return CompressedCodec(compression)

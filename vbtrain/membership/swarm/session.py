@@ -1,4 +1,4 @@
-"""This peer's place in a swarm: being let in, waiting for a group, and the communicator of that group."""
+"""A session gets this peer admitted to a swarm, waits for a group, and holds that group's communicator."""
 
 import logging
 import time
@@ -19,28 +19,31 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _CONNECT_SECONDS = 10.0
-_FIRST_TRIES = 5
-_FIRST_STEP_SECONDS = 600.0  # it may compile the model
+_FIRST_TRIES = 5  # failed connections after which a peer that has never been in a group gives up
+_FIRST_STEP_SECONDS = 600.0  # the idle time allowed in the first steps, which may compile the model
 
 
 class PeerHooks:
-    """The program that runs a peer. The command line has more to say than this default."""
+    """These hooks connect a session to the program that runs the peer. The launcher overrides the defaults."""
 
-    expected = 0  # peers that are about to come, and are worth a wait before the first step
+    expected = 0  # the number of peers to wait for before the first step, as they are being started
     resuming = False  # whether to go on alone if none of `peers` answers
 
     def contacts(self) -> list[str]:
-        """Addresses that may lead to members, beside `peers`."""
+        """Return addresses at which members may be found, in addition to `peers`."""
         return []
 
     def listening(self, address: str | None, key_file: Path) -> None:
-        """The peer has been let in. A client has no address. The same key and port would give it this one again."""
+        """Handle this peer's admission to the swarm.
+
+        `address` is None for a client. The same key file and port would give a peer the same address again.
+        """
 
     def met(self, addresses: Sequence[str]) -> None:
-        """A group has formed with these peers."""
+        """Handle the forming of a group, whose other members have these addresses."""
 
     def waiting(self) -> None:
-        """Called often in every wait."""
+        """Do periodic work. This is called often during every wait."""
 
 
 def _refusal_reason(swarm_identity: dict[str, Any], identity: dict[str, Any]) -> str:
@@ -52,6 +55,8 @@ def _refusal_reason(swarm_identity: dict[str, Any], identity: dict[str, Any]) ->
 
 
 class SwarmSession:
+    """A session is one peer's connection to a swarm, and lasts through any number of groups."""
+
     def __init__(
         self,
         options: SwarmOptions,
@@ -59,35 +64,44 @@ class SwarmSession:
         traffic: Traffic,
         hooks: PeerHooks,
         on_wait: Callable[[], None],
-        present: Callable[[], dict[str, Any]] = dict,
+        current_settings: Callable[[], dict[str, Any]] = dict,
     ) -> None:
-        """`present` gives those parts of the identity that live changes may have moved. A newcomer may have either."""
+        """Start a peer, and wait for admission if it has other peers to contact.
+
+        `identity` holds the settings that all peers must share, as they were at launch. `current_settings` returns
+        those that live changes may have altered since. A new peer is admitted if it matches either form.
+        """
         # hivemind is an extra, and takes a second to import.
         from vbtrain.membership.swarm.node import Node  # isort: skip
         from vbtrain.membership.swarm.directory import Directory
         from vbtrain.membership.swarm.gloo import connect_gloo
         from vbtrain.membership.swarm.streams import Streams
 
-        self._options, self._traffic, self._hooks = options, traffic, hooks
+        self._options = options
+        self._traffic = traffic
+        self._hooks = hooks
         self._on_wait = on_wait
         identity = identity | {"transport": options.transport, "compression": options.compression}
         # Releases that publish no version compare `protocol`, and so can also say why they are turned away.
         identity |= {VERSION_KEY: VERSION, "protocol": 4}
-        hints = hooks.contacts()
-        self.directory: Directory = Directory(Node(options), identity, [*hints, *options.peers], present)
+        contacts = hooks.contacts()
+        self.directory: Directory = Directory(Node(options), identity, [*contacts, *options.peers], current_settings)
         self.comm: Communicator | None = None  # None while seeking, and in a group of one
-        self.names: list[str] = []  # of the group's members by rank; empty while seeking
+        self.names: list[str] = []  # the group's members in order of rank; empty while seeking
         self.rank = 0
         self._ever_joined = False
-        self._pulsed_at, self._longest_gap = time.monotonic(), 0.0
-        self.warm = False  # it has computed a few micro-batches, and so knows its pace
+        self._pulsed_at = time.monotonic()
+        self._longest_gap = 0.0  # seconds between two pulses; it decays slowly
+        self.warmed_up = False  # whether this peer has computed enough to know how long its gaps are
         self.failures = 0  # rounds that have failed in a row
-        self.step = 0  # this peer's, for the others to see
+        self.step = 0  # this peer's step, which is published in its record
         try:
-            self._connect = (
-                Streams(self.directory).connect if options.transport == "p2p" else partial(connect_gloo, self.directory)
-            )
-            if options.peers or hints:
+            self._connect: Callable[[Group, int, Traffic, Callable[[], bool]], Communicator]
+            if options.transport == "p2p":
+                self._connect = Streams(self.directory).connect
+            else:
+                self._connect = partial(connect_gloo, self.directory)
+            if options.peers or contacts:
                 self._await_admission()
             hooks.listening(self.address, self.directory.node.key_file)
         except BaseException:
@@ -99,13 +113,19 @@ class SwarmSession:
         return next(iter(self.directory.node.addresses), None)
 
     def _await_admission(self) -> None:
-        """Wait until a peer like this one is seen, or say why none is."""
-        directory, options = self.directory, self._options
+        """Wait until a peer with the same settings is seen, or raise an error that says why none is.
+
+        A peer that is resuming, or was given no `peers`, goes on alone if nobody answers.
+        """
+        directory = self.directory
+        options = self._options
         optional = self._hooks.resuming or not options.peers
         started = time.monotonic()
-        while (waited := time.monotonic() - started) < (5 if optional else max(options.timeout, 10)):
+        limit = 5 if optional else max(options.timeout, 10)
+        while (waited := time.monotonic() - started) < limit:
             self._on_wait()
             entries = [entry for entry in list(directory.entries.values()) if not entry["record"].gone]
+            # Peers with a ticket have been admitted, so theirs are the swarm's settings.
             entries = [entry for entry in entries if entry["record"].ticket] or entries
             for entry in entries:
                 if directory.identity in (entry["identity"], entry["identity"] | entry.get("changed", {})):
@@ -131,138 +151,160 @@ class SwarmSession:
             )
         log.warning("No earlier member answers, so this peer starts the swarm again from its own state.")
 
-    def enter(self, patience: float | None = None) -> None:
-        """Leave any group, and wait for the next."""
-        self.drop()
-        started, failures, said = time.monotonic(), 0, False
-        reducer_seen = started
+    def enter_group(self, patience: float | None = None) -> None:
+        """Leave the current group, if any, and wait until this peer is connected to a new one."""
+        self.leave_group()
+        started = time.monotonic()
+        failures = 0
+        logged_wait = False
+        reducer_seen_at = started  # a reducer is a peer that is not a client
         while (now := time.monotonic()) - started < (patience or self._options.patience):
             self.pulse()
             self._on_wait()
             expected = self._hooks.expected if not self._ever_joined and now - started < 30 else 0
             with self.directory.matchmaker() as matchmaker:
-                group, live = matchmaker.decide(expected, self._allowed), matchmaker.live
+                group = matchmaker.decide(expected, self._idle_timeout)
+                live = matchmaker.live
                 name = matchmaker.own.name
             if group:
                 try:
                     return self._join_group(group, name)
                 except PeerLost as error:
                     failures += 1
-                    if failures == _FIRST_TRIES and not self._ever_joined:  # or it would hold up the others for ever
+                    # A peer that can never connect must give up, or it would block the others for ever.
+                    if failures == _FIRST_TRIES and not self._ever_joined:
                         raise TrainingError(
                             f"This peer sees the swarm but cannot connect to its members ({error}). Behind a "
                             "firewall, use `transport: p2p` with `client: true`."
                         ) from None
-                    self.drop()
+                    self.leave_group()
             if not (self._options.client and all(record.client for record in live.values())):
-                reducer_seen = now
-            elif now - reducer_seen > self._options.timeout:
+                reducer_seen_at = now
+            elif now - reducer_seen_at > self._options.timeout:
                 raise TrainingError(
                     "Only clients are left, and a swarm of clients alone cannot train. Start a peer that "
                     "accepts connections, and resume with its address in sync.peers."
                 )
-            if not said and now - started > 1 and len(live) + 1 < self._options.min_peers:
+            if not logged_wait and now - started > 1 and len(live) + 1 < self._options.min_peers:
                 log.info(f"Waiting for peers: {len(live) + 1} here, and min_peers is {self._options.min_peers}.")
-                said = True
+                logged_wait = True
             time.sleep(0.01)
         raise TrainingError(
             f"No group of {self._options.min_peers} peer(s) formed within `patience`. Resume when more are up."
         )
 
     def _join_group(self, group: Group, name: str) -> None:
-        directory, names = self.directory, [member for member, _ in group]
-        directory.hurry()
+        """Connect to the members of `group`, in which this peer is `name`. Raise PeerLost if that fails."""
+        directory = self.directory
+        names = [member for member, _ in group]
+        directory.sync_now()
         if len(group) > 1:
             deadline = time.monotonic() + _CONNECT_SECONDS
 
-            def wanted() -> bool:
+            def keep_waiting() -> bool:
                 with directory.matchmaker() as matchmaker:
                     return matchmaker.own.group == group and matchmaker.can_form() and time.monotonic() < deadline
 
-            self.comm = self._await(
-                in_thread(partial(self._connect, group, names.index(name), self._traffic, wanted)), wanted
-            )
-        self.names, self.rank, self._ever_joined, directory.urgent = names, names.index(name), True, False
-        self._hooks.met(
-            [each for other in names if other != name for each in directory.entries[other]["addresses"][:1]]
-        )
+            connecting = in_thread(partial(self._connect, group, names.index(name), self._traffic, keep_waiting))
+            self.comm = self._await(connecting, keep_waiting)
+        self.names = names
+        self.rank = names.index(name)
+        self._ever_joined = True
+        directory.urgent = False
+        others = [directory.entries[member] for member in names if member != name]
+        self._hooks.met([entry["addresses"][0] for entry in others if entry["addresses"]])
 
     def gather_when_ready(self, value: Any) -> list[Any]:
-        """A gather that waits for members as long as they make progress. It touches no memory of the caller's."""
+        """Gather `value` from all members, and wait for them as long as they make progress.
+
+        The gather runs in a thread that may be abandoned, which is safe as it writes to none of the caller's memory.
+        """
         comm = self.comm
         if comm is None:
             return [value]
 
-        def holds() -> bool:
+        def group_is_intact() -> bool:
             with self.directory.matchmaker() as matchmaker:
-                return matchmaker.holds(self._allowed)
+                return matchmaker.holds(self._idle_timeout)
 
         comm.timeout = self._options.patience
-        values = self._await(in_thread(partial(comm.gather, value)), holds)
-        comm.timeout = self._options.timeout * 2 ** min(self.failures, 6)  # the link may be slow and not broken
+        values = self._await(in_thread(partial(comm.gather, value)), group_is_intact)
+        # Double the timeout after each failure, as the link may be slow and not broken.
+        comm.timeout = self._options.timeout * 2 ** min(self.failures, 6)
         return values
 
     @property
-    def _allowed(self) -> float:
-        """Records come only about once a second."""
+    def _idle_timeout(self) -> float:
+        """Return the seconds that a member may be idle. It is at least 3, as records arrive about once a second."""
         return max(self._options.timeout, 3.0)
 
-    def _await(self, future: Future[T], worthwhile: Callable[[], bool]) -> T:
-        say_at = time.monotonic() + max(self._options.timeout, _CONNECT_SECONDS)
-        while worthwhile() or future.done():
+    def _await(self, future: Future[T], keep_waiting: Callable[[], bool]) -> T:
+        """Return the future's result, and pulse while waiting. Raise PeerLost once `keep_waiting` returns False."""
+        log_at = time.monotonic() + max(self._options.timeout, _CONNECT_SECONDS)
+        while keep_waiting() or future.done():
             try:
                 return future.result(0.05)
             except TimeoutError:
                 self.pulse()
                 self._on_wait()
-            if time.monotonic() > say_at:
-                say_at += 300
+            if time.monotonic() > log_at:
+                log_at += 300
                 log.info("Waiting for a member that is slow, but still there.")
         raise PeerLost("A member has left or stopped answering.")
 
     def pulse(self) -> None:
-        """This peer tells the others how long it may be quiet: a few times the longest that it has been."""
+        """Signal progress, and tell the others how long this peer may be idle: four times its longest recent gap."""
         now = time.monotonic()
-        self._longest_gap, self._pulsed_at = max(self._longest_gap * 0.9999, now - self._pulsed_at), now
-        slowest = max(4 * self._longest_gap, 0 if self.warm else _FIRST_STEP_SECONDS)
+        self._longest_gap = max(self._longest_gap * 0.9999, now - self._pulsed_at)
+        self._pulsed_at = now
+        slowest = max(4 * self._longest_gap, 0 if self.warmed_up else _FIRST_STEP_SECONDS)
         with self.directory.matchmaker() as matchmaker:
             matchmaker.pulse(slowest=round(slowest, 1), step=self.step)
 
     @property
     def furthest_step(self) -> int:
-        """That any other peer has told of, also one that has left."""
+        """Return the highest step that any other peer has published, including peers that have left."""
         entries = list(self.directory.entries.values())
-        return max((each["record"].step for each in entries if each["identity"] == self.directory.identity), default=0)
+        steps = (entry["record"].step for entry in entries if entry["identity"] == self.directory.identity)
+        return max(steps, default=0)
 
-    def latecomers(self) -> bool:
-        """This peer has finished. Returns whether another is waiting for a group, or is about to."""
+    def announce_finished(self) -> bool:
+        """Mark this peer as finished, and return whether another one is waiting for a group or is about to."""
         directory = self.directory
         with directory.matchmaker() as matchmaker:
             matchmaker.pulse(finished=True, step=self.step)
-            wanted, deadline = directory.polls + 2, time.monotonic() + 3
-        while directory.polls < wanted and time.monotonic() < deadline:
-            directory.hurry()
+            target_polls = directory.polls + 2  # one poll may already be under way
+            deadline = time.monotonic() + 3
+        while directory.polls < target_polls and time.monotonic() < deadline:
+            directory.sync_now()
             time.sleep(0.01)
         with directory.matchmaker() as matchmaker:
-            others = [each["record"] for each in directory.entries.values() if each["identity"] == directory.identity]
+            others = [
+                entry["record"] for entry in directory.entries.values() if entry["identity"] == directory.identity
+            ]
             return any(
-                not (each.gone or each.finished or each.group or matchmaker.is_silent(each.name)) for each in others
+                not (record.gone or record.finished or record.group or matchmaker.is_silent(record.name))
+                for record in others
             )
 
     def should_regroup(self) -> bool:
         with self.directory.matchmaker() as matchmaker:
             return matchmaker.should_regroup()
 
-    def drop(self) -> None:
-        """Close the communicator at once, or the others would wait out their timeout, and ask for a new group."""
+    def leave_group(self) -> None:
+        """Leave the group and seek a new one.
+
+        The communicator is closed at once, or the other members would wait until their timeout.
+        """
         if self.comm:
             self.comm.close()
-        self.comm, self.names = None, []
+        self.comm = None
+        self.names = []
         with self.directory.matchmaker() as matchmaker:
             if not matchmaker.own.seeking:
                 matchmaker.seek(time.monotonic())
             self.directory.notes = {}
-        self.directory.hurry()
+        self.directory.sync_now()
 
     def close(self) -> None:
         if self.comm:

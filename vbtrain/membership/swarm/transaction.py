@@ -1,7 +1,7 @@
-"""What a group does over its communicator: bring every member to one state, and sum so that a result is whole or void.
+"""These collectives bring a group's members to the same state, and sum tensors as a transaction.
 
 A member commits a step once it holds the whole sum and has heard that everyone else does. A failure during that
-vote can still leave some members one step ahead. Both outcomes are right, and `catch_up` settles it.
+vote can still leave some members one step ahead. Both states are valid, and `catch_up` makes them equal again.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,10 @@ from vbtrain.membership.base import Replica
 
 
 def sum_and_vote(comm: Communicator, parts: Sequence[tuple[Tensor, Codec]]) -> None:
-    """Raises PeerLost unless the sums may be used. The tensors are spoilt then."""
+    """All-reduce each tensor in place, then wait until every member confirms that it has the sums.
+
+    Raise PeerLost if the sums must not be used. The tensors' contents are then undefined.
+    """
     for values, codec in parts:
         on_cpu = values.cpu()
         comm.all_reduce(on_cpu, codec)
@@ -26,23 +29,24 @@ def sum_and_vote(comm: Communicator, parts: Sequence[tuple[Tensor, Codec]]) -> N
 
 
 def catch_up(
-    comm: Communicator, replica: Replica, standings: Sequence[Sequence[object]], pulse: Callable[[], None]
+    comm: Communicator, replica: Replica, positions: Sequence[Sequence[object]], pulse: Callable[[], None]
 ) -> None:
-    """`standings` holds each member's step and checksum. All take the state of the most advanced."""
-    source = max(range(comm.size), key=lambda rank: (standings[rank][0], rank in comm.reducers, -rank))
-    behind = [rank for rank in range(comm.size) if standings[rank] != standings[source]]
-    hub = source if source in comm.reducers else comm.reducers[0]  # two clients have no connection
-    for sender, receivers in (
-        (source, [rank for rank in behind if rank == hub]),
-        (hub, [r for r in behind if r != hub]),
-    ):
+    """Give every member the state of the most advanced one. `positions` holds each member's step and checksum."""
+    source = max(range(comm.size), key=lambda rank: (positions[rank][0], rank in comm.reducers, -rank))
+    behind = [rank for rank in range(comm.size) if positions[rank] != positions[source]]
+    # Two clients have no connection to each other, so a client's state is forwarded by a reducer.
+    hub = source if source in comm.reducers else comm.reducers[0]
+    source_to_hub = (source, [rank for rank in behind if rank == hub])
+    hub_to_others = (hub, [rank for rank in behind if rank != hub])
+    for sender, receivers in (source_to_hub, hub_to_others):
         if comm.rank == sender and receivers:
-            _send(comm, replica.state_dict(), receivers, pulse)
+            _send_state(comm, replica.state_dict(), receivers, pulse)
         elif comm.rank in receivers:
-            replica.load_state_dict(_receive(comm, sender, pulse))
+            replica.load_state_dict(_receive_state(comm, sender, pulse))
 
 
-def _send(comm: Communicator, state: dict[str, Any], receivers: list[int], pulse: Callable[[], None]) -> None:
+def _send_state(comm: Communicator, state: dict[str, Any], receivers: list[int], pulse: Callable[[], None]) -> None:
+    """Send the JSON values with an index of the tensors, and then each tensor."""
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     index = {name: [str(tensor.dtype).removeprefix("torch."), tensor.shape] for name, tensor in tensors.items()}
     comm.swap([{name: value for name, value in state.items() if name not in tensors}, index], receivers, [])
@@ -51,8 +55,8 @@ def _send(comm: Communicator, state: dict[str, Any], receivers: list[int], pulse
         pulse()
 
 
-def _receive(comm: Communicator, sender: int, pulse: Callable[[], None]) -> dict[str, Any]:
-    """Nothing is adopted until all of it has come."""
+def _receive_state(comm: Communicator, sender: int, pulse: Callable[[], None]) -> dict[str, Any]:
+    """Return the state that `_send_state` sends. It goes into new tensors, so a failed transfer changes nothing."""
     try:
         state, index = comm.swap(None, [], [sender])[sender]
         tensors = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, (dtype, shape) in index.items()}
