@@ -143,7 +143,7 @@ def special_cases(group):
     operator = mixer._operators[0][1]
     draws = []
     for rank, peer in ((0, 12), (1, 2), (12, 0)):
-        object.__setattr__(operator.place, "rank", rank)
+        object.__setattr__(operator.context, "rank", rank)
         draws.append(operator.draw(peer, 4, 0).tolist())
     assert draws[0] == draws[2] != draws[1]
 

@@ -1,1 +1,1 @@
-"""What replicas do with a step, and when all of them agree on it."""
+"""A strategy decides how the model's replicas are updated in a step, and when they synchronize."""

@@ -1,4 +1,4 @@
-"""The strategy seam. Its defaults are those of one model that all workers update together."""
+"""This module defines the interface of a strategy. The defaults suit one model that all workers update together."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,125 +20,143 @@ from vbtrain.schedule.plan import RankAssignment
 if TYPE_CHECKING:
     from vbtrain.engine.state import TrainingState
 
-# Keys of a strategy's state that others read, as a run may go on under another strategy.
-HISTORY = "backend/history"  # what `history` returns
-WEIGHTS_STEP = "backend/weights_step"  # where replicas work in rounds: the last step that the model's weights include
+# Other code reads these keys of a strategy's state, because a run may be resumed with another strategy.
+HISTORY = "backend/history"  # the result of `Strategy.history`
+WEIGHTS_STEP = "backend/weights_step"  # with `in_rounds`: the last step that the model's weights include
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a committed step means for the schedule, which all replicas keep alike."""
+    """An outcome says how a committed step advances the schedule, which must stay the same on all replicas."""
 
-    count: float | None  # what the loss counted in the whole batch; None if this replica does not learn it
+    count: float | None  # the loss's count over the whole batch, or None if this replica does not know it
     updated: bool
 
 
 class Learner(Protocol):
+    """A learner holds the parameters and the optimizers of one replica."""
+
     params: Parameters
     optimizers: Optimizers
 
 
 class Strategy:
-    """A replica is a copy of the model with weights of its own. The methods stand in the order of their calls."""
+    """A strategy decides how gradients and weights are synchronized among workers.
 
-    replica, replicas = 0, 1  # a checkpoint holds each replica's state
-    in_rounds = False  # the model that is evaluated changes only at some steps
+    A replica is a copy of the model with its own weights. The methods are listed in the order in which they are called.
+    """
+
+    replica = 0  # the index of this worker's replica
+    replicas = 1  # the number of replicas whose state a checkpoint holds
+    in_rounds = False  # whether the weights that are evaluated change only at the end of a round
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
-        """Refuse what this strategy cannot give, without speaking to anyone. The workers may not be known yet."""
+        """Raise InputError for requirements that this strategy cannot meet.
+
+        This does not communicate. `workers` is None if the number of workers is not known yet.
+        """
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
-        """Lines for the plan of a dry run."""
+        """Return the lines that this strategy adds to the plan of a dry run."""
         return {}
 
     def make_reducer(self, membership: Membership, device: Device, requirements: Requirements) -> Reducer:
-        """Among whom gradients are summed. By default they stay with the worker."""
+        """Return the reducer that sums gradients among workers. By default, gradients stay on their worker."""
         return Reducer(device)
 
     def bind(self, state: "TrainingState") -> None:
-        """For a strategy that needs more of the engine than the parameters."""
+        """Receive the engine's state. Override this if the strategy needs more than the parameters."""
 
     def settings(self) -> dict[str, Any]:
-        """What the result depends on."""
+        """Return this strategy's settings that affect the result."""
         return {"diloco": None}
 
     def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
-        """Called again whenever the parameters have a new layout."""
-        self.params, self.membership = params, membership
+        """Receive the parameters and the membership. It is called again whenever the parameters get a new layout."""
+        self.params = params
+        self.membership = membership
 
     def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
-        """Called before every try at a step, with the number of steps that are done.
+        """Return the rank assignment to use. It is called before every attempt at a step, after `done` steps.
 
-        With `replicas` in the result, each of those takes a part of the batch, and steps on its own gradient.
+        If the result sets `replicas`, each of that many replicas takes a part of the batch, and steps on its own
+        gradient.
         """
         return assignment
 
     def turn_to(self, replica: int | None) -> Learner:
-        """Put that replica into the model, or with None the weights that all share."""
+        """Point the model at the weights of `replica`, or at the shared weights if that is None."""
         raise NotImplementedError
 
     def reduce(self, stats: StepStats) -> StepStats:
-        """Sum the gradients of this replica's workers. Returns their statistics, with the votes that all have seen."""
+        """Sum the gradients of this replica's workers.
+
+        Return their merged statistics, with only those votes that all workers have seen.
+        """
         raise NotImplementedError
 
     def gradient_weight(self, stats: StepStats, batch: int) -> float | None:
-        """What multiplies this replica's mean gradient. With None it makes no update."""
+        """Return the factor for this replica's mean gradient, or None to skip the update."""
         return 1.0 if stats.total_count else None
 
     def replica_stepped(self, replica: int, stats: StepStats, updated: bool) -> None:
-        """With the statistics of its own part."""
+        """Record a replica's local step. `stats` covers only its own part of the batch."""
 
     def digest(self) -> int:
-        """For the fingerprint of an exact step. All workers call this after the update."""
+        """Return a checksum of the weights for an exact run's fingerprint. All workers call it after the update."""
         return self.params.digest()
 
     def end_step(self, stats: StepStats, updated: bool) -> Outcome:
-        """The step has committed, and the optimizer has stepped if `updated`."""
+        """Finish a committed step and return its outcome. `updated` says whether the optimizer has stepped."""
         return Outcome(stats.total_count, updated)
 
     def after_step(self, last: bool) -> None:
-        """The run's clocks have moved on. It may be called again for the `last` step."""
+        """Do the work that follows a step, once the run's counters have advanced.
+
+        After the `last` step, this may be called more than once.
+        """
 
     def report(self) -> dict[str, Any]:
-        """More fields for the reports and the summary."""
+        """Return extra fields for the step reports and the summary."""
         return {}
 
     def history(self) -> dict[str, Any]:
-        """What it has decided from the run's length, which an audit does not know."""
+        """Return the decisions that depended on the run's length, which an audit does not know."""
         return {}
 
     def replay(self, history: Mapping[str, Any]) -> None:
-        """Decide as that run did."""
+        """Repeat the decisions that `history` returned in an earlier run."""
 
     def batch_loss(self, stats: StepStats) -> float:
-        """The mean loss of the whole batch of the step that has just committed. All workers ask, or none."""
+        """Return the mean loss over the whole batch of the last step. Either all workers call this, or none does."""
         return stats.means().get("loss", math.nan)
 
     def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
-        """The whole batch's statistics and votes for each step since the last agreement, or nothing to put it off.
+        """Return the whole batch's statistics and votes for each of `steps`, the steps since the last agreement.
 
-        All workers get the same answer. `now` is the same on all, and insists.
+        An empty result postpones the agreement, which `now` forbids. `now` is the same on all workers, and all get the
+        same result.
         """
         return steps
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, float]]:
-        """Within the block the model is the one to evaluate and publish. Yields metrics about it."""
+        """Within the block, give the model the weights to evaluate and publish. Yield metrics about them."""
         yield {}
 
     def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Over the replicas, of tensors that each has its own of. All workers call this."""
+        """Return the mean over the replicas of tensors that differ among them. All workers call this."""
         return tensors
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and JSON values, under `backend/`; or under `replica/`, if only this worker has them."""
+        """Return tensors and JSON values. Keys start with `backend/`, or `replica/` if only this worker has them."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Called only with the state of this very replica, which another strategy may have written."""
+        """Load a state that this same replica saved, possibly under another strategy. It is not called for others."""
 
     def restore(self, state: Mapping[str, Any], from_member: bool) -> None:
-        """Called last, with any state that the engine has loaded."""
+        """Finish loading a state. The engine calls this for every state, after it has loaded its own parts."""
 
     def close(self) -> None:
         pass

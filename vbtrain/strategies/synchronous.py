@@ -1,4 +1,4 @@
-"""Synchronous data parallelism: one replica, whose workers sum their gradients in every step."""
+"""This module implements synchronous data parallelism."""
 
 from collections.abc import Sequence
 
@@ -14,9 +14,11 @@ from vbtrain.strategies.base import Strategy
 
 
 class Synchronous(Strategy):
+    """There is one replica, whose workers sum their gradients in every step."""
+
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
-        width = 8 if requirements.exact else (requirements.gradient_dtype or torch.float32).itemsize
-        size = sum(parameter.numel() for parameter in parameters) * width
+        value_bytes = 8 if requirements.exact else (requirements.gradient_dtype or torch.float32).itemsize
+        size = sum(parameter.numel() for parameter in parameters) * value_bytes
         if requirements.model_shards != 1:
             shards = f"{requirements.count_model_shards(workers)} of the model"
             return {"gradient": f"{size:,} bytes a micro-batch from each worker", "shards": shards}
@@ -26,5 +28,5 @@ class Synchronous(Strategy):
         return membership.make_reducer(device, requirements)
 
     def reduce(self, stats: StepStats) -> StepStats:
-        self.params.wait()  # buckets that left during the backward pass may be using the same connections
+        self.params.wait()  # buckets sent during the backward pass may still be using the same connections
         return self.membership.exchange(stats, self.params.reduce)

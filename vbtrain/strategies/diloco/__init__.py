@@ -1,1 +1,1 @@
-"""DiLoCo (Douillard et al. 2023, 2025): local steps, and an outer step now and then."""
+"""In DiLoCo (Douillard et al. 2023, 2025), replicas take local steps, and each round ends with an outer step."""

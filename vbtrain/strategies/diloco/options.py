@@ -1,4 +1,4 @@
-"""The keys of `sync.diloco`. Nothing here imports torch."""
+"""This module defines the keys of `sync.diloco`. It does not import torch."""
 
 from typing import Literal, Self
 
@@ -24,7 +24,7 @@ class DilocoOptions(Section):
     """Steps until a fragment's result lands. Default: until the next fragment leaves, or 0 with one fragment."""
 
     @model_validator(mode="after")
-    def _fits_a_round(self) -> Self:
+    def _check_round_length(self) -> Self:
         if self.fragments > self.every or (self.delay or 0) >= self.every:
             raise InputError(f"`fragments` may be at most `every` ({self.every}), and `delay` must be below it.")
         return self

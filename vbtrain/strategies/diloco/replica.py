@@ -1,4 +1,4 @@
-"""One replica on this worker. Several take turns in the user's one model, which is pointed at their weights."""
+"""A worker may hold several DiLoCo replicas. They take turns in the user's model, which is pointed at their weights."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,86 +22,109 @@ if TYPE_CHECKING:
     from vbtrain.engine.state import TrainingState
 
 
-class Occupant:
-    """Weights and buffers that the model can be given. The shared ones are such too."""
+class ReplicaState:
+    """This holds one set of weights, buffers and optimizers that the model can be switched to.
+
+    The shared weights are one such set, and each replica is another.
+    """
 
     def __init__(self, state: "TrainingState", params: Parameters, optimizers: Optimizers) -> None:
-        self.params, self.optimizers = params, optimizers
-        self._places = {name: each for name, each in find_buffers(state.model, {}).items() if each.current is not None}
+        self.params = params
+        self.optimizers = optimizers
+        self._buffer_refs = {
+            name: ref for name, ref in find_buffers(state.model, {}).items() if ref.current is not None
+        }
         (self.weights,) = params.weight_tensors()
-        self.buffers = {name: each.clone() for name, each in self._in_model().items()}
+        self.buffers = {name: buffer.clone() for name, buffer in self._model_buffers().items()}
 
-    def _in_model(self) -> dict[str, Any]:
-        return {name: place.current for name, place in self._places.items()}
+    def _model_buffers(self) -> dict[str, Any]:
+        """Return the buffers that are in the model now, by name."""
+        return {name: ref.current for name, ref in self._buffer_refs.items()}
 
     @torch.no_grad()
-    def leave(self) -> None:
-        for name, now in self._in_model().items():
-            if now is None or now.shape != self.buffers[name].shape:
+    def deactivate(self) -> None:
+        """Save the model's buffers here, before the model is switched to another state."""
+        for name, buffer in self._model_buffers().items():
+            if buffer is None or buffer.shape != self.buffers[name].shape:
                 raise UsageError(f"The buffer '{name}' changes its shape, so DiLoCo's replicas cannot average it.")
-            self.buffers[name].copy_(now)
+            self.buffers[name].copy_(buffer)
 
     @torch.no_grad()
-    def enter(self) -> None:
+    def activate(self) -> None:
+        """Point the model at these weights, and copy these buffers into it."""
         self.params.occupy_model()
-        for name, now in self._in_model().items():
-            now.copy_(self.buffers[name])
+        for name, buffer in self._model_buffers().items():
+            buffer.copy_(self.buffers[name])
 
 
-class Replica(Occupant):
+class Replica(ReplicaState):
+    """A replica takes local steps with its own weights and optimizer state, and sends its change in each round."""
+
     def __init__(self, state: "TrainingState", options: DilocoOptions, delay: int) -> None:
-        """It starts from what the model holds now, and the model then holds it."""
-        trained, model = dict(state.params.trained), state.model
+        """Start from the model's current weights and buffers. Afterwards, the model points at this replica."""
+        trained = dict(state.params.trained)
+        model = state.model
         dtype = next(iter(trained.values())).dtype
         buffers = Buffers(model, state.device, dtype, {}, separate_slots=state.options.exact)
         requirements = replace(state.requirements, shards=1)
         params = FlatParameters(model, buffers, Reducer(state.device), WorkerGroup(), requirements)
         params.lay_out(trained, treatment_of(model, state.optimizers.given, state.options))
         super().__init__(state, params, state.optimizers.for_replica(params))
-        self._bits, self._kept = options.bits, dict[str, Tensor]()
+        self._bits = options.bits
+        self._round_state: dict[str, Tensor] = {}
         if options.bits < 32:
-            self._kept["error"] = torch.zeros_like(self.weights)  # what rounding has left out so far
+            # The quantization error is carried over, and added to the next change.
+            self._round_state["error"] = torch.zeros_like(self.weights)
         if delay:
-            self._kept["sent"] = self.weights.clone()  # each fragment as it was when it last left
-        self.counted = [[0.0, 0] for _ in range(options.fragments)]  # since then: by the loss, and in samples
+            self._round_state["sent"] = self.weights.clone()  # each fragment as it was when it was last sent
+        # For each fragment, the loss's count and the number of samples since it was last sent.
+        self.counted = [[0.0, 0] for _ in range(options.fragments)]
 
-    def contribute(self, fragment: int, span: slice, shared: Occupant) -> tuple[Contribution, Tensor | None]:
-        """Also returns the new error. Nothing changes until `sent`, as a swarm may void the round."""
-        (count, samples), change = self.counted[fragment], shared.weights[span] - self.weights[span]
-        error = self._kept["error"][span] + change if "error" in self._kept else None
-        message = encode(change if error is None else error, self._bits)
-        moved = {
-            name: each for name, each in self.buffers.items() if not (fragment or each.equal(shared.buffers[name]))
-        }
-        contribution = Contribution(
-            count, int(samples), message.cpu(), {n: t.to("cpu", copy=True) for n, t in moved.items()}
-        )
-        return contribution, error - decode(message, self._bits, error.dtype) if error is not None and count else None
+    def contribute(self, fragment: int, span: slice, shared: ReplicaState) -> tuple[Contribution, Tensor | None]:
+        """Return this replica's contribution to a fragment's round, and its new quantization error, if any.
 
-    def sent(self, fragment: int, span: slice, error: Tensor | None) -> None:
+        This changes no state until `mark_sent` is called, because a swarm's round may fail.
+        """
+        count, samples = self.counted[fragment]
+        change = shared.weights[span] - self.weights[span]
+        corrected = self._round_state["error"][span] + change if "error" in self._round_state else None
+        message = encode(change if corrected is None else corrected, self._bits)
+        changed_buffers = {}
+        if fragment == 0:  # buffers are averaged with the first fragment
+            for name, buffer in self.buffers.items():
+                if not buffer.equal(shared.buffers[name]):
+                    changed_buffers[name] = buffer.to("cpu", copy=True)
+        contribution = Contribution(count, int(samples), message.cpu(), changed_buffers)
+        if corrected is None or not count:
+            return contribution, None
+        return contribution, corrected - decode(message, self._bits, corrected.dtype)
+
+    def mark_sent(self, fragment: int, span: slice, error: Tensor | None) -> None:
+        """Record that the contribution was sent: reset the fragment's counts, and keep its error and weights."""
         self.counted[fragment] = [0.0, 0]
         if error is not None:
-            self._kept["error"][span] = error
-        if "sent" in self._kept:
-            self._kept["sent"][span] = self.weights[span]
+            self._round_state["error"][span] = error
+        if "sent" in self._round_state:
+            self._round_state["sent"][span] = self.weights[span]
 
-    def land(self, span: slice, shared: Tensor) -> None:
-        """It takes the new shared weights, and keeps the steps that it has made since it sent its own."""
-        since = self.weights[span] - self._kept["sent"][span] if "sent" in self._kept else 0
-        self.weights[span] = shared[span] + since
+    def apply_outer_update(self, span: slice, shared: Tensor) -> None:
+        """Take the new shared weights, plus the local progress made since this fragment was sent."""
+        progress = self.weights[span] - self._round_state["sent"][span] if "sent" in self._round_state else 0
+        self.weights[span] = shared[span] + progress
 
     def state_dict(self) -> dict[str, Any]:
-        """It must be in the model. Frozen parameters are the shared ones, and stay out."""
-        own = {f"model/{name}" for name in self.params.trained}
-        state = {key: each for key, each in self.params.state_dict().items() if key in own or "/" not in key}
-        state |= {f"model/{name}": each for name, each in self.buffers.items()} | self.optimizers.parts_state()
-        tensors = {key: each.detach() for key, each in state.items() if isinstance(each, Tensor)}
-        return state | tensors | self._kept | {"counted": self.counted}
+        """Return this replica's state. The model must point at it. Frozen parameters are shared, and so left out."""
+        trained = {f"model/{name}" for name in self.params.trained}
+        state = {key: value for key, value in self.params.state_dict().items() if key in trained or "/" not in key}
+        state |= {f"model/{name}": buffer for name, buffer in self.buffers.items()} | self.optimizers.parts_state()
+        tensors = {key: value.detach() for key, value in state.items() if isinstance(value, Tensor)}
+        return state | tensors | self._round_state | {"counted": self.counted}
 
-    def load_state_dict(self, state: Mapping[str, Any], weights_too: bool) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], with_weights: bool) -> None:
+        """Load the optimizer state, and if `with_weights` also the weights and the state of the open round."""
         self.optimizers.load_parts_state(state)
-        if weights_too:
+        if with_weights:
             self.params.load_state_dict(state)
-            self.counted = [list(each) for each in state["counted"]]
-            for name, tensor in self._kept.items():
+            self.counted = [list(counts) for counts in state["counted"]]
+            for name, tensor in self._round_state.items():
                 tensor.copy_(state[name])

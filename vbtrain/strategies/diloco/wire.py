@@ -1,4 +1,4 @@
-"""How replicas' changes travel, and are averaged to the same bits wherever each replica is."""
+"""This module encodes and averages the replicas' changes. The bits do not depend on which worker holds a replica."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,15 +11,16 @@ from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.schedule.plan import part
 
-ROW = 64  # values that share a scale
+ROW = 64  # the number of values that share one scale
 
 
 def row_bytes(bits: int, dtype: torch.dtype) -> int:
+    """Return the size of one encoded row. With 32 bits, values are sent unchanged in their own dtype."""
     return ROW * dtype.itemsize if bits == 32 else 4 + ROW * bits // 8
 
 
 def encode(values: Tensor, bits: int) -> Tensor:
-    """A row of bytes for every ROW values, so that a message can be cut between any two."""
+    """Encode every ROW values as one row of bytes, so that a message can be split between any two rows."""
     rows = values.view(-1, ROW)
     if bits == 32:
         return rows.view(torch.uint8)
@@ -33,9 +34,11 @@ def encode(values: Tensor, bits: int) -> Tensor:
 
 
 def decode(rows: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    """Return the flat values that `encode` turned into these rows."""
     if bits == 32:
         return rows.view(dtype).flatten()
-    scales, packed = (each.clone(memory_format=torch.contiguous_format) for each in (rows[:, :4], rows[:, 4:]))
+    scales = rows[:, :4].clone(memory_format=torch.contiguous_format)
+    packed = rows[:, 4:].clone(memory_format=torch.contiguous_format)
     if bits == 4:
         levels = torch.cat([packed & 15, packed >> 4], 1).to(dtype) - 8
     else:
@@ -44,53 +47,72 @@ def decode(rows: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
 
 
 def sends_to_all(workers: int, replicas: int, size: float) -> bool:
-    """Whether that is cheaper than summing in slices. `size` is a message's, as a part of the full one."""
-    each = replicas / workers * size
-    return each * workers < each + 1
+    """Return whether sending whole changes to every worker takes fewer bytes than summing them in slices.
+
+    `size` is the size of an encoded change as a fraction of the uncompressed one.
+    """
+    per_worker = replicas / workers * size
+    return per_worker * workers < per_worker + 1
 
 
 @dataclass
 class Contribution:
-    """Of one replica to one fragment's round."""
+    """A contribution is what one replica sends in one fragment's round."""
 
-    count: float  # what its losses counted
+    count: float  # the sum of its losses' counts, which is its weight in the mean
     samples: int
-    change: Tensor  # encoded, on the host
+    change: Tensor  # encoded, on the CPU
     buffers: dict[str, Tensor]  # those that differ from the shared ones
 
 
 @dataclass
 class Mean:
-    change: Tensor | None  # None if nothing was counted
+    """This is the result of a round: the weighted means of the changes and buffers, and the total of the samples."""
+
+    change: Tensor | None  # None if every replica's count was 0
     buffers: dict[str, Tensor]
     samples: int
 
 
 def average(
     comm: Communicator | None,
-    own: Mapping[int, Contribution],
+    contributions: Mapping[int, Contribution],
     size: int,
     bits: int,
     dtype: torch.dtype,
     shared_buffers: Mapping[str, Tensor],
 ) -> Mean:
-    """`own` is by replica. Each element is summed in the order of the replicas, by one worker or alike by all."""
-    facts: Any = [[number, each.count, each.samples, bool(each.buffers)] for number, each in own.items()]
-    lists, rank = (comm.gather(facts), comm.rank) if comm else ([facts], 0)
-    samples = sum(each[2] for facts in lists for each in facts)
-    # A swarm's replicas all have the number 0, and so stand in the order of their ranks.
-    terms = sorted(
-        (number, worker, count) for worker, facts in enumerate(lists) for number, count, *_ in facts if count
-    )
+    """Return the mean of all replicas' contributions, weighted by their counts. All workers call this.
+
+    `contributions` holds this worker's, by replica number. Each element is summed in the order of the replicas, either
+    by the one worker that owns its slice or identically by every worker.
+    """
+    headers: Any = [[number, item.count, item.samples, bool(item.buffers)] for number, item in contributions.items()]
+    headers_by_worker = comm.gather(headers) if comm else [headers]
+    rank = comm.rank if comm else 0
+    samples = 0
+    buffers_changed = False
+    terms = []
+    for worker, worker_headers in enumerate(headers_by_worker):
+        for number, count, replica_samples, has_buffers in worker_headers:
+            samples += replica_samples
+            buffers_changed |= has_buffers
+            if count:
+                terms.append((number, worker, count))
+    terms.sort()  # a swarm's replicas all have the number 0, and so are ordered by rank
     if not terms:
         return Mean(None, {}, samples)
-    rows, width, total = range(size // ROW), row_bytes(bits, dtype), sum(count for *_, count in terms)
-    spans = dict.fromkeys(range(len(lists)), rows)
-    if sliced := comm and not (
-        len(comm.reducers) == comm.size and sends_to_all(comm.size, len(terms), width / ROW / dtype.itemsize)
-    ):
-        spans = {owner: part(rows, len(comm.reducers), index) for index, owner in enumerate(comm.reducers)}
-    pieces = _swap_pieces(comm, own, terms, spans, width)
+    rows = range(size // ROW)
+    width = row_bytes(bits, dtype)
+    total = sum(count for *_, count in terms)
+    spans = dict.fromkeys(range(len(headers_by_worker)), rows)  # the rows that each worker sums
+    sliced = False
+    if comm:
+        fully_connected = len(comm.reducers) == comm.size
+        sliced = not (fully_connected and sends_to_all(comm.size, len(terms), width / ROW / dtype.itemsize))
+        if sliced:
+            spans = {owner: part(rows, len(comm.reducers), index) for index, owner in enumerate(comm.reducers)}
+    pieces = _exchange_rows(comm, contributions, terms, spans, width)
     mean = torch.zeros(len(rows), ROW, dtype=dtype)
     slices = {owner: mean[span.start : span.stop].view(-1) for owner, span in spans.items()}
     if len(spans.get(rank, ())):
@@ -99,27 +121,32 @@ def average(
         slices[rank].div_(total)
     if comm and sliced:
         comm.all_gather(slices)
-    moved = any(each[3] for facts in lists for each in facts)
-    return Mean(mean.view(-1), _mean_buffers(comm, own, terms, shared_buffers) if moved else {}, samples)
+    buffers = _mean_buffers(comm, contributions, terms, shared_buffers) if buffers_changed else {}
+    return Mean(mean.view(-1), buffers, samples)
 
 
-def _swap_pieces(
+def _exchange_rows(
     comm: Communicator | None,
-    own: Mapping[int, Contribution],
+    contributions: Mapping[int, Contribution],
     terms: list[tuple[int, int, float]],
     spans: Mapping[int, range],
     width: int,
 ) -> dict[int, list[Tensor]]:
-    """By worker, the rows of its replicas that this worker is to sum."""
-    rank, workers = comm.rank if comm else 0, [worker for _, worker, _ in terms]
-    changes = [own[number].change for number, worker, _ in terms if worker == rank]
+    """Send each worker the rows that it sums. Return this worker's rows of every change, by the worker that sent it."""
+    rank = comm.rank if comm else 0
+    workers = [worker for _, worker, _ in terms]
+    changes = [contributions[number].change for number, worker, _ in terms if worker == rank]
     sends = {
-        owner: torch.stack([each[span.start : span.stop] for each in changes])
+        owner: torch.stack([change[span.start : span.stop] for change in changes])
         for owner, span in spans.items()
         if changes and span
     }
     rows = len(spans.get(rank, ()))
-    inbox = {n: torch.empty(workers.count(n), rows, width, dtype=torch.uint8) for n in set(workers) - {rank} if rows}
+    inbox = {
+        sender: torch.empty(workers.count(sender), rows, width, dtype=torch.uint8)
+        for sender in set(workers) - {rank}
+        if rows
+    }
     kept = {rank: sends.pop(rank)} if rank in sends else {}
     if comm:
         comm.exchange(sends, inbox)
@@ -128,16 +155,24 @@ def _swap_pieces(
 
 def _mean_buffers(
     comm: Communicator | None,
-    own: Mapping[int, Contribution],
+    contributions: Mapping[int, Contribution],
     terms: list[tuple[int, int, float]],
     shared: Mapping[str, Tensor],
 ) -> dict[str, Tensor]:
+    """Return the weighted mean of each buffer that a replica has changed. The others count with the shared value."""
     rank = comm.rank if comm else 0
-    mine = {f"{number}/{rank}/{name}": each for number in own for name, each in own[number].buffers.items()}
-    found = {key: each for held in (gather_tensors(comm, mine) if comm else [mine]) for key, each in held.items()}
+    local = {
+        f"{number}/{rank}/{name}": buffer
+        for number in contributions
+        for name, buffer in contributions[number].buffers.items()
+    }
+    gathered = gather_tensors(comm, local) if comm else [local]
+    found = {key: buffer for buffers in gathered for key, buffer in buffers.items()}
     means = {}
     for name in sorted({key.split("/", 2)[2] for key in found}):
-        values = [found.get(f"{number}/{worker}/{name}", shared[name]).double() * n for number, worker, n in terms]
+        values = [
+            found.get(f"{number}/{worker}/{name}", shared[name]).double() * count for number, worker, count in terms
+        ]
         mean = sum(values[1:], values[0]) / sum(count for *_, count in terms)
         means[name] = (mean if shared[name].is_floating_point() else mean.round()).to(shared[name].dtype)
     return means

@@ -1,4 +1,4 @@
-"""Compressors for Choco and DeepSqueeze. Each turns one tensor into bytes of a size that both ends know."""
+"""These compressors serve Choco and DeepSqueeze. Each encodes one tensor as bytes whose length both ends know."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,19 +17,24 @@ Bytes = NDArray[np.uint8]
 
 
 class Compressor(ABC):
-    """`key` is a seed that the sender and its neighbours share."""
+    """A compressor encodes one tensor. `key` is a random seed that the sender and its neighbours share."""
 
     @abstractmethod
-    def size(self, like: Array) -> int: ...
+    def size(self, like: Array) -> int:
+        """Return the length in bytes of the message for such an array."""
 
     @abstractmethod
-    def encode(self, values: Array, key: int) -> Bytes: ...
+    def encode(self, values: Array, key: int) -> Bytes:
+        """Return the message for `values`."""
 
     @abstractmethod
-    def add_decoded(self, message: Bytes, key: int, weight: float, out: Array) -> None: ...
+    def add_decoded(self, message: Bytes, key: int, weight: float, out: Array) -> None:
+        """Decode `message`, and add it times `weight` to `out` in place."""
 
 
 class Identity(Compressor):
+    """This compressor sends the values unchanged."""
+
     def size(self, like: Array) -> int:
         return like.nbytes
 
@@ -41,7 +46,7 @@ class Identity(Compressor):
 
 
 class Sign(Compressor):
-    """The mean magnitude, and one bit for each value."""
+    """This compressor sends the mean magnitude, and one sign bit for each value."""
 
     _SIGNS = 1 - 2 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32)
 
@@ -58,47 +63,56 @@ class Sign(Compressor):
 
 @dataclass(frozen=True)
 class _Sparse(Compressor):
+    """A sparse compressor sends only the fraction `ratio` of the values."""
+
     ratio: float = 0.01
 
     def kept(self, like: Array) -> int:
+        """Return how many values of such an array are sent."""
         return max(1, math.floor(self.ratio * like.size + 1e-9))
 
 
 class TopK(_Sparse):
+    """This compressor sends the values of the largest magnitude, with their indices."""
+
     def size(self, like: Array) -> int:
         return self.kept(like) * (4 + like.itemsize)
 
     def encode(self, values: Array, key: int) -> Bytes:
-        flat, kept = values.reshape(-1), self.kept(values)
-        places = np.argpartition(np.abs(flat), -kept)[-kept:]
-        return _pack(places.astype(np.uint32), flat[places])
+        flat = values.reshape(-1)
+        kept = self.kept(values)
+        indices = np.argpartition(np.abs(flat), -kept)[-kept:]
+        return _pack(indices.astype(np.uint32), flat[indices])
 
     def add_decoded(self, message: Bytes, key: int, weight: float, out: Array) -> None:
-        edge = 4 * self.kept(out)
-        out.reshape(-1)[message[:edge].view(np.uint32)] += weight * message[edge:].view(out.dtype)
+        index_bytes = 4 * self.kept(out)
+        out.reshape(-1)[message[:index_bytes].view(np.uint32)] += weight * message[index_bytes:].view(out.dtype)
 
 
 class RandomK(_Sparse):
-    """The positions follow from the key, so only values travel."""
+    """This compressor sends a random subset of the values. Their indices follow from the key, and are not sent."""
 
     def size(self, like: Array) -> int:
         return self.kept(like) * like.itemsize
 
-    def _places(self, like: Array, key: int) -> Array:
+    def _indices(self, like: Array, key: int) -> Array:
         return np.random.default_rng(key).choice(like.size, self.kept(like), replace=False, shuffle=False)
 
     def encode(self, values: Array, key: int) -> Bytes:
-        return _pack(values.reshape(-1)[self._places(values, key)])
+        return _pack(values.reshape(-1)[self._indices(values, key)])
 
     def add_decoded(self, message: Bytes, key: int, weight: float, out: Array) -> None:
-        out.reshape(-1)[self._places(out, key)] += weight * message.view(out.dtype)
+        out.reshape(-1)[self._indices(out, key)] += weight * message.view(out.dtype)
 
 
 @dataclass(frozen=True)
 class SVD(Compressor):
+    """This compressor sends the two factors of a truncated singular value decomposition."""
+
     rank: int = 1
 
     def _shape(self, like: Array) -> tuple[int, int, int]:
+        """Return the rows and columns of the array as a matrix, and the rank that is sent."""
         rows, columns = matrix_shape(like.shape)
         return rows, columns, min(self.rank, rows, columns)
 
@@ -108,8 +122,10 @@ class SVD(Compressor):
 
     def encode(self, values: Array, key: int) -> Bytes:
         rows, columns, rank = self._shape(values)
-        left, strengths, right = torch.linalg.svd(torch.from_numpy(values).view(rows, columns), full_matrices=False)
-        return _pack((left[:, :rank] * strengths[:rank]).numpy(), right[:rank].numpy())
+        left, singular_values, right = torch.linalg.svd(
+            torch.from_numpy(values).view(rows, columns), full_matrices=False
+        )
+        return _pack((left[:, :rank] * singular_values[:rank]).numpy(), right[:rank].numpy())
 
     def add_decoded(self, message: Bytes, key: int, weight: float, out: Array) -> None:
         rows, columns, rank = self._shape(out)
@@ -118,10 +134,12 @@ class SVD(Compressor):
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Return the shape as a matrix, with all dimensions after the first flattened into one."""
     return (shape[0] if shape else 1), math.prod(shape[1:])
 
 
 def make_compressor(given: str | Mapping[str, Any]) -> Compressor:
+    """Build a compressor from its name, or from a mapping with its `name` and options."""
     kinds: dict[str, Any] = {"identity": Identity, "sign": Sign, "top-k": TopK, "random-k": RandomK, "svd": SVD}
     options: dict[str, Any] = {"name": given} if isinstance(given, str) else dict(given)
     name = options.pop("name", "sign")
@@ -134,4 +152,5 @@ def make_compressor(given: str | Mapping[str, Any]) -> Compressor:
 
 
 def _pack(*arrays: Array) -> Bytes:
+    """Concatenate the bytes of the arrays."""
     return np.concatenate([np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays])

@@ -1,4 +1,4 @@
-"""Gossip on a list of tensors, with or without an engine."""
+"""This module runs gossip on a list of tensors, with or without an engine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from vbtrain.strategies.gossip.options import MixingOptions
 
 
 class Mixer:
-    """Mixes `tensors` in place with those of neighbouring workers. The options are those of the gossip config.
+    """Mix `tensors` in place with those of neighbouring workers. The options are those of the gossip config.
 
     >>> mixer = Mixer(list(model.parameters()), "choco", compressor="sign")
     >>> mixer.mix()                                  # one round, blocking
@@ -36,16 +36,18 @@ class Mixer:
         if not self._tensors or not all(tensor.is_floating_point() for tensor in self._tensors):
             raise InputError("Gossip needs at least one tensor, and only floating-point ones.")
         method = Method({"algorithm": algorithm, **options})
-        self._group = group = group if isinstance(group, WorkerGroup) else find_group(group)
+        if not isinstance(group, WorkerGroup):
+            group = find_group(group)
+        self._group = group
         self.topology = method.topology(group.size)
         dtype = torch.float64 if self._tensors[0].dtype == torch.float64 else torch.float32
         shapes = [tuple(tensor.shape) for tensor in self._tensors]
         self._operators = method.operators(shapes, dtype, group.rank, self.topology, seed) if group.size > 1 else []
-        self._vectors = [torch.empty(operator.place.length, dtype=dtype) for _, operator in self._operators]
+        self._vectors = [torch.empty(operator.context.length, dtype=dtype) for _, operator in self._operators]
         self._copies = [
             (self._tensors[index], view)
             for (indices, operator), vector in zip(self._operators, self._vectors, strict=True)
-            for index, view in zip(indices, operator.place.split(vector), strict=True)
+            for index, view in zip(indices, operator.context.split(vector), strict=True)
         ]
         self.comm = group.communicator("gossip", range(group.size))
         self._comm_thread = CommThread(device_for(self._tensors[0].device))
@@ -58,13 +60,15 @@ class Mixer:
 
     @property
     def in_flight(self) -> bool:
+        """Return whether a round has been started and not yet waited for."""
         return self._pending_op is not None
 
     def state(self) -> dict[str, Tensor]:
-        """What the operators keep from round to round."""
+        """Return the tensors that the operators keep from round to round."""
         return {name: tensor for _, operator in self._operators for name, tensor in operator.state.items()}
 
     def mix(self) -> None:
+        """Run one round, and write its result to the tensors."""
         self._require_idle()
         self._exchange()
         self._write_back()
@@ -75,7 +79,9 @@ class Mixer:
         self._pending_op = self._comm_thread.start(self._exchange)
 
     def wait(self) -> None:
-        pending_op, self._pending_op = self._pending_op, None
+        """Wait for the round that `start` began, if any, and write its result to the tensors."""
+        pending_op = self._pending_op
+        self._pending_op = None
         if pending_op:
             pending_op.wait()
             self._write_back()
@@ -85,7 +91,7 @@ class Mixer:
         self._group.close()
 
     def _retire(self) -> None:
-        """Make way for another mixer of the same workers."""
+        """Finish any round and close this mixer, but keep the worker group open for another one."""
         self.wait()
         self._comm_thread.close()
         self.comm.close()
@@ -96,6 +102,7 @@ class Mixer:
 
     @torch.no_grad()
     def _exchange(self) -> None:
+        """Copy the tensors into the flat CPU vectors, and mix those with the neighbours'."""
         for tensor, copy in self._copies:
             copy.copy_(tensor)
         for (_, operator), vector in zip(self._operators, self._vectors, strict=True):
@@ -103,6 +110,7 @@ class Mixer:
 
     @torch.no_grad()
     def _write_back(self) -> None:
+        """Copy the mixed values to the tensors, and count the round."""
         for tensor, copy in self._copies:
             tensor.copy_(copy)
         self.rounds += 1

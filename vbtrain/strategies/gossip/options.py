@@ -1,4 +1,4 @@
-"""The options that every gossip algorithm has. Nothing here imports torch."""
+"""This module defines the options that every gossip algorithm has. It does not import torch."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -12,6 +12,8 @@ _TOPOLOGY = "ring, torus, complete, exponential, directed-exponential, one-peer,
 
 @dataclass(kw_only=True)
 class MixingOptions:
+    """These options say how one round mixes the replicas."""
+
     algorithm: Literal["simple", "average", "choco", "deepsqueeze", "moniqua", "power"] = "simple"
     topology: Annotated[str | list[tuple[Whole, Whole]], Field(description=_TOPOLOGY)] = "ring"
     rate: Auto | Positive = "auto"
@@ -19,5 +21,7 @@ class MixingOptions:
 
 @dataclass(kw_only=True)
 class RoundOptions:
+    """These options say when a training run mixes its replicas."""
+
     overlap: Annotated[bool, Field(description="false: update first, then mix.")] = True
     every: Count = 1

@@ -1,4 +1,4 @@
-"""PowerGossip (Vogels, Karimireddy and Jaggi 2020): each edge runs a power iteration on its replicas' difference."""
+"""In PowerGossip (Vogels, Karimireddy and Jaggi 2020), each edge runs a power iteration on its replicas' difference."""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ from vbtrain.comm.communicator import Communicator
 from vbtrain.errors import InputError
 from vbtrain.schedule.order import derive_seed
 from vbtrain.strategies.gossip.compressors import matrix_shape
-from vbtrain.strategies.gossip.operators import Operator, Place
+from vbtrain.strategies.gossip.operators import MixingContext, Operator
 
 
 @dataclass(frozen=True)
 class PowerOptions:
+    """These are the options of the algorithm `power`. docs/gossip.md describes them."""
+
     rank: int = 1
     iterations: int = 1
     warm_start: bool = True
@@ -30,35 +32,39 @@ class PowerOptions:
 
 
 class Power(Operator):
-    def __init__(self, place: Place, options: PowerOptions) -> None:
-        super().__init__(place)
-        self._options, self._weights = options, self._neighbours(0).sources
-        self._shapes = [matrix_shape(shape) for shape in place.shapes]
+    """This operator moves each replica by a low-rank approximation of its difference from each neighbour."""
+
+    def __init__(self, context: MixingContext, options: PowerOptions) -> None:
+        super().__init__(context)
+        self._options = options
+        self._weights = self._neighbours(0).sources
+        self._shapes = [matrix_shape(shape) for shape in context.shapes]
         self._ranks = [min(options.rank, *shape) for shape in self._shapes]
-        # Both ends of an edge hold the same block. Zeros stand for one that is yet to be drawn.
+        # Both ends of an edge hold the same block of projection vectors. Zeros mean that it has yet to be drawn.
         self.state = {
-            f"{peer}/{index}": torch.zeros(max(shape), rank, dtype=place.dtype)
+            f"{peer}/{index}": torch.zeros(max(shape), rank, dtype=context.dtype)
             for peer in self._weights
             for index, (shape, rank) in enumerate(zip(self._shapes, self._ranks, strict=True))
         }
 
     def message_bytes(self) -> float:
         values = sum(rank * sum(shape) / 2 for shape, rank in zip(self._shapes, self._ranks, strict=True))
-        return self._options.iterations * values * self.place.dtype.itemsize
+        return self._options.iterations * values * self.context.dtype.itemsize
 
-    def mix(self, x: Tensor, comm: Communicator, turn: int) -> None:
-        matrices = [part.view(shape) for part, shape in zip(self.place.split(x), self._shapes, strict=True)]
-        for iteration in range(turn * self._options.iterations, (turn + 1) * self._options.iterations):
+    def mix(self, x: Tensor, comm: Communicator, round_index: int) -> None:
+        matrices = [part.view(shape) for part, shape in zip(self.context.split(x), self._shapes, strict=True)]
+        for iteration in range(round_index * self._options.iterations, (round_index + 1) * self._options.iterations):
             self._iterate([matrix.T if iteration % 2 else matrix for matrix in matrices], comm, iteration)
 
     def _iterate(self, matrices: list[Tensor], comm: Communicator, iteration: int) -> None:
+        """Run one power iteration on every edge: exchange the projections, update the matrices, and keep the result."""
         blocks = {
             peer: [self._block(peer, index, matrix.shape[1], iteration) for index, matrix in enumerate(matrices)]
             for peer in self._weights
         }
         sent = {
-            peer: torch.cat([(matrix @ block).view(-1) for matrix, block in zip(matrices, own, strict=True)])
-            for peer, own in blocks.items()
+            peer: torch.cat([(matrix @ block).view(-1) for matrix, block in zip(matrices, peer_blocks, strict=True)])
+            for peer, peer_blocks in blocks.items()
         }
         received = {peer: torch.empty_like(message) for peer, message in sent.items()}
         comm.exchange(sent, received)
@@ -66,28 +72,36 @@ class Power(Operator):
         for peer, weight in self._weights.items():
             for index, towards_peer in enumerate(received[peer].sub_(sent[peer]).split(sizes)):
                 projected = towards_peer.view(len(matrices[index]), -1)
-                matrices[index].addmm_(projected, blocks[peer][index].T, alpha=self.place.rate * weight)
-                kept = self.state[f"{peer}/{index}"].zero_()
+                matrices[index].addmm_(projected, blocks[peer][index].T, alpha=self.context.rate * weight)
+                next_block = self.state[f"{peer}/{index}"].zero_()
                 if self._options.warm_start:
-                    kept[: len(projected)] = projected if self.place.rank < peer else -projected
+                    next_block[: len(projected)] = projected if self.context.rank < peer else -projected
 
     def _block(self, peer: int, index: int, length: int, iteration: int) -> Tensor:
-        """The edge's block with orthonormal columns. A zero or dependent column is drawn afresh, or it stays dead."""
+        """Return the edge's projection vectors for one tensor, orthonormalized by Gram-Schmidt.
+
+        A zero or linearly dependent column is replaced by a random one, as the iteration would never recover it.
+        """
         block = self.state[f"{peer}/{index}"][:length].numpy().astype(np.float64)
         for column in range(block.shape[1]):
-            earlier, vector, draws = block[:, :column], block[:, column], 0
+            earlier = block[:, :column]
+            vector = block[:, column]
+            draws = 0
             while True:
-                before = math.sqrt(np.square(vector).sum())
-                vector = vector - earlier @ (vector @ earlier) if column else vector
-                after = math.sqrt(np.square(vector).sum())
-                if after > 1e-4 * before:
+                norm_before = math.sqrt(np.square(vector).sum())
+                if column:
+                    vector = vector - earlier @ (vector @ earlier)
+                norm_after = math.sqrt(np.square(vector).sum())
+                if norm_after > 1e-4 * norm_before:
                     break
-                vector, draws = self.draw(peer, length, index, iteration, column, draws), draws + 1
-            block[:, column] = vector / after
+                vector = self.draw(peer, length, index, iteration, column, draws)
+                draws += 1
+            block[:, column] = vector / norm_after
         if self._options.sign_vectors:
             block = np.where(block < 0, -1, 1) / math.sqrt(length)
-        return torch.from_numpy(block).to(self.place.dtype)
+        return torch.from_numpy(block).to(self.context.dtype)
 
     def draw(self, peer: int, length: int, *key: int) -> np.ndarray:
-        edge = () if self._options.shared_randomness else sorted((self.place.rank, peer))
-        return np.random.default_rng(derive_seed("power", self.place.seed, *edge, *key)).standard_normal(length)
+        """Return a random vector that is the same at both ends of the edge to `peer`."""
+        edge = () if self._options.shared_randomness else sorted((self.context.rank, peer))
+        return np.random.default_rng(derive_seed("power", self.context.seed, *edge, *key)).standard_normal(length)

@@ -1,4 +1,4 @@
-"""Decentralised SGD (Lian et al. 2017): every worker is a replica, and mixes its weights with its neighbours'."""
+"""This module implements decentralised SGD (Lian et al. 2017) as a strategy."""
 
 import logging
 import math
@@ -24,19 +24,28 @@ from vbtrain.strategies.gossip.options import RoundOptions
 
 log = logging.getLogger(__name__)
 
-_AGREE_SECONDS, _AGREE_STEPS = 2.0, 100  # workers agree after whichever comes first
+# Workers agree after about this many seconds or this many steps, whichever comes first.
+_AGREE_SECONDS = 2.0
+_AGREE_STEPS = 100
 
 
 class GossipStrategy(Strategy):
+    """Every worker is a replica, and mixes its weights with those of its neighbours.
+
+    Workers share their statistics and votes only every few steps, in `agree`.
+    """
+
     def __init__(self, **options: Any) -> None:
-        self._rounds, self._options = take_options(RoundOptions, options)
-        if self._rounds.every < 1:
-            raise InputError(f"`every` counts steps, and cannot be {self._rounds.every}.")
+        self._round_options, self._options = take_options(RoundOptions, options)
+        if self._round_options.every < 1:
+            raise InputError(f"`every` counts steps, and cannot be {self._round_options.every}.")
         self._method = Method(self._options)
-        self._votes: Votes = {}  # this worker's, until the next agreement
-        self._counts_per_sample, self._warn = 0.0, WarnOnce()
-        self._orders: dict[str, Any] = {}
-        self._agreed_at, self._steps_between_agreements = time.monotonic(), 1
+        self._votes: Votes = {}  # this worker's votes, held until the next agreement
+        self._counts_per_sample = 0.0
+        self._warn = WarnOnce()
+        self._orders: dict[str, Any] = {}  # requested changes to the live run, held in the same way
+        self._agreed_at = time.monotonic()
+        self._steps_between_agreements = 1
 
     def check(self, requirements: Requirements, workers: int | None) -> None:
         requirements.require_flat_weights("gossip", "each worker has its own weights and moments")
@@ -57,46 +66,54 @@ class GossipStrategy(Strategy):
             self._method.topology(workers)
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
-        topology, shapes = self._method.topology(workers), [tuple(parameter.shape) for parameter in parameters]
+        topology = self._method.topology(workers)
+        shapes = [tuple(parameter.shape) for parameter in parameters]
         sent = sum(
             operator.bytes_per_round()
             for rank in range(workers)
             for _, operator in self._method.operators(shapes, torch.float32, rank, topology, 0)
         )
-        order = "overlapped" if self._rounds.overlap else "sequential"
+        order = "overlapped" if self._round_options.overlap else "sequential"
         return {
             "mixing": f"{self._method.algorithm} at rate {self._method.rate(topology):.4g}, {order}",
             "spectral gap": f"{topology.gap():.4f}",
-            "bytes per step": f"{sent / workers / self._rounds.every:,.0f} from each worker",
+            "bytes per step": f"{sent / workers / self._round_options.every:,.0f} from each worker",
         }
 
     def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
         super().attach(params, membership, seed)
         self._group = membership.group
-        self.replica, self.replicas = self._group.rank, self._group.size
+        self.replica = self._group.rank
+        self.replicas = self._group.size
         if hasattr(self, "mixer"):
             self.mixer._retire()
         self.mixer: Mixer = Mixer(params.weight_views(), **self._options, seed=seed, group=self._group)
 
     def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
-        if not self.mixer.in_flight:  # else this is a second try at the step, and its round is under way
-            self._due = (done + 1) % self._rounds.every == 0
-            self.mixer.rounds = done // self._rounds.every
-            if self._due and self._rounds.overlap:
+        if not self.mixer.in_flight:  # otherwise the step is being retried, and its round is already under way
+            self._due = (done + 1) % self._round_options.every == 0
+            self.mixer.rounds = done // self._round_options.every
+            if self._due and self._round_options.overlap:
                 self.mixer.start()
         return RankAssignment(assignment.rank, assignment.size, rotate=True)
 
     def reduce(self, stats: StepStats) -> StepStats:
-        self._votes, stats.votes = merge_votes([self._votes, stats.votes]), {}
-        self._orders, stats.orders = self._orders | stats.orders, {}
+        self._votes = merge_votes([self._votes, stats.votes])
+        stats.votes = {}
+        self._orders = self._orders | stats.orders
+        stats.orders = {}
         if not stats.redo:
             self.mixer.wait()
-        # A neighbour may have used what this worker did not.
-        stats.used = sum(each.requires_grad << index for index, each in enumerate(self.params.trained.values()))
+        # Mark every trainable parameter as used, as a neighbour may have a gradient where this worker has none.
+        parameters = self.params.trained.values()
+        stats.used = sum(parameter.requires_grad << index for index, parameter in enumerate(parameters))
         return stats
 
     def gradient_weight(self, stats: StepStats, batch: int) -> float:
-        """The replicas' mean then follows the whole batch. An idle worker steps too, with a gradient of zero."""
+        """Weight this replica by its part of the batch, so that the replicas' mean follows the whole batch's gradient.
+
+        A worker with no samples steps too, with a gradient of zero.
+        """
         if stats.samples and self.replicas > 1 and not stats.tokens:
             self._counts_per_sample = self._counts_per_sample or stats.total_count / stats.samples
             if not math.isclose(self._counts_per_sample, stats.total_count / stats.samples, rel_tol=1e-6):
@@ -108,27 +125,28 @@ class GossipStrategy(Strategy):
         return self.replicas * (stats.tokens or stats.samples) / batch
 
     def end_step(self, stats: StepStats, updated: bool) -> Outcome:
-        if self._due and not self._rounds.overlap:
+        if self._due and not self._round_options.overlap:
             self.mixer.mix()
         return Outcome(count=None, updated=True)  # one replica's skipped update must not hold back its schedule
 
     def batch_loss(self, stats: StepStats) -> float:
-        return super().batch_loss(_merge_rows(self._group.gather(_row(stats))))
+        return super().batch_loss(_merge_rows(self._group.gather(_pack_row(stats))))
 
     def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
         if not now and len(steps) < self._steps_between_agreements:
             return ()
-        rows = list(map(_row, steps))
-        pace = (time.monotonic() - self._agreed_at) / len(steps)
-        paces, ballots, orders, all_rows = zip(
-            *self._group.gather([pace, self._votes, self._orders, rows]), strict=True
-        )
-        affordable = int(_AGREE_SECONDS / max(paces))
-        self._steps_between_agreements = max(1, min(affordable, 4 * self._steps_between_agreements, _AGREE_STEPS))
-        self._agreed_at, self._votes, self._orders = time.monotonic(), {}, {}
+        rows = list(map(_pack_row, steps))
+        step_seconds = (time.monotonic() - self._agreed_at) / len(steps)
+        gathered = self._group.gather([step_seconds, self._votes, self._orders, rows])
+        all_step_seconds, all_votes, all_orders, all_rows = zip(*gathered, strict=True)
+        steps_in_time = int(_AGREE_SECONDS / max(all_step_seconds))
+        self._steps_between_agreements = max(1, min(steps_in_time, 4 * self._steps_between_agreements, _AGREE_STEPS))
+        self._agreed_at = time.monotonic()
+        self._votes = {}
+        self._orders = {}
         agreed = [_merge_rows(step) for step in zip(*all_rows, strict=True)]
-        agreed[-1].votes = merge_votes(ballots)
-        agreed[-1].orders = {key: change for each in orders for key, change in each.items()}
+        agreed[-1].votes = merge_votes(all_votes)
+        agreed[-1].orders = {key: change for orders in all_orders for key, change in orders.items()}
         return agreed
 
     @contextmanager
@@ -136,15 +154,15 @@ class GossipStrategy(Strategy):
         self.mixer.wait()
         weights = self.params.weight_tensors()
         tensors = [tensor.detach() for tensor in (*weights, *self.params.float_buffers())]
-        own = [tensor.clone() for tensor in tensors]
+        originals = [tensor.clone() for tensor in tensors]
         metrics = self._check_theta(weights) if self._method.algorithm == "moniqua" else {}
-        _fill(tensors, self.mean(own))
-        pairs = zip(own, weights, strict=False)
+        _copy_all(tensors, self.mean(originals))
+        pairs = zip(originals, weights, strict=False)  # the buffers at the end are left out
         distance = sum(float((before - after).double().square().sum()) for before, after in pairs)
         try:
             yield metrics | {"consensus_distance": sum(self._group.gather(distance)) / self.replicas}
         finally:
-            _fill(tensors, own)
+            _copy_all(tensors, originals)
 
     def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if not tensors:
@@ -156,12 +174,15 @@ class GossipStrategy(Strategy):
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def _check_theta(self, weights: Sequence[Tensor]) -> dict[str, float]:
-        """Moniqua decodes wrongly, with no other sign of it, once neighbours are further apart than theta."""
+        """Measure the largest difference between neighbours, and warn if it reaches theta.
+
+        Beyond theta, Moniqua decodes wrong values and gives no other sign of it.
+        """
         neighbours = self.mixer.topology.neighbours(self.replica)
-        own = torch.cat([tensor.reshape(-1).cpu() for tensor in weights])
-        received = {source: torch.empty_like(own) for source in neighbours.sources}
-        self.mixer.comm.exchange(dict.fromkeys(neighbours.targets, own), received)
-        gaps = [float((theirs - own).abs().max()) for theirs in received.values()]
+        local = torch.cat([tensor.reshape(-1).cpu() for tensor in weights])
+        received = {source: torch.empty_like(local) for source in neighbours.sources}
+        self.mixer.comm.exchange(dict.fromkeys(neighbours.targets, local), received)
+        gaps = [float((remote - local).abs().max()) for remote in received.values()]
         gap = max(self._group.gather(max(gaps, default=0.0)))
         if gap >= self._method.theta:
             log.warning(
@@ -175,20 +196,25 @@ class GossipStrategy(Strategy):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, tensor in self.state_dict().items():
-            if name in state and (saved := state[name]).shape == tensor.shape:
-                tensor.copy_(saved)
+            if name in state and state[name].shape == tensor.shape:
+                tensor.copy_(state[name])
 
     def close(self) -> None:
         self.mixer.close()
 
 
-def _row(stats: StepStats) -> list[Any]:
-    """Only what the log needs travels: beside a compressed round, whole statistics would be large."""
-    sums, counts = ({name: from_fixed(value) for name, value in each.items()} for each in (stats.sums, stats.counts))
-    return [stats.total_count, stats.not_finite, sums, *([counts] if counts else [])]
+def _pack_row(stats: StepStats) -> list[Any]:
+    """Return only the statistics that the log needs. All of them would be large compared with a compressed round."""
+    sums = {name: from_fixed(value) for name, value in stats.sums.items()}
+    counts = {name: from_fixed(value) for name, value in stats.counts.items()}
+    row = [stats.total_count, stats.not_finite, sums]
+    if counts:
+        row.append(counts)
+    return row
 
 
 def _merge_rows(rows: Sequence[list[Any]]) -> StepStats:
+    """Merge the workers' results of `_pack_row` for one step."""
     total = StepStats()
     for count, not_finite, sums, *counts in rows:
         total.add_micro_batch(count, 0.0, sums, *counts)
@@ -196,6 +222,6 @@ def _merge_rows(rows: Sequence[list[Any]]) -> StepStats:
     return total
 
 
-def _fill(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+def _copy_all(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=True):
         tensor.copy_(value.view(tensor.shape))
