@@ -1,4 +1,4 @@
-"""Taking a run folder for one launch, and choosing the checkpoint to go on from."""
+"""Claims a run folder for one launch, and chooses the checkpoint to resume from."""
 
 import logging
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Claim:
+    """A run folder that this launch has locked, and the checkpoint to resume from, if there is one."""
+
     folder: RunFolder
     checkpoint: Manifest | None
     restarted: bool = False  # these workers replace others that had begun the run
@@ -25,20 +27,21 @@ class Claim:
 
 
 def claim_folder(
-    path: Path, group: WorkerGroup, resume: bool | Path, restarted: bool = False, ours: bool = False
+    path: Path, group: WorkerGroup, resume: bool | Path, restarted: bool = False, reclaiming: bool = False
 ) -> Claim:
-    """The first worker locks the folder and picks the checkpoint; the others make sure that they see the same.
+    """Lock the folder and choose the checkpoint on the first worker, and check that all others see the same.
 
-    `resume` is a checkpoint, or says whether to continue a run that the folder holds. It is `ours` if earlier workers
-    of this launch have claimed it.
+    All workers call this. `resume` is the path of a checkpoint, or says whether to continue a run that the folder
+    holds. `reclaiming` means that earlier workers of this launch have already claimed the folder.
     """
-    folder, choice = RunFolder(path), dict[str, Any]()
+    folder = RunFolder(path)
+    choice: dict[str, Any] = {}
     try:
         if group.rank == 0:
             try:
-                choice["token"] = folder.claim(restarted or ours)
-                manifest = _choose_checkpoint(folder, resume, restarted, ours)
-                if not (restarted or ours):
+                choice["token"] = folder.claim(restarted or reclaiming)
+                manifest = _choose_checkpoint(folder, resume, restarted, reclaiming)
+                if not (restarted or reclaiming):
                     Mailbox(path).clear()
                 choice["checkpoint"] = manifest.folder.name if manifest else ""
                 choice["files"] = manifest.content["files"] if manifest else {}
@@ -51,11 +54,11 @@ def claim_folder(
             raise InputError(f"The nodes do not share {path}. Put `output` on a file system that all of them mount.")
         chosen = resume if isinstance(resume, Path) else folder.checkpoints / choice["checkpoint"]
 
-        def is_same(checkpoint: Path) -> bool:
+        def matches_choice(checkpoint: Path) -> bool:
             files = read_manifest(checkpoint).content["files"]
             return files == choice["files"] and all((checkpoint / name).exists() for name in files)
 
-        if choice["checkpoint"] and not wait_until_visible(chosen, visibility_delay(chosen), is_same):
+        if choice["checkpoint"] and not wait_until_visible(chosen, visibility_delay(chosen), matches_choice):
             raise InputError(f"This node does not see {chosen} as the first does. Put it where all nodes see it.")
         folder.hold()
         return Claim(folder, read_manifest(chosen) if choice["checkpoint"] else None, restarted)
@@ -64,17 +67,18 @@ def claim_folder(
         raise
 
 
-def _choose_checkpoint(folder: RunFolder, resume: bool | Path, restarted: bool, ours: bool) -> Manifest | None:
+def _choose_checkpoint(folder: RunFolder, resume: bool | Path, restarted: bool, reclaiming: bool) -> Manifest | None:
+    """Check that the run may use the folder, and return the checkpoint to resume from, or None to start at step 0."""
     restore_displaced(folder.checkpoints)
     if isinstance(resume, Path):
-        if not ours:
+        if not reclaiming:
             folder.require_free(resume.resolve().parent == folder.checkpoints.resolve())
         return read_whole(resume)
-    if not ours:
+    if not reclaiming:
         folder.require_free(resume)
     manifest = newest_whole(folder.checkpoints)
     if manifest is None and folder.model.exists():
         raise InputError(f"{folder.path} has a model but no checkpoint. To train on from it, use model.weights.")
-    if manifest is None and folder.holds_run and not (restarted or ours):
+    if manifest is None and folder.holds_run and not (restarted or reclaiming):
         log.warning(f"{folder.path} has no checkpoint yet, so the run starts again from step 0.")
     return manifest

@@ -1,4 +1,4 @@
-"""Evaluation in which each sample counts once, and whose result does not depend on the workers."""
+"""Evaluates a model so that each sample counts once, and the result does not depend on the number of workers."""
 
 import json
 import math
@@ -35,50 +35,63 @@ if TYPE_CHECKING:
 
 
 class Evaluator:
+    """Runs a Trainer's evaluations, with the micro-batches divided among the workers."""
+
     def __init__(self, trainer: "Trainer", held: HeldError) -> None:
         self._held = held
-        self._trainer, self._engine, self.metrics = trainer, trainer.engine, Metrics(trainer.options.metrics or {})
-        self.signals: Signals | None = None  # while the Trainer fits
+        self._trainer = trainer
+        self._engine = trainer.engine
+        self.metrics = Metrics(trainer.options.metrics or {})
+        self.signals: Signals | None = None  # set only during `Trainer.fit`
         self._in_consensus = False
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, float]]:
-        """The engine's, unless a callback evaluates again from within it."""
-        outer, self._in_consensus = self._in_consensus, True
+        """Enter `Engine.consensus`, unless it is already active because a callback evaluates from within it."""
+        nested = self._in_consensus
+        self._in_consensus = True
         try:
             with ExitStack() as stack:
-                yield {} if outer else stack.enter_context(self._engine.consensus())
+                yield {} if nested else stack.enter_context(self._engine.consensus())
         finally:
-            self._in_consensus = outer
+            self._in_consensus = nested
 
     def run(self, dataset: Any) -> dict[str, float]:
-        engine, group, size = self._engine, self._engine.state.group, len(dataset)
+        """Return the validation metrics on `dataset`. All workers call this. A signal raises EvaluationStopped."""
+        engine = self._engine
+        group = engine.state.group
+        size = len(dataset)
         batches = Batches(dataset, derive_seed("val", engine.options.seed), False, self._trainer.options.collate)
         self.metrics.reset()
-        stats = StepStats.merge(group.gather(self._own_share(batches).pack()))
+        stats = StepStats.merge(group.gather(self._evaluate_share(batches).pack()))
         if FAILED in stats.votes:
             self._held.raise_on_all_workers()
         if self.signals and self.signals.heed(stats.votes):
             raise EvaluationStopped
         tokens = counts_tokens(stats, batches, size, range(min(size, 2)))
         tokens |= bool(engine.progress.data_info.tokens_per_sample)
-        return validation_metrics(stats, tokens) | group.gather({} if group.rank else self.metrics.compute())[0]
+        means = validation_metrics(stats, tokens)
+        computed = self.metrics.compute() if group.rank == 0 else {}
+        return means | group.gather(computed)[0]
 
-    def _own_share(self, batches: Batches) -> StepStats:
-        engine, micro, stats = self._engine, self._engine.options.micro, StepStats()
-        least = min(engine.state.group.gather(engine.largest_micro_batch or micro))
-        cut = evaluation_cut(batches.dataset, sized(least, isinstance(micro, Tokens)))
+    def _evaluate_share(self, batches: Batches) -> StepStats:
+        """Run this worker's micro-batches and return their statistics, whose votes report any signal or error."""
+        engine = self._engine
+        micro = engine.options.micro
+        stats = StepStats()
+        common_micro = min(engine.state.group.gather(engine.largest_micro_batch or micro))
+        spans = evaluation_cut(batches.dataset, sized(common_micro, isinstance(micro, Tokens)))
         with engine.state.params.without_trace(thorough=True), evaluation_mode(engine.model):
-            for first in range(0, len(cut), engine.workers):
+            for first in range(0, len(spans), engine.workers):
                 arguments = {}
                 if engine.state.params.lockstep:  # a pass is a collective, so a signal must wait for its end
                     stats.votes = merge_votes(engine.state.group.gather(self.signals.votes() if self.signals else {}))
                 try:
-                    if first + engine.rank < len(cut) and not stats.votes:
+                    if first + engine.rank < len(spans) and not stats.votes:
                         with self._holding_errors(stats), self._cancellable():
-                            arguments = self._add(stats, batches, cut[first + engine.rank])
+                            arguments = self._run_micro_batch(stats, batches, spans[first + engine.rank])
                     elif engine.state.params.lockstep and not stats.votes:
-                        self._add(StepStats(), batches, cut[-1][:1])  # a filler
+                        self._run_micro_batch(StepStats(), batches, spans[-1][:1])  # only to join the collectives
                 except StepCancelled:
                     stats.votes = self.signals.votes() if self.signals else {}
                 if self.metrics and not self._feed_metrics(arguments, stopped=bool(stats.votes)):
@@ -87,19 +100,24 @@ class Evaluator:
 
     @contextmanager
     def _holding_errors(self, stats: StepStats) -> Iterator[None]:
-        """While the Trainer fits, an error becomes a vote. A sharded model's pass cannot be left in the middle."""
-        holds = self.signals and not self._engine.state.params.lockstep
-        with self._held.catching(hurry=False) if holds else nullcontext():
+        """During `fit`, turn an error in the block into a vote.
+
+        A sharded model's errors are raised at once, because a worker cannot leave its pass in the middle.
+        """
+        can_hold = self.signals and not self._engine.state.params.lockstep
+        with self._held.catching(hurry=False) if can_hold else nullcontext():
             yield
-        if holds and self._held.error:
+        if can_hold and self._held.error:
             stats.votes = {FAILED: 1}
 
     def _cancellable(self) -> AbstractContextManager[None]:
+        """Return a context that a signal interrupts at once, but only during `fit` and if the model is not sharded."""
         return self.signals.cancellable(0) if self.signals and not self._engine.state.params.lockstep else nullcontext()
 
-    def _add(self, stats: StepStats, batches: Batches, span: Positions) -> dict[str, Any]:
-        """Returns the arguments of the metrics."""
-        trainer, state = self._trainer, self._engine.state
+    def _run_micro_batch(self, stats: StepStats, batches: Batches, span: Positions) -> dict[str, Any]:
+        """Evaluate one micro-batch and add it to `stats`. Return the arguments for updating the torchmetrics."""
+        trainer = self._trainer
+        state = self._engine.state
         batch = state.device.move(batches[span])
         state.device.seed(derive_seed("val", state.options.seed, span[0]))
         autocast = state.device.autocast(low_precision_dtype(state.options.precision))
@@ -117,57 +135,63 @@ class Evaluator:
         return self._engine.state.group.communicator("metrics", range(self._engine.workers))
 
     def _feed_metrics(self, arguments: dict[str, Any], stopped: bool) -> bool:
-        """With one micro-batch from each worker. False if any has stopped."""
-        rounds = [[arguments, stopped]]
+        """Update the first worker's torchmetrics with a micro-batch from each worker. Return False if any stopped."""
+        rank = self._engine.rank
+        by_worker: list[Any] = [[arguments, stopped]]
         if self._engine.workers > 1:
-            values, tensors = jsonable.split(rounds[0], str(self._engine.rank))
-            found = gather_tensors(
-                self._comm, tensors | {"": as_tensor(json.dumps([self._engine.rank, values]).encode())}
-            )
-            rounds = [jsonable.decode(json.loads(each[""].numpy().tobytes())[1], each) for each in found]
-        for each, _ in rounds if self._engine.rank == 0 else ():
-            self.metrics.update(each)  # type: ignore[arg-type]
-        return not any(stopped for _, stopped in rounds)
+            values, tensors = jsonable.split(by_worker[0], str(rank))
+            encoded = as_tensor(json.dumps([rank, values]).encode())  # the values that are not tensors
+            messages = gather_tensors(self._comm, tensors | {"": encoded})
+            by_worker = [jsonable.decode(json.loads(message[""].numpy().tobytes())[1], message) for message in messages]
+        if rank == 0:
+            for worker_arguments, _ in by_worker:
+                self.metrics.update(worker_arguments)
+        return not any(worker_stopped for _, worker_stopped in by_worker)
 
 
 def evaluation_cut(dataset: Any, micro: int) -> list[Positions]:
-    """The micro-batches, whatever the workers."""
-    everything = range(len(dataset))
+    """Return the sample positions of each evaluation micro-batch. They do not depend on the number of workers."""
+    positions = range(len(dataset))
     if not isinstance(micro, Tokens):
-        return [everything[start : start + micro] for start in everything[::micro]]
+        return [positions[start : start + micro] for start in positions[::micro]]
     if not TokenIndex.possible(dataset):
         raise InputError("`micro` is in tokens, so the validation data needs `lengths` too.")
-    groups = group_by_length(TokenIndex(dataset, 0, False).lengths(everything), micro)
+    groups = group_by_length(TokenIndex(dataset, 0, False).lengths(positions), micro)
     return [tuple(group.tolist()) for group in groups]
 
 
 def add_result(stats: StepStats, result: Any, device: Device, reserved: Collection[str] = ()) -> None:
-    """Of one call of the loss."""
+    """Add the result of one call of the loss to `stats`."""
     total, count, metrics = unpack(result)
     sums, counts = read_metrics(metrics, reserved)
     sums = {"loss": total, **sums}
     numbers = iter(device.read([read_count(count, leave_on_device=True), *sums.values(), *counts.values()]))
-    stats.add_micro_batch(next(numbers), 0.0, *({name: next(numbers) for name in each} for each in (sums, counts)))
+    host_count = next(numbers)
+    host_sums = {name: next(numbers) for name in sums}
+    host_counts = {name: next(numbers) for name in counts}
+    stats.add_micro_batch(host_count, 0.0, host_sums, host_counts)
 
 
 def counts_tokens(stats: StepStats, batches: Batches, samples: int, span: range) -> bool:
-    """A count other than the samples' is of tokens if each holds several whole numbers, and else of weights.
+    """Return whether the loss counts tokens, rather than samples or weights.
 
-    `span` is a micro-batch to look at.
+    A whole count that differs from `samples` is taken for tokens if each sample holds several integers, or if the batch
+    has no tensors. `span` is the micro-batch that is inspected for this.
     """
     if getattr(batches.dataset, "tokens_per_sample", None):
         return True
     if stats.fraction or stats.count == samples:
         return False
-    tensors = [leaf for leaf in tree_leaves(_plain(batches[span])) if isinstance(leaf, Tensor)]
-    return not tensors or any(each.dtype in (torch.int32, torch.int64) and each.numel() > len(span) for each in tensors)
+    tensors = [leaf for leaf in tree_leaves(_mapping_to_dict(batches[span])) if isinstance(leaf, Tensor)]
+    return not tensors or any(leaf.dtype in (torch.int32, torch.int64) and leaf.numel() > len(span) for leaf in tensors)
 
 
-def _plain(batch: Any) -> Any:
+def _mapping_to_dict(batch: Any) -> Any:
     return dict(batch) if isinstance(batch, Mapping) else batch
 
 
 def validation_metrics(stats: StepStats, tokens: bool) -> dict[str, float]:
+    """Return the means in `stats` with the prefix `val_`. Add the perplexity if the loss counts `tokens`."""
     means = {"loss": math.nan, "accuracy": math.nan} | stats.means()
     if tokens:
         means.setdefault("perplexity", math.exp(means["loss"]) if means["loss"] < 700 else math.inf)

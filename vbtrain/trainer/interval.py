@@ -1,4 +1,4 @@
-"""When a periodic job is due."""
+"""Decides when a periodic job, such as saving or evaluating, is due."""
 
 import math
 import time
@@ -10,22 +10,29 @@ from vbtrain.schedule.progress import Progress
 
 
 class Interval:
-    """Steps, samples, tokens and epochs are counted alike everywhere. Clocks differ, so time is put to a vote."""
+    """The period of a job, in steps, samples, tokens, epochs or seconds.
+
+    All workers count the first four alike. Their clocks differ, so a period in seconds is decided by a vote.
+    """
 
     def __init__(self, name: str, progress: Progress, every: Callable[[], Duration]) -> None:
-        """`name` is its key in the config. `every` returns its length, which may change while the run trains."""
-        self._name, self._progress, self._every = name, progress, every
+        """`name` is the interval's key in the config. `every` returns its length, which may change during the run."""
+        self._name = name
+        self._progress = progress
+        self._every = every
         self.restart()
 
     def restart(self) -> None:
-        self._since = time.monotonic()
+        """Start a new period now."""
+        self._started_at = time.monotonic()
         self.begin_step()
 
     def begin_step(self) -> None:
-        """Steps that a swarm took without this peer make nothing due."""
-        self._before = self._count()
+        """Record the count before a step, so that steps which a swarm took without this peer make nothing due."""
+        self._count_before_step = self._count()
 
     def _count(self) -> int:
+        """Return the number of whole periods that the run has completed, or 0 for a period in seconds."""
         every = self._every()
         if every.unit == "seconds":
             return 0
@@ -33,14 +40,18 @@ class Interval:
         return math.floor(done / every.amount + 1e-9)
 
     def votes(self) -> Votes:
+        """Return a vote for the job if its period is in seconds and has elapsed on this worker's clock."""
         every = self._every()
-        late = every.unit == "seconds" and time.monotonic() - self._since >= every.amount
-        return {self._name: 1} if late else {}
+        elapsed = every.unit == "seconds" and time.monotonic() - self._started_at >= every.amount
+        return {self._name: 1} if elapsed else {}
 
     def crossed(self) -> bool:
-        return self._count() > self._before
+        """Return whether the run has completed a counted period since `begin_step`."""
+        return self._count() > self._count_before_step
 
     def take(self, votes: Votes) -> bool:
-        if due := self._name in votes or self.crossed():
+        """Return whether the job is due, by the agreed votes or by count. If it is, start a new period."""
+        due = self._name in votes or self.crossed()
+        if due:
             self.restart()
         return due

@@ -24,6 +24,7 @@ _COSTS = re.compile(_WORD.format("loss|error|err|perplexity|ppl|nll|r?mse|mae|we
 MaxLoss = Literal["auto", False] | Positive
 
 
+# The `checkpoint` section: when checkpoints are saved, and which are kept. A docstring would enter the JSON schema.
 class CheckpointOptions(Section):
     every: IntervalOrAuto = default("auto")
     """auto: as often as costs about 2% of the time, and at least every 10 minutes."""
@@ -42,42 +43,49 @@ class CheckpointOptions(Section):
     def describe(self) -> str:
         """Return when checkpoints are saved and which are kept, in words."""
         when = "as often as costs 2% of the time" if self.every == AUTO else f"every {self.every}"
-        return f"{when}, keeping {self.keep}" + (f" and one every {self.keep_every}" if self.keep_every else "")
+        description = f"{when}, keeping {self.keep}"
+        if self.keep_every:
+            description += f" and one every {self.keep_every}"
+        return description
 
     def higher_is_better(self) -> bool:
+        """Return whether the `best` metric is maximised. With `best_is: auto`, this is guessed from its name."""
         name = (self.best or "").lower()
-        by_name = "accuracy" in name or bool(_SCORES.search(name) and not _COSTS.search(name))
-        return self.best_is == "max" or (self.best_is == "auto" and by_name)
+        named_like_score = "accuracy" in name or bool(_SCORES.search(name) and not _COSTS.search(name))
+        return self.best_is == "max" or (self.best_is == "auto" and named_like_score)
 
     def describe_best(self) -> tuple[int, str]:
-        """A log level and a message."""
-        said = (
-            f"The best checkpoint is the one with the {'highest' if self.higher_is_better() else 'lowest'} {self.best}."
-        )
+        """Return a log level and a message that says which checkpoint is best. It is a warning if that is a guess."""
+        extreme = "highest" if self.higher_is_better() else "lowest"
+        message = f"The best checkpoint is the one with the {extreme} {self.best}."
         if self.best_is == "auto" and not (self.higher_is_better() or _COSTS.search((self.best or "").lower())):
-            return logging.WARNING, f"{said} That is a guess: set checkpoint.best_is to min or max."
-        return logging.INFO, said
+            return logging.WARNING, f"{message} That is a guess: set checkpoint.best_is to min or max."
+        return logging.INFO, message
 
 
 def check_metric(key: str, metric: str, metrics: Collection[str]) -> None:
+    """Raise OptionError for the option `key` unless `metric` is one of `metrics`."""
     if metric not in metrics:
         raise OptionError(key, f"there is no such metric as '{metric}'. {suggest(metric, metrics)}")
 
 
+# The `eval` section: how often the model is evaluated.
 class EvalOptions(Section):
     every: Interval = default("1 epoch")
 
 
 @dataclass(kw_only=True)
 class TrainerOptions:
-    # As in `Engine.steps`.
+    """The keyword options of `Trainer`, which docs/library.md describes."""
+
+    # These five are passed to `Engine.steps`.
     shuffle: bool | None = None
     epoch_end: str = "carry"
     collate: Callable[[list[Any]], Any] | None = None
     loaders: int = 0
     shared: bool = False
 
-    resume: bool | str | os.PathLike[str] = True  # continue the run in `output`; or go on from this checkpoint
+    resume: bool | str | os.PathLike[str] = True  # whether to continue the run in `output`, or a checkpoint to load
     stop_after: int | None = None
     max_loss: MaxLoss = "auto"  # the run fails if its loss stays above this; False: never
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)  # or a dictionary of its keys
@@ -87,7 +95,7 @@ class TrainerOptions:
     wandb: WandbOptions | None = None
     mlflow: MlflowOptions | None = None
     config: dict[str, Any] | None = None  # written to config.yaml and into checkpoints
-    compile: bool = False  # the loss and the model in it, with torch.compile
+    compile: bool = False  # run torch.compile on the loss, and so on the model that it calls
     graphs: bool = False  # replay micro-batches as CUDA graphs
     overlap_forward: bool = False  # start a forward pass while other shards' weights arrive; not for compiled models
 
@@ -106,4 +114,5 @@ class TrainerOptions:
             raise InputError(f"`stop_after` is the number of a step, not {self.stop_after!r}.")
 
     def for_steps(self) -> dict[str, Any]:
+        """Return the options that are keyword arguments of `Engine.steps`."""
         return {name: getattr(self, name) for name in ("shuffle", "epoch_end", "collate", "loaders", "shared")}

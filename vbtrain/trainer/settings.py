@@ -1,4 +1,4 @@
-"""A run's config as it changes, and the record from which an audit can go back through those changes."""
+"""Compares and edits a run's config, so that its changes can be recorded and an audit can undo them."""
 
 import copy
 from collections.abc import Mapping
@@ -6,36 +6,45 @@ from typing import Any
 
 Plain = dict[str, Any]
 
-_OF_EVALUATION = ("loss", "precision", "model.name", "model.args", "data.name", "data.args", "data.collate")
-_WHOLE = ("optimizer", "batch", "sync")  # sections whose keys come and go
+_EVALUATION_KEYS = ("loss", "precision", "model.name", "model.args", "data.name", "data.args", "data.collate")
+_UNSPLIT_SECTIONS = ("optimizer", "batch", "sync")  # their sets of keys vary, so each is compared as one value
 
 
 def flattened(config: Mapping[str, Any]) -> Plain:
-    """Keys such as `stop`, `data.args` and `batch`."""
+    """Return the config flattened by one level, with keys such as `stop`, `data.args` and `batch`."""
     flat: Plain = {}
     for name, value in config.items():
-        split = isinstance(value, dict) and name not in _WHOLE
-        flat |= {f"{name}.{key}": each for key, each in value.items()} if split else {name: value}
-    return flat | {"sync.diloco": config.get("sync", {}).get("diloco")}  # the rest of `sync` leaves the result alone
+        if isinstance(value, dict) and name not in _UNSPLIT_SECTIONS:
+            flat |= {f"{name}.{key}": setting for key, setting in value.items()}
+        else:
+            flat[name] = value
+    return flat | {"sync.diloco": config.get("sync", {}).get("diloco")}  # the rest of `sync` cannot affect results
 
 
 def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> Plain:
+    """Return a copy of the config with `values` set. Their keys are those of `flattened`."""
     changed = copy.deepcopy(dict(config))
     for dotted, value in values.items():
         name, _, key = dotted.partition(".")
-        changed[name] = changed.get(name, {}) | {key: value} if key else copy.deepcopy(value)
+        if key:
+            changed[name] = changed.get(name, {}) | {key: value}
+        else:
+            changed[name] = copy.deepcopy(value)
     return changed
 
 
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    old, new = flattened(before), flattened(after)
+    """Return the flattened keys that both configs have with different values, except `workers` and `sync`."""
+    old = flattened(before)
+    new = flattened(after)
     return [key for key in new if key in old and old[key] != new[key] and key not in ("workers", "sync")]
 
 
 def changed_files(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """Return the paths for which both mappings have a hash, and not the same."""
+    """Return the paths that are in both mappings with different hashes."""
     return [path for path in after if path in before and before[path] != after[path]]
 
 
 def changes_evaluation(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-    return any(key in _OF_EVALUATION for key in changed_keys(before, after))
+    """Return whether the configs differ in a setting that affects the result of an evaluation."""
+    return any(key in _EVALUATION_KEYS for key in changed_keys(before, after))

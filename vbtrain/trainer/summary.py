@@ -1,4 +1,4 @@
-"""What a run comes to: its model file and its summary."""
+"""Produces the results of a run: its model file and its summary."""
 
 import hashlib
 import math
@@ -20,12 +20,16 @@ from vbtrain.trainer.goodput import goodput
 
 
 def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | None) -> dict[str, Any]:
-    """All workers call this and get the same. The first writes the model."""
-    group, progress, watch = engine.state.group, engine.progress, engine.state.stopwatch
-    own, last_eval = [group.traffic.bytes, group.traffic.messages, engine.state.device.peak_memory()], run.last_eval
-    sent, messages, memory = zip(*group.gather(own), strict=True)
+    """Return the run's summary, and save the model if there is a folder. All workers call this and get the same."""
+    group = engine.state.group
+    progress = engine.progress
+    watch = engine.state.stopwatch
+    local_usage = [group.traffic.bytes, group.traffic.messages, engine.state.device.peak_memory()]
+    last_eval = run.last_eval
+    sent, messages, memory = zip(*group.gather(local_usage), strict=True)
     summary: dict[str, Any] = {"status": status, "steps": progress.step, "samples": progress.samples}
-    summary |= {"tokens": progress.tokens} if progress.counts_tokens else {}
+    if progress.counts_tokens:
+        summary["tokens"] = progress.tokens
     summary |= {"val_loss": None, "val_accuracy": None, "val_step": last_eval.get("step")}
     summary |= {key: value for key, value in last_eval.items() if key.startswith("val_")}
     with engine.consensus():
@@ -40,14 +44,19 @@ def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | No
     if progress.counts_tokens:
         summary["tokens_per_second"] = round(speed * progress.tokens / (progress.samples or 1), 1)
     summary["peak_memory_bytes"] = max(memory)
-    summary |= {"mfu": round(speed / (run.peak_speed * progress.workers), 4)} if run.peak_speed else {}
+    if run.peak_speed:
+        summary["mfu"] = round(speed / (run.peak_speed * progress.workers), 4)
     summary |= engine.state.strategy.report() | engine.state.device.report()
-    summary |= goodput(watch, folder) if engine.rank == 0 else {}
+    if engine.rank == 0:
+        summary |= goodput(watch, folder)
     return group.gather(summary if engine.rank == 0 else None)[0]
 
 
 def whole_tensors(engine: Engine) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, by name. All workers go through this, and only the first gets any."""
+    """Yield the model's unsharded tensors one at a time, sorted by name.
+
+    All workers must iterate to the end, but only the first receives any tensors.
+    """
     for name, tensor in sorted(model_tensors(engine.model).items()):
         whole = engine.state.params.whole(tensor)
         if engine.rank == 0:
@@ -55,6 +64,7 @@ def whole_tensors(engine: Engine) -> Iterator[tuple[str, Tensor]]:
 
 
 def weights_sha256(engine: Engine) -> str:
+    """Return the SHA-256 of the model's tensors and their names. All workers call this; only the first's is valid."""
     digest = hashlib.sha256()
     for name, tensor in whole_tensors(engine):
         digest.update(name.encode())
@@ -65,10 +75,15 @@ def weights_sha256(engine: Engine) -> str:
 
 @writing_run_files()
 def save_model(engine: Engine, path: Path) -> None:
-    """All workers call this. Tied weights stand under each of their names, as a strict `load_state_dict` wants."""
-    params, base = engine.state.params, engine.state.base.unchanged()
-    tensors = {name: each for name, each in model_tensors(engine.model).items() if unwrapped(name) not in base}
-    if engine.rank:
+    """Write the model to a safetensors file, without the unchanged weights of a base model.
+
+    All workers call this, and the first writes. Tied weights are stored under each of their names, as a strict
+    `load_state_dict` requires.
+    """
+    params = engine.state.params
+    base = engine.state.base.unchanged()
+    tensors = {name: tensor for name, tensor in model_tensors(engine.model).items() if unwrapped(name) not in base}
+    if engine.rank:  # take part in each gather, in the order in which the first worker writes
         for name in storage_order(tensors):
             params.whole(tensors[name])
         return
@@ -79,4 +94,5 @@ def save_model(engine: Engine, path: Path) -> None:
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the entries of the model's state dict that are tensors."""
     return {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}

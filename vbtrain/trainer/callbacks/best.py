@@ -21,9 +21,14 @@ log = logging.getLogger(__name__)
 
 
 class BestCheckpoint(BuiltinCallback):
+    """Saves checkpoints/best and best.safetensors whenever the `checkpoint.best` metric improves."""
+
     def __init__(self, checkpoints: Checkpoints, folder: RunFolder, options: CheckpointOptions) -> None:
-        self._checkpoints, self._folder, self._path = checkpoints, folder, folder.checkpoints / "best"
-        self._metric, self._improved = options.best or "", False
+        self._checkpoints = checkpoints
+        self._folder = folder
+        self._path = folder.checkpoints / "best"
+        self._metric = options.best or ""
+        self._improved = False
         self._options = options
         self._sign = 1 if options.higher_is_better() else -1
         self._best: float | None = None
@@ -37,25 +42,27 @@ class BestCheckpoint(BuiltinCallback):
         self._read_best(trainer)
 
     def _read_best(self, trainer: "Trainer") -> None:
+        """Read the best value so far from the best checkpoint's manifest. All workers call this."""
         self._best = None
-        with suppress(InputError):  # there is none, or it is damaged
-            self._best = (
-                read_manifest(self._path).run["last_eval"].get(self._metric) if trainer.engine.rank == 0 else None
-            )
+        if trainer.engine.rank == 0:
+            with suppress(InputError):  # there is no best checkpoint, or it is damaged
+                self._best = read_manifest(self._path).run["last_eval"].get(self._metric)
         self._best = trainer.engine.state.group.gather(self._best)[0]
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if row["kind"] != "eval":
             return
         check_metric("checkpoint.best", self._metric, row.keys() - {"kind", "step", "samples"})
-        value = trainer.engine.state.group.gather(row[self._metric])[0]  # a callback's may differ among workers
+        # A metric that a callback logs may differ among workers, so all use the first worker's value.
+        value = trainer.engine.state.group.gather(row[self._metric])[0]
         if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > 0):
-            self._best, self._improved = value, True
-            ema = next((each for each in trainer.callbacks if isinstance(each, EMA)), None)
+            self._best = value
+            self._improved = True
+            ema = next((callback for callback in trainer.callbacks if isinstance(callback, EMA)), None)
             with ema.applied(trainer) if ema and self._metric.startswith(PREFIX) else nullcontext():
                 save_model(trainer.engine, self._folder.best_model)
 
     def between_steps(self, trainer: "Trainer") -> None:
-        if self._improved:  # only now do replicas have their own weights back
+        if self._improved:  # not in `on_log`, where replicas hold the consensus weights instead of their own
             self._improved = False
             self._checkpoints.save(self._path)

@@ -31,58 +31,75 @@ Plain = dict[str, Any]
 
 # For `checkpoint.every: auto`.
 _SHARE_OF_TIME = 0.02
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 2.0, 600.0
+_SHORTEST_SECONDS = 2.0
+_LONGEST_SECONDS = 600.0
 _GUESSED_SECONDS_PER_PARAMETER = 3e-8  # until a save has been timed: 12 bytes with Adam, at 400 MB a second
 
 
 class Checkpoints(BuiltinCallback):
-    """A step that is due to be saved is saved before it is evaluated."""
+    """Saves and prunes the run's checkpoints. A step that is due for both is saved before it is evaluated."""
 
     def __init__(self, run: RunState, engine: Engine, folder: RunFolder, options: CheckpointOptions) -> None:
-        self._run, self._engine, self._folder, self._options = run, engine, folder, options
-        self._pause_seconds = _GUESSED_SECONDS_PER_PARAMETER * sum(
-            each.numel() for each in engine.model.parameters() if each.requires_grad
-        )
+        self._run = run
+        self._engine = engine
+        self._folder = folder
+        self._options = options
+        trainable = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
+        self._pause_seconds = _GUESSED_SECONDS_PER_PARAMETER * trainable  # how long a save blocks training
         self._intervals = {"checkpoint.every": Interval("checkpoint.every", engine.progress, self._every)}
         if keep_every := options.keep_every:
             self._intervals["keep_every"] = Interval("checkpoint.keep_every", engine.progress, lambda: keep_every)
         self._due = False
         self._permanent: set[int] = set()  # steps that are never pruned
         self._saved_step: int | None = None
-        self._saved_facts = self._facts()
+        self._saved_metadata = self._metadata()
 
     def _every(self) -> Duration:
+        """Return the interval between checkpoints. For `auto`, it follows from how long a save takes."""
         state = self._engine.state
-        if (every := state.steering.intervals["checkpoint.every"]) != AUTO:
+        every = state.steering.intervals["checkpoint.every"]
+        if every != AUTO:
             return every
         if state.group.rank:  # the first worker's save takes the longest, so it alone decides
             return Duration(math.inf, "seconds")
         cost = self._pause_seconds + state.writer.background_seconds
         return Duration(min(_LONGEST_SECONDS, max(_SHORTEST_SECONDS, cost / _SHARE_OF_TIME)), "seconds")
 
-    def _facts(self) -> Plain:
-        facts = {name: getattr(self._run, name) for name in ("last_eval", "eval_due", "stream_ended")}
-        return facts | {"permanent": self._engine.step in self._permanent, "loss_watch": asdict(self._run.loss_watch)}
+    def _metadata(self) -> Plain:
+        """Return the part of the run state that goes into a checkpoint's manifest."""
+        return {
+            "last_eval": self._run.last_eval,
+            "eval_due": self._run.eval_due,
+            "stream_ended": self._run.stream_ended,
+            "permanent": self._engine.step in self._permanent,
+            "loss_watch": asdict(self._run.loss_watch),
+        }
 
     def on_start(self, trainer: "Trainer") -> None:
         state = self._engine.state
-        # Only the first worker looks: a network file system would remember that the others found nothing.
-        holds_run, here, permanent = state.group.gather(self._inspect_folder() if state.group.rank == 0 else None)[0]
+        # Only the first worker looks, because a network file system would cache the others' failed look-ups.
+        inspection = self._inspect_folder() if state.group.rank == 0 else None
+        holds_run, step_is_saved, permanent = state.group.gather(inspection)[0]
         if permanent:
             self._permanent.add(state.step)
-        if state.loaded and here and not self._run.save_due:
-            self._saved_step, self._saved_facts = state.step, self._facts()
+        if state.loaded and step_is_saved and not self._run.save_due:
+            self._saved_step = state.step
+            self._saved_metadata = self._metadata()
         elif state.loaded and (self._run.save_due or not holds_run):
-            # A branch is saved before its logs, or a kill would leave it nothing to resume.
+            # A branched run saves before it writes its logs. Otherwise a kill could leave it nothing to resume from.
             self._run.save_due = False
             self.save_step()
             state.writer.wait()
 
     def _inspect_folder(self) -> list[bool]:
-        """Return whether the folder holds a run, whether it has this step's checkpoint, and whether that must stay."""
-        summary, steps = read_summary(self._folder), list_steps(self._folder.checkpoints)
+        """Return whether the folder holds a run, whether it has this step's checkpoint, and whether that is permanent.
+
+        This also marks the last checkpoint of a finished run as permanent, if it is not yet.
+        """
+        summary = read_summary(self._folder)
+        steps = list_steps(self._folder.checkpoints)
         last = steps.get(summary.get("steps", -1)) if summary.get("status") == "finished" else None
-        if last and not is_permanent(last):  # in a folder of version 0.1.0, only the summary says so
+        if last and not is_permanent(last):  # in a folder of version 0.1.0, only the summary marks it as final
             with suppress(Damaged), writing_run_files():
                 amend_run(last, {"permanent": True})
         present = steps.get(self._engine.step)
@@ -94,7 +111,7 @@ class Checkpoints(BuiltinCallback):
         try:
             self._engine.state.writer.check()
         except TrainingError:
-            if self._folder.place:  # or else the run is about to stop, and will save elsewhere
+            if self._folder.place:  # if the folder was deleted, the run is about to stop and save elsewhere
                 raise
 
     def votes(self) -> Votes:
@@ -115,25 +132,27 @@ class Checkpoints(BuiltinCallback):
         if trainer.finished:
             self._permanent.add(self._engine.step)
         if self._run.save_due:
-            self._run.save_due, self._saved_step = False, None
+            self._run.save_due = False
+            self._saved_step = None
             self.save_step()
         elif trainer.ending or (self._due and (not self._run.diverging or self._engine.step in self._permanent)):
             self.save_step()
         self._due = False
 
     def on_end(self, trainer: "Trainer") -> None:
-        """Add the last evaluation to the checkpoint that was taken before it."""
-        engine, path = self._engine, step_folder(self._folder.checkpoints, self._engine.step)
+        """Save the last step, and update its checkpoint with what has changed since, such as the last evaluation."""
+        engine = self._engine
+        path = step_folder(self._folder.checkpoints, engine.step)
         self.save_step()
         engine.state.writer.wait()
-        if self._saved_facts == self._facts():
+        if self._saved_metadata == self._metadata():
             return
         if self._run.stream_ended or any(overrides(callback, "state_dict") for callback in trainer.callbacks):
             self.save(path)  # more than the manifest has changed
             engine.state.writer.wait()
         elif engine.rank == 0:
             with writing_run_files():
-                amend_run(path, self._facts())
+                amend_run(path, self._metadata())
 
     def on_rewind(self, trainer: "Trainer") -> None:
         """Save this step before the later checkpoints are set aside, so that a kill always leaves one."""
@@ -150,31 +169,41 @@ class Checkpoints(BuiltinCallback):
             log.info(f"Step {self._engine.step:,} is saved.")
 
     def save_step(self) -> None:
+        """Save the current step, unless it is already saved."""
         if self._saved_step != self._engine.step:
-            self._saved_step, self._saved_facts = self._engine.step, self._facts()
+            self._saved_step = self._engine.step
+            self._saved_metadata = self._metadata()
             self.save(step_folder(self._folder.checkpoints, self._engine.step))
 
     def save(self, path: Path) -> None:
-        """With a config and its trace, a checkpoint is all that `vbtrain resume` needs."""
-        state, config, began = self._engine.state, self._run.config, time.monotonic()
+        """Save a checkpoint to `path`, and then prune the old ones. All workers call this.
+
+        It includes any config and its trace, so that `vbtrain resume` needs nothing else.
+        """
+        state = self._engine.state
+        config = self._run.config
+        started = time.monotonic()
         trace = self._engine.progress.config.trace
         tensors = {TRACE_TENSOR: torch.from_numpy(trace.sizes).int()} if trace and config else {}
-        run = ({"config": config} if config else {}) | self._run.launch | self._facts()
+        run = ({"config": config} if config else {}) | self._run.launch | self._metadata()
         is_gone = state.group.rank == 0 and not self._folder.place
-        if suffix := state.group.gather(f"-rescued-{time.strftime('%Y%m%d-%H%M%S')}" if is_gone else "")[0]:
+        suffix = f"-rescued-{time.strftime('%Y%m%d-%H%M%S')}" if is_gone else ""
+        suffix = state.group.gather(suffix)[0]
+        if suffix:
             self._rescue(Path(f"{self._folder.path.absolute()}{suffix}"), run, tensors)
         state.save(path, run, tensors, partial(self._prune, self._run.loss_watch.good_steps()))
-        self._pause_seconds = time.monotonic() - began
+        self._pause_seconds = time.monotonic() - started
 
-    def _rescue(self, home: Path, run: Plain, tensors: dict[str, torch.Tensor]) -> NoReturn:
+    def _rescue(self, new_folder: Path, run: Plain, tensors: dict[str, torch.Tensor]) -> NoReturn:
+        """Save the current step in `new_folder` because the run folder was deleted, and raise FolderGone."""
         state = self._engine.state
         with suppress(TrainingError):  # the save before this one may have lost its folder too
             state.writer.wait()
-        state.save(step_folder(home / "checkpoints", state.step), run, tensors)
+        state.save(step_folder(new_folder / "checkpoints", state.step), run, tensors)
         state.writer.wait()
         state.group.barrier()
         raise FolderGone(
-            f"{self._folder.path} was deleted while the run trained. Step {state.step:,} is saved in {home}."
+            f"{self._folder.path} was deleted while the run trained. Step {state.step:,} is saved in {new_folder}."
         )
 
     def _prune(self, good_steps: list[int]) -> None:
@@ -182,15 +211,22 @@ class Checkpoints(BuiltinCallback):
         prune(self._folder.checkpoints, self._options.keep, good_steps, self._permanent)
 
     def go_back_to(self, good_step: int) -> str | None:
-        """Set aside the checkpoints after a step, and return the path of the newest that is left. All call this."""
-        state, newest = self._engine.state, None
+        """Set aside the checkpoints after `good_step`, and return the path of the newest that is left.
+
+        If none is left, return the checkpoint that the run branched from, unless that is later too. Otherwise return
+        None. All workers call this.
+        """
+        state = self._engine.state
+        newest = None
         state.writer.wait()
         if state.group.rank == 0:
             with writing_run_files(), suppress(InputError):
                 self._folder.set_aside_after(good_step)
                 newest = newest_whole(self._folder.checkpoints, verify=False)
         place = self._folder.place or self._folder.path
-        branched_from = state.loaded and state.loaded.step <= good_step and str(state.loaded.folder)
-        return state.group.gather(str(place / "checkpoints" / newest.folder.name) if newest else branched_from or None)[
-            0
-        ]
+        path = None
+        if newest:
+            path = str(place / "checkpoints" / newest.folder.name)
+        elif state.loaded and state.loaded.step <= good_step:
+            path = str(state.loaded.folder)
+        return state.group.gather(path)[0]

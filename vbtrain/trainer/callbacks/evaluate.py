@@ -1,4 +1,4 @@
-"""Evaluates when that is due."""
+"""Evaluates the model whenever an evaluation is due."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,10 +16,15 @@ if TYPE_CHECKING:
 
 
 class Evaluation(BuiltinCallback):
+    """Evaluates on the validation data at each `interval`, and passes the metrics to `publish`."""
+
     def __init__(
         self, run: RunState, evaluator: Evaluator, interval: Interval, publish: Callable[[dict[str, float]], None]
     ) -> None:
-        self._run, self._evaluator, self._interval, self._publish = run, evaluator, interval, publish
+        self._run = run
+        self._evaluator = evaluator
+        self._interval = interval
+        self._publish = publish
 
     def on_step_start(self, trainer: "Trainer", step: Step) -> None:
         self._interval.begin_step()
@@ -34,7 +39,7 @@ class Evaluation(BuiltinCallback):
         self._run.eval_due |= bool(steps) and self._interval.take(votes)
 
     def between_steps(self, trainer: "Trainer") -> None:
-        """An evaluation that a signal cuts short stays due, and a resume begins with it."""
+        """Evaluate if that is due. An evaluation that a signal interrupts stays due, so a resume begins with it."""
         if self._run.eval_due and not self._run.signal:
-            with suppress(EvaluationStopped), self._evaluator.consensus() as about_replicas:
-                self._publish(self._evaluator.run(trainer.val) | about_replicas)
+            with suppress(EvaluationStopped), self._evaluator.consensus() as replica_metrics:
+                self._publish(self._evaluator.run(trainer.val) | replica_metrics)
