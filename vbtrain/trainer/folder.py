@@ -1,17 +1,13 @@
-"""The run folder: one writer at a time, and logs in which each step stands once. Nothing here imports torch."""
+"""The run folder: its files, and how a run takes it, continues in it and releases it. Nothing here imports torch."""
 
-import fcntl
 import json
 import logging
-import math
 import os
-import re
 import secrets
 import shlex
 import shutil
-import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,28 +17,19 @@ from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import flush_to_disk, replacing, write_text
 from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import scrub
-from vbtrain.schedule.tracefile import header
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
-from vbtrain.trainer.control import Mailbox
-from vbtrain.trainer.logs import (
-    Log,
-    cut_after,
-    forgiving,
-    is_our_log,
-    last_row,
-    place_in_metrics,
-    read_rows,
-    strict_json,
-)
+from vbtrain.trainer.lock import acquire_lock, release_lock, write_token
+from vbtrain.trainer.logs import forgiving, is_run_log, last_row, strict_json
+from vbtrain.trainer.run_logs import RunLogs
 
 log = logging.getLogger(__name__)
 
-TRACE_TENSOR = "run/trace"  # in a checkpoint
-_LOCK_SECONDS = 240.0  # NFS keeps a dead client's lock for about 90, and twice that if its server has restarted
+TRACE_TENSOR = "run/trace"  # the key of the batch-size trace in a checkpoint
 
 
 @contextmanager
 def writing_run_files() -> Iterator[None]:
+    """Turn an OSError in the block into a TrainingError. Use this for files that the run cannot do without."""
     try:
         yield
     except OSError as error:
@@ -52,34 +39,42 @@ def writing_run_files() -> Iterator[None]:
 
 
 class RunFolder:
+    """The output folder of a run. Any process may read it, but only the run that has claimed it may write."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._name_files(path)
+        self._set_paths(path)
+        self.logs = RunLogs()
         self._lock_file: BinaryIO | None = None
         self._descriptor: int | None = None
-        self._made = self.is_open = False
-        self.traced_steps = 0
+        self._created = False  # the folder did not exist before `claim`
 
-    def _name_files(self, root: Path) -> None:
-        self.root, self.checkpoints, self.lock = root, root / "checkpoints", root / ".lock"
-        self.config, self.summary, self.model = root / "config.yaml", root / "summary.json", root / "model.safetensors"
-        self.metrics, self.trace, self.events = root / "metrics.jsonl", root / "trace.csv", root / "events.jsonl"
-        self.history, self.best_model, self.ema_model = (
-            root / "history.json",
-            root / "best.safetensors",
-            root / "ema.safetensors",
-        )
+    def _set_paths(self, root: Path) -> None:
+        self.root = root
+        self.checkpoints = root / "checkpoints"
+        self.lock = root / ".lock"
+        self.config = root / "config.yaml"
+        self.summary = root / "summary.json"
+        self.model = root / "model.safetensors"
+        self.metrics = root / "metrics.jsonl"
+        self.trace = root / "trace.csv"
+        self.events = root / "events.jsonl"
+        self.history = root / "history.json"
+        self.best_model = root / "best.safetensors"
+        self.ema_model = root / "ema.safetensors"
 
     def hold(self) -> None:
-        """From now on, reach the files through the open folder. If it is moved they follow, and if it is deleted they
-        cannot land in another of its name."""
+        """Open the folder, and reach its files through that descriptor until `release`.
+
+        If the folder is moved, writes follow it. If it is deleted, they cannot land in a new folder of the same name.
+        """
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-            self._name_files(Path(f"/proc/self/fd/{self._descriptor}"))
+            self._set_paths(Path(f"/proc/self/fd/{self._descriptor}"))
 
     @property
     def place(self) -> Path | None:
-        """Where the folder is now. None if it has been deleted."""
+        """The folder's current path, or None if it has been deleted."""
         with suppress(OSError):
             for path in (self.path, Path(os.path.realpath(self.root))):
                 if path.exists() and path.samefile(self.root):
@@ -88,9 +83,11 @@ class RunFolder:
 
     @property
     def holds_run(self) -> bool:
-        return is_our_log(self.metrics) or bool(list_steps(self.checkpoints)) or (self.checkpoints / "best").is_dir()
+        """Whether the folder has a run's metrics log or any checkpoint."""
+        return is_run_log(self.metrics) or bool(list_steps(self.checkpoints)) or (self.checkpoints / "best").is_dir()
 
     def require_free(self, resume: bool) -> None:
+        """Raise InputError unless a run can write here without overwriting anything. With `resume`, it may hold one."""
         if self.holds_run and not resume:
             raise InputError(
                 f"{self.path} already holds a run. Continue it with `vbtrain resume {shlex.quote(str(self.path))}` "
@@ -98,96 +95,65 @@ class RunFolder:
             )
         if foreign := self._foreign_files():
             raise InputError(f"A run in {self.path} would overwrite {foreign[0].name}. Choose another `output`.")
-        nearest = next(each for each in (self.path.absolute(), *self.path.absolute().parents) if os.path.lexists(each))
+        absolute = self.path.absolute()
+        nearest = next(path for path in (absolute, *absolute.parents) if os.path.lexists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"Cannot write to {self.path}: {nearest} is no writable folder. Choose another `output`.")
 
     def _foreign_files(self) -> list[Path]:
-        """Return the files that have the names of a run's, although no run has written them."""
+        """Return the files that are named like a run's files, although no run has written them."""
         if self.holds_run:
             return []
-        logs = (self.metrics, self.config, self.trace, self.summary, self.history, self.events)
-        of_a_peer = (self.root / name for name in ("members.txt", "peer.txt", "peer.key"))
-        return [
-            file for file in (*logs, self.model, self.best_model, self.ema_model, *of_a_peer) if os.path.lexists(file)
-        ]
+        records = (self.metrics, self.config, self.trace, self.summary, self.history, self.events)
+        models = (self.model, self.best_model, self.ema_model)
+        peer_files = (self.root / name for name in ("members.txt", "peer.txt", "peer.key"))
+        return [file for file in (*records, *models, *peer_files) if os.path.lexists(file)]
 
     def claim(self, restarted: bool) -> str:
-        """Lock the folder until `release`. Returns a token by which other hosts can tell that they see it."""
+        """Create the folder if needed, and lock it until `release`. Return the token that other hosts give `shows`."""
         try:
-            self._made = not self.path.exists()
+            self._created = not self.path.exists()
             make_shared_folder(self.path)
-            lock = os.fdopen(os.open(self.lock, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
-            if not re.fullmatch(rb"[0-9a-f\0]{0,16}", os.pread(lock.fileno(), 100, 0)):
-                lock.close()
-                raise InputError(f"A run in {self.path} would overwrite {self.lock.name}. Choose another `output`.")
-            if not self._await_lock(lock, restarted):
-                lock.close()
-                raise InputError(f"Another run is writing to {self.path}. Stop it, or choose another `output`.")
-            self._lock_file, token = lock, secrets.token_hex(8)
-            lock.write(token.encode())
-            os.fsync(lock.fileno())
+            self._lock_file = acquire_lock(self.path, self.lock, restarted)
+            return write_token(self._lock_file)
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
-        return token
-
-    def _await_lock(self, lock: BinaryIO, restarted: bool) -> bool:
-        """A dead host's lock outlasts it, so the heartbeat tells whether to wait. A launcher also holds the folder."""
-        mailbox, started, said = Mailbox(self.path), time.monotonic(), False
-        first = mailbox.last_beat()
-        elsewhere = first is not None and first.get("host") != socket.gethostname()
-        while (mailbox.has_launcher and not restarted) or not _try_lock(lock):
-            waited, beat = time.monotonic() - started, mailbox.last_beat()
-            alive = not restarted and not (elsewhere and first and beat and beat.get("beat") == first.get("beat"))
-            if waited > _LOCK_SECONDS or (alive and waited > 2):
-                return False
-            if waited > 10 and not said:
-                said = True
-                log.info(f"Waiting for the lock that an earlier worker has left on {self.path}.")
-            time.sleep(0.05)
-        return True
 
     def shows(self, token: str) -> bool:
+        """Return whether this host sees `token` in the lock file, after waiting for a network file system's cache."""
         return wait_until_visible(self.lock, visibility_delay(self.path), lambda lock: lock.read_text() == token)
 
     def release(self) -> None:
-        """A folder that never came to hold a run is left as it was found."""
-        self.close_logs()
+        """Close the logs, and undo `hold` and `claim`. A folder that never came to hold a run is left as it was."""
+        self.logs.close()
         if self._descriptor is not None:
             self.path = self.place or self.path
-            gone = self.place is None
+            deleted = self.place is None
             os.close(self._descriptor)
             self._descriptor = None
-            self._name_files(self.path)
-            if gone and self._lock_file:  # its name may be another run's now
+            self._set_paths(self.path)
+            if deleted and self._lock_file:  # another run may use the path by now, so nothing there is removed
                 self._lock_file.close()
                 self._lock_file = None
-        lock, self._lock_file = self._lock_file, None
-        if lock is None:
+        lock_file = self._lock_file
+        self._lock_file = None
+        if lock_file is None:
             return
         if not self.holds_run:
             self.lock.unlink(missing_ok=True)
-            if self._made:
+            if self._created:
                 with suppress(OSError):
                     self.path.rmdir()
-        fcntl.flock(lock, fcntl.LOCK_UN)  # a forked process may hold the file too
-        lock.close()
-
-    def close_logs(self) -> None:
-        if self.is_open:
-            self.is_open = False
-            self._metrics.close()
-            self._trace.close()
-            self._events.close()
+        release_lock(lock_file)
 
     def open(self, step: int, evaluated: bool, origin: "RunFolder | None", in_tokens: bool = False) -> None:
-        """Prepare to log what follows `step`. A new folder inherits the logs of its `origin`."""
+        """Prepare the folder for the steps after `step`, and open `logs`.
+
+        Later checkpoints are set aside, and later log rows are dropped. `evaluated` says whether the evaluation of
+        `step` is kept. A new folder starts with copies of the logs of `origin`, the run that it branches from.
+        """
         if origin and not self.metrics.exists():
-            for source, target in ((origin.events, self.events), (origin.metrics, self.metrics)):
-                with forgiving(target):
-                    if source.exists():
-                        with replacing(target) as scratch:
-                            shutil.copyfile(source, scratch)
+            self._copy_logs_from(origin)
         with writing_run_files():
             for leftover in self.checkpoints.glob(".*.tmp-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -195,22 +161,18 @@ class RunFolder:
                 self._set_aside_results(aside)
         with forgiving(self.metrics):
             self.summary.unlink(missing_ok=True)
-            cut_after(self.metrics, step + evaluated / 2, place_in_metrics)
-            cut_after(self.events, math.inf, place_in_metrics)
-            self._forget_changes_after(step)
-            self.traced_steps = int(cut_after(self.trace, step, lambda line: int(line.split(b",")[0])))
-        self._metrics, self._trace, self._events = Log(self.metrics), Log(self.trace), Log(self.events)
-        self.is_open = True
-        self._metrics.append("")
-        self._trace.append("" if self.traced_steps else header(in_tokens))
+            self.logs.truncate(self.metrics, self.trace, self.events, step, evaluated)
+        self.logs.open(self.metrics, self.trace, self.events, in_tokens)
 
-    def _forget_changes_after(self, step: int) -> None:
-        events = list(read_rows(self.events))
-        if len(kept := [row for row in events if row["kind"] != "change" or row["step"] <= step]) < len(events):
-            write_text(self.events, "".join(map(strict_json, kept)))
+    def _copy_logs_from(self, origin: "RunFolder") -> None:
+        for source, target in ((origin.events, self.events), (origin.metrics, self.metrics)):
+            with forgiving(target):
+                if source.exists():
+                    with replacing(target) as scratch:
+                        shutil.copyfile(source, scratch)
 
     def set_aside_after(self, step: int) -> Path | None:
-        """Move the checkpoints of later steps out of the run's way. Returns their new folder, if there were any."""
+        """Move the checkpoints after `step` to a new folder in set-aside/. Return it, or None if there are none."""
         later = [folder for number, folder in list_steps(self.checkpoints).items() if number > step]
         best_is_later = best_step(self.checkpoints) > step
         if not (later or best_is_later):
@@ -227,7 +189,7 @@ class RunFolder:
         return aside
 
     def _set_aside_results(self, aside: Path) -> None:
-        """Keep the models and the log of the steps that the run has gone back on."""
+        """Move the final models to `aside` and copy the metrics there, as both cover steps that are being discarded."""
         for model in (self.model, self.ema_model):
             with suppress(FileNotFoundError):
                 model.rename(aside / model.name)
@@ -235,23 +197,12 @@ class RunFolder:
             shutil.copyfile(self.metrics, aside / self.metrics.name)
 
     def write(self, path: Path, text: str) -> None:
-        """A file that the run can do without."""
+        """Write a file that the run can do without. A failure only logs a warning."""
         with forgiving(path):
             write_text(path, text)
 
-    def log(self, row: dict[str, Any]) -> None:
-        self._metrics.append(strict_json(row))
-
-    def log_batches(self, first: int, steps: int, batch_of: Callable[[int], int]) -> None:
-        """Bring trace.csv up to `steps`, also over steps that a swarm took without this peer."""
-        missing = range(max(first, self.traced_steps), steps)
-        self._trace.append("".join(f"{step + 1},{batch_of(step)}\n" for step in missing))
-        self.traced_steps = steps
-
-    def log_event(self, kind: str, step: int, **fields: Any) -> None:
-        self._events.append(strict_json({"kind": kind, "step": step, **fields}))
-
     def flush_logs(self) -> None:
+        """Flush the metrics log to disk, and ignore any failure."""
         with suppress(OSError):
             flush_to_disk(self.metrics)
 
@@ -259,33 +210,27 @@ class RunFolder:
         self.write(self.summary, strict_json(summary, indent=2))
 
     def mark_ended(self, status: str, error: str | None, diverged: bool = False) -> None:
-        """The summary of a run whose workers could not write their own."""
+        """Write a minimal summary for a run whose workers could not write the full one."""
         with suppress(OSError, TrainingError):
             last = last_row(self.metrics, "train") or {"step": 0, "samples": 0}
             unknown = dict.fromkeys(("val_loss", "val_accuracy", "weights_sha256"))
             summary = {"status": status, "steps": last["step"], "samples": last["samples"], **unknown}
             summary["error"] = error and scrub(error)
-            self.write_summary(summary | ({"diverged": True} if diverged else {}))
+            if diverged:
+                summary["diverged"] = True
+            self.write_summary(summary)
 
 
 def read_summary(folder: RunFolder) -> dict[str, Any]:
-    """Empty if it is missing or cut short."""
+    """Return the run's summary, or an empty dictionary if the file is missing or incomplete."""
     with suppress(OSError, ValueError):
         return dict(json.loads(folder.summary.read_bytes()))
     return {}
 
 
 def describe_change(values: dict[str, Any]) -> str:
-    """As the arguments of `vbtrain set`."""
-    unsaid = {key: value for key, value in values.get("batch", {}).items() if key not in CUT_KEYS}
-    batch = {f"batch.{key}": value for key, value in unsaid.items() if (key, value) != ("trace_end", "stop")}
+    """Format a live change as the arguments of `vbtrain set`."""
+    schedule = {key: value for key, value in values.get("batch", {}).items() if key not in CUT_KEYS}
+    batch = {f"batch.{key}": value for key, value in schedule.items() if (key, value) != ("trace_end", "stop")}
     flat = batch | {key: value for key, value in values.items() if key != "batch"}
     return " ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in flat.items())
-
-
-def _try_lock(file: BinaryIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -1,4 +1,4 @@
-"""A run's logs: reading them whatever state they are in, and writing them without ever stopping the run."""
+"""Reads log files even if they are damaged, and writes them without ever stopping the run."""
 
 import json
 import logging
@@ -12,32 +12,36 @@ from typing import Any, BinaryIO
 
 log = logging.getLogger(__name__)
 
-_MOST_HELD_BYTES = 64 << 20
+_MAX_BUFFERED_BYTES = 64 << 20
 _ROW_START = b'{"kind": "'
 
 
 class Log:
-    """A file of lines. What the disk refuses is held, and offered again with the next line."""
+    """An append-only text file. Text that cannot be written is buffered, up to a limit, and retried with the next."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._held, self._told = path, bytearray(), False
+        self._path = path
+        self._buffer = bytearray()
+        self._warned = False
         self._file: BinaryIO | None = None
 
     def append(self, text: str) -> None:
-        if len(self._held) < _MOST_HELD_BYTES:
-            self._held += text.encode()
+        if len(self._buffer) < _MAX_BUFFERED_BYTES:
+            self._buffer += text.encode()
         try:
             self._file = self._file or self._path.open("ab", buffering=0)
-            while self._held:  # a full disk first takes a part, and only then raises
-                del self._held[: self._file.write(self._held)]
+            while self._buffer:  # on a full disk, a write is first partial, and only the next one raises
+                written = self._file.write(self._buffer)
+                del self._buffer[:written]
         except OSError as error:
             self.close()
-            if not self._told:
-                self._told = True
+            if not self._warned:
+                self._warned = True
                 _warn(self._path, error)
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         with suppress(OSError):
             if file:
                 file.close()
@@ -45,7 +49,7 @@ class Log:
 
 @contextmanager
 def forgiving(path: Path) -> Iterator[None]:
-    """For a file that the run can do without."""
+    """Turn an OSError in the block into a warning about `path`. Use this for files that the run can do without."""
     try:
         yield
     except OSError as error:
@@ -57,49 +61,56 @@ def _warn(path: Path, error: OSError) -> None:
 
 
 def strict_json(row: dict[str, Any], indent: int | None = None) -> str:
+    """Return `row` as JSON and a newline. Top-level NaNs and infinities, which JSON lacks, become null."""
     finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
     return json.dumps(finite, indent=indent) + "\n"
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Of a log that may be missing, or end in half a line."""
+    """Yield the valid rows of a log, which may be missing or end in an incomplete line."""
     with suppress(OSError), path.open("rb") as file:
-        for line in file if path.is_file() else ():
+        if not path.is_file():  # a device such as /dev/full would never end
+            return
+        for line in file:
             with suppress(ValueError):
-                if isinstance(row := json.loads(line), dict) and {"kind", "step"} <= row.keys():
+                row = json.loads(line)
+                if isinstance(row, dict) and {"kind", "step"} <= row.keys():
                     yield row
 
 
-def is_our_log(path: Path) -> bool:
-    """Return whether a run has begun this metrics.jsonl, and not another program that uses the same name."""
+def is_run_log(path: Path) -> bool:
+    """Return whether a run has started this metrics.jsonl, rather than another program that uses the same name."""
     with suppress(OSError), path.open("rb") as file:
         return _ROW_START.startswith(file.read(len(_ROW_START))) if path.is_file() else True
     return False
 
 
 def last_row(path: Path, kind: str) -> dict[str, Any]:
-    """Empty if there is none. The log is read from its end."""
-    mark, size = f'{{"kind": "{kind}"'.encode(), 1 << 16
+    """Return the last row of this kind, or an empty dictionary if there is none. The log is read from its end."""
+    prefix = f'{{"kind": "{kind}"'.encode()
+    tail_bytes = 1 << 16
     with suppress(OSError), path.open("rb") as file:
         while path.is_file():
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            end = file.seek(0, os.SEEK_END)
+            start = file.seek(max(0, end - tail_bytes))
             for line in reversed(file.readlines()):
                 with suppress(ValueError):
-                    if line.startswith(mark):
+                    if line.startswith(prefix):
                         return json.loads(line)
-            if not start or size >= 1 << 26:
+            if not start or tail_bytes >= 1 << 26:
                 break
-            size *= 32
+            tail_bytes *= 32
     return {}
 
 
-def place_in_metrics(line: bytes) -> float:
+def row_position(line: bytes) -> float:
+    """Return a row's position in the log: its step, plus a half for an evaluation, which follows that step."""
     row = json.loads(line)
     return row["step"] + (row["kind"] == "eval") / 2
 
 
-def cut_after(path: Path, step: float, step_of: Callable[[bytes], float]) -> float:
-    """Drop the rows after `step` and any torn one, reading from the end. Returns the last step that is left."""
+def truncate_after(path: Path, step: float, step_of: Callable[[bytes], float]) -> float:
+    """Drop the rows after `step` and any incomplete one, reading from the end. Return the last step left, or 0."""
     if not path.is_file() or not path.stat().st_size:
         return 0
     last = 0.0
@@ -109,8 +120,9 @@ def cut_after(path: Path, step: float, step_of: Callable[[bytes], float]) -> flo
             while end:
                 start = data.rfind(b"\n", 0, end - 1) + 1
                 with suppress(ValueError, KeyError, TypeError):
-                    if (number := step_of(data[start:end])) <= step:
-                        last = number
+                    row_step = step_of(data[start:end])
+                    if row_step <= step:
+                        last = row_step
                         break
                 end = start
         file.truncate(end)

@@ -1,4 +1,4 @@
-"""What a Trainer does before its first step: checks, the run folder, the checkpoint, and its own callbacks."""
+"""Prepares a Trainer for its first step: checks its arguments, claims its folder and builds its callbacks."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -49,15 +49,15 @@ log = logging.getLogger(__name__)
 
 
 def check_arguments(trainer: "Trainer") -> None:
-    options, state = trainer.options, trainer.engine.state
+    """Raise if the Trainer's arguments are invalid, or do not fit each other or the engine."""
+    options = trainer.options
+    state = trainer.engine.state
     for callback in trainer.callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(f"`callbacks` takes instances of subclasses of vbtrain.Callback, not {callback!r}.")
-        for name in (name for name in dir(type(callback)) if name.startswith("on_") and not hasattr(Callback, name)):
-            hooks = [each for each in vars(Callback) if each.startswith("on_")]
-            log.warning(f"{type(callback).__name__}.{name} is no hook, so it is never called. {suggest(name, hooks)}")
-    writes = chosen_trackers(options) or options.checkpoint != CheckpointOptions()
-    if trainer.output is None and (writes or not isinstance(options.resume, bool)):
+        _warn_of_unknown_hooks(callback)
+    needs_folder = chosen_trackers(options) or options.checkpoint != CheckpointOptions()
+    if trainer.output is None and (needs_folder or not isinstance(options.resume, bool)):
         raise InputError("`checkpoint`, `resume` and trackers need a run folder. Give the Trainer an `output`.")
     if options.graphs and trainer.engine.options.model_shards != 1:
         raise OptionError("graphs", "a sharded model's passes are collectives, which are not captured. Remove this.")
@@ -70,14 +70,26 @@ def check_arguments(trainer: "Trainer") -> None:
     if options.checkpoint.best and trainer.val is None:
         raise OptionError("checkpoint.best", "there is no validation data to judge by. Remove this key.")
     in_tokens = "tokens" in (options.eval.every.unit, *options.checkpoint.units())
-    known = state.progress.config.in_tokens or describe_dataset(trainer.train, options.epoch_end).tokens_per_sample
-    if in_tokens and not known:
+    tokens_known = (
+        state.progress.config.in_tokens or describe_dataset(trainer.train, options.epoch_end).tokens_per_sample
+    )
+    if in_tokens and not tokens_known:
         state.strategy.check(replace(state.requirements, token_counts=True), trainer.engine.workers)
+
+
+def _warn_of_unknown_hooks(callback: Callback) -> None:
+    hooks = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in dir(type(callback)):
+        if name.startswith("on_") and not hasattr(Callback, name):
+            log.warning(f"{type(callback).__name__}.{name} is no hook, so it is never called. {suggest(name, hooks)}")
 
 
 @contextmanager
 def claiming(trainer: "Trainer") -> Iterator[Claim | None]:
-    """Hold the run folder, and note in it how a run ended that could not write its own summary."""
+    """Claim the run folder for the block, or yield None if the Trainer has no `output`.
+
+    If the block raises after the logs were opened, write a summary that says how the run ended.
+    """
     state = trainer.engine.state
     if trainer.output is None:
         yield None
@@ -86,7 +98,7 @@ def claiming(trainer: "Trainer") -> Iterator[Claim | None]:
     try:
         yield claim
     except BaseException as error:
-        if claim.folder.is_open:
+        if claim.folder.logs.is_open:
             status = "stopped" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
             claim.folder.mark_ended(status, str(error) or repr(error), isinstance(error, Diverged))
         raise
@@ -97,65 +109,77 @@ def claiming(trainer: "Trainer") -> Iterator[Claim | None]:
 
 
 def _what_to_resume(trainer: "Trainer", output: Path) -> bool | Path:
-    resume, loaded = trainer.options.resume, trainer.engine.state.loaded
+    """Return the checkpoint to resume from, or else whether to continue the run in `output`."""
+    resume = trainer.options.resume
+    loaded = trainer.engine.state.loaded
     if not isinstance(resume, bool):
         newest = newest_whole(Path(resume) / "checkpoints")
         return newest.folder if newest else Path(resume)
-    chosen = loaded and loaded.step == trainer.engine.step
-    if loaded and chosen and loaded.folder.resolve().parent == (output / "checkpoints").resolve():
+    at_loaded_step = loaded and loaded.step == trainer.engine.step
+    if loaded and at_loaded_step and loaded.folder.resolve().parent == (output / "checkpoints").resolve():
         return loaded.folder  # `engine.load` has gone back within this run
     return resume
 
 
 def _rehearsal(trainer: "Trainer") -> tuple[Any, Rehearsal]:
-    """With the training data, unless that is a stream."""
-    engine, options = trainer.engine, trainer.options
+    """Return the training data, or None if it is a stream, and the object that runs the preflight checks."""
+    engine = trainer.engine
+    options = trainer.options
     guard = partial(engine.state.params.without_trace, thorough=True)
     train = trainer.train if describe_dataset(trainer.train, options.epoch_end).size else None
-    parts = engine.model, trainer.loss, options.collate, engine.options, engine.state.device
-    return train, Rehearsal(*parts, guard, Metrics(options.metrics or {}))
+    metrics = Metrics(options.metrics or {})
+    rehearsal = Rehearsal(
+        engine.model, trainer.loss, options.collate, engine.options, engine.state.device, guard, metrics
+    )
+    return train, rehearsal
 
 
-def _try_batch(trainer: "Trainer", batches: Source) -> None:
+def _check_batch_sizes(trainer: "Trainer", batches: Source) -> None:
+    """Check a new batch schedule: if it gives a micro-batch of one sample, the model must accept that."""
     if batches.in_tokens or isinstance(trainer.engine.options.micro, Tokens) or trainer.engine.state.params.lockstep:
         return
-    (train, rehearsal), progress = _rehearsal(trainer), trainer.engine.progress
-    sizes = (
-        np.unique(batches.sizes)
-        if isinstance(batches, Trace)
-        else np.array([batches.size if isinstance(batches, PerWorker) else 2])
-    )
-    if progress.data_info.keep and progress.data_info.size and isinstance(batches, Trace) and batches.rows == 1:
-        rests = (
-            np.array(
-                [progress.data_info.size, progress.data_info.size - progress.position.offset % progress.data_info.size]
-            )
-            % batches.total
-        )
-        sizes = np.append(sizes, rests[rests > 0])
-    single = sizes[sizes // -(-sizes // trainer.engine.options.micro) == 1]
-    if len(single) and train is not None:
-        rehearsal.check_single_sample(train, f"A batch of {single[0]}")
+    train, rehearsal = _rehearsal(trainer)
+    progress = trainer.engine.progress
+    if isinstance(batches, Trace):
+        sizes = np.unique(batches.sizes)
+    elif isinstance(batches, PerWorker):
+        sizes = np.array([batches.size])
+    else:
+        sizes = np.array([2])
+    epoch_size = progress.data_info.size
+    if progress.data_info.keep and epoch_size and isinstance(batches, Trace) and batches.rows == 1:
+        # Add the short last batches of a full epoch and of the current one.
+        left_in_epoch = epoch_size - progress.position.offset % epoch_size
+        remainders = np.array([epoch_size, left_in_epoch]) % batches.total
+        sizes = np.append(sizes, remainders[remainders > 0])
+    micro_batch_counts = -(-sizes // trainer.engine.options.micro)  # rounded up
+    with_single_sample = sizes[sizes // micro_batch_counts == 1]
+    if len(with_single_sample) and train is not None:
+        rehearsal.check_single_sample(train, f"A batch of {with_single_sample[0]}")
 
 
 def rehearse(trainer: "Trainer") -> None:
-    engine, options, state = trainer.engine, trainer.options, trainer.engine.state
+    """Run the preflight checks, which find errors before the first step. All workers call this."""
+    engine = trainer.engine
+    options = trainer.options
+    state = engine.state
     train, rehearsal = _rehearsal(trainer)
     check_savable(model_tensors(engine.model))
     deterministic = engine.options.exact and torch.are_deterministic_algorithms_enabled()
     if train is not None and deterministic and not state.params.lockstep:
-        rehearsal.train_on(train)  # an operation without a deterministic kernel would end the first step
+        rehearsal.train_on(train)  # an operation without a deterministic kernel would fail the first step
     if engine.rank == 0 or state.params.lockstep:
-        for warning in rehearsal.check(
-            train, trainer.val, engine.row_fields, options.checkpoint.best, trainer.callbacks
-        ):
+        warnings = rehearsal.check(train, trainer.val, engine.row_fields, options.checkpoint.best, trainer.callbacks)
+        for warning in warnings:
             engine.warn(warning)
     state.group.barrier()
 
 
 def training_loss(trainer: "Trainer") -> Loss:
-    """The user's loss, compiled and in graphs as asked."""
-    engine, options, loss = trainer.engine, trainer.options, trainer.loss
+    """Return the user's loss, wrapped in torch.compile and CUDA graphs if the options ask for them."""
+    engine = trainer.engine
+    options = trainer.options
+    loss = trainer.loss
     if options.compile:
         train, _ = _rehearsal(trainer)
         batches = None if train is None else Batches(train, engine.options.seed, False, options.collate)
@@ -174,15 +198,17 @@ def builtin_callbacks(
     evaluator: Evaluator,
     publish: Callable[[dict[str, float]], None],
 ) -> list[BuiltinCallback]:
-    """The order matters: save, then log, then judge the gradients, then evaluate."""
-    engine, options, signals = trainer.engine, trainer.options, Signals(run)
+    """Return this worker's built-in callbacks. Their order matters: save, log, check for divergence, evaluate."""
+    engine = trainer.engine
+    options = trainer.options
+    signals = Signals(run)
     callbacks: list[BuiltinCallback] = [OutOfMemoryRetry(), Utilisation(run, *_rehearsal(trainer))]
     checkpoints = Checkpoints(run, engine, claim.folder, options.checkpoint) if claim else None
     if checkpoints:
         callbacks.append(checkpoints)
     if claim and engine.rank == 0:
         callbacks.append(Logger(run, claim))
-        callbacks.append(Control(claim.folder, signals.end_waits, partial(_try_batch, trainer)))
+        callbacks.append(Control(claim.folder, signals.end_waits, partial(_check_batch_sizes, trainer)))
         callbacks.append(Trackers(run, claim.folder))
     callbacks.append(DivergenceGuard(run, options.max_loss, checkpoints))
     if trainer.val is not None:

@@ -1,0 +1,68 @@
+"""The three logs that a run appends to: metrics.jsonl, trace.csv and events.jsonl. Nothing here imports torch."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vbtrain.files import write_text
+from vbtrain.schedule.tracefile import header
+from vbtrain.trainer.logs import Log, read_rows, row_position, strict_json, truncate_after
+
+
+class RunLogs:
+    """Writes a run's logs. They are truncated to the step that the run continues from, so no row appears twice."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._traced_steps = 0  # the last step in trace.csv
+
+    def truncate(self, metrics: Path, trace: Path, events: Path, step: int, evaluated: bool) -> None:
+        """Drop incomplete rows, and the metrics, batch sizes and live changes after `step`.
+
+        The evaluation of `step` itself is kept only if `evaluated`. Events other than live changes are all kept.
+        """
+        truncate_after(metrics, step + evaluated / 2, row_position)
+        truncate_after(events, math.inf, row_position)
+        _drop_changes_after(events, step)
+        self._traced_steps = int(truncate_after(trace, step, lambda line: int(line.split(b",")[0])))
+
+    def open(self, metrics: Path, trace: Path, events: Path, in_tokens: bool) -> None:
+        """Start appending to the files. This creates the metrics file, which marks the folder as holding a run."""
+        self._metrics = Log(metrics)
+        self._trace = Log(trace)
+        self._events = Log(events)
+        self.is_open = True
+        self._metrics.append("")
+        self._trace.append("" if self._traced_steps else header(in_tokens))
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._metrics.close()
+            self._trace.close()
+            self._events.close()
+
+    def log_row(self, row: dict[str, Any]) -> None:
+        """Append a train or eval row to metrics.jsonl."""
+        self._metrics.append(strict_json(row))
+
+    def log_batches(self, first: int, steps: int, batch_of: Callable[[int], int]) -> None:
+        """Extend trace.csv to `steps` steps, including those that a swarm took without this peer.
+
+        The `first` steps of the run are left out, because their batch sizes are only estimates.
+        """
+        missing = range(max(first, self._traced_steps), steps)
+        self._trace.append("".join(f"{step + 1},{batch_of(step)}\n" for step in missing))
+        self._traced_steps = steps
+
+    def log_event(self, kind: str, step: int, **fields: Any) -> None:
+        """Append a row to events.jsonl."""
+        self._events.append(strict_json({"kind": kind, "step": step, **fields}))
+
+
+def _drop_changes_after(events: Path, step: int) -> None:
+    rows = list(read_rows(events))
+    kept = [row for row in rows if row["kind"] != "change" or row["step"] <= step]
+    if len(kept) < len(rows):
+        write_text(events, "".join(map(strict_json, kept)))
