@@ -20,8 +20,8 @@ from vbtrain.run.preflight import check_job, thread_count
 from vbtrain.run.task import held_out_split
 from vbtrain.run.worker import WorkerContext, build_engine
 from vbtrain.strategies.base import WEIGHTS_STEP
-from vbtrain.trainer.callback import Callback
-from vbtrain.trainer.trainer import Trainer, by_name
+from vbtrain.trainer.callback import Callback, by_name
+from vbtrain.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,7 @@
-"""The hooks through which code joins a Trainer's run."""
+"""The callback classes, whose hooks add behaviour to a Trainer's run."""
 
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,47 +15,62 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Every method is optional, and runs on every worker."""
+    """The base class of a user's callbacks. Every hook is optional, and runs on every worker."""
 
     def on_start(self, trainer: "Trainer") -> None:
-        """Before the first step. On a resume, the weights and this callback's state have been restored."""
+        """Called before the first step. On a resume, the weights and this callback's state are already restored."""
 
     def on_step_start(self, trainer: "Trainer", step: Step) -> None:
-        """Before every try at a step."""
+        """Called before every attempt at a step, so more than once for a step that is retried."""
 
     def on_micro_batch_end(self, trainer: "Trainer") -> None:
-        """After each of this worker's micro-batches, in evaluation too."""
+        """Called after each of this worker's micro-batches, in evaluation too."""
 
     def on_step_end(self, trainer: "Trainer", report: Report) -> None:
-        """Once for each step that has committed, before that step's checkpoint and evaluation."""
+        """Called once for each step that has committed, before that step's checkpoint and evaluation."""
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """The model is still the one that was evaluated."""
+        """Called after an evaluation, while the model still has the weights that were evaluated."""
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
-        """A train or eval row is complete."""
+        """Called when a train or eval row is complete."""
 
     def on_end(self, trainer: "Trainer") -> None:
-        """The run has finished or stopped, and its checkpoint and model are on disk."""
+        """Called when the run has finished or stopped, and its checkpoint and model are on disk."""
 
     def close(self) -> None:
-        """Last of all, also after an error. Other workers may be gone."""
+        """Called last of all, also after an error. Other workers may have exited by then."""
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values and tensors. The first worker's are saved with the run, and handed to a swarm's newcomer."""
+        """Return this callback's state, as JSON values and tensors.
+
+        The first worker's state is saved with the run, and sent to a peer that joins a swarm.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Tensors arrive on the CPU."""
+        """Restore the state that `state_dict` returned. Tensors arrive on the CPU."""
 
 
 def overrides(callback: Callback, hook: str) -> bool:
+    """Return whether `callback` replaces the default implementation of `hook`."""
     return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+
+
+def by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Return the callbacks by the names under which their states are saved: `Class`, then `Class#2` and so on."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+    return named
 
 
 @dataclass
 class RunState:
-    """What the built-in callbacks tell each other. It is the same on all workers."""
+    """The state that the built-in callbacks share. It is the same on all workers."""
 
     last_eval: dict[str, Any] = field(default_factory=dict)
     eval_due: bool = False
@@ -61,39 +78,42 @@ class RunState:
     loss_watch: LossWatch = field(default_factory=lambda: LossWatch(good_step=0))
     diverging: bool = False  # the last gradient was not finite, or the loss has blown up
     signal: int | None = None
-    config: dict[str, Any] | None = None  # with the live changes
+    config: dict[str, Any] | None = None  # the run's config, with the live changes applied
     launch: dict[str, Any] = field(default_factory=dict)  # the run folder, the config's file and the code's hashes
-    peak_speed: float | None = None  # of one worker, in samples a second
+    peak_speed: float | None = None  # of one worker, in samples per second
     save_due: bool = False  # the settings have changed, and a crash must not undo that
 
 
 class BuiltinCallback(Callback):
-    """Our own callbacks also decide things that all workers must do at the same step. These hooks are not public."""
+    """A callback with extra hooks, to decide what all workers must do at the same step. They are not public."""
 
     def around_step(self, trainer: "Trainer", step: Step) -> AbstractContextManager[Any]:
-        """A context for the micro-batches. It may swallow an error, if it abandons the step."""
+        """Return a context around the step's micro-batches. It may swallow an error if it abandons the step."""
         return nullcontext()
 
     def votes(self) -> Votes:
-        """This worker's requests, which travel with the step's statistics."""
+        """Return this worker's requests, which are sent to the others with the step's statistics."""
         return {}
 
     def orders(self) -> dict[str, Any]:
-        """Changes to the run that this worker proposes, which travel as the votes do."""
+        """Return the live changes that this worker proposes, which are sent with the votes."""
         return {}
 
     def needs_sync(self) -> bool:
-        """Whether the workers must agree after this very step, even if the strategy would put it off."""
+        """Return whether the workers must agree right after this step, even if the strategy would do so later."""
         return False
 
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
-        """All workers now know the same of these steps and votes. After a try that failed there are only votes."""
+        """Called when all workers have agreed on these steps and votes.
+
+        `steps` is empty after an attempt that did not commit, and after a rewind.
+        """
 
     def between_steps(self, trainer: "Trainer") -> None:
         """Do what has become due. Called before the first step, after each agreement, and at the end."""
 
     def on_rewind(self, trainer: "Trainer") -> None:
-        """A callback has restored a snapshot or loaded a checkpoint, so the steps after the engine's are void."""
+        """Called when a callback has restored a snapshot or loaded a checkpoint, which discards later steps."""
 
     def on_failure(self, trainer: "Trainer") -> None:
-        """Training cannot go on, but the state is whole, and all workers are here to save it."""
+        """Called when training cannot continue, but the state is consistent and all workers can save it."""

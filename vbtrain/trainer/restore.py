@@ -1,4 +1,4 @@
-"""Going on from a checkpoint, and noting how the settings differ from those that wrote it."""
+"""Resumes a run from a checkpoint, and records how the settings differ from those that wrote it."""
 
 import logging
 from typing import TYPE_CHECKING, Any
@@ -28,36 +28,42 @@ log = logging.getLogger(__name__)
 
 
 def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
-    state, options = trainer.engine.state, trainer.options
+    """Load the claim's checkpoint, if it has one, and return the run state to continue with. All workers call this."""
+    state = trainer.engine.state
+    options = trainer.options
     state.steering.set_intervals({"eval.every": options.eval.every, "checkpoint.every": options.checkpoint.every})
-    if state.loaded and state.loaded.step != state.step:  # it has trained since
+    if state.loaded and state.loaded.step != state.step:  # the engine has trained since it loaded that checkpoint
         state.loaded = None
-    if claim and (checkpoint := claim.checkpoint):
+    if claim and claim.checkpoint:
+        checkpoint = claim.checkpoint
         if state.step not in (0, checkpoint.step):
             log.warning(f"The engine was at step {state.step:,}, and goes on from {checkpoint.folder} instead.")
         state.load(checkpoint, hyperparameters=state.scheduler is not None)
-    run = state.loaded.run if state.loaded else {}
+    saved = state.loaded.run if state.loaded else {}
     same_run = bool(claim and claim.checkpoint) and trainer.options.resume is True
     restored = RunState(
-        run.get("last_eval", {}), run.get("eval_due", False), same_run and run.get("stream_ended", False)
+        last_eval=saved.get("last_eval", {}),
+        eval_due=saved.get("eval_due", False),
+        stream_ended=same_run and saved.get("stream_ended", False),
     )
-    restored.config, restored.save_due = present_config(trainer), state.steering.overruled
+    restored.config = current_config(trainer)
+    restored.save_due = state.steering.overruled
     if state.loaded and state.progress.past.steps != state.step:
-        recall_format_1(state.progress, state.loaded, state.group)
+        _recover_batch_history(state.progress, state.loaded, state.group)
     if state.steering.live and options.config and restored.config != options.config:
         live = describe_change({key: change["config"] for key, change in state.steering.live.items()})
         log.info(f"Live changes still hold: {live}. To undo one, give the key to `vbtrain resume`.")
-    restored.loss_watch = LossWatch(**run.get("loss_watch", {"good_step": state.step}))
+    restored.loss_watch = LossWatch(**saved.get("loss_watch", {"good_step": state.step}))
     stored = StoredRun.of(state.loaded) if state.loaded else None
     if claim and restored.config:
         restored.launch = _launch_record(claim, stored)
     if stored and stored.config() and restored.config:
-        _note_changes(state, stored, restored, claim.code if claim else {})
+        _record_changes(state, stored, restored, claim.code if claim else {})
     return restored
 
 
 def rewind(run: RunState, step: int) -> None:
-    """Forget what the run has noted about the steps after `step`."""
+    """Discard what the run state records about the steps after `step`."""
     if run.last_eval.get("step", 0) > step:
         run.last_eval = {}
     run.eval_due = run.stream_ended = run.diverging = False
@@ -65,6 +71,7 @@ def rewind(run: RunState, step: int) -> None:
 
 
 def _launch_record(claim: Claim, stored: StoredRun | None) -> dict[str, Any]:
+    """Return what checkpoints record about this launch: the folder, the config file and the hashes of the code."""
     earlier_file = stored.relocated(stored.record.get("config_file")) if stored else None
     return {
         "folder": str(claim.folder.path.resolve()),
@@ -73,19 +80,22 @@ def _launch_record(claim: Claim, stored: StoredRun | None) -> dict[str, Any]:
     }
 
 
-def _note_changes(state: TrainingState, stored: StoredRun, run: RunState, code: dict[str, str]) -> None:
+def _record_changes(state: TrainingState, stored: StoredRun, run: RunState, code: dict[str, str]) -> None:
     """Add to the log of changes how this launch's settings and code differ from the checkpoint's."""
     assert run.config and state.loaded
     changes = stored.relocated(stored.as_written(state.steering.log))
     state.steering.log = [change | {"before": hide_secrets(change["before"])} for change in changes]
     state.progress.schedules = stored.relocated(state.progress.schedules)
     before = stored.settings()
-    keys, edited = changed_keys(before, run.config), changed_files(stored.code(), code)
+    keys = changed_keys(before, run.config)
+    edited = changed_files(stored.code(), code)
     if keys or edited or stored.is_of_first_version:
         old = flattened(before)
         change: dict[str, Any] = {"step": state.step, "before": {key: old[key] for key in keys}}
-        if not state.strategy.history() and (ended := Reader(state.loaded).state.get(HISTORY)):
-            change["strategy"] = ended  # an audit of the earlier steps needs it
+        if not state.strategy.history():
+            earlier_history = Reader(state.loaded).state.get(HISTORY)
+            if earlier_history:
+                change["strategy"] = earlier_history  # an audit of the earlier steps needs it
         if stored.is_of_first_version:
             change["version_before"] = "0.1.0"
         if edited:
@@ -96,31 +106,40 @@ def _note_changes(state: TrainingState, stored: StoredRun, run: RunState, code: 
             )
         state.steering.log.append(change)
     if edited or changes_evaluation(before, run.config):
-        run.last_eval, run.save_due = {}, True
+        run.last_eval = {}
+        run.save_due = True
         run.loss_watch = run.loss_watch.restarted(run.loss_watch.good_step)
 
 
-def present_config(trainer: "Trainer") -> dict[str, Any] | None:
-    config, steering = trainer.options.config, trainer.engine.state.steering
+def current_config(trainer: "Trainer") -> dict[str, Any] | None:
+    """Return the Trainer's config with the live changes applied, or None if it has no config."""
+    config = trainer.options.config
+    steering = trainer.engine.state.steering
     live = {key: change["config"] for key, change in steering.live.items()}
-    if config and "batch" in live:  # how a batch is cut is the launch's to say
+    if config and "batch" in live:  # the launch, not a live change, decides how a batch is split
         live["batch"] = live["batch"] | {key: config["batch"][key] for key in CUT_KEYS if key in config["batch"]}
     return config and with_values(config, live)
 
 
-def recall_format_1(progress: Progress, checkpoint: Manifest, group: WorkerGroup) -> None:
-    """It has no record of its batches, but the logs beside it have, or else its copy of the trace."""
-    runs, rate = [], None
+def _recover_batch_history(progress: Progress, checkpoint: Manifest, group: WorkerGroup) -> None:
+    """Rebuild the batch history and the last learning rate, which a checkpoint of format 1 lacks.
+
+    The first worker reads them from the run's metrics log. If its batch sizes do not add up, they come from the
+    checkpoint's copy of the trace. All workers call this.
+    """
+    runs = []
+    rate = None
     if group.rank == 0:
         origin = RunFolder(checkpoint.folder.resolve().parent.parent)
         rows = [row for row in read_rows(origin.metrics) if row["kind"] == "train" and row["step"] <= progress.step]
         rate = rows[-1]["lr"] if rows else None
-        if not progress.recall([row["batch_size"] for row in rows]) and TRACE_TENSOR in (reader := Reader(checkpoint)):
-            end = checkpoint.run["config"]["batch"]["trace_end"] or "stop"
-            trace = Trace(
-                reader[TRACE_TENSOR].numpy(), end if "size" not in checkpoint.run["config"]["batch"] else "hold"
-            )
-            progress.recall(trace.first(progress.step))
+        if not progress.recall([row["batch_size"] for row in rows]):
+            reader = Reader(checkpoint)
+            if TRACE_TENSOR in reader:
+                batch = checkpoint.run["config"]["batch"]
+                end = batch["trace_end"] or "stop"
+                trace = Trace(reader[TRACE_TENSOR].numpy(), "hold" if "size" in batch else end)
+                progress.recall(trace.first(progress.step))
         runs = progress.past.runs().tolist()
     runs, progress.last_rate = group.gather([runs, rate])[0]
     progress.past = Past(runs, progress.step)

@@ -1,0 +1,275 @@
+"""The Trainer's loop: it takes steps, lets the workers agree on them, and calls the callbacks around each."""
+
+import json
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from vbtrain.comm.stats import StepStats, Votes, merge_votes
+from vbtrain.engine.step import Report, Step
+from vbtrain.errors import EvaluationStopped, FolderGone, Interrupted, TrainingError
+from vbtrain.tasks.losses import is_built_in, unpack
+from vbtrain.trainer.callback import BuiltinCallback, RunState, by_name, overrides
+from vbtrain.trainer.claim import Claim
+from vbtrain.trainer.evaluator import Evaluator
+from vbtrain.trainer.failure import FAILED, HeldError
+from vbtrain.trainer.logs import strict_json
+from vbtrain.trainer.rehearsal import try_saving
+from vbtrain.trainer.restore import current_config, restore, rewind
+from vbtrain.trainer.setup import builtin_callbacks, rehearse, training_loss
+
+if TYPE_CHECKING:
+    from vbtrain.trainer.trainer import Trainer
+
+
+class TrainingLoop:
+    """Takes the steps of one Trainer. Each call of `Trainer.fit` begins with `start`."""
+
+    def __init__(self, trainer: "Trainer", held: HeldError, evaluator: Evaluator) -> None:
+        self._trainer = trainer
+        self._engine = trainer.engine
+        self._held = held
+        self._evaluator = evaluator
+        self.run = RunState()
+        self.builtins: list[BuiltinCallback] = []
+        self.stop_requested = False  # on this worker
+        self.stop_agreed = False  # by all workers
+        self.logged: dict[str, float] = {}  # the values from `Trainer.log` that wait for the next row
+        self._rewinds: int | None = None  # the engine's count of rewinds when the run last matched the engine
+
+    def engine_was_restored(self) -> bool:
+        """Return whether the engine has gone back to a snapshot, not a checkpoint, since the last `fit`."""
+        state = self._engine.state
+        return self._rewinds not in (None, state.rewinds) and not state.loaded
+
+    def start(self, claim: Claim | None, cleanup: ExitStack) -> Generator[Step, None, None]:
+        """Restore the run, run the preflight checks and start the callbacks. Return the engine's steps."""
+        trainer = self._trainer
+        state = self._engine.state
+        stateful = by_name([callback for callback in trainer.callbacks if overrides(callback, "state_dict")])
+        state.untrack()
+        self._held.clear()
+        self._in_update = False
+        state.fingerprint.add(callbacks=sorted(stateful))
+        self.run = restore(trainer, claim)
+        self.stop_requested = False
+        self.stop_agreed = False
+        self.run.save_due |= self.engine_was_restored()
+        self._rewinds = state.rewinds
+        rehearse(trainer)
+        steps = self._engine.steps(trainer.train, **trainer.options.for_steps())
+        self._training_loss = training_loss(trainer)
+        self.builtins = builtin_callbacks(trainer, self.run, claim, self._evaluator, self._publish_evaluation)
+        cleanup.callback(setattr, self._evaluator, "signals", None)
+        self._last_change = state.steering.log[-1:]
+        self._pending_steps: list[tuple[Report, StepStats]] = []  # committed, but not yet agreed on by all workers
+        self._has_step_end_hook = any(overrides(callback, "on_step_end") for callback in trainer.callbacks)
+        for callback in [*self.builtins, *trainer.callbacks]:
+            cleanup.callback(callback.close)
+        for callback in self.builtins:
+            callback.on_start(trainer)
+        state.group.barrier()  # the folder must be ready before any worker reports that the run has started
+        state.track(stateful)
+        for callback in trainer.callbacks:
+            callback.on_start(trainer)
+        self._follow_rewind()
+        if claim:
+            try_saving(state, claim.folder)
+        else:
+            state.callback_states()  # fail early if they are invalid, as a swarm may send them to a new peer
+        self._save_checked = claim is None
+        self.gather_stop_requests()
+        return steps
+
+    def take_steps(self, steps: Iterator[Step]) -> None:
+        """Take steps until the run finishes or stops."""
+        engine = self._engine
+        self.between_steps()
+        while not self._trainer.ending:
+            step = next(steps, None)
+            if step is not None:
+                self._take_step(step)
+            else:  # a swarm has brought this peer to the end, or else the data has run out
+                self.run.stream_ended = not engine.progress.finished
+                stop = engine.progress.config.stop
+                if self.run.stream_ended and stop:
+                    engine.warn(
+                        f"The stream has ended after step {engine.step:,}, before `stop` ({stop}), and so does "
+                        "the run. For several passes, make the stream itself repeat."
+                    )
+                self._synchronize(now=True)
+
+    def _take_step(self, step: Step) -> None:
+        """Make one attempt at a step: run its micro-batches, vote, update, and report it if it has committed."""
+        trainer = self._trainer
+        engine = self._engine
+        held = self._held
+        held.begin_step()
+        for builtin in self.builtins:
+            builtin.on_step_start(trainer, step)
+        if not held.error:
+            with held.catching():
+                self._run_micro_batches(step)
+        if held.error and engine.workers == 1:
+            held.raise_on_all_workers()
+        votes = merge_votes(builtin.votes() for builtin in self.builtins)
+        if self.stop_requested:
+            votes = votes | {"stop": 1}
+        if held.error:
+            engine.abandon()
+            votes = votes | {FAILED: 1}
+        engine.vote(votes, {key: change for builtin in self.builtins for key, change in builtin.orders().items()})
+        self._in_update = True
+        can_overlap = trainer.options.overlap_forward and self._training_loss is trainer.loss
+        report = engine.update(wait=self._has_step_end_hook or not can_overlap)
+        self._in_update = False
+        if FAILED in engine.last_stats.votes:
+            held.raise_on_all_workers()
+        if not report.committed:
+            for builtin in self.builtins:
+                builtin.on_sync(trainer, [], engine.last_stats.votes)
+            return
+        if not self._save_checked and not report.get("skipped"):  # check again, now that the optimizer has a state
+            self._save_checked = True
+            try_saving(engine.state, None)
+        self._pending_steps.append((report, engine.last_stats))
+        for callback in trainer.callbacks:
+            # A signal may interrupt an evaluation that the callback runs. The run is then about to stop.
+            with held.catching(), suppress(EvaluationStopped):
+                callback.on_step_end(trainer, report)
+        report.update(self.take_logged())
+        self._follow_rewind(engine.last_stats.votes)
+        self._synchronize(now=trainer.ending or any(builtin.needs_sync() for builtin in self.builtins))
+
+    def _run_micro_batches(self, step: Step) -> None:
+        trainer = self._trainer
+        for callback in trainer.callbacks:
+            callback.on_step_start(trainer, step)
+        with ExitStack() as guards:
+            for builtin in self.builtins:
+                guards.enter_context(builtin.around_step(trainer, step))
+            for batch in step:
+                self._forward_and_backward(batch)
+                for callback in trainer.callbacks:
+                    callback.on_micro_batch_end(trainer)
+
+    def _forward_and_backward(self, batch: Any) -> None:
+        total, count, metrics = unpack(self._training_loss(self._engine.model, batch))
+        self._engine.backward(total, count, metrics=metrics, zero_if_empty=is_built_in(self._trainer.loss))
+
+    def _synchronize(self, now: bool) -> None:
+        """Log the steps that the workers have agreed on, and act on their votes.
+
+        Gossip agrees only every few steps, unless `now` is set.
+        """
+        if not self._pending_steps:
+            return
+        agreed = self._engine.state.strategy.agree([stats for _, stats in self._pending_steps], now)
+        if not agreed:
+            return
+        steps = [(report, stats) for (report, _), stats in zip(self._pending_steps, agreed, strict=True)]
+        for report, stats in steps:
+            report.update(stats.means())
+            if stats.not_finite:
+                report.update(skipped=True)
+            self._log_row(report)
+        self._pending_steps = []
+        self.stop_agreed |= "stop" in agreed[-1].votes
+        if self._follow_rewind(agreed[-1].votes):
+            return
+        for builtin in self.builtins:
+            builtin.on_sync(self._trainer, steps, agreed[-1].votes)
+        self._engine.state.steering.take(agreed[-1].orders)
+        if self._has_step_end_hook:
+            self.gather_stop_requests()
+        self.between_steps()
+
+    def between_steps(self) -> None:
+        """Record any new live change, and let the built-in callbacks do what is due, such as saving and evaluating."""
+        trainer = self._trainer
+        steering = self._engine.state.steering
+        if steering.log[-1:] != self._last_change:
+            self._last_change = steering.log[-1:]
+            self.run.save_due = True
+            self.run.config = current_config(trainer)
+        if trainer.val is not None and trainer.finished:
+            self.run.eval_due = self.run.last_eval.get("step") != self._engine.step
+        for builtin in self.builtins:
+            builtin.between_steps(trainer)
+
+    def _follow_rewind(self, votes: Votes | None = None) -> bool:
+        """If a callback has just moved the engine to another step, move the run there too, and return True.
+
+        `votes` are those of the step that was discarded. A request to stop among them still holds.
+        """
+        state = self._engine.state
+        if self._rewinds == state.rewinds:
+            return False
+        self._rewinds = state.rewinds
+        self._pending_steps = [(report, stats) for report, stats in self._pending_steps if report["step"] <= state.step]
+        rewind(self.run, state.step)
+        self.run.config = current_config(self._trainer)
+        self._last_change = state.steering.log[-1:]
+        for builtin in self.builtins:
+            builtin.on_rewind(self._trainer)
+            builtin.on_sync(self._trainer, [], votes or {})
+        self.gather_stop_requests()
+        return True
+
+    def gather_stop_requests(self) -> None:
+        """Share stop requests and held errors among the workers, and raise if any has an error. All workers call this.
+
+        Without it, a request made after a step's votes were cast would cost another step.
+        """
+        answers = self._engine.state.group.gather(FAILED if self._held.error else self.stop_requested)
+        if FAILED in answers:
+            self._held.raise_on_all_workers()
+        self.stop_agreed |= any(answers)
+
+    def _publish_evaluation(self, metrics: dict[str, float]) -> None:
+        """Pass an evaluation's metrics to the callbacks, and log them unless a callback fails or rewinds the run."""
+        for callback in self._trainer.callbacks:
+            with self._held.catching():
+                callback.on_eval_end(self._trainer, metrics)
+        self.gather_stop_requests()  # after an error the metrics are incomplete, and the evaluation stays due
+        if self._follow_rewind():
+            return
+        progress = self._engine.progress
+        row = {"kind": "eval", "step": progress.step, "samples": progress.samples, **metrics, **self.take_logged()}
+        self.run.last_eval = json.loads(strict_json(row))
+        self.run.eval_due = False
+        self._log_row(row)
+        self.gather_stop_requests()
+        self._follow_rewind()
+
+    def _log_row(self, row: dict[str, Any]) -> None:
+        for builtin in self.builtins:
+            builtin.on_log(self._trainer, row)
+        for callback in self._trainer.callbacks:
+            with self._held.catching():
+                callback.on_log(self._trainer, row)
+
+    def take_logged(self) -> dict[str, float]:
+        """Return the values that `Trainer.log` has collected, and clear them."""
+        logged = self.logged
+        self.logged = {}
+        return logged
+
+    def stop_after_interruption(self, interruption: Interrupted) -> None:
+        """Turn an interruption into a clean stop if the state can be saved, and otherwise raise it again.
+
+        Only a worker on its own, such as a swarm's peer, is sure to have a complete state between steps.
+        """
+        if self._engine.workers > 1 or self._pending_steps:
+            raise interruption
+        self.run.signal = interruption.signal or None
+        self.stop_agreed = True
+
+    def save_after_error(self, error: Exception) -> None:
+        """Save the last committed step, if its state is consistent and all workers have stopped there."""
+        is_consistent = not self._pending_steps and (isinstance(error, TrainingError) or not self._in_update)
+        all_stopped = self._engine.workers == 1 or self._held.can_save
+        if is_consistent and all_stopped and not isinstance(error, FolderGone):
+            for builtin in self.builtins:
+                with suppress(Exception):  # the first error is the one to report
+                    builtin.on_failure(self._trainer)
