@@ -17,7 +17,7 @@ _ROW_START = b'{"kind": "'
 
 
 class Log:
-    """An append-only text file. Text that cannot be written is buffered, up to a limit, and retried with the next."""
+    """An append-only text file. Text that cannot be written is buffered, up to a limit, until the next append."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -37,7 +37,7 @@ _GUESSED_SECONDS_PER_PARAMETER = 3e-8  # until a save has been timed: 12 bytes w
 
 
 class Checkpoints(BuiltinCallback):
-    """Saves and prunes the run's checkpoints. A step that is due for both is saved before it is evaluated."""
+    """Saves and prunes the run's checkpoints. A step's checkpoint is taken before that step's evaluation."""
 
     def __init__(self, run: RunState, engine: Engine, folder: RunFolder, options: CheckpointOptions) -> None:
         self._run = run

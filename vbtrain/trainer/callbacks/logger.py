@@ -75,9 +75,10 @@ class Logger(BuiltinCallback):
 
     def _write_config(self, trainer: "Trainer", config: dict[str, Any] | None) -> None:
         """Write config.yaml. A run without a config records the engine's settings there instead."""
-        text = (
-            yamlfile.dump(config) if config else _SCRIPT_CONFIG_HEADER + yamlfile.dump(trainer.engine.state.settings())
-        )
+        if config:
+            text = yamlfile.dump(config)
+        else:
+            text = _SCRIPT_CONFIG_HEADER + yamlfile.dump(trainer.engine.state.settings())
         self._folder.write(self._folder.config, text)
 
     def _log_batches(self, trainer: "Trainer") -> None:
