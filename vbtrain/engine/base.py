@@ -1,4 +1,4 @@
-"""All of the Engine but the step itself: making it, saving it, loading it and closing it."""
+"""Builds, saves, loads and closes an engine. The step itself is in engine.py."""
 
 import inspect
 import os
@@ -34,6 +34,8 @@ Schedulers = LRScheduler | Sequence[LRScheduler] | None
 
 
 class EngineBase:
+    """The part of `Engine` that runs between steps."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -49,10 +51,12 @@ class EngineBase:
         optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         rules: list[Any] = list(rule) if isinstance(rule, list | tuple) else [rule] * len(optimizers)
         self.options = EngineOptions(**options, rule=rules[0] if rules else EngineOptions.rule)
-        self.model, self._backend = model, backend or AllReduce()
+        self.model = model
+        self._backend = backend or AllReduce()
         batches = read_batches(trace, self.options.trace_end or "stop")
         self.state = build_state(model, optimizers, rules, batches, self.options, self._backend, group)
-        self.progress, self.scheduler = self.state.progress, scheduler
+        self.progress = self.state.progress
+        self.scheduler = scheduler
         self.largest_micro_batch: int | None = None  # below `micro`, once this worker has run out of memory
         self.last_stats = StepStats()  # of the last try at a step
         self.row_fields = row_fields(self.options, self.state.requirements)
@@ -65,21 +69,22 @@ class EngineBase:
         self._in_consensus = False
 
     def _bind(self, data: Any, shuffle: bool | None, epoch_end: str, shared: bool) -> None:
-        """The data is known now, and with it the run's lengths and all that the result depends on."""
-        state, progress = self.state, self.progress
+        """Measure the run on its data, check what depends on that, and join the other members."""
+        state = self.state
+        progress = self.progress
         info = describe_dataset(data, epoch_end, self.options.seed, shuffle is not False)
         if isinstance(self.options.micro, Tokens) or progress.config.in_tokens:
-            info.tokens.take(0, 1)  # refused now, if it has no lengths
+            info.tokens.take(0, 1)  # raises now if the data set has no `lengths`
         state.params.check()
         progress.bind(info)
         own_streams = info.size is None and not shared
         requirements = replace(state.requirements, token_counts=progress.lengths.counted, own_streams=own_streams)
         self._backend.check(requirements, self.workers)
-        alike = self.options.micro_has_unit_of(progress.config.batches)
-        noise_cut = self._count_micro_batches if requirements.noise and alike else None
+        micro_in_batch_unit = self.options.micro_has_unit_of(progress.config.batches)
+        noise_cut = self._count_micro_batches if requirements.noise and micro_in_batch_unit else None
         for warning in progress.config.warnings(progress.lengths, noise_cut):
             self.warn(warning)
-        if self.warn.fresh(["BatchNorm"]) and alike:
+        if self.warn.fresh(["BatchNorm"]) and micro_in_batch_unit:
             largest = progress.config.largest_batch(progress.lengths) or 2 * self.options.micro
             tell_of_batch_norm(self.model, largest, self._count_micro_batches(largest))
         state.fingerprint.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
@@ -92,6 +97,7 @@ class EngineBase:
         state.membership.join(state)
 
     def cut(self, batch: int, workers: int | None = None) -> list[int]:
+        """Return the sizes of the micro-batches into which a batch of this size is cut."""
         return self.options.cut(batch, workers or self.workers, self.state.requirements.noise)
 
     def _samples_in_micro(self) -> int:
@@ -99,8 +105,8 @@ class EngineBase:
         return max(1, int(micro / self.progress.data_info.tokens.mean)) if isinstance(micro, Tokens) else micro
 
     def halve_micro_batches(self) -> int:
-        """This worker has run out of memory in the step in hand. Returns its new limit, or 0 if there is none lower."""
-        smaller = (self._attempt.largest + 1) // 2 if self._attempt else 0
+        """Lower this worker's limit after it has run out of memory. Returns the limit, or 0 if none is lower."""
+        smaller = (self._attempt.largest_divisible + 1) // 2 if self._attempt else 0
         self.largest_micro_batch = sized(smaller, isinstance(self.options.micro, Tokens)) or None
         return self.largest_micro_batch or 0
 
@@ -135,7 +141,7 @@ class EngineBase:
 
     @property
     def scheduler(self) -> Schedulers:
-        """Advances once an update and is saved with the rest. Set it here if sizing it needs `count_steps`."""
+        """The scheduler, which advances once an update and is saved. Set it here if its length needs `count_steps`."""
         return self.state.scheduler
 
     @scheduler.setter
@@ -154,7 +160,7 @@ class EngineBase:
                 )
 
     def count_steps(self, data: Dataset[Any] | Iterable[Any] | None = None, *, epoch_end: str = "carry") -> int:
-        """How many steps the whole run has. `data` is needed where `stop` is in epochs."""
+        """Return the number of steps in the whole run. `data` is needed where `stop` is in epochs."""
         steps = self.progress.measure(self.progress.config, describe_dataset(data, epoch_end, self.options.seed)).steps
         if steps is None:
             raise InputError("The number of steps is not known beforehand. Give `stop` in steps, or a trace that ends.")

@@ -1,4 +1,4 @@
-"""What the engine asks of the user's model and optimizers. A dry run asks the same."""
+"""Checks that the engine can train the user's model with the user's optimizers. A dry run makes the same checks."""
 
 import bisect
 import logging
@@ -35,7 +35,7 @@ _FEW_SAMPLES = 16  # at or below this, BatchNorm loses accuracy (Wu and He 2018)
 def check_parts(
     model: nn.Module, optimizers: Sequence[Any], rules: Sequence[str], options: EngineOptions
 ) -> dict[str, Tensor]:
-    """Returns the parameters to train."""
+    """Check the model, the optimizers and their rules, and return the parameters to train."""
     _check_model(model)
     check_rules(rules, len(optimizers))
     low_precision = bool(low_precision_dtype(options.state_dtype) or low_precision_dtype(options.parameter_dtype))
@@ -76,8 +76,9 @@ def check_rules(rules: Sequence[str], optimizers: int) -> None:
 
 
 def optimized_parameters(model: nn.Module, optimizers: Sequence[Any]) -> dict[str, Tensor]:
-    """Those that some optimizer has, frozen or not, in the model's order."""
-    parameters, held = named_parameters(model), set[int]()
+    """Return the parameters that some optimizer has, frozen or not, in the model's order."""
+    parameters = named_parameters(model)
+    held: set[int] = set()
     for optimizer in optimizers:
         own = parameters_of(groups_of(family(optimizer))).keys()
         if not own or not hasattr(optimizer, "step"):
@@ -106,7 +107,7 @@ def check_trained(trained: dict[str, Tensor]) -> None:
 
 
 def _check_aliases(model: nn.Module, trained: dict[str, Tensor]) -> None:
-    """Trained parameters get new memory, which parts them from any other tensor that shares the old."""
+    """Refuse or warn of views of trained parameters, which will not follow them into the flat buffer."""
     by_address = sorted(trained.items(), key=lambda item: item[1].data_ptr())
     addresses = [parameter.data_ptr() for _, parameter in by_address]
     for prefix, module in model.named_modules():
@@ -115,8 +116,10 @@ def _check_aliases(model: nn.Module, trained: dict[str, Tensor]) -> None:
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *attributes.items()]
         for key, tensor in own:
             plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and addresses
-            place = bisect.bisect_left(addresses, tensor.data_ptr()) if plain else -9
-            for name, parameter in by_address[max(0, place - 1) : max(0, place + 2)]:
+            if not plain:
+                continue
+            place = bisect.bisect_left(addresses, tensor.data_ptr())
+            for name, parameter in by_address[max(0, place - 1) : place + 2]:
                 if tensor is not parameter and tensor.device == parameter.device and _overlap(tensor, parameter):
                     message = (
                         f"'{unwrapped(f'{prefix}.{key}'.lstrip('.'))}' shares memory with the parameter '{name}', and "
@@ -128,13 +131,14 @@ def _check_aliases(model: nn.Module, trained: dict[str, Tensor]) -> None:
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    """Tensors with gaps may lie between each other's elements, and count as apart."""
+    """Return whether two tensors share memory. Two with gaps may be interleaved, and count as apart."""
     both = (first, second)
     meet = max(each.data_ptr() for each in both) < min(each.data_ptr() + each.nbytes for each in both)
     return meet and any(each.permute(memory_order(each.stride())).is_contiguous() for each in both)
 
 
 def treatment_of(model: nn.Module, optimizers: Sequence[Any], options: EngineOptions) -> Treatment:
+    """Return which parameters stay in fp32, are not sent early, or must not be split among shards."""
     names = optimized_parameters(model, optimizers)
     whole = parameters_of(groups_of(each for each in optimizers if not is_elementwise(type(each))))
     return Treatment(
@@ -145,7 +149,7 @@ def treatment_of(model: nn.Module, optimizers: Sequence[Any], options: EngineOpt
 
 
 def tell_of_batch_norm(model: nn.Module, largest_batch: int, micro_batches: int) -> None:
-    """`micro_batches` is how many the largest batch is cut into."""
+    """Log that BatchNorm sees only a micro-batch, if the largest batch is cut into several `micro_batches`."""
     if micro_batches > 1 and any(isinstance(module, _BatchNorm) and module.training for module in model.modules()):
         samples = -(-largest_batch // micro_batches)
         log.log(

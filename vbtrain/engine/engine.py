@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import Dataset
 
 from vbtrain.comm.stats import StepStats
@@ -23,8 +22,9 @@ from vbtrain.engine.losses import (
     read_count,
     read_metrics,
 )
-from vbtrain.engine.step import Attempt, Report, Share, Step
-from vbtrain.engine.update import apply_update, average, average_alone
+from vbtrain.engine.replicas import LossRecord, ReplicaStep
+from vbtrain.engine.step import Attempt, Report, Step
+from vbtrain.engine.update import apply_update
 from vbtrain.errors import TrainingError, UsageError
 from vbtrain.schedule.order import Positions, derive_seed
 
@@ -71,92 +71,96 @@ class Engine(EngineBase):
         return self._steps(self._sources.open(data, shuffle, collate, loaders, shared))
 
     def _steps(self, source: Source) -> Generator[Step, None, None]:
-        """1. Learn who takes part, and plan this worker's share of the next batch."""
-        state, progress = self.state, self.progress
-        state.stopwatch.restart()
+        progress = self.progress
+        self.state.stopwatch.restart()
         try:
-            while not progress.finished:
-                state.stopwatch.lap(None)
-                place = state.membership.assign()
-                if progress.finished:  # a swarm has brought this peer to the end
-                    break
-                if progress.meet(place.size) and progress.step:
-                    state.tell_of_workers()
-                assignment = state.strategy.begin_step(progress.step, place)
-                state.stopwatch.lap("sync")
-                batch_size = progress.next_batch(sum(assignment.speeds), self._samples_in_micro() * assignment.size)
-                if (plan := source.plan(batch_size, assignment)) is None:
-                    return state.strategy.after_step(last=True)
-                if plan.tokens and plan.size > batch_size:
-                    self.warn(_LONG_SAMPLE)
-                self._attempt = attempt = Attempt(source, place, plan, plan.split(self.largest_micro_batch))
-                attempt.add_fillers(state.params.rounds(len(attempt.micro_batches)))
-                attempt.batches = self._micro_batches(attempt)
+            while not progress.finished and (attempt := self._plan(source)):
+                self._attempt = attempt
                 sizes = [len(positions) for _, positions in attempt.micro_batches]
-                yield Step(progress.step + 1, len(plan.span), sizes, attempt.batches)
+                yield Step(progress.step + 1, len(attempt.plan.span), sizes, attempt.batches)
                 if self._attempt:
                     raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
-            state.strategy.after_step(last=True)
-            if progress.config.own_clock and progress.config.stop and progress.completion < 1:
+            self.state.strategy.after_step(last=True)
+            if progress.finished and progress.config.own_clock and progress.config.stop and progress.completion < 1:
                 self.warn(progress.config.short_trace_warning())
         finally:
-            if self._attempt and not self._attempt.reduced:  # the loop was left between two updates
+            if self._attempt and not self._attempt.is_reduced:  # the user has left the loop in the middle of a step
                 self.abandon()
                 self._attempt = None
             source.close()
 
+    def _plan(self, source: Source) -> Attempt | None:
+        """1. Learn who takes part, and plan this worker's share of the next batch. Returns None if there is none."""
+        state = self.state
+        progress = self.progress
+        state.stopwatch.lap(None)
+        place = state.membership.assign()
+        if progress.finished:  # a swarm has brought this peer to the end
+            return None
+        if progress.meet(place.size) and progress.step:
+            state.log_new_batch_size()
+        assignment = state.strategy.begin_step(progress.step, place)
+        state.stopwatch.lap("sync")
+
+        batch_size = progress.next_batch(sum(assignment.speeds), self._samples_in_micro() * assignment.size)
+        plan = source.plan(batch_size, assignment)
+        if plan is None:  # the stream has ended
+            return None
+        if plan.tokens and plan.size > batch_size:
+            self.warn(_LONG_SAMPLE)
+        attempt = Attempt(source, place, plan, plan.split(self.largest_micro_batch), state.replicas_for(plan))
+        attempt.add_fillers(state.params.rounds(len(attempt.micro_batches)))
+        attempt.batches = self._micro_batches(attempt)
+        return attempt
+
     def _micro_batches(self, attempt: Attempt) -> Generator[Any, None, None]:
-        """2. Hand each micro-batch to the user's forward pass, seeded by its place and never by the worker."""
-        if not attempt.plan.replicas:
-            self._begin_share(attempt, None, 0)
+        """2. Hand each micro-batch to the user's forward pass.
+
+        The step begins only here, since the user's loop may change the model between `for step` and `for batch`.
+        """
+        attempt.replicas.begin()
         if self.state.trained.outdated:
-            self._lay_out_anew(attempt)
-        for replica, micro_batches in attempt.by_replica().items() if not attempt.reduced else ():
-            share = self._begin_share(attempt, replica, len(micro_batches))
-            for key, positions in micro_batches:
-                yield from self._forward(attempt, share, key, positions)
-            if replica is not None:  # its gradient is whole, and the next replica needs the model
-                self._end_share(attempt, share)
+            self._update_layout(attempt)
+        if attempt.is_reduced:  # the workers could not go on with this try
+            return
+        for replica, (key, positions) in attempt.replicas.assign(attempt.micro_batches):
+            yield from self._forward(attempt, replica, key, positions)
 
-    def _begin_share(self, attempt: Attempt, replica: int | None, micro_batches: int) -> Share:
-        """As late as can be, since the user's loop may change the model at its top."""
-        if replica is not None:
-            share = Share(replica, self.state.strategy.turn_to(replica), StepStats())
-        elif attempt.shares:
-            return attempt.shares[0]
-        else:
-            share, micro_batches = Share(None, self.state, attempt.stats), attempt.plan.micro_batches
-        attempt.shares.append(share)
-        self.state.optimizers.train()
-        share.params.begin_step(micro_batches)
-        return share
-
-    def _forward(self, attempt: Attempt, share: Share, key: tuple[int, ...], positions: Positions) -> Iterator[Any]:
+    def _forward(
+        self, attempt: Attempt, replica: ReplicaStep, key: tuple[int, ...], positions: Positions
+    ) -> Iterator[Any]:
+        """Yield one micro-batch. Its random seed depends on its place in the batch, and never on the worker."""
         state = self.state
         batch = state.device.move(attempt.source.fetch(positions))
         state.device.seed(derive_seed("model", self.options.seed, self.step, *key))
         state.stopwatch.lap("data")
-        attempt.begun, attempt.counted = attempt.begun + 1, []
+        attempt.micro_batches_begun += 1
+        attempt.replica = replica
+        attempt.counts = []
         try:
-            with ExitStack() as attempt.forward:
-                attempt.forward.enter_context(state.device.autocast(self._autocast))
-                attempt.forward.enter_context(share.params.forward_pass())
+            with ExitStack() as contexts:
+                attempt.forward_contexts = contexts
+                contexts.enter_context(state.device.autocast(self._autocast))
+                contexts.enter_context(replica.params.forward_pass())
                 yield batch
         finally:
-            attempt.forward = None
-        share.stats.samples += (samples := 0 if attempt.filling else len(positions))
-        share.params.end_micro_batch(key, samples)
+            attempt.forward_contexts = None
+        samples = 0 if attempt.in_filler else len(positions)
+        replica.stats.samples += samples
+        replica.params.end_micro_batch(key, samples)
         state.membership.heartbeat()
         state.stopwatch.lap("compute")
 
-    def _lay_out_anew(self, attempt: Attempt) -> None:
-        """A parameter has been unfrozen, say. An empty try tells all workers, and the user's loop need not see it."""
-        state, step = self.state, self.step
+    def _update_layout(self, attempt: Attempt) -> None:
+        """Tell all workers that the trained parameters have changed, in an empty try that the user does not see."""
+        state = self.state
+        step = self.step
         attempt.stats.redo = True
         self._reduce(expose=False)
         if state.membership.assign() == attempt.assignment and self.step == step and not state.trained.outdated:
             state.strategy.begin_step(step, attempt.assignment)
-            attempt.stats, attempt.shares, attempt.reduced = StepStats(), [], False
+            attempt.replicas = state.replicas_for(attempt.plan)
+            attempt.is_reduced = False
 
     def backward(
         self,
@@ -175,134 +179,93 @@ class Engine(EngineBase):
         """
         # 3. Add this micro-batch's gradient to the worker's sums.
         attempt = self._attempt
-        if attempt is None or attempt.forward is None:
+        if attempt is None or attempt.replica is None or attempt.forward_contexts is None:
             raise UsageError("Call engine.backward() inside `for batch in step`, once for each micro-batch.")
         if not isinstance(loss, Tensor) or (gradient is None and loss.numel() != 1):
             raise UsageError("The loss must be a tensor with one value: the SUM over the micro-batch.")
-        counted, (sums, counts) = read_count(count, zero_if_empty), read_metrics(metrics or {}, self.row_fields)
-        share = attempt.shares[-1]
-        attempt.forward.close()
+        counted = read_count(count, zero_if_empty)
+        sums, counts = read_metrics(metrics or {}, self.row_fields)
+        replica = attempt.replica
+        attempt.forward_contexts.close()
         attempt.backward_calls += 1
-        if attempt.filling or (isinstance(counted, float) and counted == 0):  # a mean over nothing is NaN
-            share.params.skip_backward(loss, gradient)
-            return None if attempt.filling else share.record(counted, 0.0, sums, counts)
+
+        if attempt.in_filler or (isinstance(counted, float) and counted == 0):  # a mean over nothing would be NaN
+            replica.params.skip_backward(loss, gradient)
+            if not attempt.in_filler:
+                replica.records.append(LossRecord(counted, 0.0, sums, counts))
+            return
         if isinstance(counted, float):
             self._check_loss(attempt, loss, counted)
+        scale = self._loss_scale(attempt)
         if gradient is None:
             sums["loss"] = loss.detach()
-        if (scale := self._loss_scale(attempt)) != 1:
-            loss, gradient = (loss.float() * scale, None) if gradient is None else (loss, gradient * scale)
-        square_norm = share.params.backward(loss, gradient, last=attempt.begun == len(attempt.micro_batches))
-        share.record(counted, square_norm, sums, counts)
+            loss = loss if scale == 1 else loss.float() * scale
+        elif scale != 1:
+            gradient = gradient * scale
+        is_last = attempt.micro_batches_begun == len(attempt.micro_batches)
+        square_norm = replica.params.backward(loss, gradient, last=is_last)
+        replica.records.append(LossRecord(counted, square_norm, sums, counts))
 
     def _check_loss(self, attempt: Attempt, loss: Tensor, count: float) -> None:
-        attempt.counted.append(count)
-        if len(attempt.counted) > 1 and sum(attempt.counted) > len(attempt.micro_batches[attempt.begun - 1][1]):
+        attempt.counts.append(count)
+        _, positions = attempt.micro_batches[attempt.micro_batches_begun - 1]
+        if len(attempt.counts) > 1 and sum(attempt.counts) > len(positions):
             self.warn(TWO_CALLS)
         if count > 1 and loss.dim() == 0 and is_mean(loss):
             self.warn(MEAN_FOR_SUM)
 
     def reduce(self) -> bool:
-        """Optional: put the averaged gradients in each `.grad`, to read or edit. All workers must do the same.
+        """Put the averaged gradients in each `.grad`, to read or edit. It is optional, but all workers must agree.
 
-        False means that there are none, as the step will be skipped or redone. Call `update` either way.
+        Returns False if there are none, since the step will be skipped or retried. Call `update` either way.
         """
-        if self._current_attempt().plan.replicas:
+        if not self._current_attempt().replicas.has_common_gradient:
             raise UsageError("Replicas that step on their own have no common gradient. Use `clip_norm`, not reduce().")
-        return self._reduce(expose=True).usable
+        return self._reduce(expose=True).replicas.has_update
 
     @torch.no_grad()
     def _reduce(self, expose: bool) -> Attempt:
-        """4. Sum the gradients and statistics over the workers, and divide once."""
-        state, attempt = self.state, self._current_attempt()
-        if attempt.reduced:
+        """4. Sum the statistics and then the gradients over the workers, and divide once."""
+        state = self.state
+        attempt = self._current_attempt()
+        if attempt.is_reduced:
             return attempt
         if not attempt.stats.redo:
             attempt.require_complete()
-        shared = None if attempt.plan.replicas else self._begin_share(attempt, None, 0)
-        if shared:
-            self._end_share(attempt, shared)
-        state.trained.note(attempt.stats)
+        attempt.replicas.end_backward()
+        state.trained.report_unfrozen(attempt.stats)
         attempt.stats.tokens = attempt.plan.tokens[1] if attempt.plan.tokens else 0
         state.stopwatch.lap("compute")
         attempt.stats.busy, attempt.stats.overhead = state.stopwatch.split()
-        # This is the all-reduce: the statistics go first, and then the flat buffer of gradient sums, in place.
-        attempt.stats = stats = state.strategy.reduce(attempt.own_stats())
-        attempt.reduced = True
-        state.stopwatch.lap("sync")
-        if shared:
-            shared.stats, stats.redo = stats, not shared.params.accept(stats)  # one gave up, or the sums did not fit
-        elif not stats.redo:
-            for share in attempt.shares:
-                share.params.accept(share.stats)
-            stats.redo = stats.misfit
-        state.trained.follow(stats)  # with a new layout, if a worker has seen a parameter unfrozen
-        if shared and not stats.redo:
-            average(
-                state,
-                shared,
-                state.strategy.gradient_weight(stats, attempt.batch_size),
-                self._loss_scale(attempt),
-                expose,
-            )
-        return attempt
 
-    @torch.no_grad()
-    def _end_share(self, attempt: Attempt, share: Share) -> None:
-        share.params.end_backward(share.stats)
-        share.read_records(self.state.device)
-        share.params.after_reading(share.stats)
-        if share.replica is not None:
-            average_alone(self.state, share)
-            self.state.strategy.turn_to(None)
+        attempt.replicas.reduce()
+        attempt.is_reduced = True
+        state.stopwatch.lap("sync")
+        state.trained.apply_findings(attempt.stats)
+        if not attempt.stats.redo:
+            attempt.replicas.average(attempt.batch_size, self._loss_scale(attempt), expose)
+        return attempt
 
     def update(self, *, wait: bool = True) -> Report:
         """End the step. Every worker calls this, whether or not it had a micro-batch.
 
         Without `wait`, other shards' weights may arrive during the next forward pass, and nothing else may read them.
         """
+        state = self.state
+        attempt = self._reduce(expose=False)
+        self._attempt = None
+        self.last_stats = attempt.stats
+        report = Report(kind="train", step=self.step + 1, batch_size=len(attempt.plan.span))
+        if attempt.plan.tokens:
+            report["batch_tokens"] = attempt.plan.size
+        report.update(samples=self.progress.samples, loss=math.nan, lr=math.nan)
         # 5. Commit the step, or leave everything as it was for another try.
-        state, progress, attempt = self.state, self.progress, self._reduce(expose=False)
-        self._attempt, self.last_stats = None, attempt.stats
-        stats, plan = attempt.stats, attempt.plan
-        report = Report(kind="train", step=progress.step + 1, batch_size=len(plan.span))
-        report.update({"batch_tokens": plan.size} if plan.tokens else {})
-        report.update(samples=progress.samples, loss=math.nan, lr=math.nan)
-        if stats.redo:
-            report.committed, self._failed_tries = False, self._failed_tries + 1
-            if (
-                self.options.exact
-                and not (stats.late or stats.findings)
-                and state.stopwatch.redone > 10 + progress.step / 10
-            ):
-                self.warn(_MANY_REDONE)
-            if self._failed_tries == _MOST_TRIES:
-                raise TrainingError(f"Step {progress.step + 1} did not commit in {_MOST_TRIES} tries.")
+        if attempt.stats.redo:
+            report.committed = False
+            self._count_retry(attempt.stats)
         else:
-            report.update(apply_update(state, attempt, self._loss_scale(attempt)), **stats.means())
-            if self.options.exact:
-                report["fingerprint"] = state.extend_chain(attempt.batch_size)
-            state.stopwatch.lap("update")
-            state.params.all_gather()
-            outcome = state.strategy.end_step(stats, attempt.usable)
-            if plan.tokens and outcome.count and counts_other_tokens(outcome.count, plan.size, len(plan.span)):
-                self.warn(OTHER_TOKENS)
-            progress.advance(
-                plan.span, plan.micro_batches, outcome.count, outcome.updated, report.get("batch_tokens", 0)
-            )
-            progress.pace.observe(stats.busy / attempt.batch_size, stats.overhead)
-            attempt.source.commit()
-            state.strategy.after_step(last=progress.finished)
-            for scheduler in state.schedulers if outcome.updated else ():
-                if isinstance(scheduler, ReduceLROnPlateau):
-                    scheduler.step(state.strategy.batch_loss(stats))
-                else:
-                    scheduler.step()
-            self._failed_tries, report["samples"] = 0, progress.samples
-            report.update({"tokens": progress.tokens} if progress.counts_tokens else {})
-            report.update({} if attempt.usable else {"skipped": True})
-            progress.last_rate = report["lr"] if math.isfinite(report["lr"]) else None
-            state.steering.take(stats.orders)
+            self._failed_tries = 0
+            self._commit(attempt, report)
         if wait:
             state.params.hand_over()
         state.stopwatch.lap("sync")
@@ -310,16 +273,50 @@ class Engine(EngineBase):
         report.update(state.membership.report() | state.strategy.report(), seconds=round(state.stopwatch.seconds, 6))
         return report
 
+    def _count_retry(self, stats: StepStats) -> None:
+        self._failed_tries += 1
+        is_frequent = self.state.stopwatch.redone > 10 + self.step / 10
+        if is_frequent and self.options.exact and not (stats.late or stats.findings):
+            self.warn(_MANY_REDONE)
+        if self._failed_tries == _MOST_TRIES:
+            raise TrainingError(f"Step {self.step + 1} did not commit in {_MOST_TRIES} tries.")
+
+    def _commit(self, attempt: Attempt, report: Report) -> None:
+        """6. Update the weights, advance the run's clocks, and fill in the report."""
+        state = self.state
+        progress = self.progress
+        stats = attempt.stats
+        plan = attempt.plan
+        report.update(apply_update(state, attempt.replicas, plan.size, self._loss_scale(attempt)), **stats.means())
+        if self.options.exact:
+            report["fingerprint"] = state.extend_chain(plan.size)
+        state.stopwatch.lap("update")
+        state.params.all_gather()
+
+        outcome = state.strategy.end_step(stats, attempt.replicas.has_update)
+        if plan.tokens and outcome.count and counts_other_tokens(outcome.count, plan.size, len(plan.span)):
+            self.warn(OTHER_TOKENS)
+        progress.advance(plan.span, plan.micro_batches, outcome.count, outcome.updated, report.get("batch_tokens", 0))
+        progress.pace.observe(stats.busy / plan.size, stats.overhead)
+        attempt.source.commit()
+        state.strategy.after_step(last=progress.finished)
+        if outcome.updated:
+            state.step_schedulers(stats)
+
+        report["samples"] = progress.samples
+        if progress.counts_tokens:
+            report["tokens"] = progress.tokens
+        if not attempt.replicas.has_update:
+            report["skipped"] = True
+        progress.last_rate = report["lr"] if math.isfinite(report["lr"]) else None
+        state.steering.take(stats.orders)
+
     def abandon(self) -> None:
         """Give up this try at the step. `update` must still be called, and then no worker commits it."""
         attempt = self._current_attempt()
         attempt.batches.close()
-        for share in attempt.shares[-1:] if not attempt.reduced else ():
-            if share.replica is not None:
-                self.state.strategy.turn_to(share.replica)
-            share.params.abandon()
-            if share.replica is not None:
-                self.state.strategy.turn_to(None)
+        if not attempt.is_reduced:
+            attempt.replicas.abandon()
         attempt.stats.redo = True
 
     def vote(self, votes: Mapping[str, int], orders: Mapping[str, Any]) -> None:

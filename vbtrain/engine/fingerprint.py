@@ -1,4 +1,4 @@
-"""What a run's result depends on. A resume warns when it changes, and a swarm turns away a peer that differs."""
+"""Records the settings that a run's result depends on. A resume warns when they change, and a swarm compares them."""
 
 import hashlib
 import json
@@ -25,6 +25,8 @@ _OF_THE_RATE |= {"floor", "clock", "stop", "data size"}
 
 
 class Fingerprint:
+    """The settings as JSON values, and in exact mode also the machine and the libraries."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -44,7 +46,7 @@ class Fingerprint:
         self.settings: dict[str, Any] = {}
         self.environment = _environment(model, device) if settings["exact"] else {}
         self._earlier: dict[str, Any] = {}
-        self.moves_rate = False  # a change since the checkpoint may
+        self.moves_rate = False  # a setting that has changed since the checkpoint may move the learning rate
         self.quiet = False
         self.add(
             model=f"{size} parameters in {len(tensors)} tensors ({_digest(tensors)})",
@@ -73,7 +75,7 @@ class Fingerprint:
         return self._earlier | self.settings | self.environment
 
     def compare_with(self, earlier: dict[str, Any]) -> None:
-        """Facts about the data are known later than the rest, and are compared then."""
+        """Warn of settings that differ from `earlier`. Those of the data are compared later, once they are known."""
         now = self.settings | self.environment
         if (changed := differences(earlier, now, "in the checkpoint", "now")) and not self.quiet:
             self.moves_rate |= any(earlier[key] != now[key] for key in _OF_THE_RATE & earlier.keys() & now.keys())

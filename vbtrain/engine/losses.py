@@ -1,4 +1,4 @@
-"""Reading what the user hands to `Engine.backward`."""
+"""Checks and converts what the user hands to `Engine.backward`."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -26,6 +26,7 @@ _MEAN_REDUCTION = 1  # in torch's enum
 
 
 def read_count(count: Any, leave_on_device: bool) -> Number:
+    """Return the count as a float. With `leave_on_device`, a tensor on an accelerator stays there."""
     if not _is_number(count):
         raise UsageError(f"The count says how many losses were summed, so it is one number, not {_describe(count)}.")
     if leave_on_device and isinstance(count, Tensor) and not count.is_cpu:
@@ -36,7 +37,7 @@ def read_count(count: Any, leave_on_device: bool) -> Number:
 
 
 def read_metrics(metrics: Mapping[str, Any], reserved: Collection[str]) -> tuple[dict[str, Number], dict[str, Number]]:
-    """The sums, and the counts of those that have their own."""
+    """Return each metric's sum, and the counts of the metrics that have their own."""
     sums: dict[str, Number] = {}
     counts: dict[str, Number] = {}
     for name, value in metrics.items():
@@ -54,7 +55,7 @@ def read_metrics(metrics: Mapping[str, Any], reserved: Collection[str]) -> tuple
 
 
 def is_mean(loss: Tensor) -> bool:
-    """Whether the last operation was one."""
+    """Return whether the last operation on the loss was a mean."""
     node = loss.grad_fn
     return type(node).__name__ == "MeanBackward0" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION
 
@@ -68,5 +69,5 @@ def _describe(value: Any) -> str:
 
 
 def counts_other_tokens(count: float, tokens: int, samples: int) -> bool:
-    """A loss may well count samples, or sum weights."""
+    """Return whether a loss counts tokens, but not the batch's. Counting samples or summing weights is fine."""
     return count not in (tokens, samples) and count == int(count)

@@ -51,7 +51,7 @@ def build_state(
     group: ProcessGroup | WorkerGroup | None,
 ) -> TrainingState:
     progress = Progress(options.schedule_config(batches))
-    # Only their names and place, since sharding replaces the parameters.
+    # Only their names and devices are kept, since sharding replaces the parameters.
     trained = {name: each.device for name, each in check_parts(model, optimizers, rules, options).items()}
     requirements = options.requirements(
         batches, all(is_elementwise(type(each)) and not has_own_step(each) for each in optimizers)
@@ -65,7 +65,8 @@ def build_state(
     if options.exact:
         device.make_deterministic()
 
-    strategy, membership = backend.strategy, backend.membership
+    strategy = backend.strategy
+    membership = backend.membership
     membership.connect(group, device)
     progress.meet(membership.group.size)
     copy_first_model(model, membership.group)
@@ -98,6 +99,7 @@ def _hold_parameters(
     backend: Backend,
     device: Device,
 ) -> Parameters:
+    """Return the part that holds the weights and gradient sums. It is the one place that chooses among the kinds."""
     group = backend.membership.group
     if requirements.xla:
         from vbtrain.params.separate import SeparateParameters
@@ -110,7 +112,8 @@ def _hold_parameters(
         from vbtrain.params.fsdp.parameters import ShardedParameters
 
         frozen = options.frozen_dtype and (low_precision_dtype(options.frozen_dtype) or torch.float32)
-        units, first = wrap.find_units(model, options.model_units), group.rank // shards * shards
+        units = wrap.find_units(model, options.model_units)
+        first = group.rank // shards * shards
         if shards > 1:
             wrap.require_fsdp()
             mesh = wrap.make_mesh(group, range(first, first + shards), device.where)
@@ -126,6 +129,7 @@ def _hold_parameters(
 
 
 def read_batches(trace: Any, end: str) -> Batches:
+    """Return the source of batch sizes for which the Engine's argument `trace` stands."""
     if isinstance(trace, Batches):
         return trace
     if isinstance(trace := parse_size(trace), int):

@@ -1,4 +1,4 @@
-"""The engine's parts, and their state: what a checkpoint holds, and what a newcomer to a swarm is handed."""
+"""Holds the engine's parts, and joins their states into what a checkpoint, a snapshot or a swarm's newcomer gets."""
 
 import hashlib
 import logging
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from vbtrain.checkpoint import jsonable
 from vbtrain.checkpoint.manifest import Manifest
@@ -21,22 +21,25 @@ from vbtrain.checkpoint.slices import TensorSlice, gather_whole
 from vbtrain.checkpoint.write import Writer
 from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.stats import StepStats
 from vbtrain.comm.tensors import gather_tensors
+from vbtrain.data.plan import StepPlan
 from vbtrain.devices.base import Device
 from vbtrain.engine.fingerprint import Fingerprint
+from vbtrain.engine.fit import check_fit
+from vbtrain.engine.replicas import LocalReplicas, Replicas, SingleReplica
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.steering import Steering
 from vbtrain.engine.stopwatch import Stopwatch
 from vbtrain.engine.trained import TrainedSet
 from vbtrain.errors import InputError, PeerLost, UsageError
 from vbtrain.membership.base import Membership
-from vbtrain.names import listed, under, unwrapped
+from vbtrain.names import listed, under
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.options.engine import EngineOptions
 from vbtrain.params.base import Parameters
 from vbtrain.params.base_weights import BaseWeights
-from vbtrain.params.untrained import untrained_state
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 from vbtrain.strategies.base import WEIGHTS_STEP, Strategy
@@ -54,6 +57,8 @@ class Stateful(Protocol):
 
 @dataclass
 class TrainingState:
+    """The parts of one worker's engine."""
+
     model: nn.Module
     options: EngineOptions
     requirements: Requirements
@@ -72,8 +77,11 @@ class TrainingState:
     chain: str = ""  # in exact mode, the last step's fingerprint
 
     def __post_init__(self) -> None:
-        self.writer, self.trained, self._closed = Writer(self.group), TrainedSet(self), False
-        self.steering, self.base = Steering(self), BaseWeights(self.model, not self.options.save_frozen, self.params)
+        self._closed = False
+        self.writer = Writer(self.group)
+        self.trained = TrainedSet(self)
+        self.steering = Steering(self)
+        self.base = BaseWeights(self.model, not self.options.save_frozen, self.params)
         self._identity = object()  # by which snapshots name this state, without keeping it alive
         self._callbacks: Mapping[str, Stateful] = {}
         self._unclaimed: dict[str, dict[str, Any]] = {}  # callbacks' states that were loaded before the callbacks came
@@ -88,20 +96,38 @@ class TrainingState:
 
     @property
     def schedulers(self) -> Sequence[LRScheduler]:
-        return self.scheduler if isinstance(self.scheduler, Sequence) else [self.scheduler] if self.scheduler else []
+        if isinstance(self.scheduler, Sequence):
+            return self.scheduler
+        return [self.scheduler] if self.scheduler else []
 
     def settings(self, founding: bool = False) -> dict[str, Any]:
-        """With `founding`, as they were before any live change."""
+        """Return what the result depends on. With `founding`, return it as it was before any live change."""
         settings = self.fingerprint.settings | (self.steering.founding_settings() if founding else {})
         return settings | {"callbacks": settings.get("callbacks", [])}
 
+    def replicas_for(self, plan: StepPlan) -> Replicas:
+        """Return this worker's replicas for one try at a step."""
+        # Exact sums are checked for NaN as they are made, so they need a norm only where the norm itself is used.
+        needs_norm = bool(not self.options.exact or self.requirements.noise or self.options.clip_norm)
+        if plan.replicas:
+            return LocalReplicas(self.strategy, self.device, needs_norm, plan.replicas)
+        return SingleReplica(self.strategy, self.device, needs_norm, self.params, self.optimizers, plan.micro_batches)
+
+    def step_schedulers(self, stats: StepStats) -> None:
+        """Advance the user's learning-rate schedulers after an update."""
+        for scheduler in self.schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(self.strategy.batch_loss(stats))
+            else:
+                scheduler.step()
+
     def extend_chain(self, batch: int) -> str:
-        """All workers call this after the update. The fingerprint depends on every step so far, and on no layout."""
+        """Return the step's fingerprint, a hash of the weights of every step so far. All workers call this."""
         text = f"{self.chain}:{self.step}:{batch}:{self.strategy.digest()}"
         self.chain = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
         return self.chain
 
-    def tell_of_workers(self) -> None:
+    def log_new_batch_size(self) -> None:
         progress = self.progress
         rate = (
             f", and the rate {self.optimizers.lr * progress.next_rate():.3g} after {progress.last_rate:.3g}"
@@ -114,7 +140,7 @@ class TrainingState:
         return self.params.checksum()
 
     def track(self, callbacks: Mapping[str, Stateful]) -> None:
-        """From now on their state is part of this one."""
+        """Make these callbacks' states part of the training state, and give them any that has been loaded."""
         self._callbacks = callbacks
         self._restore_callbacks(self._unclaimed)
         self._unclaimed = {}
@@ -141,7 +167,7 @@ class TrainingState:
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and JSON values, under the names of docs/checkpoints.md. Of sharded tensors, this worker's slices."""
+        """Return tensors and JSON values, named as in docs/checkpoints.md. Sharded tensors are this worker's slices."""
         base = self.base.unchanged()
         return {
             **self.strategy.state_dict(),  # first, as it may have a round to finish
@@ -163,7 +189,11 @@ class TrainingState:
     def load_state_dict(
         self, state: Mapping[str, Any], hyperparameters: bool = True, own: bool = True, from_member: bool = True
     ) -> None:
-        """Without `hyperparameters`, those that the user has changed stay. `own`: the state is of this very replica."""
+        """Load what `state_dict` has returned.
+
+        Without `hyperparameters`, the optimizers keep those that the user has changed. `own` says that the state is
+        of this very replica, and `from_member` that another member of a swarm has sent it.
+        """
         schedulers = state["scheduler"] or []
         if schedulers and len(schedulers) != len(self.schedulers):
             raise InputError(
@@ -196,7 +226,8 @@ class TrainingState:
         then: Callable[[], None] | None = None,
     ) -> None:
         """Start writing a checkpoint, on all workers. Of those that hold equal copies of a shard, the first writes."""
-        group, held = self.group, [self.strategy.replica, self.params.shard]
+        group = self.group
+        held = [self.strategy.replica, self.params.shard]
         self.params.wait()
         answers = group.gather(["save", held, group.traffic.bytes, group.traffic.messages])
         if not all(isinstance(answer, list) and answer[:1] == ["save"] for answer in answers):
@@ -272,7 +303,7 @@ class TrainingState:
         return gather_whole(tensors if is_first_holder else {}, partial(gather_tensors, self._host_communicator))
 
     def _leave_rounds(self, state: Mapping[str, Any]) -> None:
-        """The saved run's replicas had the optimizer's state, and the steps of their open round."""
+        """Go on without DiLoCo from a checkpoint that had it, with the first replica's optimizer state."""
         self.optimizers.load_parts_state(under("replica/0/", state))
         self.require_round_ended(state[WEIGHTS_STEP], "Without DiLoCo")
 
@@ -289,17 +320,7 @@ class TrainingState:
         saved, ours = reader.state["optimizer"], self.optimizers.name
         if saved != ours:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
-        others = {unwrapped(key): each for key, each in untrained_state(self.model, self.params.trained).items()}
-        free = {*reader.state["resized"], *reader.state["base"], *self.params.resized_buffers()}
-        for name, value in (self.params.trained | others).items():
-            fixed = isinstance(value, Tensor) and value.numel() and name not in free
-            if fixed and reader.shape(f"model/{name}") != tuple(value.shape):
-                raise InputError(
-                    f"{manifest.folder} is of another model: it has no '{name}' of shape {tuple(value.shape)}. "
-                    "Resume with the model that wrote it."
-                )
-        known = {f"model/{name}" for name in (*self.params.trained, *map(unwrapped, self.model.state_dict()), *free)}
-        if unknown := [label[6:] for label in reader if label.startswith("model/") and label not in known]:
+        if unknown := check_fit(manifest.folder, reader, self.model, self.params):
             problem = f"{manifest.folder} also has {listed(unknown)}, which this model lacks"
             if not (self.fingerprint.quiet or self.progress.replayed):
                 raise InputError(
@@ -309,8 +330,9 @@ class TrainingState:
             log.warning(f"{problem}, so that is left out.")
 
     def close(self, release: bool = True) -> None:
-        """With `release`, the user gets an ordinary model and optimizer back, unless an error is under way."""
-        first, self._closed = not self._closed, True
+        """Close all parts. With `release`, and unless an error is under way, give back an ordinary optimizer."""
+        first = not self._closed
+        self._closed = True
         try:
             self.writer.wait()
             if first and self.progress.finished and not sys.exception():

@@ -1,4 +1,4 @@
-"""Changes to a live run. They are part of its state, so they outlast a restart with the settings of the launch."""
+"""Applies changes to a live run. They are saved with its state, so a restart with the old settings keeps them."""
 
 import logging
 from collections.abc import Mapping
@@ -25,6 +25,8 @@ _JUMP = 1.1  # a change that moves the rate by less is not worth a warning
 
 
 class Steering:
+    """The changes that `vbtrain set` has made, and the log of all changes of settings."""
+
     def __init__(self, state: "TrainingState") -> None:
         self._state = state
         self._launched = state.progress.config
@@ -35,7 +37,7 @@ class Steering:
         self.live: Change = {}  # the changes in force, each with the values that it has `replaced`
         self.log: list[dict[str, Any]] = []  # every change of settings, live or by a resume, with its `step`
         self.outcomes: dict[str, dict[str, Any]] = {}  # of the orders that this worker has seen, by id
-        self.launch_wins = False  # over live changes, even where it has the value that they replaced
+        self.launch_wins = False  # the launch's settings override live changes, even the values that those replaced
         self.overruled = False  # the launch has undone a live change
 
     def _values(self) -> dict[str, Any]:
@@ -47,9 +49,10 @@ class Steering:
         return self._state.optimizers.main_lr
 
     def set_intervals(self, intervals: dict[str, Duration]) -> None:
-        self._launched_intervals, self.intervals = intervals, dict(intervals)
+        self._launched_intervals = intervals
+        self.intervals = dict(intervals)
         self._launched_values |= {key: str(every) for key, every in intervals.items()}
-        self._put({key: each for key, each in self.live.items() if key in intervals and self._stands(key, each)})
+        self._apply({key: each for key, each in self.live.items() if key in intervals and self._still_holds(key, each)})
 
     def check(self, change: Change) -> list[str]:
         """Refuse a change that the run cannot take as it stands. Returns warnings."""
@@ -93,7 +96,7 @@ class Steering:
         return replace(config, stop=change["stop"]["value"]) if "stop" in change else config
 
     def take(self, orders: Mapping[str, Change]) -> None:
-        """All workers call this between the same two steps."""
+        """Apply the changes that are new, by their ids. All workers call this between the same two steps."""
         for key in sorted(orders.keys() - self.outcomes.keys() - {entry.get("id") for entry in self.log}):
             try:
                 warnings = self.check(change := orders[key])
@@ -107,7 +110,7 @@ class Steering:
                 founding = earlier.get("founding", launched)
                 replaced = [*earlier.get("replaced", ()), before.get(name)]
                 self.live[name] = each | {"replaced": replaced, "founding": founding}
-            self._put(change)
+            self._apply(change)
             entry = {"step": self._state.step, "id": key, "after": {name: change[name]["config"] for name in change}}
             entry["before"] = {name: before[name] for name in change.keys() & {"optimizer.lr"}}
             self.log.append(entry)
@@ -115,16 +118,16 @@ class Steering:
             for warning in self.outcomes[key]["warnings"]:
                 log.warning(warning)
 
-    def _put(self, change: Change) -> None:
+    def _apply(self, change: Change) -> None:
         state = self._state
         self.intervals |= {key: Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change}
         if "optimizer.lr" in change:
             state.optimizers.set_main_lr(change["optimizer.lr"]["value"])
             state.fingerprint.replace(**{"optimizer lr": state.optimizers.initial_rates()})
         if {"batch", "stop"} & change.keys():
-            self._follow(self._schedule_config(change))
+            self._switch_schedule(self._schedule_config(change))
 
-    def _follow(self, config: ScheduleConfig) -> None:
+    def _switch_schedule(self, config: ScheduleConfig) -> None:
         state = self._state
         state.progress.follow(config)
         state.fingerprint.replace(batch=config.batches, stop=config.stop)
@@ -135,7 +138,7 @@ class Steering:
         state.params.measure_noise(wanted.noise)
 
     def rate_jump(self, cause: str) -> list[str]:
-        """A warning, if the next step's rate is far from the last one's."""
+        """Return a warning if the next step's rate is far from the last one's."""
         progress = self._state.progress
         before, after = progress.last_rate, self._state.optimizers.lr * progress.next_rate()
         if before is None or progress.finished or before / _JUMP <= after <= before * _JUMP:
@@ -143,11 +146,11 @@ class Steering:
         return [f"{cause} takes the rate from {before:.3g} at step {progress.step:,} to {after:.3g} at the next."]
 
     def founding_settings(self) -> dict[str, Any]:
-        """What the fingerprint was before any live change. A swarm's members know each other by that."""
+        """Return the settings as they were before any live change. A swarm's members recognise each other by those."""
         return {setting: value for each in self.live.values() for setting, value in each["founding"].items()}
 
-    def _stands(self, key: str, change: Mapping[str, Any]) -> bool:
-        """Whether a live change still holds, or the user has launched the run with a setting that is newer."""
+    def _still_holds(self, key: str, change: Mapping[str, Any]) -> bool:
+        """Return whether a live change still holds. It does not if the user has since launched with a newer value."""
         if key not in self._launched_values:
             return True
         launched, value = self._launched_values[key], change["value"]
@@ -158,15 +161,17 @@ class Steering:
         return {"live": dict(self.live), "log": list(self.log)}
 
     def load_state_dict(self, saved: Mapping[str, Any], from_member: bool) -> None:
-        """Call this before the progress is loaded, and `restore_rate` after the optimizers are."""
-        progress, had = self._state.progress, self.live
-        self.live = {key: each for key, each in saved["live"].items() if from_member or self._stands(key, each)}
-        self.log, self.overruled = list(saved["log"]), len(self.live) < len(saved["live"])
+        """Load the live changes. Call this before the progress is loaded, and `restore_rate` after the optimizers."""
+        progress = self._state.progress
+        had_changes = bool(self.live)
+        self.live = {key: each for key, each in saved["live"].items() if from_member or self._still_holds(key, each)}
+        self.log = list(saved["log"])
+        self.overruled = len(self.live) < len(saved["live"])
         self.intervals = dict(self._launched_intervals)
         progress.begin_loading()
-        if had:
-            self._follow(self._launched)
-        self._put({key: each for key, each in self.live.items() if key != "optimizer.lr"})
+        if had_changes:
+            self._switch_schedule(self._launched)
+        self._apply({key: each for key, each in self.live.items() if key != "optimizer.lr"})
 
     def restore_rate(self) -> None:
-        self._put({key: each for key, each in self.live.items() if key == "optimizer.lr"})
+        self._apply({key: each for key, each in self.live.items() if key == "optimizer.lr"})

@@ -1,29 +1,25 @@
-"""One step as the user's loop sees it, and what the engine notes of it meanwhile."""
+"""One step as the user's loop sees it, and the engine's record of a try at it."""
 
-import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from vbtrain.comm.stats import StepStats
 from vbtrain.data.plan import Source, StepPlan
-from vbtrain.devices.base import Device, Number
+from vbtrain.engine.replicas import MicroBatch, Replicas, ReplicaStep
 from vbtrain.errors import UsageError
 from vbtrain.options.engine import EngineOptions
-from vbtrain.params.base import Parameters
 from vbtrain.requirements import Requirements
-from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import RankAssignment
-from vbtrain.strategies.base import Learner
 
 _ROW_FIELDS = {"kind", "step", "batch_size", "samples", "tokens", "loss", "lr", "seconds", "skipped", "gain"}
 
 
 def row_fields(options: EngineOptions, requirements: Requirements) -> set[str]:
-    """The names that a user's metric cannot have in this run."""
+    """Return the fields of this run's train rows, whose names a user's metric cannot have."""
     scales = requirements.fp16 or requirements.gradient_dtype == torch.float16
     optional = {"grad_norm": options.clip_norm, "noise_scale": requirements.noise, "loss_scale": scales}
     return {*_ROW_FIELDS, "members", "fingerprint", "batch_tokens", "lost_samples", *filter(optional.get, optional)}
@@ -48,14 +44,17 @@ class Step:
     """Iterating over a step yields this worker's micro-batches. There may be none."""
 
     def __init__(self, number: int, batch_size: int, sizes: list[int], batches: Iterator[Any]) -> None:
-        self.number, self.batch_size, self.micro_batch_sizes = number, batch_size, sizes
+        self.number = number
+        self.batch_size = batch_size
+        self.micro_batch_sizes = sizes
         self._batches: Iterator[Any] | None = batches
 
     def __len__(self) -> int:
         return len(self.micro_batch_sizes)
 
     def __iter__(self) -> Iterator[Any]:
-        batches, self._batches = self._batches, None
+        batches = self._batches
+        self._batches = None
         if batches is None:
             raise UsageError(
                 "A step's micro-batches can be iterated once. Call engine.update() and take the next step."
@@ -64,94 +63,53 @@ class Step:
 
 
 @dataclass
-class Share:
-    """What goes into one mean gradient. A step has one, unless its replicas each step on their own."""
-
-    replica: int | None
-    learner: Learner
-    stats: StepStats  # this worker's, and after the reduction those of all who have added to it
-    usable: bool = False  # there is a finite mean gradient
-    exposed: bool = False  # that gradient is in `.grad`, where the user may edit it
-    square_norm: float = 0.0
-    _unread: list[tuple[Number, Number, Mapping[str, Number], Mapping[str, Number]]] = field(default_factory=list)
-
-    @property
-    def params(self) -> Parameters:
-        return self.learner.params
-
-    def record(
-        self, count: Number, square_norm: Number, sums: Mapping[str, Number], counts: Mapping[str, Number]
-    ) -> None:
-        """Tensors are kept as they are, so that a GPU never waits for the host within a step."""
-        self._unread.append((count, square_norm, sums, counts))
-
-    def read_records(self, device: Device) -> None:
-        unread = [
-            n for count, norm, *named in self._unread for n in (count, norm, *named[0].values(), *named[1].values())
-        ]
-        numbers = iter(device.read(unread))
-        for _, _, *named in self._unread:
-            count, norm = next(numbers), next(numbers)
-            self.stats.add_micro_batch(count, norm, *({name: next(numbers) for name in each} for each in named))
-
-
-@dataclass
 class Attempt:
     """One try at a step, on this worker."""
 
     source: Source
-    assignment: RankAssignment  # the membership's
+    assignment: RankAssignment  # this worker's place among the members
     plan: StepPlan
-    micro_batches: list[tuple[tuple[int, ...], Positions]]  # the key of each one's seed, and its positions
-    batches: Generator[Any, None, None] = field(init=False)
-    shares: list[Share] = field(default_factory=list)  # those that have begun
-    begun: int = 0  # micro-batches handed to the user's loop
-    forward: ExitStack | None = None  # the contexts of the forward pass, within a micro-batch
+    micro_batches: list[MicroBatch]
+    replicas: Replicas
+    batches: Generator[Any, None, None] = field(init=False)  # what the user's loop iterates over
+    is_reduced: bool = False
+    micro_batches_begun: int = 0
     backward_calls: int = 0
-    counted: list[float] = field(default_factory=list)  # by the backward calls of the micro-batch in hand
-    stats: StepStats = field(default_factory=StepStats)  # this worker's, and after the reduction its replica's
-    reduced: bool = False
+    # Of the micro-batch that is under way:
+    replica: ReplicaStep | None = None
+    forward_contexts: ExitStack | None = None
+    counts: list[float] = field(default_factory=list)  # one for each call of `backward`
 
     @property
-    def usable(self) -> bool:
-        """Whether there is an update."""
-        return bool(self.stats.replicas) if self.plan.replicas else any(share.usable for share in self.shares)
-
-    def by_replica(self) -> dict[int | None, list[tuple[tuple[int, ...], Positions]]]:
-        """This worker's micro-batches, for each share."""
-        if not (replicas := self.plan.replicas):
-            return {None: self.micro_batches}
-        groups = itertools.groupby(self.micro_batches, lambda each: each[0][0] % replicas)
-        return {replica: list(own) for replica, own in groups}
-
-    def own_stats(self) -> StepStats:
-        """What the others must know. Replicas keep the facts about their own gradients."""
-        if not self.plan.replicas:
-            return self.stats
-        own = (replace(share.stats, used=0, peaks=[]).pack() for share in self.shares)
-        return replace(StepStats.merge([self.stats.pack(), *own]), overhead=self.stats.overhead)
+    def stats(self) -> StepStats:
+        return self.replicas.stats
 
     @property
     def batch_size(self) -> int:
-        """In its own unit."""
+        """The size of the whole batch, in samples or tokens."""
         return self.plan.size
 
     @property
-    def largest(self) -> int:
-        """Of this worker's micro-batches that could be cut further, in the unit of `micro`; or 0."""
-        sizes = [len(each) * self.plan.widths.get(key[0], 1) for key, each in self.micro_batches if key and each[1:]]
-        return max(sizes, default=0)
+    def largest_divisible(self) -> int:
+        """The size of this worker's largest micro-batch that has several samples, in the unit of `micro`; or 0."""
+        divisible = [(key, positions) for key, positions in self.micro_batches if key and len(positions) > 1]
+        return max((len(positions) * self.plan.widths.get(key[0], 1) for key, positions in divisible), default=0)
 
-    def add_fillers(self, rounds: int) -> None:
-        """Passes that this worker runs only because the others do. Two samples are the fewest that BatchNorm takes."""
-        self.micro_batches += [((), self.plan.span[:2])] * (rounds - len(self.micro_batches))
+    def add_fillers(self, passes: int) -> None:
+        """Add passes that count for nothing, until this worker has as many as a sharded model's other workers.
+
+        A filler has an empty key, and two samples, which are the fewest that BatchNorm takes.
+        """
+        self.micro_batches += [((), self.plan.span[:2])] * (passes - len(self.micro_batches))
 
     @property
-    def filling(self) -> bool:
-        return not self.micro_batches[self.begun - 1][0]
+    def in_filler(self) -> bool:
+        key, _ = self.micro_batches[self.micro_batches_begun - 1]
+        return not key
 
     def require_complete(self) -> None:
-        if self.begun < len(self.micro_batches) or self.forward:
+        """Raise unless the user's loop has taken all micro-batches and called `backward`."""
+        if self.micro_batches_begun < len(self.micro_batches) or self.forward_contexts:
             raise UsageError("Go through all of `for batch in step` first; engine.update() comes after that loop.")
         if self.micro_batches and not self.backward_calls:
             raise UsageError("This step has no gradient. Call engine.backward(loss, count), not loss.backward().")

@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Measures where a run's time goes."""
 
 import time
 from collections.abc import Mapping
@@ -8,25 +8,30 @@ PHASES = ("data", "compute", "sync", "update")
 
 
 class Stopwatch:
-    """Seconds by phase. Each `lap` books the time since the one before."""
+    """Counts seconds by phase. Each `lap` adds the time since the lap before it to one phase."""
 
     def __init__(self) -> None:
-        self.phases, self.seconds = dict.fromkeys(PHASES, 0.0), 0.0
-        self.redone, self.redone_seconds = 0, 0.0  # tries at a step that did not commit
+        self.phases = dict.fromkeys(PHASES, 0.0)
+        self.seconds = 0.0
+        self.redone = 0  # tries at a step that did not commit
+        self.redone_seconds = 0.0
         self.restart()
 
     def restart(self) -> None:
-        self._mark, self._split = time.perf_counter(), self._busy_and_overhead()
+        self._mark = time.perf_counter()
+        self._split = self._busy_and_overhead()
         self._try_began = self.seconds
 
     def end_try(self, committed: bool) -> None:
         if not committed:
-            self.redone, self.redone_seconds = self.redone + 1, self.redone_seconds + self.seconds - self._try_began
+            self.redone += 1
+            self.redone_seconds += self.seconds - self._try_began
         self._try_began = self.seconds
 
     def lap(self, phase: str | None) -> None:
         now = time.perf_counter()
-        lap, self._mark = now - self._mark, now
+        lap = now - self._mark
+        self._mark = now
         self.seconds += lap
         if phase is None:  # between steps
             self._try_began = self.seconds
@@ -34,8 +39,9 @@ class Stopwatch:
             self.phases[phase] += lap
 
     def split(self) -> tuple[float, float]:
-        """Seconds since the last call: of fetching and computing, and of synchronising and updating."""
-        before, self._split = self._split, self._busy_and_overhead()
+        """Return the seconds since the last call spent on data and compute, and those spent on sync and update."""
+        before = self._split
+        self._split = self._busy_and_overhead()
         return self._split[0] - before[0], self._split[1] - before[1]
 
     def _busy_and_overhead(self) -> tuple[float, float]:
@@ -45,5 +51,6 @@ class Stopwatch:
         return {"seconds": self.seconds, "phases": dict(self.phases), "redone": [self.redone, self.redone_seconds]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.seconds, self.phases = state["seconds"], dict(state["phases"])
+        self.seconds = state["seconds"]
+        self.phases = dict(state["phases"])
         self.redone, self.redone_seconds = state.get("redone", (0, 0.0))

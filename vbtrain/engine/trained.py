@@ -1,4 +1,4 @@
-"""Which parameters are trained. When more are, or shared weights must be given up, all workers lay them out anew."""
+"""Tracks which parameters are trained, and rebuilds the flat buffers on all workers when that changes."""
 
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class TrainedSet:
-    """A parameter that is frozen again keeps its place, and its optimizer's state."""
+    """The trained parameters. One that is frozen again keeps its place in the buffers, and its optimizer's state."""
 
     def __init__(self, state: "TrainingState") -> None:
         self._state = state
@@ -32,10 +32,13 @@ class TrainedSet:
         return {name: parameter.requires_grad for name, parameter in named_parameters(self._state.model).items()}
 
     def lay_out(self, names: Collection[str], unshare: bool = False) -> None:
-        state, optimizers = self._state, self._state.optimizers
+        """Build the buffers for the parameters with these names. With `unshare`, workers stop sharing one copy."""
+        state = self._state
+        optimizers = state.optimizers
         present = {id(parameter): name for name, parameter in named_parameters(state.model).items()}
         renames = {old: present.get(id(parameter), old) for old, parameter in state.params.trained.items()}
-        names, self._first = ({renames.get(name, name) for name in each} for each in (names, self._first))
+        names = {renames.get(name, name) for name in names}
+        self._first = {renames.get(name, name) for name in self._first}
         optimizers.rename(renames)
         parameters = optimized_parameters(state.model, optimizers.given)
         parameters |= {renames[old]: parameter for old, parameter in state.params.trained.items()}
@@ -55,21 +58,23 @@ class TrainedSet:
     def outdated(self) -> bool:
         return self._state.params.outdated or bool(self._state.optimizers.unfrozen())
 
-    def note(self, stats: StepStats) -> None:
+    def report_unfrozen(self, stats: StepStats) -> None:
+        """Tell the other workers of any parameter that has been unfrozen here, and have the step retried."""
         if names := self._state.optimizers.unfrozen():
             stats.note(Finding.UNFROZEN, names)
             stats.redo = True
 
-    def follow(self, stats: StepStats) -> None:
-        """All workers call this with the same statistics."""
-        unfrozen, unshare = stats.found(Finding.UNFROZEN), bool(stats.found(Finding.UNSHARE))
+    def apply_findings(self, stats: StepStats) -> None:
+        """Rebuild the buffers if any worker has found them outdated. All call this with the same statistics."""
+        unfrozen = stats.found(Finding.UNFROZEN)
+        unshare = bool(stats.found(Finding.UNSHARE))
         if unfrozen or unshare or stats.found(Finding.RENAMED):
             for name, parameter in named_parameters(self._state.model).items():
                 parameter.requires_grad |= name in unfrozen  # a worker without a micro-batch may not have seen it
             self.lay_out({*self._state.params.trained, *unfrozen}, unshare)
 
     def settle_names(self) -> None:
-        """On all workers, between steps: a checkpoint has the names that the model has now."""
+        """Adopt the names that the parameters have now, before a save. All workers call this between steps."""
         state = self._state
         parameters = named_parameters(state.model)
         if any(parameters.get(name) is not each for name, each in state.params.trained.items()):
@@ -77,7 +82,7 @@ class TrainedSet:
             self.lay_out(state.params.trained.keys())
 
     def state_dict(self) -> dict[str, Any]:
-        """What has changed since the engine was made, which a program that resumes will not do again."""
+        """Return what was frozen, unfrozen or put in another mode since the engine was made, for a resume to redo."""
         flags = {name: flag for name, flag in self._flags().items() if flag != self._first_flags.get(name, flag)}
         # A model that is saved in evaluation mode says nothing of how it trains.
         modes = {name: each.training for name, each in self._modules().items() if self._state.model.training}
@@ -89,7 +94,8 @@ class TrainedSet:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        state, parameters = self._state, named_parameters(self._state.model)
+        state = self._state
+        parameters = named_parameters(state.model)
         state.optimizers.restore_groups(saved)
         names = self._first | (optimized_parameters(state.model, state.optimizers.given).keys() & saved["unfrozen"])
         flags = dict.fromkeys(state.params.trained.keys() - names, False) | saved["requires_grad"]
