@@ -4,16 +4,20 @@ A secret is replaced by a reference to an environment variable, such as `${VBTRA
 that was saved in this way runs again once the variable is set.
 """
 
+import json
 import re
 from typing import Any
+from urllib.parse import unquote
 
 VARIABLE_PREFIX = "VBTRAIN_SECRET_"
 
 Key = tuple[str | int, ...]
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(token|password|passwd|passphrase|secret|credentials?|auth|authorization|cookie|connection_string"
-    r"|(api|access|secret|private|account|license)_?key)$"
+    r"(^|_)(token|secret|credentials?|auth|authorization|cookie|connection_string|pwd"
+    r"|(hf|gh|github|api|access|auth)token|(db|database|sql|pg|mysql|redis|smtp|ftp|proxy|user|admin)_?pass"
+    r"|(api|access|secret|private|account|license|wandb|openai|anthropic|aws|hf)_?key)$"
+    r"|(password|passwd|passphrase)$"
 )
 # These name a token of a vocabulary, such as `eos_token`.
 _VOCABULARY_NAME = re.compile(
@@ -24,8 +28,11 @@ _VOCABULARY_NAME = re.compile(
 _VOCABULARY_VALUE = re.compile(r"\s*(<.*>|\[.*\])\s*|.?", re.DOTALL)
 
 # In each pattern the group `secret` is the part to hide.
-_URL_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+[/?#])(?P<secret>[^\s'\"]+)@(?=[\w\[$])")
-_ASSIGNMENT = re.compile(r"(?<![\w.-])(?P<name>[\w.-]{1,100})=(?P<secret>[^\s&;'\"]+)")
+_URL_PASSWORD = re.compile(r"(?<=://)(:|[^\s/:@]+:(?!\d+[/?#]))(?! )(?P<secret>[^\n'\"]+?)@(?=[\w\[$/][^@\s]*(\s|$))")
+_URL_TOKEN = re.compile(r"https?://(?P<secret>[^\s/:@]{8,})@")
+_DRIVER_PASSWORD = re.compile(r"(?<![\w:])\w+:(?P<secret>\S+)@(tcp|unix)\(")
+_ASSIGNMENT = re.compile(r"(?<![\w.-])(?P<name>[\w.-]{1,100}) ?= ?(?P<secret>'[^']+'|\"[^\"]+\"|[^\s&;'\"]+)")
+_HEADER = re.compile(r"^(?P<name>[\w.-]{1,100}): ?((Bearer|Basic) )?(?P<secret>\S+)$")
 _SIGNED_URL = re.compile(r"[?&](sig|signature|x-amz-signature|x-goog-signature|key)=(?P<secret>[^\s&'\"]+)", re.I)
 _KNOWN_FORMAT = re.compile(
     r"(?<![\w/-])(?P<secret>hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
@@ -60,8 +67,10 @@ def hide_secrets(value: Any, key: Key = ()) -> Any:
 
 def remember_secret(secret: str, reference: str) -> str:
     """Have `scrub` put `reference` in the place of `secret` from now on. Returns the reference."""
-    if len(secret) >= _SHORTEST_SCRUBBED:
-        _references[secret] = reference
+    if len(secret.strip("'\"")) >= _SHORTEST_SCRUBBED:
+        # An error may show it without its quotes, as `repr` or JSON writes it, or decoded from a URL.
+        for form in (secret, secret.strip("'\""), repr(secret)[1:-1], json.dumps(secret)[1:-1], unquote(secret)):
+            _references[form] = reference
     return reference
 
 
@@ -99,7 +108,7 @@ def _hide_within(text: str, key: Key) -> str:
         reference = _reference(key if count == 1 else (*key, count))
         return _replace_secret(match, remember_secret(match["secret"], reference))
 
-    for pattern in (_URL_PASSWORD, _SIGNED_URL, _ASSIGNMENT, _KNOWN_FORMAT):
+    for pattern in (_URL_PASSWORD, _URL_TOKEN, _DRIVER_PASSWORD, _SIGNED_URL, _ASSIGNMENT, _HEADER, _KNOWN_FORMAT):
         text = pattern.sub(hide, text)
     return text
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vbtrain.errors import OptionError
-from vbtrain.redaction import VARIABLE_PREFIX, Key, is_secret_name, is_under_secret_key, remember_secret
+from vbtrain.redaction import VARIABLE_PREFIX, Key, hide_secrets, is_secret_name, is_under_secret_key, remember_secret
 
 _REFERENCE = re.compile(r"(?P<escape>\$?)\$\{(?P<name>[A-Za-z_]\w*)\}", re.ASCII)
 _SHORTEST_PRIVATE_VALUE = 8
@@ -49,24 +49,29 @@ def expand(text: str, key: Key) -> str:
         name = match["name"]
         if name not in os.environ:
             raise _not_set(name, key, is_whole_value=match[0] == text)
+        hide_secrets(os.environ[name], key)  # so that messages also leave out its parts, such as a URL's password
         if _may_be_private(name, key):
             remember_secret(os.environ[name], match[0])
     return expand_known(text)
 
 
 def _may_be_private(name: str, key: Key) -> bool:
-    """Return whether messages should show the variable's name and not its value. Paths and short words are shown."""
-    if name.startswith(VARIABLE_PREFIX) or is_secret_name(name) or is_under_secret_key(key):
-        return True
+    """Return whether messages should show the variable's name in the place of its value."""
     value = os.environ[name]
-    return len(value) >= _SHORTEST_PRIVATE_VALUE and not value.startswith(("/", "~", "."))
+    if is_under_secret_key(key) or name.startswith(VARIABLE_PREFIX):
+        return True
+    if key == ("output",) or value.startswith(("/", "~", "./", "../")):
+        return False
+    return is_secret_name(name) or (len(value) >= _SHORTEST_PRIVATE_VALUE and not value.isdigit())
 
 
 def _not_set(name: str, key: Key, is_whole_value: bool) -> OptionError:
     dotted = ".".join(map(str, key))
     if name.startswith(VARIABLE_PREFIX):
-        what = "this is a secret" if is_whole_value else "this has a password or token in it"
-        problem = f"{what}, which was not saved. Put the secret in the environment variable {name}"
+        if is_whole_value:
+            problem = f"this is a secret, which was not saved. Put it in the environment variable {name}"
+        else:
+            problem = f"the password or token in this was not saved. Put just that in the environment variable {name}"
         return OptionError(dotted, f"{problem}, or give the whole value again with {dotted}=VALUE.")
     problem = f"the environment variable {name} is not set. Set it, or write $${{{name}}} if you mean that very text."
     return OptionError(dotted, problem)

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import random
+import statistics
 from types import SimpleNamespace
 
 import pytest
@@ -55,6 +56,16 @@ def test_noise_small_batches_and_other_data_are_no_blow_up(seed):
     assert watched(falling(250) + [200.0] * 500)[1] is None  # targets in other units
     assert watched([-step / 10 + generator.gauss(0, 3) for step in range(500)])[1] is None
     assert watched([1.01**step for step in range(2000)])[1] is None  # as a critic's loss grows with the returns
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_heavy_tails_and_a_loss_that_rises_in_the_warm_up_are_no_blow_up(seed):
+    generator = random.Random(seed)
+    warm_up = [min(step, 100) / 1000 for step in range(1, 501)]
+    squared_errors = [statistics.fmean(generator.lognormvariate(0, 2.7) for _ in range(16)) for _ in range(500)]
+    assert watched(squared_errors, [16] * 500, warm_up)[1] is None
+    assert watched([1 + step / 50 for step in range(500)], rates=warm_up)[1] is None
+    assert watched([1.0] * 40 + [6.0] * 460, rates=warm_up)[1] is None
 
 
 @pytest.mark.parametrize(
@@ -123,6 +134,15 @@ def test_weights_that_overflow_in_a_short_extension_replace_no_model(project):
     said = project.vbtrain("resume", "run", "stop=38", "optimizer.lr=1e38", status=1).stderr
     assert "The last good checkpoint is run/checkpoints/step-00000030" in said
     assert len(models) == 2 and models == {path: path.read_bytes() for path in models}
+
+
+def test_a_blow_up_that_is_stopped_writes_no_model_and_says_what_to_repeat(project):
+    project.write(DIGITS | {"stop": 30})
+    project.run("run")
+    model = (project / "run/model.safetensors").read_bytes()
+    changes = ["stop=400", "optimizer.weight_decay=40", "--stop-after", 45]
+    assert "before you changed stop and optimizer" in project.vbtrain("resume", "run", *changes, status=1).stderr
+    assert (project / "run/model.safetensors").read_bytes() == model
 
 
 def test_keep_every_outlasts_pruning_and_a_resume(project):

@@ -12,7 +12,7 @@ import yaml
 from lab.processes import ROOT, summary, wait_until
 from vbtrain.checkpoint.manifest import amend_run, newest_whole
 from vbtrain.membership.swarm.options import SwarmOptions
-from vbtrain.redaction import hide_secrets
+from vbtrain.redaction import hide_secrets, scrub
 from vbtrain.variables import escape, expand
 
 TOKEN, PASSWORD = "s3cr3t-t0ken", "pa55/w0rd"
@@ -94,6 +94,17 @@ def test_trackers_get_no_secret_from_the_config_or_the_command_line(own):
         {"url": "redis://:hunter2x@example.org"},
         {"url": "https://example.org/a?sv=1&sig=hunter2x"},
         {"dsn": "host=db password=hunter2x"},
+        {"dsn": "host=db password='a hunter2x'"},
+        {"dsn": "Server=db;Uid=me;Pwd=hunter2x;"},
+        {"dsn": "Password = hunter2x"},
+        {"dsn": "me:hunter2x@tcp(db)/a"},
+        {"url": "postgresql://me:hunter2x@/db?host=/run/socket"},
+        {"url": "redis://:1234/hunter2x@db"},
+        {"url": "postgresql://me:a hunter2x@db/a"},
+        {"url": "postgresql://me:a@hunter2x@db/a"},
+        {"url": "https://hunter2x@example.org/a.git"},
+        {"headers": ["Authorization: Bearer hunter2x"]},
+        *({key: "hunter2x"} for key in ("db_pass", "wandb_key", "PGPASSWORD", "hftoken")),
     ],
 )
 def test_secrets_are_found_in_the_forms_that_people_write(settings):
@@ -103,7 +114,16 @@ def test_secrets_are_found_in_the_forms_that_people_write(settings):
 def test_settings_that_only_look_like_secrets_are_kept():
     settings = {"eos_token": "</s>", "pad_token": "PAD", "token": True, "max_tokens": 5, "tokenizer": "gpt2"}
     settings |= {"key": "text", "url": "http://example.org:80/a@b", "password": None, "secret": "${MINE}"}
+    settings |= {"forward_pass": "fused", "prompt": "Next token: the", "repo": "ssh://git@example.org/a"}
     assert hide_secrets(settings) == settings
+
+
+def test_messages_leave_out_a_secret_in_the_forms_that_errors_quote(monkeypatch):
+    monkeypatch.setenv("DB", "postgresql://me:in%21variable@db/a")
+    expand("${DB}", ("data", "args", "url"))
+    hide_secrets({"password": "back\\slash"})
+    said = scrub(repr(["in%21variable", "in!variable", "back\\slash"]))
+    assert "variable" not in said and "slash" not in said
 
 
 def test_any_text_survives_escaping_and_expanding():

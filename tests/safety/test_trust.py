@@ -74,7 +74,7 @@ def test_a_module_of_the_same_name_in_another_folder_is_another(own):
     own.vbtrain("eval", "run")
     shutil.copytree(own.path, home / "download")
     own.path = home / "download"
-    own.write("open('planted', 'w')", "layers.py")
+    own.write("open('planted', 'w')", "apex.py")  # which installed packages import if they can
     assert "task:model" in own.vbtrain("resume", "run", status=2).stderr
     assert not (own / "planted").exists()
 

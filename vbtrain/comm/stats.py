@@ -121,9 +121,7 @@ class StepStats:
         total = cls(overhead=math.inf)
         for fields in packed:
             masks: dict[str, Any] = {name: int(fields[name], 16) for name in ("used", "late")}
-            # Ignore unknown fields, which a later release may send.
-            known = {name: fields[name] for name in fields.keys() & vars(total).keys()}
-            other = cls(**(known | masks))
+            other = cls(**(fields | masks))
             total.samples += other.samples
             total.tokens += other.tokens
             total.count += other.count

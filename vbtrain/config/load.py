@@ -58,7 +58,7 @@ def parse_override(text: str) -> tuple[tuple[str, ...], Any]:
     dotted, equals, value = text.partition("=")
     key = tuple(dotted.strip().split("."))
     if not equals or not all(key):
-        raise InputError(f"'{text}' is not KEY=VALUE. Write it like lr.rule=linear or \"stop=5 epochs\".")
+        raise InputError(f"'{hide_secrets(text)}' is not KEY=VALUE. Write it like lr.rule=linear or \"stop=5 epochs\".")
     if key == ("output",) and value != "null":
         return key, value
     hide_secrets(value, key)  # so that an error in its YAML does not show a secret

@@ -17,6 +17,7 @@ from vbtrain.variables import map_texts
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _MAX_FILES = 1000  # for one function; imports beyond these are not followed
+_MOST_ENTRIES = 20_000  # that `importable_files` looks at
 
 
 def code_references(config: Config) -> dict[Key, str]:
@@ -52,6 +53,19 @@ def digests_of(reference: str) -> dict[str, str]:
         if len(files) < _MAX_FILES:
             files += [imported for imported in dict.fromkeys(_imported_files(file, root)) if imported not in files]
     return {str(file): file_digest(file) for file in files}
+
+
+def importable_files(root: Path) -> list[Path] | None:
+    """Return every file that Python could import from a folder, or None if the folder is too large to search."""
+    files: list[Path] = []
+    entries = 0
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        entries += len(subfolders) + len(names)
+        if entries > _MOST_ENTRIES:
+            return None
+        subfolders[:] = [name for name in subfolders if name.isidentifier()]
+        files += [Path(folder, name) for name in names if name.endswith((".py", ".pyc", ".so"))]
+    return sorted(file for file in files if file.is_file() and os.access(file, os.R_OK))
 
 
 def locate(reference: str) -> tuple[Path, list[Path]]:

@@ -9,8 +9,11 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+from vbtrain.checkpoint.manifest import file_digest
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import expand_shorthand
 from vbtrain.config.schema import Config
@@ -19,7 +22,7 @@ from vbtrain.errors import InputError
 from vbtrain.files import state_folder
 from vbtrain.membership.swarm.options import Endpoint
 from vbtrain.redaction import Key, hide_secrets
-from vbtrain.run.code import code_references, digests_of, locate
+from vbtrain.run.code import code_references, digests_of, importable_files, locate
 from vbtrain.variables import map_texts, value_at
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ class Permission:
     key: Key
     shown: str
     identities: Sequence[Any]  # it is allowed if this user has launched any one of these
+    code_folder: Path | None = None
 
     @property
     def markers(self) -> list[str]:
@@ -89,6 +93,9 @@ def _refuse_unknown(permissions: Sequence[Permission], source: str) -> None:
             f"{source} names code, trackers or peers that you have not launched on this machine:\n{lines}"
             f"Nothing has been run. If you trust them, add --trust-code or set {TRUST_VARIABLE}=1."
         )
+    for permission in permissions:
+        if permission.code_folder and not os.path.exists(folder / permission.markers[0]):  # it has been moved
+            _drop_bytecode(permission.code_folder)
 
 
 def _permissions(config: Config, written: dict[str, Any]) -> Iterator[Permission]:
@@ -107,18 +114,32 @@ def _permissions(config: Config, written: dict[str, Any]) -> Iterator[Permission
 def _code_permission(key: Key, reference: str, stored_reference: Any, arguments: Any) -> Permission:
     """Return the permission to run a function.
 
-    A function is identified by its path, so that it may be edited, and by its content, so that it may be moved. Its
-    arguments count too, since a function that the user trusts may do harm with a stranger's arguments.
+    A function is identified by its path, so that it may be edited. It is also identified by all code in its folder,
+    which any import may pick up, so that the folder may be moved. Its arguments count too, since a
+    function that the user trusts may do harm with a stranger's arguments.
     """
     role = [name for name in key if isinstance(name, str)]
     root, _ = locate(reference)
     identities = [[role, "place", str(root), reference, arguments]]
-    digests = digests_of(reference)
-    if digests:
-        contents = {os.path.relpath(path, root): digest for path, digest in digests.items()}
+    is_users_own = bool(digests_of(reference))  # as opposed to an installed package
+    if is_users_own and (contents := _contents(root)):
         identities.append([role, "content", contents, stored_reference, arguments])
     shown = f"{reference} with {json.dumps(arguments)}" if arguments else reference
-    return Permission(key, shown, identities)
+    return Permission(key, shown, identities, root if is_users_own else None)
+
+
+def _drop_bytecode(root: Path) -> None:
+    """Delete Python's caches in a folder that is trusted for its source, since they could hold other code."""
+    for file in importable_files(root) or ():
+        if file.parent.name == "__pycache__":
+            file.unlink()
+
+
+@cache
+def _contents(root: Path) -> dict[str, str]:
+    """Return the SHA-256 of each importable file in a folder. Python's caches of their bytecode are left out."""
+    files = [file for file in importable_files(root) or () if file.parent.name != "__pycache__"]
+    return {str(file.relative_to(root)): file_digest(file) for file in files}
 
 
 def _hub_code(config: Config) -> dict[Key, Any]:

@@ -108,7 +108,8 @@ def _record_changes(state: TrainingState, stored: StoredRun, run: RunState, code
     if edited or changes_evaluation(before, run.config):
         run.last_eval = {}
         run.save_due = True
-        run.loss_watch = run.loss_watch.restarted(run.loss_watch.good_step)
+        if not run.loss_watch.is_high:  # an edit must not clear a blow-up that is under way
+            run.loss_watch = run.loss_watch.restarted(run.loss_watch.good_step)
 
 
 def current_config(trainer: "Trainer") -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from vbtrain.checkpoint.manifest import Damaged, amend_run, is_permanent, list_steps, newest_whole, prune, step_folder
+from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.stats import StepStats, Votes, merge_votes
 from vbtrain.duration import AUTO, Duration
 from vbtrain.engine.engine import Engine
@@ -21,6 +22,7 @@ from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, read_summary, writing_run_files
 from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
+from vbtrain.trainer.settings import changed_keys
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -171,9 +173,9 @@ class Checkpoints(BuiltinCallback):
     def save_step(self) -> None:
         """Save the current step, unless it is already saved."""
         if self._saved_step != self._engine.step:
-            self._saved_step = self._engine.step
             self._saved_metadata = self._metadata()
             self.save(step_folder(self._folder.checkpoints, self._engine.step))
+            self._saved_step = self._engine.step
 
     def save(self, path: Path) -> None:
         """Save a checkpoint to `path`, and then prune the old ones. All workers call this.
@@ -210,11 +212,11 @@ class Checkpoints(BuiltinCallback):
         self._folder.flush_logs()
         prune(self._folder.checkpoints, self._options.keep, good_steps, self._permanent)
 
-    def go_back_to(self, good_step: int) -> str | None:
+    def go_back_to(self, good_step: int) -> tuple[str | None, list[str]]:
         """Set aside the checkpoints after `good_step`, and return the path of the newest that is left.
 
         If none is left, return the checkpoint that the run branched from, unless that is later too. Otherwise return
-        None. All workers call this.
+        None. The second result is the config's keys that have changed since then. All workers call this.
         """
         state = self._engine.state
         newest = None
@@ -228,5 +230,8 @@ class Checkpoints(BuiltinCallback):
         if newest:
             path = str(place / "checkpoints" / newest.folder.name)
         elif state.loaded and state.loaded.step <= good_step:
-            path = str(state.loaded.folder)
-        return state.group.gather(path)[0]
+            newest = state.loaded
+            path = str(newest.folder)
+        changed = changed_keys(StoredRun.of(newest).settings(), self._run.config) if newest and self._run.config else []
+        path, changed = state.group.gather([path, changed])[0]
+        return path, changed

@@ -23,16 +23,18 @@ _ADVICE = "Lower optimizer.lr, or add lr.warmup or optimizer.clip_norm."
 
 class DivergenceGuard(BuiltinCallback):
     def __init__(self, run: RunState, max_loss: MaxLoss, checkpoints: Checkpoints | None) -> None:
-        self._run, self._max_loss, self._checkpoints = run, max_loss, checkpoints
+        self._run = run
+        self._max_loss = max_loss
+        self._checkpoints = checkpoints
         self._skips = 0
 
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
         watch, progress = self._run.loss_watch, trainer.engine.progress
         for report, stats in steps:
             self._count_skip(report, stats)
-            rate = report["lr"] if math.isfinite(report["lr"]) else watch.rate_at_best
-            watch.observe(report["step"], stats.means().get("loss", math.nan), report["batch_size"], rate)
-            if watch.has_blown_up(self._max_loss, progress.finished and report["step"] == progress.step):
+            watch.observe(report["step"], stats.means().get("loss", math.nan), report["batch_size"], report["lr"])
+            is_latest = report["step"] == progress.step
+            if watch.has_blown_up(self._max_loss, is_latest and progress.finished, is_latest and trainer.ending):
                 highest = max(watch.peak, *watch.losses)
                 self._fail(
                     f"The loss has blown up from {watch.best:.3g} to {highest:.3g}, and is still up at step "
@@ -43,7 +45,7 @@ class DivergenceGuard(BuiltinCallback):
         if self._skips >= most_skips:
             self._fail(
                 f"The gradient was not finite in {self._skips} steps in a row, up to step {progress.step}. "
-                f"Look for NaN in the data. {_ADVICE}"
+                f"{_ADVICE} Or look for NaN in the data."
             )
 
     def on_rewind(self, trainer: "Trainer") -> None:
@@ -61,6 +63,10 @@ class DivergenceGuard(BuiltinCallback):
         self._run.diverging = True
         if self._checkpoints is None:
             raise Diverged(message)
-        if good := self._checkpoints.go_back_to(self._run.loss_watch.good_step):
-            raise Diverged(f"{message} The last good checkpoint is {good}.")
-        raise Diverged(f"{message} There is no checkpoint from before that.")
+        good, changed = self._checkpoints.go_back_to(self._run.loss_watch.good_step)
+        if good is None:
+            raise Diverged(f"{message} There is no checkpoint from before that.")
+        reminder = (
+            f" It is from before you changed {' and '.join(changed)}, so repeat what should stay." if changed else ""
+        )
+        raise Diverged(f"{message} The last good checkpoint is {good}.{reminder}")

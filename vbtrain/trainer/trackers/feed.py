@@ -105,6 +105,7 @@ class Feed:
         """Return the next complete lines of the log."""
         while self._rewinds:
             self._sent = min(self._sent, self._rewinds.popleft())
+            self._sent_at_start = min(self._sent_at_start, self._sent)
             self._offset = 0
         if not self._metrics.is_file():
             return []
