@@ -73,7 +73,7 @@ def with_saved_lora_targets(config: dict[str, Any], checkpoint: Manifest) -> dic
     lora = model.get("lora")
     if lora is None or "experts" in lora:
         return config
-    lora = lora | {"experts": False}
+    lora = lora | {"experts": False, "template_tokens": False}
     if model["name"] == "causal-lm":  # it also had adapters on layers that get no gradient
         names = under("model/", checkpoint.content["tensors"])
         lora["targets"] = sorted(name.removesuffix(_ADAPTER) for name in names if name.endswith(_ADAPTER))

@@ -21,6 +21,8 @@ class Lora(Section):
     """Patterns of linear layers that get no adapter."""
     experts: bool = True
     """Adapt the stacked weights of routed experts too."""
+    template_tokens: bool = True
+    """Train the embeddings of a chat template's tokens, if the template is new to the model."""
     modules_to_save: Texts | None = None
     """Patterns of modules that are trained in full. Default: a transformers model's head for a task."""
     # These go to peft's LoraConfig as they are.

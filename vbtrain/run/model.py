@@ -85,7 +85,8 @@ def modules_that_learn(model: Any, config: Config) -> set[str] | None:
 def _tokens_to_learn(model: nn.Module, config: Config) -> list[int]:
     """Return the tokens whose embeddings a LoRA run trains, as an adapter cannot tell their untrained rows apart."""
     tokens = added_token_ids(config)
-    if config.data.name != "chat" or not is_text_model(model):
+    assert config.model.lora
+    if config.data.name != "chat" or not (config.model.lora.template_tokens and is_text_model(model)):
         return tokens
     tokenizer: Any = build_tokenizer(config)
     ends = end_token_ids(config)

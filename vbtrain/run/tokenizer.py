@@ -5,7 +5,7 @@ from typing import Any
 from vbtrain.config.schema import Config
 from vbtrain.tasks.catalog import LANGUAGE_DATA
 from vbtrain.tasks.lm.template import ChatTemplate
-from vbtrain.tasks.lm.tokenizer import extended_tokenizer, load_tokenizer, template_tokens
+from vbtrain.tasks.lm.tokenizer import extended_tokenizer, load_tokenizer
 
 
 def tokenizer_name(config: Config) -> str | None:
@@ -37,14 +37,6 @@ def added_token_ids(config: Config) -> list[int]:
     named = tokenizer.convert_tokens_to_ids(list(_data_arguments(config).get("add_tokens") or ()))
     new = tokenizer.added_tokens_decoder.keys() - load_tokenizer(name).added_tokens_decoder.keys()
     return sorted({*named, *new})
-
-
-def template_token_ids(config: Config) -> list[int]:
-    """Return the ids of the added tokens that `chat_template` writes. A base model may never have learnt them."""
-    tokenizer = build_tokenizer(config)
-    if tokenizer is None or not _data_arguments(config).get("chat_template"):
-        return []
-    return sorted(tokenizer.convert_tokens_to_ids([token.content for token in template_tokens(tokenizer)]))
 
 
 def end_token_ids(config: Config) -> list[int]:
