@@ -38,6 +38,7 @@ from vbtrain.tasks.catalog import CATALOG
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.trainer import Trainer
+from vbtrain.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,8 @@ class WorkerContext:
 def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | None]:
     """Train the job on this worker. Return the summary, and the signal that stopped the run if one did."""
     torch.set_num_threads(thread_count(job.config, context.local_size))
+    if any(version != VERSION for version in context.group.gather(VERSION)):
+        raise InputError(f"Not all nodes have vbtrain {VERSION}, as this one does. Install the same on every node.")
     flags = context.group.gather([context.restarted, context.claimed])
     restarted = any(was_restarted for was_restarted, _ in flags)
     claimed = any(has_claimed for _, has_claimed in flags)
