@@ -32,6 +32,15 @@ def merge_votes(all_votes: Iterable[Mapping[str, int]]) -> Votes:
     return merged
 
 
+class Retry(StrEnum):
+    """A reason why a try at a step does not commit. The step is then tried again with the same samples."""
+
+    ABANDONED = "a worker gave it up"  # for lack of memory, after an error, or on a signal
+    LAYOUT = "the trained parameters changed"
+    SUMS = "the gradient sums overflowed, or a gradient came too late"
+    MEMBERS = "a member was lost, or its weights differed"
+
+
 class Finding(StrEnum):
     """An event that one worker observed on some of the model's tensors, and that all workers must act on."""
 
@@ -67,12 +76,21 @@ class StepStats:
     peaks: list[int] = field(default_factory=list)  # in exact mode: the largest binary exponent in each tensor
     busy: float = 0.0  # the slowest worker's compute time, in seconds
     overhead: float = 0.0  # the previous step's seconds beyond its compute time, on the worker that waited least
-    redo: bool = False  # nothing is committed, and the step is retried
+    retry_reasons: list[str] = field(default_factory=list)  # with any, nothing is committed
     not_finite: bool = False  # the gradient was not finite, so the update was skipped
     votes: Votes = field(default_factory=dict)
     orders: dict[str, Any] = field(default_factory=dict)  # changes to a live run, by id; a whole swarm applies them
     findings: dict[str, list[str]] = field(default_factory=dict)  # the tensors' names for each kind of `Finding`
     checksums: dict[str, list[int]] = field(default_factory=dict)  # the distinct checksums of each part of the weights
+
+    @property
+    def redo(self) -> bool:
+        """Whether the step will be tried again."""
+        return bool(self.retry_reasons)
+
+    def retry(self, reason: str) -> None:
+        """Keep this try at the step from committing, on every worker that gets these statistics."""
+        self.retry_reasons = sorted({*self.retry_reasons, reason})
 
     @property
     def total_count(self) -> float:
@@ -136,7 +154,8 @@ class StepStats:
             total.peaks = list(map(max, total.peaks or other.peaks, other.peaks or total.peaks))
             total.busy = max(total.busy, other.busy)
             total.overhead = min(total.overhead, other.overhead)
-            total.redo |= other.redo
+            for reason in other.retry_reasons:
+                total.retry(reason)
             total.not_finite |= other.not_finite
             total.votes = merge_votes([total.votes, other.votes])
             total.orders |= other.orders

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from vbtrain.comm.stats import StepStats
+from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
 from vbtrain.engine.base import EngineBase
@@ -155,7 +155,7 @@ class Engine(EngineBase):
         """Tell all workers that the trained parameters have changed, in an empty try that the user does not see."""
         state = self.state
         step = self.step
-        attempt.stats.redo = True
+        attempt.stats.retry(Retry.LAYOUT)
         self._reduce(expose=False)
         if state.membership.assign() == attempt.assignment and self.step == step and not state.trained.outdated:
             state.strategy.begin_step(step, attempt.assignment)
@@ -279,7 +279,8 @@ class Engine(EngineBase):
         if is_frequent and self.options.exact and not (stats.late or stats.findings):
             self.warn(_MANY_REDONE)
         if self._failed_tries == _MOST_TRIES:
-            raise TrainingError(f"Step {self.step + 1} did not commit in {_MOST_TRIES} tries.")
+            reasons = "; ".join(stats.retry_reasons)
+            raise TrainingError(f"Step {self.step + 1} did not commit in {_MOST_TRIES} tries: {reasons}.")
 
     def _commit(self, attempt: Attempt, report: Report) -> None:
         """6. Update the weights, advance the run's clocks, and fill in the report."""
@@ -317,7 +318,7 @@ class Engine(EngineBase):
         attempt.batches.close()
         if not attempt.is_reduced:
             attempt.replicas.abandon()
-        attempt.stats.redo = True
+        attempt.stats.retry(Retry.ABANDONED)
 
     def vote(self, votes: Mapping[str, int], orders: Mapping[str, Any]) -> None:
         """Send requests to the other workers with this step's statistics, at no cost of their own."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from vbtrain.comm.stats import StepStats, from_fixed, to_fixed
+from vbtrain.comm.stats import Retry, StepStats, from_fixed, to_fixed
 from vbtrain.devices.base import Device, Number
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.base import Parameters
@@ -167,7 +167,8 @@ class SingleReplica(Replicas):
 
     def reduce(self) -> None:
         self.stats = self._replica.stats = self._strategy.reduce(self.stats)
-        self.stats.redo = not self._replica.params.accept(self.stats)
+        if not self._replica.params.accept(self.stats) and not self.stats.redo:
+            self.stats.retry(Retry.SUMS)
 
     def average(self, batch_size: int, loss_scale: float, expose: bool) -> None:
         weight = self._strategy.gradient_weight(self.stats, batch_size)
@@ -241,7 +242,8 @@ class LocalReplicas(Replicas):
         if not self.stats.redo:
             for replica in self._replicas.values():
                 replica.params.accept(replica.stats)
-            self.stats.redo = self.stats.misfit
+            if self.stats.misfit:
+                self.stats.retry(Retry.SUMS)
 
     def average(self, batch_size: int, loss_scale: float, expose: bool) -> None:
         """Each replica has averaged at the end of its turn."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from vbtrain.comm.stats import Finding, StepStats
+from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.engine.checks import check_trained, optimized_parameters, treatment_of
 from vbtrain.errors import UsageError
 from vbtrain.modes import set_modes
@@ -62,7 +62,7 @@ class TrainedSet:
         """Tell the other workers of any parameter that has been unfrozen here, and have the step retried."""
         if names := self._state.optimizers.unfrozen():
             stats.note(Finding.UNFROZEN, names)
-            stats.redo = True
+            stats.retry(Retry.LAYOUT)
 
     def apply_findings(self, stats: StepStats) -> None:
         """Rebuild the buffers if any worker has found them outdated. All call this with the same statistics."""

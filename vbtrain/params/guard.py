@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
-from vbtrain.comm.stats import Finding, StepStats
+from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.params.base import ParamShard
 from vbtrain.params.bits import bits
 from vbtrain.params.drift import DriftCheck, WeightChecksums
@@ -121,7 +121,8 @@ class WeightGuard:
         broadcast = not (self._reducer.alone or self._reducer.shares_weights)
         self.watch.end_backward(stats, overwritten, broadcast)
         stats.note(Finding.UNSHARE, self.unshare)
-        stats.redo |= bool(self.unshare)
+        if self.unshare:
+            stats.retry(Retry.LAYOUT)
         checksums = self._start_checksums or self._edit_checksums
         if self._drift and checksums:
             part = "all" if self._start_checksums and self._covers_all_weights else f"shard {self._reducer.shard}"

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from vbtrain.comm.stats import Finding, StepStats
+from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.devices.malloc import release_freed_memory
 from vbtrain.errors import UsageError, WarnOnce
 from vbtrain.names import listed, unwrapped
@@ -194,7 +194,8 @@ class ParameterWatch:
         stats.note(Finding.STEPPED, self._stepped_elsewhere)
         self.check_members()
         stats.note(Finding.RENAMED, self.renamed)
-        stats.redo |= bool(self.renamed)
+        if self.renamed:
+            stats.retry(Retry.LAYOUT)
 
     def check_findings(self, stats: StepStats) -> None:
         """Raise or warn about unsupported edits. All workers pass the same statistics, so they raise together."""

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
-from vbtrain.comm.stats import StepStats
+from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.interrupts import uninterruptible
@@ -147,7 +147,8 @@ class SwarmMembership(Membership):
             drifted = len(set(checksums)) > 1
             if drifted:
                 log.warning("The members' weights have drifted apart, so all take those of one member.")
-            total.redo |= drifted
+            if drifted:
+                total.retry(Retry.MEMBERS)
             if not total.redo:
                 sum_tensors(total)
         except PeerLost as error:
@@ -157,7 +158,7 @@ class SwarmMembership(Membership):
                     f"Step {session.step + 1:,} has failed {session.failures} times, and is tried again. {error}"
                 )
             session.leave_group()
-            return StepStats(redo=True, votes=local_votes)
+            return StepStats(retry_reasons=[Retry.MEMBERS], votes=local_votes)
         session.failures = 0
         self._speeds = list(speeds)
         self._regroup = drifted or any(regroup_requests)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.communicator import PLAIN, Codec
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.comm.stats import Finding, StepStats, from_fixed
+from vbtrain.comm.stats import Finding, Retry, StepStats, from_fixed
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device, Number
 from vbtrain.errors import UsageError
@@ -230,7 +230,8 @@ class ShardedParameters(Parameters):
         self._buffers.restore()
 
     def end_backward(self, stats: StepStats) -> None:
-        stats.redo = not self._lockstep.finish(gave_up=stats.redo)
+        if not self._lockstep.finish(gave_up=stats.redo):
+            stats.retry(Retry.ABANDONED)
         self._lockstep.aborted = False
         self._reshard()
         self._grads.complete(range(len(self._grads.layout.slots)))
