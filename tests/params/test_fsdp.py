@@ -75,7 +75,7 @@ def exact_runs(group, shards, folder):
             data = workload.data("train"), workload.data("val")
             trainer = Trainer(engine, workload.loss, *data, folder / str(number), callbacks=[EMA("20 samples")])
             found.append([trainer.fit()[key] for key in ("weights_sha256", "val_loss", "val_ema_loss")])
-            found.append(engine.state.chain)
+            found.append(engine.state.fingerprint)
     return found
 
 

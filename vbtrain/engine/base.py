@@ -87,11 +87,11 @@ class EngineBase:
         if self.warn.fresh(["BatchNorm"]) and micro_in_batch_unit:
             largest = progress.config.largest_batch(progress.lengths) or 2 * self.options.micro
             tell_of_batch_norm(self.model, largest, self._count_micro_batches(largest))
-        state.fingerprint.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
+        state.run_settings.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
         if isinstance(digest := getattr(data, "digest", None), str):
-            state.fingerprint.add(**{"the data's content": digest})
-        if state.fingerprint.moves_rate:
-            state.fingerprint.moves_rate = False
+            state.run_settings.add(**{"the data's content": digest})
+        if state.run_settings.moves_rate:
+            state.run_settings.moves_rate = False
             for warning in state.steering.rate_jump("That"):
                 self.warn(warning)
         state.membership.join(state)

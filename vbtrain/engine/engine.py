@@ -290,7 +290,7 @@ class Engine(EngineBase):
         plan = attempt.plan
         report.update(apply_update(state, attempt.replicas, plan.size, self._loss_scale(attempt)), **stats.means())
         if self.options.exact:
-            report["fingerprint"] = state.extend_chain(plan.size)
+            report["fingerprint"] = state.extend_fingerprint(plan.size)
         state.stopwatch.lap("update")
         state.params.all_gather()
 

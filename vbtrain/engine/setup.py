@@ -20,7 +20,7 @@ from vbtrain.devices import device_for
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.checks import check_parts
-from vbtrain.engine.fingerprint import Fingerprint
+from vbtrain.engine.run_settings import RunSettings
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError
 from vbtrain.files import local_path
@@ -82,9 +82,9 @@ def build_state(
         Optimizers(model, optimizers, rules, requirements, low_precision_dtype(options.state_dtype)),
         _loss_scale(requirements),
         progress,
-        Fingerprint(model, optimizers, rules, progress.config, device, **options.fingerprint()),
+        RunSettings(model, optimizers, rules, progress.config, device, **options.result_settings()),
     )
-    state.fingerprint.add(**strategy.settings())
+    state.run_settings.add(**strategy.settings())
     strategy.bind(state)
     state.trained.lay_out(trained)
     state.params.hand_over()

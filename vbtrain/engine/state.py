@@ -25,9 +25,9 @@ from vbtrain.comm.stats import StepStats
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.data.plan import StepPlan
 from vbtrain.devices.base import Device
-from vbtrain.engine.fingerprint import Fingerprint
 from vbtrain.engine.fit import check_fit
 from vbtrain.engine.replicas import LocalReplicas, Replicas, SingleReplica
+from vbtrain.engine.run_settings import RunSettings
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.steering import Steering
 from vbtrain.engine.stopwatch import Stopwatch
@@ -69,12 +69,12 @@ class TrainingState:
     optimizers: Optimizers
     loss_scale: LossScale | None
     progress: Progress
-    fingerprint: Fingerprint
+    run_settings: RunSettings
     scheduler: LRScheduler | Sequence[LRScheduler] | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
     rewinds: int = 0  # how often a checkpoint or a snapshot has been loaded
-    chain: str = ""  # in exact mode, the last step's fingerprint
+    fingerprint: str = ""  # in exact mode, that of the last step
 
     def __post_init__(self) -> None:
         self._closed = False
@@ -102,7 +102,7 @@ class TrainingState:
 
     def settings(self, founding: bool = False) -> dict[str, Any]:
         """Return what the result depends on. With `founding`, return it as it was before any live change."""
-        settings = self.fingerprint.settings | (self.steering.founding_settings() if founding else {})
+        settings = self.run_settings.settings | (self.steering.founding_settings() if founding else {})
         return settings | {"callbacks": settings.get("callbacks", [])}
 
     def replicas_for(self, plan: StepPlan) -> Replicas:
@@ -121,11 +121,11 @@ class TrainingState:
             else:
                 scheduler.step()
 
-    def extend_chain(self, batch: int) -> str:
+    def extend_fingerprint(self, batch: int) -> str:
         """Return the step's fingerprint, a hash of the weights of every step so far. All workers call this."""
-        text = f"{self.chain}:{self.step}:{batch}:{self.strategy.digest()}"
-        self.chain = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-        return self.chain
+        text = f"{self.fingerprint}:{self.step}:{batch}:{self.strategy.digest()}"
+        self.fingerprint = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+        return self.fingerprint
 
     def log_new_batch_size(self) -> None:
         progress = self.progress
@@ -181,7 +181,7 @@ class TrainingState:
             "batches": torch.from_numpy(self.progress.past.runs()),
             "course": self.progress.state_dict(with_past=False),
             "steering": self.steering.state_dict(),
-            "chain": self.chain,
+            "chain": self.fingerprint,
             "scheduler": [jsonable.encode(each.state_dict()) for each in self.schedulers] or None,
             "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
         }
@@ -207,7 +207,7 @@ class TrainingState:
         self.progress.load_state_dict(
             state["course"] | ({"chosen": state["batches"].numpy()} if "batches" in state else {})
         )
-        self.chain = state["chain"]
+        self.fingerprint = state["chain"]
         self.params.load_state_dict(state)
         self.optimizers.load_state_dict(state, hyperparameters)
         self.steering.restore_rate()
@@ -235,7 +235,7 @@ class TrainingState:
         _, holders, sent, messages = zip(*answers, strict=True)
         self.trained.settle_names()
         state = self.state_dict()  # on all workers, since a callback's may be a collective
-        state |= self.stopwatch.state_dict() | {"identity": self.fingerprint.state()}
+        state |= self.stopwatch.state_dict() | {"identity": self.run_settings.state()}
         state["traffic"] = [sum(sent) // group.size, sum(messages) // group.size]
         if group.rank == 0:
             state |= run_tensors or {}
@@ -262,8 +262,8 @@ class TrainingState:
         self.stopwatch.load_state_dict(reader.state)
         self.group.traffic.bytes, self.group.traffic.messages = reader.state["traffic"]
         if self.progress.chose_reference and not self.options.reference_batch:
-            self.fingerprint.replace(reference=reader.state["identity"]["reference"])
-        self.fingerprint.compare_with(reader.state["identity"])
+            self.run_settings.replace(reference=reader.state["identity"]["reference"])
+        self.run_settings.compare_with(reader.state["identity"])
         self.loaded = manifest
         self.rewinds += 1
         self.group.barrier()
@@ -309,7 +309,7 @@ class TrainingState:
 
     def require_round_ended(self, included: int, change: str) -> None:
         """Refuse a change that drops the replicas' own weights, if the shared ones stop at an earlier step."""
-        if included < self.step and not (self.fingerprint.quiet or self.progress.replayed):
+        if included < self.step and not (self.run_settings.quiet or self.progress.replayed):
             raise InputError(
                 f"The checkpoint is from the middle of a round. {change}, what was learnt in steps {included + 1:,} "
                 f"to {self.step:,} would be lost. Resume as before with --stop-after at the end of a round, and make "
@@ -322,7 +322,7 @@ class TrainingState:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
         if unknown := check_fit(manifest.folder, reader, self.model, self.params):
             problem = f"{manifest.folder} also has {listed(unknown)}, which this model lacks"
-            if not (self.fingerprint.quiet or self.progress.replayed):
+            if not (self.run_settings.quiet or self.progress.replayed):
                 raise InputError(
                     f"{problem}, so what it has learnt would be lost. Resume with the model that wrote it, or start "
                     "a new run that loads the tensors it needs."

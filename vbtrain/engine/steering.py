@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 Change = dict[str, dict[str, Any]]
 
 INTERVALS = ("eval.every", "checkpoint.every")
-_IN_FINGERPRINT = {"batch": ("batch", "reference"), "stop": ("stop",), "optimizer.lr": ("optimizer lr",)}
+_IN_RUN_SETTINGS = {"batch": ("batch", "reference"), "stop": ("stop",), "optimizer.lr": ("optimizer lr",)}
 _JUMP = 1.1  # a change that moves the rate by less is not worth a warning
 
 
@@ -31,7 +31,7 @@ class Steering:
         self._state = state
         self._launched = state.progress.config
         self._launched_values = self._values()
-        self._launched_settings = dict(state.fingerprint.settings)
+        self._launched_settings = dict(state.run_settings.settings)
         self._launched_intervals: dict[str, Duration] = {}
         self.intervals: dict[str, Duration] = {}  # a Trainer's
         self.live: Change = {}  # the changes in force, each with the values that it has `replaced`
@@ -106,7 +106,7 @@ class Steering:
             before = self._values() | {name: str(every) for name, every in self.intervals.items()}
             for name, each in change.items():
                 earlier = self.live.get(name, {})
-                launched = {setting: self._launched_settings.get(setting) for setting in _IN_FINGERPRINT.get(name, ())}
+                launched = {setting: self._launched_settings.get(setting) for setting in _IN_RUN_SETTINGS.get(name, ())}
                 founding = earlier.get("founding", launched)
                 replaced = [*earlier.get("replaced", ()), before.get(name)]
                 self.live[name] = each | {"replaced": replaced, "founding": founding}
@@ -123,16 +123,18 @@ class Steering:
         self.intervals |= {key: Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change}
         if "optimizer.lr" in change:
             state.optimizers.set_main_lr(change["optimizer.lr"]["value"])
-            state.fingerprint.replace(**{"optimizer lr": state.optimizers.initial_rates()})
+            state.run_settings.replace(**{"optimizer lr": state.optimizers.initial_rates()})
         if {"batch", "stop"} & change.keys():
             self._switch_schedule(self._schedule_config(change))
 
     def _switch_schedule(self, config: ScheduleConfig) -> None:
         state = self._state
         state.progress.follow(config)
-        state.fingerprint.replace(batch=config.batches, stop=config.stop)
+        state.run_settings.replace(batch=config.batches, stop=config.stop)
         if isinstance(self._launched.batches, PerWorker) and not self._launched.reference_batch:
-            state.fingerprint.replace(reference=replace(config, reference_batch=None).reference)  # as a newcomer has it
+            state.run_settings.replace(
+                reference=replace(config, reference_batch=None).reference
+            )  # as a newcomer has it
         wanted = state.options.requirements(config.batches, elementwise=True)
         state.requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
         state.params.measure_noise(wanted.noise)

@@ -168,7 +168,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         """Return whether the run needs the gradient noise scale."""
         return self.noise_scale or self.rule == "adascale" or isinstance(batches, Adaptive)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def result_settings(self) -> dict[str, Any]:
         """Return the options that the result depends on, apart from those of the schedule."""
         types = ("precision", "state_dtype", "gradient_dtype", "parameter_dtype")
         return {

@@ -224,7 +224,7 @@ def _replay(
     with ExitStack() as cleanup:
         cleanup.callback(engine.state.close, release=False)
         state = engine.state
-        comparison.verdict.unlike = differences(history["environment"], state.fingerprint.environment, "there", "here")
+        comparison.verdict.unlike = differences(history["environment"], state.run_settings.environment, "there", "here")
         state.progress.replayed = history["schedules"]
         state.steering.launch_wins = True
         state.strategy.replay(history["strategy"])
@@ -265,4 +265,4 @@ class _Comparison(Callback):
             self.verdict.difference = {"step": report["step"], "logged": row, "replayed": replayed}
             trainer.request_stop()
         elif report["step"] == self._chain_begins:
-            trainer.engine.state.chain = ""
+            trainer.engine.state.fingerprint = ""

@@ -72,7 +72,7 @@ def restored(job: Job) -> Iterator[tuple[Trainer, list[Callback]]]:
             collate=task.collate,
             metrics=None if task.val is None else build_metrics(config, job.locations),
         )
-        engine.state.fingerprint.quiet = True  # nothing is trained, so nothing will differ
+        engine.state.run_settings.quiet = True  # nothing is trained, so nothing will differ
         engine.load(job.checkpoint)
         engine.state.track(by_name(callbacks))
         yield trainer, callbacks

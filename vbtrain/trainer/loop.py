@@ -50,7 +50,7 @@ class TrainingLoop:
         state.untrack()
         self._held.clear()
         self._in_update = False
-        state.fingerprint.add(callbacks=sorted(stateful))
+        state.run_settings.add(callbacks=sorted(stateful))
         self.run = restore(trainer, claim)
         self.stop_requested = False
         self.stop_agreed = False

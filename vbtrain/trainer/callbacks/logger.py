@@ -106,7 +106,7 @@ class Logger(BuiltinCallback):
         if self._run.config and schedules and (state.options.exact or self._folder.history.exists()):
             history: dict[str, Any] = {
                 "config": self._run.config,
-                "environment": state.fingerprint.environment,
+                "environment": state.run_settings.environment,
                 "strategy": strategy_history,
             }
             history |= self._run.launch | {"vbtrain": VERSION}

@@ -24,7 +24,7 @@ _OF_THE_RATE = {"optimizer lr", "rule", "batch", "reference", "schedule", "warmu
 _OF_THE_RATE |= {"floor", "clock", "stop", "data size"}
 
 
-class Fingerprint:
+class RunSettings:
     """The settings as JSON values, and in exact mode also the machine and the libraries."""
 
     def __init__(
