@@ -11,20 +11,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.errors import InputError, UsageError, require_choice
-from vbtrain.names import listed, matching, unwrapped
+from vbtrain.names import listed, unwrapped
 from vbtrain.optim.kinds import (
     check_for_sharded_model,
     check_optimizer,
     family,
-    groups_of,
-    is_elementwise,
-    parameters_of,
 )
+from vbtrain.optim.parameters import optimized_parameters, treatment_of
 from vbtrain.options.engine import EngineOptions
-from vbtrain.params.base import Treatment
 from vbtrain.params.buffers import find_buffers
 from vbtrain.params.layout import memory_order
-from vbtrain.params.watch import named_parameters
 from vbtrain.schedule.rules import RULES
 
 log = logging.getLogger(__name__)
@@ -75,24 +71,6 @@ def check_rules(rules: Sequence[str], optimizers: int) -> None:
         raise InputError("AdaScale's gain moves the clock of the whole run, so all optimizers must use it, or none.")
 
 
-def optimized_parameters(model: nn.Module, optimizers: Sequence[Any]) -> dict[str, Tensor]:
-    """Return the parameters that some optimizer has, frozen or not, in the model's order."""
-    parameters = named_parameters(model)
-    held: set[int] = set()
-    for optimizer in optimizers:
-        own = parameters_of(groups_of(family(optimizer))).keys()
-        if not own or not hasattr(optimizer, "step"):
-            raise UsageError(
-                f"`optimizer` takes a torch optimizer or a list of them, not a {type(optimizer).__name__}."
-            )
-        if twice := [name for name, parameter in parameters.items() if id(parameter) in held and id(parameter) in own]:
-            raise UsageError(f"The parameter {listed(twice)} is in two optimizers. Give it to one.")
-        held |= own
-    if held - set(map(id, parameters.values())):
-        raise UsageError("The optimizer has parameters that the model lacks. Put them all in one nn.Module.")
-    return {name: parameter for name, parameter in parameters.items() if id(parameter) in held}
-
-
 def check_trained(trained: dict[str, Tensor]) -> None:
     if not trained:
         raise InputError("There is nothing to train: every parameter is frozen.")
@@ -135,17 +113,6 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     both = (first, second)
     meet = max(each.data_ptr() for each in both) < min(each.data_ptr() + each.nbytes for each in both)
     return meet and any(each.permute(memory_order(each.stride())).is_contiguous() for each in both)
-
-
-def treatment_of(model: nn.Module, optimizers: Sequence[Any], options: EngineOptions) -> Treatment:
-    """Return which parameters stay in fp32, are not sent early, or must not be split among shards."""
-    names = optimized_parameters(model, optimizers)
-    whole = parameters_of(groups_of(each for each in optimizers if not is_elementwise(type(each))))
-    return Treatment(
-        matching(names, options.keep_fp32, "keep_fp32"),
-        matching(names, options.no_overlap, "no_overlap"),
-        {name for name, parameter in names.items() if id(parameter) in whole},
-    )
 
 
 def tell_of_batch_norm(model: nn.Module, largest_batch: int, micro_batches: int) -> None:

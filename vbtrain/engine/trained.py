@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from vbtrain.comm.stats import Finding, Retry, StepStats
-from vbtrain.engine.checks import check_trained, optimized_parameters, treatment_of
+from vbtrain.engine.checks import check_trained
 from vbtrain.errors import UsageError
 from vbtrain.modes import set_modes
 from vbtrain.names import listed, unwrapped
+from vbtrain.optim.parameters import optimized_parameters, treatment_of
 from vbtrain.params.watch import named_parameters
 
 if TYPE_CHECKING:

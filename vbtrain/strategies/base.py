@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -16,9 +16,7 @@ from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.base import Parameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
-
-if TYPE_CHECKING:
-    from vbtrain.engine.state import TrainingState
+from vbtrain.strategies.parts import EngineParts
 
 # Other code reads these keys of a strategy's state, because a run may be resumed with another strategy.
 HISTORY = "backend/history"  # the result of `Strategy.history`
@@ -64,7 +62,7 @@ class Strategy:
         """Return the reducer that sums gradients among workers. By default, gradients stay on their worker."""
         return Reducer(device)
 
-    def bind(self, state: "TrainingState") -> None:
+    def bind(self, state: EngineParts) -> None:
         """Receive the engine's state. Override this if the strategy needs more than the parameters."""
 
     def settings(self) -> dict[str, Any]:

@@ -2,24 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
-from vbtrain.engine.checks import treatment_of
 from vbtrain.errors import UsageError
 from vbtrain.optim.optimizers import Optimizers
+from vbtrain.optim.parameters import treatment_of
 from vbtrain.params.base import Parameters
 from vbtrain.params.buffers import Buffers, find_buffers
 from vbtrain.params.flat import FlatParameters
 from vbtrain.strategies.diloco.options import DilocoOptions
 from vbtrain.strategies.diloco.wire import Contribution, decode, encode
-
-if TYPE_CHECKING:
-    from vbtrain.engine.state import TrainingState
+from vbtrain.strategies.parts import EngineParts
 
 
 class ReplicaState:
@@ -28,7 +26,7 @@ class ReplicaState:
     The shared weights are one such set, and each replica is another.
     """
 
-    def __init__(self, state: "TrainingState", params: Parameters, optimizers: Optimizers) -> None:
+    def __init__(self, state: EngineParts, params: Parameters, optimizers: Optimizers) -> None:
         self.params = params
         self.optimizers = optimizers
         self._buffer_refs = {
@@ -60,7 +58,7 @@ class ReplicaState:
 class Replica(ReplicaState):
     """A replica takes local steps with its own weights and optimizer state, and sends its change in each round."""
 
-    def __init__(self, state: "TrainingState", options: DilocoOptions, delay: int) -> None:
+    def __init__(self, state: EngineParts, options: DilocoOptions, delay: int) -> None:
         """Start from the model's current weights and buffers. Afterwards, the model points at this replica."""
         trained = dict(state.params.trained)
         model = state.model

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,10 +27,8 @@ from vbtrain.strategies.diloco.options import DilocoOptions
 from vbtrain.strategies.diloco.replica import Replica, ReplicaState
 from vbtrain.strategies.diloco.rounds import Rounds
 from vbtrain.strategies.diloco.wire import ROW, row_bytes, sends_to_all
+from vbtrain.strategies.parts import EngineParts
 from vbtrain.strategies.synchronous import Synchronous
-
-if TYPE_CHECKING:
-    from vbtrain.engine.state import TrainingState
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +88,7 @@ class Diloco(Synchronous):
     def make_reducer(self, membership: Membership, device: Device, requirements: Requirements) -> Reducer:
         return super().make_reducer(membership, device, replace(requirements, shards=1))
 
-    def bind(self, state: "TrainingState") -> None:
+    def bind(self, state: EngineParts) -> None:
         self._state = state
         self._replica_count = self._replica_count or state.group.size
         for optimizer in state.optimizers.given:
