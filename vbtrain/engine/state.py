@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from vbtrain.comm.stats import StepStats
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.data.plan import StepPlan
 from vbtrain.devices.base import Device
+from vbtrain.engine.callback_states import CallbackStates
 from vbtrain.engine.fit import check_fit
 from vbtrain.engine.replicas import LocalReplicas, Replicas, SingleReplica
 from vbtrain.engine.run_settings import RunSettings
@@ -48,11 +49,6 @@ from vbtrain.version import VERSION
 log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 30.0  # how long `close` waits for the other workers, to gather the optimizer's shards
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
@@ -83,8 +79,7 @@ class TrainingState:
         self.steering = Steering(self)
         self.base = BaseWeights(self.model, not self.options.save_frozen, self.params)
         self._identity = object()  # by which snapshots name this state, without keeping it alive
-        self._callbacks: Mapping[str, Stateful] = {}
-        self._unclaimed: dict[str, dict[str, Any]] = {}  # callbacks' states that were loaded before the callbacks came
+        self.callbacks = CallbackStates()
 
     @property
     def group(self) -> WorkerGroup:
@@ -139,33 +134,6 @@ class TrainingState:
     def checksum(self) -> str:
         return self.params.checksum()
 
-    def track(self, callbacks: Mapping[str, Stateful]) -> None:
-        """Make these callbacks' states part of the training state, and give them any that has been loaded."""
-        self._callbacks = callbacks
-        self._restore_callbacks(self._unclaimed)
-        self._unclaimed = {}
-
-    def untrack(self) -> None:
-        self._callbacks = {}
-
-    def _restore_callbacks(self, states: Mapping[str, dict[str, Any]]) -> None:
-        self._unclaimed = {name: state for name, state in states.items() if name not in self._callbacks}
-        for name, callback in self._callbacks.items():
-            if name in states:
-                callback.load_state_dict(states[name])
-
-    def callback_states(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"callbacks": {}}
-        for name, values in (self._unclaimed | {n: each.state_dict() for n, each in self._callbacks.items()}).items():
-            try:
-                state["callbacks"][name], tensors = jsonable.split(values, f"callback/{name}")
-            except InputError as error:
-                raise InputError(f"The state of the callback {name}: {error}") from None
-            state |= {
-                key: each for key, each in tensors.items() if not self.params.shard or isinstance(each, TensorSlice)
-            }
-        return state
-
     def state_dict(self) -> dict[str, Any]:
         """Return tensors and JSON values, named as in docs/checkpoints.md. Sharded tensors are this worker's slices."""
         base = self.base.unchanged()
@@ -177,7 +145,7 @@ class TrainingState:
             "base": base,
             **self.trained.state_dict(),
             **self.optimizers.state_dict(),
-            **self.callback_states(),
+            **self.callbacks.state_dict(is_first_shard=self.params.shard == 0),
             "batches": torch.from_numpy(self.progress.past.runs()),
             "course": self.progress.state_dict(with_past=False),
             "steering": self.steering.state_dict(),
@@ -216,7 +184,7 @@ class TrainingState:
         if self.loss_scale and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
         self.strategy.restore(state, from_member)
-        self._restore_callbacks({name: jsonable.decode(values, state) for name, values in state["callbacks"].items()})
+        self.callbacks.load_state_dict(state)
 
     def save(
         self,

@@ -74,7 +74,7 @@ def restored(job: Job) -> Iterator[tuple[Trainer, list[Callback]]]:
         )
         engine.state.run_settings.quiet = True  # nothing is trained, so nothing will differ
         engine.load(job.checkpoint)
-        engine.state.track(by_name(callbacks))
+        engine.state.callbacks.track(by_name(callbacks))
         yield trainer, callbacks
     finally:
         engine.state.close(release=False)

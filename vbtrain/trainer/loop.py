@@ -47,7 +47,7 @@ class TrainingLoop:
         trainer = self._trainer
         state = self._engine.state
         stateful = by_name([callback for callback in trainer.callbacks if overrides(callback, "state_dict")])
-        state.untrack()
+        state.callbacks.untrack()
         self._held.clear()
         self._in_update = False
         state.run_settings.add(callbacks=sorted(stateful))
@@ -69,14 +69,14 @@ class TrainingLoop:
         for callback in self.builtins:
             callback.on_start(trainer)
         state.group.barrier()  # the folder must be ready before any worker reports that the run has started
-        state.track(stateful)
+        state.callbacks.track(stateful)
         for callback in trainer.callbacks:
             callback.on_start(trainer)
         self._follow_rewind()
         if claim:
             try_saving(state, claim.folder)
         else:
-            state.callback_states()  # fail early if they are invalid, as a swarm may send them to a new peer
+            state.callbacks.state_dict()  # fail early if they are invalid, as a swarm may send them to a new peer
         self._save_checked = claim is None
         self.gather_stop_requests()
         return steps
