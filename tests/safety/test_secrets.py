@@ -41,6 +41,7 @@ def test_literal_secrets_are_not_saved_and_a_resume_asks_for_them(own):
 
 def test_a_variable_is_read_from_the_environment_and_saved_by_name(own):
     arguments = ["run", "home/config.yaml", "output=out", "model.args={token: '${KEY}', width: 5}", "stop=${STEPS}"]
+    arguments.append("batch=${STEPS}")
     assert "KEY is not set" in own.vbtrain(*arguments, status=2, env={"STEPS": "4"}).stderr
     said = own.vbtrain(*arguments, status=1, env={"KEY": "wrong-t0ken", "STEPS": "4"}).stderr
     assert "turned away ${KEY}" in said and "wrong-t0ken" not in said

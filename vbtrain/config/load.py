@@ -108,7 +108,8 @@ def _batch_section(value: Any) -> Any:
     if not isinstance(value, int | str):
         return value
     size = parse_size(expand_known(value) if isinstance(value, str) else value)
-    return {"trace" if isinstance(size, str) else "size": value}
+    is_file = isinstance(size, str) and not size.isdigit()
+    return {"trace" if is_file else "size": value}
 
 
 def _apply_override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, trace_end_given: bool) -> None:
