@@ -4,6 +4,7 @@ import json
 import sys
 
 import datasets
+import numpy as np
 import pytest
 
 from tests.support.datafiles import WRITERS, documents, texts, write, zstd
@@ -13,6 +14,7 @@ from vbtrain.config.load import make_config
 from vbtrain.run import tokenizer as run_tokenizer
 from vbtrain.tasks.lm import records
 from vbtrain.tasks.lm.data import Source, language_data
+from vbtrain.tasks.lm.messages import read_chat
 from vbtrain.tasks.lm.tokenizer import extended_tokenizer, load_tokenizer
 
 TEMPLATE = (
@@ -268,3 +270,8 @@ def test_tool_calls_and_tools_that_are_stored_as_json_texts(tmp_path, chat):
 
     row = {"messages": list(map(as_text, TOOL_CHATS[0]["messages"])), "tools": ['{"f": "x"}']}
     assert chat(write(tmp_path / "a.jsonl", [row])) == chat(write(tmp_path / "b.jsonl", TOOL_CHATS[:1]))
+
+
+def test_messages_as_numpy_prints_them_into_a_cell():
+    messages = [{"role": "user", "content": "It's {a} {b}?\n"}, {"role": "assistant", "content": 'A "} {" b'}]
+    assert read_chat({"messages": str(np.array(messages))}).messages == messages

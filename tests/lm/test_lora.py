@@ -160,12 +160,37 @@ def test_a_frozen_teacher_stays_out_of_checkpoints(project):
         assert any("student" in name for name in saved) and any("teacher" in name for name in saved) == has_teacher
 
 
+def distil_in_the_right_modes(model, batch):
+    assert model["student"].training == model.training and not model["teacher"].training
+    return distil(model, batch)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2, "exclude_modules": ["teacher"]}])
+def test_a_student_trains_in_training_mode_and_is_exported_alone(project, lora):
+    from transformers import AutoModelForCausalLM
+
+    model = {"name": f"{__file__}:with_teacher", "args": {"folder": str(project / "base")}, "freeze": ["teacher"]}
+    model |= {"save_frozen": False, "lora": lora}
+    set_up(project.path, tiny_model("llama"), model=model, loss=f"{__file__}:distil_in_the_right_modes", stop=2)
+    project.run("run")
+    project.vbtrain("export", "run", "student", *(["--merge"] if lora else []))
+    exported, base = (AutoModelForCausalLM.from_pretrained(project / name) for name in ("student", "base"))
+    assert not any("teacher" in name for name in load_file(project / "student/model.safetensors"))
+    assert not exported(TOKENS).logits.equal(base(TOKENS).logits)
+    if lora:
+        assert not any("lm_head" in name for name in adapters(project / "run"))
+        assert "--merge" in project.vbtrain("export", "run", "adapter", status=2).stderr
+    else:
+        trained = load_file(project / "run/model.safetensors")
+        assert all(tensor.equal(trained[f"student.{name}"]) for name, tensor in exported.state_dict().items())
+
+
 def test_a_released_checkpoint_gets_the_adapters_that_it_holds():
     """Version 0.1.0 had none on routed experts, and no key `experts`."""
     tensors = {"model/layers.0.q_proj.lora_A.default.weight": [], "model/layers.0.q_proj.lora_B.default.weight": []}
     checkpoint = SimpleNamespace(content={"tensors": tensors})
     found = with_saved_lora_targets({"model": {"name": "causal-lm", "lora": {"targets": []}}}, checkpoint)
-    assert found["model"]["lora"] == {"targets": ["layers.0.q_proj"], "experts": False}
+    assert found["model"]["lora"] == {"targets": ["layers.0.q_proj"], "experts": False, "template_tokens": False}
     todays = {"model": {"name": "causal-lm", "lora": {"targets": [], "experts": True}}}
     assert with_saved_lora_targets(todays, checkpoint) == todays
 

@@ -74,7 +74,9 @@ def with_saved_lora_targets(config: dict[str, Any], checkpoint: Manifest) -> dic
     if lora is None or "experts" in lora:
         return config
     lora = lora | {"experts": False, "template_tokens": False}
-    if model["name"] == "causal-lm":  # it also had adapters on layers that get no gradient
-        names = under("model/", checkpoint.content["tensors"])
-        lora["targets"] = sorted(name.removesuffix(_ADAPTER) for name in names if name.endswith(_ADAPTER))
+    names = under("model/", checkpoint.content["tensors"])
+    adapted = sorted(name.removesuffix(_ADAPTER) for name in names if name.endswith(_ADAPTER))
+    # It also had adapters on layers that get no gradient, and on the head of a model within a container.
+    if model["name"] == "causal-lm" or any(name.endswith((".lm_head", ".embed_out")) for name in adapted):
+        lora["targets"] = adapted
     return config | {"model": model | {"lora": lora}}

@@ -24,6 +24,7 @@ from vbtrain.run.export_settings import remove_secrets, set_end_tokens, write_ge
 from vbtrain.run.job import Job
 from vbtrain.run.model import add_adapter, build_base, modules_that_learn
 from vbtrain.tasks.lm.tokenizer import require_extra
+from vbtrain.tasks.lm.trials import find_student
 from vbtrain.tasks.lora_export import adapter_tensors, merge_lora, require_called_layers, require_loadable
 from vbtrain.trainer.callbacks.ema import EMA
 from vbtrain.trainer.summary import model_tensors
@@ -133,7 +134,8 @@ def _assign(model: nn.Module, tensors: Mapping[str, Tensor], left_out: Mapping[s
 def _write_whole(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
     """Write the model as `save_pretrained` does, with any adapter merged into it."""
     model, adapter = _first_model(job, job.config.seed)
-    if not adapter and not hasattr(getattr(model, "config", None), "save_pretrained"):
+    student = find_student(model)
+    if not adapter and student is None and not hasattr(getattr(model, "config", None), "save_pretrained"):
         raise InputError("The model has no config of transformers. Use the run's model.safetensors.")
     base = _reader(job).state["base"]
     BaseWeights(model, leave_out=False).require(base)
@@ -141,6 +143,8 @@ def _write_whole(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
     model.float()
     if adapter:
         merge_lora(model)
+    if student is not None:
+        model = student
     set_end_tokens(job.config, model)
     if callable(getattr(model, "save_pretrained", None)):
         _save_pretrained(model, folder)
@@ -168,6 +172,8 @@ def _save_pretrained(model: Any, folder: Path) -> None:
 def _write_adapter(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
     """Write the adapter for peft. The base is built from another seed, as it will be for whoever loads the adapter."""
     model, adapter = _first_model(job, job.config.seed + 1)
+    if find_student(model) is not None:
+        raise InputError("peft cannot load an adapter that was trained beside a teacher. Add --merge.")
     base = _reader(job).state["base"]
     if drawn := BaseWeights(model, leave_out=False).differing(base):
         BaseWeights(_first_model(job, job.config.seed)[0], leave_out=False).require(base)

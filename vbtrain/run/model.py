@@ -28,7 +28,7 @@ from vbtrain.tasks.lm.model import causal_lm, check_fit
 from vbtrain.tasks.lm.next_token import add_token_losses
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart
 from vbtrain.tasks.lm.tokenizer import template_tokens
-from vbtrain.tasks.lm.trials import is_text_model, learning_modules, text_models
+from vbtrain.tasks.lm.trials import find_student, is_text_model, learning_modules, text_models
 from vbtrain.tasks.lora import add_lora, freeze_base
 from vbtrain.usercode import call_builtin, check_arguments, load_function
 
@@ -43,6 +43,8 @@ def build_model(
     model = build_base(config, locations, train, collate, weightless)
     if section.lora:
         add_adapter(model, config, locations)
+    if (student := find_student(model)) is not None:
+        student.train()  # `from_pretrained` leaves it in evaluation mode, in which the teacher stays
     with locations.blame("model"):
         if section.name == "causal-lm":
             check_fit(model, train, config.precision, config.exact)

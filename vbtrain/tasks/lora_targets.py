@@ -11,6 +11,7 @@ from torch import nn
 from vbtrain.errors import InputError
 from vbtrain.names import listed, matching
 from vbtrain.options.model import Lora
+from vbtrain.tasks.lm.trials import separate_text_models
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,10 @@ def find_targets(model: nn.Module, lora: Lora, learning: Collection[str] | None)
         matches = matching(candidates, [pattern], "targets", "linear layer")
         chosen |= (matches & {*usable, *experts}) or matches
     if not lora.targets:
-        head = getattr(model, "get_output_embeddings", lambda: None)()
-        chosen = {name for name in usable if modules[name] is not head} | set(experts if lora.experts else ())
+        members = separate_text_models(model)
+        owners = members if len(members) > 1 else [model]  # a student and its teacher each have a head
+        heads = [getattr(owner, "get_output_embeddings", lambda: None)() for owner in owners]
+        chosen = {name for name in usable if modules[name] not in heads} | set(experts if lora.experts else ())
     chosen -= matching([*layers, *experts], lora.exclude_modules, "exclude_modules", "linear layer")
     targets = Targets(
         layers=sorted(name for name in layers if name in chosen and not is_trained(modules[name])),

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import reprlib
 import unicodedata
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ _ROLE_ALIASES = {
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_STRING_OR_GAP = re.compile(r"""(?P<string>'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|\}\s+\{""")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def read_chat(row: dict[str, Any]) -> Chat:
     prompt, completion = _raw_messages(row)
     messages = [_read_message(raw, number) for number, raw in enumerate([*prompt, *completion], 1)]
     weights = [message.pop("weight", 1) for message in messages]
-    first = max(1, len(prompt))
+    first = max(1, len(prompt))  # the very first message has no prompt, so it cannot be an answer
     candidates = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
     if not candidates:
         roles = sorted({message["role"] for message in messages})
@@ -52,7 +54,7 @@ def read_chat(row: dict[str, Any]) -> Chat:
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(row, "system")})
         answers = [index + 1 for index in answers]
-    tools = [_parse(tool) if isinstance(tool, str) else tool for tool in _structured(row, "tools", list) or ()]
+    tools = [_structured({"tools": tool}, "tools", dict) for tool in _structured(row, "tools", list) or ()]
     return Chat(messages, answers, tools or None, _structured(row, "chat_template_kwargs", dict) or {})
 
 
@@ -114,12 +116,17 @@ def _structured(row: dict[str, Any], key: str, kind: type) -> Any:
 
 def _parse(text: str) -> Any:
     """Parse JSON, or the Python literal that pandas writes into a cell. Return None for anything else."""
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _parse_literal):
         try:
             return parse(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return None
+
+
+def _parse_literal(text: str) -> Any:
+    """Parse a Python literal, or NumPy's form of a list of dictionaries, which has no commas between them."""
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match["string"] or "}, {", text))
 
 
 def _read_message(raw: Any, number: int) -> Message:

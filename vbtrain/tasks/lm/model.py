@@ -26,7 +26,8 @@ def model_config(pretrained: str | None, config: dict[str, Any] | str | None, to
     if kind not in CONFIG_MAPPING:
         raise InputError(f"`config` needs a `model_type` that transformers knows, like llama, and has {kind!r}.")
     known = (usual or CONFIG_MAPPING[kind]()).to_dict().keys() | CONFIG_MAPPING[kind].attribute_map.keys()
-    for key in sorted(keys.keys() - known - {"rope_theta", "rope_scaling", "attn_implementation"}):
+    if unknown := keys.keys() - known - {"rope_theta", "rope_scaling", "attn_implementation"}:
+        key = min(unknown)
         raise InputError(f"the config of {kind} has no key '{key}'. {suggest(key, known)}")
     if usual is None and tokenizer:
         loaded = load_tokenizer(tokenizer)

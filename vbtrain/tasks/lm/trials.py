@@ -21,6 +21,21 @@ def text_models(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if is_text_model(module)]
 
 
+def find_student(model: nn.Module) -> Any:
+    """Return the one transformers model that is trained in a container that also holds a teacher, or else None."""
+    members = separate_text_models(model)
+    trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    holders = [member for member in members if trained <= set(map(id, member.parameters()))]
+    return holders[0] if len(members) > 1 and len(holders) == 1 else None
+
+
+def separate_text_models(model: nn.Module) -> list[Any]:
+    """Return the transformers models within `model` that are not a part of another."""
+    if is_text_model(model):
+        return [model]
+    return [found for child in model.children() for found in separate_text_models(child)]
+
+
 def is_text_model(module: nn.Module) -> bool:
     return getattr(type(module), "main_input_name", None) == "input_ids"
 

@@ -49,7 +49,7 @@ def render_turns(template: ChatTemplate, chat: Chat, too_long: Callable[[str], b
         except TemplateRefusal:
             if any(message["role"] == "user" for message in chat.messages[:index]):
                 raise
-            template.render(chat, chat.messages)
+            template.render(chat, chat.messages)  # raises if the template refuses the whole chat too
             continue  # a greeting, for which this template has no prompt
         answer = chat.messages[index]
         learnt = masked.text[masked.spans[0][0] :]
