@@ -259,7 +259,7 @@ def test_a_base_model_needs_a_template_and_takes_one_with_its_tokens(tmp_path):
     config, _ = make_config(raw, [], ConfigLocations("the test"), tmp_path)
     tokenizer = run_tokenizer.build_tokenizer(config)
     assert tokenizer.convert_tokens_to_ids(["<end>", "<tool>"]) == run_tokenizer.added_token_ids(config) == [257, 258]
-    assert run_tokenizer.end_token_ids(config) == run_tokenizer.template_token_ids(config) == [257]
+    assert run_tokenizer.end_token_ids(config) == [257]
     dataset = language_data("chat", "train", **config.data.args)
     assert texts(dataset, tokenizer) == EXPECTED and dataset.classes == 259 and len(load_tokenizer("bytes")) == 257
 

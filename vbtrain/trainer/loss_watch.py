@@ -64,6 +64,11 @@ class LossWatch:
         return bool(self.high_steps) or self._is_high_now or not self.last_was_finite
 
     @property
+    def has_risen(self) -> bool:
+        """Whether the level is high, or the last finite loss was far above that at the start."""
+        return bool(self.high_steps) or max(self.losses[-1:], default=0) > _CEILING_AFTER_RATE_JUMP * self._scale
+
+    @property
     def _is_high_now(self) -> bool:
         return bool(self.losses) and median(self.losses[-_FEW_STEPS:]) > self.limit
 

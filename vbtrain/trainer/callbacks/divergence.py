@@ -5,6 +5,7 @@ import math
 from typing import TYPE_CHECKING, NoReturn
 
 from vbtrain.comm.stats import StepStats, Votes
+from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged
 from vbtrain.trainer.callback import BuiltinCallback, RunState
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 MOST_SKIPS = 20
 _MOST_SKIPS_AT_END = 5
+_HUGE_WEIGHT = 1e4
 _ADVICE = "Lower optimizer.lr, or add lr.warmup or optimizer.clip_norm."
 
 
@@ -43,6 +45,8 @@ class DivergenceGuard(BuiltinCallback):
         self._run.diverging = self._skips > 0
         most_skips = min(_MOST_SKIPS_AT_END, max(3, progress.step / 2)) if progress.finished else MOST_SKIPS
         if self._skips >= most_skips:
+            if not (watch.has_risen or _has_huge_weights(trainer.engine)):  # such steps make no update
+                watch.good_step = progress.step
             self._fail(
                 f"The gradient was not finite in {self._skips} steps in a row, up to step {progress.step}. "
                 f"{_ADVICE} Or look for NaN in the data."
@@ -70,3 +74,12 @@ class DivergenceGuard(BuiltinCallback):
             f" It is from before you changed {' and '.join(changed)}, so repeat what should stay." if changed else ""
         )
         raise Diverged(f"{message} The last good checkpoint is {good}.{reminder}")
+
+
+def _has_huge_weights(engine: Engine) -> bool:
+    """Return whether an update has wrecked the weights, as opposed to the data having NaN. All workers call this."""
+    params = engine.state.params
+    params.wait()
+    weights = [params.local(parameter).detach() for parameter in params.trained.values()]
+    is_normal = all(bool((tensor.abs() < _HUGE_WEIGHT).all()) for tensor in weights)
+    return not all(engine.state.group.gather(is_normal))
