@@ -14,6 +14,7 @@ from lab.processes import ROOT, rows, summary
 from lab.release.cases import CASES, LIBRARY_PROGRAM, STOP_AFTER, WORKLOAD
 
 _MEASURED = {"seconds", "total_seconds", "samples_per_second", "bytes_sent", "messages_sent"}
+_MEASURED |= {"tokens_per_second", "peak_memory_bytes", "lost_seconds", "goodput", "mfu"}
 
 
 class Version:
