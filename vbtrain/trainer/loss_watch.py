@@ -88,10 +88,11 @@ class LossWatch:
         is_first_steps = self.steps <= _FEW_STEPS and loss <= _LOW_CEILING * self._scale
         if self.start_samples < _FEW_SAMPLES or is_first_steps:
             self._observe_start(loss, samples)
-        if self.level > self.limit:
+        level = self.level
+        if level > self.limit:
             self._observe_high_level()
         else:
-            self._observe_normal_level(step)
+            self._observe_normal_level(step, level)
 
     def _observe_rate(self, rate: float, samples: int) -> None:
         """Note a rate that doubles from one step to the next, beyond what a rule makes of a larger batch."""
@@ -108,10 +109,9 @@ class LossWatch:
         self.start += (loss - self.start) * samples / self.start_samples
         self.best = self.start
 
-    def _observe_normal_level(self, step: int) -> None:
+    def _observe_normal_level(self, step: int, level: float) -> None:
         self.high_steps = 0
-        level = self.level
-        if len(self.losses) == WINDOW:
+        if len(self.losses) == WINDOW and level < self.best:
             # The median of small batches lies below the mean, to which a larger batch would raise it.
             self.best = min(self.best, max(level, fmean(self.losses, self.samples)))
         if max(self.losses[-_NORMAL_STEPS:]) <= self.limit:

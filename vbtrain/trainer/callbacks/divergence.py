@@ -1,7 +1,6 @@
 """Ends a run whose loss has blown up, or whose gradients have stopped being finite."""
 
 import logging
-import math
 from typing import TYPE_CHECKING, NoReturn
 
 from vbtrain.comm.stats import StepStats, Votes
@@ -34,7 +33,7 @@ class DivergenceGuard(BuiltinCallback):
         watch, progress = self._run.loss_watch, trainer.engine.progress
         for report, stats in steps:
             self._count_skip(report, stats)
-            watch.observe(report["step"], stats.means().get("loss", math.nan), report["batch_size"], report["lr"])
+            watch.observe(report["step"], report["loss"], report["batch_size"], report["lr"])
             is_latest = report["step"] == progress.step
             if watch.has_blown_up(self._max_loss, is_latest and progress.finished, is_latest and trainer.ending):
                 highest = max(watch.peak, *watch.losses)
