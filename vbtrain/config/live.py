@@ -1,8 +1,6 @@
 """Turn the arguments of `vbtrain set` into a request for a live run."""
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ from vbtrain.options.batch import SOURCES
 from vbtrain.options.engine import CUT_KEYS
 from vbtrain.schedule.sources import pack_source
 from vbtrain.sizes import parse_size
+from vbtrain.variables import value_at
 
 _LIVE_KEYS = ("stop", "optimizer.lr", "eval.every", "checkpoint.every")
 _LIVE_BATCH_KEYS = [f"batch.{key}" for key in (*SOURCES, "trace_end")]
@@ -41,7 +40,7 @@ def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
         raise InputError("`batch.micro` cannot change in a live run. Leave it out.")
     if "optimizer.lr" in keys and config.optimizer.lr is None:
         raise InputError("`optimizer.lr` takes a positive number.")
-    request: dict[str, Any] = {"set": {key: reduce(getitem, key.split("."), values) for key in sorted(keys)}}
+    request: dict[str, Any] = {"set": {key: value_at(values, tuple(key.split("."))) for key in sorted(keys)}}
     if overridden & {("batch",), ("batch", "trace")}:
         trace = read_configured_trace(config)
         if trace:

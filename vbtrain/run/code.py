@@ -47,12 +47,17 @@ def digests_of(reference: str) -> dict[str, str]:
     Installed packages are left out.
     """
     root, files = locate(reference)
-    if _INSTALLED & set(root.parts):
+    if is_installed(root):
         return {}
     for file in files:  # the list grows as imports are found
         if len(files) < _MAX_FILES:
             files += [imported for imported in dict.fromkeys(_imported_files(file, root)) if imported not in files]
     return {str(file): file_digest(file) for file in files}
+
+
+def is_installed(folder: Path) -> bool:
+    """Return whether a folder holds installed packages, as opposed to the user's own code."""
+    return bool(_INSTALLED & set(folder.parts))
 
 
 def importable_files(root: Path) -> list[Path] | None:

@@ -22,7 +22,7 @@ from vbtrain.errors import InputError
 from vbtrain.files import state_folder
 from vbtrain.membership.swarm.options import Endpoint
 from vbtrain.redaction import Key, hide_secrets
-from vbtrain.run.code import code_references, digests_of, importable_files, locate
+from vbtrain.run.code import code_references, importable_files, is_installed, locate
 from vbtrain.variables import map_texts, value_at
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,12 @@ def remember_launch(config: Config) -> None:
     """Record that this user has chosen to run this config."""
     folder = state_folder() / "launched"
     markers = [marker for permission in _permissions(config, config.to_plain()) for marker in permission.markers]
+    if not markers:
+        return
     try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
         for marker in markers:
-            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder.mkdir(mode=0o700, exist_ok=True)
             (folder / marker).touch()
     except OSError as error:
         log.warning(f"Cannot write to {folder}: {error.strerror}. So `vbtrain resume` will need --trust-code.")
@@ -119,9 +121,9 @@ def _code_permission(key: Key, reference: str, stored_reference: Any, arguments:
     function that the user trusts may do harm with a stranger's arguments.
     """
     role = [name for name in key if isinstance(name, str)]
-    root, _ = locate(reference)
+    root, files = locate(reference)
     identities = [[role, "place", str(root), reference, arguments]]
-    is_users_own = bool(digests_of(reference))  # as opposed to an installed package
+    is_users_own = bool(files) and not is_installed(root)
     if is_users_own and (contents := _contents(root)):
         identities.append([role, "content", contents, stored_reference, arguments])
     shown = f"{reference} with {json.dumps(arguments)}" if arguments else reference
