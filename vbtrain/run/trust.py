@@ -134,7 +134,7 @@ def _drop_bytecode(root: Path) -> None:
     """Delete Python's caches in a folder that is trusted for its source, since they could hold other code."""
     for file in importable_files(root) or ():
         if file.parent.name == "__pycache__":
-            file.unlink()
+            file.unlink(missing_ok=True)  # under torchrun, every worker does this at once
 
 
 @cache
