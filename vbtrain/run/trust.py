@@ -37,7 +37,7 @@ class Permission:
     key: Key
     shown: str
     identities: Sequence[Any]  # it is allowed if this user has launched any one of these
-    code_folder: Path | None = None
+    code_folder: Path | None = None  # set for the user's own code
 
     @property
     def markers(self) -> list[str]:
@@ -58,7 +58,10 @@ def remember_launch(config: Config) -> None:
         for marker in markers:
             (folder / marker).touch()
     except OSError as error:
-        log.warning(f"Cannot write to {folder}: {error.strerror}. So `vbtrain resume` will need --trust-code.")
+        log.warning(
+            f"Cannot write to {folder}: {error.strerror}. This launch is not recorded, so `vbtrain resume` will "
+            "need --trust-code."
+        )
 
 
 def require_trust(config: Config, written: dict[str, Any], locations: ConfigLocations) -> None:
@@ -116,9 +119,9 @@ def _permissions(config: Config, written: dict[str, Any]) -> Iterator[Permission
 def _code_permission(key: Key, reference: str, stored_reference: Any, arguments: Any) -> Permission:
     """Return the permission to run a function.
 
-    A function is identified by its path, so that it may be edited. It is also identified by all code in its folder,
-    which any import may pick up, so that the folder may be moved. Its arguments count too, since a
-    function that the user trusts may do harm with a stranger's arguments.
+    The function has two identities. The first is its path, which survives an edit. The second is the hashes of all
+    code in its folder, which survive a move. Both include its arguments, since a function that the user trusts may do
+    harm with a stranger's arguments.
     """
     role = [name for name in key if isinstance(name, str)]
     root, files = locate(reference)

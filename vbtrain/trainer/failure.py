@@ -26,7 +26,8 @@ class HeldError:
         self.can_save = False  # all workers have stopped after the same step
 
     def begin_step(self) -> None:
-        self._last_step_began, self._step_began = self._step_began, time.monotonic()
+        self._last_step_began = self._step_began
+        self._step_began = time.monotonic()
 
     @contextmanager
     def catching(self, hurry: bool = True) -> Iterator[None]:
@@ -49,7 +50,8 @@ class HeldError:
 
     def raise_on_all_workers(self) -> NoReturn:
         """Raise this worker's error, or else one that names the worker which has one. All workers call this."""
-        group, step = self._engine.state.group, self._engine.step
+        group = self._engine.state.group
+        step = self._engine.step
         answers = group.gather([FAILED, step, self.error and f"{type(self.error).__name__}: {self.error}"])
         group.set_timeout(self._timeout)
         self.can_save = all(isinstance(answer, list) and answer[:2] == [FAILED, step] for answer in answers)

@@ -23,6 +23,8 @@ _ADVICE = "Lower optimizer.lr, or add lr.warmup or optimizer.clip_norm."
 
 
 class DivergenceGuard(BuiltinCallback):
+    """Raises `Diverged` on all workers, after setting aside the checkpoints that follow the last good one."""
+
     def __init__(self, run: RunState, max_loss: MaxLoss, checkpoints: Checkpoints | None) -> None:
         self._run = run
         self._max_loss = max_loss
@@ -30,7 +32,8 @@ class DivergenceGuard(BuiltinCallback):
         self._skips = 0
 
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
-        watch, progress = self._run.loss_watch, trainer.engine.progress
+        watch = self._run.loss_watch
+        progress = trainer.engine.progress
         for report, stats in steps:
             self._count_skip(report, stats)
             watch.observe(report["step"], report["loss"], report["batch_size"], report["lr"])
@@ -44,7 +47,8 @@ class DivergenceGuard(BuiltinCallback):
         self._run.diverging = self._skips > 0
         most_skips = min(_MOST_SKIPS_AT_END, max(3, progress.step / 2)) if progress.finished else MOST_SKIPS
         if self._skips >= most_skips:
-            if not (watch.has_risen or _has_huge_weights(trainer.engine)):  # such steps make no update
+            # Skipped steps change nothing, so the weights are still good unless they were bad before.
+            if not (watch.has_risen or _has_huge_weights(trainer.engine)):
                 watch.good_step = progress.step
             self._fail(
                 f"The gradient was not finite in {self._skips} steps in a row, up to step {progress.step}. "
@@ -69,10 +73,13 @@ class DivergenceGuard(BuiltinCallback):
         good, changed = self._checkpoints.go_back_to(self._run.loss_watch.good_step)
         if good is None:
             raise Diverged(f"{message} There is no checkpoint from before that.")
-        reminder = (
-            f" It is from before you changed {' and '.join(changed)}, so repeat what should stay." if changed else ""
-        )
-        raise Diverged(f"{message} The last good checkpoint is {good}.{reminder}")
+        message += f" The last good checkpoint is {good}."
+        if changed:
+            message += (
+                f" It was saved before you changed {' and '.join(changed)}. When you resume, give the changes that "
+                "you want to keep again."
+            )
+        raise Diverged(message)
 
 
 def _has_huge_weights(engine: Engine) -> bool:
