@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 
 # The command line shows only rank 0's log, as all ranks log the same. A record with this `extra` shows from any rank.
-OWN_NEWS = {"own_news": True}
+FROM_ANY_RANK = {"from_any_rank": True}
 
 
 class InputError(ValueError):
@@ -66,15 +66,15 @@ class WarnOnce:
     def __init__(self) -> None:
         self._seen: set[str] = set()
 
-    def __call__(self, message: str, topic: str = "", own_news: bool = False) -> None:
+    def __call__(self, message: str, topic: str = "", from_any_rank: bool = False) -> None:
         """Log a warning, unless the same `topic`, or without one the same message, has been seen.
 
-        With `own_news`, the command line shows it even if this worker is not rank 0.
+        With `from_any_rank`, the command line shows it even if this worker is not rank 0.
         """
-        if self.fresh([topic or message]):
-            logging.getLogger("vbtrain").warning(message, extra=OWN_NEWS if own_news else None)
+        if self.filter_new([topic or message]):
+            logging.getLogger("vbtrain").warning(message, extra=FROM_ANY_RANK if from_any_rank else None)
 
-    def fresh(self, topics: Iterable[str]) -> list[str]:
+    def filter_new(self, topics: Iterable[str]) -> list[str]:
         """Return the topics that have not been seen before, and mark them as seen."""
         unseen = [topic for topic in topics if topic not in self._seen]
         self._seen.update(unseen)

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from lab.processes import ROOT, summary, wait_until
-from vbtrain.checkpoint.manifest import amend_run, newest_whole
+from vbtrain.checkpoint.manifest import amend_run, latest_checkpoint
 from vbtrain.membership.swarm.options import SwarmOptions
 from vbtrain.redaction import hide_secrets, scrub
 from vbtrain.variables import escape, expand
@@ -62,7 +62,7 @@ def test_a_live_run_can_be_changed_without_its_secrets(own):
 
 def test_the_secret_in_an_old_checkpoint_is_not_copied_on(project):
     shutil.copytree(ROOT / "tests/fixtures/format-2", project / "old")
-    checkpoint = newest_whole(project / "old/checkpoints")
+    checkpoint = latest_checkpoint(project / "old/checkpoints")
     log = {"mlflow": {"uri": f"http://me:{PASSWORD}@127.0.0.1:9"}}
     amend_run(checkpoint.folder, {"config": checkpoint.run["config"] | {"log": log}})
     project.vbtrain("resume", "old", "output=new", "log.mlflow=false", "workers=1")

@@ -5,7 +5,7 @@ import json
 import yaml
 
 from lab.processes import rows, summary
-from vbtrain.checkpoint.manifest import newest_whole
+from vbtrain.checkpoint.manifest import latest_checkpoint
 
 RUN = ("run", "home/config.yaml", "output=home/runs/a")
 
@@ -17,7 +17,7 @@ def edit_layers(project):
 
 def test_a_resume_and_an_audit_name_the_file_that_changed(own):
     own.vbtrain(*RUN, "--stop-after", 3)
-    assert newest_whole(own / "home/runs/a/checkpoints").content["vbtrain"] == "0.2.0"
+    assert latest_checkpoint(own / "home/runs/a/checkpoints").content["vbtrain"] == "0.2.0"
     assert "changed" not in own.vbtrain("resume", "home/runs/a", "--stop-after", 4).stderr
     edit_layers(own)
     assert "layers.py" in own.vbtrain("audit", "home/runs/a", status=1).stderr

@@ -79,7 +79,7 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(folder, content)
 
 
-def read_whole(folder: Path) -> Manifest:
+def read_verified(folder: Path) -> Manifest:
     """Read a manifest, and verify the checksums of all of the checkpoint's files."""
     manifest = read_manifest(folder)
     manifest.verify()
@@ -92,12 +92,12 @@ def amend_run(folder: Path, changes: dict[str, Any]) -> None:
     write_text(folder / NAME, manifest_text(manifest.content | {"run": manifest.run | changes}))
 
 
-def displaced(folder: Path) -> Path:
+def backup_path(folder: Path) -> Path:
     """Return the temporary name of a checkpoint while a new one replaces it."""
     return folder.with_name(f".{folder.name}.old")
 
 
-def restore_displaced(checkpoints: Path) -> None:
+def restore_backups(checkpoints: Path) -> None:
     """Restore each checkpoint whose replacement was interrupted by a kill."""
     for old in checkpoints.glob(".*.old"):
         folder = old.with_name(old.stem[1:])
@@ -123,7 +123,7 @@ def best_step(checkpoints: Path) -> int:
         return -1
 
 
-def newest_whole(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
+def latest_checkpoint(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
     """Return the newest undamaged checkpoint, or None if there is no checkpoint. Raise if all are damaged.
 
     Without `verify`, only the manifests are checked, and a damaged one is skipped without a warning.
@@ -132,7 +132,7 @@ def newest_whole(checkpoints: Path, *, verify: bool = True) -> Manifest | None:
     folders = [folder for _, folder in sorted([*best, *list_steps(checkpoints).items()])]
     for folder in reversed(folders):
         try:
-            return read_whole(folder) if verify else read_manifest(folder)
+            return read_verified(folder) if verify else read_manifest(folder)
         except Damaged as damage:
             if verify:
                 log.warning(f"{damage} Passing over it.")

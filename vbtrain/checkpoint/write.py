@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vbtrain.checkpoint.manifest import NAME, displaced, file_digest, manifest_text, remove
+from vbtrain.checkpoint.manifest import NAME, backup_path, file_digest, manifest_text, remove
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.checkpoint.tensorfile import write_tensors
 from vbtrain.comm.gloo import peers_may_fail
@@ -194,7 +194,7 @@ def _commit(scratch: Path, folder: Path, content: dict[str, Any]) -> None:
     (scratch / NAME).write_text(manifest_text(content))
     flush_to_disk(scratch / NAME)
     flush_to_disk(scratch)
-    old = displaced(folder)
+    old = backup_path(folder)
     if folder.exists():
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)

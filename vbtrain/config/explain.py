@@ -45,7 +45,7 @@ class ConfigLocations:
         return InputError(f"{self.find(key)}: {dotted}: {message}")
 
     @contextmanager
-    def blame(self, dotted: str) -> Iterator[None]:
+    def errors_at(self, dotted: str) -> Iterator[None]:
         """Add a key and its location to any InputError raised in the block, for code that does not know the config."""
         try:
             yield

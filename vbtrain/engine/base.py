@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import Dataset
 
 from vbtrain.backends import AllReduce, Backend
-from vbtrain.checkpoint.manifest import displaced, newest_whole, read_whole
+from vbtrain.checkpoint.manifest import backup_path, latest_checkpoint, read_verified
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.stats import StepStats
 from vbtrain.data.plan import Planner
@@ -84,7 +84,7 @@ class EngineBase:
         noise_cut = self._count_micro_batches if requirements.noise and micro_in_batch_unit else None
         for warning in progress.config.warnings(progress.lengths, noise_cut):
             self.warn(warning)
-        if self.warn.fresh(["BatchNorm"]) and micro_in_batch_unit:
+        if self.warn.filter_new(["BatchNorm"]) and micro_in_batch_unit:
             largest = progress.config.largest_batch(progress.lengths) or 2 * self.options.micro
             tell_of_batch_norm(self.model, largest, self._count_micro_batches(largest))
         state.run_settings.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
@@ -193,9 +193,9 @@ class EngineBase:
         """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""
         self._require_own_weights("load")
         folder = local_path(path)
-        if not folder.exists() and displaced(folder).exists():  # a kill came while it was being replaced
-            folder = displaced(folder)
-        self.state.load(newest_whole(folder / "checkpoints") or read_whole(folder), hyperparameters=True)
+        if not folder.exists() and backup_path(folder).exists():  # a kill came while it was being replaced
+            folder = backup_path(folder)
+        self.state.load(latest_checkpoint(folder / "checkpoints") or read_verified(folder), hyperparameters=True)
         self.state.params.hand_over()
 
     def snapshot(self) -> Snapshot:

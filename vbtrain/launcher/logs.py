@@ -2,7 +2,7 @@
 
 import logging
 
-from vbtrain.errors import OWN_NEWS
+from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.run.job import Emit
 
 
@@ -25,7 +25,7 @@ def forward_logs(emit: Emit, is_primary: bool = True) -> None:
     """
     logger = logging.getLogger("vbtrain")
     handler = _Forward(emit)
-    handler.addFilter(lambda record: is_primary or OWN_NEWS.keys() <= vars(record).keys())
+    handler.addFilter(lambda record: is_primary or FROM_ANY_RANK.keys() <= vars(record).keys())
     logger.handlers = [handler]
     logger.propagate = False
     logger.setLevel(logging.INFO)

@@ -30,7 +30,7 @@ from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import count_gpus
 from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.folder import RunFolder
-from vbtrain.trainer.logs import forgiving
+from vbtrain.trainer.logs import warn_on_write_error
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +154,7 @@ class _LocalPeer(PeerHooks):
         """Publish the peer's address to the other local peers, save it with the key, and show how to join."""
         self._store.set(f"address/{self._context.local_rank}", address or "")
         if address:
-            with forgiving(self._address_file):
+            with warn_on_write_error(self._address_file):
                 if self._keeps_key:
                     key = key_file.read_bytes()
                     with replacing(self._key_file) as scratch:
@@ -188,7 +188,7 @@ class _LocalPeer(PeerHooks):
 
     def met(self, addresses: Sequence[str]) -> None:
         if addresses:
-            with forgiving(self._members_file):
+            with warn_on_write_error(self._members_file):
                 write_text(self._members_file, "".join(f"{address}\n" for address in addresses))
 
     def waiting(self) -> None:

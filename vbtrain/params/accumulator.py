@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vbtrain.comm.reducer import Reducer
 from vbtrain.devices.base import Number
-from vbtrain.errors import OWN_NEWS
+from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.interrupts import uninterruptible
 from vbtrain.params.gradients import GradBuffer
 from vbtrain.params.norms import square_norm
@@ -166,7 +166,7 @@ class GradAccumulator:
                 log.warning(
                     "A backward pass other than engine.backward() has left gradients in `.grad`, and they are dropped. "
                     "Add that term to the loss. If it was not meant to train the model, call zero_grad() after it.",
-                    extra=OWN_NEWS,
+                    extra=FROM_ANY_RANK,
                 )
             self.clear_gradients()
 

@@ -266,13 +266,13 @@ class Buffers:
         self._warn_of_changes(stats)
 
     def _warn_of_changes(self, stats: StepStats) -> None:
-        if names := self._warn.fresh(name for name in stats.found(Finding.CHANGED) if not self._all[name].rule):
+        if names := self._warn.filter_new(name for name in stats.found(Finding.CHANGED) if not self._all[name].rule):
             self._warn(
                 f"The buffer {listed(names)} changes in training, and moves by the mean of the micro-batches' changes. "
                 "That suits a moving average of means. Name its rule in `model.buffers` (the engine's `buffers`): "
                 "`mean` to keep that, `sum` for a counter, `min` or `max` for an extreme, or `first`."
             )
-        if names := self._warn.fresh(stats.found(Finding.UNSAVED)):
+        if names := self._warn.filter_new(stats.found(Finding.UNSAVED)):
             self._warn(
                 f"The buffer {listed(names)} changes in training, but is not persistent or was registered late. Each "
                 "worker keeps its own, and a resume does not restore it. Unless it is only a cache, the result "

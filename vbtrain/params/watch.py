@@ -221,12 +221,12 @@ class ParameterWatch:
     def warn_of_overwriting(self, names: list[str]) -> None:
         """Warn once about each of these parameters that was edited in place, and clone it from now on."""
         self._edited.update(names)
-        if fresh := self._warn.fresh(names):
+        if fresh := self._warn.filter_new(names):
             self._warn(
                 f"The parameter {listed(fresh)} was edited in place, so this once the edit was made by every "
                 "micro-batch or worker that came to it. A clamp or a copy does no harm that way; any other edit "
                 "makes the result depend on the workers, also under `exact`. Assign to `.data` instead.",
-                own_news=True,
+                from_any_rank=True,
             )
 
     def _raise_or_warn(self, message: str, topic: str) -> None:

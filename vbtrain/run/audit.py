@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, newest_whole, read_whole
+from vbtrain.checkpoint.manifest import Damaged, Manifest, latest_checkpoint, list_steps, read_verified
 from vbtrain.checkpoint.migrate import features_with_new_bits, with_saved_lora_targets
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
@@ -167,7 +167,7 @@ def _nearest_checkpoint(folder: RunFolder, step: int) -> Manifest | None:
     for number, path in reversed(list_steps(folder.checkpoints).items()):
         if number <= step:
             with suppress(Damaged):
-                return read_whole(path)
+                return read_verified(path)
     return None
 
 
@@ -200,7 +200,7 @@ def _replay_job(
     locations = ConfigLocations(f"the config in {folder.history}")
     raw = stored.relocated(written)
     if raw["model"].get("lora"):
-        newest = newest_whole(folder.checkpoints, verify=False)
+        newest = latest_checkpoint(folder.checkpoints, verify=False)
         if newest:
             raw = with_saved_lora_targets(raw, newest)
     config, locations = make_config(raw, overrides, locations, Path.cwd())
@@ -242,7 +242,7 @@ def _replay(
         if save_to is None or comparison.verdict.difference:
             return None
         engine.save(save_to)
-        return read_whole(save_to)
+        return read_verified(save_to)
 
 
 class _Comparison(Callback):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vbtrain.checkpoint.manifest import newest_whole, read_whole
+from vbtrain.checkpoint.manifest import latest_checkpoint, read_verified
 from vbtrain.checkpoint.read import Reader
 from vbtrain.comm.group import find_group
 from vbtrain.config.sync import AllReduceSync
@@ -31,7 +31,7 @@ def checkpoint_job(path: Path, overrides: Sequence[str], trust_code: bool = Fals
     job = resumed_job(path, overrides, trust_code=trust_code, trains=False)
     if ("output",) in job.locations.overrides:
         raise InputError("This command writes nothing to a run folder. Remove `output`.")
-    manifest = read_whole(job.checkpoint) if job.checkpoint else newest_whole(job.output / "checkpoints")
+    manifest = read_verified(job.checkpoint) if job.checkpoint else latest_checkpoint(job.output / "checkpoints")
     if manifest is None:
         raise InputError(f"{path} has no checkpoint yet.")
     weights_step = Reader(manifest).state.get(WEIGHTS_STEP, manifest.step)

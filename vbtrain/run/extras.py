@@ -17,7 +17,7 @@ def build_callbacks(config: Config, locations: ConfigLocations, only: Collection
     callbacks = []
     for number, section in enumerate(config.callbacks):
         if only is None or section.name in only:
-            with locations.blame(f"callbacks.{number}"):
+            with locations.errors_at(f"callbacks.{number}"):
                 callbacks.append(_build_callback(section.name, dict(section.args)))
     return callbacks
 
@@ -39,7 +39,7 @@ def build_metrics(config: Config, locations: ConfigLocations) -> Any:
     """Call the config's `metrics` function and return its result, or None if the config has none."""
     if not config.metrics:
         return None
-    with locations.blame("metrics"):
+    with locations.errors_at("metrics"):
         function = load_function(config.metrics)
         check_arguments(function, 0, {})
         metrics = function()

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from vbtrain.checkpoint.manifest import NAME, Manifest, newest_whole, read_manifest
+from vbtrain.checkpoint.manifest import NAME, Manifest, latest_checkpoint, read_manifest
 from vbtrain.checkpoint.migrate import with_saved_lora_targets
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.explain import ConfigLocations
@@ -80,7 +80,7 @@ def resumed_job(
         manifest: Manifest | None = read_manifest(path)
     else:
         run_folder = RunFolder(Path(os.path.normpath(path / "..")) if path.name == "checkpoints" else path)
-        manifest = newest_whole(run_folder.checkpoints, verify=False)
+        manifest = latest_checkpoint(run_folder.checkpoints, verify=False)
     if manifest is None:  # killed before its first save
         if not (run_folder and run_folder.holds_run and run_folder.config.exists()):
             raise InputError(f"{path} holds no run. Start one with `vbtrain run CONFIG`.")
@@ -108,7 +108,7 @@ def resumed_job(
         output = _fresh_folder(path.name)
     if manifest and run_folder and not names_checkpoint and output.resolve() != run_folder.path.resolve():
         # The job writes to another folder, so it must name the checkpoint that it starts from.
-        manifest = newest_whole(run_folder.checkpoints)
+        manifest = latest_checkpoint(run_folder.checkpoints)
         names_checkpoint = True
     new_batch = any(key[0] == "batch" and (len(key) == 1 or key[1] in SOURCES) for key in locations.overrides)
     trace = read_configured_trace(config) if new_batch or manifest is None else None

@@ -45,21 +45,21 @@ def build_model(
         add_adapter(model, config, locations)
     if (student := find_student(model)) is not None:
         student.train()  # `from_pretrained` leaves it in evaluation mode, in which the teacher stays
-    with locations.blame("model"):
+    with locations.errors_at("model"):
         if section.name == "causal-lm":
             check_fit(model, train, config.precision, config.exact)
         if getattr(train, "packed", False):
             keep_documents_apart(model)
         if section.name == "causal-lm" and config.loss == "cross-entropy":
             add_token_losses(model)
-    with locations.blame("model.units"):
+    with locations.errors_at("model.units"):
         if section.units and section.shards == 1:
             log.info("`model.units` takes effect with `model.shards`.")
         find_blocks(model, section.units)
-    with locations.blame("model.buffers"):
+    with locations.errors_at("model.buffers"):
         find_buffers(model, section.buffers)
     if section.recompute:
-        with locations.blame("model.recompute"):
+        with locations.errors_at("model.recompute"):
             recompute(model, [] if section.recompute is True else section.recompute)
     return model
 
@@ -67,7 +67,7 @@ def build_model(
 def add_adapter(model: nn.Module, config: Config, locations: ConfigLocations) -> Any:
     """Add the config's LoRA adapter to a model from `build_base`. Returns peft's config."""
     assert config.model.lora
-    with locations.blame("model.lora"):
+    with locations.errors_at("model.lora"):
         learning = modules_that_learn(model, config)
         seed = derive_seed("adapter", config.seed)
         frozen_dtype = low_precision_dtype(config.model.frozen_dtype) or torch.float32
@@ -109,7 +109,7 @@ def build_base(
     section = config.model
     model = None
     late = section.shards != 1 and not weightless  # weights stay in their mapped file, until each unit is sharded
-    with locations.blame("model"):
+    with locations.errors_at("model"):
         if weightless or (late and section.weights):
             with suppress(NotImplementedError, RuntimeError, TypeError), _without_weights():  # `from_pretrained` fails
                 model = _construct(config, train, collate, weightless=True)
@@ -119,12 +119,12 @@ def build_base(
         grow_embeddings(module, vocabulary)
     _freeze(model, config, locations)
     if vocabulary and not section.lora and is_text_model(model):
-        with locations.blame("model.freeze"):
+        with locations.errors_at("model.freeze"):
             require_trained_embeddings(model)
     if section.weights and not weightless:
         if not late:
             _set_types(model, config)
-        with locations.blame("model.weights"):
+        with locations.errors_at("model.weights"):
             _load_weights(model, section.weights, mapped=late, vocabulary=vocabulary)
     if not late:
         _set_types(model, config)
@@ -133,9 +133,9 @@ def build_base(
 
 def _freeze(model: nn.Module, config: Config, locations: ConfigLocations) -> None:
     if config.model.lora:
-        with locations.blame("model.lora"):
+        with locations.errors_at("model.lora"):
             freeze_base(model, config.model.lora)
-    with locations.blame("model.freeze"):
+    with locations.errors_at("model.freeze"):
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name in matching(parameters, config.model.freeze, "freeze"):
             parameters[name].requires_grad_(False)

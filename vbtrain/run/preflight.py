@@ -79,7 +79,7 @@ def check_job(job: Job, workers: int | None) -> Job:
     if config.model.shards != 1:
         from vbtrain.params.fsdp.wrap import require_fsdp
 
-        with locations.blame("model.shards"):
+        with locations.errors_at("model.shards"):
             require_fsdp()
             config.engine_options()
     elementwise = _check_optimizer(job)
@@ -90,12 +90,12 @@ def check_job(job: Job, workers: int | None) -> Job:
     )
     trace = Trace([1], config.batch.trace_end or "stop", in_tokens=in_tokens) if pending else job.trace
     schedule_config = make_schedule_config(config, locations, trace, DatasetInfo())
-    with locations.blame("exact"):
+    with locations.errors_at("exact"):
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise)
     requirements = replace(requirements, xla=config.device == "xla")
-    with locations.blame("device"):
+    with locations.errors_at("device"):
         requirements.check_device()
-    with locations.blame("sync"):
+    with locations.errors_at("sync"):
         make_backend(config).check(requirements, workers)
     return job
 
@@ -128,7 +128,7 @@ def _check_names(job: Job) -> None:
     named |= {key: name for key, name in (("data.collate", config.data.collate), ("metrics", config.metrics)) if name}
     for key, name in named.items():
         file, colon, _ = name.rpartition(":")
-        with locations.blame(key):
+        with locations.errors_at(key):
             if file.endswith(".py") and not Path(file).is_file():
                 raise InputError(f"there is no file {file}. Paths in a config are relative to its folder.")
             if colon:
@@ -155,17 +155,17 @@ def _check_optimizer(job: Job) -> bool:
     A user's own optimizer is skipped here, and checked by the workers.
     """
     section = job.config.optimizer
-    blame = job.locations.blame
+    errors_at = job.locations.errors_at
     elementwise = True
     low_precision = section.state_dtype != "fp32" or section.parameter_dtype != "fp32"
     choices = [optimizers.choice_of(section, group, job.config.lr.rule) for group in (None, *section.groups)]
-    with blame("optimizer.groups"):
+    with errors_at("optimizer.groups"):
         check_rules([choice.rule for choice in choices], len(choices))
     parts = (("optimizer", section), *(("optimizer.groups", group) for group in section.groups))
     for (name, part), choice in zip(parts, choices, strict=True):
         if ":" in choice.name:
             continue
-        with blame(f"{name}.name"):
+        with errors_at(f"{name}.name"):
             kind = optimizers.optimizer_class(choice.name)
             check_optimizer(kind, choice.rule, section.shards, low_precision)
             if job.config.model.shards != 1:
@@ -173,9 +173,9 @@ def _check_optimizer(job: Job) -> bool:
             if getattr(job.config.sync, "diloco", None):
                 check_for_replicas(kind)
         for key, value in optimizers.arguments_of(part).items():
-            with blame(f"{name}.{key}"):
+            with errors_at(f"{name}.{key}"):
                 optimizers.check_argument(optimizers.class_for_argument(kind, key), key, value)
-        with blame(name):
+        with errors_at(name):
             inherited = optimizers.arguments_of(section) if choice.inherits else {}
             optimizers.check_constructor(kind, inherited | optimizers.arguments_of(part))
         elementwise &= is_elementwise(kind)

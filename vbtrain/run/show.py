@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest
+from vbtrain.checkpoint.manifest import Manifest, latest_checkpoint, read_manifest
 from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.load import make_config
@@ -50,7 +50,9 @@ def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: b
     if path.is_dir():
         job = resumed_job(path, overrides, trust_code=trust_code, trains=False)
         checkpoint = (
-            read_manifest(job.checkpoint) if job.checkpoint else newest_whole(job.output / "checkpoints", verify=False)
+            read_manifest(job.checkpoint)
+            if job.checkpoint
+            else latest_checkpoint(job.output / "checkpoints", verify=False)
         )
         run_folder = job.output
         job = _job_at_step(with_trace(job, checkpoint), checkpoint, overrides, step, trust_code)

@@ -58,7 +58,7 @@ def _progress(job: Job, data_info: DatasetInfo, checkpoint: Manifest | None) -> 
         reader = Reader(checkpoint)
         batches = {"chosen": reader["batches"].numpy()} if "batches" in reader else {}
         progress.load_state_dict(reader.state["course"] | batches)
-    with job.locations.blame("batch"):
+    with job.locations.errors_at("batch"):
         progress.bind(data_info)
     return progress
 

@@ -56,14 +56,14 @@ def build_task(
     A model that is to be sharded stays on the host, and a `weightless` one on the meta device.
     """
     train = training_split(config, locations, place, download)
-    with locations.blame(_data_key(config)):
+    with locations.errors_at(_data_key(config)):
         data_info = describe_dataset(train, config.data.epoch_end, config.seed, config.data.shuffle)
         examples = train
         if data_info.size is None:
             examples = _first_of_stream(config)
     val = held_out_split(config, locations, "val", download)
     collate = load_collate(config, locations)
-    with locations.blame("loss"):
+    with locations.errors_at("loss"):
         loss = losses.load_loss(config.loss)
     if config.model.name == "causal-lm" and loss is losses.cross_entropy:
         loss = losses.language_loss
@@ -78,7 +78,7 @@ def training_split(
     config: Config, locations: ConfigLocations, place: tuple[int, int] = (0, 1), download: bool = True
 ) -> Any:
     """Return the data to train on. `place` is the worker's rank and the number of workers."""
-    with locations.blame(_data_key(config)):
+    with locations.errors_at(_data_key(config)):
         train = _build_split(config, "train", download, place)
         if train is None:
             raise InputError("the function returned None for the split 'train'.")
@@ -86,7 +86,7 @@ def training_split(
 
 
 def load_collate(config: Config, locations: ConfigLocations) -> Collate | None:
-    with locations.blame("data.collate"):
+    with locations.errors_at("data.collate"):
         return load_function(config.data.collate) if config.data.collate else None
 
 
@@ -105,7 +105,7 @@ def held_out_split(config: Config, locations: ConfigLocations, split: str, downl
 
     A stream is read into memory, so that each sample counts once.
     """
-    with locations.blame(_data_key(config)):
+    with locations.errors_at(_data_key(config)):
         dataset = _build_split(config, split, download)
         is_stream = dataset is not None and (isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"))
         if is_stream:

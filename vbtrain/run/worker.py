@@ -108,29 +108,29 @@ def prepare(
     task = build_task(config, locations, Device() if on_xla else device, download, place, weightless)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
     if schedule_config.in_tokens or isinstance(config.batch.micro, Tokens):
-        with locations.blame("batch"):
+        with locations.errors_at("batch"):
             task.data_info.tokens.take(0, 1)  # raises if the data cannot be counted in tokens
     if not resumed:  # a resumed run's lengths also depend on its completed steps
-        with locations.blame("batch"):
+        with locations.errors_at("batch"):
             lengths = schedule_config.lengths(task.data_info)
-        with locations.blame("lr.schedule"):
+        with locations.errors_at("lr.schedule"):
             lengths.schedule.decay(0)  # try it once, as it may be the user's own
     if config.checkpoint.best and task.val is None and (download or config.data.name not in CATALOG):
         raise locations.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
     tokens_known = task.data_info.tokens_per_sample or schedule_config.in_tokens
     if "tokens" in (config.eval.every.unit, *config.checkpoint.units()) and not tokens_known:
         requirements = config.engine_options().requirements(schedule_config.batches, elementwise=False)
-        with locations.blame("sync"):
+        with locations.errors_at("sync"):
             make_backend(config).check(replace(requirements, token_counts=True), None)
     if not weightless:
-        with locations.blame("loss"):
+        with locations.errors_at("loss"):
             probe_packed_loss(task, config)
     if config.model.shards == 1 and not weightless:
         probe_model(task, config, schedule_config)
     if on_xla:
         device.place(task.model)
         task.device = device
-    with locations.blame("optimizer"):
+    with locations.errors_at("optimizer"):
         optimizers, rules = build_optimizers(config.optimizer, task.model, config.lr.rule)
     return task, schedule_config, optimizers, rules
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vbtrain.checkpoint.manifest import Manifest, newest_whole, read_manifest, read_whole, restore_displaced
+from vbtrain.checkpoint.manifest import Manifest, latest_checkpoint, read_manifest, read_verified, restore_backups
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError
 from vbtrain.sharedfs import visibility_delay, wait_until_visible
@@ -69,14 +69,14 @@ def claim_folder(
 
 def _choose_checkpoint(folder: RunFolder, resume: bool | Path, restarted: bool, reclaiming: bool) -> Manifest | None:
     """Check that the run may use the folder, and return the checkpoint to resume from, or None to start at step 0."""
-    restore_displaced(folder.checkpoints)
+    restore_backups(folder.checkpoints)
     if isinstance(resume, Path):
         if not reclaiming:
             folder.require_free(resume.resolve().parent == folder.checkpoints.resolve())
-        return read_whole(resume)
+        return read_verified(resume)
     if not reclaiming:
         folder.require_free(resume)
-    manifest = newest_whole(folder.checkpoints)
+    manifest = latest_checkpoint(folder.checkpoints)
     if manifest is None and folder.model.exists():
         raise InputError(f"{folder.path} has a model but no checkpoint. To train on from it, use model.weights.")
     if manifest is None and folder.holds_run and not (restarted or reclaiming):

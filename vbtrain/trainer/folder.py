@@ -19,7 +19,7 @@ from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
 from vbtrain.trainer.lock import acquire_lock, release_lock, write_token
-from vbtrain.trainer.logs import forgiving, is_run_log, last_row, strict_json
+from vbtrain.trainer.logs import is_run_log, last_row, strict_json, warn_on_write_error
 from vbtrain.trainer.run_logs import RunLogs
 
 log = logging.getLogger(__name__)
@@ -159,14 +159,14 @@ class RunFolder:
                 shutil.rmtree(leftover, ignore_errors=True)
             if aside := self.set_aside_after(step):
                 self._set_aside_results(aside)
-        with forgiving(self.metrics):
+        with warn_on_write_error(self.metrics):
             self.summary.unlink(missing_ok=True)
             self.logs.truncate(self.metrics, self.trace, self.events, step, evaluated)
         self.logs.open(self.metrics, self.trace, self.events, in_tokens)
 
     def _copy_logs_from(self, origin: "RunFolder") -> None:
         for source, target in ((origin.events, self.events), (origin.metrics, self.metrics)):
-            with forgiving(target):
+            with warn_on_write_error(target):
                 if source.exists():
                     with replacing(target) as scratch:
                         shutil.copyfile(source, scratch)
@@ -198,7 +198,7 @@ class RunFolder:
 
     def write(self, path: Path, text: str) -> None:
         """Write a file that the run can do without. A failure only logs a warning."""
-        with forgiving(path):
+        with warn_on_write_error(path):
             write_text(path, text)
 
     def flush_logs(self) -> None:

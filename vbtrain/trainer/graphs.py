@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from vbtrain.devices.base import Device
 from vbtrain.engine.engine import Engine
-from vbtrain.errors import OWN_NEWS
+from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.names import listed
 from vbtrain.nested import map_tensors, signature, tensors_in
 from vbtrain.tasks.losses import Loss, unpack
@@ -113,7 +113,9 @@ class GraphedLoss:
         except (_CannotReplay, RuntimeError) as error:
             self._disabled = True
             graph = None
-            log.warning(f"Training goes on without CUDA graphs: {str(error).strip().splitlines()[0]}", extra=OWN_NEWS)
+            log.warning(
+                f"Training goes on without CUDA graphs: {str(error).strip().splitlines()[0]}", extra=FROM_ANY_RANK
+            )
             self._discard_graphs()
         return graph(batch) if graph else self._loss(model, batch)
 

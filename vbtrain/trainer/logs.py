@@ -48,7 +48,7 @@ class Log:
 
 
 @contextmanager
-def forgiving(path: Path) -> Iterator[None]:
+def warn_on_write_error(path: Path) -> Iterator[None]:
     """Turn an OSError in the block into a warning about `path`. Use this for files that the run can do without."""
     try:
         yield

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from vbtrain.checkpoint.manifest import newest_whole
+from vbtrain.checkpoint.manifest import latest_checkpoint
 from vbtrain.data.batches import Batches
 from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError, suggest
@@ -113,7 +113,7 @@ def _what_to_resume(trainer: "Trainer", output: Path) -> bool | Path:
     resume = trainer.options.resume
     loaded = trainer.engine.state.loaded
     if not isinstance(resume, bool):
-        newest = newest_whole(Path(resume) / "checkpoints")
+        newest = latest_checkpoint(Path(resume) / "checkpoints")
         return newest.folder if newest else Path(resume)
     at_loaded_step = loaded and loaded.step == trainer.engine.step
     if loaded and at_loaded_step and loaded.folder.resolve().parent == (output / "checkpoints").resolve():

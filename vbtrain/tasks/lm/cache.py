@@ -26,7 +26,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from vbtrain.errors import OWN_NEWS, InputError, TrainingError
+from vbtrain.errors import FROM_ANY_RANK, InputError, TrainingError
 from vbtrain.files import flush_to_disk
 from vbtrain.processes import die_with_parent
 from vbtrain.tasks.lm.encode import LEARNT, Encoder, Notes
@@ -205,6 +205,6 @@ def _progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
             bar.update(task, completed=done, refresh=True)
             if not console.is_terminal and time.monotonic() - said_at > _LINE_SECONDS:
                 said_at = time.monotonic()
-                log.info(f"Tokenising {label}: {done / total:.0%}.", extra=OWN_NEWS)
+                log.info(f"Tokenising {label}: {done / total:.0%}.", extra=FROM_ANY_RANK)
 
         yield show

@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from vbtrain.checkpoint.manifest import Damaged, amend_run, is_permanent, list_steps, newest_whole, prune, step_folder
+from vbtrain.checkpoint.manifest import (
+    Damaged,
+    amend_run,
+    is_permanent,
+    latest_checkpoint,
+    list_steps,
+    prune,
+    step_folder,
+)
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.stats import StepStats, Votes, merge_votes
 from vbtrain.duration import AUTO, Duration
@@ -224,7 +232,7 @@ class Checkpoints(BuiltinCallback):
         if state.group.rank == 0:
             with writing_run_files(), suppress(InputError):
                 self._folder.set_aside_after(good_step)
-                newest = newest_whole(self._folder.checkpoints, verify=False)
+                newest = latest_checkpoint(self._folder.checkpoints, verify=False)
         place = self._folder.place or self._folder.path
         path = None
         if newest:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from vbtrain.dtypes import dtype_name
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Step
-from vbtrain.errors import OWN_NEWS, Abandoned, TrainingError
+from vbtrain.errors import FROM_ANY_RANK, Abandoned, TrainingError
 from vbtrain.params.blocks import recomputes
 from vbtrain.trainer.callback import BuiltinCallback
 
@@ -35,7 +35,8 @@ class OutOfMemoryRetry(BuiltinCallback):
             smaller = engine.halve_micro_batches()
             _require_retry_allowed(step, smaller, engine)
             log.warning(
-                f"Worker {engine.rank} ran out of memory; its micro-batches are now at most {smaller}.", extra=OWN_NEWS
+                f"Worker {engine.rank} ran out of memory; its micro-batches are now at most {smaller}.",
+                extra=FROM_ANY_RANK,
             )
 
 

@@ -8,7 +8,7 @@ import torch
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import InputError
 from vbtrain.trainer.callback import Callback
-from vbtrain.trainer.logs import forgiving
+from vbtrain.trainer.logs import warn_on_write_error
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -50,7 +50,7 @@ class Profile(Callback):
             return
         self.close()
         path = trainer.output / "profile" / f"steps-{self._first}-{trainer.engine.step}-rank-{trainer.engine.rank}.json"
-        with forgiving(path):
+        with warn_on_write_error(path):
             path.parent.mkdir(exist_ok=True)
             profiler.export_chrome_trace(str(path))
             log.info(f"Wrote {path}, which Perfetto opens.")
