@@ -75,8 +75,8 @@ def test_random_stops_changes_and_workers(seed):
         workers, info = draw.randint(1, 4), DatasetInfo.of(SIZE, epoch_end)
         config = ScheduleConfig(Batch(**source).make(info), stop, rule="constant", schedule="linear")
         if progress and draw.random() < 0.5:  # live
-            progress.meet(workers)
-            progress.follow(config)
+            progress.set_workers(workers)
+            progress.set_config(config)
         else:
             saved, progress = progress and json.dumps(progress.state_dict()), Progress(config, workers)
             if saved:
@@ -103,7 +103,7 @@ def test_a_warm_up_and_dropped_epochs_count_what_was_taken():
     progress.bind(info)
     for step in itertools.count():
         if step == 3:
-            progress.follow(config(7))
+            progress.set_config(config(7))
         if progress.finished:
             break
         batch = progress.next_batch(0, 1)

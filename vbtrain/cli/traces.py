@@ -224,7 +224,7 @@ def grow(
     lengths = schedule_config.lengths(data_info)
     reference = schedule_config.reference
     schedule = lengths.schedule
-    if lengths.counted or schedule.length == float("inf"):
+    if lengths.needs_token_counts or schedule.length == float("inf"):
         raise InputError(f"{config}: the run's length is not known. Give --tokens-per-sample, or `stop` in samples.")
     _write(in_place_of_decay(schedule, reference, max(largest or 16 * reference, reference)), output)
     # The run keeps its decay, and the scaling rule cancels it as the batch grows. Lengths in steps would shift under

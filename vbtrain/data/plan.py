@@ -18,7 +18,7 @@ class StepPlan:
 
     span: range  # the whole step's positions in the sample stream
     micro_batches: int  # the total over all workers
-    own: list[tuple[int, Positions]]  # the index and the positions of each of this worker's micro-batches
+    local: list[tuple[int, Positions]]  # the index and the positions of each of this worker's micro-batches
     tokens: tuple[int, int] | None = None  # for a batch in tokens: the step's tokens, and this worker's
     widths: dict[int, int] = field(default_factory=dict)  # with `micro` in tokens: each micro-batch's longest sample
     replicas: int = 0  # if the batch is split among replicas: a micro-batch's index modulo this is its replica
@@ -31,7 +31,7 @@ class StepPlan:
     def split(self, largest: int | None) -> list[tuple[tuple[int, ...], Positions]]:
         """Return the seed key and positions of each of this worker's micro-batches, splitting any above `largest`."""
         pieces: list[tuple[tuple[int, ...], Positions]] = []
-        for number, positions in self.own:
+        for number, positions in self.local:
             max_samples = max(1, largest // self.widths.get(number, 1)) if largest else len(positions)
             piece_count = -(-len(positions) // max_samples)
             for piece, cut in enumerate(consecutive(0, even_sizes(len(positions), piece_count))):
@@ -59,7 +59,7 @@ class Planner:
             return self.deal(position, position.span(batch, progress.drop_at), assignment)
         span, tokens = progress.data_info.tokens.take(position.offset, batch)
         plan = self.deal(position, span, assignment)
-        local_tokens = sum(int(progress.data_info.tokens.counts(positions).sum()) for _, positions in plan.own)
+        local_tokens = sum(int(progress.data_info.tokens.counts(positions).sum()) for _, positions in plan.local)
         return replace(plan, tokens=(tokens, local_tokens))
 
     def deal(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
@@ -81,7 +81,7 @@ class Planner:
             plan = self.deal(position, part, RankAssignment()) if part else StepPlan(part, 0, [])
             total += plan.micro_batches
             if replica % assignment.size == assignment.rank:
-                local += [(replica + replicas * number, positions) for number, positions in plan.own]
+                local += [(replica + replicas * number, positions) for number, positions in plan.local]
                 widths |= {replica + replicas * number: width for number, width in plan.widths.items()}
         return StepPlan(span, total, local, widths=widths, replicas=replicas)
 

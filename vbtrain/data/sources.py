@@ -108,7 +108,7 @@ class PrefetchingSource(DatasetSource):
         self._plan = super().plan(batch, assignment)
         self._batch = batch
         self._assignment = assignment
-        self._planned = {positions for _, positions in self._plan.own}
+        self._planned = {positions for _, positions in self._plan.local}
         return self._plan
 
     def fetch(self, positions: Positions) -> Any:
@@ -143,8 +143,8 @@ class PrefetchingSource(DatasetSource):
         progress = self._progress
         idle_steps = 0
         while idle_steps < 1000:
-            yield from (positions for _, positions in plan.own)
-            idle_steps = 0 if plan.own else idle_steps + 1
+            yield from (positions for _, positions in plan.local)
+            idle_steps = 0 if plan.local else idle_steps + 1
             position = position.after(plan.span, plan.micro_batches)
             batch = progress.lengths.timeline.size(position.step) if progress.lengths.timeline else self._batch
             if batch is None or position.step == progress.lengths.steps:

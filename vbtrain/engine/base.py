@@ -27,7 +27,7 @@ from vbtrain.engine.step import Attempt, row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.files import local_path
 from vbtrain.options.engine import EngineOptions
-from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import Tokens, sized
 
 Schedulers = LRScheduler | Sequence[LRScheduler] | None
@@ -40,7 +40,7 @@ class EngineBase:
         self,
         model: nn.Module,
         optimizer: Optimizer | Sequence[Optimizer],
-        trace: str | os.PathLike[str] | int | Sequence[int] | Batches,
+        trace: str | os.PathLike[str] | int | Sequence[int] | BatchSizeSource,
         *,
         rule: str | Sequence[str] = EngineOptions.rule,
         scheduler: Schedulers = None,
@@ -78,7 +78,9 @@ class EngineBase:
         state.params.check()
         progress.bind(info)
         own_streams = info.size is None and not shared
-        requirements = replace(state.requirements, token_counts=progress.lengths.counted, own_streams=own_streams)
+        requirements = replace(
+            state.requirements, token_counts=progress.lengths.needs_token_counts, own_streams=own_streams
+        )
         self._backend.check(requirements, self.workers)
         micro_in_batch_unit = self.options.micro_has_unit_of(progress.config.batches)
         noise_cut = self._count_micro_batches if requirements.noise and micro_in_batch_unit else None

@@ -81,7 +81,12 @@ class Engine(EngineBase):
                 if self._attempt:
                     raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
             self.state.strategy.after_step(last=True)
-            if progress.finished and progress.config.own_clock and progress.config.stop and progress.completion < 1:
+            if (
+                progress.finished
+                and progress.config.uses_adascale_clock
+                and progress.config.stop
+                and progress.completion < 1
+            ):
                 self.warn(progress.config.short_trace_warning())
         finally:
             if self._attempt and not self._attempt.is_reduced:  # the user has left the loop in the middle of a step
@@ -97,7 +102,7 @@ class Engine(EngineBase):
         place = state.membership.assign()
         if progress.finished:  # a swarm has brought this peer to the end
             return None
-        if progress.meet(place.size) and progress.step:
+        if progress.set_workers(place.size) and progress.step:
             state.log_new_batch_size()
         assignment = state.strategy.begin_step(progress.step, place)
         state.stopwatch.lap("sync")

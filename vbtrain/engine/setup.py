@@ -33,7 +33,7 @@ from vbtrain.params.buffers import Buffers
 from vbtrain.params.flat import FlatParameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
-from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
 from vbtrain.sizes import are_tokens, parse_size
@@ -45,7 +45,7 @@ def build_state(
     model: nn.Module,
     optimizers: Sequence[Any],
     rules: Sequence[str],
-    batches: Batches,
+    batches: BatchSizeSource,
     options: EngineOptions,
     backend: Backend,
     group: ProcessGroup | WorkerGroup | None,
@@ -68,7 +68,7 @@ def build_state(
     strategy = backend.strategy
     membership = backend.membership
     membership.connect(group, device)
-    progress.meet(membership.group.size)
+    progress.set_workers(membership.group.size)
     copy_first_model(model, membership.group)
     params = _hold_parameters(model, optimizers, options, requirements, backend, device)
     state = TrainingState(
@@ -128,9 +128,9 @@ def _hold_parameters(
     return FlatParameters(model, buffers, reducer, group, requirements)
 
 
-def read_batches(trace: Any, end: str) -> Batches:
+def read_batches(trace: Any, end: str) -> BatchSizeSource:
     """Return the source of batch sizes for which the Engine's argument `trace` stands."""
-    if isinstance(trace, Batches):
+    if isinstance(trace, BatchSizeSource):
         return trace
     if isinstance(trace := parse_size(trace), int):
         return Trace.constant(trace)

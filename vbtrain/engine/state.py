@@ -129,7 +129,7 @@ class TrainingState:
             if progress.last_rate is not None
             else ""
         )
-        log.info(f"With {progress.workers} worker(s) the batch is {progress.lengths.present:,}{rate}.")
+        log.info(f"With {progress.workers} worker(s) the batch is {progress.lengths.current_batch:,}{rate}.")
 
     def checksum(self) -> str:
         return self.params.checksum()
@@ -146,8 +146,8 @@ class TrainingState:
             **self.trained.state_dict(),
             **self.optimizers.state_dict(),
             **self.callbacks.state_dict(is_first_shard=self.params.shard == 0),
-            "batches": torch.from_numpy(self.progress.past.runs()),
-            "course": self.progress.state_dict(with_past=False),
+            "batches": torch.from_numpy(self.progress.history.runs()),
+            "course": self.progress.state_dict(with_history=False),
             "steering": self.steering.state_dict(),
             "chain": self.fingerprint,
             "scheduler": [jsonable.encode(each.state_dict()) for each in self.schedulers] or None,
@@ -277,7 +277,7 @@ class TrainingState:
 
     def require_round_ended(self, included: int, change: str) -> None:
         """Refuse a change that drops the replicas' own weights, if the shared ones stop at an earlier step."""
-        if included < self.step and not (self.run_settings.quiet or self.progress.replayed):
+        if included < self.step and not (self.run_settings.quiet or self.progress.audited_schedules):
             raise InputError(
                 f"The checkpoint is from the middle of a round. {change}, what was learnt in steps {included + 1:,} "
                 f"to {self.step:,} would be lost. Resume as before with --stop-after at the end of a round, and make "
@@ -290,7 +290,7 @@ class TrainingState:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
         if unknown := check_fit(manifest.folder, reader, self.model, self.params):
             problem = f"{manifest.folder} also has {listed(unknown)}, which this model lacks"
-            if not (self.run_settings.quiet or self.progress.replayed):
+            if not (self.run_settings.quiet or self.progress.audited_schedules):
                 raise InputError(
                     f"{problem}, so what it has learnt would be lost. Resume with the model that wrote it, or start "
                     "a new run that loads the tensors it needs."

@@ -60,7 +60,7 @@ class Steering:
         config = self._schedule_config(change)
         lengths = progress.measure(config, progress.data_info)
         ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
-        done = progress.schedule_position * config.reference if config.own_clock else progress.samples
+        done = progress.schedule_position * config.reference if config.uses_adascale_clock else progress.samples
         past = lengths.stop < (progress.tokens if lengths.in_tokens else done) and lengths.steps is None
         if {"batch", "stop"} & change.keys() and (past or (ends is not None and ends <= progress.step)):
             raise InputError(
@@ -81,7 +81,9 @@ class Steering:
         wanted = state.options.requirements(config.batches, elementwise=True)
         requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
         state.membership.check(requirements)
-        state.strategy.check(replace(requirements, token_counts=lengths.counted or in_tokens), state.group.size)
+        state.strategy.check(
+            replace(requirements, token_counts=lengths.needs_token_counts or in_tokens), state.group.size
+        )
         return config.warnings(lengths) if {"batch", "stop"} & change.keys() else []
 
     def _schedule_config(self, change: Change) -> ScheduleConfig:
@@ -129,7 +131,7 @@ class Steering:
 
     def _switch_schedule(self, config: ScheduleConfig) -> None:
         state = self._state
-        state.progress.follow(config)
+        state.progress.set_config(config)
         state.run_settings.replace(batch=config.batches, stop=config.stop)
         if isinstance(self._launched.batches, PerWorker) and not self._launched.reference_batch:
             state.run_settings.replace(

@@ -11,7 +11,7 @@ from vbtrain.options.engine import BatchOptions
 from vbtrain.schedule import shapes
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo
-from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.schedule.trace import Trace
 from vbtrain.sizes import are_tokens
 
@@ -147,7 +147,7 @@ class Batch(Section, BatchOptions):
         end = self.trace_end or "stop"
         return Trace(shape.sizes, end, f"batch.{self.source}", by_samples=by_samples, in_tokens=self.in_tokens)
 
-    def make(self, data_info: DatasetInfo) -> Batches:
+    def make(self, data_info: DatasetInfo) -> BatchSizeSource:
         """Build the source of batch sizes. A trace file is not handled here: the caller reads it."""
         if self.source in SHAPES:
             return self.make_shape(data_info)

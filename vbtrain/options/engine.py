@@ -13,7 +13,7 @@ from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.config import RateOptions, ScheduleConfig
 from vbtrain.schedule.plan import micro_batch_sizes
-from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import Tokens, parse_size, plain_size
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
@@ -129,14 +129,14 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         """Return the sizes of the micro-batches into which a batch is split."""
         return micro_batch_sizes(batch, self.micro, workers, exact=self.exact, noise=noise, few=self.shapes == "few")
 
-    def micro_has_unit_of(self, batches: Batches) -> bool:
+    def micro_has_unit_of(self, batches: BatchSizeSource) -> bool:
         """Return whether `micro` and the batch sizes have the same unit, samples or tokens."""
         return isinstance(self.micro, Tokens) == batches.in_tokens
 
-    def schedule_config(self, batches: Batches) -> ScheduleConfig:
+    def schedule_config(self, batches: BatchSizeSource) -> ScheduleConfig:
         return ScheduleConfig(batches, self.stop, **values_of(self, RateOptions))
 
-    def requirements(self, batches: Batches, elementwise: bool) -> Requirements:
+    def requirements(self, batches: BatchSizeSource, elementwise: bool) -> Requirements:
         """Return what these options require of the backend.
 
         `elementwise` says whether the optimizer updates each element independently. If not, `shards: auto` means 1.
@@ -164,7 +164,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             parameter_dtype=low_precision_dtype(self.parameter_dtype),
         )
 
-    def measures_noise(self, batches: Batches) -> bool:
+    def measures_noise(self, batches: BatchSizeSource) -> bool:
         """Return whether the run needs the gradient noise scale."""
         return self.noise_scale or self.rule == "adascale" or isinstance(batches, Adaptive)
 

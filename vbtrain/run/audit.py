@@ -225,7 +225,7 @@ def _replay(
         cleanup.callback(engine.state.close, release=False)
         state = engine.state
         comparison.verdict.unlike = differences(history["environment"], state.run_settings.environment, "there", "here")
-        state.progress.replayed = history["schedules"]
+        state.progress.audited_schedules = history["schedules"]
         state.steering.launch_wins = True
         state.strategy.replay(history["strategy"])
         if checkpoint:

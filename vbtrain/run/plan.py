@@ -49,7 +49,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     trained = list(check_parts(task.model, optimizers, rules, options).values())
     lengths = schedule_config.lengths(task.data_info, Start(workers=workers))
     requirements = options.requirements(schedule_config.batches, all(is_elementwise(type(each)) for each in optimizers))
-    backend.check(replace(requirements, token_counts=lengths.counted), workers)
+    backend.check(replace(requirements, token_counts=lengths.needs_token_counts), workers)
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
     facts, trace = plan_summary(config, schedule_config, task.data_info, workers, float(groups[0].get("lr") or 0))
     if weightless:
@@ -61,7 +61,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     largest = schedule_config.largest_batch(lengths) or 2 * options.micro
     cut = len(options.cut(largest, workers, requirements.noise))
     tell_of_batch_norm(task.model, largest, cut if options.micro_has_unit_of(schedule_config.batches) else 1)
-    reference = config.lr.reference_batch or lengths.present or schedule_config.reference
+    reference = config.lr.reference_batch or lengths.current_batch or schedule_config.reference
     count, everything = (sum(each.numel() for each in among) for among in (trained, task.model.parameters()))
     size = f"{task.data_info.size:,} samples" if task.data_info.size else "a stream"
     device_name = "cuda" if gpus else config.device.replace("auto", "cpu")
@@ -100,16 +100,16 @@ def _is_weightless(job: Job) -> bool:
 
 def _known(lines: dict[str, str], config: ScheduleConfig, lengths: Lengths) -> dict[str, str]:
     """Where the run's length depends on what happens in it, the trace's own length is not the run's."""
-    present = {"present batch": f"{lengths.present:,}, with these workers"} if lengths.present else {}
+    present = {"present batch": f"{lengths.current_batch:,}, with these workers"} if lengths.current_batch else {}
     if lengths.steps:
         return {"steps": f"{lengths.steps:,}"} | lines | present
-    if config.in_tokens and lengths.timeline and not config.own_clock and lengths.stop < math.inf:
+    if config.in_tokens and lengths.timeline and not config.uses_adascale_clock and lengths.stop < math.inf:
         fewest = lengths.timeline.steps_to_reach(math.ceil(lengths.stop))
         return {"steps": f"at least {fewest:,}, as a step takes whole samples", "range": lines["range"]} | present
     if lengths.in_tokens:
         why = "the loss counts the tokens"
     else:
-        why = "AdaScale's gain sets the pace" if config.own_clock else "the run chooses its batches"
+        why = "AdaScale's gain sets the pace" if config.uses_adascale_clock else "the run chooses its batches"
     at_most = f"; the trace has {config.trace.steps:,}" if config.trace and config.trace.steps else ""
     kept = {label: lines[label] for label in ("range", "rates") if label in lines}
     return {"steps": f"unknown, as {why}{at_most}"} | present | kept

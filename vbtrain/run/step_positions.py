@@ -36,7 +36,7 @@ def step_spans(
             tokens = progress.tokens
         if number in logged:
             size = logged[number]
-        elif number <= progress.past.steps:
+        elif number <= progress.history.steps:
             size = sized(progress.batch_of(number - 1), progress.config.in_tokens)
         else:
             size = _planned_batch(progress, position, tokens)

@@ -12,7 +12,7 @@ from vbtrain.errors import InputError, suggest
 from vbtrain.fields import Length, LengthOrZero, Positive, Size, check_choices, default
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule, Shape, schedule_name
-from vbtrain.schedule.sources import Batches
+from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.schedule.timeline import Start, Timeline
 from vbtrain.schedule.tokens import TokenIndex
 from vbtrain.schedule.trace import Trace
@@ -75,8 +75,8 @@ class Lengths:
     in_tokens: bool = False
     steps: int | None = None  # the run's total, if it is known in advance
     timeline: Timeline | None = None  # None if the run chooses its batch sizes as it goes
-    present: int = 0  # with `per_worker`: the batch size for the current number of workers
-    counted: bool = False  # the lengths are in tokens but the batch is not, so the loss must count the tokens
+    current_batch: int = 0  # with `per_worker`: the batch size for the current number of workers
+    needs_token_counts: bool = False  # the lengths are in tokens but the batch is not, so the loss must count them
 
 
 def _check_shape(shape: Any) -> Shape:
@@ -109,7 +109,7 @@ class RateOptions:
 class ScheduleConfig(RateOptions):
     """The validated learning-rate options, the source of batch sizes and the point at which the run stops."""
 
-    batches: Batches
+    batches: BatchSizeSource
     stop: Duration | None = None
 
     def __post_init__(self) -> None:
@@ -131,8 +131,12 @@ class ScheduleConfig(RateOptions):
             raise InputError("`floor` is the part of the rate that a decay leaves, like 0.1, and needs a `schedule`.")
         if (self.schedule == "step") != bool(self.milestones):
             raise InputError("`schedule: step` and `milestones` go together. Give both or neither.")
-        if self.decays and self.stop is None and (self.own_clock or not (self.trace and self.trace.steps)):
-            reason = "AdaScale's clock runs at its own pace" if self.own_clock else "the batch never ends by itself"
+        if self.decays and self.stop is None and (self.uses_adascale_clock or not (self.trace and self.trace.steps)):
+            reason = (
+                "AdaScale's clock runs at its own pace"
+                if self.uses_adascale_clock
+                else "the batch never ends by itself"
+            )
             raise InputError(
                 f"A {schedule_name(self.schedule)} schedule needs `stop`, as {reason}. Add one, like `stop: 10 epochs`."
             )
@@ -158,7 +162,7 @@ class ScheduleConfig(RateOptions):
         return self.schedule not in ("constant", "step")
 
     @property
-    def own_clock(self) -> bool:
+    def uses_adascale_clock(self) -> bool:
         """Return whether the schedule advances by AdaScale's gain, instead of by samples or tokens."""
         return self.rule == "adascale" and self.clock == "auto"
 
@@ -177,12 +181,12 @@ class ScheduleConfig(RateOptions):
         """Resolve all durations, from the completed steps and the future batches at the current worker count."""
         start = start or Start()
         source = self.trace
-        present = 0
+        current_batch = 0
         if isinstance(self.batches, PerWorker):
-            present = sized(self.batches.size * start.workers, self.in_tokens)
-            source = Trace.constant(present)
+            current_batch = sized(self.batches.size * start.workers, self.in_tokens)
+            source = Trace.constant(current_batch)
             if not self.reference_batch:
-                return replace(self, reference_batch=present).lengths(data_info, start)
+                return replace(self, reference_batch=current_batch).lengths(data_info, start)
         if self.in_tokens and (data_info.drop or data_info.keep):
             raise InputError("A batch in tokens may span epochs. Use `epoch_end: carry`.")
         if (data_info.drop or data_info.keep) and not (source and data_info.size):
@@ -192,17 +196,19 @@ class ScheduleConfig(RateOptions):
             source.require_within(data_info.size)
         keep_at = data_info.size if data_info.keep else None
         timeline = Timeline(source, start, keep_at) if source else None
-        converter = DurationConverter(data_info, timeline, start, self.reference if self.own_clock else None)
+        converter = DurationConverter(data_info, timeline, start, self.reference if self.uses_adascale_clock else None)
 
         # A run without a trace can still stop after a number of steps, if no decay depends on it.
-        stops_by_steps = bool(self.stop and self.stop.unit == "steps" and not self.own_clock and not self.decays)
+        stops_by_steps = bool(
+            self.stop and self.stop.unit == "steps" and not self.uses_adascale_clock and not self.decays
+        )
         durations = [d for d in (self.warmup, None if stops_by_steps else self.stop, self.decay, *self.milestones) if d]
         in_tokens = self.in_tokens or (not data_info.tokens_per_sample and any(d.unit == "tokens" for d in durations))
         needs_conversion = (
-            self.own_clock or any(d.unit != "tokens" for d in durations) or (self.decays and not self.stop)
+            self.uses_adascale_clock or any(d.unit != "tokens" for d in durations) or (self.decays and not self.stop)
         )
         # Other units can be converted to tokens only if each step's tokens are known in advance, from the token index.
-        can_use_index = data_info.index and not (self.own_clock or data_info.drop)
+        can_use_index = data_info.index and not (self.uses_adascale_clock or data_info.drop)
         tokens_planned = self.in_tokens or (in_tokens and needs_conversion and can_use_index)
         if in_tokens and needs_conversion and not tokens_planned:
             raise InputError(
@@ -221,14 +227,14 @@ class ScheduleConfig(RateOptions):
         stop = measure(self.stop) if self.stop and not stops_by_steps else math.inf
         length = stop
         steps = None
-        if self.stop and self.stop.unit == "steps" and not self.own_clock:
+        if self.stop and self.stop.unit == "steps" and not self.uses_adascale_clock:
             steps = int(self.stop.amount)
-        if tokens_planned and timeline and timeline.steps and not (self.own_clock and self.stop):
+        if tokens_planned and timeline and timeline.steps and not (self.uses_adascale_clock and self.stop):
             if steps or not self.stop:
                 steps = min(steps or timeline.steps, timeline.steps)
-            if self.decays and not self.own_clock:
+            if self.decays and not self.uses_adascale_clock:
                 length = min(length, measure(Duration(steps or timeline.steps, "steps")))
-        elif timeline and not in_tokens and not (self.own_clock and self.stop):
+        elif timeline and not in_tokens and not (self.uses_adascale_clock and self.stop):
             if steps is None and stop < math.inf:
                 steps = timeline.steps_to_reach(math.ceil(stop))
             elif steps:
@@ -241,7 +247,7 @@ class ScheduleConfig(RateOptions):
         warmup = measure(self.warmup) if self.warmup else 0
         milestones = tuple(measure(milestone) if milestone else 0 for milestone in self.milestones)
         stable = 0.0
-        if self.decay and self.decay.unit == "steps" and timeline and not self.own_clock:
+        if self.decay and self.decay.unit == "steps" and timeline and not self.uses_adascale_clock:
             # The decay's steps are counted back from the end of the run.
             if in_tokens and not steps:
                 raise InputError(
@@ -252,14 +258,14 @@ class ScheduleConfig(RateOptions):
         elif self.decay:
             stable = max(0, length - measure(self.decay))
         schedule = Schedule(self.schedule, warmup, length, milestones, self.factor, stable, self.floor)
-        return Lengths(schedule, stop, in_tokens, steps, timeline, present, in_tokens and not self.in_tokens)
+        return Lengths(schedule, stop, in_tokens, steps, timeline, current_batch, in_tokens and not self.in_tokens)
 
     def largest_batch(self, lengths: Lengths) -> int:
         """Return the run's largest batch size, or 0 if it depends on the speeds of a swarm's members."""
         if isinstance(self.batches, Adaptive):
             return self.batches.max
         if isinstance(self.batches, PerWorker):
-            return lengths.present
+            return lengths.current_batch
         return int(self.trace.sizes[: lengths.steps].max()) if self.trace else 0
 
     def warnings(self, lengths: Lengths, count_micro_batches: Callable[[int], int] | None = None) -> list[str]:
@@ -271,14 +277,14 @@ class ScheduleConfig(RateOptions):
         messages = []
         timeline = lengths.timeline
         largest = self.largest_batch(lengths)
-        reference = self.reference_batch or lengths.present or self.reference
+        reference = self.reference_batch or lengths.current_batch or self.reference
         if self.rule.startswith("linear") and largest >= _RISKY_SCALE * reference:
             messages.append(
                 f"The rule `{self.rule}` multiplies the rate by {largest / self.reference:.3g} at batch {largest} "
                 f"(reference {self.reference}), which often costs accuracy. Consider `root` or `adascale`."
             )
         if timeline and timeline.steps and self.stop and not lengths.in_tokens:
-            if self.stop.unit == "steps" and not self.own_clock:
+            if self.stop.unit == "steps" and not self.uses_adascale_clock:
                 ends_early = timeline.steps < self.stop.amount
             else:
                 ends_early = timeline.samples_before(timeline.steps) < lengths.stop
@@ -286,8 +292,8 @@ class ScheduleConfig(RateOptions):
                 messages.append(self.short_trace_warning())
         durations = [self.warmup, *self.milestones, self.stop if self.decays else None]
         if (
-            lengths.present
-            and not self.own_clock
+            lengths.current_batch
+            and not self.uses_adascale_clock
             and any(duration and duration.unit == "steps" for duration in durations)
         ):
             messages.append(

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from vbtrain.errors import InputError
 from vbtrain.schedule.adaptive import Adaptive, Pace, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
+from vbtrain.schedule.history import BatchHistory
 from vbtrain.schedule.noise import Noise
-from vbtrain.schedule.past import Past
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.rules import Scaling, Schedule, apply_rule
 from vbtrain.schedule.timeline import Start
@@ -29,8 +29,8 @@ class Progress:
         self.data_info = DatasetInfo()
         self.lengths = Lengths(Schedule())
         self.position = Position()
-        self.past = Past()
-        self.guessed = 0  # how many initial steps have estimated batch sizes, as checkpoint format 1 lacks them
+        self.history = BatchHistory()
+        self.estimated_steps = 0  # how many initial steps have estimated batch sizes, as checkpoint format 1 lacks them
         self.tokens = 0
         self._tokens_known = True  # False after any step whose token count this worker did not learn
         self.stream_read: list[int] = []  # items taken from the current stream: one count, or one for each worker
@@ -41,8 +41,8 @@ class Progress:
         self.noise_scale = math.nan  # in samples
         self.last_rate: float | None = None
         self.schedules: list[dict[str, Any]] = []  # every schedule that the run has used, with its first step
-        self.replayed: list[dict[str, Any]] = []  # in an audit: recorded `schedules`, which override the config
-        self._in_tokens = config.in_tokens  # the unit of `past`
+        self.audited_schedules: list[dict[str, Any]] = []  # in an audit, the recorded ones override the config
+        self._in_tokens = config.in_tokens  # the unit of `history`
         self._last_requested_batch = 0  # for batches in tokens, where a step seldom fills the requested size
         self._clock: str | None = None  # what `schedule_position` counts
         self._bound = False
@@ -55,13 +55,13 @@ class Progress:
         """Set the data set, and resolve the schedule's durations for it."""
         self.data_info = data_info
         self._bound = True
-        self.follow(self.config)
+        self.set_config(self.config)
 
     def begin_loading(self) -> None:
         """Defer resolving durations until `load_state_dict`, which is about to replace the batch history."""
         self._loading = True
 
-    def follow(self, config: ScheduleConfig) -> None:
+    def set_config(self, config: ScheduleConfig) -> None:
         """Use `config` from this step on, and resolve its durations again."""
         self.config = config
         if self._loading or not self._bound:
@@ -71,37 +71,39 @@ class Progress:
         self._schedule_recorded = False
         self._source = str(config.batches)
         self._shift = start.shift
-        if self.replayed:
-            started = [entry for entry in self.replayed if entry["step"] <= self.step]
-            entry = started[-1] if started else self.replayed[0]
+        if self.audited_schedules:
+            started = [entry for entry in self.audited_schedules if entry["step"] <= self.step]
+            entry = started[-1] if started else self.audited_schedules[0]
             self.lengths = replace(self.lengths, schedule=Schedule.unpack(entry), in_tokens=entry["in_tokens"])
             self.config = replace(config, reference_batch=sized(entry["reference"], config.in_tokens))
         self._set_clock()
 
     def measure(self, config: ScheduleConfig, data_info: DatasetInfo) -> Lengths:
-        """Return the lengths that `follow` would compute, without adopting `config`."""
+        """Return the lengths that `set_config` would compute, without adopting `config`."""
         return config.lengths(data_info, self._current_start(config))
 
     def _current_start(self, config: ScheduleConfig) -> Start:
         """Return the point from which `config` applies. If the batch history is missing, rebuild or estimate it."""
         if self.step and config.in_tokens != self._in_tokens:
             raise InputError(f"This run's batches have not been in {config.unit}, and a run keeps one unit. Keep that.")
-        if self.past.steps != self.step and not (config.trace and self.recall(config.trace.first(self.step))):
+        if self.history.steps != self.step and not (
+            config.trace and self.restore_history(config.trace.first(self.step))
+        ):
             size, larger = divmod(self.samples, self.step)
-            self.past = Past([(0, size + 1), (larger, size)], self.step)
-            self.guessed = self.step if larger else 0
+            self.history = BatchHistory([(0, size + 1), (larger, size)], self.step)
+            self.estimated_steps = self.step if larger else 0
         trace = config.trace
         shift = self._shift
         if str(config.batches) != self._source:  # a new trace `by_samples` is entered at the samples consumed so far
-            shift = trace.steps_within(self.past.samples) - self.step if trace and trace.by_samples else 0
-        return Start(self.past, replace(self.position, samples=self.past.samples), shift, self.workers)
+            shift = trace.steps_within(self.history.samples) - self.step if trace and trace.by_samples else 0
+        return Start(self.history, replace(self.position, samples=self.history.samples), shift, self.workers)
 
-    def recall(self, sizes: ArrayLike) -> bool:
+    def restore_history(self, sizes: ArrayLike) -> bool:
         """Use `sizes` as the batch history, which checkpoint format 1 lacks, if they add up. Return whether they do."""
-        past = Past.of(sizes)
-        fits = (past.steps, past.samples) == (self.step, self.samples)
+        history = BatchHistory.of(sizes)
+        fits = (history.steps, history.samples) == (self.step, self.samples)
         if fits:
-            self.past = past
+            self.history = history
         return fits
 
     @property
@@ -126,7 +128,7 @@ class Progress:
         """Return the fraction of the run that is done, or 0 if it has no known end."""
         if self.lengths.steps:
             return self.position.step / self.lengths.steps
-        if self.config.own_clock:
+        if self.config.uses_adascale_clock:
             return self.schedule_position * self.reference / self.lengths.stop
         return (self.tokens if self.lengths.in_tokens else self.position.samples) / self.lengths.stop
 
@@ -147,12 +149,12 @@ class Progress:
         known_from_data = self._in_tokens or bool(self.data_info.tokens_per_sample)
         return known_from_data or (self._tokens_known and self.tokens != self.position.samples)
 
-    def meet(self, workers: int) -> bool:
+    def set_workers(self, workers: int) -> bool:
         """Set the number of workers for the next step, and return whether that changes the batch size."""
         changed = workers != self.workers and isinstance(self.config.batches, PerWorker)
         self.workers = workers
         if changed:
-            self.follow(self.config)
+            self.set_config(self.config)
         return changed
 
     @property
@@ -169,14 +171,14 @@ class Progress:
         if isinstance(batches, Timed):
             return max(2, round(batches.seconds * samples_per_second)) if samples_per_second else micro
         if isinstance(batches, Adaptive):
-            previous = self._last_requested_batch if self._in_tokens or not step else self.past.size(step - 1)
+            previous = self._last_requested_batch if self._in_tokens or not step else self.history.size(step - 1)
             clamped = min(max(previous, batches.min), batches.max)
             return batches.next_batch(step, clamped, self.noise_scale, self.pace)
         return (self.lengths.timeline and self.lengths.timeline.size(step)) or 0
 
     def batch_of(self, step: int) -> int:
         """Return the batch size of a completed step, counted from 0."""
-        return self.past.size(step)
+        return self.history.size(step)
 
     def observe_noise(self, variance: float, signal: float, batch: int, count: float) -> None:
         """Add a step's noise estimates, and convert the noise scale from the loss's unit to the batch's."""
@@ -196,7 +198,7 @@ class Progress:
         config = self.config
         schedule = self.lengths.schedule
         reference = self.reference
-        if config.own_clock:
+        if config.uses_adascale_clock:
             scheduled = schedule.at(math.floor(self.schedule_position) * reference, reference)
         else:
             scheduled = schedule.at(self.schedule_position, self._schedule_increment(batch, count))
@@ -209,8 +211,8 @@ class Progress:
 
     def next_rate(self) -> float:
         """Return the next step's learning-rate multiplier, as far as it can be known in advance."""
-        batch = self.next_batch(0, self.past.size(self.step - 1) if self.step else 1) or 1
-        return self.scaling(batch, batch * (self.tokens / self.past.samples if self.samples else 1)).effective_rate
+        batch = self.next_batch(0, self.history.size(self.step - 1) if self.step else 1) or 1
+        return self.scaling(batch, batch * (self.tokens / self.history.samples if self.samples else 1)).effective_rate
 
     def advance(self, span: range, micro_batches: int, count: float | None, updated: bool, tokens: int = 0) -> None:
         """Record a completed step.
@@ -226,17 +228,17 @@ class Progress:
         self._tokens_known &= count == int(count)  # a fractional count is a sum of loss weights, not of tokens
         if not self._schedule_recorded:
             self._record_schedule()
-        self.past.append(batch)
+        self.history.append(batch)
         self.position = self.position.after(span, micro_batches)
         self.tokens += tokens or batch * (self.data_info.tokens_per_sample or 0) or round(count)
         if updated:
             self.updates += 1
-            if self.config.own_clock:
+            if self.config.uses_adascale_clock:
                 self.schedule_position += self.gain(batch, count)
             else:
                 self.schedule_position += self._schedule_increment(batch, count)
-        if any(entry["step"] == self.step for entry in self.replayed):
-            self.follow(self.config)
+        if any(entry["step"] == self.step for entry in self.audited_schedules):
+            self.set_config(self.config)
 
     def _record_schedule(self) -> None:
         """Append the current schedule to `schedules` if it has changed, and pin a reference that the run chose."""
@@ -245,7 +247,7 @@ class Progress:
             self.schedules.append({"step": self.step, "per_worker": self.chose_reference} | entry)
         self._schedule_recorded = True
         if self.chose_reference and not self.config.reference_batch:
-            self.follow(replace(self.config, reference_batch=self.reference))
+            self.set_config(replace(self.config, reference_batch=self.reference))
 
     @property
     def chose_reference(self) -> bool:
@@ -254,7 +256,7 @@ class Progress:
             return True
         return bool(self.schedules and self.schedules[-1]["per_worker"])
 
-    def state_dict(self, with_past: bool = True) -> dict[str, Any]:
+    def state_dict(self, with_history: bool = True) -> dict[str, Any]:
         return {
             "position": asdict(self.position),
             "tokens": self.tokens,
@@ -266,10 +268,10 @@ class Progress:
             "noise": asdict(self.noise),
             "noise_scale": repr(self.noise_scale),
             "pace": asdict(self.pace),
-            "chosen": self.past.runs().tolist() if with_past else [],
+            "chosen": self.history.runs().tolist() if with_history else [],
             "in_tokens": self._in_tokens,
             "asked": self._last_requested_batch,
-            "guessed": self.guessed,
+            "guessed": self.estimated_steps,
             "source": [self._source, self._shift],
             "schedules": list(self.schedules),
             "last_rate": self.last_rate,
@@ -287,22 +289,26 @@ class Progress:
         self.last_rate = state["last_rate"]
         self._clock = state["clock"]
         self.stream_read = state["stream_read"]
-        past = Past(state["chosen"], self.step)
+        history = BatchHistory(state["chosen"], self.step)
         self._in_tokens = state.get("in_tokens", False)
         self._last_requested_batch = state.get("asked", 0)
-        self.past = past if self._in_tokens or (past.steps, past.samples) == (self.step, self.samples) else Past()
-        self.guessed = state["guessed"]
+        self.history = (
+            history
+            if self._in_tokens or (history.steps, history.samples) == (self.step, self.samples)
+            else BatchHistory()
+        )
+        self.estimated_steps = state["guessed"]
         self._source, self._shift = state["source"]
         self.schedules = list(state["schedules"])
         config = self.config
         if self.schedules and self.chose_reference and not config.reference_batch:
             config = replace(config, reference_batch=sized(self.schedules[-1]["reference"], config.in_tokens))
         self._loading = False
-        self.follow(config)
+        self.set_config(config)
 
     def _set_clock(self) -> None:
         """Choose the unit of `schedule_position`, and recompute the position if the unit has changed."""
-        if self.config.own_clock:
+        if self.config.uses_adascale_clock:
             clock = "adascale"
         elif self.lengths.in_tokens:
             clock = "tokens"
@@ -310,5 +316,5 @@ class Progress:
             clock = "samples"
         if clock != self._clock:  # the old position is in another unit, so derive it from the data consumed
             consumed = self.tokens if clock == "tokens" or self._in_tokens else self.position.samples
-            self.schedule_position = consumed / self.reference if self.config.own_clock else consumed
+            self.schedule_position = consumed / self.reference if self.config.uses_adascale_clock else consumed
         self._clock = clock

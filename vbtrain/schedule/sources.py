@@ -8,11 +8,11 @@ import numpy as np
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.trace import Trace
 
-Batches = Trace | Adaptive | Timed | PerWorker
+BatchSizeSource = Trace | Adaptive | Timed | PerWorker
 _DYNAMIC_SOURCES = {kind.__name__: kind for kind in (Adaptive, Timed, PerWorker)}
 
 
-def pack_source(batches: Batches) -> dict[str, Any]:
+def pack_source(batches: BatchSizeSource) -> dict[str, Any]:
     """Return the source as a JSON-compatible dict. A trace is run-length encoded."""
     if not isinstance(batches, Trace):
         return {"kind": type(batches).__name__, **asdict(batches)}
@@ -25,7 +25,7 @@ def pack_source(batches: Batches) -> dict[str, Any]:
     }
 
 
-def unpack_source(packed: dict[str, Any]) -> Batches:
+def unpack_source(packed: dict[str, Any]) -> BatchSizeSource:
     """Rebuild a source from the result of `pack_source`."""
     fields = {key: value for key, value in packed.items() if key != "kind"}
     if packed["kind"] in _DYNAMIC_SOURCES:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vbtrain.errors import InputError
-from vbtrain.schedule.past import Past
+from vbtrain.schedule.history import BatchHistory
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.trace import Trace
 
@@ -19,7 +19,7 @@ MAX_EPOCHS = 1_000_000
 class Start:
     """The state of a run at the moment when its durations are resolved."""
 
-    past: Past = field(default_factory=Past)
+    history: BatchHistory = field(default_factory=BatchHistory)
     position: Position = field(default_factory=Position)
     shift: int = 0  # add this to a step to get its row in the source trace
     workers: int = 1
@@ -33,7 +33,7 @@ class Timeline:
 
     def __init__(self, source: Trace, start: Start, keep_at: int | None = None) -> None:
         self._source = source
-        self._past = start.past
+        self._history = start.history
         self._shift = start.shift
         self._keep_at = keep_at
         self._step = start.position.step
@@ -70,7 +70,7 @@ class Timeline:
     def samples_before(self, step: int) -> int:
         """Return the number of samples in the first `step` steps."""
         if step < self._step:
-            return self._past.samples_before(step)
+            return self._history.samples_before(step)
         while self._keep_at and self._epoch_starts[-1] <= step:
             self._epoch_start(len(self._epoch_starts))
         epoch = bisect.bisect_right(self._epoch_starts, step) - 1
@@ -92,7 +92,7 @@ class Timeline:
     def steps_to_reach(self, samples: int) -> int:
         """Return the fewest steps that take at least `samples`, or all steps if they take fewer."""
         if samples <= self._samples:
-            return self._past.steps_within(samples - 1) + 1 if samples > 0 else 0
+            return self._history.steps_within(samples - 1) + 1 if samples > 0 else 0
         epoch = (samples - self._samples + self._into_epoch) // self._keep_at if self._keep_at else 0
         source_samples = (
             self._source_samples_before(self._epoch_start(epoch))

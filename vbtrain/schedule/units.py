@@ -30,12 +30,12 @@ class DurationConverter:
         if duration.unit != "steps":
             return self.data_info.as_tokens(duration).amount
         timeline = self.timeline
-        past = self.start.past
-        if self.adascale_batch is not None or timeline is None or duration.amount <= past.steps:
+        history = self.start.history
+        if self.adascale_batch is not None or timeline is None or duration.amount <= history.steps:
             return self.to_samples(duration)
-        tokens = past.samples
+        tokens = history.samples
         offset = self.start.position.offset
-        for step in range(past.steps, int(duration.amount)):
+        for step in range(history.steps, int(duration.amount)):
             index = self.data_info.tokens
             span, taken = index.take(offset, timeline.samples_before(step + 1) - timeline.samples_before(step))
             tokens += taken
@@ -53,8 +53,8 @@ class DurationConverter:
         if duration.unit == "steps":
             if self.adascale_batch is not None:
                 return amount * self.adascale_batch
-            if timeline is None and amount <= self.start.past.steps:
-                return self.start.past.samples_before(int(amount))
+            if timeline is None and amount <= self.start.history.steps:
+                return self.start.history.samples_before(int(amount))
             if timeline is None:
                 raise InputError(f"Without a trace '{duration}' has no known length. Give it in samples or epochs.")
             return timeline.samples_before(int(amount))

@@ -10,7 +10,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.engine.state import TrainingState
 from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import hide_secrets
-from vbtrain.schedule.past import Past
+from vbtrain.schedule.history import BatchHistory
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.trace import Trace
 from vbtrain.strategies.base import HISTORY
@@ -48,7 +48,7 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     )
     restored.config = current_config(trainer)
     restored.save_due = state.steering.overruled
-    if state.loaded and state.progress.past.steps != state.step:
+    if state.loaded and state.progress.history.steps != state.step:
         _recover_batch_history(state.progress, state.loaded, state.group)
     if state.steering.live and options.config and restored.config != options.config:
         live = describe_change({key: change["config"] for key, change in state.steering.live.items()})
@@ -134,13 +134,13 @@ def _recover_batch_history(progress: Progress, checkpoint: Manifest, group: Work
         origin = RunFolder(checkpoint.folder.resolve().parent.parent)
         rows = [row for row in read_rows(origin.metrics) if row["kind"] == "train" and row["step"] <= progress.step]
         rate = rows[-1]["lr"] if rows else None
-        if not progress.recall([row["batch_size"] for row in rows]):
+        if not progress.restore_history([row["batch_size"] for row in rows]):
             reader = Reader(checkpoint)
             if TRACE_TENSOR in reader:
                 batch = checkpoint.run["config"]["batch"]
                 end = batch["trace_end"] or "stop"
                 trace = Trace(reader[TRACE_TENSOR].numpy(), "hold" if "size" in batch else end)
-                progress.recall(trace.first(progress.step))
-        runs = progress.past.runs().tolist()
+                progress.restore_history(trace.first(progress.step))
+        runs = progress.history.runs().tolist()
     runs, progress.last_rate = group.gather([runs, rate])[0]
-    progress.past = Past(runs, progress.step)
+    progress.history = BatchHistory(runs, progress.step)

@@ -16,7 +16,7 @@ from vbtrain.data.batches import Batches
 from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError, suggest
 from vbtrain.schedule.adaptive import PerWorker
-from vbtrain.schedule.sources import Batches as Source
+from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.schedule.trace import Trace
 from vbtrain.sizes import Tokens
 from vbtrain.tasks.losses import Loss
@@ -134,7 +134,7 @@ def _rehearsal(trainer: "Trainer") -> tuple[Any, Rehearsal]:
     return train, rehearsal
 
 
-def _check_batch_sizes(trainer: "Trainer", batches: Source) -> None:
+def _check_batch_sizes(trainer: "Trainer", batches: BatchSizeSource) -> None:
     """Check a new batch schedule: if it gives a micro-batch of one sample, the model must accept that."""
     if batches.in_tokens or isinstance(trainer.engine.options.micro, Tokens) or trainer.engine.state.params.lockstep:
         return

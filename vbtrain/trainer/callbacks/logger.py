@@ -83,7 +83,7 @@ class Logger(BuiltinCallback):
 
     def _log_batches(self, trainer: "Trainer") -> None:
         progress = trainer.engine.progress
-        self._folder.logs.log_batches(progress.guessed, progress.step, progress.batch_of)
+        self._folder.logs.log_batches(progress.estimated_steps, progress.step, progress.batch_of)
 
     def between_steps(self, trainer: "Trainer") -> None:
         """Log new live changes, and update history.json, which an audit reads."""

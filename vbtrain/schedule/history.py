@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
-class Past:
+class BatchHistory:
     """The batch sizes of the completed steps, run-length encoded. Steps are counted from 0."""
 
     def __init__(self, runs: ArrayLike = (), steps: int = 0) -> None:
@@ -31,7 +31,7 @@ class Past:
         self.samples += size
 
     @classmethod
-    def of(cls, sizes: ArrayLike) -> "Past":
+    def of(cls, sizes: ArrayLike) -> "BatchHistory":
         """Build the record from one batch size per step."""
         sizes = np.asarray(sizes, np.int64)
         starts = np.flatnonzero(np.diff(sizes, prepend=-1))
