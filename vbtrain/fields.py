@@ -30,8 +30,8 @@ from vbtrain.sizes import MAX_BATCH, Tokens, parse_size, plain_size, sized
 T = TypeVar("T")
 S = TypeVar("S", bound="Section")
 
-MOST_PROCESSES = 1024  # the limit for workers, for loaders per worker, and for threads per worker
-LONGEST_WAIT = 30 * 24 * 3600  # seconds
+MAX_PROCESSES = 1024  # the limit for workers, for loaders per worker, and for threads per worker
+MAX_WAIT_SECONDS = 30 * 24 * 3600  # seconds
 
 
 # The base of the config's sections. It refuses unknown keys, and takes each field's description from its docstring.
@@ -60,8 +60,8 @@ def _parse_seconds(value: Any) -> Duration:
     duration = Duration.parse(value, bare="seconds", time=True)
     if duration.unit != "seconds" or not duration:
         raise InputError(f"Expected a time, like '30 seconds', not '{value}'.")
-    if duration.amount > LONGEST_WAIT:
-        raise InputError(f"'{value}' is too long a wait: the limit is {LONGEST_WAIT // 3600} hours.")
+    if duration.amount > MAX_WAIT_SECONDS:
+        raise InputError(f"'{value}' is too long a wait: the limit is {MAX_WAIT_SECONDS // 3600} hours.")
     return duration
 
 
@@ -91,7 +91,7 @@ Size = Annotated[
     PlainSerializer(plain_size),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": "(tokens|samples)$"}]}),
 ]
-Threads = Annotated[int, Field(ge=1, le=MOST_PROCESSES), _NUMERIC]
+Threads = Annotated[int, Field(ge=1, le=MAX_PROCESSES), _NUMERIC]
 Positive = Annotated[float, Field(gt=0), _NUMERIC]
 Length = Annotated[Duration, PlainValidator(_parse_positive_duration), _AS_TEXT, _TEXT_OR_NUMBER]
 LengthOrZero = Annotated[

@@ -14,7 +14,7 @@ from vbtrain.tasks.lm.data import language_data
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.txt"])
 def test_a_row_above_the_limit_is_refused_by_its_place(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(records, "LONGEST_ROW", 1 << 20)
+    monkeypatch.setattr(records, "MAX_ROW_BYTES", 1 << 20)
     rows = ["short", "a" * (3 << 20)]
     if name == "a.txt":
         write(tmp_path / name, "\n".join(rows).encode())

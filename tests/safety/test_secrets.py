@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from lab.processes import ROOT, summary, wait_until
-from vbtrain.checkpoint.manifest import amend_run, latest_checkpoint
+from vbtrain.checkpoint.manifest import latest_checkpoint, update_run_record
 from vbtrain.membership.swarm.options import SwarmOptions
 from vbtrain.redaction import hide_secrets, scrub
 from vbtrain.variables import escape, expand
@@ -64,7 +64,7 @@ def test_the_secret_in_an_old_checkpoint_is_not_copied_on(project):
     shutil.copytree(ROOT / "tests/fixtures/format-2", project / "old")
     checkpoint = latest_checkpoint(project / "old/checkpoints")
     log = {"mlflow": {"uri": f"http://me:{PASSWORD}@127.0.0.1:9"}}
-    amend_run(checkpoint.folder, {"config": checkpoint.run["config"] | {"log": log}})
+    update_run_record(checkpoint.folder, {"config": checkpoint.run["config"] | {"log": log}})
     project.vbtrain("resume", "old", "output=new", "log.mlflow=false", "workers=1")
     assert not files_with(project / "new", PASSWORD)
 

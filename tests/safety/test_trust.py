@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lab.processes import ROOT, summary
-from vbtrain.checkpoint.manifest import amend_run, list_steps, read_manifest
+from vbtrain.checkpoint.manifest import list_steps, read_manifest, update_run_record
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def stranger(tmp_path):
 
 def edit_config(run, **changes):
     checkpoint = list(list_steps(run / "checkpoints").values())[-1]
-    amend_run(checkpoint, {"config": read_manifest(checkpoint).run["config"] | changes})
+    update_run_record(checkpoint, {"config": read_manifest(checkpoint).run["config"] | changes})
 
 
 def test_no_command_runs_a_strangers_code_unless_told_to(own, stranger):

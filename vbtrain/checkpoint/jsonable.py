@@ -12,10 +12,10 @@ from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.errors import InputError
 
 
-def encode(value: Any, set_aside: Callable[[Any], str] | None = None) -> Any:
+def encode(value: Any, store_tensor: Callable[[Any], str] | None = None) -> Any:
     """Return a value as JSON, in which each type that JSON lacks is a dictionary with one key that names the type.
 
-    Tensors are written inline, unless `set_aside` is given. It takes each tensor and returns the name to store instead.
+    Tensors are written inline, unless `store_tensor` is given. It takes each tensor and returns the name to write.
     """
     if isinstance(value, np.generic):
         return encode(value.item())
@@ -24,24 +24,24 @@ def encode(value: Any, set_aside: Callable[[Any], str] | None = None) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list):
-        return [encode(item, set_aside) for item in value]
+        return [encode(item, store_tensor) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": encode(list(value), set_aside)}
+        return {"tuple": encode(list(value), store_tensor)}
     if isinstance(value, deque):
-        return {"deque": [encode(list(value), set_aside), value.maxlen]}
+        return {"deque": [encode(list(value), store_tensor), value.maxlen]}
     if isinstance(value, set):
-        return {"set": encode(list(value), set_aside)}
+        return {"set": encode(list(value), store_tensor)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {"array": encode(torch.from_numpy(value.copy()), set_aside)}
+        return {"array": encode(torch.from_numpy(value.copy()), store_tensor)}
     if isinstance(value, torch.dtype | torch.device):
         return {type(value).__name__: str(value).removeprefix("torch.")}
     if isinstance(value, dict):
         kind = "counter" if isinstance(value, Counter) else "dict"
-        return {kind: [encode(list(item), set_aside) for item in value.items()]}
-    if isinstance(value, torch.Tensor | TensorSlice) and set_aside:
+        return {kind: [encode(list(item), store_tensor) for item in value.items()]}
+    if isinstance(value, torch.Tensor | TensorSlice) and store_tensor:
         if type(value).__name__ == "DTensor":  # its module is slow to import
             raise InputError("A sharded tensor cannot be saved here. Keep its `full_tensor()`.")
-        return {"saved": set_aside(value)}
+        return {"saved": store_tensor(value)}
     if isinstance(value, torch.Tensor):
         return {"tensor": [encode(value.tolist()), str(value.dtype).removeprefix("torch.")]}
     raise InputError(
@@ -58,14 +58,14 @@ def split(value: Any, prefix: str, known: Mapping[int, str] | None = None) -> tu
     tensors: dict[str, torch.Tensor] = {}
     names = dict(known or {})
 
-    def set_aside(tensor: torch.Tensor) -> str:
+    def store_tensor(tensor: torch.Tensor) -> str:
         if id(tensor) not in names:
             name = f"{prefix}/{len(tensors)}"
             names[id(tensor)] = name
             tensors[name] = tensor
         return names[id(tensor)]
 
-    return encode(value, set_aside), tensors
+    return encode(value, store_tensor), tensors
 
 
 def decode(value: Any, tensors: Any = None) -> Any:

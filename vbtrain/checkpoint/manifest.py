@@ -86,7 +86,7 @@ def read_verified(folder: Path) -> Manifest:
     return manifest
 
 
-def amend_run(folder: Path, changes: dict[str, Any]) -> None:
+def update_run_record(folder: Path, changes: dict[str, Any]) -> None:
     """Change `Manifest.run`, and leave the tensors as they are."""
     manifest = read_manifest(folder)
     write_text(folder / NAME, manifest_text(manifest.content | {"run": manifest.run | changes}))

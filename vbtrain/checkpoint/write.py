@@ -16,7 +16,7 @@ from torch import Tensor
 from vbtrain.checkpoint.manifest import NAME, backup_path, file_digest, manifest_text, remove
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.checkpoint.tensorfile import write_tensors
-from vbtrain.comm.gloo import peers_may_fail
+from vbtrain.comm.gloo import errors_as_peer_lost
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import flush_to_disk
@@ -130,7 +130,7 @@ class Writer:
         store = self._group.store
         keys = [f"saved/{token}/{rank}" for rank in range(self._group.size)]
         deadline = time.monotonic() + self._group.timeout
-        with peers_may_fail():
+        with errors_as_peer_lost():
             while not store.check(keys):  # a blocking wait would lock other threads out of the store
                 if time.monotonic() > deadline:
                     raise PeerLost("Another worker did not finish its part of the checkpoint.")

@@ -25,12 +25,12 @@ def show(
     trust_code: TrustCode = False,
 ) -> None:
     """Print a step's samples as the model gets them, with the learnt tokens marked. It trains nothing."""
-    from vbtrain.launcher.result import as_our_error
+    from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.show import describe_step
     from vbtrain.tasks.lm.marked import printable
 
     make_display(quiet=True)
-    with as_our_error(), redirect_stdout(sys.stderr):  # the user's code may print
+    with user_facing_errors(), redirect_stdout(sys.stderr):  # the user's code may print
         samples = describe_step(source, overrides or [], step, trust_code)
     if as_json:
         valid = json.loads(json.dumps(samples), parse_constant=str)  # JSON has no number for NaN or infinity

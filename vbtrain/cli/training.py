@@ -55,7 +55,7 @@ def run(
     display = make_display()
     node_options = RendezvousOptions.parse(nodes, rendezvous)
     torchrun_has_nodes = under_torchrun() and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
-    multi_node = bool(node_options and node_options.most > 1) or torchrun_has_nodes
+    multi_node = bool(node_options and node_options.max_nodes > 1) or torchrun_has_nodes
     job = new_job(config, overrides or [], resume=resume, stop_after=stop_after, shared=multi_node)
     if dry_run:
         _show_plan(job, node_options)
@@ -125,7 +125,7 @@ def audit(
     first, last = (int(bound) if bound else None for bound in bounds)
 
     from vbtrain.launcher.logs import forward_logs
-    from vbtrain.launcher.result import as_our_error
+    from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.audit import audit
     from vbtrain.trainer.folder import RunFolder
 
@@ -138,7 +138,7 @@ def audit(
             reported_at = time.monotonic()
             say("note", f"Replayed step {step:,}.")
 
-    with as_our_error():
+    with user_facing_errors():
         verdict = audit(RunFolder(run), overrides or [], first, last, on_step, trust_code)
     start = verdict.start or "the start"
     edited = f"The code has changed since those steps were taken: {', '.join(verdict.edited)}."
@@ -176,13 +176,13 @@ def eval_(
 ) -> None:
     """Evaluate a checkpoint on any split. It writes nothing."""
     from vbtrain.launcher.function import launch
-    from vbtrain.launcher.result import as_our_error
+    from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.evaluate import checkpoint_job, evaluate
     from vbtrain.trainer.logs import strict_json
 
     make_display(quiet=True)
     job = checkpoint_job(checkpoint, overrides or [], trust_code)
-    with as_our_error(), redirect_stdout(sys.stderr):  # the user's code may print
+    with user_facing_errors(), redirect_stdout(sys.stderr):  # the user's code may print
         if job.config.workers == 1:
             row = evaluate(job, split)
         else:
@@ -203,12 +203,12 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a folder that transformers or peft loads, with the tokenizer."""
-    from vbtrain.launcher.result import as_our_error
+    from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.evaluate import checkpoint_job
     from vbtrain.run.export import export
 
     make_display(quiet=True)
-    with as_our_error():
+    with user_facing_errors():
         job = checkpoint_job(checkpoint, ["device=cpu"], trust_code)
         export(job, folder, merge, ema)
     out.print(f"Wrote {folder} from {job.checkpoint}.", soft_wrap=True)
@@ -243,14 +243,14 @@ def _show_plan(job: "Job", node_options: "RendezvousOptions | None") -> None:
 
     check_launch(job, node_options)
     from vbtrain.devices.base import Device
-    from vbtrain.launcher.result import as_our_error
+    from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.plan import plan
     from vbtrain.run.preflight import check_job, local_workers
     from vbtrain.run.worker import select_device
 
     workers_per_node = local_workers(job.config)
-    workers = workers_per_node * (node_options.most if node_options else 1)
-    with as_our_error():
+    workers = workers_per_node * (node_options.max_nodes if node_options else 1)
+    with user_facing_errors():
         lines, trace, warnings = plan(
             check_job(job, workers),
             workers_per_node,

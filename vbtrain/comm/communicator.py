@@ -38,7 +38,7 @@ class Codec:
     def encode(self, values: Tensor) -> Tensor:
         return values.to(self.dtype or values.dtype)
 
-    def blank(self, values: Tensor) -> Tensor:
+    def empty_buffer(self, values: Tensor) -> Tensor:
         """Return an uninitialized buffer that can receive the encoding of a tensor like `values`."""
         return torch.empty_like(values, dtype=self.dtype)
 
@@ -76,10 +76,10 @@ class Communicator(ABC):
 
     def gather(self, value: Any) -> list[Any]:
         """Return every member's JSON value, in order of rank."""
-        values = self.swap(value, self.others, self.others) | {self.rank: json.loads(json.dumps(value))}
+        values = self.exchange_json(value, self.others, self.others) | {self.rank: json.loads(json.dumps(value))}
         return [values[peer] for peer in range(self.size)]
 
-    def swap(self, value: Any, targets: Sequence[int], sources: Sequence[int]) -> dict[int, Any]:
+    def exchange_json(self, value: Any, targets: Sequence[int], sources: Sequence[int]) -> dict[int, Any]:
         """Send a JSON value to `targets`, and return the value received from each of `sources`.
 
         The first frame has a fixed size and begins with the length. Whatever does not fit follows in a second exchange.
@@ -107,7 +107,7 @@ class Communicator(ABC):
         """Sum all members' `slices[owner]` into the owner's. Gloo's built-in reduce-scatter sends twice as much."""
         slices = {owner: values for owner, values in slices.items() if values.numel()}
         local = slices.get(self.rank)
-        inbox = {peer: codec.blank(local) for peer in self.others} if local is not None else {}
+        inbox = {peer: codec.empty_buffer(local) for peer in self.others} if local is not None else {}
         self.exchange({peer: codec.encode(values) for peer, values in slices.items() if peer != self.rank}, inbox)
         for message in inbox.values():
             slices[self.rank].add_(codec.decode(message))
@@ -122,7 +122,7 @@ class Communicator(ABC):
             elif owner == self.rank:
                 messages[owner] = codec.encode(values)
             else:
-                messages[owner] = codec.blank(values)
+                messages[owner] = codec.empty_buffer(values)
         sends = dict.fromkeys(self.others, messages[self.rank]) if self.rank in messages else {}
         self.exchange(sends, {owner: message for owner, message in messages.items() if owner != self.rank})
         if codec is not PLAIN:

@@ -17,7 +17,7 @@ from vbtrain.errors import PeerLost
 
 
 @contextmanager
-def peers_may_fail() -> Iterator[None]:
+def errors_as_peer_lost() -> Iterator[None]:
     """Convert the errors of a backend, store or socket to PeerLost. Out-of-memory errors pass through."""
     try:
         yield
@@ -38,7 +38,7 @@ def gloo_backend(store: dist.Store, rank: int, size: int, address: str, timeout:
     interface = None if is_loopback(address) else os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     options._timeout = timedelta(seconds=timeout)
     options._threads = 1
-    with peers_may_fail():
+    with errors_as_peer_lost():
         options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(address)]
         return gloo(store, rank, size, options)
 
@@ -53,14 +53,14 @@ class GlooCommunicator(Communicator):
     def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
         if self._backend is None:
             raise PeerLost("The communicator is closed.")
-        with peers_may_fail():
+        with errors_as_peer_lost():
             works = [self._backend.recv([tensor], peer, 0) for peer, tensor in receives.items()]
             works += [self._backend.send([tensor], peer, 0) for peer, tensor in sends.items()]
         self.traffic.count(sum(tensor.nbytes for tensor in sends.values()), len(sends))
 
         def wait() -> None:
             try:
-                with peers_may_fail():
+                with errors_as_peer_lost():
                     for index in range(len(works)):
                         works[index].wait(timedelta(seconds=self.timeout))
             finally:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from vbtrain.comm.addresses import address_towards, is_loopback
 from vbtrain.comm.communicator import Communicator, Traffic
-from vbtrain.comm.gloo import GlooCommunicator, StagedCommunicator, gloo_backend, peers_may_fail
+from vbtrain.comm.gloo import GlooCommunicator, StagedCommunicator, errors_as_peer_lost, gloo_backend
 from vbtrain.comm.host import HostCommunicator
 from vbtrain.comm.nccl import NcclCommunicator, nccl_backend
 from vbtrain.errors import PeerLost, UsageError
@@ -50,7 +50,7 @@ class WorkerGroup:
         self.accelerators: list[str | None] = [None] * size  # by rank; see `Device.accelerator_id`
         self._communicators: list[Communicator] = []
         self._name_counters: dict[str, Iterator[int]] = defaultdict(itertools.count)  # keep reused names' keys unique
-        with peers_may_fail():
+        with errors_as_peer_lost():
             self.store.set_timeout(timedelta(seconds=timeout))
             self.store.set(f"worker/{rank}", json.dumps([host, address]))
             workers = [json.loads(self.store.get(f"worker/{other}")) for other in range(size)]
@@ -101,14 +101,14 @@ class WorkerGroup:
     def barrier(self) -> None:
         self.gather(None)
 
-    def all_arrive(self, name: str, patience: float) -> bool:
+    def try_barrier(self, name: str, patience: float) -> bool:
         """Wait up to `patience` seconds at a barrier that some workers may never reach, and return whether all did.
 
         All workers that reach it get the same result.
         """
         key = f"arrive/{name}/{next(self._name_counters[name])}"
         deadline = time.monotonic() + patience
-        with peers_may_fail():
+        with errors_as_peer_lost():
             if self.store.add(f"{key}/count", 1) == self.size:
                 return self.store.compare_set(key, "", "all") == b"all"
             while not self.store.check([key]) and time.monotonic() < deadline:
@@ -182,9 +182,9 @@ def find_group(process_group: dist.ProcessGroup | None = None, timeout: float = 
         rank = int(os.environ["RANK"])
         size = int(os.environ["WORLD_SIZE"])
         if _launch_store is None:
-            with peers_may_fail():
+            with errors_as_peer_lost():
                 _launch_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
-        with peers_may_fail():
+        with errors_as_peer_lost():
             store = dist.PrefixStore(_agree_on_prefix(_launch_store, rank, size, timeout), _launch_store)
     else:
         return WorkerGroup(timeout=timeout)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from torch.distributed import Store
 
-from vbtrain.comm.gloo import peers_may_fail
+from vbtrain.comm.gloo import errors_as_peer_lost
 from vbtrain.errors import PeerLost
 from vbtrain.sockets import limit_waits, receive_message, send_message
 
@@ -28,7 +28,7 @@ class HostCommunicator:
         self.size = size
         self._spin = size <= len(os.sched_getaffinity(0))
         self._sockets: list[socket.socket] = []
-        with peers_may_fail():
+        with errors_as_peer_lost():
             if size > 1:
                 self._sockets = self._join(store) if rank else self._accept(store, timeout)
         self.set_timeout(timeout)
@@ -83,7 +83,7 @@ class HostCommunicator:
 
     def share_file(self, descriptor: int | None) -> int | None:
         """Pass the leader's file descriptor to every worker. If the leader passes None, all return None."""
-        with peers_may_fail():
+        with errors_as_peer_lost():
             if self.rank:
                 _, received, _, _ = socket.recv_fds(self._sockets[0], 1, 1)
                 return received[0] if received else None

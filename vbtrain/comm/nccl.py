@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vbtrain.comm.addresses import interface_of
 from vbtrain.comm.communicator import PLAIN, Codec
-from vbtrain.comm.gloo import GlooCommunicator, peers_may_fail
+from vbtrain.comm.gloo import GlooCommunicator, errors_as_peer_lost
 
 
 def nccl_environment(address: str) -> dict[str, str]:
@@ -34,7 +34,7 @@ def nccl_backend(store: dist.Store, rank: int, size: int, address: str, timeout:
     os.environ.update(nccl_environment(address) | dict(os.environ))
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=timeout)
-    with peers_may_fail():
+    with errors_as_peer_lost():
         return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
@@ -44,19 +44,19 @@ class NcclCommunicator(GlooCommunicator):
     def warm_up(self, where: torch.device) -> None:
         """Run a first collective, which makes NCCL connect, so that a failure is not blamed on a micro-batch."""
         ones = torch.ones(1, device=where)
-        with peers_may_fail():
+        with errors_as_peer_lost():
             self._backend.allreduce([ones]).wait()
             ones.item()
 
     def reduce_scatter(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
         messages = [codec.encode(slices[owner]) for owner in range(self.size)]
-        total = codec.blank(slices[self.rank])
+        total = codec.empty_buffer(slices[self.rank])
         self._run(lambda: self._backend.reduce_scatter([total], [messages]), total.nbytes * (self.size - 1))
         slices[self.rank].copy_(total)
 
     def all_gather(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
         local = codec.encode(slices[self.rank])
-        messages = [codec.blank(slices[owner]) for owner in range(self.size)]
+        messages = [codec.empty_buffer(slices[owner]) for owner in range(self.size)]
         self._run(lambda: self._backend.allgather([messages], [local]), local.nbytes * (self.size - 1))
         for owner, message in enumerate(messages):
             slices[owner].copy_(message)
@@ -79,7 +79,7 @@ class NcclCommunicator(GlooCommunicator):
                 values.copy_(message)
 
     def _run(self, start: Callable[[], Any], bytes_sent: int) -> None:
-        with peers_may_fail():
+        with errors_as_peer_lost():
             start().wait()  # on CUDA this orders the streams and does not block the host
         self.traffic.count(bytes_sent)
 

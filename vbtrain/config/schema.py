@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, JsonValue, PrivateAttr, field_validator,
 
 from vbtrain.config.sync import AllReduceSync, Sync
 from vbtrain.errors import InputError, suggest
-from vbtrain.fields import MOST_PROCESSES, ON_OR_OFF, Auto, Count, Positive, Section, Texts, Whole, values_of
+from vbtrain.fields import MAX_PROCESSES, ON_OR_OFF, Auto, Count, Positive, Section, Texts, Whole, values_of
 from vbtrain.options.batch import SHAPES, SOURCES, Batch
 from vbtrain.options.engine import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
 from vbtrain.options.model import Model
@@ -30,7 +30,7 @@ class Data(Section):
     """A function from a list of samples to a batch."""
     shuffle: bool = True
     epoch_end: Literal[EPOCH_ENDS] = "carry"  # type: ignore[valid-type]
-    loaders: Whole = Field(0, le=MOST_PROCESSES)
+    loaders: Whole = Field(0, le=MAX_PROCESSES)
     """Loader processes per worker."""
 
 
@@ -88,7 +88,7 @@ class Config(Section, RunOptions):
 
     output: str | None = None
     """Default: runs/<config name>-<date and time>."""
-    workers: Count | None = Field(None, le=MOST_PROCESSES)
+    workers: Count | None = Field(None, le=MAX_PROCESSES)
     """Processes on this host. Default: one per GPU, else 1."""
     device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
     compile: bool = False

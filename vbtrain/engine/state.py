@@ -315,7 +315,7 @@ class TrainingState:
         try:
             self.params.wait()
             self.params.release()
-            if self.params.shards > 1 and not self.group.all_arrive("close", min(_CLOSE_SECONDS, self.group.timeout)):
+            if self.params.shards > 1 and not self.group.try_barrier("close", min(_CLOSE_SECONDS, self.group.timeout)):
                 raise PeerLost("Not all workers called engine.close().")
             self.optimizers.release()
         except (PeerLost, torch.OutOfMemoryError) as error:

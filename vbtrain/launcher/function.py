@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from vbtrain.errors import InputError, PeerLost, TrainingError, UsageError
-from vbtrain.fields import MOST_PROCESSES
+from vbtrain.fields import MAX_PROCESSES
 from vbtrain.processes import STOP_SIGNALS, die_with_parent
 
 T = TypeVar("T")
@@ -41,8 +41,8 @@ def launch(function: Callable[..., T], workers: int | None = None, *, args: tupl
 
     if workers is None:
         workers = find_gpus()[0] or 1
-    if not isinstance(workers, int) or not 1 <= workers <= MOST_PROCESSES:
-        raise InputError(f"`workers` is a number from 1 to {MOST_PROCESSES:,}, not {workers!r}.")
+    if not isinstance(workers, int) or not 1 <= workers <= MAX_PROCESSES:
+        raise InputError(f"`workers` is a number from 1 to {MAX_PROCESSES:,}, not {workers!r}.")
     try:
         task = cloudpickle.dumps((function, args))
     except Exception as error:

@@ -44,24 +44,27 @@ class Nodes(Cluster):
     def join(self, workers: int, cancelled: Callable[[], Any]) -> Round:
         options = self._options
         started = time.monotonic()
-        log.info(f"Waiting for {options.fewest} node(s) at {options}.")
+        log.info(f"Waiting for {options.min_nodes} node(s) at {options}.")
         opening = None if self._roster else in_thread(self._open_board)
         while time.monotonic() - started < _JOIN_SECONDS:
             if number := cancelled():
                 raise Interrupted(number)
             if opening and opening.done():
                 self._roster = Roster(
-                    opening.result(), options.fewest, options.most, {"workers": workers, "host": host_identity()}
+                    opening.result(),
+                    options.min_nodes,
+                    options.max_nodes,
+                    {"workers": workers, "host": host_identity()},
                 )
                 opening = None
             if roster := self._roster:
-                if formation := self._advance(roster):
-                    return formation
+                if new_round := self._advance(roster):
+                    return new_round
                 if roster.cut_off:
                     raise TrainingError(self._lost_contact_message)
             time.sleep(0.02)
         raise TrainingError(
-            f"Could not meet {options.fewest} node(s) at {options}: too few came, or the run has ended. "
+            f"Could not meet {options.min_nodes} node(s) at {options}: too few came, or the run has ended. "
             "Start the nodes again with --resume."
         )
 
@@ -86,7 +89,7 @@ class Nodes(Cluster):
                 raise RunOver
             if matchmaker.own.seeking:
                 early = time.monotonic() - self._sought_at < _EXTRA_NODES_SECONDS
-                matchmaker.decide(self._options.most if early and self._waits_for_more else 0)
+                matchmaker.decide(self._options.max_nodes if early and self._waits_for_more else 0)
                 return None
             if not matchmaker.can_form():
                 matchmaker.seek(time.monotonic())
@@ -147,7 +150,7 @@ class Nodes(Cluster):
         if self._roster.cut_off or self._messages("error") or not (intact or self._messages("done")):
             return "lost"
         waiting = any(node.seeking and node.name in self._roster.seen_alive for node in live.values())
-        return "joining" if intact and waiting and len(self._group) < self._options.most else None
+        return "joining" if intact and waiting and len(self._group) < self._options.max_nodes else None
 
     def reset_timeouts(self) -> None:
         if self._roster:
@@ -168,7 +171,7 @@ class Nodes(Cluster):
             leaving = self._messages("leaving")
             # The run can continue if the board's host stays and enough nodes remain.
             remaining = len(self._group) - len(leaving)
-            can_continue = leaving and "host" not in leaving and remaining >= self._options.fewest
+            can_continue = leaving and "host" not in leaving and remaining >= self._options.min_nodes
             if not signalled and (result.signal == REGROUP_SIGNAL or (result.signal and can_continue)):
                 return ExitResult("regroup", "The nodes have changed; going on from the checkpoint.")
             if result.summary and not result.signal:

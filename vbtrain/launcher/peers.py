@@ -19,7 +19,7 @@ from vbtrain.comm.group import DEFAULT_TIMEOUT, WorkerGroup
 from vbtrain.config.sync import SwarmSync
 from vbtrain.devices.placement import sharing_note
 from vbtrain.errors import PeerLost
-from vbtrain.files import replacing, write_text
+from vbtrain.files import atomic_write, write_text
 from vbtrain.launcher.cluster import Round
 from vbtrain.launcher.result import ExitResult
 from vbtrain.launcher.supervisor import Supervisor
@@ -43,8 +43,8 @@ class PeerSupervisor(Supervisor):
         gpus = count_gpus(self.job.config)
         if 0 < gpus < self.count:
             log.info(sharing_note(self.count, gpus))
-        formation = self.cluster.join(self.count, lambda: self.signal)
-        self.workers = [self._start(formation, index, False) for index in range(self.count)]
+        current_round = self.cluster.join(self.count, lambda: self.signal)
+        self.workers = [self._start(current_round, index, False) for index in range(self.count)]
         patience = max(DEFAULT_TIMEOUT, self.job.config.sync.timeout.amount)
         while not all(worker.result for worker in self.workers):
             self.poll()
@@ -54,25 +54,25 @@ class PeerSupervisor(Supervisor):
                 result = worker.result
                 if result and result.kind == "lost" and not self.signal and self.may_restart(result):
                     worker.end()
-                    self.workers[index] = self._start(formation, index, worker.started or self.started)
+                    self.workers[index] = self._start(current_round, index, worker.started or self.started)
                 elif result and result.kind != "done" and not self.signal:
                     return result
         first = self.workers[0].result
         return first if first and first.kind == "done" else ExitResult("done", signal=self.signal)
 
-    def _start(self, formation: Round, index: int, restarted: bool) -> Worker:
+    def _start(self, current_round: Round, index: int, restarted: bool) -> Worker:
         """Start a peer. All but the first write to `peers/INDEX` in the run folder."""
         job = self.current_job()
         if index:
             job = replace(job, output=job.output / "peers" / str(index), resume=True)
         return Worker(
-            f"Peer {index}", job, partial(self._make_peer_context, formation, job, index, restarted), index == 0
+            f"Peer {index}", job, partial(self._make_peer_context, current_round, job, index, restarted), index == 0
         )
 
     def _make_peer_context(
-        self, formation: Round, job: Job, index: int, restarted: bool, emit: Emit, beat: Callable[[], None]
+        self, current_round: Round, job: Job, index: int, restarted: bool, emit: Emit, beat: Callable[[], None]
     ) -> WorkerContext:
-        store = formation.open_store()
+        store = current_round.open_store()
         deadline = time.monotonic() + DEFAULT_TIMEOUT
         # Wait until the first peer listens. Until then the run may be refused, and must not have written any files.
         while index and not store.check(["address/0"]):
@@ -80,7 +80,7 @@ class PeerSupervisor(Supervisor):
                 raise PeerLost("The first peer did not start.")
             time.sleep(0.02)
         context = WorkerContext(WorkerGroup(), index, self.count, emit, beat, restarted, self.claimed)
-        context.prepare_backend = _LocalPeer(job, context, store).adopt
+        context.prepare_backend = _LocalPeer(job, context, store).install
         return context
 
 
@@ -94,7 +94,7 @@ class _LocalPeer(PeerHooks):
         self.expected = 0 if context.restarted else context.local_size
         self.resuming = context.restarted or bool(job.checkpoint) or (job.output / "metrics.jsonl").exists()
 
-    def adopt(self, backend: Backend, folder: RunFolder) -> None:
+    def install(self, backend: Backend, folder: RunFolder) -> None:
         """Install these hooks in the backend. Peers after the first take the next ports, and their own key files."""
         assert isinstance(backend, Swarm)
         membership = backend.membership
@@ -157,7 +157,7 @@ class _LocalPeer(PeerHooks):
             with warn_on_write_error(self._address_file):
                 if self._keeps_key:
                     key = key_file.read_bytes()
-                    with replacing(self._key_file) as scratch:
+                    with atomic_write(self._key_file) as scratch:
                         scratch.touch(0o600)
                         scratch.write_bytes(key)
                 write_text(self._address_file, address + "\n")
@@ -186,7 +186,7 @@ class _LocalPeer(PeerHooks):
             words.append("output=null")
         return shlex.join(words) + ("" if listen.loopback else f"  # with {SECRET_VARIABLE} set")
 
-    def met(self, addresses: Sequence[str]) -> None:
+    def group_formed(self, addresses: Sequence[str]) -> None:
         if addresses:
             with warn_on_write_error(self._members_file):
                 write_text(self._members_file, "".join(f"{address}\n" for address in addresses))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vbtrain.devices.malloc import keep_freed_memory
-from vbtrain.launcher.result import ExitResult, result_of
+from vbtrain.launcher.result import ExitResult, result_of_error
 from vbtrain.redaction import scrub
 from vbtrain.run.job import Job
 from vbtrain.run.worker import WorkerContext, run_worker
@@ -18,6 +18,6 @@ def work(job: Job, make_context: Callable[[], WorkerContext]) -> ExitResult:
     try:
         summary, signal = run_worker(job, make_context())
     except BaseException as error:
-        result = result_of(error)
+        result = result_of_error(error)
         return replace(result, message=scrub(result.message))
     return ExitResult("done", summary=summary, signal=signal, output=job.output)

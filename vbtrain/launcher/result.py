@@ -25,7 +25,7 @@ class ExitResult:
     output: Path = Path()
     died_here: bool = False  # one of this launcher's workers died or froze, as opposed to losing a peer
     diverged: bool = False
-    secondhand: bool = False  # another worker raised the error, and has the details
+    from_other_worker: bool = False  # another worker raised the error, and has the details
 
     @property
     def exit_status(self) -> int:
@@ -38,7 +38,7 @@ class ExitResult:
         folder.mark_ended("stopped" if self.kind == "done" else "failed", self.message, self.diverged)
 
 
-def result_of(error: BaseException) -> ExitResult:
+def result_of_error(error: BaseException) -> ExitResult:
     """Convert an exception to a result, with a message for the user."""
     if isinstance(error, Interrupted):
         return ExitResult(
@@ -47,7 +47,7 @@ def result_of(error: BaseException) -> ExitResult:
     if isinstance(error, InputError | UsageError):
         return ExitResult("refused", str(error))
     if isinstance(error, WorkerFailed):
-        return ExitResult("failed", str(error), secondhand=True)
+        return ExitResult("failed", str(error), from_other_worker=True)
     if isinstance(error, TrainingError):
         kind = "lost" if isinstance(error, PeerLost) else "failed"
         return ExitResult(kind, str(error), diverged=isinstance(error, Diverged))
@@ -69,8 +69,8 @@ def result_of(error: BaseException) -> ExitResult:
 
 
 @contextmanager
-def as_our_error() -> Iterator[None]:
-    """Convert an exception in the block to an InputError or a TrainingError, with the message from `result_of`.
+def user_facing_errors() -> Iterator[None]:
+    """Convert an exception in the block to an InputError or a TrainingError, with the message from `result_of_error`.
 
     This is for commands that run the user's code in their own process.
     """
@@ -79,5 +79,5 @@ def as_our_error() -> Iterator[None]:
     except Interrupted:
         raise
     except Exception as error:
-        result = result_of(error)
+        result = result_of_error(error)
         raise (InputError if result.kind == "refused" else TrainingError)(result.message) from None

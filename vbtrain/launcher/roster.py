@@ -18,10 +18,10 @@ _URGENT_POLL_SECONDS = 0.1  # while a group forms, and while the node leaves
 class Roster:
     """A roster polls the board on its own thread, and passes the nodes' records to the matchmaker."""
 
-    def __init__(self, board: Board, fewest: int, most: int, metadata: Entry) -> None:
+    def __init__(self, board: Board, min_nodes: int, max_nodes: int, metadata: Entry) -> None:
         self.name = secrets.token_hex(4)
         self._board = board
-        self._matchmaker = Matchmaker(Record(self.name), fewest, most, SILENCE_SECONDS)
+        self._matchmaker = Matchmaker(Record(self.name), min_nodes, max_nodes, SILENCE_SECONDS)
         # This is published with the record. Replace it rather than change it in place, as the thread may be reading it.
         self.metadata = metadata
         self.entries: dict[str, Entry] = {}  # the latest entry of each node, with its "record"

@@ -16,8 +16,8 @@ from vbtrain.trainer.folder import RunFolder
 class RendezvousOptions:
     """These are the values of --nodes and --rendezvous: how many nodes train, and where they meet."""
 
-    fewest: int
-    most: int
+    min_nodes: int
+    max_nodes: int
     host: str
     port: int
     folder: Path | None = None  # in place of a host
@@ -34,15 +34,15 @@ class RendezvousOptions:
         address = re.fullmatch(r"\[?(.+?)\]?:(\d{1,5})", rendezvous or "")
         if not counts or not 1 <= int(counts[1]) <= int(counts[2] or counts[1]):
             raise InputError("--nodes takes MIN or MIN:MAX, like 2:4, and goes with --rendezvous.")
-        fewest, most = int(counts[1]), int(counts[2] or counts[1])
+        min_nodes, max_nodes = int(counts[1]), int(counts[2] or counts[1])
         if rendezvous and "/" in rendezvous and "://" not in rendezvous.removeprefix("file://"):
-            return cls(fewest, most, "", 0, Path(rendezvous.removeprefix("file://")).expanduser().absolute())
+            return cls(min_nodes, max_nodes, "", 0, Path(rendezvous.removeprefix("file://")).expanduser().absolute())
         if not address or not 0 < int(address[2]) < 65536 or "/" in address[1]:
             raise InputError(
                 "--rendezvous takes HOST:PORT, like node1:29400, or a shared folder with a slash in it, like ./meet. "
                 "It goes with --nodes MIN[:MAX]."
             )
-        return cls(fewest, most, address[1], int(address[2]))
+        return cls(min_nodes, max_nodes, address[1], int(address[2]))
 
 
 def check_launch(job: Job, rendezvous: RendezvousOptions | None) -> None:

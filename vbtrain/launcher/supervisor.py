@@ -81,13 +81,13 @@ class Supervisor:
     def supervise(self) -> ExitResult:
         """Run rounds of workers until one ends with neither a regrouping nor a restart."""
         while True:
-            formation = self.cluster.join(self.count, lambda: self.signal)
+            current_round = self.cluster.join(self.count, lambda: self.signal)
             job = self.current_job()
             self.workers = []
             for local_rank in range(self.count):
-                make_context = partial(self._make_context, formation, local_rank, self.started)
+                make_context = partial(self._make_context, current_round, local_rank, self.started)
                 self.workers.append(
-                    Worker(f"Worker {formation.first_rank + local_rank}", job, make_context, local_rank == 0)
+                    Worker(f"Worker {current_round.first_rank + local_rank}", job, make_context, local_rank == 0)
                 )
             result = self.cluster.conclude(self._watch(), bool(self.signal))
             if self.signal and result.kind in ("lost", "regroup"):
@@ -110,12 +110,12 @@ class Supervisor:
         return self._restarts <= self.job.config.restarts
 
     def _make_context(
-        self, formation: Round, local_rank: int, restarted: bool, emit: Emit, beat: Callable[[], None]
+        self, current_round: Round, local_rank: int, restarted: bool, emit: Emit, beat: Callable[[], None]
     ) -> WorkerContext:
-        rank = formation.first_rank + local_rank
-        host = str(formation.first_rank)
+        rank = current_round.first_rank + local_rank
+        host = str(current_round.first_rank)
         timeout = self.job.config.sync.timeout.amount
-        group = WorkerGroup(formation.open_store(), rank, formation.size, host, formation.address, timeout)
+        group = WorkerGroup(current_round.open_store(), rank, current_round.size, host, current_round.address, timeout)
         return WorkerContext(group, local_rank, self.count, emit, beat, restarted, self.claimed, watched=True)
 
     def _watch(self) -> ExitResult:
@@ -204,7 +204,7 @@ def _cause_priority(result: ExitResult) -> float:
     A worker that has merely lost its peer is the least informative failure.
     """
     if result.kind in ("refused", "failed"):
-        return 0.5 if result.secondhand else 0
+        return 0.5 if result.from_other_worker else 0
     if result.kind == "done":
         return 4 if result.summary else 1
     return 2 if result.died_here else 3

@@ -12,7 +12,7 @@ from vbtrain.errors import InputError, PeerLost
 from vbtrain.files import write_text
 from vbtrain.launcher.logs import forward_logs
 from vbtrain.launcher.process import work
-from vbtrain.launcher.result import ExitResult, result_of
+from vbtrain.launcher.result import ExitResult, result_of_error
 from vbtrain.processes import die_with_parent
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.preflight import check_job
@@ -41,7 +41,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
             output = next(iter(earlier.values()), str(job.output))
             job = replace(job, output=Path(group.gather(output)[0]))
     except PeerLost as error:
-        return result_of(error)
+        return result_of_error(error)
     started = False
     folder = RunFolder(job.output)
 
@@ -63,7 +63,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
         return result if is_primary else ExitResult("done", signal=result.signal)
     reports_error = True
     with suppress(RuntimeError):
-        if result.kind == "lost" or result.secondhand:
+        if result.kind == "lost" or result.from_other_worker:
             time.sleep(0.5)  # let the worker that caused the failure report first
         reports_error = group.store.add("errors", 1) == 1
     if not reports_error:

@@ -10,7 +10,7 @@ from typing import Any
 from vbtrain.comm.communicator import raw_bytes
 from vbtrain.config.schema import Config
 from vbtrain.engine.step import Report, Step
-from vbtrain.fields import LONGEST_WAIT
+from vbtrain.fields import MAX_WAIT_SECONDS
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit
 from vbtrain.trainer.callback import Callback
@@ -48,7 +48,7 @@ class ReportToLauncher(Callback):
         }
         self._emit("started", headline)
         if self._watched:  # the workers' own timeout would expire while the whole job is suspended
-            engine.state.group.set_timeout(LONGEST_WAIT)
+            engine.state.group.set_timeout(MAX_WAIT_SECONDS)
 
     def on_step_start(self, trainer: Trainer, step: Step) -> None:
         self._beat()

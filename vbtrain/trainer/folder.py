@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from vbtrain.checkpoint.manifest import best_step, list_steps
 from vbtrain.errors import InputError, TrainingError
-from vbtrain.files import flush_to_disk, replacing, write_text
+from vbtrain.files import atomic_write, flush_to_disk, write_text
 from vbtrain.options.engine import CUT_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
@@ -168,7 +168,7 @@ class RunFolder:
         for source, target in ((origin.events, self.events), (origin.metrics, self.metrics)):
             with warn_on_write_error(target):
                 if source.exists():
-                    with replacing(target) as scratch:
+                    with atomic_write(target) as scratch:
                         shutil.copyfile(source, scratch)
 
     def set_aside_after(self, step: int) -> Path | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vbtrain.checkpoint.tensorfile import LazyTensors, storage_order, write_tensors
 from vbtrain.comm.communicator import byte_pieces
 from vbtrain.engine.engine import Engine
-from vbtrain.files import replacing
+from vbtrain.files import atomic_write
 from vbtrain.names import unwrapped
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.folder import RunFolder, writing_run_files
@@ -87,7 +87,7 @@ def save_model(engine: Engine, path: Path) -> None:
         for name in storage_order(tensors):
             params.whole(tensors[name])
         return
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         write_tensors(
             scratch, LazyTensors(tensors, lambda name: params.whole(tensors[name])), {"format": "pt"}, tensors
         )

@@ -25,7 +25,7 @@ class CompressedCodec(Codec):
         """Return the bytes that a chunk of this many values takes, with its scale."""
         return 4 + (2 * values if self._half else 4 * 256 + values)
 
-    def blank(self, values: Tensor) -> Tensor:
+    def empty_buffer(self, values: Tensor) -> Tensor:
         return torch.empty(sum(self._encoded_bytes(len(chunk)) for chunk in values.split(_CHUNK)), dtype=torch.uint8)
 
     def encode(self, values: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class PeerHooks:
         `address` is None for a client. The same key file and port would give a peer the same address again.
         """
 
-    def met(self, addresses: Sequence[str]) -> None:
+    def group_formed(self, addresses: Sequence[str]) -> None:
         """Handle the forming of a group, whose other members have these addresses."""
 
     def waiting(self) -> None:
@@ -212,7 +212,7 @@ class SwarmSession:
         self._ever_joined = True
         directory.urgent = False
         others = [directory.entries[member] for member in names if member != name]
-        self._hooks.met([entry["addresses"][0] for entry in others if entry["addresses"]])
+        self._hooks.group_formed([entry["addresses"][0] for entry in others if entry["addresses"]])
 
     def gather_when_ready(self, value: Any) -> list[Any]:
         """Gather `value` from all members, and wait for them as long as they make progress.

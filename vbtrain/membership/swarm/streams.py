@@ -52,11 +52,11 @@ class StreamCommunicator(Communicator):
             return super().gather(value)
         hub = self.reducers[0]
         reachable = sorted(self._sockets)
-        values = self.swap(value, reachable, reachable) | {self.rank: value}
+        values = self.exchange_json(value, reachable, reachable) | {self.rank: value}
         if self.rank in self._clients:
-            return list(self.swap(None, [], [hub])[hub])
+            return list(self.exchange_json(None, [], [hub])[hub])
         everyone = [values[peer] for peer in range(self.size)]
-        self.swap(everyone, self._clients if self.rank == hub else [], [])
+        self.exchange_json(everyone, self._clients if self.rank == hub else [], [])
         return everyone
 
     def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:

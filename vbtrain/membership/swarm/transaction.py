@@ -49,7 +49,7 @@ def _send_state(comm: Communicator, state: dict[str, Any], receivers: list[int],
     """Send the JSON values with an index of the tensors, and then each tensor."""
     tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     index = {name: [str(tensor.dtype).removeprefix("torch."), tensor.shape] for name, tensor in tensors.items()}
-    comm.swap([{name: value for name, value in state.items() if name not in tensors}, index], receivers, [])
+    comm.exchange_json([{name: value for name, value in state.items() if name not in tensors}, index], receivers, [])
     for tensor in filter(Tensor.numel, tensors.values()):
         comm.exchange(dict.fromkeys(receivers, raw_bytes(tensor)), {})
         pulse()
@@ -58,7 +58,7 @@ def _send_state(comm: Communicator, state: dict[str, Any], receivers: list[int],
 def _receive_state(comm: Communicator, sender: int, pulse: Callable[[], None]) -> dict[str, Any]:
     """Return the state that `_send_state` sends. It goes into new tensors, so a failed transfer changes nothing."""
     try:
-        state, index = comm.swap(None, [], [sender])[sender]
+        state, index = comm.exchange_json(None, [], [sender])[sender]
         tensors = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, (dtype, shape) in index.items()}
     except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise PeerLost(f"A member's state did not arrive whole: {error}") from None

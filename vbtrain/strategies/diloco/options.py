@@ -5,13 +5,13 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from vbtrain.errors import InputError
-from vbtrain.fields import MOST_PROCESSES, Auto, Count, LengthOrZero, Positive, Section, Whole
+from vbtrain.fields import MAX_PROCESSES, Auto, Count, LengthOrZero, Positive, Section, Whole
 
 
 class DilocoOptions(Section):
     every: Count = 30
     """Local steps in a round."""
-    replicas: Count | None = Field(None, le=MOST_PROCESSES)
+    replicas: Count | None = Field(None, le=MAX_PROCESSES)
     """Default: the workers of the first launch. In a swarm each peer is one."""
     after: Auto | LengthOrZero = "auto"
     """Ordinary synchronous steps come first. auto: a quarter of the run."""

@@ -64,13 +64,13 @@ class _Joined:
 
 
 class Corpora:
-    """Named sources, one after the other. With `tell_sources`, a batch tells the loss where each sample is from."""
+    """Named sources, one after the other. With `label_sources`, a batch tells the loss where each sample is from."""
 
-    def __init__(self, sources: Mapping[str, Corpus], vocabulary: int, packed: bool, tell_sources: bool) -> None:
+    def __init__(self, sources: Mapping[str, Corpus], vocabulary: int, packed: bool, label_sources: bool) -> None:
         parts = list(sources.values())
         self._parts = parts
         self._names = list(sources)
-        self._tell_sources = tell_sources
+        self._label_sources = label_sources
         self.classes = vocabulary
         self.packed = packed
         self._starts = np.cumsum([0, *map(len, parts)])
@@ -99,7 +99,7 @@ class Corpora:
         for key in ("input_ids", "targets", *["position_ids"] * self.packed):
             padding = np.arange(width) if key == "position_ids" else np.full(width, IGNORED * (key == "targets"))
             batch[key] = torch.from_numpy(np.stack([np.concatenate([each[key], padding])[:width] for each in samples]))
-        if self._tell_sources:
+        if self._label_sources:
             sources = torch.tensor([self._source(index) for index in indices])
             batch["sources"] = {name: sources == number for number, name in enumerate(self._names)}
         return batch
@@ -109,7 +109,7 @@ class Mixture(Corpora):
     """As in Levanter, what a position of the stream holds depends on nothing else. Each source has its own epochs."""
 
     def __init__(self, sources: Mapping[str, Corpus], weights: Sequence[float], vocabulary: int, packed: bool) -> None:
-        super().__init__(sources, vocabulary, packed, tell_sources=False)
+        super().__init__(sources, vocabulary, packed, label_sources=False)
         self._quotas = np.floor(np.array(weights) / sum(weights) * BLOCK + 1e-9).astype(np.int64)
         if not self._quotas.all():
             raise InputError(f"a source's weight is under 1/{BLOCK} of the sum, so it would never be drawn. Raise it.")

@@ -106,7 +106,7 @@ def language_data(
             )
     if split == "train" and len(sources) > 1:
         return Mixture(parts, [source.weight for source in sources], len(loaded), pack)
-    return Corpora(parts, len(loaded), pack, tell_sources=len(sources) > 1) if parts else None
+    return Corpora(parts, len(loaded), pack, label_sources=len(sources) > 1) if parts else None
 
 
 def _as_list(paths: Paths | None) -> list[str]:

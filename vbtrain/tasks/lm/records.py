@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 from vbtrain.errors import InputError
 from vbtrain.tasks.lm.tokenizer import require_extra
 
-LONGEST_ROW = 128 << 20  # bytes, of a row or of a line of text
+MAX_ROW_BYTES = 128 << 20  # bytes, of a row or of a line of text
 _TEXT_BYTES = 1 << 20  # a longer text file is cut at a line's end, so that none needs to fit in memory
-_MOST_TITLE_LINES = 20
+_MAX_TITLE_LINES = 20
 
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _FORMATS = {
@@ -115,7 +115,7 @@ def _decompressed(path: Path, raw: Any) -> Any:
 
 
 def _too_long(place: str) -> InputError:
-    return InputError(f"{place}: a row or a line may be at most {LONGEST_ROW >> 20} MB. Split it.")
+    return InputError(f"{place}: a row or a line may be at most {MAX_ROW_BYTES >> 20} MB. Split it.")
 
 
 def _read_lines(path: Path, file: Any, kind: str) -> Iterator[Record]:
@@ -123,11 +123,11 @@ def _read_lines(path: Path, file: Any, kind: str) -> Iterator[Record]:
     number = 1
     while True:
         data = file.read(_TEXT_BYTES) if kind == "text" else b""
-        data += file.readline(LONGEST_ROW + 1)
+        data += file.readline(MAX_ROW_BYTES + 1)
         if not data:
             return
         last_line = data.rfind(b"\n", 0, len(data) - 1) + 1
-        if len(data) - last_line > LONGEST_ROW:
+        if len(data) - last_line > MAX_ROW_BYTES:
             lines_before = data.count(b"\n", 0, last_line)
             raise _too_long(f"{path}, line {number + lines_before}")
         if data.removeprefix(b"\xef\xbb\xbf").strip():
@@ -146,7 +146,7 @@ def _row(place: str, row: dict[str, Any], source: str) -> Record:
         size = len(source.encode())
     except UnicodeEncodeError:
         raise InputError(f"{place}: {_NOT_UTF8}") from None
-    if size > LONGEST_ROW:
+    if size > MAX_ROW_BYTES:
         raise _too_long(place)
     return Record(place, "row", row, size)
 
@@ -179,7 +179,7 @@ def _read_json_values(path: Path, file: Any) -> Iterator[Record]:
             row, position = decoder.raw_decode(buffer, start)
         except json.JSONDecodeError as error:
             at_end = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated string")
-            if at_end and len(buffer) - start > LONGEST_ROW:
+            if at_end and len(buffer) - start > MAX_ROW_BYTES:
                 raise _too_long(place) from None
             if at_end and (more := text.read(max(_TEXT_BYTES, len(buffer) - start))):
                 buffer = buffer[start:] + more
@@ -199,10 +199,10 @@ def _read_json_values(path: Path, file: Any) -> Iterator[Record]:
 
 def _read_csv(path: Path, file: Any, columns: Sequence[str] | None) -> Iterator[Record]:
     """Yield rows whose cells are all texts."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     text = _as_text(file)
-    lines = iter(lambda: text.readline(LONGEST_ROW + 2), "")
-    top = list(itertools.islice(lines, _MOST_TITLE_LINES))
+    lines = iter(lambda: text.readline(MAX_ROW_BYTES + 2), "")
+    top = list(itertools.islice(lines, _MAX_TITLE_LINES))
     skipped, delimiter = _find_header(top, columns)
     if ".tsv" in path.name.lower() and len(_cells(top[skipped], delimiter) if top else ()) == 1:
         delimiter = "\t"
@@ -282,7 +282,7 @@ def _read_table(path: Path, file: Any, kind: str, columns: Sequence[str] | None)
             size = rows.nbytes // len(rows)
             for row in rows.to_pylist():
                 number += 1
-                if any(isinstance(value, str) and len(value) > LONGEST_ROW for value in row.values()):
+                if any(isinstance(value, str) and len(value) > MAX_ROW_BYTES for value in row.values()):
                     raise _too_long(f"{path}, row {number}")
                 plain = {name: _as_written(value, types[name]) for name, value in row.items()}
                 yield Record(f"{path}, row {number}", "row", plain, size)

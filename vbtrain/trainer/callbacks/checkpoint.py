@@ -13,12 +13,12 @@ import torch
 
 from vbtrain.checkpoint.manifest import (
     Damaged,
-    amend_run,
     is_permanent,
     latest_checkpoint,
     list_steps,
     prune,
     step_folder,
+    update_run_record,
 )
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.stats import StepStats, Votes, merge_votes
@@ -111,7 +111,7 @@ class Checkpoints(BuiltinCallback):
         last = steps.get(summary.get("steps", -1)) if summary.get("status") == "finished" else None
         if last and not is_permanent(last):  # in a folder of version 0.1.0, only the summary marks it as final
             with suppress(Damaged), writing_run_files():
-                amend_run(last, {"permanent": True})
+                update_run_record(last, {"permanent": True})
         present = steps.get(self._engine.step)
         return [self._folder.holds_run, bool(present), bool(present and is_permanent(present))]
 
@@ -162,7 +162,7 @@ class Checkpoints(BuiltinCallback):
             engine.state.writer.wait()
         elif engine.rank == 0:
             with writing_run_files():
-                amend_run(path, self._metadata())
+                update_run_record(path, self._metadata())
 
     def on_rewind(self, trainer: "Trainer") -> None:
         """Save this step before the later checkpoints are set aside, so that a kill always leaves one."""
