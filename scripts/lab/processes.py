@@ -46,6 +46,7 @@ def _command_main(
 ) -> None:
     from vbtrain.cli.app import main
 
+    multiprocessing.set_start_method(None, force=True)  # as in a real command, and not this server's
     os.setsid()
     os.chdir(cwd)
     os.environ.update(env)

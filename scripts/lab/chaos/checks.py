@@ -1,7 +1,12 @@
 """What must hold after any faults."""
 
 import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import wraps
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -20,7 +25,40 @@ def check(condition: object, problem: str) -> None:
         raise AssertionError(problem)
 
 
-def require_nothing_left(folder: Path, shared_memory_before: set[str]) -> None:
-    wait_until(lambda: not processes_in(folder), "every process to end", 30)
-    wait_until(lambda: set(os.listdir("/dev/shm")) <= shared_memory_before, "shared memory to be freed", 30)
-    check(not (left := list((folder / "tmp").glob("vbtrain*"))), f"socket files are left: {left}")
+def leaves_nothing(trial: Callable) -> Callable:
+    """Make a trial, whose first argument is its folder, fail if it leaves a process, shared memory or a socket file."""
+
+    @wraps(trial)
+    def checked(folder: Path, *arguments: Any, **options: Any) -> Any:
+        with _watching_shared_memory(folder) as mapped:
+            result = trial(folder, *arguments, **options)
+        wait_until(lambda: not processes_in(folder), "every process to end", 30)
+        wait_until(lambda: not any(map(os.path.exists, mapped)), f"{sorted(mapped)} to be freed", 30)
+        check(not (left := list((folder / "tmp").glob("vbtrain*"))), f"socket files are left: {left}")
+        return result
+
+    return checked
+
+
+@contextmanager
+def _watching_shared_memory(folder: Path) -> Iterator[set[str]]:
+    """Collect the files in /dev/shm that this folder's processes map. Other programs' files there do not count."""
+    mapped: set[str] = set()
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.5):
+            paths = {str(entry.inode()): entry.path for entry in os.scandir("/dev/shm")}
+            for process in processes_in(folder) if paths else ():
+                with suppress(OSError):
+                    lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+                    inodes = {line.split()[4] for line in lines if " /dev/shm/" in line}
+                    mapped.update(paths[inode] for inode in inodes & paths.keys())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield mapped
+    finally:
+        done.set()
+        watcher.join()

@@ -1,6 +1,5 @@
 """Joins and kills among DiLoCo's peers. The result depends on who was there, so the survivors must only agree."""
 
-import os
 import random
 import time
 from pathlib import Path
@@ -8,14 +7,15 @@ from pathlib import Path
 import yaml
 
 from lab import workload
-from lab.chaos.checks import check, require_nothing_left
+from lab.chaos.checks import check, leaves_nothing
 from lab.chaos.swarm import Swarm
 from lab.processes import last_step, summary, wait_until
 
 
+@leaves_nothing
 def churn_diloco(folder: Path, events: int, seed: int) -> dict:
     """Returns a survivor's summary."""
-    chance, before = random.Random(seed), set(os.listdir("/dev/shm"))
+    chance = random.Random(seed)
     settings = {"exact": False, "sync": {"diloco": {"every": 7, "after": 3, "bits": 4, "fragments": 2}}}
     (folder / "config.yaml").write_text(yaml.safe_dump(workload.config(200 + 40 * events) | settings))
     (folder / "slow").write_text("0.04")
@@ -37,5 +37,4 @@ def churn_diloco(folder: Path, events: int, seed: int) -> dict:
             swarm.peers.pop(oldest).kill()
             swarm.advance(list(swarm.peers), 8)
         check(len(swarm.finish()) == 1, "the survivors ended with different weights")
-    require_nothing_left(folder, before)
     return summary(next(iter(swarm.peers)))

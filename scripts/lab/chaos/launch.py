@@ -1,6 +1,5 @@
 """Faults of one launcher with its workers, and of its run folder."""
 
-import os
 import random
 import signal
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from lab.chaos.checks import check, require_nothing_left, unbroken_hash
+from lab.chaos.checks import check, leaves_nothing, unbroken_hash
 from lab.processes import Command, last_step, processes_in, rows, summary, wait_until
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
@@ -24,9 +23,10 @@ _KINDS = {
 }
 
 
+@leaves_nothing
 def strike_launch(folder: Path, faults: int, seed: int) -> Counter:
     """A run that finishes before the faults are used up is checked, and another begins."""
-    chance, steps, done, before = random.Random(seed), 20 + 2 * faults, Counter(), set(os.listdir("/dev/shm"))
+    chance, steps, done = random.Random(seed), 20 + 2 * faults, Counter()
     expected, number = unbroken_hash(folder, steps), 0
     while done.total() < faults:
         number += 1
@@ -57,7 +57,6 @@ def strike_launch(folder: Path, faults: int, seed: int) -> Counter:
         logged = [row["step"] for row in rows(run)]
         check(logged == (list(range(1, steps + 1)) if logs_whole else sorted({*logged})), f"{run} has a false log")
         check(not any(path.exists() for path in runs[:-1]), "a run has written where its folder once was")
-    require_nothing_left(folder, before)
     return done
 
 

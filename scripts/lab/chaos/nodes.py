@@ -1,20 +1,20 @@
 """Faults of elastic nodes that meet in the run folder."""
 
-import os
 import random
 import signal
 import time
 from collections import Counter
 from pathlib import Path
 
-from lab.chaos.checks import check, require_nothing_left, unbroken_hash
+from lab.chaos.checks import check, leaves_nothing, unbroken_hash
 from lab.processes import Command, last_step, rows, summary, wait_until
 
 _KINDS = ["killed node", "killed first node", "signal", "signal", "killed worker", "join", "join"]
 
 
+@leaves_nothing
 def churn_nodes(folder: Path, faults: int, seed: int) -> Counter:
-    chance, steps, done, before = random.Random(seed), 60 + 70 * faults, Counter(), set(os.listdir("/dev/shm"))
+    chance, steps, done = random.Random(seed), 60 + 70 * faults, Counter()
     expected, run, nodes, started = unbroken_hash(folder, steps), folder / "run", {}, []
     (folder / "slow").write_text("0.06")
 
@@ -63,7 +63,6 @@ def churn_nodes(folder: Path, faults: int, seed: int) -> Counter:
             node.kill()
     check(summary(run)["weights_sha256"] == expected, "the run has another hash")
     check([row["step"] for row in rows(run)] == list(range(1, steps + 1)), "the log has missing or repeated steps")
-    require_nothing_left(folder, before)
     return done
 
 

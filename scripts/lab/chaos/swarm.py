@@ -1,13 +1,12 @@
 """Faults of a swarm's peers."""
 
-import os
 import random
 import signal
 import time
 from collections import defaultdict
 from pathlib import Path
 
-from lab.chaos.checks import check, require_nothing_left, unbroken_hash
+from lab.chaos.checks import check, leaves_nothing, unbroken_hash
 from lab.processes import Command, last_step, processes_in, rows, summary, wait_until
 
 
@@ -73,11 +72,12 @@ class Swarm:
             command.kill()
 
 
+@leaves_nothing
 def churn_swarm(
     folder: Path, events: int, seed: int, transport: str, mid_round: bool, every_kind: bool = False
 ) -> dict[str, list[float]]:
     """Returns the seconds from each event until training went on. Kills take the oldest peer, so all are replaced."""
-    chance, seconds, before = random.Random(seed), defaultdict(list), set(os.listdir("/dev/shm"))
+    chance, seconds = random.Random(seed), defaultdict(list)
     expected = unbroken_hash(folder, 60 + 20 * events)
     (folder / "slow").write_text("0.08")
     kinds = ["kill", "kill", "freeze", "join", *(["hang-up", "all killed", "slow micro-batches"] if every_kind else [])]
@@ -126,5 +126,4 @@ def churn_swarm(
             else:
                 del swarm.peers[victim]
         check(swarm.finish() == {expected}, "the swarm ended in another hash")
-    require_nothing_left(folder, before)
     return {kind: times for kind, times in seconds.items() if times}
