@@ -55,7 +55,7 @@ def with_variables_escaped(config: Any) -> Any:
     return map_texts(config, lambda text, _: escape(text))
 
 
-def features_with_new_bits(config: Mapping[str, Any]) -> str:
+def features_with_changed_numerics(config: Mapping[str, Any]) -> str:
     """Return the features of an exact run's config that may compute other bits than in version 0.1.0, in words."""
     if not config.get("exact"):
         return ""

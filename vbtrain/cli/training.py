@@ -155,12 +155,15 @@ def audit(
     print_table(("", *difference["logged"]), [(side, *map(str, difference[side].values())) for side in sides])
     if verdict.edited:
         raise TrainingError(f"{edited} That may be the cause.")
-    if verdict.new_bits:
+    if verdict.changed_features:
         raise TrainingError(
-            f"Version 0.1.0 took these steps, and {verdict.new_bits} may give other bits now. Audit them with 0.1.0."
+            f"Version 0.1.0 took these steps, and {verdict.changed_features} may give other bits now. "
+            "Audit them with 0.1.0."
         )
-    if verdict.unlike:
-        raise TrainingError(f"This machine is not of the run's kind, which may be the cause: {verdict.unlike}.")
+    if verdict.machine_differences:
+        raise TrainingError(
+            f"This machine is not of the run's kind, which may be the cause: {verdict.machine_differences}."
+        )
     raise TrainingError(
         "If the code, the data and the kind of machine are the run's, that step was computed wrongly. Resume from a "
         "checkpoint before it."

@@ -11,7 +11,7 @@ from vbtrain.config.schedule import read_configured_trace
 from vbtrain.errors import InputError, suggest
 from vbtrain.files import read_text
 from vbtrain.options.batch import SOURCES
-from vbtrain.options.engine import CUT_KEYS
+from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.schedule.sources import pack_source
 from vbtrain.sizes import parse_size
 from vbtrain.variables import value_at
@@ -64,7 +64,7 @@ def _live_key(override: str) -> str:
     if key == "batch" or key in _LIVE_BATCH_KEYS:
         return "batch"
     if key not in _LIVE_KEYS:
-        is_valid_key = key.removeprefix("batch.") in CUT_KEYS
+        is_valid_key = key.removeprefix("batch.") in MICRO_BATCH_KEYS
         hint = "" if is_valid_key else f" {suggest(key, [*_LIVE_KEYS, *_LIVE_BATCH_KEYS])}"
         raise InputError(
             f"'{key}' cannot change in a live run.{hint} For any other key, use `vbtrain stop`, and then "

@@ -15,7 +15,7 @@ from vbtrain.config.sync import SECTIONS
 from vbtrain.errors import InputError, OptionError
 from vbtrain.files import read_text
 from vbtrain.options.batch import SHAPES, SOURCES
-from vbtrain.options.engine import CUT_KEYS
+from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import hide_secrets
 from vbtrain.sizes import parse_size
 from vbtrain.variables import expand, expand_known, map_texts
@@ -130,7 +130,7 @@ def _apply_override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text:
         if key[1] not in ("trace", *SHAPES) or (has_old_default and key[1] in SHAPES and not trace_end_given):
             batch.pop("trace_end", None)
     if key == ("batch",) and isinstance(raw.get("batch"), dict) and isinstance(_batch_section(value), dict):
-        micro_batch_settings = {name: raw["batch"][name] for name in CUT_KEYS if name in raw["batch"]}
+        micro_batch_settings = {name: raw["batch"][name] for name in MICRO_BATCH_KEYS if name in raw["batch"]}
         # Another source of sizes does not change what fits in memory.
         value = micro_batch_settings | _batch_section(value)
     if key == ("sync", "backend") and isinstance(value, str):

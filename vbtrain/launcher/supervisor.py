@@ -62,7 +62,7 @@ class Supervisor:
                 self.cluster.close()
             if self.started and not result.summary and self.workers[0].is_primary and self.cluster.owns_folder:
                 result.write_summary(self._folder)
-        return replace(result, output=self._folder.place or result.output) if self.claimed else result
+        return replace(result, output=self._folder.current_path or result.output) if self.claimed else result
 
     def _release_folder(self) -> None:
         if self._launcher_lock:
@@ -74,7 +74,7 @@ class Supervisor:
         """Return the job with the current path of its run folder, which may have been moved."""
         if not self.started:
             return self.job
-        if (place := self._folder.place) is None:
+        if (place := self._folder.current_path) is None:
             raise FolderGone(f"{self.job.output} was deleted while the run trained, so there is nothing to go on from.")
         return replace(self.job, output=place)
 
@@ -156,7 +156,7 @@ class Supervisor:
         self.claimed |= any(worker.claimed for worker in self.workers)
         if self.started and not self._launcher_lock:
             with suppress(OSError):
-                self._folder.hold()
+                self._folder.pin()
                 self._launcher_lock = Mailbox(self._folder.root).hold_for_launcher()
         gap = time.monotonic() - self._polled_at
         self._polled_at = time.monotonic()

@@ -51,7 +51,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
             write_text(state_file, json.dumps([kind, str(job.output)]))
         if kind == "started":
             started = True
-            folder.hold()
+            folder.pin()
         if is_primary or kind == "warning":
             emit(kind, content)
 

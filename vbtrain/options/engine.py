@@ -17,7 +17,7 @@ from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import Tokens, parse_size, plain_size
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
-CUT_KEYS = ("micro", "shapes")  # the keys of `batch` that control micro-batches, whatever the source of sizes
+MICRO_BATCH_KEYS = ("micro", "shapes")  # the keys of `batch` that control micro-batches, whatever the source of sizes
 
 
 @dataclass(kw_only=True)

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from vbtrain.checkpoint.manifest import Damaged, Manifest, latest_checkpoint, list_steps, read_verified
-from vbtrain.checkpoint.migrate import features_with_new_bits, with_saved_lora_targets
+from vbtrain.checkpoint.migrate import features_with_changed_numerics, with_saved_lora_targets
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.load import make_config
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged, InputError, Interrupted, differences
-from vbtrain.options.engine import CUT_KEYS
+from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.run.code import code_digests
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
@@ -61,8 +61,8 @@ class Verdict:
     start: Path | None  # the checkpoint that the replay began from
     difference: dict[str, Any] | None = None  # the first step that differs, with the log's row and the replay's
     unlogged: int = 0  # steps in that range that have no row, as when a swarm took them without this peer
-    unlike: str = ""  # how this machine differs from the run's
-    new_bits: str = ""  # the features that computed different bits in the version which took these steps
+    machine_differences: str = ""  # how this machine differs from the run's
+    changed_features: str = ""  # the features that computed other bits in the version which took these steps
     edited: list[str] = field(default_factory=list)  # the user's code files that have changed since these steps
 
 
@@ -103,7 +103,7 @@ def audit(
     verdict.edited = _edited_files(history, begin, [job for job, _, _ in jobs])
     later_changes = (change for change in history["changes"] if change["step"] > begin)
     if stored.is_of_first_version or any(change.get("version_before") for change in later_changes):
-        verdict.new_bits = features_with_new_bits(history["config"])
+        verdict.changed_features = features_with_changed_numerics(history["config"])
     comparison = _Comparison(logged, verdict, on_step, history["schedules"][0]["step"])
     with tempfile.TemporaryDirectory(prefix="vbtrain-audit-") as scratch:
         for job, segment_history, end in jobs:
@@ -183,7 +183,9 @@ def _segments(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, Pl
     for change in reversed([{"step": 0, "before": {}}, *history["changes"]]):
         start = max(change["step"], begin)
         if start < last:
-            batch = {"trace": "trace.csv"} | {key: value for key, value in config["batch"].items() if key in CUT_KEYS}
+            batch = {"trace": "trace.csv"} | {
+                key: value for key, value in config["batch"].items() if key in MICRO_BATCH_KEYS
+            }
             sync = {"backend": "all-reduce", "diloco": config["sync"].get("diloco")}
             segments.append((with_values(config, _REPLAY_SETTINGS | {"batch": batch, "sync": sync}), strategy, last))
             last = start
@@ -224,7 +226,9 @@ def _replay(
     with ExitStack() as cleanup:
         cleanup.callback(engine.state.close, release=False)
         state = engine.state
-        comparison.verdict.unlike = differences(history["environment"], state.run_settings.environment, "there", "here")
+        comparison.verdict.machine_differences = differences(
+            history["environment"], state.run_settings.environment, "there", "here"
+        )
         state.progress.audited_schedules = history["schedules"]
         state.steering.launch_wins = True
         state.strategy.replay(history["strategy"])
@@ -249,13 +253,13 @@ class _Comparison(Callback):
     """Compares each replayed step with the log, and stops the replay at the first difference."""
 
     def __init__(
-        self, logged: dict[int, Plain], verdict: Verdict, on_step: Callable[[int], None], chain_begins: int
+        self, logged: dict[int, Plain], verdict: Verdict, on_step: Callable[[int], None], fingerprints_begin: int
     ) -> None:
-        """`chain_begins` is the step after which fingerprints begin: 0, unless a release without them began the run."""
+        """Fingerprints start after the step `fingerprints_begin`. It is 0, unless an older release began the run."""
         self._logged = logged
         self.verdict = verdict
         self._on_step = on_step
-        self._chain_begins = chain_begins
+        self._fingerprints_begin = fingerprints_begin
 
     def on_step_end(self, trainer: Trainer, report: Report) -> None:
         self._on_step(report["step"])
@@ -264,5 +268,5 @@ class _Comparison(Callback):
         if row and row != replayed:
             self.verdict.difference = {"step": report["step"], "logged": row, "replayed": replayed}
             trainer.request_stop()
-        elif report["step"] == self._chain_begins:
+        elif report["step"] == self._fingerprints_begin:
             trainer.engine.state.fingerprint = ""

@@ -18,7 +18,7 @@ from vbtrain.config.schedule import read_configured_trace
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError
 from vbtrain.options.batch import SOURCES, Batch
-from vbtrain.options.engine import CUT_KEYS
+from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.run.trust import require_trust
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
@@ -141,7 +141,7 @@ def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
     saved = StoredRun.of(checkpoint).config()["batch"]
     # The source of batches may have been changed live since the job was made.
     if saved.get("trace") not in (config.batch.trace, config.to_plain()["batch"]["trace"]):
-        micro_batch_settings = {key: getattr(config.batch, key) for key in CUT_KEYS}
+        micro_batch_settings = {key: getattr(config.batch, key) for key in MICRO_BATCH_KEYS}
         config = config.model_copy(
             update={"batch": Batch.model_validate(map_texts(saved, expand) | micro_batch_settings)}
         )

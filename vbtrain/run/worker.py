@@ -11,7 +11,7 @@ import torch
 
 from vbtrain import yamlfile
 from vbtrain.backends import Backend
-from vbtrain.checkpoint.migrate import features_with_new_bits
+from vbtrain.checkpoint.migrate import features_with_changed_numerics
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.schedule import make_schedule_config
@@ -252,7 +252,7 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
         if changed:
             log.warning(f"The result may differ from that of an unbroken run: {changed}.")
     if stored and stored.is_of_first_version:
-        features = features_with_new_bits(plain)
+        features = features_with_changed_numerics(plain)
         if features:
             log.warning(f"Version 0.1.0 began this run, and {features} may give other bits now. See CHANGELOG.md.")
     reporter = ReportToLauncher(config, context.emit, context.beat, context.watched)

@@ -50,7 +50,7 @@ def claim_folder(
         choice = group.gather(choice)[0]
         if "refusal" in choice:
             raise InputError(choice["refusal"])
-        if not all(group.gather(folder.shows(choice["token"]))):
+        if not all(group.gather(folder.sees_token(choice["token"]))):
             raise InputError(f"The nodes do not share {path}. Put `output` on a file system that all of them mount.")
         chosen = resume if isinstance(resume, Path) else folder.checkpoints / choice["checkpoint"]
 
@@ -60,7 +60,7 @@ def claim_folder(
 
         if choice["checkpoint"] and not wait_until_visible(chosen, visibility_delay(chosen), matches_choice):
             raise InputError(f"This node does not see {chosen} as the first does. Put it where all nodes see it.")
-        folder.hold()
+        folder.pin()
         return Claim(folder, read_manifest(chosen) if choice["checkpoint"] else None, restarted)
     except BaseException:
         folder.release()

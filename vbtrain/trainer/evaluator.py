@@ -66,7 +66,7 @@ class Evaluator:
         stats = StepStats.merge(group.gather(self._evaluate_share(batches).pack()))
         if FAILED in stats.votes:
             self._held.raise_on_all_workers()
-        if self.signals and self.signals.heed(stats.votes):
+        if self.signals and self.signals.record_agreed_signal(stats.votes):
             raise EvaluationStopped
         tokens = counts_tokens(stats, batches, size, range(min(size, 2)))
         tokens |= bool(engine.progress.data_info.tokens_per_sample)

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from vbtrain.checkpoint.manifest import best_step, list_steps
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import atomic_write, flush_to_disk, write_text
-from vbtrain.options.engine import CUT_KEYS
+from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
 from vbtrain.trainer.lock import acquire_lock, release_lock, write_token
@@ -63,7 +63,7 @@ class RunFolder:
         self.best_model = root / "best.safetensors"
         self.ema_model = root / "ema.safetensors"
 
-    def hold(self) -> None:
+    def pin(self) -> None:
         """Open the folder, and reach its files through that descriptor until `release`.
 
         If the folder is moved, writes follow it. If it is deleted, they cannot land in a new folder of the same name.
@@ -73,7 +73,7 @@ class RunFolder:
             self._set_paths(Path(f"/proc/self/fd/{self._descriptor}"))
 
     @property
-    def place(self) -> Path | None:
+    def current_path(self) -> Path | None:
         """The folder's current path, or None if it has been deleted."""
         with suppress(OSError):
             for path in (self.path, Path(os.path.realpath(self.root))):
@@ -110,7 +110,7 @@ class RunFolder:
         return [file for file in (*records, *models, *peer_files) if os.path.lexists(file)]
 
     def claim(self, restarted: bool) -> str:
-        """Create the folder if needed, and lock it until `release`. Return the token that other hosts give `shows`."""
+        """Create the folder if needed, and lock it until `release`. Return the token for `sees_token`."""
         try:
             self._created = not self.path.exists()
             make_shared_folder(self.path)
@@ -119,16 +119,16 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
 
-    def shows(self, token: str) -> bool:
+    def sees_token(self, token: str) -> bool:
         """Return whether this host sees `token` in the lock file, after waiting for a network file system's cache."""
         return wait_until_visible(self.lock, visibility_delay(self.path), lambda lock: lock.read_text() == token)
 
     def release(self) -> None:
-        """Close the logs, and undo `hold` and `claim`. A folder that never came to hold a run is left as it was."""
+        """Close the logs, and undo `pin` and `claim`. A folder that never came to hold a run is left as it was."""
         self.logs.close()
         if self._descriptor is not None:
-            self.path = self.place or self.path
-            deleted = self.place is None
+            self.path = self.current_path or self.path
+            deleted = self.current_path is None
             os.close(self._descriptor)
             self._descriptor = None
             self._set_paths(self.path)
@@ -230,7 +230,7 @@ def read_summary(folder: RunFolder) -> dict[str, Any]:
 
 def describe_change(values: dict[str, Any]) -> str:
     """Format a live change as the arguments of `vbtrain set`."""
-    schedule = {key: value for key, value in values.get("batch", {}).items() if key not in CUT_KEYS}
+    schedule = {key: value for key, value in values.get("batch", {}).items() if key not in MICRO_BATCH_KEYS}
     batch = {f"batch.{key}": value for key, value in schedule.items() if (key, value) != ("trace_end", "stop")}
     flat = batch | {key: value for key, value in values.items() if key != "batch"}
     return " ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in flat.items())

@@ -9,7 +9,7 @@ from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.logs import last_row, read_rows
 
 
-def loss_by_restart(folder: RunFolder, step: int, seconds: float, restarted: bool) -> dict[str, Any]:
+def work_lost_by_restart(folder: RunFolder, step: int, seconds: float, restarted: bool) -> dict[str, Any]:
     """Return the steps and seconds that are lost by continuing from `step`, which ended at `seconds`.
 
     Call this before the logs are truncated to that step. The downtime counts only after an automatic restart, and not

@@ -8,7 +8,7 @@ from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.engine.state import TrainingState
-from vbtrain.options.engine import CUT_KEYS
+from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import hide_secrets
 from vbtrain.schedule.history import BatchHistory
 from vbtrain.schedule.progress import Progress
@@ -118,7 +118,9 @@ def current_config(trainer: "Trainer") -> dict[str, Any] | None:
     steering = trainer.engine.state.steering
     live = {key: change["config"] for key, change in steering.live.items()}
     if config and "batch" in live:  # the launch, not a live change, decides how a batch is split
-        live["batch"] = live["batch"] | {key: config["batch"][key] for key in CUT_KEYS if key in config["batch"]}
+        live["batch"] = live["batch"] | {
+            key: config["batch"][key] for key in MICRO_BATCH_KEYS if key in config["batch"]
+        }
     return config and with_values(config, live)
 
 

@@ -132,7 +132,7 @@ class Trainer:
         loop = self._loop
         loop.between_steps()
         if claim and self.engine.rank == 0:
-            self.output = claim.folder.place or self.output
+            self.output = claim.folder.current_path or self.output
         for builtin in loop.builtins:
             builtin.on_end(self)
         self._evaluator.signals = None  # the run is saved, so a signal need not interrupt a callback's evaluation

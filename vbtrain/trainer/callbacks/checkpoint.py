@@ -121,7 +121,7 @@ class Checkpoints(BuiltinCallback):
         try:
             self._engine.state.writer.check()
         except TrainingError:
-            if self._folder.place:  # if the folder was deleted, the run is about to stop and save elsewhere
+            if self._folder.current_path:  # if the folder was deleted, the run is about to stop and save elsewhere
                 raise
 
     def votes(self) -> Votes:
@@ -196,7 +196,7 @@ class Checkpoints(BuiltinCallback):
         trace = self._engine.progress.config.trace
         tensors = {TRACE_TENSOR: torch.from_numpy(trace.sizes).int()} if trace and config else {}
         run = ({"config": config} if config else {}) | self._run.launch | self._metadata()
-        is_gone = state.group.rank == 0 and not self._folder.place
+        is_gone = state.group.rank == 0 and not self._folder.current_path
         suffix = f"-rescued-{time.strftime('%Y%m%d-%H%M%S')}" if is_gone else ""
         suffix = state.group.gather(suffix)[0]
         if suffix:
@@ -233,7 +233,7 @@ class Checkpoints(BuiltinCallback):
             with writing_run_files(), suppress(InputError):
                 self._folder.set_aside_after(good_step)
                 newest = latest_checkpoint(self._folder.checkpoints, verify=False)
-        place = self._folder.place or self._folder.path
+        place = self._folder.current_path or self._folder.path
         path = None
         if newest:
             path = str(place / "checkpoints" / newest.folder.name)

@@ -52,7 +52,7 @@ class Control(BuiltinCallback):
                     steps = trainer.engine.progress.total_steps
                     self._mailbox.beat({"steps": steps})
                 self._requests = self._mailbox.collect()
-            if any("stop" in request for request in self._requests.values()) or self._folder.place is None:
+            if any("stop" in request for request in self._requests.values()) or self._folder.current_path is None:
                 trainer.request_stop()
                 self._end_waits()
             if self._done.wait(_POLL_SECONDS):

@@ -14,7 +14,7 @@ from vbtrain.engine.step import Report
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import RunFolder, describe_change, read_summary
-from vbtrain.trainer.goodput import loss_by_restart
+from vbtrain.trainer.goodput import work_lost_by_restart
 from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.settings import changes_evaluation
 from vbtrain.version import VERSION
@@ -53,7 +53,7 @@ class Logger(BuiltinCallback):
         seconds = engine.state.stopwatch.seconds
         lost = {}
         if self._restarted or (crashed and from_newest):
-            lost = loss_by_restart(folder, engine.step, seconds, self._restarted)
+            lost = work_lost_by_restart(folder, engine.step, seconds, self._restarted)
         evaluated = self._run.last_eval.get("step") == engine.step
         folder.open(engine.step, evaluated, origin, engine.progress.config.in_tokens)
         if trainer.ending:

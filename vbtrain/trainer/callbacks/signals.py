@@ -131,13 +131,15 @@ class Signals(BuiltinCallback):
         kind = "regroup" if self._signal == REGROUP_SIGNAL else "signal"
         return {kind: self._signal}
 
-    def heed(self, votes: Votes) -> bool:
+    def record_agreed_signal(self, votes: Votes) -> bool:
         """Record the signal in the votes, which all workers share, and return whether the run must stop."""
         self._run.signal = self._run.signal or agreed_signal(votes)
         return bool(self._run.signal)
 
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
-        if not self.heed(votes) and self._cancelled:  # the others missed the vote, and may be past this step
+        if (
+            not self.record_agreed_signal(votes) and self._cancelled
+        ):  # the others missed the vote, and may be past this step
             raise Interrupted(self._signal or 0)
 
     def close(self) -> None:
