@@ -14,8 +14,8 @@ from vbtrain.config import schema, sync
 from vbtrain.fields import Section
 from vbtrain.options import batch
 from vbtrain.options import model as model_options
+from vbtrain.run.check_config import check_job
 from vbtrain.run.job import new_job
-from vbtrain.run.preflight import check_job
 
 
 def run_page(page):

@@ -15,7 +15,7 @@ from vbtrain.devices.base import Device
 from vbtrain.devices.cuda import CudaDevice
 from vbtrain.errors import PeerLost
 from vbtrain.membership.fixed import FixedMembership
-from vbtrain.run import preflight
+from vbtrain.run import check_config
 from vbtrain.run.job import new_job
 from vbtrain.run.plan import plan
 
@@ -38,8 +38,8 @@ def test_every_shipped_config_is_accepted(install_gpus, gpus):
     install_gpus(gpus)
     for path in [*ROOT.glob("configs/*.yaml"), ROOT / "vbtrain/cli/template/config.yaml"]:
         job = new_job(path, [])
-        assert preflight.check_job(job, preflight.local_workers(job.config)) == job
-        assert preflight.count_gpus(job.config) == gpus
+        assert check_config.check_job(job, check_config.local_workers(job.config)) == job
+        assert check_config.count_gpus(job.config) == gpus
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_every_shipped_config_is_accepted(install_gpus, gpus):
 def test_the_plan_places_the_workers(install_gpus, gpus, override, where, sharing):
     install_gpus(gpus)
     job = new_job(DIGITS, [override])
-    workers = preflight.local_workers(job.config)
+    workers = check_config.local_workers(job.config)
     lines = plan(job, workers, workers, Device())[0]
     assert lines["workers"].startswith(where) and ("2 workers share 1 GPU" in lines.get("sharing", "")) == sharing
 
@@ -65,10 +65,10 @@ def test_a_gpu_that_the_driver_cannot_run_is_named_and_not_used(install_gpus, ca
         raise RuntimeError("The NVIDIA driver on your system is too old. Please update it.")
 
     install_gpus(2, fail)
-    job = preflight.check_job(new_job(DIGITS, []), 2)
-    assert preflight.count_gpus(job.config) == 0 and "too old), so the run is on the CPU" in caplog.text
+    job = check_config.check_job(new_job(DIGITS, []), 2)
+    assert check_config.count_gpus(job.config) == 0 and "too old), so the run is on the CPU" in caplog.text
     with pytest.raises(InputError, match=r"no usable GPU .*too old"):
-        preflight.check_job(new_job(DIGITS, ["device=cuda"]), 2)
+        check_config.check_job(new_job(DIGITS, ["device=cuda"]), 2)
 
 
 def connect(group, gpus):

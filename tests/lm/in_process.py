@@ -8,9 +8,9 @@ import yaml
 from vbtrain.comm.group import find_group
 from vbtrain.devices.base import Device
 from vbtrain.run import export as exporting
+from vbtrain.run.check_config import check_job
 from vbtrain.run.evaluate import checkpoint_job
 from vbtrain.run.job import new_job
-from vbtrain.run.preflight import check_job
 from vbtrain.run.worker import WorkerContext, prepare, run_worker
 from vbtrain.tasks.lm.tokenizer import load_tokenizer
 

@@ -16,7 +16,7 @@ from lab.processes import ROOT, rows, summary
 from tests.support import faulty, oracle
 from vbtrain.config.load import load_config
 from vbtrain.devices.base import Device
-from vbtrain.run.probe import probe_model
+from vbtrain.run.prepare_model import probe_model
 from vbtrain.run.task import Task
 from vbtrain.tasks import data, models
 from vbtrain.tasks.losses import cross_entropy

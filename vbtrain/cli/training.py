@@ -248,7 +248,6 @@ def _show_plan(job: "Job", node_options: "RendezvousOptions | None") -> None:
     from vbtrain.devices.base import Device
     from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.plan import plan
-    from vbtrain.run.preflight import check_job, local_workers
     from vbtrain.run.worker import select_device
 
     workers_per_node = local_workers(job.config)

@@ -54,7 +54,7 @@ def make_grid(config: Path, arguments: Sequence[str]) -> tuple[list[Cell], Path]
     for chosen, job in zip(combinations, jobs, strict=True):
         choices = {key: _shown(key, value, axes[key]) for key, value in chosen.items() if len(axes[key]) > 1}
         cells.append(Cell(choices, replace(job, output=folder / _folder_name(choices, job), resume=True)))
-    from vbtrain.run.preflight import check_job, local_workers
+    from vbtrain.run.check_config import check_job, local_workers
 
     for cell in cells:
         check_job(replace(cell.job, resume=False), local_workers(cell.job.config))

@@ -26,8 +26,8 @@ from vbtrain.launcher.supervisor import Supervisor
 from vbtrain.launcher.worker_process import Worker
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint, TrainingSwarmOptions, host_of, is_address
 from vbtrain.membership.swarm.session import PeerHooks
+from vbtrain.run.check_config import count_gpus
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.preflight import count_gpus
 from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.logs import warn_on_write_error

@@ -66,7 +66,7 @@ def start(job: Job, emit: Emit, rendezvous: RendezvousOptions | None = None) -> 
     from vbtrain.launcher.peers import PeerSupervisor
     from vbtrain.launcher.supervisor import Supervisor
     from vbtrain.launcher.torchrun import run_under_torchrun
-    from vbtrain.run.preflight import check_job, local_workers
+    from vbtrain.run.check_config import check_job, local_workers
 
     if under_torchrun():
         return run_under_torchrun(job, emit)

@@ -14,8 +14,8 @@ from vbtrain.launcher.logs import forward_logs
 from vbtrain.launcher.process import work
 from vbtrain.launcher.result import ExitResult, result_of_error
 from vbtrain.processes import die_with_parent
+from vbtrain.run.check_config import check_job
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.preflight import check_job
 from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.folder import RunFolder
 

@@ -12,8 +12,8 @@ from vbtrain.config.sync import AllReduceSync
 from vbtrain.duration import Duration
 from vbtrain.errors import InputError, Interrupted, TrainingError
 from vbtrain.launcher.start import start
+from vbtrain.run.check_config import local_workers
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.preflight import local_workers
 
 _NEVER = Duration(10**18, "steps")
 

@@ -20,10 +20,10 @@ from vbtrain.config.load import make_config
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged, InputError, Interrupted, differences
 from vbtrain.options.engine import MICRO_BATCH_KEYS
+from vbtrain.run.check_config import check_job, thread_count
 from vbtrain.run.code import code_digests
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
-from vbtrain.run.preflight import check_job, thread_count
 from vbtrain.run.trust import require_trust, require_trusted_schedules
 from vbtrain.run.worker import WorkerContext, build_engine, step_options
 from vbtrain.schedule.trace import Trace

@@ -14,9 +14,9 @@ from vbtrain.checkpoint.read import Reader
 from vbtrain.comm.group import find_group
 from vbtrain.config.sync import AllReduceSync
 from vbtrain.errors import InputError
+from vbtrain.run.check_config import check_job, thread_count
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Job, resumed_job, with_trace
-from vbtrain.run.preflight import check_job, thread_count
 from vbtrain.run.task import held_out_split
 from vbtrain.run.worker import WorkerContext, build_engine
 from vbtrain.strategies.base import WEIGHTS_STEP

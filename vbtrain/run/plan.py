@@ -11,12 +11,12 @@ from vbtrain.engine.checks import check_parts, tell_of_batch_norm
 from vbtrain.engine.step import row_fields
 from vbtrain.errors import OptionError
 from vbtrain.optim.kinds import groups_of, is_elementwise
+from vbtrain.run.check_config import count_gpus, make_backend, thread_count
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Job
 from vbtrain.run.memory import describe_memory
 from vbtrain.run.model import build_base
 from vbtrain.run.plan_summary import describe_batches, plan_summary
-from vbtrain.run.preflight import count_gpus, make_backend, thread_count
 from vbtrain.run.task import Task
 from vbtrain.run.weightless import try_loss_without_weights
 from vbtrain.run.worker import prepare
@@ -24,7 +24,7 @@ from vbtrain.schedule.config import Lengths, ScheduleConfig
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.metrics import Metrics
-from vbtrain.trainer.rehearsal import Rehearsal, check_savable
+from vbtrain.trainer.preflight.checks import Rehearsal, check_savable
 from vbtrain.trainer.summary import model_tensors
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,8 @@ from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import InputError
+from vbtrain.run.check_config import local_workers
 from vbtrain.run.job import Job, new_job, resumed_job, with_trace
-from vbtrain.run.preflight import local_workers
 from vbtrain.run.step_positions import step_spans
 from vbtrain.run.task import load_collate, own_streams, training_split
 from vbtrain.run.tokenizer import build_tokenizer

@@ -8,8 +8,8 @@ from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
 from vbtrain.config.schedule import make_schedule_config
 from vbtrain.errors import InputError
+from vbtrain.run.check_config import local_workers
 from vbtrain.run.job import Job
-from vbtrain.run.preflight import local_workers
 from vbtrain.schedule.adaptive import Adaptive
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.plan import Position

@@ -23,13 +23,13 @@ from vbtrain.errors import InputError, OptionError, differences
 from vbtrain.names import matching
 from vbtrain.params.watch import named_parameters
 from vbtrain.run.callbacks import ReportToLauncher, WeightHashes
+from vbtrain.run.check_config import count_gpus, make_backend, thread_count
 from vbtrain.run.code import code_digests
 from vbtrain.run.experiment import require_same_experiment
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Emit, Job, with_trace
 from vbtrain.run.optimizers import arguments_of, build_optimizers, choice_of, optimizer_class
-from vbtrain.run.preflight import count_gpus, make_backend, thread_count
-from vbtrain.run.probe import probe_model, probe_packed_loss
+from vbtrain.run.prepare_model import probe_model, probe_packed_loss
 from vbtrain.run.show import log_first_sample
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig

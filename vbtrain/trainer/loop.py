@@ -14,7 +14,7 @@ from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.logs import strict_json
-from vbtrain.trainer.rehearsal import try_saving
+from vbtrain.trainer.preflight.checks import try_saving
 from vbtrain.trainer.restore import current_config, restore, rewind
 from vbtrain.trainer.setup import builtin_callbacks, rehearse, training_loss
 

@@ -37,7 +37,7 @@ from vbtrain.trainer.graphs import GraphedLoss
 from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.options import CheckpointOptions
-from vbtrain.trainer.rehearsal import Rehearsal, check_savable
+from vbtrain.trainer.preflight.checks import Rehearsal, check_savable
 from vbtrain.trainer.summary import model_tensors
 from vbtrain.trainer.trackers.base import chosen_trackers
 from vbtrain.trainer.trackers.feed import Trackers

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from vbtrain.dtypes import dtype_name
 from vbtrain.engine.step import Step
 from vbtrain.trainer.callback import BuiltinCallback, RunState
-from vbtrain.trainer.rehearsal import Rehearsal
+from vbtrain.trainer.preflight.checks import Rehearsal
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer

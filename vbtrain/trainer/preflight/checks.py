@@ -34,7 +34,7 @@ from vbtrain.trainer.evaluator import add_result, counts_tokens, evaluation_cut,
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.options import check_metric
-from vbtrain.trainer.trial import trial_pass
+from vbtrain.trainer.preflight.trials import trial_pass
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from vbtrain.sizes import Tokens
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart, refusing_joined_documents, watching_calls
 from vbtrain.tasks.lm.trials import portable_attention
 from vbtrain.tasks.losses import is_built_in
-from vbtrain.trainer.rehearsal import Rehearsal
-from vbtrain.trainer.trial import trial_pass
+from vbtrain.trainer.preflight.checks import Rehearsal
+from vbtrain.trainer.preflight.trials import trial_pass
 
 # On a CPU, channels_last saves reordering the activations and costs more in reordering the weights. Sizes decide,
 # not a stopwatch, because the format changes the bits. ResNet-18 and VGG-11 lost 5 to 10% below this ratio.

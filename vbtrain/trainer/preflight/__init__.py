@@ -1,0 +1,1 @@
+"""The checks that run before the first step. `checks.preflight` is the entry point."""
