@@ -247,6 +247,7 @@ def _show_plan(job: "Job", node_options: "RendezvousOptions | None") -> None:
     check_launch(job, node_options)
     from vbtrain.devices.base import Device
     from vbtrain.launcher.result import user_facing_errors
+    from vbtrain.run.check_config import check_job, local_workers
     from vbtrain.run.plan import plan
     from vbtrain.run.worker import select_device
 
