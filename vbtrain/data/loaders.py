@@ -15,18 +15,23 @@ import stat
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from vbtrain.data.batches import Batches
 from vbtrain.devices.base import Device
 from vbtrain.errors import PeerLost, UsageError
 from vbtrain.params.layout import memory_order
 from vbtrain.processes import STOP_SIGNALS, die_with_parent
 from vbtrain.schedule.order import Positions
 from vbtrain.sockets import limit_waits, receive_into, receive_message, send_message
+
+
+class Readable(Protocol):
+    """What a loader reads from: the batches of a data set, or the items of a stream."""
+
+    def __getitem__(self, positions: Positions, /) -> Any: ...
 
 
 class _Pickler(pickle.Pickler):
@@ -71,7 +76,7 @@ def _byte_view(tensor: Tensor) -> memoryview:
 class Loader:
     """A forked process that fetches batches, and the thread that receives them."""
 
-    def __init__(self, batches: Batches, device: Device, timeout: float) -> None:
+    def __init__(self, batches: Readable, device: Device, timeout: float) -> None:
         self._device = device
         self._socket, child_socket = socket.socketpair()
         files = _open_files()
@@ -152,7 +157,7 @@ def refuse_connections(dataset: Any, where: str = "dataset", depth: int = 4) -> 
             refuse_connections(part, f"{where}[{key}]" if isinstance(key, int) else f"{where}.{key}", depth - 1)
 
 
-def _serve(batches: Batches, connection: socket.socket, parent: int) -> None:
+def _serve(batches: Readable, connection: socket.socket, parent: int) -> None:
     """Run a loader process: receive positions and send back batches, until it is killed."""
     die_with_parent(parent)
     # Terminals and schedulers signal the whole process group, and a graceful stop still needs the loaders.

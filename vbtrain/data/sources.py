@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Batches, Collate
+from vbtrain.data.copies import require_same_dataset
 from vbtrain.data.loaders import Loader, refuse_connections
 from vbtrain.data.plan import Planner, Source, StepPlan
 from vbtrain.data.stream import StreamSource
@@ -51,17 +52,19 @@ class Sources:
         """Return a source for `data`. `shared` means that every worker's stream yields the same items."""
         progress = self._progress
         group = self._group
+        if loaders:
+            refuse_connections(data)
         if progress.data_info.size:
             batches = Batches(data, self._seed, shuffle is not False, collate)
+            require_same_dataset(group, batches, "training")
             if loaders:
-                refuse_connections(data)
                 return PrefetchingSource(batches, progress, self._planner, self._device, loaders, group.timeout)
             return DatasetSource(batches, progress, self._planner)
-        if shuffle or loaders:
-            raise InputError("A stream is read in order by the worker itself. Drop `shuffle` and `loaders`.")
+        if shuffle:
+            raise InputError("A stream is read in its own order. Drop `shuffle`, and shuffle within the stream.")
         if not (self._stream and self._stream.items is data and progress.stream_read):
             self._stream = StreamSource(
-                data, collate, progress, self._planner, None if shared or group.size == 1 else group
+                data, collate, progress, self._planner, group, seed=self._seed, shared=shared, prefetch=loaders > 0
             )
         return self._stream
 

@@ -1,24 +1,32 @@
 """Read steps from an iterable of unknown length."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import default_collate
-
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.data.batches import Collate
+from vbtrain.data.batches import Collate, Collator
+from vbtrain.data.copies import checksum, require_different_streams, require_same_stream, sketch
 from vbtrain.data.plan import Planner, StepPlan
+from vbtrain.data.reader import PrefetchingReader, StreamReader
+from vbtrain.devices.base import seed_host
 from vbtrain.errors import InputError
-from vbtrain.schedule.order import Positions
+from vbtrain.schedule.order import Positions, derive_seed
 from vbtrain.schedule.plan import RankAssignment, consecutive, part
 from vbtrain.schedule.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_NOT_REPEATED = (
+    "Item {index:,} of the stream is not the one that this run read there before. If the data is unchanged, its order "
+    "comes from the time, the process, a set or a folder listing, and some samples will be seen twice and others never."
+)
 
 
 class StreamSource:
     """Reads micro-batches from a stream.
 
-    With a `group`, each worker has a separate stream. Without one, all workers read the same stream and keep a share.
+    If it is `shared`, all workers read the same stream and keep a share. If not, each worker has a separate stream.
     """
 
     def __init__(
@@ -27,16 +35,23 @@ class StreamSource:
         collate: Collate | None,
         progress: Progress,
         planner: Planner,
-        group: WorkerGroup | None,
+        group: WorkerGroup,
+        *,
+        seed: int,
+        shared: bool,
+        prefetch: bool,
     ) -> None:
         self.items = items
-        self._iterator = iter(items)
-        self._collate = collate or default_collate
+        self._collator = Collator(collate)
         self._progress = progress
         self._planner = planner
         self._group = group
-        self._stream_count = group.size if group else 1
-        self._stream_index = group.rank if group else 0
+        self._seed = seed
+        self._shared = shared or group.size == 1
+        self._prefetch = prefetch
+        self._stream_count = 1 if self._shared else group.size
+        self._stream_index = 0 if self._shared else group.rank
+        self._reader: StreamReader | PrefetchingReader | None = None
         self._buffer: list[Any] = []  # items are kept until a later step begins, as this step may be retried
         self._buffer_start = 0  # the index of the buffer's first item in this worker's stream
         self._first_position = 0  # the position of that item in the run's sample stream
@@ -49,23 +64,30 @@ class StreamSource:
         progress.stream_read = progress.stream_read or [0] * self._stream_count
         if len(progress.stream_read) != self._stream_count:
             raise InputError(f"This run has read {len(progress.stream_read)} stream(s). Resume with as many workers.")
-        self._item_counts = (
-            self._divide_among_streams(batch, self._group) if self._group else [self._fill_buffer(batch)]
-        )
+        self._item_counts = [self._fill_buffer(batch)] if self._shared else self._divide_among_streams(batch)
+        self._compare_with_other_workers()
         if not any(self._item_counts):
             progress.stream_read = []
             return None
         span = position.span(sum(self._item_counts), None)
         self._first_position = span.start + sum(self._item_counts[: self._stream_index])
-        if self._group is None:
+        if self._shared:
             return self._planner.deal(position, span, assignment)
         cuts = [self._planner.cut(count, 1) for count in self._item_counts]
         local = consecutive(self._first_position, cuts[self._stream_index])
         first_number = sum(map(len, cuts[: self._stream_index]))
         return StepPlan(span, sum(map(len, cuts)), list(enumerate(local, first_number)))
 
-    def _divide_among_streams(self, batch: int, group: WorkerGroup) -> list[int]:
+    def _compare_with_other_workers(self) -> None:
+        items = self._buffer[: self._item_counts[self._stream_index]]
+        if self._shared and self._group.size > 1:
+            require_same_stream(self._group, None if self._error else items, self._buffer_start)
+        elif not self._shared and not any(self._progress.stream_read):
+            require_different_streams(self._group, items)
+
+    def _divide_among_streams(self, batch: int) -> list[int]:
         """Return how many items each worker contributes. Longer streams make up for those that have ended."""
+        group = self._group
         counts = [0] * group.size
         active = list(range(group.size))
         rotation = self._progress.position.samples
@@ -83,40 +105,54 @@ class StreamSource:
 
         After an error in the stream, return `count`, so that the step goes ahead and `fetch` raises the error.
         """
-        consumed = self._progress.stream_read[self._stream_index] - self._buffer_start
-        if consumed < 0:
-            self._start_again()
-            consumed = self._progress.stream_read[self._stream_index]
+        reader = self._reader or self._open_reader()
+        start = self._progress.stream_read[self._stream_index]
+        if start < self._buffer_start:  # the run has gone back
+            reader.rewind()
+            self._buffer = []
+            self._buffer_start = 0
         try:
-            for _ in itertools.islice(self._iterator, max(0, consumed - len(self._buffer))):
-                pass
-            self._buffer = self._buffer[consumed:]
-            self._buffer_start += consumed
-            self._buffer += itertools.islice(self._iterator, max(0, count - len(self._buffer)))
+            unread = start - self._buffer_start - len(self._buffer)
+            self._buffer = self._buffer[start - self._buffer_start :]
+            self._buffer_start = start
+            if unread > 0:  # the run has been resumed, or has caught up with a swarm
+                reader.skip(unread - 1)
+                self._check_repeats(reader.take(1))
+            self._buffer += reader.take(max(0, count - len(self._buffer)))
         except Exception as error:
             self._error = self._error or error
         return count if self._error else min(count, len(self._buffer))
 
-    def _start_again(self) -> None:
-        """Read the stream from its beginning, since the run has gone back."""
-        if isinstance(self.items, Iterator):
-            raise InputError(
-                "An iterator cannot go back. Call engine.steps() again with a fresh one, or give an iterable whose "
-                "`__iter__` starts anew, such as an IterableDataset."
-            )
-        self._iterator = iter(self.items)
-        self._buffer = []
-        self._buffer_start = 0
+    def _open_reader(self) -> StreamReader | PrefetchingReader:
+        start = self._progress.samples - sum(self._progress.stream_read)
+        reader = StreamReader(self.items, self._seed, start, None if self._shared else self._group.rank)
+        self._reader = PrefetchingReader(reader, self._group.timeout) if self._prefetch else reader
+        return self._reader
+
+    def _check_repeats(self, last_skipped: list[Any]) -> None:
+        """Warn if the last item that was skipped is not the last that the run has used.
+
+        This is no error, because the data may have been changed on purpose, and the run could then never go on.
+        """
+        recorded = self._progress.last_stream_item
+        if recorded and self._stream_index == 0 and [checksum(sketch(item)) for item in last_skipped] != [recorded]:
+            log.warning(_NOT_REPEATED.format(index=self._buffer_start - 1))
 
     def fetch(self, positions: Positions) -> Any:
         if self._error:
             raise self._error
-        return self._collate([self._buffer[position - self._first_position] for position in positions])
+        seed = derive_seed("stream's batch", self._seed, positions[0])
+        seed_host(seed)
+        return self._collator([self._buffer[position - self._first_position] for position in positions], seed)
 
     def commit(self) -> None:
-        self._progress.stream_read = [
-            read + count for read, count in zip(self._progress.stream_read, self._item_counts, strict=True)
+        progress = self._progress
+        progress.stream_read = [
+            read + count for read, count in zip(progress.stream_read, self._item_counts, strict=True)
         ]
+        if self._stream_index == 0 and self._buffer and self._item_counts[0]:
+            progress.last_stream_item = checksum(sketch(self._buffer[self._item_counts[0] - 1]))
 
     def close(self) -> None:
-        pass
+        if isinstance(self._reader, PrefetchingReader):
+            self._reader.close()

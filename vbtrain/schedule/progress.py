@@ -34,6 +34,7 @@ class Progress:
         self.tokens = 0
         self._tokens_known = True  # False after any step whose token count this worker did not learn
         self.stream_read: list[int] = []  # items taken from the current stream: one count, or one for each worker
+        self.last_stream_item = 0  # a checksum of the last item taken from the first stream
         self.updates = 0
         self.schedule_position = 0.0  # in the unit of `lengths`, or in baseline steps on AdaScale's clock
         self.noise = Noise()
@@ -262,6 +263,7 @@ class Progress:
             "tokens": self.tokens,
             "tokens_known": self._tokens_known,
             "stream_read": list(self.stream_read),
+            "last_stream_item": self.last_stream_item,
             "updates": self.updates,
             "progress": self.schedule_position,
             "clock": self._clock,
@@ -289,6 +291,7 @@ class Progress:
         self.last_rate = state["last_rate"]
         self._clock = state["clock"]
         self.stream_read = state["stream_read"]
+        self.last_stream_item = state.get("last_stream_item", 0)
         history = BatchHistory(state["chosen"], self.step)
         self._in_tokens = state.get("in_tokens", False)
         self._last_requested_batch = state.get("asked", 0)
