@@ -18,6 +18,7 @@ from vbtrain.files import cache_folder
 from vbtrain.schedule.order import permute
 from vbtrain.tasks.catalog import CATALOG, DATA_NAMES, ImageSetSpec
 from vbtrain.tasks.imagefiles import read_split
+from vbtrain.tasks.pictures import EXTENSIONS, read_image
 from vbtrain.tasks.text import text
 from vbtrain.usercode import call_builtin
 
@@ -114,7 +115,7 @@ def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool =
         crop = [transforms.Resize(size * 8 // 7), transforms.CenterCrop(size)]
     transform = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(*_IMAGENET_MEAN_STD)])
     try:
-        images = VisibleImages(folder, transform, loader=_read_image, is_valid_file=partial(_is_image, folder))
+        images = VisibleImages(folder, transform, loader=read_image, is_valid_file=partial(_is_image, folder))
         class_indices = images.find_classes(train)[1]
     except OSError as error:
         raise InputError(f"{folder} needs a folder of images for each class: {error}") from None
@@ -130,18 +131,8 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_image(folder: Path, path: str) -> bool:
-    from torchvision.datasets.folder import is_image_file
-
-    return is_image_file(path) and not any(map(_is_hidden, path.removeprefix(os.path.expanduser(folder)).split(os.sep)))
-
-
-def _read_image(path: str) -> Any:
-    from torchvision.datasets.folder import default_loader
-
-    try:
-        return default_loader(path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read as an image ({type(error).__name__}). Replace or remove it.") from None
+    names = path.removeprefix(os.path.expanduser(folder)).split(os.sep)
+    return path.lower().endswith(EXTENSIONS) and not any(map(_is_hidden, names))
 
 
 def check_name(name: str) -> None:
