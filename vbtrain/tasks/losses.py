@@ -1,4 +1,4 @@
-"""The built-in loss, and the check of what a loss returns."""
+"""Load a loss, check what it returns, and compute the loss of a `causal-lm`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from vbtrain.errors import InputError, suggest
+from vbtrain.tasks.classification import IGNORED as IGNORED
+from vbtrain.tasks.classification import cross_entropy as cross_entropy
 from vbtrain.usercode import check_arguments, load_function
 
-IGNORED = -100
 Loss = Callable[[nn.Module, Any], Any]
 
 
@@ -21,24 +22,6 @@ def load_loss(loss: Loss | str) -> Loss:
     function = load_function(loss) if isinstance(loss, str) else loss
     check_arguments(function, 2, {})
     return function
-
-
-def cross_entropy(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Classes may be the last dimension, as in a language model, or the second, as in a segmenter."""
-    if not isinstance(batch, (list, tuple)) or len(batch) != 2:  # torch 2.9 cannot compile a union
-        raise InputError("The loss `cross-entropy` takes (inputs, targets) samples. For others, set `loss: file.py:f`.")
-    inputs, targets = batch
-    output = model(inputs)
-    logits = getattr(output, "logits", output)
-    if targets.is_floating_point() and targets.shape == logits.shape:
-        return _with_soft_labels(logits, targets)
-    if logits.shape[:-1] == targets.shape and (logits.dim() < 4 or logits.shape[2:] != targets.shape[1:]):
-        logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1)
-    elif logits.dim() > 2 and not logits.is_cpu:  # CUDA has a deterministic kernel only for two dimensions
-        logits, targets = logits.movedim(1, -1).flatten(0, -2), targets.reshape(-1)
-    total = nn.functional.cross_entropy(logits, targets.long(), ignore_index=IGNORED, reduction="sum")
-    with torch.no_grad():
-        return total, (targets != IGNORED).sum(), {"accuracy": (logits.max(1).indices == targets).sum()}
 
 
 def language_loss(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -82,16 +65,6 @@ def _up_to_last_target(targets: Tensor) -> Tensor:
 
 def is_built_in(loss: Loss) -> bool:
     return loss in (cross_entropy, language_loss)
-
-
-def _with_soft_labels(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The classes are the dimension over which the labels sum to one: the second, as in torch, or else the last."""
-    second, last = ((targets.sum(dim) - 1).abs().mean() for dim in (1, -1))
-    dim = -1 if logits.dim() > 2 and last < second else 1
-    logits, targets = (each.movedim(dim, -1).flatten(0, -2) for each in (logits, targets))
-    total = nn.functional.cross_entropy(logits, targets, reduction="sum")
-    with torch.no_grad():
-        return total, torch.tensor(len(targets)), {"accuracy": (logits.argmax(1) == targets.argmax(1)).sum()}
 
 
 def unpack(result: Any) -> tuple[Tensor, float | Tensor, Mapping[str, Any]]:
