@@ -59,7 +59,7 @@ def sketch(sample: Any, path: str = "") -> Sketch:
 
 def _sketch_array(value: Any, path: str) -> Sketch:
     if type(value) is torch.Tensor and value.layout == torch.strided and not (value.is_nested or value.is_quantized):
-        flat = value.reshape(-1)
+        flat: Any = value.reshape(-1)
     elif isinstance(value, float) or hasattr(value, "__array_interface__"):  # NumPy's arrays and PIL's images
         flat = np.asarray(value).reshape(-1)
     else:

@@ -96,7 +96,7 @@ def owned_generators(owner: Any) -> list[Generator]:
         generator = value.bit_generator if issubclass(type(value), np.random.Generator) else value
         if issubclass(type(generator), Generator) and not isinstance(generator, random.SystemRandom):
             found[id(generator)] = generator
-    for generator in (*GLOBAL_GENERATORS, np.random.get_bit_generator()):
+    for generator in (*GLOBAL_GENERATORS, np.random.mtrand._rand._bit_generator):
         found.pop(id(generator), None)
     return list(found.values())
 

@@ -51,6 +51,10 @@ class StreamReader:
         with self._isolated():
             return list(self._next(count))
 
+    def __iter__(self) -> Iterator[Any]:
+        while items := self.take(_CHUNK):
+            yield from items
+
     def skip(self, count: int) -> None:
         with self._isolated():
             deque(self._next(count), maxlen=0)

@@ -20,6 +20,7 @@ from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.load import make_config
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, Collate
+from vbtrain.data.reader import StreamReader
 from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import InputError
 from vbtrain.run.check_config import local_workers
@@ -128,7 +129,8 @@ def _describe_streamed(job: Job, stream: Any, collate: Collate | None, spans: It
         if workers == 1
         else [training_split(config, job.locations, (worker, workers)) for worker in range(workers)]
     )
-    iterators = [enumerate(worker_stream) for worker_stream in streams]
+    readers = [StreamReader(each, config.seed, 0, rank if workers > 1 else None) for rank, each in enumerate(streams)]
+    iterators = [enumerate(reader) for reader in readers]
     taken: list[tuple[int, int, Any]] = []
     for number, span in enumerate(spans, 1):
         taken = _take_step(iterators, span)

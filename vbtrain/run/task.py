@@ -1,8 +1,7 @@
 """Build the model, data and loss that a config names."""
 
 import inspect
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.utils.data import IterableDataset
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Collate
+from vbtrain.data.reader import StreamReader
 from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import Device, seed_host
 from vbtrain.errors import InputError
@@ -109,7 +109,7 @@ def held_out_split(config: Config, locations: ConfigLocations, split: str, downl
         dataset = _build_split(config, split, download)
         is_stream = dataset is not None and (isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"))
         if is_stream:
-            dataset = list(itertools.islice(_iterate(dataset), _MAX_HELD_OUT_ITEMS + 1))
+            dataset = _first_items(config, dataset, _MAX_HELD_OUT_ITEMS + 1)
             if len(dataset) > _MAX_HELD_OUT_ITEMS:
                 raise InputError(
                     f"the stream '{split}' has more than {_MAX_HELD_OUT_ITEMS:,} items. Cut it, or index it."
@@ -117,18 +117,18 @@ def held_out_split(config: Config, locations: ConfigLocations, split: str, downl
     return dataset if dataset is not None and len(dataset) else None
 
 
-def _iterate(stream: Any) -> Iterator[Any]:
+def _first_items(config: Config, stream: Any, count: int) -> list[Any]:
     if not isinstance(stream, Iterable):
         raise InputError(f"a {type(stream).__name__} is neither a data set with a length and an index, nor iterable.")
-    return iter(stream)
+    return StreamReader(stream, config.seed).take(count)
 
 
 def _first_of_stream(config: Config) -> "_Examples":
     """Return the first few items of a fresh copy of the training stream, for trial passes."""
-    if config.data.loaders or (config.data.shuffle and "shuffle" in config.data.model_fields_set):
-        raise InputError("a stream is read in order by the worker itself. Remove `shuffle` and `loaders`.")
+    if config.data.shuffle and "shuffle" in config.data.model_fields_set:
+        raise InputError("a stream is read in its own order. Remove `shuffle`, and shuffle within the stream.")
     stream = _build_split(config, "train", download=True)
-    examples = _Examples(itertools.islice(_iterate(stream), 4))
+    examples = _Examples(_first_items(config, stream, 4))
     if not examples:
         raise InputError("the stream 'train' is empty.")
     examples.classes = getattr(stream, "classes", 0)

@@ -16,6 +16,7 @@ from vbtrain.comm.communicator import Communicator, as_tensor
 from vbtrain.comm.stats import StepStats, merge_votes
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.data.batches import Batches
+from vbtrain.data.copies import require_same_dataset
 from vbtrain.data.lengths import group_by_length
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
@@ -62,6 +63,7 @@ class Evaluator:
         group = engine.state.group
         size = len(dataset)
         batches = Batches(dataset, derive_seed("val", engine.options.seed), False, self._trainer.options.collate)
+        require_same_dataset(group, batches, "validation")
         self.metrics.reset()
         stats = StepStats.merge(group.gather(self._evaluate_share(batches).pack()))
         if FAILED in stats.votes:
