@@ -3,7 +3,6 @@
 import hashlib
 import math
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from lab.processes import ROOT, rows, summary
 from tests.support import faulty, oracle
 from vbtrain.config.load import load_config
 from vbtrain.devices.base import Device
-from vbtrain.run.prepare_model import probe_model
+from vbtrain.run.prepare_model import choose_memory_format
 from vbtrain.run.task import Task
 from vbtrain.tasks import data, models
 from vbtrain.tasks.losses import cross_entropy
@@ -154,8 +153,7 @@ def test_channels_last_is_chosen_where_outputs_outweigh_weights(project, channel
     model = torch.nn.Sequential(torch.nn.Conv2d(channels, 10, 3, padding=1), torch.nn.AdaptiveAvgPool2d(1))
     samples = [(torch.randn(channels, side, side), torch.zeros(1, 1).long())] * 2
     config, _ = load_config(project / "config.yaml", [])
-    schedule = SimpleNamespace(in_tokens=False)
-    probe_model(Task(model, samples, None, None, cross_entropy, None, Device(), samples, False), config, schedule)
+    choose_memory_format(Task(model, samples, None, None, cross_entropy, None, Device(), samples, False), config)
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last) == reordered
 
 

@@ -3,6 +3,7 @@
 import bisect
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ from vbtrain.optim.kinds import (
     check_for_sharded_model,
     check_optimizer,
     family,
+    has_own_step,
+    is_elementwise,
 )
 from vbtrain.optim.parameters import optimized_parameters, treatment_of
 from vbtrain.options.engine import EngineOptions
 from vbtrain.params.buffers import find_buffers
 from vbtrain.params.layout import memory_order
+from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import RULES
+from vbtrain.schedule.sources import BatchSizeSource
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +54,15 @@ def check_parts(
     treatment_of(model, optimizers, options)
     find_buffers(model, options.buffers)
     return trained
+
+
+def find_requirements(
+    options: EngineOptions, batches: BatchSizeSource, optimizers: Sequence[Any], device_type: str
+) -> Requirements:
+    """Return what a run requires of its backend. `shards: auto` means 1 unless all optimizers can work on slices."""
+    requirements = replace(options.requirements(batches), xla=device_type == "xla")
+    works_on_slices = all(is_elementwise(type(each)) and not has_own_step(each) for each in optimizers)
+    return replace(requirements, shards=1) if options.shards == "auto" and not works_on_slices else requirements
 
 
 def _check_model(model: nn.Module) -> None:

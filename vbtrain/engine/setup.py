@@ -19,12 +19,12 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices import device_for
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
-from vbtrain.engine.checks import check_parts
+from vbtrain.engine.checks import check_parts, find_requirements
 from vbtrain.engine.run_settings import RunSettings
 from vbtrain.engine.state import TrainingState
 from vbtrain.errors import InputError
 from vbtrain.files import local_path
-from vbtrain.optim.kinds import groups_of, has_own_step, is_elementwise
+from vbtrain.optim.kinds import groups_of
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.options.engine import EngineOptions
@@ -53,11 +53,8 @@ def build_state(
     progress = Progress(options.schedule_config(batches))
     # Only their names and devices are kept, since sharding replaces the parameters.
     trained = {name: each.device for name, each in check_parts(model, optimizers, rules, options).items()}
-    requirements = options.requirements(
-        batches, all(is_elementwise(type(each)) and not has_own_step(each) for each in optimizers)
-    )
     device = device_for(torch.device(options.device or next(iter(trained.values()), "cpu")))
-    requirements = replace(requirements, xla=device.where.type == "xla")
+    requirements = find_requirements(options, batches, optimizers, device.where.type)
     backend.check(requirements, None)
 
     if threads := (None if options.threads == "auto" else options.threads) or int(options.exact):

@@ -57,7 +57,7 @@ class Steering:
     def check(self, change: Change) -> list[str]:
         """Refuse a change that the run cannot take as it stands. Returns warnings."""
         state, progress = self._state, self._state.progress
-        config = self._schedule_config(change)
+        config = self.schedule_after(change)
         lengths = progress.measure(config, progress.data_info)
         ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
         done = progress.schedule_position * config.reference if config.uses_adascale_clock else progress.samples
@@ -78,7 +78,7 @@ class Steering:
         intervals = [Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change]
         stated = progress.data_info.tokens_per_sample or config.in_tokens
         in_tokens = "tokens" in (each.unit for each in intervals) and not stated
-        wanted = state.options.requirements(config.batches, elementwise=True)
+        wanted = state.options.requirements(config.batches)
         requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
         state.membership.check(requirements)
         state.strategy.check(
@@ -86,7 +86,7 @@ class Steering:
         )
         return config.warnings(lengths) if {"batch", "stop"} & change.keys() else []
 
-    def _schedule_config(self, change: Change) -> ScheduleConfig:
+    def schedule_after(self, change: Change) -> ScheduleConfig:
         progress = self._state.progress
         config = progress.config
         if "batch" in change:
@@ -127,7 +127,7 @@ class Steering:
             state.optimizers.set_main_lr(change["optimizer.lr"]["value"])
             state.run_settings.replace(**{"optimizer lr": state.optimizers.initial_rates()})
         if {"batch", "stop"} & change.keys():
-            self._switch_schedule(self._schedule_config(change))
+            self._switch_schedule(self.schedule_after(change))
 
     def _switch_schedule(self, config: ScheduleConfig) -> None:
         state = self._state
@@ -137,7 +137,7 @@ class Steering:
             state.run_settings.replace(
                 reference=replace(config, reference_batch=None).reference
             )  # as a newcomer has it
-        wanted = state.options.requirements(config.batches, elementwise=True)
+        wanted = state.options.requirements(config.batches)
         state.requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
         state.params.measure_noise(wanted.noise)
 

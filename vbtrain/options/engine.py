@@ -136,11 +136,8 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
     def schedule_config(self, batches: BatchSizeSource) -> ScheduleConfig:
         return ScheduleConfig(batches, self.stop, **values_of(self, RateOptions))
 
-    def requirements(self, batches: BatchSizeSource, elementwise: bool) -> Requirements:
-        """Return what these options require of the backend.
-
-        `elementwise` says whether the optimizer updates each element independently. If not, `shards: auto` means 1.
-        """
+    def requirements(self, batches: BatchSizeSource) -> Requirements:
+        """Return what these options and this source of batch sizes require of the backend."""
         if (
             isinstance(batches, Adaptive)
             and self.exact
@@ -152,7 +149,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
                 f"Set `micro` below the smallest batch, {batches.min}."
             )
         return Requirements(
-            1 if self.shards == "auto" and not elementwise else self.shards,
+            self.shards,
             self.model_shards,
             exact=self.exact,
             triton=self.triton,

@@ -237,7 +237,7 @@ def _replay(
         # The user's callbacks take part, as they may change the model.
         user_callbacks = [callback.name for callback in job.config.callbacks if ":" in callback.name]
         callbacks = [*build_callbacks(job.config, job.locations, user_callbacks), comparison]
-        options = step_options(job.config, task, engine)
+        options = step_options(job.config, task)
         trainer = Trainer(engine, task.loss, task.train, callbacks=callbacks, stop_after=end, max_loss=False, **options)
         with suppress(Diverged):  # the run diverged too, with the same fingerprints
             trainer.fit()

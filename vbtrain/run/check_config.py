@@ -1,4 +1,4 @@
-"""Check everything about a job that can be checked before a worker starts, without running the user's code."""
+"""Checks a job's config in the launcher, which runs none of the user's code. The preflight checks the rest."""
 
 import importlib.util
 import logging
@@ -11,9 +11,9 @@ from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import BUILT_IN_CALLBACKS, Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
 from vbtrain.devices.placement import count_tpu_chips, find_gpus
-from vbtrain.engine.checks import check_rules
+from vbtrain.engine.checks import check_rules, find_requirements
 from vbtrain.errors import InputError, OptionError, suggest
-from vbtrain.optim.kinds import check_for_replicas, check_for_sharded_model, check_optimizer, is_elementwise
+from vbtrain.optim.kinds import check_for_replicas, check_for_sharded_model, check_optimizer
 from vbtrain.options.batch import SHAPES
 from vbtrain.run import optimizers
 from vbtrain.run.extras import build_callbacks
@@ -82,7 +82,7 @@ def check_job(job: Job, workers: int | None) -> Job:
         with locations.errors_at("model.shards"):
             require_fsdp()
             config.engine_options()
-    elementwise = _check_optimizer(job)
+    _check_optimizer(job)
     # A shape is expanded only once the data is known. For these checks, any trace with the same `trace_end` will do.
     pending = config.batch.source in ("trace", *SHAPES) and job.trace is None
     in_tokens = config.batch.in_tokens or (
@@ -91,8 +91,7 @@ def check_job(job: Job, workers: int | None) -> Job:
     trace = Trace([1], config.batch.trace_end or "stop", in_tokens=in_tokens) if pending else job.trace
     schedule_config = make_schedule_config(config, locations, trace, DatasetInfo())
     with locations.errors_at("exact"):
-        requirements = config.engine_options().requirements(schedule_config.batches, elementwise)
-    requirements = replace(requirements, xla=config.device == "xla")
+        requirements = find_requirements(config.engine_options(), schedule_config.batches, (), config.device)
     with locations.errors_at("device"):
         requirements.check_device()
     with locations.errors_at("sync"):
@@ -149,14 +148,10 @@ def _check_names(job: Job) -> None:
         raise locations.error(error.key, error.problem) from None
 
 
-def _check_optimizer(job: Job) -> bool:
-    """Check the optimizers' settings, and return whether all are elementwise, so that `shards: auto` may shard them.
-
-    A user's own optimizer is skipped here, and checked by the workers.
-    """
+def _check_optimizer(job: Job) -> None:
+    """Check the settings of torch's optimizers. The user's own are checked once they are built."""
     section = job.config.optimizer
     errors_at = job.locations.errors_at
-    elementwise = True
     low_precision = section.state_dtype != "fp32" or section.parameter_dtype != "fp32"
     choices = [optimizers.choice_of(section, group, job.config.lr.rule) for group in (None, *section.groups)]
     with errors_at("optimizer.groups"):
@@ -178,5 +173,3 @@ def _check_optimizer(job: Job) -> bool:
         with errors_at(name):
             inherited = optimizers.arguments_of(section) if choice.inherits else {}
             optimizers.check_constructor(kind, inherited | optimizers.arguments_of(part))
-        elementwise &= is_elementwise(kind)
-    return elementwise

@@ -29,12 +29,11 @@ from vbtrain.run.experiment import require_same_experiment
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Emit, Job, with_trace
 from vbtrain.run.optimizers import arguments_of, build_optimizers, choice_of, optimizer_class
-from vbtrain.run.prepare_model import probe_model, probe_packed_loss
+from vbtrain.run.prepare_model import choose_memory_format, initialize_lazy_layers, separate_packed_documents
 from vbtrain.run.show import log_first_sample
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.sizes import Tokens
-from vbtrain.tasks.catalog import CATALOG
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.trainer import Trainer
@@ -115,18 +114,12 @@ def prepare(
             lengths = schedule_config.lengths(task.data_info)
         with locations.errors_at("lr.schedule"):
             lengths.schedule.decay(0)  # try it once, as it may be the user's own
-    if config.checkpoint.best and task.val is None and (download or config.data.name not in CATALOG):
-        raise locations.error("checkpoint.best", "the data has no validation split to judge by. Remove this key.")
-    tokens_known = task.data_info.tokens_per_sample or schedule_config.in_tokens
-    if "tokens" in (config.eval.every.unit, *config.checkpoint.units()) and not tokens_known:
-        requirements = config.engine_options().requirements(schedule_config.batches, elementwise=False)
-        with locations.errors_at("sync"):
-            make_backend(config).check(replace(requirements, token_counts=True), None)
     if not weightless:
         with locations.errors_at("loss"):
-            probe_packed_loss(task, config)
+            separate_packed_documents(task, config)
     if config.model.shards == 1 and not weightless:
-        probe_model(task, config, schedule_config)
+        initialize_lazy_layers(task, config)
+        choose_memory_format(task, config)
     if on_xla:
         device.place(task.model)
         task.device = device
@@ -224,13 +217,12 @@ def _follows_lr(config: Config, model: torch.nn.Module, group: dict[str, Any]) -
     return choice_of(section, config_group, config.lr.rule).inherits and "lr" not in arguments_of(config_group)
 
 
-def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
+def step_options(config: Config, task: Task) -> dict[str, Any]:
     """Return the Trainer's options that control how steps are taken."""
-    device = engine.state.device
     built_in = ":" not in config.model.name and config.model.name != "causal-lm" and config.loss == "cross-entropy"
     graphs = config.graphs
     if graphs == "auto":
-        graphs = built_in and device.has_graphs and config.model.shards == 1
+        graphs = built_in and task.device.has_graphs and config.model.shards == 1
     return {
         **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders")},
         "collate": task.collate,
@@ -238,6 +230,19 @@ def step_options(config: Config, task: Task, engine: Engine) -> dict[str, Any]:
         "compile": config.compile,
         "graphs": graphs,
         "overlap_forward": not config.compile,
+    }
+
+
+def trainer_options(job: Job, task: Task) -> dict[str, Any]:
+    """Return all options of the Trainer that runs a job."""
+    config = job.config
+    return {
+        **step_options(config, task),
+        **{name: getattr(config, name) for name in ("max_loss", "checkpoint", "eval")},
+        **{name: getattr(config.log, name) for name in ("tensorboard", "wandb", "mlflow")},
+        "metrics": build_metrics(config, job.locations),
+        "stop_after": job.stop_after,
+        "config": config.to_plain(),
     }
 
 
@@ -256,24 +261,10 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
         if features:
             log.warning(f"Version 0.1.0 began this run, and {features} may give other bits now. See CHANGELOG.md.")
     reporter = ReportToLauncher(config, context.emit, context.beat, context.watched)
-    return Trainer(
-        engine,
-        task.loss,
-        task.train,
-        task.val,
-        claim,
-        callbacks=[reporter, *build_callbacks(config, job.locations), *([WeightHashes()] if job.record_hashes else [])],
-        metrics=build_metrics(config, job.locations),
-        stop_after=job.stop_after,
-        max_loss=config.max_loss,
-        checkpoint=config.checkpoint,
-        eval=config.eval,
-        tensorboard=config.log.tensorboard,
-        wandb=config.log.wandb,
-        mlflow=config.log.mlflow,
-        config=plain,
-        **step_options(config, task, engine),
-    )
+    callbacks = [reporter, *build_callbacks(config, job.locations), *([WeightHashes()] if job.record_hashes else [])]
+    trainer = Trainer(engine, task.loss, task.train, task.val, claim, callbacks=callbacks, **trainer_options(job, task))
+    trainer.stream_examples = None if task.data_info.size else task.examples
+    return trainer
 
 
 def _settings_outside_engine(config: dict[str, Any]) -> dict[str, Any]:

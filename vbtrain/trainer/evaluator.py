@@ -192,9 +192,9 @@ def _mapping_to_dict(batch: Any) -> Any:
     return dict(batch) if isinstance(batch, Mapping) else batch
 
 
-def validation_metrics(stats: StepStats, tokens: bool) -> dict[str, float]:
-    """Return the means in `stats` with the prefix `val_`. Add the perplexity if the loss counts `tokens`."""
+def validation_metrics(stats: StepStats, perplexity: bool) -> dict[str, float]:
+    """Return the means in `stats` with the prefix `val_`. `perplexity` adds the exponential of the loss."""
     means = {"loss": math.nan, "accuracy": math.nan} | stats.means()
-    if tokens:
+    if perplexity:
         means.setdefault("perplexity", math.exp(means["loss"]) if means["loss"] < 700 else math.inf)
     return {f"val_{name}": value for name, value in means.items()}

@@ -14,9 +14,9 @@ from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.logs import strict_json
-from vbtrain.trainer.preflight.checks import try_saving
+from vbtrain.trainer.preflight.saving import check_state_can_be_saved
 from vbtrain.trainer.restore import current_config, restore, rewind
-from vbtrain.trainer.setup import builtin_callbacks, rehearse, training_loss
+from vbtrain.trainer.setup import builtin_callbacks, run_preflight, training_loss
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -56,7 +56,7 @@ class TrainingLoop:
         self.stop_agreed = False
         self.run.save_due |= self.engine_was_restored()
         self._rewinds = state.rewinds
-        rehearse(trainer)
+        run_preflight(trainer)
         steps = self._engine.steps(trainer.train, **trainer.options.for_steps())
         self._training_loss = training_loss(trainer)
         self.builtins = builtin_callbacks(trainer, self.run, claim, self._evaluator, self._publish_evaluation)
@@ -74,7 +74,7 @@ class TrainingLoop:
             callback.on_start(trainer)
         self._follow_rewind()
         if claim:
-            try_saving(state, claim.folder)
+            check_state_can_be_saved(state, claim.folder)
         else:
             state.callbacks.state_dict()  # fail early if they are invalid, as a swarm may send them to a new peer
         self._save_checked = claim is None
@@ -131,7 +131,7 @@ class TrainingLoop:
             return
         if not self._save_checked and not report.get("skipped"):  # check again, now that the optimizer has a state
             self._save_checked = True
-            try_saving(engine.state, None)
+            check_state_can_be_saved(engine.state, None)
         self._pending_steps.append((report, engine.last_stats))
         for callback in trainer.callbacks:
             # A signal may interrupt an evaluation that the callback runs. The run is then about to stop.

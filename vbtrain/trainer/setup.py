@@ -3,22 +3,15 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
-
+from vbtrain.backends import Backend
 from vbtrain.checkpoint.manifest import latest_checkpoint
-from vbtrain.data.batches import Batches
 from vbtrain.data.sources import describe_dataset
-from vbtrain.errors import Diverged, InputError, Interrupted, OptionError, TrainingError, UsageError, suggest
-from vbtrain.schedule.adaptive import PerWorker
-from vbtrain.schedule.sources import BatchSizeSource
-from vbtrain.schedule.trace import Trace
-from vbtrain.sizes import Tokens
+from vbtrain.errors import Diverged, InputError, Interrupted, TrainingError, UsageError, suggest
+from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.tasks.losses import Loss
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState
 from vbtrain.trainer.callbacks.best import BestCheckpoint
@@ -35,10 +28,10 @@ from vbtrain.trainer.compiled import CompiledLoss, commonest_size
 from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.graphs import GraphedLoss
 from vbtrain.trainer.interval import Interval
-from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.options import CheckpointOptions
-from vbtrain.trainer.preflight.checks import Rehearsal, check_savable
-from vbtrain.trainer.summary import model_tensors
+from vbtrain.trainer.preflight.checks import check_options, check_single_samples, preflight
+from vbtrain.trainer.preflight.planned import PlannedRun
+from vbtrain.trainer.preflight.trials import Trials
 from vbtrain.trainer.trackers.base import chosen_trackers
 from vbtrain.trainer.trackers.feed import Trackers
 
@@ -51,7 +44,6 @@ log = logging.getLogger(__name__)
 def check_arguments(trainer: "Trainer") -> None:
     """Raise if the Trainer's arguments are invalid, or do not fit each other or the engine."""
     options = trainer.options
-    state = trainer.engine.state
     for callback in trainer.callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(f"`callbacks` takes instances of subclasses of vbtrain.Callback, not {callback!r}.")
@@ -59,22 +51,7 @@ def check_arguments(trainer: "Trainer") -> None:
     needs_folder = chosen_trackers(options) or options.checkpoint != CheckpointOptions()
     if trainer.output is None and (needs_folder or not isinstance(options.resume, bool)):
         raise InputError("`checkpoint`, `resume` and trackers need a run folder. Give the Trainer an `output`.")
-    if options.graphs and trainer.engine.options.model_shards != 1:
-        raise OptionError("graphs", "a sharded model's passes are collectives, which are not captured. Remove this.")
-    if options.compile and state.device.where.type == "xla":
-        raise OptionError("compile", "XLA compiles every step itself. Remove this.")
-    if options.metrics and trainer.val is None:
-        raise OptionError("metrics", "there is no validation data to compute them on. Remove this key.")
-    if trainer.val is not None and not describe_dataset(trainer.val, "carry", split="validation").size:
-        raise InputError("The validation set needs `__len__` and `__getitem__`, so that each sample counts once.")
-    if options.checkpoint.best and trainer.val is None:
-        raise OptionError("checkpoint.best", "there is no validation data to judge by. Remove this key.")
-    in_tokens = "tokens" in (options.eval.every.unit, *options.checkpoint.units())
-    tokens_known = (
-        state.progress.config.in_tokens or describe_dataset(trainer.train, options.epoch_end).tokens_per_sample
-    )
-    if in_tokens and not tokens_known:
-        state.strategy.check(replace(state.requirements, token_counts=True), trainer.engine.workers)
+    check_options(options, trainer.engine.state.requirements, trainer.val)
 
 
 def _warn_of_unknown_hooks(callback: Callback) -> None:
@@ -121,58 +98,54 @@ def _what_to_resume(trainer: "Trainer", output: Path) -> bool | Path:
     return resume
 
 
-def _rehearsal(trainer: "Trainer") -> tuple[Any, Rehearsal]:
-    """Return the training data, or None if it is a stream, and the object that runs the preflight checks."""
+def trials_of(trainer: "Trainer") -> Trials:
     engine = trainer.engine
-    options = trainer.options
-    guard = partial(engine.state.params.without_trace, thorough=True)
-    train = trainer.train if describe_dataset(trainer.train, options.epoch_end).size else None
-    metrics = Metrics(options.metrics or {})
-    rehearsal = Rehearsal(
-        engine.model, trainer.loss, options.collate, engine.options, engine.state.device, guard, metrics
+    params = engine.state.params
+    return Trials(
+        engine.model,
+        trainer.loss,
+        trainer.train if describe_dataset(trainer.train, "carry").size else trainer.stream_examples,
+        trainer.options.collate,
+        engine.options,
+        engine.state.device,
+        undo_changes=partial(params.without_trace, thorough=True),
+        sharded=params.lockstep,
     )
-    return train, rehearsal
 
 
-def _check_batch_sizes(trainer: "Trainer", batches: BatchSizeSource) -> None:
-    """Check a new batch schedule: if it gives a micro-batch of one sample, the model must accept that."""
-    if batches.in_tokens or isinstance(trainer.engine.options.micro, Tokens) or trainer.engine.state.params.lockstep:
-        return
-    train, rehearsal = _rehearsal(trainer)
-    progress = trainer.engine.progress
-    if isinstance(batches, Trace):
-        sizes = np.unique(batches.sizes)
-    elif isinstance(batches, PerWorker):
-        sizes = np.array([batches.size])
-    else:
-        sizes = np.array([2])
-    epoch_size = progress.data_info.size
-    if progress.data_info.keep and epoch_size and isinstance(batches, Trace) and batches.rows == 1:
-        # Add the short last batches of a full epoch and of the current one.
-        left_in_epoch = epoch_size - progress.position.offset % epoch_size
-        remainders = np.array([epoch_size, left_in_epoch]) % batches.total
-        sizes = np.append(sizes, remainders[remainders > 0])
-    micro_batch_counts = -(-sizes // trainer.engine.options.micro)  # rounded up
-    with_single_sample = sizes[sizes // micro_batch_counts == 1]
-    if len(with_single_sample) and train is not None:
-        rehearsal.check_single_sample(train, f"A batch of {with_single_sample[0]}")
-
-
-def rehearse(trainer: "Trainer") -> None:
-    """Run the preflight checks, which find errors before the first step. All workers call this."""
+def _planned_run(trainer: "Trainer", schedule: ScheduleConfig) -> PlannedRun:
     engine = trainer.engine
-    options = trainer.options
     state = engine.state
-    train, rehearsal = _rehearsal(trainer)
-    check_savable(model_tensors(engine.model))
-    deterministic = engine.options.exact and torch.are_deterministic_algorithms_enabled()
-    if train is not None and deterministic and not state.params.lockstep:
-        rehearsal.train_on(train)  # an operation without a deterministic kernel would fail the first step
-    if engine.rank == 0 or state.params.lockstep:
-        warnings = rehearsal.check(train, trainer.val, engine.row_fields, options.checkpoint.best, trainer.callbacks)
-        for warning in warnings:
-            engine.warn(warning)
-    state.group.barrier()
+    options = trainer.options
+    data_info = describe_dataset(trainer.train, options.epoch_end, engine.options.seed, options.shuffle is not False)
+    return PlannedRun(
+        trials=trials_of(trainer),
+        val=trainer.val,
+        options=options,
+        callbacks=trainer.callbacks,
+        data_info=data_info,
+        schedule=schedule,
+        lengths=engine.progress.measure(schedule, data_info),
+        requirements=state.requirements,
+        backend=Backend(state.strategy, state.membership),
+        workers=engine.workers,
+        cut=engine.cut,
+        steps_done=engine.step,
+    )
+
+
+def run_preflight(trainer: "Trainer") -> None:
+    """Run the preflight. All workers call this, and only the first runs the model, unless it is sharded."""
+    engine = trainer.engine
+    run = _planned_run(trainer, engine.progress.config)
+    for warning in preflight(run, call_loss=engine.rank == 0 or run.trials.sharded):
+        engine.warn(warning)
+    engine.state.group.barrier()
+
+
+def _check_live_batch(trainer: "Trainer", schedule: ScheduleConfig) -> None:
+    """Refuse a live change to batch sizes that the model cannot take."""
+    check_single_samples(_planned_run(trainer, schedule))
 
 
 def training_loss(trainer: "Trainer") -> Loss:
@@ -181,9 +154,9 @@ def training_loss(trainer: "Trainer") -> Loss:
     options = trainer.options
     loss = trainer.loss
     if options.compile:
-        train, _ = _rehearsal(trainer)
-        batches = None if train is None else Batches(train, engine.options.seed, False, options.collate)
-        loss = CompiledLoss(loss, batches and batches[range(commonest_size(engine))])
+        trials = trials_of(trainer)
+        is_stream = trials.examples is not trainer.train
+        loss = CompiledLoss(loss, None if is_stream else trials.first_batch(commonest_size(engine)))
     if options.graphs and not engine.state.device.has_graphs:
         log.warning("`graphs` needs CUDA, so this run trains without them.")
     elif options.graphs:
@@ -202,13 +175,13 @@ def builtin_callbacks(
     engine = trainer.engine
     options = trainer.options
     signals = Signals(run)
-    callbacks: list[BuiltinCallback] = [OutOfMemoryRetry(), Utilisation(run, *_rehearsal(trainer))]
+    callbacks: list[BuiltinCallback] = [OutOfMemoryRetry(), Utilisation(run, trials_of(trainer))]
     checkpoints = Checkpoints(run, engine, claim.folder, options.checkpoint) if claim else None
     if checkpoints:
         callbacks.append(checkpoints)
     if claim and engine.rank == 0:
         callbacks.append(Logger(run, claim))
-        callbacks.append(Control(claim.folder, signals.end_waits, partial(_check_batch_sizes, trainer)))
+        callbacks.append(Control(claim.folder, signals.end_waits, partial(_check_live_batch, trainer)))
         callbacks.append(Trackers(run, claim.folder))
     callbacks.append(DivergenceGuard(run, options.max_loss, checkpoints))
     if trainer.val is not None:

@@ -57,6 +57,7 @@ class Trainer:
             self.output = local_path(output)
         self.callbacks = list(callbacks)
         self.options = TrainerOptions(**options)
+        self.stream_examples: Any = None  # for the preflight: the first items of another copy of a stream
         check_arguments(self)
         self._held = HeldError(engine)
         self._evaluator = Evaluator(self, self._held)

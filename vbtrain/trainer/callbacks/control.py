@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from vbtrain.engine.steering import Change
 from vbtrain.errors import InputError
 from vbtrain.options.batch import Batch
+from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.sources import pack_source, unpack_source
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import BuiltinCallback
@@ -26,10 +27,12 @@ _POLL_SECONDS = 0.1
 class Control(BuiltinCallback):
     """This callback polls the run's mailbox on a thread, so that no step waits for a slow disk."""
 
-    def __init__(self, folder: RunFolder, end_waits: Callable[[], None], try_batch: Callable[[Any], None]) -> None:
+    def __init__(
+        self, folder: RunFolder, end_waits: Callable[[], None], check_batch: Callable[[ScheduleConfig], None]
+    ) -> None:
         self._mailbox = Mailbox(folder.root)
         self._end_waits = end_waits
-        self._try_batch = try_batch
+        self._check_batch = check_batch
         self._folder = folder
         self._requests: dict[str, dict[str, Any]] = {}  # the pending requests at the thread's last poll
         self._orders: dict[str, Change] = {}  # checked changes that are proposed to all workers
@@ -98,7 +101,7 @@ class Control(BuiltinCallback):
         except (KeyError, TypeError, ValueError, AttributeError, ValidationError) as error:
             raise InputError(f"The run cannot read this request ({error!r}). Use the run's own vbtrain.") from None
         if "batch" in change:
-            self._try_batch(unpack_source(change["batch"]["value"]))
+            self._check_batch(trainer.engine.state.steering.schedule_after(change))
         return change
 
     def on_end(self, trainer: "Trainer") -> None:

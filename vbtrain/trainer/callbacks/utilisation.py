@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from vbtrain.dtypes import dtype_name
 from vbtrain.engine.step import Step
 from vbtrain.trainer.callback import BuiltinCallback, RunState
-from vbtrain.trainer.preflight.checks import Rehearsal
+from vbtrain.trainer.preflight.trials import Trials
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -28,10 +28,9 @@ _IDLE = 0.05
 class Utilisation(BuiltinCallback):
     """This callback sets the run's peak speed, from which the MFU follows, and detects a launch-bound GPU."""
 
-    def __init__(self, run: RunState, train: Any, rehearsal: Rehearsal) -> None:
+    def __init__(self, run: RunState, trials: Trials) -> None:
         self._run = run
-        self._train = train
-        self._rehearsal = rehearsal
+        self._trials = trials
         self._steps = 0
         self._backlogs: list[float] = []
 
@@ -39,12 +38,12 @@ class Utilisation(BuiltinCallback):
         engine = trainer.engine
         peak_flops = engine.state.device.peak_flops(dtype_name(engine.options.precision))
         # The FLOPs are counted on at most two samples, so all samples must have the same length.
-        same_length = getattr(self._train, "packed", False) or not hasattr(self._train, "lengths")
-        if peak_flops and self._train is not None and same_length and not engine.state.params.lockstep:
+        same_length = getattr(trainer.train, "packed", False) or not hasattr(trainer.train, "lengths")
+        if peak_flops and self._trials.examples is trainer.train and same_length and not self._trials.sharded:
             counter = FlopCounterMode(display=False)
             with suppress(Exception):  # a real error is raised again by the first step
                 with torch.compiler.set_stance("force_eager"), counter:
-                    self._rehearsal.train_on(self._train)
+                    self._trials.forward_and_backward(min(2, engine.options.micro))
                 gpus_per_worker = len(set(engine.state.group.accelerators)) / engine.workers or 1
                 self._run.peak_speed = (
                     peak_flops * gpus_per_worker * min(2, engine.options.micro) / counter.get_total_flops()

@@ -1,60 +1,168 @@
-"""A forward and backward pass before training, which leaves no mark on the model."""
+"""Calls the user's loss before training, in ways that leave the model and the random generators as they were."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
+from vbtrain.data.batches import Batches, Collate
 from vbtrain.devices.base import Device
+from vbtrain.dtypes import low_precision_dtype
 from vbtrain.errors import InputError
+from vbtrain.options.engine import EngineOptions
 from vbtrain.params.watch import SMALL_BYTES
+from vbtrain.schedule.order import Positions
 from vbtrain.tasks.losses import Loss, unpack
 
 
-def trial_pass(
-    model: nn.Module,
-    loss: Loss,
-    batch: Any,
-    device: Device,
-    dtype: torch.dtype | None = None,
-    update: Callable[[], None] = lambda: None,
-) -> None:
-    """Where deterministic kernels are demanded, an operation that has none is refused by name."""
-    try:
-        _forward_and_backward(model, loss, batch, device, dtype, update)
-    except RuntimeError as error:
-        if not torch.are_deterministic_algorithms_enabled() or device.is_out_of_memory(error):
-            raise
-        torch.use_deterministic_algorithms(False)  # torch has no exception type for it, so try without
+@dataclass
+class Trials:
+    """A model with its loss and some training samples, on which passes are tried."""
+
+    model: nn.Module
+    loss: Loss
+    examples: Any  # the training set or the first items of a stream, or None if there are no samples to try
+    collate: Collate | None
+    options: EngineOptions
+    device: Device
+    undo_changes: Callable[[], AbstractContextManager[Any]] = nullcontext  # the engine's, once it holds the weights
+    sharded: bool = False  # every pass is a collective, so all workers must make the same ones
+
+    def batches(self, dataset: Any) -> Batches:
+        return Batches(dataset, self.options.seed, False, self.collate)
+
+    def first_batch(self, samples: int) -> Any:
+        """Return a batch of the first training samples, on the host."""
+        return self.batches(self.examples)[range(samples)]
+
+    def call_loss(self, dataset: Any, positions: Positions) -> Any:
+        """Return the loss's result on these samples. Call this within `isolated`."""
+        batch = self.device.move(self.batches(dataset)[positions])
+        self.device.seed(self.options.seed)
+        return self.loss(self.model, batch)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self.device.autocast(low_precision_dtype(self.options.precision))
+
+    @contextmanager
+    def isolated(self, training: Collection[nn.Module] = ()) -> Iterator[None]:
+        """Run the block without gradients or compilation, and then undo its changes.
+
+        The modules that are not in `training` are in evaluation mode. Only their flags are set, since a module may
+        override `train()` to change its weights.
+        """
+        with (
+            self.undo_changes(),
+            _keeping_random_state(self.device),
+            _keeping_modules(self.model),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            for module in self.model.modules():
+                module.training = module in training
+            yield
+
+    def try_loss(self, batch: Any) -> None:
+        """Call the loss as an evaluation would, and raise only if that ends in a refusal."""
         try:
-            _forward_and_backward(model, loss, batch, device, dtype, update)
-        finally:
-            torch.use_deterministic_algorithms(True)
-        raise InputError(
-            f"`exact` needs deterministic kernels, and on this device {str(error).split(', but you set')[0]}. "
-            "Replace that operation (docs/exact.md lists the usual ones), train on the CPU, or turn `exact` off."
-        ) from None
+            with self.isolated(), self.autocast():
+                self.loss(self.model, self.device.move(batch))
+        except InputError:
+            raise
+        except Exception:  # the loss may need gradients or training mode, and a real error recurs in the first step
+            return
+
+    def forward_and_backward(self, samples: int = 2, then: Callable[[], None] = lambda: None) -> None:
+        """Make a training pass on the first samples, and call `then` while the model has its gradients.
+
+        In exact mode, an operation without a deterministic kernel is refused by name.
+        """
+        try:
+            self._forward_and_backward(samples, then)
+        except RuntimeError as error:
+            if not torch.are_deterministic_algorithms_enabled() or self.device.is_out_of_memory(error):
+                raise
+            torch.use_deterministic_algorithms(False)  # torch has no exception type for it, so try without
+            try:
+                self._forward_and_backward(samples, then)
+            finally:
+                torch.use_deterministic_algorithms(True)
+            raise InputError(
+                f"`exact` needs deterministic kernels, and on this device {str(error).split(', but you set')[0]}. "
+                "Replace that operation (docs/exact.md lists the usual ones), train on the CPU, or turn `exact` off."
+            ) from None
+
+    def _forward_and_backward(self, samples: int, then: Callable[[], None]) -> None:
+        with _keeping_random_state(self.device), _keeping_modules(self.model), _keeping_small_weights(self.model):
+            batch = self.device.move(self.first_batch(samples))
+            self.device.seed(self.options.seed)
+            try:
+                with self.autocast():
+                    total, _, _ = unpack(self.loss(self.model, batch))
+                if total.requires_grad:
+                    total.backward()
+                    then()
+            finally:
+                self.model.zero_grad()
 
 
-def _forward_and_backward(
-    model: nn.Module, loss: Loss, batch: Any, device: Device, dtype: torch.dtype | None, update: Callable[[], None]
-) -> None:
-    buffers = [(module, key, each) for module in model.modules() for key, each in module.named_buffers(recurse=False)]
-    held = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
-    homes, small = [each.data for each in held], sum(each.nbytes for each in held) <= SMALL_BYTES
-    for tensor in held:
-        if small or not isinstance(tensor, nn.Parameter):
-            tensor.data = tensor.data.clone()
+@contextmanager
+def _keeping_random_state(device: Device) -> Iterator[None]:
+    generators = [(generator, generator.get_state()) for generator in {torch.default_generator, device.generator}]
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
-        with device.autocast(dtype):
-            total, _, _ = unpack(loss(model, device.move(batch)))
-        if total.requires_grad:
-            total.backward()
-            update()
+        yield
     finally:
-        model.zero_grad()
-        for module, key, buffer in buffers:
-            setattr(module, key, buffer)
-        for tensor, home in zip(held, homes, strict=True):
-            tensor.data = home
+        for generator, state in generators:
+            generator.set_state(state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+@contextmanager
+def _keeping_modules(model: nn.Module) -> Iterator[None]:
+    """Give the block copies of the buffers. Then restore them, and plain attributes such as `training` and counters.
+
+    Lazy modules keep what their first pass has filled in.
+    """
+    tables = [(module._buffers, dict(module._buffers)) for module in model.modules()]  # noqa: SLF001
+    attributes = {module: _plain_attributes(module) for module in model.modules() if not _is_lazy(module)}
+    copies = {id(buffer): buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
+    for table, buffers in tables:
+        table.update({key: copies.get(id(buffer), buffer) for key, buffer in buffers.items()})
+    try:
+        yield
+    finally:
+        for table, buffers in tables:
+            table.update(buffers)
+        for module, saved in attributes.items():
+            vars(module).update(saved)
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if isinstance(value, int | float)}
+
+
+@contextmanager
+def _keeping_small_weights(model: nn.Module) -> Iterator[None]:
+    """Give the block copies of the parameters, if they are small enough to be held twice."""
+    weights = [(parameter, parameter.data) for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+    if sum(data.nbytes for _, data in weights) <= SMALL_BYTES:
+        for parameter, data in weights:
+            parameter.data = data.clone()
+    try:
+        yield
+    finally:
+        for parameter, data in weights:
+            parameter.data = data

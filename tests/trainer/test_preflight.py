@@ -1,0 +1,93 @@
+"""`vbtrain run`, `--dry-run` and the Trainer refuse the same jobs in the same words."""
+
+import runpy
+import shlex
+
+import pytest
+import torch
+
+from vbtrain import EarlyStop, Engine, InputError, Trainer, UsageError
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.devices.base import Device
+from vbtrain.run.job import new_job
+from vbtrain.run.plan import plan
+from vbtrain.run.worker import WorkerContext, run_worker
+
+TASK = """
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+
+def data(split):
+    generator = torch.Generator().manual_seed(0)
+    return torch.utils.data.TensorDataset(torch.randn(41, 5, generator=generator), torch.arange(41) % 3)
+
+
+def linear():
+    return nn.Linear(5, 3)
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
+
+
+def sparse():
+    model = linear()
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    return model
+
+
+def summed(model, batch):
+    return cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[1])
+
+
+def reserved_name(model, batch):
+    return *summed(model, batch), {"lr": 1}
+
+
+def no_count(model, batch):
+    return summed(model, batch)[0]
+"""
+
+# The model, the loss, the config's overrides, the same as the Trainer's options, and a part of the message.
+BAD_JOBS = [
+    ("normalised", "summed", "data.epoch_end=keep", {"epoch_end": "keep"}, "step 6 has a batch of 1 and puts a single"),
+    ("sparse", "summed", "", {}, "which a checkpoint cannot hold"),
+    ("linear", "reserved_name", "", {}, "'lr' is already a field"),
+    ("linear", "no_count", "", {}, "A loss returns"),
+    ("linear", "summed", "checkpoint.best=val_los", {"checkpoint": {"best": "val_los"}}, "Did you mean 'val_loss'"),
+    (
+        "linear",
+        "summed",
+        "'callbacks=[{name: early-stop, args: {metric: val_f1, patience: 2}}]'",
+        {"callbacks": [EarlyStop(metric="val_f1", patience=2)]},
+        "no such metric as 'val_f1'",
+    ),
+]
+
+
+@pytest.mark.parametrize(("model", "loss", "overrides", "options", "message"), BAD_JOBS, ids=range(len(BAD_JOBS)))
+def test_all_entry_points_refuse_alike(project, model, loss, overrides, options, message):
+    project.write(TASK, "task.py")
+    project.write(
+        {
+            "model": f"task.py:{model}",
+            "data": "task.py:data",
+            "loss": f"task.py:{loss}",
+            "batch": {"size": 8, "micro": 4},
+            "stop": "8 steps",
+        }
+    )
+    task = runpy.run_path(str(project / "task.py"))
+    network = task[model]()
+    with Engine(network, torch.optim.SGD(network.parameters()), 8, micro=4, stop="8 steps") as engine:
+        with pytest.raises((InputError, UsageError), match=message) as by_trainer:
+            Trainer(engine, task[loss], task["data"]("train"), task["data"]("val"), **options).fit()
+        assert engine.step == 0
+    job = new_job(project / "config.yaml", [f"output={project / 'run'}", *shlex.split(overrides)])
+    with pytest.raises((InputError, UsageError)) as by_dry_run:
+        plan(job, 1, 1, Device())
+    with pytest.raises((InputError, UsageError)) as by_run:
+        run_worker(job, WorkerContext(WorkerGroup(), 0, 1, lambda *_: None, lambda: None))
+    assert str(by_run.value) == str(by_dry_run.value) and str(by_run.value).endswith(str(by_trainer.value))
