@@ -27,7 +27,7 @@ class Mailbox:
     def __init__(self, run: Path) -> None:
         self.path = run / "control"
         self._heartbeat = self.path / "heartbeat.json"
-        self._launcher = self.path / "launcher"
+        self.launcher_lock = self.path / "launcher"
 
     def post(self, request: dict[str, Any]) -> str:
         """Write a request and return its id. Ids sort by time."""
@@ -106,7 +106,7 @@ class Mailbox:
         """Delete the launcher's lock file if no launcher holds it, and then the folder if it is empty."""
         with suppress(OSError):
             if not self.has_launcher:
-                self._launcher.unlink(missing_ok=True)
+                self.launcher_lock.unlink(missing_ok=True)
             self.path.rmdir()
 
     def hold_for_launcher(self) -> IO[bytes] | None:
@@ -116,14 +116,14 @@ class Mailbox:
         """
         with suppress(OSError):
             self.path.mkdir(exist_ok=True)
-            file = self._launcher.open("a+b")
+            file = self.launcher_lock.open("a+b")
             fcntl.flock(file, fcntl.LOCK_SH)
             return file
         return None
 
     @property
     def has_launcher(self) -> bool:
-        return is_locked(self._launcher, shared=True)
+        return is_locked(self.launcher_lock, shared=True)
 
 
 def is_locked(path: Path, shared: bool = False) -> bool:

@@ -10,7 +10,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+from filelock import BaseFileLock
 
 from vbtrain.checkpoint.manifest import best_step, list_steps
 from vbtrain.errors import InputError, TrainingError
@@ -18,7 +20,7 @@ from vbtrain.files import atomic_write, flush_to_disk, write_text
 from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
-from vbtrain.trainer.lock import acquire_lock, release_lock, write_token
+from vbtrain.trainer.lock import acquire_lock, write_token
 from vbtrain.trainer.logs import is_run_log, last_row, strict_json, warn_on_write_error
 from vbtrain.trainer.run_logs import RunLogs
 
@@ -45,7 +47,7 @@ class RunFolder:
         self.path = path
         self._set_paths(path)
         self.logs = RunLogs()
-        self._lock_file: BinaryIO | None = None
+        self._held_lock: BaseFileLock | None = None
         self._descriptor: int | None = None
         self._created = False  # the folder did not exist before `claim`
 
@@ -114,8 +116,8 @@ class RunFolder:
         try:
             self._created = not self.path.exists()
             make_shared_folder(self.path)
-            self._lock_file = acquire_lock(self.path, self.lock, restarted)
-            return write_token(self._lock_file)
+            self._held_lock = acquire_lock(self.path, self.lock, restarted)
+            return write_token(self.lock)
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
 
@@ -126,25 +128,22 @@ class RunFolder:
     def release(self) -> None:
         """Close the logs, and undo `pin` and `claim`. A folder that never came to hold a run is left as it was."""
         self.logs.close()
+        deleted = False  # then another run may use the path by now, so nothing there is removed
         if self._descriptor is not None:
             self.path = self.current_path or self.path
             deleted = self.current_path is None
             os.close(self._descriptor)
             self._descriptor = None
             self._set_paths(self.path)
-            if deleted and self._lock_file:  # another run may use the path by now, so nothing there is removed
-                self._lock_file.close()
-                self._lock_file = None
-        lock_file = self._lock_file
-        self._lock_file = None
-        if lock_file is None:
+        if self._held_lock is None:
             return
-        if not self.holds_run:
+        if not deleted and not self.holds_run:
             self.lock.unlink(missing_ok=True)
             if self._created:
                 with suppress(OSError):
                     self.path.rmdir()
-        release_lock(lock_file)
+        self._held_lock.release()
+        self._held_lock = None
 
     def open(self, step: int, evaluated: bool, origin: "RunFolder | None", in_tokens: bool = False) -> None:
         """Prepare the folder for the steps after `step`, and open `logs`.
