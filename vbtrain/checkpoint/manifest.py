@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from vbtrain.errors import InputError
 from vbtrain.files import write_text
 
 FORMAT = 2
 NAME = "manifest.json"
+TRACE_TENSOR = "run/trace"  # the key of the batch-size trace in a checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -170,3 +173,10 @@ def is_permanent(folder: Path) -> bool:
         return bool(read_manifest(folder).run.get("permanent"))
     except Damaged:
         return False
+
+
+def read_trace_sizes(manifest: Manifest) -> Any:
+    """Return the batch sizes of the trace that a checkpoint holds, as an array."""
+    (location,) = manifest.content["tensors"][TRACE_TENSOR]
+    with safe_open(manifest.folder / location["file"], "numpy") as file:
+        return file.get_tensor(TRACE_TENSOR)

@@ -1,15 +1,18 @@
 """Convert what earlier versions wrote into the current form. Nothing here imports torch.
 
 Version 0.1.0 wrote checkpoints of format 1 and 2. Where its state needs a live object to be understood, that object
-finishes the job: the optimizers and the gradient sums read format 1 themselves, and the Trainer recovers its batches.
+finishes the job: the optimizers and the gradient sums read format 1 themselves.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from vbtrain.checkpoint.manifest import Manifest
+from vbtrain.checkpoint.manifest import TRACE_TENSOR, Manifest, read_trace_sizes
 from vbtrain.names import under, unwrapped
+from vbtrain.schedule.history import BatchHistory
+from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.trace import Trace
 from vbtrain.variables import escape, map_texts
 
 _ADAPTER = ".lora_A.default.weight"
@@ -48,6 +51,24 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
         "scheduler": [scheduler] if isinstance(scheduler, dict) else scheduler,
     }
     return defaults | values | converted
+
+
+def recover_batch_history(
+    progress: Progress, checkpoint: Manifest, log_rows: Iterable[dict[str, Any]], gather: Callable[[Any], list[Any]]
+) -> None:
+    """Rebuild the batch history and the last learning rate, which a checkpoint of format 1 lacks.
+
+    They come from the rows of the run's log or, if the sizes there do not add up, from the checkpoint's trace. All
+    workers call this, and take the first one's result from `gather`.
+    """
+    rows = [row for row in log_rows if row["kind"] == "train" and row["step"] <= progress.step]
+    is_restored = progress.restore_history([row["batch_size"] for row in rows])
+    if not is_restored and TRACE_TENSOR in checkpoint.content["tensors"]:
+        batch = checkpoint.run["config"]["batch"]
+        end = "hold" if "size" in batch else batch["trace_end"] or "stop"
+        progress.restore_history(Trace(read_trace_sizes(checkpoint), end).first(progress.step))
+    runs, progress.last_rate = gather([progress.history.runs().tolist(), rows[-1]["lr"] if rows else None])[0]
+    progress.history = BatchHistory(runs, progress.step)
 
 
 def with_variables_escaped(config: Any) -> Any:

@@ -7,9 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
-from vbtrain.checkpoint.manifest import NAME, Manifest, latest_checkpoint, read_manifest
+from vbtrain.checkpoint.manifest import NAME, Manifest, latest_checkpoint, read_manifest, read_trace_sizes
 from vbtrain.checkpoint.migrate import with_saved_lora_targets
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.explain import ConfigLocations
@@ -21,7 +19,7 @@ from vbtrain.options.batch import SOURCES, Batch
 from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.run.trust import require_trust
 from vbtrain.schedule.trace import Trace
-from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder
+from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.trackers.base import TITLES
 from vbtrain.variables import expand, map_texts
 
@@ -152,10 +150,8 @@ def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
 
 def saved_trace(manifest: Manifest, end: str | None) -> Trace:
     """Read the copy of the trace that a checkpoint holds."""
-    (place,) = manifest.content["tensors"][TRACE_TENSOR]
-    with safe_open(manifest.folder / place["file"], "numpy") as file:
-        in_tokens = manifest.content["states"][0]["course"].get("in_tokens", False)
-        return Trace(file.get_tensor(TRACE_TENSOR), end or "stop", in_tokens=in_tokens)
+    in_tokens = manifest.content["states"][0]["course"].get("in_tokens", False)
+    return Trace(read_trace_sizes(manifest), end or "stop", in_tokens=in_tokens)
 
 
 def _fresh_folder(name: str) -> Path:

@@ -26,8 +26,6 @@ from vbtrain.trainer.run_logs import RunLogs
 
 log = logging.getLogger(__name__)
 
-TRACE_TENSOR = "run/trace"  # the key of the batch-size trace in a checkpoint
-
 
 @contextmanager
 def writing_run_files() -> Iterator[None]:

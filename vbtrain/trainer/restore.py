@@ -3,20 +3,16 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
-from vbtrain.checkpoint.manifest import Manifest
+from vbtrain.checkpoint.migrate import recover_batch_history
 from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.stored import StoredRun
-from vbtrain.comm.group import WorkerGroup
 from vbtrain.engine.state import TrainingState
 from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import hide_secrets
-from vbtrain.schedule.history import BatchHistory
-from vbtrain.schedule.progress import Progress
-from vbtrain.schedule.trace import Trace
 from vbtrain.strategies.base import HISTORY
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.claim import Claim
-from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, describe_change
+from vbtrain.trainer.folder import RunFolder, describe_change
 from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.loss_watch import LossWatch
 from vbtrain.trainer.settings import changed_files, changed_keys, changes_evaluation, flattened, with_values
@@ -49,7 +45,9 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     restored.config = current_config(trainer)
     restored.save_due = state.steering.overruled
     if state.loaded and state.progress.history.steps != state.step:
-        _recover_batch_history(state.progress, state.loaded, state.group)
+        origin = RunFolder(state.loaded.folder.resolve().parent.parent)
+        rows = read_rows(origin.metrics) if state.group.rank == 0 else ()
+        recover_batch_history(state.progress, state.loaded, rows, state.group.gather)
     if state.steering.live and options.config and restored.config != options.config:
         live = describe_change({key: change["config"] for key, change in state.steering.live.items()})
         log.info(f"Live changes still hold: {live}. To undo one, give the key to `vbtrain resume`.")
@@ -122,27 +120,3 @@ def current_config(trainer: "Trainer") -> dict[str, Any] | None:
             key: config["batch"][key] for key in MICRO_BATCH_KEYS if key in config["batch"]
         }
     return config and with_values(config, live)
-
-
-def _recover_batch_history(progress: Progress, checkpoint: Manifest, group: WorkerGroup) -> None:
-    """Rebuild the batch history and the last learning rate, which a checkpoint of format 1 lacks.
-
-    The first worker reads them from the run's metrics log. If its batch sizes do not add up, they come from the
-    checkpoint's copy of the trace. All workers call this.
-    """
-    runs = []
-    rate = None
-    if group.rank == 0:
-        origin = RunFolder(checkpoint.folder.resolve().parent.parent)
-        rows = [row for row in read_rows(origin.metrics) if row["kind"] == "train" and row["step"] <= progress.step]
-        rate = rows[-1]["lr"] if rows else None
-        if not progress.restore_history([row["batch_size"] for row in rows]):
-            reader = Reader(checkpoint)
-            if TRACE_TENSOR in reader:
-                batch = checkpoint.run["config"]["batch"]
-                end = batch["trace_end"] or "stop"
-                trace = Trace(reader[TRACE_TENSOR].numpy(), "hold" if "size" in batch else end)
-                progress.restore_history(trace.first(progress.step))
-        runs = progress.history.runs().tolist()
-    runs, progress.last_rate = group.gather([runs, rate])[0]
-    progress.history = BatchHistory(runs, progress.step)

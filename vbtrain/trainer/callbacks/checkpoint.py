@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from vbtrain.checkpoint.manifest import (
+    TRACE_TENSOR,
     Damaged,
     is_permanent,
     latest_checkpoint,
@@ -27,7 +28,7 @@ from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import FolderGone, InputError, TrainingError
 from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
-from vbtrain.trainer.folder import TRACE_TENSOR, RunFolder, read_summary, writing_run_files
+from vbtrain.trainer.folder import RunFolder, read_summary, writing_run_files
 from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
 from vbtrain.trainer.settings import changed_keys
