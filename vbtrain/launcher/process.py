@@ -11,7 +11,7 @@ from vbtrain.run.job import Job
 from vbtrain.run.worker import WorkerContext, run_worker
 
 
-def work(job: Job, make_context: Callable[[], WorkerContext]) -> ExitResult:
+def work(job: Job, make_context: Callable[[], WorkerContext], name: str) -> ExitResult:
     """Run the job in this process, and return how it ended. An error becomes a result, with secrets removed."""
     keep_freed_memory()
     gc.freeze()  # a full collection would walk everything that torch imported

@@ -39,7 +39,7 @@ class ExitResult:
 
 
 def result_of_error(error: BaseException) -> ExitResult:
-    """Convert an exception to a result, with a message for the user."""
+    """Convert an exception to a result, with a message for the user. That of an unexpected error names `worker`."""
     if isinstance(error, Interrupted):
         return ExitResult(
             "done", "The step in hand could not be finished. Resume from the last checkpoint.", signal=error.signal
@@ -65,6 +65,8 @@ def result_of_error(error: BaseException) -> ExitResult:
         if not frame.filename.startswith(_PACKAGE_FOLDER) and "importlib" not in frame.filename
     ]
     last_line = "".join(traceback.format_exception_only(error)).rstrip()
+    if worker:
+        last_line = f"{worker} failed with {last_line}"
     return ExitResult("failed", f"{last_line}\n{''.join(traceback.format_list(user_frames or frames)).rstrip()}")
 
 

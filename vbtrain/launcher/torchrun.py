@@ -58,6 +58,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     result = work(
         job,
         lambda: WorkerContext(group, local_rank, local_size, relay, lambda: None, "started" in earlier, bool(earlier)),
+        f"Worker {group.rank}",
     )
     if result.summary:
         return result if is_primary else ExitResult("done", signal=result.signal)

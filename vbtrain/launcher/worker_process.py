@@ -62,7 +62,7 @@ class Worker:
                 pipe.send((kind, content))
 
         forward_logs(emit, self.is_primary)
-        emit("ending", work(job, lambda: make_context(emit, self._beat)))
+        emit("ending", work(job, lambda: make_context(emit, self._beat), self.name))
 
     def _beat(self) -> None:
         self._heartbeat_at.value = time.monotonic()
