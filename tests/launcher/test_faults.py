@@ -96,6 +96,7 @@ def test_restarts_are_bounded(project):
 def test_the_users_error_is_shown_once_and_not_retried(project, worker):
     message = project.run("run", env={"FAULT": f"raise:{worker}:3"}, status=1).stderr
     assert message.count("ZeroDivisionError: [bold]a mistake of the user's[/bold]") == 1
+    assert worker == "all" or "Worker 1 failed with ZeroDivisionError" in message
     assert "faulty.py" in message and "Going on" not in message and "vbtrain/engine" not in message
 
 

@@ -168,7 +168,7 @@ def always_raises(model, batch):
 @pytest.mark.parametrize("largest", [0, 10**9], ids=["without weights", "with weights"])
 @pytest.mark.parametrize("name", ["llama", "llama4_text", "mixtral"])
 def test_a_dry_run_fails_with_a_loss_that_always_raises(tmp_path, monkeypatch, name, largest):
-    monkeypatch.setattr(planning, "_LARGEST_REHEARSED", largest)
+    monkeypatch.setattr(planning, "_MOST_PARAMETERS_LOADED", largest)
     set_up(tmp_path, tiny_model(name))
     settings = ["data.args.pack=true", "model.lora=true", "data.args.add_tokens=[<tool>]"]
     lines, _, _ = planning.plan(job_of(tmp_path, *settings), 1, 1, Device())

@@ -1,10 +1,13 @@
 """`vbtrain run`, `--dry-run` and the Trainer refuse the same jobs in the same words."""
 
+import math
 import runpy
 import shlex
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
 
 from vbtrain import EarlyStop, Engine, InputError, Trainer, UsageError
 from vbtrain.comm.group import WorkerGroup
@@ -83,7 +86,9 @@ def test_all_entry_points_refuse_alike(project, model, loss, overrides, options,
     network = task[model]()
     with Engine(network, torch.optim.SGD(network.parameters()), 8, micro=4, stop="8 steps") as engine:
         with pytest.raises((InputError, UsageError), match=message) as by_trainer:
-            Trainer(engine, task[loss], task["data"]("train"), task["data"]("val"), **options).fit()
+            Trainer(
+                engine, task[loss], task["data"]("train"), task["data"]("val"), project / "library", **options
+            ).fit()
         assert engine.step == 0
     job = new_job(project / "config.yaml", [f"output={project / 'run'}", *shlex.split(overrides)])
     with pytest.raises((InputError, UsageError)) as by_dry_run:
@@ -91,3 +96,25 @@ def test_all_entry_points_refuse_alike(project, model, loss, overrides, options,
     with pytest.raises((InputError, UsageError)) as by_run:
         run_worker(job, WorkerContext(WorkerGroup(), 0, 1, lambda *_: None, lambda: None))
     assert str(by_run.value) == str(by_dry_run.value) and str(by_run.value).endswith(str(by_trainer.value))
+
+
+def token_loss(kind):
+    def loss(model, batch):
+        logits, targets = model(batch[0]).flatten(0, 1), batch[0].flatten()
+        entropy = cross_entropy(logits, targets, reduction="none")
+        totals = {
+            "sum": lambda: entropy.sum(),
+            "squares": lambda: logits.square().sum(),
+            "with another term": lambda: entropy.sum() + logits.square().sum(),
+        }
+        return totals[kind](), len(targets)
+
+    return loss
+
+
+@pytest.mark.parametrize("kind", ["sum", "squares", "with another term"])
+def test_only_a_cross_entropy_has_a_perplexity(kind):
+    model, data = torch.nn.Embedding(7, 7), TensorDataset(torch.arange(60).view(10, 6) % 7)
+    with Engine(model, torch.optim.SGD(model.parameters()), 4) as engine:
+        metrics = Trainer(engine, token_loss(kind), data, data).evaluate()
+    assert metrics.get("val_perplexity") == (pytest.approx(math.exp(metrics["val_loss"])) if kind == "sum" else None)

@@ -18,6 +18,6 @@ def work(job: Job, make_context: Callable[[], WorkerContext], name: str) -> Exit
     try:
         summary, signal = run_worker(job, make_context())
     except BaseException as error:
-        result = result_of_error(error)
+        result = result_of_error(error, name)
         return replace(result, message=scrub(result.message))
     return ExitResult("done", summary=summary, signal=signal, output=job.output)

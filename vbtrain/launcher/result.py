@@ -38,7 +38,7 @@ class ExitResult:
         folder.mark_ended("stopped" if self.kind == "done" else "failed", self.message, self.diverged)
 
 
-def result_of_error(error: BaseException) -> ExitResult:
+def result_of_error(error: BaseException, worker: str = "") -> ExitResult:
     """Convert an exception to a result, with a message for the user. That of an unexpected error names `worker`."""
     if isinstance(error, Interrupted):
         return ExitResult(

@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder that transformers or peft loads."""
+"""Exports a checkpoint as a folder that transformers or peft loads."""
 
 import logging
 import os
@@ -38,7 +38,7 @@ def export(job: Job, folder: Path, merge: bool, ema: bool) -> None:
     """Write a checkpoint's model to a new or empty folder, which appears whole or not at all."""
     config = job.config
     config.model.shards = 1
-    _check(config, folder, merge, ema)
+    _check_request(config, folder, merge, ema)
     if config.model.name == "causal-lm" and isinstance(settings := config.model.args.get("config"), dict):
         settings.pop("attn_implementation", None)  # it is not saved, and this machine may lack its kernels
     destination = folder.resolve()
@@ -51,7 +51,7 @@ def export(job: Job, folder: Path, merge: bool, ema: bool) -> None:
             if config.model.lora and not merge:
                 _write_adapter(job, tensors, scratch)
             else:
-                _write_whole(job, tensors, scratch)
+                _write_full_model(job, tensors, scratch)
             if not write_tokenizer(config, scratch):
                 log.warning(f"The config names no tokenizer, so {folder} has none. Save yours there if it needs one.")
             remove_secrets(config, scratch)
@@ -60,7 +60,7 @@ def export(job: Job, folder: Path, merge: bool, ema: bool) -> None:
         raise InputError(f"Cannot write {folder}: {error.strerror or error}. Choose another folder.") from None
 
 
-def _check(config: Config, folder: Path, merge: bool, ema: bool) -> None:
+def _check_request(config: Config, folder: Path, merge: bool, ema: bool) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not empty, and export overwrites nothing. Name another folder.")
     if config.model.name != "causal-lm" and ":" not in config.model.name:
@@ -70,8 +70,10 @@ def _check(config: Config, folder: Path, merge: bool, ema: bool) -> None:
         raise InputError("This run has no LoRA adapter to merge. Leave --merge out.")
     if ema and "ema" not in [each.name for each in config.callbacks]:
         raise InputError("This run has no `ema` among its callbacks. Leave --ema out.")
-    own_base = config.model.weights or (config.model.name == "causal-lm" and not config.model.args.get("pretrained"))
-    if config.model.lora and own_base and not merge:
+    base_is_custom = config.model.weights or (
+        config.model.name == "causal-lm" and not config.model.args.get("pretrained")
+    )
+    if config.model.lora and base_is_custom and not merge:
         raise InputError("peft could not find this adapter's base, as it is not a pretrained model. Add --merge.")
 
 
@@ -84,17 +86,21 @@ def _mapped_weights(job: Job, ema: bool, path: Path) -> dict[str, Tensor]:
 
 @contextmanager
 def _weights(job: Job, ema: bool) -> Iterator[tuple[Mapping[str, Tensor], Mapping[str, Tensor]]]:
-    """Yield the tensors, and others of their shapes and types. The user's own optimizer may evaluate other weights."""
+    """Yield the tensors to export, and tensors with the same shapes and types that are cheap to look at.
+
+    An EMA, or an optimizer such as a schedule-free one, has other weights for evaluation, so the run is restored.
+    """
     optimizer = job.config.optimizer
-    if not (ema or any(":" in (name or "") for name in (optimizer.name, *(g.name for g in optimizer.groups)))):
+    names = [optimizer.name, *(group.name or "" for group in optimizer.groups)]
+    if not (ema or any(":" in name for name in names)):
         reader = _reader(job)
         shapes = {name.removeprefix("model/"): reader.meta(name) for name in reader if name.startswith("model/")}
         yield LazyTensors(shapes, lambda name: reader[f"model/{name}"]), shapes
         return
     with restored(job) as (trainer, callbacks), ExitStack() as stack:
         stack.enter_context(trainer.engine.consensus())
-        for callback in (each for each in callbacks[:1] if ema and isinstance(each, EMA)):
-            stack.enter_context(callback.applied(trainer))
+        if ema and isinstance(callbacks[0], EMA):
+            stack.enter_context(callbacks[0].applied(trainer))
         tensors = model_tensors(trainer.engine.model)
         yield tensors, tensors
 
@@ -104,7 +110,7 @@ def _reader(job: Job) -> Reader:
     return Reader(read_manifest(job.checkpoint))
 
 
-def _first_model(job: Job, seed: int) -> tuple[Any, Any]:
+def _initial_model(job: Job, seed: int) -> tuple[Any, Any]:
     """Return the model as it was before training, and peft's config if it has an adapter."""
     config = job.config.model_copy(deep=True)
     config.seed = seed
@@ -118,22 +124,24 @@ def _first_model(job: Job, seed: int) -> tuple[Any, Any]:
 
 def _assign(model: nn.Module, tensors: Mapping[str, Tensor], left_out: Mapping[str, int]) -> None:
     """Put the checkpoint's tensors in the model. Parameters are not copied, and tied ones stay tied."""
-    own = model.state_dict(keep_vars=True)
-    given = {id(own[name]) for name in (*tensors, *left_out) if name in own}
-    missing = [name for name, each in own.items() if isinstance(each, nn.Parameter) and id(each) not in given]
-    unknown = [name for name in tensors if name not in own]
-    parameters = {name: each for name, each in tensors.items() if isinstance(own.get(name), nn.Parameter)}
-    reshaped = [name for name, each in parameters.items() if each.shape != own[name].shape]
-    if unfit := [*missing, *unknown, *reshaped]:
-        raise InputError(f"The model no longer fits the checkpoint, at {listed(unfit)}. Build it as it was trained.")
+    current = model.state_dict(keep_vars=True)
+    given = {id(current[name]) for name in (*tensors, *left_out) if name in current}
+    missing = [name for name, each in current.items() if isinstance(each, nn.Parameter) and id(each) not in given]
+    unknown = [name for name in tensors if name not in current]
+    parameters = {name: each for name, each in tensors.items() if isinstance(current.get(name), nn.Parameter)}
+    reshaped = [name for name, each in parameters.items() if each.shape != current[name].shape]
+    if mismatched := [*missing, *unknown, *reshaped]:
+        raise InputError(
+            f"The model no longer fits the checkpoint, at {listed(mismatched)}. Build it as it was trained."
+        )
     for name, tensor in parameters.items():
-        own[name].data = tensor
+        current[name].data = tensor
     model.load_state_dict({name: each for name, each in tensors.items() if name not in parameters}, strict=False)
 
 
-def _write_whole(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
+def _write_full_model(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
     """Write the model as `save_pretrained` does, with any adapter merged into it."""
-    model, adapter = _first_model(job, job.config.seed)
+    model, adapter = _initial_model(job, job.config.seed)
     student = find_student(model)
     if not adapter and student is None and not hasattr(getattr(model, "config", None), "save_pretrained"):
         raise InputError("The model has no config of transformers. Use the run's model.safetensors.")
@@ -165,25 +173,25 @@ def _save_pretrained(model: Any, folder: Path) -> None:
     if generation is not None:
         model.generation_config = generation
     write_generation_config(model, folder)
-    for path in folder.glob("*.safetensors"):  # which it leaves readable by their owner alone
+    for path in folder.glob("*.safetensors"):  # transformers makes these readable only by their owner
         shutil.copymode(next(folder.glob("*config.json")), path)
 
 
 def _write_adapter(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> None:
     """Write the adapter for peft. The base is built from another seed, as it will be for whoever loads the adapter."""
-    model, adapter = _first_model(job, job.config.seed + 1)
+    model, adapter = _initial_model(job, job.config.seed + 1)
     if find_student(model) is not None:
         raise InputError("peft cannot load an adapter that was trained beside a teacher. Add --merge.")
     base = _reader(job).state["base"]
-    if drawn := BaseWeights(model, leave_out=False).differing(base):
-        BaseWeights(_first_model(job, job.config.seed)[0], leave_out=False).require(base)
+    if random_weights := BaseWeights(model, leave_out=False).differing(base):
+        BaseWeights(_initial_model(job, job.config.seed)[0], leave_out=False).require(base)
         raise InputError(
-            f"The frozen weight {listed(drawn)} was drawn at random, so peft would load another. Add --merge, or train "
-            "its module through `model.lora.modules_to_save`."
+            f"The frozen weight {listed(random_weights)} was drawn at random, so peft would load another. Add --merge, "
+            "or train its module through `model.lora.modules_to_save`."
         )
     require_called_layers(model, set(adapter.target_modules) - (modules_that_learn(model, job.config) or set()))
-    first = model_tensors(model)
-    changed = [name for name in first if name in tensors and not first[name].equal(tensors[name])]
+    initial = model_tensors(model)
+    changed = [name for name in initial if name in tensors and not initial[name].equal(tensors[name])]
     _assign(model, tensors, base)
     saved = adapter_tensors(model, adapter, changed)
     write_tensors(folder / "adapter_model.safetensors", saved, _METADATA)

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 def build_model(
     config: Config, locations: ConfigLocations, train: Any, collate: Collate | None, weightless: bool = False
 ) -> nn.Module:
-    """Build the model as it is trained: with its adapter, checked against the data, and recomputing as asked."""
+    """Build the model as it is trained: with its adapter and activation checkpointing, and checked on the data."""
     section = config.model
     model = build_base(config, locations, train, collate, weightless)
     if section.lora:
@@ -105,29 +105,32 @@ def build_base(
     collate: Collate | None = None,
     weightless: bool = False,
 ) -> nn.Module:
-    """Build the model with its first weights, frozen and typed as asked, and without any adapter."""
+    """Build the model with its initial weights, frozen and cast as the config says, and without any adapter."""
     section = config.model
     model = None
-    late = section.shards != 1 and not weightless  # weights stay in their mapped file, until each unit is sharded
+    # The weights of a model that is to be sharded stay in their mapped file, and are cast as each unit is sharded.
+    mapped = section.shards != 1 and not weightless
     with locations.errors_at("model"):
-        if weightless or (late and section.weights):
-            with suppress(NotImplementedError, RuntimeError, TypeError), _without_weights():  # `from_pretrained` fails
+        if weightless or (mapped and section.weights):
+            # Some constructors, such as `from_pretrained`, fail without real parameters.
+            with suppress(NotImplementedError, RuntimeError, TypeError), _parameters_on_meta():
                 model = _construct(config, train, collate, weightless=True)
         model = _construct(config, train, collate) if model is None else model
     vocabulary = len(build_tokenizer(config) or ()) if added_token_ids(config) else 0
-    for module in text_models(model) if vocabulary else ():  # a teacher gets the added tokens too
-        grow_embeddings(module, vocabulary)
+    if vocabulary:
+        for module in text_models(model):  # a teacher gets the added tokens too
+            grow_embeddings(module, vocabulary)
     _freeze(model, config, locations)
     if vocabulary and not section.lora and is_text_model(model):
         with locations.errors_at("model.freeze"):
             require_trained_embeddings(model)
     if section.weights and not weightless:
-        if not late:
-            _set_types(model, config)
+        if not mapped:
+            _cast_parameters(model, config)
         with locations.errors_at("model.weights"):
-            _load_weights(model, section.weights, mapped=late, vocabulary=vocabulary)
-    if not late:
-        _set_types(model, config)
+            _load_weights(model, section.weights, mapped=mapped, vocabulary=vocabulary)
+    if not mapped:
+        _cast_parameters(model, config)
     return model.to("meta") if weightless else model
 
 
@@ -142,8 +145,8 @@ def _freeze(model: nn.Module, config: Config, locations: ConfigLocations) -> Non
 
 
 @contextmanager
-def _without_weights() -> Iterator[None]:
-    """Parameters go to the meta device before they are filled. Buffers stay, since a file lacks some of them."""
+def _parameters_on_meta() -> Iterator[None]:
+    """Move new parameters to the meta device. Buffers keep their values, as a file of weights may lack them."""
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -153,7 +156,8 @@ def _without_weights() -> Iterator[None]:
 
 
 def _construct(config: Config, train: Any, collate: Collate | None, weightless: bool = False) -> nn.Module:
-    name, arguments = config.model.name, dict(config.model.args)
+    name = config.model.name
+    arguments = dict(config.model.args)
     if ":" in name:
         function = load_function(name)
         check_arguments(function, 0, arguments)
@@ -175,17 +179,17 @@ def _construct(config: Config, train: Any, collate: Collate | None, weightless: 
     return models.build_model(name, tuple(sample[0].shape[1:]), classes, arguments)
 
 
-def _set_types(model: nn.Module, config: Config) -> None:
-    """Autocast would round frozen matrices in every pass anyway, so they may be kept so."""
+def _cast_parameters(model: nn.Module, config: Config) -> None:
+    """Cast frozen matrices to `frozen_dtype`, as autocast would in each pass, and the other parameters to float32."""
     if not (dtype := low_precision_dtype(config.model.frozen_dtype)):
-        return _widen(model, config.precision)
+        return _cast_to_float32(model, config.precision)
     for each in model.parameters():
         if each.is_floating_point() and not nn.parameter.is_lazy(each):
             each.data = each.data.to(torch.float32 if each.requires_grad or each.dim() < 2 else dtype)
 
 
-def _widen(model: nn.Module, precision: str) -> None:
-    """`from_pretrained` keeps a file's 16-bit type, in which small updates would be lost."""
+def _cast_to_float32(model: nn.Module, precision: str) -> None:
+    """Undo the 16-bit type that `from_pretrained` takes from a file, since small updates would be lost in it."""
     if narrow := {each.dtype for each in model.parameters()} & {torch.bfloat16, torch.float16}:
         name = dtype_name(narrow.pop())
         hint = f" To compute in {name}, set `precision: {name}`." if precision == "fp32" else ""
@@ -199,31 +203,39 @@ def _load_weights(model: nn.Module, path: str, mapped: bool, vocabulary: int) ->
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path} as safetensors: {error}") from None
-    own = model.state_dict(keep_vars=True)
-    keys = dict(zip(_bare(own), own, strict=True))
-    tensors = {keys.get(bare, name): each for bare, (name, each) in zip(_bare(tensors), tensors.items(), strict=True)}
-    for name in tensors.keys() & own.keys() if vocabulary else ():
-        if own[name].shape[:1] == (vocabulary,):
+    current = model.state_dict(keep_vars=True)
+    keys = dict(zip(_unwrapped_names(current), current, strict=True))
+    tensors = {
+        keys.get(bare, name): each
+        for bare, (name, each) in zip(_unwrapped_names(tensors), tensors.items(), strict=True)
+    }
+    for name in tensors.keys() & current.keys():
+        if vocabulary and current[name].shape[:1] == (vocabulary,):
             tensors[name] = with_mean_rows(tensors[name], vocabulary)
-    resizable = {name for name, _ in model.named_buffers()} if any(not each.numel() for each in model.buffers()) else ()
-    given = {id(own[name]) for name in tensors if name in own}  # tied weights need only one of their names
+    has_empty_buffers = any(not each.numel() for each in model.buffers())  # as observers do, which resize on loading
+    resizable = {name for name, _ in model.named_buffers() if has_empty_buffers}
+    given = {id(current[name]) for name in tensors if name in current}  # tied weights need only one of their names
     problems = {
-        "lacks": [name for name, value in own.items() if id(value) not in given and "num_batches_tracked" not in name],
-        "has unknown": [name for name in tensors if name not in own],
+        "lacks": [
+            name for name, value in current.items() if id(value) not in given and "num_batches_tracked" not in name
+        ],
+        "has unknown": [name for name in tensors if name not in current],
         "has another shape for": [
-            n for n, t in tensors.items() if n in own and n not in resizable and own[n].shape != t.shape
+            name
+            for name in tensors
+            if name in current and name not in resizable and current[name].shape != tensors[name].shape
         ],
     }
     if found := [f"{kind} {', '.join(names[:5])}" for kind, names in problems.items() if names]:
         raise InputError(f"{path} does not fit the model: it {'; it '.join(found)}.")
-    for name in [name for name in tensors if mapped and isinstance(own[name], nn.Parameter)]:
-        torch.utils.swap_tensors(own[name], nn.Parameter(tensors.pop(name), own[name].requires_grad))
+    for name in [name for name in tensors if mapped and isinstance(current[name], nn.Parameter)]:
+        torch.utils.swap_tensors(current[name], nn.Parameter(tensors.pop(name), current[name].requires_grad))
     values: Any = OrderedDict(tensors)
-    values._metadata = getattr(own, "_metadata", None)  # noqa: SLF001 (the modules' versions)
+    values._metadata = getattr(current, "_metadata", None)  # noqa: SLF001 (the modules' versions)
     model.load_state_dict(values, strict=False)
 
 
-def _bare(names: Collection[str]) -> list[str]:
-    """Without the marks of torch.compile, activation checkpointing and DistributedDataParallel."""
+def _unwrapped_names(names: Collection[str]) -> list[str]:
+    """Return the names without what torch.compile, activation checkpointing and DistributedDataParallel add."""
     plain = list(map(unwrapped, names))
     return [name.removeprefix("module.") for name in plain] if all(n.startswith("module.") for n in plain) else plain

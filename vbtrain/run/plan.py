@@ -19,7 +19,7 @@ from vbtrain.run.job import Job
 from vbtrain.run.memory import describe_memory
 from vbtrain.run.model import build_base
 from vbtrain.run.plan_summary import describe_batches, plan_summary
-from vbtrain.run.prepare_model import trials_of
+from vbtrain.run.prepare_model import task_trials
 from vbtrain.run.task import Task
 from vbtrain.run.weightless import try_loss_without_weights
 from vbtrain.run.worker import prepare, trainer_options
@@ -98,7 +98,7 @@ def _planned_run(job: Job, task: Task, schedule: ScheduleConfig, optimizers: lis
     requirements = find_requirements(options, schedule.batches, optimizers, config.device)
     not_downloaded = task.val is None and config.data.name in CATALOG
     return PlannedRun(
-        trials=trials_of(task, config),
+        trials=task_trials(task, config),
         val=task.train if not_downloaded else task.val,
         options=TrainerOptions(**trainer_options(job, task)),
         callbacks=build_callbacks(config, job.locations),

@@ -1,4 +1,4 @@
-"""What a trace holds, and what a config would make of it. Nothing here imports torch."""
+"""Summarises a trace, and the steps that a config would take on it. Nothing here imports torch."""
 
 import itertools
 from typing import Any
@@ -17,6 +17,7 @@ _SHOWN_EPOCHS = 100
 
 
 def trace_facts(trace: Trace, data_info: DatasetInfo) -> dict[str, Any]:
+    """Return a trace's length, its range of sizes, and how many epochs it covers."""
     trace = data_info.as_taken(trace)
     sizes = trace.sizes
     facts: dict[str, Any] = {
@@ -39,27 +40,28 @@ def trace_facts(trace: Trace, data_info: DatasetInfo) -> dict[str, Any]:
 def plan_summary(
     config: Config, schedule_config: ScheduleConfig, data_info: DatasetInfo, workers: int, lr: float
 ) -> tuple[dict[str, Any], Trace | None]:
-    """Facts about the steps that the run would take, and those steps. On AdaScale's clock, the most it can take."""
+    """Return facts about the run's steps, and those steps as a trace. Under AdaScale it may take fewer."""
     lengths = schedule_config.lengths(data_info, Start(workers=workers))
     options = config.engine_options()
     noise = options.measures_noise(schedule_config.batches)
+    same_unit = options.micro_has_unit_of(schedule_config.batches)
 
-    alike = options.micro_has_unit_of(schedule_config.batches)
-
-    def cut(batch: int) -> int:
+    def count_micro_batches(batch: int) -> int:
         return len(options.cut(batch, workers, noise))
 
-    facts: dict[str, Any] = {"warnings": schedule_config.warnings(lengths, cut if noise and alike else None)}
+    facts: dict[str, Any] = {
+        "warnings": schedule_config.warnings(lengths, count_micro_batches if noise and same_unit else None)
+    }
     trace = schedule_config.trace
     if trace is None or (lengths.steps or 0) > MAX_ROWS:
         return facts, None
     if lengths.steps and lengths.steps != trace.rows:
         trace = shapes.fit(trace, Duration(lengths.steps, "steps"), data_info)
     trace = data_info.as_taken(trace)
-    if trace.in_tokens or not alike:  # the cut depends on each step's own samples
+    if trace.in_tokens or not same_unit:  # the cut depends on each step's own samples
         return facts | trace_facts(trace, data_info), trace
     sizes, counts = np.unique(trace.sizes, return_counts=True)
-    idle = np.array([max(0, workers - cut(size)) for size in sizes.tolist()])
+    idle = np.array([max(0, workers - count_micro_batches(size)) for size in sizes.tolist()])
     facts |= trace_facts(trace, data_info) | {"workers": workers, "idle_steps": int(counts[idle > 0].sum())}
     facts["most_idle_workers"] = int(idle.max())
     facts["min_lr"], facts["max_lr"] = (lr * factor for factor in _rate_range(schedule_config, lengths, trace))
@@ -67,11 +69,15 @@ def plan_summary(
 
 
 def _rate_range(schedule_config: ScheduleConfig, lengths: Lengths, trace: Trace) -> tuple[float, float]:
-    """The schedule rises and then falls, so each size has its extremes at its first and last step or at the top."""
-    sizes, top = trace.sizes, min(trace.steps_within(int(lengths.schedule.warmup)), trace.rows)
-    steps = set(range(0, trace.rows, max(1, trace.rows // 1000)))  # for a function of the user's, which may not
-    for stretch in (np.arange(top), np.arange(top, trace.rows)):
-        for ordered in (stretch, stretch[::-1]):
+    """Return the least and the greatest factor on the learning rate.
+
+    The schedule rises and then falls, so a batch size has its extremes where it first and last occurs in each phase.
+    """
+    sizes = trace.sizes
+    warmup_end = min(trace.steps_within(int(lengths.schedule.warmup)), trace.rows)
+    steps = set(range(0, trace.rows, max(1, trace.rows // 1000)))  # the user's own schedule may have any shape
+    for phase in (np.arange(warmup_end), np.arange(warmup_end, trace.rows)):
+        for ordered in (phase, phase[::-1]):
             steps.update(ordered[np.unique(sizes[ordered], return_index=True)[1]].tolist())
     factors = []
     for step in steps:
@@ -83,6 +89,7 @@ def _rate_range(schedule_config: ScheduleConfig, lengths: Lengths, trace: Trace)
 
 
 def describe_batches(facts: dict[str, Any]) -> dict[str, str]:
+    """Format the facts from `trace_facts` or `plan_summary` as labelled lines."""
     if "steps" not in facts:
         return {}
     lines: dict[str, str] = {key: f"{facts[key]:,}" for key in ("steps", "samples", "tokens") if key in facts}

@@ -21,12 +21,12 @@ _LEAST_OUTPUTS_PER_WEIGHT = 0.3
 _TRIAL_TOKENS = 16
 
 
-def trials_of(task: Task, config: Config) -> Trials:
+def task_trials(task: Task, config: Config) -> Trials:
     return Trials(task.model, task.loss, task.examples, task.collate, config.engine_options(), task.device)
 
 
 def _float32_trials(task: Task, config: Config) -> Trials:
-    trials = trials_of(task, config)
+    trials = task_trials(task, config)
     return replace(trials, options=replace(trials.options, precision="fp32"))
 
 
@@ -76,7 +76,7 @@ def separate_packed_documents(task: Task, config: Config) -> None:
     if not getattr(task.train, "packed", False) or is_built_in(task.loss):
         return
     where = next(task.model.parameters()).device  # a model that is to be sharded is still on the host
-    trials = replace(trials_of(task, config), device=device_for(where))
+    trials = replace(task_trials(task, config), device=device_for(where))
     batch = map_tensors(trials.first_batch(1), lambda each: each[:, :_TRIAL_TOKENS] if each.dim() == 2 else each)
     with watching_calls() as called, portable_attention(task.model):
         trials.try_loss(batch)

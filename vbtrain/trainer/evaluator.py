@@ -30,6 +30,8 @@ from vbtrain.tasks.losses import unpack
 from vbtrain.trainer.callbacks.signals import Signals, StepCancelled
 from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.metrics import Metrics
+from vbtrain.trainer.perplexity import is_cross_entropy
+from vbtrain.trainer.preflight.trials import trials_of
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -70,9 +72,10 @@ class Evaluator:
             self._held.raise_on_all_workers()
         if self.signals and self.signals.record_agreed_signal(stats.votes):
             raise EvaluationStopped
-        tokens = counts_tokens(stats, batches, size, range(min(size, 2)))
-        tokens |= bool(engine.progress.data_info.tokens_per_sample)
-        means = validation_metrics(stats, tokens)
+        tokens = engine.progress.data_info.tokens_per_sample or counts_tokens(stats, batches, size, range(min(size, 2)))
+        first_samples = evaluation_cut(dataset, engine.options.micro)[0][:2]
+        perplexity = bool(tokens) and is_cross_entropy(trials_of(self._trainer), dataset, first_samples)
+        means = validation_metrics(stats, perplexity)
         computed = self.metrics.compute() if group.rank == 0 else {}
         return means | group.gather(computed)[0]
 

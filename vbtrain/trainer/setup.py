@@ -31,7 +31,7 @@ from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
 from vbtrain.trainer.preflight.checks import check_options, check_single_samples, preflight
 from vbtrain.trainer.preflight.planned import PlannedRun
-from vbtrain.trainer.preflight.trials import Trials
+from vbtrain.trainer.preflight.trials import trials_of
 from vbtrain.trainer.trackers.base import chosen_trackers
 from vbtrain.trainer.trackers.feed import Trackers
 
@@ -96,21 +96,6 @@ def _what_to_resume(trainer: "Trainer", output: Path) -> bool | Path:
     if loaded and at_loaded_step and loaded.folder.resolve().parent == (output / "checkpoints").resolve():
         return loaded.folder  # `engine.load` has gone back within this run
     return resume
-
-
-def trials_of(trainer: "Trainer") -> Trials:
-    engine = trainer.engine
-    params = engine.state.params
-    return Trials(
-        engine.model,
-        trainer.loss,
-        trainer.train if describe_dataset(trainer.train, "carry").size else trainer.stream_examples,
-        trainer.options.collate,
-        engine.options,
-        engine.state.device,
-        undo_changes=partial(params.without_trace, thorough=True),
-        sharded=params.lockstep,
-    )
 
 
 def _planned_run(trainer: "Trainer", schedule: ScheduleConfig) -> PlannedRun:

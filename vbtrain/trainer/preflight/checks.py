@@ -31,6 +31,7 @@ from vbtrain.trainer.callbacks.ema import EMA, PREFIX
 from vbtrain.trainer.evaluator import add_result, counts_tokens, evaluation_cut, validation_metrics
 from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.options import TrainerOptions, check_metric
+from vbtrain.trainer.perplexity import is_cross_entropy
 from vbtrain.trainer.preflight.planned import PlannedRun
 from vbtrain.trainer.preflight.saving import check_tensors_can_be_saved
 from vbtrain.trainer.summary import model_tensors
@@ -181,8 +182,10 @@ def _check_validation(run: PlannedRun) -> None:
     if stats is None:  # the first step will find out how large a micro-batch may be
         stats = _evaluate(run, run.val, [positions[:1] for positions in ends])
     torchmetrics = _torchmetrics_names(run, micro_batches[0][:2])
-    if torchmetrics is not None:
-        names = {*validation_metrics(stats, perplexity=True), *_GOSSIP_METRICS, *torchmetrics}
+    is_watched = run.options.checkpoint.best or any(isinstance(each, EarlyStop) for each in run.callbacks)
+    if is_watched and torchmetrics is not None:
+        perplexity = is_cross_entropy(run.trials, run.val, micro_batches[0][:2])
+        names = {*validation_metrics(stats, perplexity), *_GOSSIP_METRICS, *torchmetrics}
         _check_watched_metrics(names, run.options.checkpoint.best, run.callbacks)
 
 

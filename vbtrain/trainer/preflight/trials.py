@@ -4,7 +4,8 @@ import random
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from vbtrain.data.batches import Batches, Collate
+from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.errors import InputError
@@ -19,6 +21,9 @@ from vbtrain.options.engine import EngineOptions
 from vbtrain.params.watch import SMALL_BYTES
 from vbtrain.schedule.order import Positions
 from vbtrain.tasks.losses import Loss, unpack
+
+if TYPE_CHECKING:
+    from vbtrain.trainer.trainer import Trainer
 
 
 @dataclass
@@ -110,6 +115,22 @@ class Trials:
                     then()
             finally:
                 self.model.zero_grad()
+
+
+def trials_of(trainer: "Trainer") -> Trials:
+    """Return the trials of a Trainer's model and loss."""
+    engine = trainer.engine
+    params = engine.state.params
+    return Trials(
+        engine.model,
+        trainer.loss,
+        trainer.train if describe_dataset(trainer.train, "carry").size else trainer.stream_examples,
+        trainer.options.collate,
+        engine.options,
+        engine.state.device,
+        undo_changes=partial(params.without_trace, thorough=True),
+        sharded=params.lockstep,
+    )
 
 
 @contextmanager
