@@ -47,6 +47,20 @@ class OnClass:
         return self.rng.gauss(0, 1)
 
 
+class Installed:
+    __module__ = "torch.nn"
+    shared = np.random.RandomState(0)
+
+
+class FromPackage(Installed):
+    """MONAI's transforms inherit their generator in this way."""
+
+    __module__ = "torch.nn"
+
+    def __call__(self):
+        return self.shared.rand()
+
+
 def closure():
     rng = np.random.default_rng()
     return lambda: rng.random()
@@ -63,6 +77,7 @@ DRAWS = {
     "global variable": lambda: lambda: MODULE_RNG.random(),
     "another module's": lambda: lambda: helpers.rng.random(),
     "class attribute": OnClass,
+    "inherited from a package": FromPackage,
     "made on first use": Lazy,
 }
 

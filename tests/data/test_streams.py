@@ -151,6 +151,8 @@ def differing(group):
     outcomes = {name: seen(stream, group) for name, stream in streams.items()}
     outcomes["held out"] = list(table.shuffle(seed=5, buffer_size=50).take(100))
     outcomes["declared"] = seen(split_dataset_by_node(table, rank, 2), group, shared=False)
+    unseeded = split_dataset_by_node(table.shuffle(buffer_size=50), rank, 2)
+    outcomes["unseeded"] = seen(unseeded, group, shared=False)
     outcomes["not split"] = seen(iter(range(COUNT)), group, shared=False)
     return outcomes
 
@@ -168,7 +170,8 @@ def test_copies_that_differ_are_refused_with_the_cause():
     for name, cause in causes.items():
         assert first[name] == second[name] and cause in first[name]
     assert len(first["rounding"] + second["rounding"]) == COUNT
-    for rows in (first["datasets"] + second["datasets"] + first["held out"], first["declared"] + second["declared"]):
+    second["datasets"] += first["held out"]
+    for rows in (first[name] + second[name] for name in ("datasets", "declared", "unseeded")):
         assert sorted(row["id"] for row in rows) == list(range(COUNT))
 
 

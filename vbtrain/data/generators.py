@@ -50,7 +50,9 @@ def _parts_of(value: Any) -> Iterable[Any]:
     if issubclass(kind, Generator) or (module.startswith("vbtrain.") and not module.startswith("vbtrain.tasks")):
         return ()  # a data set may refer to the engine, whose generators are not the data's
     if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else ()
+        # An installed class is searched only for a generator that all its instances share, as in MONAI.
+        wanted = object if _is_users(value.__module__) else Generator | np.random.Generator
+        return [*(part for part in vars(value).values() if issubclass(type(part), wanted)), *value.__bases__]
     if kind is FunctionType:
         named = _named_globals(value) if _is_users(value.__module__) else []
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, *named]

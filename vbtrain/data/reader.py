@@ -38,10 +38,9 @@ class StreamReader:
         self._stream = stream
         self._rank = rank
         self._common_seed = derive_seed("stream", seed, start)
-        self._seed = self._common_seed if rank is None else derive_seed(self._common_seed, rank)
         _make_webdataset_repeatable(stream)
         self._generators = owned_generators(stream)
-        seed_unseeded(self._generators, self._seed)
+        seed_unseeded(self._generators, self._common_seed)
         self._first_states = get_states(self._generators)
         self._global_states: list[Any] = []
         self._iterator: Iterator[Any] | None = None
@@ -71,7 +70,9 @@ class StreamReader:
         iterator = iter(self._stream)
         yield from itertools.islice(iterator, 1)
         if self._rank is not None:
-            seed_host(self._seed)
+            own_seed = derive_seed(self._common_seed, self._rank)
+            seed_host(own_seed)
+            seed_unseeded(self._generators, own_seed)
         for item in iterator:  # noqa: UP028  (`yield from` would close the user's generator along with this one)
             yield item
 
