@@ -165,13 +165,14 @@ def test_copies_that_differ_are_refused_with_the_cause():
         "shorter": "it ends after 511 items on worker 1 only",
         "images": "item 0 is not the same",
         "by node": "in its field ['id']",
+        "unseeded": "Give `shuffle` a `seed`",
         "not split": "every sample would be seen 2 times",
     }
     for name, cause in causes.items():
         assert first[name] == second[name] and cause in first[name]
     assert len(first["rounding"] + second["rounding"]) == COUNT
     second["datasets"] += first["held out"]
-    for rows in (first[name] + second[name] for name in ("datasets", "declared", "unseeded")):
+    for rows in (first[name] + second[name] for name in ("datasets", "declared")):
         assert sorted(row["id"] for row in rows) == list(range(COUNT))
 
 

@@ -129,12 +129,13 @@ def seed_unseeded(generators: Sequence[Generator], seed: int) -> None:
     A seed that the user gave a stream is kept, because it may decide which samples are held out for validation.
     """
     for number, generator in enumerate(generators):
-        if id(generator) in _given_a_seed or _is_unseeded(generator):
+        if id(generator) in _given_a_seed or is_unseeded(generator):
             _seed(generator, derive_seed("owned", seed, number))
             _given_a_seed[id(generator)] = generator
 
 
-def _is_unseeded(generator: Generator) -> bool:
+def is_unseeded(generator: Generator) -> bool:
+    """Return whether a generator took its seed from the operating system."""
     if isinstance(generator, torch.Generator):  # a new one always has the same seed
         return False
     if isinstance(generator, random.Random):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from vbtrain.data.generators import (
     GLOBAL_GENERATORS,
     get_states,
+    is_unseeded,
     owned_generators,
     reachable,
     seed_unseeded,
@@ -38,6 +39,8 @@ class StreamReader:
         self._stream = stream
         self._rank = rank
         self._common_seed = derive_seed("stream", seed, start)
+        if rank is not None:
+            _refuse_unseeded_split(stream)
         _make_webdataset_repeatable(stream)
         self._generators = owned_generators(stream)
         seed_unseeded(self._generators, self._common_seed)
@@ -174,6 +177,17 @@ def _as_only_process() -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def _refuse_unseeded_split(stream: Iterable[Any]) -> None:
+    """Refuse `split_dataset_by_node` after a `shuffle` without a seed, which has already ordered the shards."""
+    for part in reachable(stream):
+        is_split = type(part).__module__ == "datasets.iterable_dataset" and getattr(part, "_distributed", None)
+        if is_split and any(map(is_unseeded, owned_generators(part))):
+            raise InputError(
+                "The stream is shuffled without a seed and then split by node, so each worker has its own order of "
+                "the shards, and some would be read twice and others never. Give `shuffle` a `seed`."
+            )
 
 
 def _make_webdataset_repeatable(stream: Iterable[Any]) -> None:
