@@ -1,11 +1,14 @@
-"""Define the signals of a run, and keep processes and threads from outliving it."""
+"""Handle the signals of a run, wait for other processes, and keep processes and threads from outliving the run."""
 
 import ctypes
 import os
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from types import FrameType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,6 +19,29 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *_HANGUP)
 REGROUP_SIGNAL = signal.SIGUSR2  # from a launcher to its workers: save and exit, as the nodes are changing
 
 _PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Call `handler` for each stop signal within the block. Python allows that only on the main thread."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, previous_handler in previous.items():
+            signal.signal(number, previous_handler or signal.SIG_DFL)
+
+
+def wait_until(condition: Callable[[], object], timeout: float, interval: float = 0.005) -> bool:
+    """Check `condition` every `interval` seconds until it is true. Return False if `timeout` seconds pass first."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(interval)
+    return True
 
 
 def die_with_parent(parent: int | None = None) -> None:

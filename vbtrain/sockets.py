@@ -32,10 +32,6 @@ def receive_into(connection: socket.socket, memory: memoryview) -> None:
 
 
 def _read_exactly(connection: socket.socket, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        chunk = connection.recv(size - len(data), socket.MSG_WAITALL)
-        if not chunk:
-            raise ConnectionResetError
-        data += chunk
-    return data
+    data = bytearray(size)
+    receive_into(connection, memoryview(data))
+    return bytes(data)

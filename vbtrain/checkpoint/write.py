@@ -20,6 +20,7 @@ from vbtrain.comm.gloo import errors_as_peer_lost
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import flush_to_disk
+from vbtrain.processes import wait_until
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
 
 _MAX_COPIED_BYTES = 16 << 20
@@ -129,12 +130,10 @@ class Writer:
         """Wait for every worker's receipt, and return them in the order of the ranks."""
         store = self._group.store
         keys = [f"saved/{token}/{rank}" for rank in range(self._group.size)]
-        deadline = time.monotonic() + self._group.timeout
         with errors_as_peer_lost():
-            while not store.check(keys):  # a blocking wait would lock other threads out of the store
-                if time.monotonic() > deadline:
-                    raise PeerLost("Another worker did not finish its part of the checkpoint.")
-                time.sleep(0.005)
+            # The store's own blocking wait would lock other threads out of it.
+            if not wait_until(lambda: store.check(keys), self._group.timeout):
+                raise PeerLost("Another worker did not finish its part of the checkpoint.")
             receipts = [json.loads(store.get(key)) for key in keys]
             for key in keys:
                 store.delete_key(key)

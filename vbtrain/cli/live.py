@@ -3,17 +3,21 @@
 import json
 import shlex
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from vbtrain.cli.console import out, print_lines, say
+from vbtrain.cli.display import describe_metrics
 from vbtrain.errors import InputError, TrainingError
+from vbtrain.processes import wait_until
+from vbtrain.trainer.control import Mailbox
 
 if TYPE_CHECKING:
     from vbtrain.trainer.folder import RunFolder
+
+_POLL_SECONDS = 0.05
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0, max=1e6, help="The longest wait for the run.")]
@@ -21,7 +25,6 @@ Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0, max=1e6, help=
 
 def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Say whether a run is running, finished, stopped, failed or lost, and where it stands."""
-    from vbtrain.cli.display import describe_metrics
     from vbtrain.trainer.folder import RunFolder, describe_change
     from vbtrain.trainer.status import read_status
 
@@ -66,14 +69,13 @@ def set_(
 ) -> None:
     """Change a live run's source of batches, stop, optimizer.lr, eval.every or checkpoint.every."""
     from vbtrain.config.live import make_request
-    from vbtrain.trainer.control import Mailbox
     from vbtrain.trainer.status import is_live
 
     advice = f"To go on with the change: {shlex.join(['vbtrain', 'resume', str(run), *changes])}"
     folder = _live_folder(run, advice)
     mailbox = Mailbox(run)
     deadline = time.monotonic() + timeout
-    _wait(lambda: folder.config.exists() or not is_live(folder), deadline)
+    wait_until(lambda: folder.config.exists() or not is_live(folder), timeout, _POLL_SECONDS)
     request = make_request(folder.config, changes)
     key = mailbox.post(request)
     answer: dict[str, Any] | None = None
@@ -87,7 +89,7 @@ def set_(
         return answer is not None or not live
 
     try:
-        in_time = _wait(answered_or_ended, deadline)
+        in_time = wait_until(answered_or_ended, deadline - time.monotonic(), _POLL_SECONDS)
     finally:
         withdrawn = mailbox.withdraw(key)
         mailbox.tidy_up()
@@ -105,7 +107,6 @@ def set_(
 
 def stop(run: Run, timeout: Timeout = 1800) -> None:
     """Have a live run save and stop."""
-    from vbtrain.trainer.control import Mailbox
     from vbtrain.trainer.folder import RunFolder
     from vbtrain.trainer.status import is_live, read_status
 
@@ -122,7 +123,7 @@ def stop(run: Run, timeout: Timeout = 1800) -> None:
         return not live
 
     try:
-        in_time = _wait(all_stopped, time.monotonic() + timeout)
+        in_time = wait_until(all_stopped, timeout, _POLL_SECONDS)
     finally:
         for path, key in keys.items():
             Mailbox(path).withdraw(key)
@@ -145,12 +146,3 @@ def _live_folder(run: Path, advice: str) -> "RunFolder":
     if current_status != "running":
         raise InputError(f"The run in {run} is not running, but {current_status}. {advice}")
     return folder
-
-
-def _wait(condition: Callable[[], Any], deadline: float) -> bool:
-    """Poll until `condition` holds. Return False if the deadline passes first."""
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True

@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -21,7 +20,7 @@ from vbtrain.comm.gloo import GlooCommunicator, StagedCommunicator, errors_as_pe
 from vbtrain.comm.host import HostCommunicator
 from vbtrain.comm.nccl import NcclCommunicator, nccl_backend
 from vbtrain.errors import PeerLost, UsageError
-from vbtrain.processes import under_torchrun
+from vbtrain.processes import under_torchrun, wait_until
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -107,12 +106,10 @@ class WorkerGroup:
         All workers that reach it get the same result.
         """
         key = f"arrive/{name}/{next(self._name_counters[name])}"
-        deadline = time.monotonic() + patience
         with errors_as_peer_lost():
             if self.store.add(f"{key}/count", 1) == self.size:
                 return self.store.compare_set(key, "", "all") == b"all"
-            while not self.store.check([key]) and time.monotonic() < deadline:
-                time.sleep(0.005)
+            wait_until(lambda: self.store.check([key]), patience)
             return self.store.compare_set(key, "", "some") == b"all"
 
     def gather(self, value: Any) -> list[Any]:
@@ -148,23 +145,25 @@ def _agree_on_prefix(store: dist.Store, rank: int, size: int, timeout: float) ->
     worker posts a new random name, and rank 0 answers every name it sees with the prefix until all have confirmed.
     """
     name = secrets.token_hex(8)
-    deadline = time.monotonic() + timeout
     if rank:
         store.set(f"vbtrain/hello/{rank}", name)
         prefix = store.get(f"vbtrain/welcome/{name}").decode()
         store.set(f"{prefix}/here/{rank}", "")
         return prefix
-    waiting = list(range(1, size))
-    while True:
-        waiting = [other for other in waiting if not store.check([f"{name}/here/{other}"])]
-        if not waiting:
-            return name
-        if time.monotonic() > deadline:
-            raise PeerLost(f"Worker {waiting[0]} did not start within `sync.timeout`.")
-        for key in (f"vbtrain/hello/{other}" for other in waiting):
-            if store.check([key]):
-                store.set(f"vbtrain/welcome/{store.get(key).decode()}", name)
-        time.sleep(0.01)
+    waiting = set(range(1, size))
+
+    def welcome_waiting_workers() -> bool:
+        for other in sorted(waiting):
+            hello = f"vbtrain/hello/{other}"
+            if store.check([f"{name}/here/{other}"]):
+                waiting.remove(other)
+            elif store.check([hello]):
+                store.set(f"vbtrain/welcome/{store.get(hello).decode()}", name)
+        return not waiting
+
+    if not wait_until(welcome_waiting_workers, timeout, 0.01):
+        raise PeerLost(f"Worker {min(waiting)} did not start within `sync.timeout`.")
+    return name
 
 
 def find_group(process_group: dist.ProcessGroup | None = None, timeout: float = DEFAULT_TIMEOUT) -> WorkerGroup:

@@ -10,11 +10,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ import cloudpickle
 
 from vbtrain.errors import InputError, PeerLost, TrainingError, UsageError
 from vbtrain.fields import MAX_PROCESSES
-from vbtrain.processes import STOP_SIGNALS, die_with_parent
+from vbtrain.processes import die_with_parent, handling_stop_signals
 
 T = TypeVar("T")
 
@@ -50,7 +50,8 @@ def launch(function: Callable[..., T], workers: int | None = None, *, args: tupl
     with ExitStack() as cleanup:
         store = cleanup.enter_context(tempfile.TemporaryFile())
         children = dict(_start(rank, workers, store.fileno(), cleanup) for rank in range(workers))
-        with _forwarding_signals(list(children.values())) as signalled:
+        signalled: list[float] = []
+        with handling_stop_signals(partial(_forward_signal, list(children.values()), signalled)):
             for pipe in children:
                 with suppress(OSError):  # `_await_results` reports a worker that has died
                     pipe.send_bytes(task)
@@ -77,26 +78,13 @@ def _start(rank: int, workers: int, store: int, cleanup: ExitStack) -> tuple[Con
     return parent_pipe, child
 
 
-@contextmanager
-def _forwarding_signals(children: list[subprocess.Popen[bytes]]) -> Iterator[list[float]]:
-    """Forward stop signals to the children within the block. Yield a list that collects their arrival times."""
-    times: list[float] = []
-
-    def forward(number: int, _: object) -> None:
-        if number == signal.SIGINT and times and time.monotonic() - times[0] > 1:  # a second Ctrl-C
-            raise KeyboardInterrupt
-        times.append(time.monotonic())
-        for child in children:
-            child.send_signal(number)
-
-    previous = {}
-    if threading.current_thread() is threading.main_thread():  # only this thread can set handlers
-        previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
-    try:
-        yield times
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+def _forward_signal(children: list[subprocess.Popen[bytes]], times: list[float], number: int, _: object) -> None:
+    """Send a stop signal on to the children, and append the time of its arrival to `times`."""
+    if number == signal.SIGINT and times and time.monotonic() - times[0] > 1:  # a second Ctrl-C
+        raise KeyboardInterrupt
+    times.append(time.monotonic())
+    for child in children:
+        child.send_signal(number)
 
 
 def _await_results(children: dict[Connection, subprocess.Popen[bytes]], signalled: list[float]) -> Any:

@@ -16,7 +16,7 @@ from vbtrain.launcher.result import ExitResult
 from vbtrain.launcher.roster import SILENCE_SECONDS, Roster
 from vbtrain.launcher.start import RendezvousOptions
 from vbtrain.membership.swarm.matchmaking import Group
-from vbtrain.processes import REGROUP_SIGNAL, in_thread
+from vbtrain.processes import REGROUP_SIGNAL, in_thread, wait_until
 
 log = logging.getLogger(__name__)
 
@@ -180,25 +180,19 @@ class Nodes(Cluster):
         if not board_reachable:
             self.owns_folder = False  # the other nodes may be going on without this one
             return ExitResult("failed", self._lost_contact_message)
+        if not result.died_here:
+            # Nodes may come and go without limit, but a round that fails with all nodes present counts as a restart.
+            wait_until(lambda: self._messages("error") or self._has_lost_node(), SILENCE_SECONDS + 2, 0.05)
         for kind, message in self._messages("error"):
             return ExitResult(kind, f"On another node: {message}")
-        return result if result.died_here else self._regroup_unless_stuck(result)
-
-    def _regroup_unless_stuck(self, result: ExitResult) -> ExitResult:
-        """Return 'regroup' if a node turns out to be gone, another node's error if there is one, or else `result`.
-
-        Nodes may come and go without limit, but a round that fails with all nodes present counts as a restart.
-        """
-        assert self._roster
-        deadline = time.monotonic() + SILENCE_SECONDS + 2
-        while time.monotonic() < deadline:
-            for kind, message in self._messages("error"):
-                return ExitResult(kind, f"On another node: {message}")
-            with self._roster.matchmaker() as matchmaker:
-                if not matchmaker.can_form() or self._roster.cut_off:
-                    return ExitResult("regroup", "A node was lost or is restarting; going on from the last checkpoint.")
-            time.sleep(0.05)
+        if not result.died_here and self._has_lost_node():
+            return ExitResult("regroup", "A node was lost or is restarting; going on from the last checkpoint.")
         return result
+
+    def _has_lost_node(self) -> bool:
+        assert self._roster
+        with self._roster.matchmaker() as matchmaker:
+            return not matchmaker.can_form() or self._roster.cut_off
 
     def close(self) -> None:
         """Leave the cluster, after a short wait for nodes that still need this node's store or its last entry."""

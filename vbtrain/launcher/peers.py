@@ -5,7 +5,6 @@ import logging
 import os
 import shlex
 import socket
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +25,7 @@ from vbtrain.launcher.supervisor import Supervisor
 from vbtrain.launcher.worker_process import Worker
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint, TrainingSwarmOptions, host_of, is_address
 from vbtrain.membership.swarm.session import PeerHooks
+from vbtrain.processes import wait_until
 from vbtrain.run.check_config import count_gpus
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext
@@ -73,12 +73,9 @@ class PeerSupervisor(Supervisor):
         self, current_round: Round, job: Job, index: int, restarted: bool, emit: Emit, beat: Callable[[], None]
     ) -> WorkerContext:
         store = current_round.open_store()
-        deadline = time.monotonic() + DEFAULT_TIMEOUT
         # Wait until the first peer listens. Until then the run may be refused, and must not have written any files.
-        while index and not store.check(["address/0"]):
-            if time.monotonic() > deadline:
-                raise PeerLost("The first peer did not start.")
-            time.sleep(0.02)
+        if index and not wait_until(lambda: store.check(["address/0"]), DEFAULT_TIMEOUT, 0.02):
+            raise PeerLost("The first peer did not start.")
         context = WorkerContext(WorkerGroup(), index, self.count, emit, beat, restarted, self.claimed)
         context.prepare_backend = _LocalPeer(job, context, store).install
         return context

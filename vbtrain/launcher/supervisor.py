@@ -3,11 +3,10 @@
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from types import FrameType
 from typing import IO
 
 import torch
@@ -18,7 +17,7 @@ from vbtrain.errors import FolderGone
 from vbtrain.launcher.cluster import Cluster, Round
 from vbtrain.launcher.result import ExitResult
 from vbtrain.launcher.worker_process import Worker, relay_events
-from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
+from vbtrain.processes import REGROUP_SIGNAL, handling_stop_signals
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.control import Mailbox
@@ -52,7 +51,7 @@ class Supervisor:
     def run(self) -> ExitResult:
         """Supervise the run to its end, clean up, and write the summary if the workers could not."""
         torch.set_num_threads(1)  # a thread pool would not survive the fork
-        with self._catching_signals(), ExitStack() as cleanup:
+        with handling_stop_signals(self._on_signal), ExitStack() as cleanup:
             cleanup.callback(self._release_folder)
             try:
                 result = self.supervise()
@@ -181,21 +180,11 @@ class Supervisor:
             if worker.result is None:
                 worker.signal(number)
 
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        """Record the first stop signal within the block. A second Ctrl-C ends the wait for the workers."""
-
-        def on_signal(number: int, _: FrameType | None) -> None:
-            if number == self.signal == signal.SIGINT and self._give_up_at - time.monotonic() < STOP_SECONDS - 0.5:
-                self._give_up_at = 0
-            self.signal = self.signal or number
-
-        previous_handlers = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in previous_handlers.items():
-                signal.signal(number, handler)
+    def _on_signal(self, number: int, _: object) -> None:
+        """Record the first stop signal. A second Ctrl-C ends the wait for the workers."""
+        if number == self.signal == signal.SIGINT and self._give_up_at - time.monotonic() < STOP_SECONDS - 0.5:
+            self._give_up_at = 0
+        self.signal = self.signal or number
 
 
 def _cause_priority(result: ExitResult) -> float:
