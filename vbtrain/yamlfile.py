@@ -6,12 +6,12 @@ from typing import Any
 import yaml
 
 from vbtrain.errors import InputError
+from vbtrain.redaction import Key
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_NODES = 600_000  # with aliases expanded; more than a file of MAX_BYTES can hold without them
 
-Key = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
 
 

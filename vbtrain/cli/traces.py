@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vbtrain.cli.console import print_lines, print_plot, reporting_errors, say
-from vbtrain.errors import InputError
+from vbtrain.duration import Duration
+from vbtrain.errors import InputError, require_choice
+from vbtrain.sizes import MAX_BATCH
+from vbtrain.tasks.catalog import CATALOG
 
 if TYPE_CHECKING:
     from vbtrain.config.schema import Config
-    from vbtrain.duration import Duration
     from vbtrain.schedule.config import DatasetInfo
     from vbtrain.schedule.trace import Trace
 
@@ -23,8 +25,7 @@ make = typer.Typer(
 )
 app.add_typer(make, name="make")
 
-_LARGEST = 2**31 - 1
-Size = Annotated[int, typer.Option(min=1, max=_LARGEST)]
+Size = Annotated[int, typer.Option(min=1, max=MAX_BATCH)]
 Length = Annotated[str, typer.Option(metavar="LENGTH")]
 Total = Annotated[str | None, typer.Option("--length", metavar="LENGTH", help="Of the whole trace.")]
 Multiple = Annotated[int, typer.Option(min=1, help="Round the sizes between the ends to a multiple of this.")]
@@ -43,7 +44,6 @@ def validate_trace(
     """Check a trace and describe it."""
     from vbtrain.config.load import load_config
     from vbtrain.config.schedule import make_schedule_config
-    from vbtrain.errors import require_choice
     from vbtrain.run.plan_summary import describe_batches, plan_summary, trace_facts
     from vbtrain.schedule.config import EPOCH_ENDS, DatasetInfo
     from vbtrain.schedule.tracefile import read_trace
@@ -79,7 +79,6 @@ def _data_info(
 ) -> "DatasetInfo":
     """Return what is known of the data set without loading it. The arguments take precedence over the config."""
     from vbtrain.schedule.config import DatasetInfo
-    from vbtrain.tasks.catalog import CATALOG
 
     built_in = CATALOG.get(config.data.name)
     context = config.data.args.get("context", 128)
@@ -116,19 +115,13 @@ def _write_shape(
     data_info = DatasetInfo(size, tokens_per_sample=tokens)
     try:
         trace = Batch(**shape, trace_end=SHAPES[next(iter(shape))]).make_shape(data_info)  # type: ignore[arg-type]
-        trace = fit(trace, _duration(length), data_info) if length else trace
+        trace = fit(trace, Duration.parse(length), data_info) if length else trace
     except UnknownLength as error:
         flag = "--dataset-size" if error.length.unit == "epochs" else "--tokens-per-sample"
         raise InputError(f"'{error.length}' needs {flag}. Give it, or use steps or samples.") from None
     except ValidationError as error:
         raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
     _write(trace, output)
-
-
-def _duration(text: str) -> "Duration":
-    from vbtrain.duration import Duration
-
-    return Duration.parse(text)
 
 
 @make.command()
@@ -205,7 +198,7 @@ def spike(
 @reporting_errors
 def grow(
     config: Annotated[Path, typer.Argument(help="A config with a decaying schedule.")],
-    largest: Annotated[int | None, typer.Option("--max", min=1, max=_LARGEST, help="Default: 16 x the start.")] = None,
+    largest: Annotated[int | None, typer.Option("--max", min=1, max=MAX_BATCH, help="Default: 16 x the start.")] = None,
     output: Output = None, dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
 ) -> None:  # fmt: skip
     """Grow the batch in place of a config's decay: Smith et al. under the rule linear, Seesaw under root."""

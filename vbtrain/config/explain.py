@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import SECTIONS
 from vbtrain.errors import InputError, suggest
-from vbtrain.yamlfile import Key
+from vbtrain.redaction import Key
 
 _MAX_MESSAGES = 10
 

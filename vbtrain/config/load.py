@@ -1,6 +1,5 @@
 """Read a config, apply KEY=VALUE overrides, and fill in its environment variables."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -78,16 +77,9 @@ def _apply_overrides(raw: dict[str, Any], overrides: Sequence[str], locations: C
     return raw
 
 
-def _copy_without_aliases(value: Any) -> Any:
-    """Return a copy in which aliases are separate values, so that overriding one leaves the others."""
-    if isinstance(value, dict):
-        return {key: _copy_without_aliases(item) for key, item in value.items()}
-    return [_copy_without_aliases(item) for item in value] if isinstance(value, list) else copy.copy(value)
-
-
 def expand_shorthand(raw: dict[str, Any]) -> dict[str, Any]:
     """Return a copy without short forms: `model: cnn` becomes `model: {name: cnn}`, and null sections are dropped."""
-    raw = _copy_without_aliases(raw)
+    raw = map_texts(raw, lambda text, _: text)  # the copy has no YAML aliases, so an override changes one place only
     for section, key in (("model", "name"), ("data", "name"), ("optimizer", "name"), ("sync", "backend")):
         if isinstance(raw.get(section), str):
             raw[section] = {key: raw[section]}

@@ -1,13 +1,13 @@
 """Make the paths in a config absolute, and refuse URLs where a path is expected."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from vbtrain.errors import InputError, OptionError
 from vbtrain.files import exists, require_local
-from vbtrain.tasks.catalog import LANGUAGE_DATA
+from vbtrain.redaction import Key
+from vbtrain.tasks.catalog import HUB_NAME, LANGUAGE_DATA
 from vbtrain.variables import escape, expand_known, map_texts
 
 # In these keys, `*` stands for the index of an item in a list.
@@ -28,10 +28,9 @@ ROW_FUNCTIONS = ("data.args.map", "data.args.sources.*.map")  # of the built-in 
 _USER_PATH_ARGUMENTS = ("root", "path", "val_path")
 _PATH_ARGUMENTS = ("root", "path", "val_path", "test_path", "cache")
 _HUB_ARGUMENTS = ("pretrained", "config", "tokenizer", "chat_template")
-_HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def key_pattern(key: tuple[str | int, ...]) -> str:
+def key_pattern(key: Key) -> str:
     """Return a key in dotted form, with `*` for each index of a list."""
     return ".".join("*" if isinstance(name, int) else name for name in key)
 
@@ -39,7 +38,7 @@ def key_pattern(key: tuple[str | int, ...]) -> str:
 def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return a copy of a config whose relative paths start from `folder`. Its variables stay unexpanded."""
 
-    def anchor(text: str, key: tuple[str | int, ...]) -> str:
+    def anchor(text: str, key: Key) -> str:
         try:
             return _anchor(text, key_pattern(key), raw, folder)
         except InputError as error:
@@ -67,7 +66,7 @@ def _anchor(text: str, pattern: str, raw: dict[str, Any], folder: Path) -> str:
         if pattern in ROW_FUNCTIONS:
             return _anchor_function(text, folder)
         argument = argument.removeprefix("sources.*.").removesuffix(".*")
-        if argument.endswith("path") and _HUB_DATASET.fullmatch(expand_known(text)) and not _exists_in(folder, text):
+        if argument.endswith("path") and HUB_NAME.fullmatch(expand_known(text)) and not _exists_in(folder, text):
             return text
     if argument in _PATH_ARGUMENTS:
         return _absolute(text, folder)

@@ -11,8 +11,8 @@ from vbtrain.comm.group import find_group
 from vbtrain.errors import InputError, PeerLost
 from vbtrain.files import write_text
 from vbtrain.launcher.logs import forward_logs
-from vbtrain.launcher.process import work
 from vbtrain.launcher.result import ExitResult, result_of_error
+from vbtrain.launcher.worker_process import run_in_this_process
 from vbtrain.processes import die_with_parent
 from vbtrain.run.check_config import check_job
 from vbtrain.run.job import Emit, Job
@@ -55,7 +55,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
         if is_primary or kind == "warning":
             emit(kind, content)
 
-    result = work(
+    result = run_in_this_process(
         job,
         lambda: WorkerContext(group, local_rank, local_size, relay, lambda: None, "started" in earlier, bool(earlier)),
         f"Worker {group.rank}",

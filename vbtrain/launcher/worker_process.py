@@ -1,6 +1,7 @@
 """A launcher forks its worker processes and receives their events through pipes. They never outlive it."""
 
 import ctypes
+import gc
 import mmap
 import multiprocessing
 import os
@@ -9,20 +10,34 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from vbtrain.devices.malloc import keep_freed_memory
 from vbtrain.launcher.logs import forward_logs
-from vbtrain.launcher.process import work
-from vbtrain.launcher.result import ExitResult
+from vbtrain.launcher.result import ExitResult, result_of_error
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS, die_with_parent
+from vbtrain.redaction import scrub
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.worker import WorkerContext
+from vbtrain.run.worker import WorkerContext, run_worker
 
 MakeContext = Callable[[Emit, Callable[[], None]], WorkerContext]
 
 FROZEN_SECONDS = 10.0
 _SIGNALS = (*STOP_SIGNALS, REGROUP_SIGNAL)
+
+
+def run_in_this_process(job: Job, make_context: Callable[[], WorkerContext], name: str) -> ExitResult:
+    """Run one worker of the job, and return how it ended. An error becomes a result, with secrets removed."""
+    keep_freed_memory()
+    gc.freeze()  # a full collection would walk everything that torch imported
+    try:
+        summary, signal = run_worker(job, make_context())
+    except BaseException as error:
+        result = result_of_error(error, name)
+        return replace(result, message=scrub(result.message))
+    return ExitResult("done", summary=summary, signal=signal, output=job.output)
 
 
 class Worker:
@@ -62,7 +77,7 @@ class Worker:
                 pipe.send((kind, content))
 
         forward_logs(emit, self.is_primary)
-        emit("ending", work(job, lambda: make_context(emit, self._beat), self.name))
+        emit("ending", run_in_this_process(job, lambda: make_context(emit, self._beat), self.name))
 
     def _beat(self) -> None:
         self._heartbeat_at.value = time.monotonic()

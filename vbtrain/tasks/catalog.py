@@ -1,5 +1,6 @@
 """Describe the built-in image data sets without loading them. Nothing here imports torch."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -23,5 +24,6 @@ CATALOG = {
     "cifar10": ImageSetSpec(50_000, (3, 32, 32), 10, (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),
     "cifar100": ImageSetSpec(50_000, (3, 32, 32), 100, (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
 }
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")  # of a data set on the Hugging Face hub
 LANGUAGE_DATA = ("documents", "chat")
 DATA_NAMES = (*CATALOG, "image-folder", "text", *LANGUAGE_DATA)

@@ -59,13 +59,14 @@ def add_lora(
     from peft import LoraConfig
 
     targets = find_targets(model, lora, learning)
+    layers = [model.get_submodule(name) for name in targets.layers]
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
         target_modules=targets.layers,
         target_parameters=targets.experts or None,
-        fan_in_fan_out=bool(targets.layers) and not any(_is_torch_linear(model, name) for name in targets.layers),
+        fan_in_fan_out=bool(layers) and not any(isinstance(layer, nn.Linear) for layer in layers),  # as in GPT-2
         trainable_token_indices=_token_rows(model, token_ids, targets),
         **lora.model_dump(include=_PEFT_OPTIONS),
     )
@@ -82,11 +83,6 @@ def add_lora(
     trained_in_place = [*whole, *([] if lora.bias == "none" else ["bias"])]
     model.disable_adapter = partial(_disable_adapter, model, trained_in_place)
     return config
-
-
-def _is_torch_linear(model: nn.Module, name: str) -> bool:
-    """Return False for a layer of GPT-2's kind, whose weight is transposed."""
-    return isinstance(model.get_submodule(name), nn.Linear)
 
 
 def _token_rows(model: Any, token_ids: Sequence[int], targets: Targets) -> dict[str, list[int]] | None:

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -95,10 +96,8 @@ def _forward_source(module_class: type) -> str:
     sources = []
     for name, method in inspect.getmembers(module_class, inspect.isfunction):
         if "init" not in name and "reset" not in name and (name == "forward" or not hasattr(nn.Module, name)):
-            try:
+            with suppress(OSError):  # it was not defined in a file
                 sources.append(inspect.getsource(method))
-            except OSError:  # it was not defined in a file
-                continue
     return "\n".join(sources)
 
 

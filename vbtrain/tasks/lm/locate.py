@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain.errors import InputError
+from vbtrain.tasks.catalog import HUB_NAME
 from vbtrain.tasks.lm.records import format_of
 from vbtrain.tasks.lm.tokenizer import require_extra
 
@@ -22,7 +23,6 @@ Splits = dict[str, list[Path]]
 
 WHOLE = ""  # the name of the only split of data that has none
 _USUAL_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev"), "test": ("test",)}
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation|changelog)(\..*)?|dataset_infos?\.json", re.IGNORECASE
 )
@@ -66,7 +66,7 @@ def find_splits(name: str, selection: Selection) -> Splits:
     path = Path(name)
     if path.is_dir():
         return _folder_splits(path, selection)
-    if not path.exists() and _HUB_NAME.fullmatch(name) and not _is_data_file(path):
+    if not path.exists() and HUB_NAME.fullmatch(name) and not _is_data_file(path):
         return _download(name, selection.subset)
     _refuse_subset(name, selection)
     if path.is_file():
@@ -74,7 +74,10 @@ def find_splits(name: str, selection: Selection) -> Splits:
     matches = [Path(match) for match in sorted(glob.glob(_escape_existing_folders(path), recursive=True))]
     if not matches:
         raise InputError(f"there is no file or folder {name}. Paths in a config are relative to its folder.")
-    return {WHOLE: [file for match in matches for file in _matched_files(match, selection)]}
+    files = []
+    for match in matches:
+        files += _visible_files(match, selection.pattern) if match.is_dir() else [match]
+    return {WHOLE: files}
 
 
 @functools.cache
@@ -88,10 +91,6 @@ def _escape_existing_folders(path: Path) -> str:
     """A folder that exists is meant as it is written, even if its name has brackets."""
     base = next(parent for parent in (*path.parents, Path()) if parent.is_dir())
     return str(Path(glob.escape(str(base))) / path.relative_to(base))
-
-
-def _matched_files(match: Path, selection: Selection) -> list[Path]:
-    return _visible_files(match, selection.pattern) if match.is_dir() else [match]
 
 
 def _visible_files(folder: Path, pattern: str) -> list[Path]:

@@ -55,26 +55,27 @@ def extended_tokenizer(name: str, chat_template: str | None = None, add_tokens: 
         return load_tokenizer(name)
     if chat_template and ("{%" in chat_template or chat_template.endswith(".json")):
         raise InputError("chat_template: name a file that holds only the Jinja text, or a model's folder or hub name.")
-    from_file = chat_template is not None and _names_a_file(chat_template)
-    template_text = _read_template(Path(chat_template)) if chat_template and from_file else None
-    return _extend(name, template_text, None if from_file else chat_template, tuple(add_tokens))
+    if chat_template and _names_a_file(chat_template):
+        text = read_text(Path(chat_template), "chat template", _MAX_TEMPLATE_BYTES)
+        return _extend(name, text, None, tuple(add_tokens))
+    return _extend(name, None, chat_template, tuple(add_tokens))
 
 
 @functools.lru_cache(4)
-def _extend(name: str, template_text: str | None, lender_name: str | None, add_tokens: tuple[str, ...]) -> Any:
+def _extend(name: str, template_text: str | None, donor_name: str | None, add_tokens: tuple[str, ...]) -> Any:
     """Copy a tokenizer and extend it. A template file is given by its text, so that an edit to it is noticed."""
     from tokenizers import AddedToken
 
     tokenizer = copy.deepcopy(load_tokenizer(name))
     if template_text is not None:
         tokenizer.chat_template = template_text
-    if lender_name is not None:
-        lender = load_tokenizer(lender_name)
-        if not lender.chat_template:
-            raise InputError(f"chat_template: '{lender_name}' has no chat template. Name an instruct model or a file.")
-        tokenizer.chat_template = lender.chat_template
+    if donor_name is not None:
+        donor = load_tokenizer(donor_name)
+        if not donor.chat_template:
+            raise InputError(f"chat_template: '{donor_name}' has no chat template. Name an instruct model or a file.")
+        tokenizer.chat_template = donor.chat_template
         present = tokenizer.get_added_vocab()
-        tokenizer.add_tokens([token for token in template_tokens(lender) if token.content not in present])
+        tokenizer.add_tokens([token for token in template_tokens(donor) if token.content not in present])
     present = tokenizer.get_added_vocab()
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in add_tokens if text not in present])
     return tokenizer
@@ -91,10 +92,6 @@ def template_tokens(tokenizer: Any) -> list[Any]:
 def _names_a_file(chat_template: str) -> bool:
     path = Path(chat_template)
     return path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2")
-
-
-def _read_template(path: Path) -> str:
-    return read_text(path, "chat template", _MAX_TEMPLATE_BYTES)
 
 
 def _byte_tokenizer() -> Any:
