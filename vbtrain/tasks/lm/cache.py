@@ -1,10 +1,9 @@
-"""Tokenises files once, in parallel, into arrays that are read through memory maps.
+"""Tokenise files once, in parallel, into arrays that are read through memory maps.
 
 A cache is named by a hash of all that it depends on. It is written under a lock and another name, and then renamed, so
 a kill or a second start never leaves or sees half of one.
 """
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -16,12 +15,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import AcquireReturnProxy, FileLock, Timeout
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
@@ -65,9 +65,13 @@ def cached(files: Sequence[Path], encoder: Encoder, holdout: Holdout, root: Path
     try:
         if not _is_whole(folder):
             root.mkdir(parents=True, exist_ok=True)
-            with _locked(folder.with_suffix(".lock"), label):
+            with _lock(folder.with_suffix(".lock"), label):
                 if not _is_whole(folder):
                     _build(folder, files, encoder, holdout, label)
+    except Timeout as error:
+        raise TrainingError(
+            f"Another process has been tokenising {label} for 48 hours. It holds {error.lock_file}."
+        ) from None
     except OSError as error:
         raise InputError(
             f"cannot write the tokens to {root}: {error.strerror}. Name another folder as `cache`."
@@ -83,21 +87,13 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-@contextmanager
-def _locked(path: Path, label: str) -> Iterator[None]:
-    """Not flock, which the forked processes would hold too."""
-    with path.open("ab") as file:
-        for waited in range(10 * _LOCK_SECONDS):
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except (BlockingIOError, PermissionError):
-                if waited == 300:
-                    log.info(f"Waiting for another process to tokenise {label}.")
-                time.sleep(0.1)
-        else:
-            raise TrainingError(f"Another process has been tokenising {label} for 48 hours. It holds {path}.")
-        yield
+def _lock(path: Path, label: str) -> AcquireReturnProxy:
+    """Take the lock on a cache, and say so if that takes long. Use the result in a `with` statement."""
+    lock = FileLock(path)
+    with suppress(Timeout):
+        return lock.acquire(30)
+    log.info(f"Waiting for another process to tokenise {label}.")
+    return lock.acquire(_LOCK_SECONDS)
 
 
 def _build(folder: Path, files: Sequence[Path], encoder: Encoder, holdout: Holdout, label: str) -> None:
