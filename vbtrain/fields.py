@@ -139,9 +139,26 @@ def read_section(kind: type[S], name: str, given: Any) -> S:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join([name, *map(str, problem["loc"])])
-        message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            message = f"unknown key. {suggest(str(problem['loc'][0]), kind.model_fields)}"
-        raise OptionError(key, message) from None
+        location = error.errors()[0]["loc"]
+        problems = [problem for problem in error.errors() if problem["loc"][:1] == location[:1]]
+        # After the key, a location has the indices of list items, and pydantic's labels for the members of a union.
+        indices = [item for item in location[1:] if isinstance(item, int)]
+        key = ".".join(map(str, [name, *location[:1], *indices]))
+        if problems[0]["type"] == "extra_forbidden":
+            raise OptionError(key, f"unknown key. {suggest(str(location[0]), kind.model_fields)}") from None
+        raise OptionError(key, describe_invalid_value(problems)) from None
+
+
+def describe_invalid_value(problems: list[Any]) -> str:
+    """Return one message for pydantic's errors about one value. A union has an error for each of its members."""
+    value = problems[0]["input"]
+    shown = repr(value)[:60]
+    if len(problems) == 1 and problems[0]["type"] == "literal_error":
+        names = problems[0]["ctx"]["expected"].split("'")[1::2]
+        if names:
+            return f"{shown} is not known. {suggest(str(value), names)}"
+    for problem in problems:
+        if problem["type"] == "value_error":  # from one of our validators
+            return str(problem["ctx"]["error"])
+    expected = dict.fromkeys(entry["msg"].removeprefix("Input should be ").split(", unable")[0] for entry in problems)
+    return f"expected {' or '.join(expected)}, not {shown}."

@@ -108,6 +108,7 @@ def _write_shape(
     """Write the trace of a shape. It is built by the config's `batch` section, so that both give the same trace."""
     from pydantic import ValidationError
 
+    from vbtrain.fields import describe_invalid_value
     from vbtrain.options.batch import SHAPES, Batch
     from vbtrain.schedule.config import DatasetInfo
     from vbtrain.schedule.shapes import UnknownLength, fit
@@ -120,7 +121,7 @@ def _write_shape(
         flag = "--dataset-size" if error.length.unit == "epochs" else "--tokens-per-sample"
         raise InputError(f"'{error.length}' needs {flag}. Give it, or use steps or samples.") from None
     except ValidationError as error:
-        raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        raise InputError(describe_invalid_value(error.errors()[:1])) from None
     _write(trace, output)
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from vbtrain.config.schema import Config
 from vbtrain.config.sync import SECTIONS
 from vbtrain.errors import InputError, suggest
+from vbtrain.fields import describe_invalid_value
 from vbtrain.redaction import Key
 
 _MAX_MESSAGES = 10
@@ -97,8 +98,6 @@ def _describe(key: Key, problems: list[Any]) -> str:
     """Return the message for the validation errors of one key."""
     problem = problems[0]
     kind = problem["type"]
-    value = problem["input"]
-    shown = repr(value)[:60]
     if kind == "extra_forbidden":
         return _unknown_key(key, _resolve_location(problem["loc"])[1])
     if kind == "missing":
@@ -107,16 +106,8 @@ def _describe(key: Key, problems: list[Any]) -> str:
         return f"unknown backend '{problem['ctx']['tag']}'. {suggest(problem['ctx']['tag'], SECTIONS)}"
     if kind in ("model_type", "model_attributes_type"):
         hint = " The learning rate itself is optimizer.lr." if key == ("lr",) else ""
-        return f"expected a section of keys, not {shown}.{hint}"
-    if kind == "literal_error" and len(problems) == 1:
-        names = problem["ctx"]["expected"].split("'")[1::2]
-        if names:
-            return f"{shown} is not known. {suggest(str(value), names)}"
-    validator_messages = [str(entry["ctx"]["error"]) for entry in problems if entry["type"] == "value_error"]
-    if validator_messages:
-        return validator_messages[0]
-    expected = dict.fromkeys(entry["msg"].removeprefix("Input should be ").split(", unable")[0] for entry in problems)
-    return f"expected {' or '.join(expected)}, not {shown}."
+        return f"expected a section of keys, not {repr(problem['input'])[:60]}.{hint}"
+    return describe_invalid_value(problems)
 
 
 def _unknown_key(key: Key, section: type[BaseModel]) -> str:
