@@ -26,6 +26,7 @@ MakeContext = Callable[[Emit, Callable[[], None]], WorkerContext]
 
 FROZEN_SECONDS = 10.0
 _SIGNALS = (*STOP_SIGNALS, REGROUP_SIGNAL)
+_SIGNAL_NAMES = {int(member): member.name for member in signal.Signals}  # most real-time signals have none
 
 
 def run_in_this_process(job: Job, make_context: Callable[[], WorkerContext], name: str) -> ExitResult:
@@ -109,7 +110,8 @@ class Worker:
                     self._beat()
                 yield kind, content
         if self.result is None and status is not None:
-            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            signal_name = _SIGNAL_NAMES.get(-status, f"signal {-status}")
+            cause = f"was killed by {signal_name}" if status < 0 else f"exited with status {status}"
             stopped = -status in _SIGNALS  # the signal came before it had anything to save
             self.result = ExitResult("done", signal=-status) if stopped else self._death(cause)
         elif self.result is None and self._frozen():
