@@ -1,7 +1,7 @@
 """Tokenise files once, in parallel, into arrays that are read through memory maps.
 
-A cache is named by a hash of all that it depends on. It is written under a lock and another name, and then renamed, so
-a kill or a second start never leaves or sees half of one.
+A cache's folder is named by a hash of everything that it depends on. It is written under a lock and a temporary name,
+and then renamed, so neither a kill nor a second launch ever leaves or sees an incomplete one.
 """
 
 import hashlib
@@ -35,7 +35,7 @@ from vbtrain.tasks.lm.records import Record, read_records
 log = logging.getLogger(__name__)
 
 _VERSION = 2
-_BLOCK_BYTES = 1 << 20  # of records are tokenised, and packed, together
+_BLOCK_BYTES = 1 << 20  # records are tokenised and packed in blocks of this size
 _PENDING_BYTES = 128 << 20  # no further block is begun while this much is being tokenised
 _LOCK_SECONDS = 48 * 3600
 _LINE_SECONDS = 10.0
@@ -44,29 +44,31 @@ Block = tuple[dict[str, Any], Notes]  # arrays by name, and the encoder's notes
 
 
 class Holdout(NamedTuple):
+    """Selects the training records or the validation records from the same files."""
+
     every: int = 0  # every n-th record is held out; 0 for none
     wanted: bool = False  # whether those are read, or the others
 
 
 def array_types(vocabulary: int) -> dict[str, str]:
-    """The first two have an entry for each token, and the others for each sample."""
+    """Return the dtype of each cached array. The first two have an entry per token, and the others per sample."""
     tokens = "uint16" if vocabulary <= 1 << 16 else "uint32"
     return {"tokens": tokens, "flags": "uint8", "ends": "int64", "lengths": "int32", "counts": "int32"}
 
 
-def cached(files: Sequence[Path], encoder: Encoder, holdout: Holdout, root: Path, label: str) -> Path:
-    """The folder with the arrays and meta.json. It is made now if need be."""
+def cached_tokens(files: Sequence[Path], encoder: Encoder, holdout: Holdout, root: Path, label: str) -> Path:
+    """Return the folder with the files' token arrays and meta.json, after building it if it is missing."""
     tokenizer = encoder.tokenizer
     stats = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    about = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map]
+    tokenizer_state = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map]
     code = encoder.row_map.fingerprint() if encoder.row_map else None
-    key = json.dumps([_VERSION, stats, about, encoder.context, encoder.pack, encoder.field, code, holdout])
+    key = json.dumps([_VERSION, stats, tokenizer_state, encoder.context, encoder.pack, encoder.field, code, holdout])
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:24]
     try:
-        if not _is_whole(folder):
+        if not _is_complete(folder):
             root.mkdir(parents=True, exist_ok=True)
             with _lock(folder.with_suffix(".lock"), label):
-                if not _is_whole(folder):
+                if not _is_complete(folder):
                     _build(folder, files, encoder, holdout, label)
     except Timeout as error:
         raise TrainingError(
@@ -79,7 +81,7 @@ def cached(files: Sequence[Path], encoder: Encoder, holdout: Holdout, root: Path
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / "meta.json").read_bytes())["bytes"]
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -97,7 +99,9 @@ def _lock(path: Path, label: str) -> AcquireReturnProxy:
 
 
 def _build(folder: Path, files: Sequence[Path], encoder: Encoder, holdout: Holdout, label: str) -> None:
-    scratch, types = folder.with_suffix(".tmp"), array_types(len(encoder.tokenizer))
+    """Tokenise the files into a scratch folder, and rename it to `folder`."""
+    scratch = folder.with_suffix(".tmp")
+    types = array_types(len(encoder.tokenizer))
     for leftover in (folder, scratch):
         shutil.rmtree(leftover, ignore_errors=True)
     scratch.mkdir()
@@ -108,7 +112,7 @@ def _build(folder: Path, files: Sequence[Path], encoder: Encoder, holdout: Holdo
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         outputs = {name: cleanup.enter_context((scratch / name).open("wb")) for name in types}
         show = cleanup.enter_context(_progress(label, sum(path.stat().st_size for path in files)))
-        for arrays, found in _encoded(_blocks(files, encoder, holdout, show), encoder, cleanup):
+        for arrays, found in _encode_in_parallel(_blocks(files, encoder, holdout, show), encoder, cleanup):
             arrays["ends"] += written
             written += len(arrays["tokens"])
             notes.extend(found)
@@ -129,6 +133,7 @@ def _build(folder: Path, files: Sequence[Path], encoder: Encoder, holdout: Holdo
 def _blocks(
     files: Sequence[Path], encoder: Encoder, holdout: Holdout, show: Callable[[float], None]
 ) -> Iterator[list[Record]]:
+    """Yield the records that `holdout` selects in blocks, and report the bytes read so far to `show`."""
     block: list[Record] = []
     size = 0
     for number, (record, done) in enumerate(read_records(files, encoder.columns), 1):
@@ -138,19 +143,20 @@ def _blocks(
         if size >= _BLOCK_BYTES:
             yield block
             show(done)
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block
 
 
-def _encoded(blocks: Iterator[list[Record]], encoder: Encoder, cleanup: ExitStack) -> Iterator[Block]:
-    """In order, with only a few blocks in memory."""
+def _encode_in_parallel(blocks: Iterator[list[Record]], encoder: Encoder, cleanup: ExitStack) -> Iterator[Block]:
+    """Encode the blocks in a pool of processes, and yield them in order. Only a few are in memory at a time."""
     if len(first := list(islice(blocks, 2))) < 2:
         yield from (_encode(block, encoder) for block in first)
         return
     cores = len(os.sched_getaffinity(0))
     pending: deque[tuple[Future[Block], str, int]] = deque()  # each with the place of its first record, and its bytes
-    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _begin, (encoder, os.getpid()))
+    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _initialize_process, (encoder, os.getpid()))
     cleanup.callback(pool.shutdown, cancel_futures=True)
     try:
         for block in chain(first, blocks):
@@ -166,17 +172,17 @@ def _encoded(blocks: Iterator[list[Record]], encoder: Encoder, cleanup: ExitStac
         raise TrainingError(f"A process that was tokenising has died{where}, perhaps for lack of memory.") from None
 
 
-_forked: list[Encoder] = []
+_inherited_encoder: list[Encoder] = []  # in a process of the pool, which gets it through the fork
 
 
-def _begin(encoder: Encoder, parent: int) -> None:
+def _initialize_process(encoder: Encoder, parent: int) -> None:
     die_with_parent(parent)
-    _forked.append(encoder)
+    _inherited_encoder.append(encoder)
 
 
 def _encode(records: list[Record], encoder: Encoder | None = None) -> Block:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
-    samples, notes = (encoder or _forked[0])(records)
+    samples, notes = (encoder or _inherited_encoder[0])(records)
     pieces = [piece for sample in samples for piece in sample]
     sizes = np.array([sum(len(tokens) for tokens, _ in sample) for sample in samples], np.int64)
     return {
@@ -190,17 +196,18 @@ def _encode(records: list[Record], encoder: Encoder | None = None) -> Block:
 
 @contextmanager
 def _progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal, and a line now and then elsewhere."""
-    console, said_at = Console(stderr=True), time.monotonic()
+    """Yield a function that shows progress: as a bar on a terminal, and as an occasional log line elsewhere."""
+    console = Console(stderr=True)
+    logged_at = time.monotonic()
     options: dict[str, Any] = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
     with Progress(console=console, transient=True, disable=not console.is_terminal, **options) as bar:
         task = bar.add_task(f"Tokenising {escape(label)}", total=total)
 
         def show(done: float) -> None:
-            nonlocal said_at
+            nonlocal logged_at
             bar.update(task, completed=done, refresh=True)
-            if not console.is_terminal and time.monotonic() - said_at > _LINE_SECONDS:
-                said_at = time.monotonic()
+            if not console.is_terminal and time.monotonic() - logged_at > _LINE_SECONDS:
+                logged_at = time.monotonic()
                 log.info(f"Tokenising {label}: {done / total:.0%}.", extra=FROM_ANY_RANK)
 
         yield show

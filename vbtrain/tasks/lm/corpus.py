@@ -1,4 +1,4 @@
-"""Data sets of tokens: one cache, and several joined or mixed."""
+"""Read token caches as data sets: a single cache, or several that are concatenated or mixed by weight."""
 
 import functools
 import json
@@ -15,12 +15,14 @@ from vbtrain.schedule.order import derive_seed, permute, sample_indices
 from vbtrain.tasks.lm.encode import FIRST, LEARNT
 from vbtrain.tasks.losses import IGNORED
 
-BLOCK = 1000  # samples of the stream, among which a mixture's weights hold exactly
+BLOCK = 1000  # a mixture's weights hold exactly within each block of this many samples
 
 Sample = dict[str, NDArray[np.int64]]
 
 
 class Corpus:
+    """Reads the samples of one token cache through memory maps."""
+
     def __init__(self, folder: Path) -> None:
         meta = json.loads((folder / "meta.json").read_bytes())
         self._tokens, self._flags, self._ends, self.lengths, self.counts = (
@@ -37,34 +39,38 @@ class Corpus:
 
     def __getitem__(self, index: int) -> Sample:
         span = slice(self._ends[index - 1] if index else 0, self._ends[index])
-        tokens, flags = self._tokens[span].astype(np.int64), np.asarray(self._flags[span])
-        first = flags == FIRST
-        inputs, places = ~np.roll(first, -1), np.arange(len(tokens))
+        tokens = self._tokens[span].astype(np.int64)
+        flags = np.asarray(self._flags[span])
+        is_first = flags == FIRST
+        is_input = ~np.roll(is_first, -1)  # the last token of each document is only a target
+        places = np.arange(len(tokens))
         return {
-            "input_ids": tokens[inputs],
-            "targets": np.where(flags == LEARNT, tokens, IGNORED)[~first],
-            "position_ids": (places - np.maximum.accumulate(places * first))[inputs],
+            "input_ids": tokens[is_input],
+            "targets": np.where(flags == LEARNT, tokens, IGNORED)[~is_first],
+            "position_ids": (places - np.maximum.accumulate(places * is_first))[is_input],
         }
 
 
-class _Joined:
-    """Several arrays as one, without a copy."""
+class _Concatenated:
+    """Indexes several arrays as if they were concatenated, without copying them."""
 
     def __init__(self, arrays: Sequence[Any], starts: NDArray[np.int64]) -> None:
-        self._arrays, self._starts = arrays, starts
+        self._arrays = arrays
+        self._starts = starts
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def take(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        values, sources = np.empty(len(indices), np.int64), self._starts.searchsorted(indices, "right") - 1
+        values = np.empty(len(indices), np.int64)
+        sources = self._starts.searchsorted(indices, "right") - 1
         for source, array in enumerate(self._arrays):
             values[sources == source] = array[indices[sources == source] - self._starts[source]]
         return values
 
 
 class Corpora:
-    """Named sources, one after the other. With `label_sources`, a batch tells the loss where each sample is from."""
+    """Concatenates named sources. With `label_sources`, a batch also says which source each sample is from."""
 
     def __init__(self, sources: Mapping[str, Corpus], vocabulary: int, packed: bool, label_sources: bool) -> None:
         parts = list(sources.values())
@@ -74,8 +80,8 @@ class Corpora:
         self.classes = vocabulary
         self.packed = packed
         self._starts = np.cumsum([0, *map(len, parts)])
-        self.lengths = _Joined([part.lengths for part in parts], self._starts)
-        self.counts = _Joined([part.counts for part in parts], self._starts)
+        self.lengths = _Concatenated([part.lengths for part in parts], self._starts)
+        self.counts = _Concatenated([part.counts for part in parts], self._starts)
         self.digest = "+".join(part.digest for part in parts)
         self.longest = max(part.longest for part in parts)
 
@@ -93,11 +99,14 @@ class Corpora:
         return self._parts[source][index - self._starts[source]]
 
     def get_batch(self, indices: NDArray[np.int64], seeds: Any) -> dict[str, Any]:
-        """Padded on the right, where a causal model needs no mask."""
-        samples, width = [self[index] for index in indices], int(self.lengths.take(indices).max())
+        """Return the samples as a batch. They are padded on the right, so a causal model needs no mask."""
+        samples = [self[index] for index in indices]
+        width = int(self.lengths.take(indices).max())
+        paddings = {"input_ids": np.full(width, 0), "targets": np.full(width, IGNORED)}
+        if self.packed:
+            paddings["position_ids"] = np.arange(width)
         batch: dict[str, Any] = {}
-        for key in ("input_ids", "targets", *["position_ids"] * self.packed):
-            padding = np.arange(width) if key == "position_ids" else np.full(width, IGNORED * (key == "targets"))
+        for key, padding in paddings.items():
             batch[key] = torch.from_numpy(np.stack([np.concatenate([each[key], padding])[:width] for each in samples]))
         if self._label_sources:
             sources = torch.tensor([self._source(index) for index in indices])
@@ -106,7 +115,10 @@ class Corpora:
 
 
 class Mixture(Corpora):
-    """As in Levanter, what a position of the stream holds depends on nothing else. Each source has its own epochs."""
+    """Draws from sources by weight, as Levanter does.
+
+    The sample at a position of the stream depends only on that position and the seed. Each source has its own epochs.
+    """
 
     def __init__(self, sources: Mapping[str, Corpus], weights: Sequence[float], vocabulary: int, packed: bool) -> None:
         super().__init__(sources, vocabulary, packed, label_sources=False)
@@ -124,9 +136,10 @@ class Mixture(Corpora):
 
     def _make_block(self, number: int, seed: int, shuffle: bool) -> NDArray[np.int64]:
         order = permute(np.arange(BLOCK), BLOCK, derive_seed("mixture", seed), number)
-        sources, indices = self._quotas.cumsum().searchsorted(order, "right"), np.empty(BLOCK, np.int64)
+        sources = self._quotas.cumsum().searchsorted(order, "right")
+        indices = np.empty(BLOCK, np.int64)
         for source, (part, quota) in enumerate(zip(self._parts, self._quotas.tolist(), strict=True)):
             drawn = range(number * quota, (number + 1) * quota)
-            own = sample_indices(drawn, len(part), derive_seed("source", seed, source), shuffle)
-            indices[sources == source] = own + self._starts[source]
+            within_source = sample_indices(drawn, len(part), derive_seed("source", seed, source), shuffle)
+            indices[sources == source] = within_source + self._starts[source]
         return indices

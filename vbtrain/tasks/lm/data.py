@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from vbtrain.errors import InputError
 from vbtrain.fields import Section
 from vbtrain.files import cache_folder
-from vbtrain.tasks.lm.cache import Holdout, cached
+from vbtrain.tasks.lm.cache import Holdout, cached_tokens
 from vbtrain.tasks.lm.corpus import Corpora, Corpus, Mixture
 from vbtrain.tasks.lm.encode import Encoder
 from vbtrain.tasks.lm.locate import Selection, files_of
@@ -38,7 +38,7 @@ _WARNING_NOTES = {
 
 
 class Source(Section):
-    """One data set of a mixture. Where it leaves out a key of `data.args`, that one holds."""
+    """One data set of a mixture. A key that it leaves out is taken from `data.args`."""
 
     path: Paths
     val_path: Paths | None = None
@@ -93,12 +93,12 @@ def language_data(
             continue
         text_field = None if kind == "chat" else source.field or "text"
         encoder = Encoder(loaded, context, pack, text_field, template, RowMap(source.map) if source.map else None)
-        corpus = Corpus(cached(files, encoder, holdout, root, label))
-        _tell(corpus, f"{label} ({split})", kind)
+        corpus = Corpus(cached_tokens(files, encoder, holdout, root, label))
+        _log_notes(corpus, f"{label} ({split})", kind)
         if len(corpus):
             parts[name] = corpus
         elif split == "train":
-            reasons = "".join(f" {sentence}" for sentence in _sentences(corpus, kind).values())
+            reasons = "".join(f" {sentence}" for sentence in _describe_notes(corpus, kind).values())
             raise InputError(f"{label} has nothing to learn from.{reasons}")
         elif holdout.wanted:
             log.warning(
@@ -143,7 +143,7 @@ def _choose_files(source: Source, kind: str, split: str, val_fraction: float) ->
     return train_files, Holdout(round(1 / val_fraction), wanted=split == "val"), label
 
 
-def _sentences(corpus: Corpus, kind: str) -> dict[str, str]:
+def _describe_notes(corpus: Corpus, kind: str) -> dict[str, str]:
     """Return a sentence for each kind of note that the encoder has made."""
     records = f"{corpus.notes.get('records', 0):,} {'chats' if kind == 'chat' else 'documents'}"
     sentences = {}
@@ -154,6 +154,6 @@ def _sentences(corpus: Corpus, kind: str) -> dict[str, str]:
     return sentences
 
 
-def _tell(corpus: Corpus, where: str, kind: str) -> None:
-    for note, sentence in _sentences(corpus, kind).items():
+def _log_notes(corpus: Corpus, where: str, kind: str) -> None:
+    for note, sentence in _describe_notes(corpus, kind).items():
         log.log(logging.WARNING if note in _WARNING_NOTES else logging.INFO, f"{where}: {sentence}")

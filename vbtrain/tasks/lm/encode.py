@@ -1,4 +1,4 @@
-"""From records to samples: tokens, with flags that say where a document begins and which tokens are learnt."""
+"""Turn records into samples: tokens, with flags that say where a document begins and which tokens are learnt."""
 
 import bisect
 from collections import Counter
@@ -17,7 +17,8 @@ from vbtrain.tasks.lm.template import ChatTemplate
 from vbtrain.tasks.lm.turns import MaskedText, render_turns
 from vbtrain.tasks.lm.windows import all_tokens, first_tokens
 
-FIRST, LEARNT = 1, 2
+FIRST = 1  # the flag of a document's first token
+LEARNT = 2  # the flag of a token that counts for the loss
 _CHARACTERS_PER_TOKEN = 4  # roughly; it only saves counting the tokens of a short prompt
 
 Piece = tuple[NDArray[np.uint32], NDArray[np.uint8]]  # n + 1 tokens make n inputs and n targets
@@ -25,7 +26,7 @@ Piece = tuple[NDArray[np.uint32], NDArray[np.uint8]]  # n + 1 tokens make n inpu
 
 @dataclass
 class Notes:
-    """What the user is told about the records: how many of each kind there are, and where the first one is."""
+    """Counts the unusual records by kind, and keeps the place of the first of each kind, to tell the user."""
 
     counts: Counter[str] = field(default_factory=Counter)
     first_places: dict[str, str] = field(default_factory=dict)
@@ -52,7 +53,7 @@ class Encoder:
 
     @property
     def columns(self) -> Sequence[str] | None:
-        """The columns that are needed of a table, or None for all."""
+        """Return the columns to read from a table, or None for all."""
         if self.row_map:
             return None
         return [self.field] if self.field else messages.COLUMNS
@@ -91,7 +92,7 @@ class Encoder:
         return text
 
     def _document(self, text: str, record: Record, notes: Notes) -> Iterator[Piece]:
-        """A document that is too long is split. Each piece begins with the last token of the one before."""
+        """Yield a document in pieces that fit the context. Each begins with the last token of the one before."""
         if not text:
             notes.add("empty", record)
             return
@@ -108,7 +109,7 @@ class Encoder:
             yield _piece(part, np.ones(len(part), bool))
 
     def _lacks_start(self, text: str) -> bool:
-        """A text that a template has made begins with the start token, which the tokenizer must not add again."""
+        """Return whether the tokenizer must add the start token. A text from a template already has it."""
         return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
     def _chat(self, row: dict[str, Any], record: Record, notes: Notes) -> Iterator[Piece]:
@@ -178,7 +179,7 @@ def _piece(tokens: NDArray[np.uint32], learnt: NDArray[np.bool_]) -> Piece:
 
 
 def best_fit(pieces: Sequence[Piece], context: int) -> list[list[Piece]]:
-    """The longest first, each into the fullest sample that has room (Ding et al. 2024). No piece is split."""
+    """Pack whole pieces into samples, longest first, each into the fullest one that has room (Ding et al. 2024)."""
     samples: list[list[Piece]] = []
     rooms: list[tuple[int, int]] = []  # ascending, each with its sample's number
     for piece in sorted(pieces, key=lambda each: -len(each[0])):

@@ -88,7 +88,7 @@ def _download(name: str, subset: str | None) -> Splits:
 
 
 def _escape_existing_folders(path: Path) -> str:
-    """A folder that exists is meant as it is written, even if its name has brackets."""
+    """Return a glob in which the folders that exist are escaped, since their names may have brackets."""
     base = next(parent for parent in (*path.parents, Path()) if parent.is_dir())
     return str(Path(glob.escape(str(base))) / path.relative_to(base))
 

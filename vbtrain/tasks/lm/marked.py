@@ -30,7 +30,7 @@ def stretches(decode: Decode, inputs: Sequence[int], targets: Sequence[int], pos
 
 
 def _document(decode: Decode, tokens: list[int], learnt: list[bool]) -> list[Stretch]:
-    """Decode from the start each time, since a token's text may depend on the tokens before it."""
+    """Return one document's stretches. Each is decoded from the start, as a token's text depends on earlier ones."""
     whole = decode(tokens)
     found = []
     count = done = 0

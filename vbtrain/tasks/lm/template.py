@@ -168,7 +168,7 @@ class ChatTemplate:
         return Ending(tail[:end], tail[end:])
 
     def _find_call_ending(self) -> Ending:
-        """Also settle the form of tool calls."""
+        """Return how the template ends a tool call, and set the dialect to the form in which it writes one."""
         plain = self.dialect
         for as_json, null_content in itertools.product((False, True), repeat=2):
             self.dialect = replace(plain, arguments_as_json=as_json, null_content=null_content)
@@ -188,7 +188,7 @@ class ChatTemplate:
         return Ending(last if stops else "", self.text_ending.excess)
 
     def _ending_in_next_message(self, answer: Message, following: Message) -> Ending:
-        """In templates such as GLM's, an answer ends with the token that opens the next message."""
+        """Return the ending for templates such as GLM's, where the token that opens the next message ends an answer."""
         after = self._trial(answer, following).rpartition(_ANSWER)[2].partition(_FOLLOW_UP)[0]
         after = after.removeprefix(self._trial(answer).rpartition(_ANSWER)[2].rstrip())
         opener = self._added_token.match(after, len(after) - len(after.lstrip()))
