@@ -71,6 +71,16 @@ def recover_batch_history(
     progress.history = BatchHistory(runs, progress.step)
 
 
+def stored_tensor_names(checkpoint: Manifest) -> dict[str, str]:
+    """Map each tensor's name to its name in the files, where format 1 kept the names of wrapper modules."""
+    return {unwrapped(name): name for name in checkpoint.content["tensors"]}
+
+
+def is_record_of_first_version(record: Mapping[str, Any]) -> bool:
+    """Return whether version 0.1.0 wrote this record of a launch: a manifest's `run`, or history.json."""
+    return "folder" not in record
+
+
 def with_variables_escaped(config: Any) -> Any:
     """Return a config of version 0.1.0, in which `${NAME}` was plain text, in today's notation."""
     return map_texts(config, lambda text, _: escape(text))

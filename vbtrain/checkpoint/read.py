@@ -8,9 +8,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vbtrain.checkpoint.manifest import Manifest
-from vbtrain.checkpoint.migrate import migrate_state
+from vbtrain.checkpoint.migrate import migrate_state, stored_tensor_names
 from vbtrain.checkpoint.slices import join_slices
-from vbtrain.names import unwrapped
 
 
 class Reader(Mapping[str, Tensor]):
@@ -22,8 +21,7 @@ class Reader(Mapping[str, Tensor]):
     def __init__(self, manifest: Manifest, replica: int | None = None) -> None:
         self._manifest = manifest
         self._files: dict[str, Any] = {}
-        # Format 1 kept the names of wrapper modules in the tensors' names.
-        self._stored_names = {unwrapped(name): name for name in manifest.content["tensors"]}
+        self._stored_names = stored_tensor_names(manifest)
         # For each tensor, the manifest's entries: one for each slice or replica, with the file that holds it.
         self._places = {name: manifest.content["tensors"][stored] for name, stored in self._stored_names.items()}
         if replica is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain.checkpoint.manifest import Manifest
-from vbtrain.checkpoint.migrate import with_variables_escaped
+from vbtrain.checkpoint.migrate import is_record_of_first_version, with_variables_escaped
 from vbtrain.files import exists
 from vbtrain.redaction import Key, hide_secrets, is_under_secret_key
 from vbtrain.variables import map_texts
@@ -27,7 +27,7 @@ class StoredRun:
     @property
     def is_of_first_version(self) -> bool:
         """Return whether version 0.1.0 wrote the record."""
-        return "folder" not in self.record
+        return is_record_of_first_version(self.record)
 
     def as_written(self, value: Any) -> Any:
         """Return a part of the record in today's notation."""
