@@ -6,6 +6,8 @@ from lab.processes import ROOT
 from vbtrain import yamlfile
 from vbtrain.config.load import load_config
 from vbtrain.errors import InputError
+from vbtrain.fields import read_section
+from vbtrain.strategies.diloco.options import DilocoOptions
 
 BASE = "model: mlp\ndata: digits\nbatch: {trace: t.csv}\n"
 
@@ -90,3 +92,18 @@ def test_bad_overrides(load, override, message):
 def test_keys_that_clash_name_the_override_among_them(load, text, place):
     with pytest.raises(InputError, match=f"{place} 'sync.diloco.delay=40': sync.diloco: .*must be below"):
         load(BASE + text, "sync.diloco.delay=40")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"after": "soon"}, "diloco.after: 'soon' is not a duration."),
+        ({"every": 0}, "diloco.every: expected greater than or equal to 1, not 0."),
+        ({"evry": 3}, "diloco.evry: unknown key. Did you mean 'every'?"),
+        ({"every": 2, "fragments": 3}, "diloco: `fragments` may be at most `every` (2)"),
+    ],
+)
+def test_a_section_given_to_the_library_names_the_bad_key(given, message):
+    with pytest.raises(InputError) as error:
+        read_section(DilocoOptions, "diloco", given)
+    assert str(error.value).startswith(message)

@@ -86,6 +86,11 @@ def test_a_lost_worker_is_replaced(project, fault, settings):
     assert ours["redone_steps"] in (1, 3) and ours["lost_seconds"] > 0 and ours["goodput"] < 1
 
 
+def test_a_signal_without_a_name_is_reported_by_its_number(project):
+    message = project.run("run", "restarts=0", env={"FAULT": "unnamed-signal:1:1"}, status=1).stderr
+    assert f"error: Worker 1 was killed by signal {signal.SIGRTMIN + 1}." in message
+
+
 def test_restarts_are_bounded(project):
     message = project.run("run", "restarts=2", env={"FAULT": "always-killed:1:1"}, status=1).stderr
     assert message.count("Going on") == 2 and "error: Worker 1 was killed by SIGKILL" in message

@@ -72,6 +72,8 @@ def loss(model, batch):
         raise ZeroDivisionError("[bold]a mistake of the user's[/bold]")
     if now and (kind == "always-killed" or (kind == "killed" and _first_time())):
         os.kill(os.getpid(), signal.SIGKILL)
+    if now and kind == "unnamed-signal":
+        os.kill(os.getpid(), signal.SIGRTMIN + 1)
     if now and kind == "frozen" and _first_time():
         os.kill(os.getpid(), signal.SIGSTOP)
     if now and kind.startswith("SIG"):
