@@ -131,10 +131,11 @@ class SwarmSession:
                 if directory.identity in (entry["identity"], entry["identity"] | entry.get("changed", {})):
                     directory.identity = entry["identity"]
                     return
-            if entries and (entries[0]["record"].ticket or waited > 3):
+            # Members publish about once a second, so the entries that are seen first may lack a recent live change.
+            if entries and waited > 3:
                 reason = _refusal_reason(entries[0]["identity"], directory.identity)
                 raise InputError(f"The swarm '{options.swarm}' turned this peer away: {reason}")
-            if directory.node.signatures.rejected and waited > 2:
+            if not entries and directory.node.signatures.rejected and waited > 2:
                 raise InputError(
                     f"The swarm '{options.swarm}' has another secret. Set {SECRET_VARIABLE} to its members'."
                 )
