@@ -11,8 +11,7 @@ from vbtrain.comm.allreduce.collective import CollectiveRoute
 from vbtrain.comm.gloo import StagedCommunicator
 from vbtrain.comm.nccl import nccl_environment
 from vbtrain.devices import placement
-from vbtrain.devices.base import Device
-from vbtrain.devices.cuda import CudaDevice
+from vbtrain.devices.base import Device, is_out_of_memory
 from vbtrain.errors import PeerLost
 from vbtrain.membership.fixed import FixedMembership
 from vbtrain.run import check_config
@@ -106,7 +105,6 @@ def test_nccl_uses_the_route_to_the_others_and_leaves_no_key_that_aborts_a_resta
 
 
 def test_which_errors_are_a_micro_batch_running_out_of_memory():
-    device = CudaDevice(torch.device("cuda"))
-    assert device.is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"))
-    assert not device.is_out_of_memory(PeerLost("NCCL error. Last error: Cuda failure 'out of memory'"))
-    assert not device.is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))
+    assert is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"))
+    assert not is_out_of_memory(PeerLost("NCCL error. Last error: Cuda failure 'out of memory'"))
+    assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))

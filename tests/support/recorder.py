@@ -28,8 +28,7 @@ class Recording(TorchDispatchMode):
                         old.copy_(new)
 
 
-class RecordingDevice(Device):
-    has_graphs = True
+class RecordedGraphs:
     captures = replays = 0
 
     def warm_up(self, work):
@@ -47,5 +46,13 @@ class RecordingDevice(Device):
 
         return result, replay
 
-    def peak_flops(self, precision):
-        return 1e6
+    def free(self):
+        pass
+
+
+class RecordingDevice(Device):
+    peak_flops = 1e6
+
+    def __init__(self, torch_device):
+        super().__init__(torch_device)
+        self.graphs = RecordedGraphs()

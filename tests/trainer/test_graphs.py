@@ -33,7 +33,7 @@ def fit(graphs, loss=cross_entropy, prepare=None, trainer=None, **options):
         prepare(model)
     with Engine(model, torch.optim.AdamW(model.parameters(), 0.01), TRACE, micro=8, **options) as engine:
         trainer = Trainer(engine, loss, dataset(torch.float32), dataset(torch.float32), graphs=graphs, **trainer or {})
-        return trainer.fit(), engine.state.device
+        return trainer.fit(), engine.state.device.graphs
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_compile_takes_in_the_loss_with_one_static_shape_and_one_dynamic():
 def test_mfu_and_the_hint_for_a_gpu_that_idles(caplog):
     caplog.set_level("INFO")
     model = network()
-    with Engine(model, torch.optim.SGD(model.parameters()), 8, stop=30, exact=True) as engine:
+    with Engine(model, torch.optim.SGD(model.parameters()), 8, stop=30, exact=True, precision="bf16") as engine:
         summary = Trainer(engine, cross_entropy, dataset(torch.float32)).fit()
     flops = 2 * (2 * 5 * 16 + 3 * 16 * 3)  # the inputs need no gradient
     assert summary["mfu"] == pytest.approx(flops * summary["samples_per_second"] / 1e6, rel=0.01)

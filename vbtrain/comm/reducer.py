@@ -49,8 +49,8 @@ class Reducer:
     def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor, share_weights: bool) -> None:
         """Allocate zeroed `weights` and `sums` like these meta tensors, and set `shards` and `shard`."""
         self.buckets = list(buckets)
-        self.weights = torch.zeros_like(weights, device=self.device.where)
-        self.sums = torch.zeros_like(sums, device=self.device.where)
+        self.weights = torch.zeros_like(weights, device=self.device.torch_device)
+        self.sums = torch.zeros_like(sums, device=self.device.torch_device)
 
     def start_reduce(self, bucket: Bucket) -> None:
         """Optionally start summing a bucket in the background. All workers call this for every bucket, in one order."""

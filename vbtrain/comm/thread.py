@@ -5,16 +5,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from vbtrain.devices.base import Device, Wait
+from vbtrain.devices.base import Device, Wait, is_out_of_memory
 from vbtrain.errors import TrainingError
 
 
 class PendingOp:
     """A handle to an operation that was submitted to a `CommThread`."""
 
-    def __init__(self, future: Future[Wait], device: Device) -> None:
+    def __init__(self, future: Future[Wait]) -> None:
         self._future = future
-        self._device = device
 
     def wait(self) -> None:
         """Wait for the operation. There is no timeout here, as the operation's communicators have their own."""
@@ -22,7 +21,7 @@ class PendingOp:
             wait_on_stream = self._future.result()
             wait_on_stream()
         except (RuntimeError, MemoryError) as error:
-            if not self._device.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             # This is raised inside a micro-batch, but retrying the step would leave the others stuck in the collective.
             raise TrainingError(
@@ -40,7 +39,7 @@ class CommThread:
 
     def start(self, work: Callable[[], object]) -> PendingOp:
         """Queue `work` to run on the device's side stream, without autograd."""
-        return PendingOp(self._pool.submit(torch.no_grad()(self._device.on_side_stream(work))), self._device)
+        return PendingOp(self._pool.submit(torch.no_grad()(self._device.on_side_stream(work))))
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

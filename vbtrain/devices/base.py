@@ -5,7 +5,7 @@ import random
 import resource
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,10 +13,22 @@ from torch import Tensor, nn
 
 from vbtrain.errors import TrainingError
 
+if TYPE_CHECKING:
+    from vbtrain.devices.cuda_graphs import CudaGraphs
+
 Number = float | Tensor  # a tensor stays on its device until it is passed to `Device.read`
-T = TypeVar("T")
 Wait = Callable[[], None]
 HOST = torch.device("cpu")
+
+# torch has no exception type for these failures, so only their text tells them from other errors.
+_ALLOCATION_FAILURES = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
+    "_DEVICE_ALLOCATION_FAILED",
+    "RESOURCE_EXHAUSTED",  # XLA
+)
 
 
 def seed_host(seed: int) -> None:
@@ -26,36 +38,34 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether the error says that the host or a device could not allocate memory."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if not isinstance(error, RuntimeError) or isinstance(error, TrainingError):  # a TrainingError may quote one
+        return False
+    return any(text in str(error) for text in _ALLOCATION_FAILURES)
+
+
 class Device:
     """The operations that differ between kinds of device. This base class implements them for the CPU."""
 
-    # torch has no exception type for these failures, so only their text tells them from other errors.
-    _ALLOCATION_FAILURES: tuple[str, ...] = ("out of memory", "can't allocate memory", "not enough memory")
-    has_graphs = False
+    accelerator_id: str | None = None  # equal on workers that share an accelerator
+    peak_flops: float | None = None  # the hardware's FLOP/s in 16 bits, if they are known
+    graphs: "CudaGraphs | None" = None
 
-    def __init__(self, where: torch.device = HOST) -> None:
-        self.where = where
-        self._deferred: dict[str, Number] = {}
+    def __init__(self, torch_device: torch.device = HOST) -> None:
+        self.torch_device = torch_device
+        self.generator = torch.default_generator
+        # The bits of an exact run depend on what this describes.
+        self.hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
-    @property
-    def hardware(self) -> str:
-        """Return a description of the hardware on which the bits of an exact run depend."""
-        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-
-    @property
-    def accelerator_id(self) -> str | None:
-        """Return an id that is equal on workers that share an accelerator, or None on the CPU."""
-        return None
-
-    def select(self) -> None:
-        """Make this device the process's default among the devices of its kind."""
-
-    def make_deterministic(self) -> None:
-        """Switch to deterministic kernels. Call this before the first operation of an exact run."""
+    def activate(self, deterministic: bool) -> None:
+        """Make this the process's default among the devices of its kind. Call this before the first operation."""
 
     def place(self, model: nn.Module) -> None:
         """Move the model to this device."""
-        model.to(self.where)
+        model.to(self.torch_device)
 
     def seed(self, seed: int) -> None:
         seed_host(seed)
@@ -73,27 +83,14 @@ class Device:
         return torch.empty(shape, dtype=dtype, device=HOST)
 
     def autocast(self, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-        return torch.autocast(self.where.type, dtype) if dtype else nullcontext()
+        return torch.autocast(self.torch_device.type, dtype) if dtype else nullcontext()
 
     def read(self, numbers: Sequence[Number]) -> list[float]:
-        """Copy the numbers to the host, synchronizing only once for all of them."""
-        if not any(isinstance(number, Tensor) for number in numbers):
-            return list(map(float, numbers))
-        values = self._to_host([*numbers, *self._deferred.values()])
-        self._deferred = dict(zip(self._deferred, values[len(numbers) :], strict=True))
-        return values[: len(numbers)]
-
-    def read_later(self, name: str, number: Number) -> Callable[[], float]:
-        """Add the number to the next `read`, which saves a synchronization, and return a function that returns it."""
-        self._deferred[name] = number
-        return lambda: self.read([self._deferred.pop(name)])[0]
-
-    def _to_host(self, numbers: Sequence[Number]) -> list[float]:
-        """Convert the numbers to floats, copying those on this device in one transfer."""
+        """Copy the numbers to the host. Those on this device go in one transfer, so that it is awaited only once."""
         on_device = {
             index: number.detach().reshape(()).double()
             for index, number in enumerate(numbers)
-            if isinstance(number, Tensor) and not number.is_cpu and number.device == self.where
+            if isinstance(number, Tensor) and not number.is_cpu and number.device == self.torch_device
         }
         values = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True)) if on_device else {}
         return [values[index] if index in values else float(number) for index, number in enumerate(numbers)]
@@ -109,25 +106,6 @@ class Device:
         """Return additional fields for the run's summary."""
         return {}
 
-    def peak_flops(self, precision: str) -> float | None:
-        """Return the hardware's peak FLOP/s at this precision, or None if it is not known."""
-        return None
-
-    @property
-    def generator(self) -> torch.Generator:
-        return torch.default_generator
-
-    def warm_up(self, work: Callable[[], object]) -> None:
-        """Run `work` before it is captured. Raise RuntimeError if it synchronizes, which a graph cannot do."""
-        raise NotImplementedError
-
-    def capture(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        """Capture `work` as a graph. Return its result, and a function that replays its kernels on the same memory."""
-        raise NotImplementedError
-
-    def free_graphs(self) -> None:
-        """Release the memory of the captured graphs, after the caller has dropped them."""
-
     def on_side_stream(self, work: Callable[[], object]) -> Callable[[], Wait]:
         """Return a function for another thread, which runs `work` after all that this thread has launched so far.
 
@@ -139,10 +117,3 @@ class Device:
             return lambda: None
 
         return run
-
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            return True
-        if not isinstance(error, RuntimeError) or isinstance(error, TrainingError):  # a TrainingError may quote one
-            return False
-        return any(text in str(error) for text in self._ALLOCATION_FAILURES)

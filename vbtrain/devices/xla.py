@@ -38,18 +38,13 @@ def _count_compilations() -> int:
 class XlaDevice(Device):
     """One XLA device."""
 
-    _ALLOCATION_FAILURES = (*Device._ALLOCATION_FAILURES, "RESOURCE_EXHAUSTED")
-
-    def __init__(self, where: torch.device) -> None:
-        super().__init__(where)
+    def __init__(self, torch_device: torch.device) -> None:
+        super().__init__(torch_device)
         self._queued_tensors: list[Tensor] = []
         self._shapes: set[Hashable] = set()
         self._warn = WarnOnce()
         self._compiled_before = _count_compilations()
-
-    @property
-    def hardware(self) -> str:
-        return f"XLA on {runtime.device_type()} {os.environ.get('TPU_ACCELERATOR_TYPE', '')}".strip()
+        self.hardware = f"XLA on {runtime.device_type()} {os.environ.get('TPU_ACCELERATOR_TYPE', '')}".strip()
 
     def place(self, model: nn.Module) -> None:
         """Move the model and tie its tied parameters again, as moving creates a new parameter for each name."""
@@ -58,23 +53,23 @@ class XlaDevice(Device):
             name: first_names.setdefault(id(parameter), name)
             for name, parameter in model.named_parameters(remove_duplicate=False)
         }
-        model.to(self.where)
+        model.to(self.torch_device)
         for name, original in ties.items():
             owner, _, key = name.rpartition(".")
             model.get_submodule(owner).register_parameter(key, model.get_parameter(original))
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
-        torch_xla.manual_seed(seed, self.where)
+        torch_xla.manual_seed(seed, self.torch_device)
 
     def move(self, batch: Any) -> Any:
         if len(self._shapes) <= 100 * MANY_SHAPES:
             self._shapes.add(signature(map_tensors(batch, lambda tensor: tensor.shape)))
-        return map_tensors(batch, lambda tensor: tensor.to(self.where))
+        return map_tensors(batch, lambda tensor: tensor.to(self.torch_device))
 
     def scalar(self, value: float, dtype: torch.dtype) -> Tensor:
         """Return the value as a device tensor. A Python number that is 0 or 1 may be compiled in as a constant."""
-        return torch.tensor([value], dtype=dtype).to(self.where)[0]
+        return torch.tensor([value], dtype=dtype).to(self.torch_device)[0]
 
     def synchronize(self) -> None:
         torch_xla.sync()
@@ -85,20 +80,22 @@ class XlaDevice(Device):
 
         def take() -> list[Tensor]:
             if not all(tensor.is_cpu for tensor in self._queued_tensors):
-                self._to_host([])
+                self.read([])
             tensors = self._queued_tensors
             self._queued_tensors = []
             return tensors
 
         return take
 
-    def _to_host(self, numbers: Sequence[Number]) -> list[float]:
+    def read(self, numbers: Sequence[Number]) -> list[float]:
         """Copy the numbers and the queued tensors to the host in one transfer.
 
         They are not stacked first, as that would compile again for every number of micro-batches.
         """
         items: list[Any] = [*numbers, *self._queued_tensors]
         on_device = [index for index, item in enumerate(items) if isinstance(item, Tensor) and not item.is_cpu]
+        if not on_device:
+            return list(map(float, numbers))
         torch_xla.sync()
         cpu_tensors = torch_xla._XLAC._xla_get_cpu_tensors([items[index] for index in on_device])
         for index, tensor in zip(on_device, cpu_tensors, strict=True):

@@ -54,13 +54,12 @@ def build_state(
     # Only their names and devices are kept, since sharding replaces the parameters.
     trained = {name: each.device for name, each in check_parts(model, optimizers, rules, options).items()}
     device = device_for(torch.device(options.device or next(iter(trained.values()), "cpu")))
-    requirements = find_requirements(options, batches, optimizers, device.where.type)
+    requirements = find_requirements(options, batches, optimizers, device.torch_device.type)
     backend.check(requirements, None)
 
     if threads := (None if options.threads == "auto" else options.threads) or int(options.exact):
         torch.set_num_threads(threads)
-    if options.exact:
-        device.make_deterministic()
+    device.activate(deterministic=options.exact)
 
     strategy = backend.strategy
     membership = backend.membership
@@ -113,10 +112,10 @@ def _hold_parameters(
         first = group.rank // shards * shards
         if shards > 1:
             wrap.require_fsdp()
-            mesh = wrap.make_mesh(group, range(first, first + shards), device.where)
+            mesh = wrap.make_mesh(group, range(first, first + shards), device.torch_device)
             wrap.shard_model(model, optimizers, groups_of(optimizers), units, mesh, frozen)
         else:  # a single worker
-            wrap.widen(model.to(device.where), frozen)
+            wrap.widen(model.to(device.torch_device), frozen)
     dtype = next((each.dtype for each in model.parameters() if each.requires_grad), torch.float32)
     buffers = Buffers(model, device, dtype, options.buffers, separate_slots=options.exact)
     if shards > 1:

@@ -248,7 +248,7 @@ class Buffers:
         self._buffer_samples = {}
         for tensors in packed:
             for label, values in tensors.items():
-                name, sample = BufferSample.from_label(label, values.to(self._device.where))
+                name, sample = BufferSample.from_label(label, values.to(self._device.torch_device))
                 self._buffer_samples.setdefault(name, []).append(sample)
 
     @torch.no_grad()
@@ -293,7 +293,7 @@ class Buffers:
         for buffer in self._others:
             if buffer.name in resized and f"model/{buffer.name}" in state:
                 buffer.original = buffer.current
-                buffer.assign(state[f"model/{buffer.name}"].to(self._device.where))
+                buffer.assign(state[f"model/{buffer.name}"].to(self._device.torch_device))
 
 
 def _same_shape_and_dtype(first: Tensor, second: Tensor) -> bool:

@@ -171,7 +171,8 @@ class FlatParameters(Parameters):
         if self._reducer.alone and not (self._requirements.exact or self._grads.flat.is_cpu):
             # These sums are final, so their norm is read together with the losses, and the host waits only once.
             sums = [self._grads.flat[span] for span in self._owned]
-            self._read_local_square_norm = self._reducer.device.read_later("norm", square_norm(sums))
+            norm = square_norm(sums)
+            self._read_local_square_norm = lambda: float(norm)
 
     def copied(self) -> list[str]:
         return self._guard.watch.copied()

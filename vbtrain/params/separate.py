@@ -66,8 +66,8 @@ class SeparateParameters(Parameters):
         if saved_exponents:
             self._grads.load_state_dict(saved_exponents)
         self._shapes = [tensor.shape for tensor in (*trained.values(), *self._current_buffers())]
-        self._sums = [torch.zeros(shape, dtype=sums.dtype).to(self._device.where) for shape in self._shapes]
-        self._peaks = torch.zeros(len(self._shapes), dtype=self._dtype).to(self._device.where)
+        self._sums = [torch.zeros(shape, dtype=sums.dtype).to(self._device.torch_device) for shape in self._shapes]
+        self._peaks = torch.zeros(len(self._shapes), dtype=self._dtype).to(self._device.torch_device)
         self._means: list[Tensor] = list(trained.values())
         self.local_shards = [
             ParamShard(index, slot, None, parameter, parameter, parameter, slot.name not in treatment.keep_fp32)
@@ -100,7 +100,7 @@ class SeparateParameters(Parameters):
         self._buffers_before = [buffer.clone() for buffer in self._current_buffers()]
         if self._requirements.exact:  # each scale is split into two factors, as it may be outside float32's range
             halves = [[2.0 ** (shift // 2), 2.0 ** (shift - shift // 2)] for shift in self._grads.shifts]
-            self._scales = torch.tensor(halves, dtype=self._dtype).to(self._device.where)
+            self._scales = torch.tensor(halves, dtype=self._dtype).to(self._device.torch_device)
 
     def _clear(self) -> None:
         """Zero the sums and the peaks on the device."""
@@ -214,7 +214,7 @@ class SeparateParameters(Parameters):
         self._grads.divide([weights], factor)
         self._grads.divide([slice(weights.stop, self._layout.size)], 1 / (stats.samples or 1))
         self._mean_square_norm = from_fixed(self._grads.square_norm([weights]))
-        means = self._grads.means.to(self._device.where)
+        means = self._grads.means.to(self._device.torch_device)
         self._means = [
             slot.flat(means).view(shape) for slot, shape in zip(self._layout.slots, self._shapes, strict=True)
         ]

@@ -42,7 +42,7 @@ def choose_memory_format(task: Task, config: Config) -> None:
     if config.model.channels_last != "auto":
         _set_memory_format(task.model, torch.channels_last)
         return
-    on_cpu = task.device.where.type == "cpu"
+    on_cpu = task.device.torch_device.type == "cpu"
     has_convolutions = any(isinstance(module, nn.Conv2d) for module in task.model.modules())
     if not has_convolutions or (not on_cpu and config.precision == "fp32"):  # a GPU gains only with tensor cores
         return

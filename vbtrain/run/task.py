@@ -69,7 +69,7 @@ def build_task(
         loss = losses.language_loss
     model = build_model(config, locations, examples, collate, weightless)
     if config.model.shards == 1 and not weightless:
-        model.to(device.where)
+        model.to(device.torch_device)
     streams = data_info.size is None and own_streams(config)
     return Task(model, train, val, collate, loss, data_info, device, examples, streams)
 

@@ -103,7 +103,7 @@ def prepare(
     """
     config = job.config
     locations = job.locations
-    on_xla = device.where.type == "xla"  # its trial passes run on the host, where they compile nothing
+    on_xla = device.torch_device.type == "xla"  # its trial passes run on the host, where they compile nothing
     task = build_task(config, locations, Device() if on_xla else device, download, place, weightless)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
     if schedule_config.in_tokens or isinstance(config.batch.micro, Tokens):
@@ -136,9 +136,7 @@ def select_device(config: Config, local_rank: int, local_size: int = 1) -> Devic
         return device_for(start_runtime(local_rank, local_size))
     gpus = count_gpus(config)
     device = device_for(torch.device("cuda", local_rank % gpus) if gpus else HOST)
-    if config.exact:
-        device.make_deterministic()
-    device.select()
+    device.activate(deterministic=config.exact)
     return device
 
 
@@ -159,7 +157,7 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
         context.prepare_backend(backend, claim.folder)
     options: dict[str, Any] = vars(config.engine_options()) | {"rule": rules}
     if config.model.shards != 1:
-        options |= {"device": task.device.where, "frozen_dtype": config.model.frozen_dtype}
+        options |= {"device": task.device.torch_device, "frozen_dtype": config.model.frozen_dtype}
     engine = Engine(task.model, optimizers, schedule_config.batches, backend=backend, group=context.group, **options)
     engine.state.optimizers.main_groups = [
         number for number, group in enumerate(engine.state.optimizers.groups) if _follows_lr(config, task.model, group)
@@ -222,7 +220,7 @@ def step_options(config: Config, task: Task) -> dict[str, Any]:
     built_in = ":" not in config.model.name and config.model.name != "causal-lm" and config.loss == "cross-entropy"
     graphs = config.graphs
     if graphs == "auto":
-        graphs = built_in and task.device.has_graphs and config.model.shards == 1
+        graphs = built_in and bool(task.device.graphs) and config.model.shards == 1
     return {
         **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders")},
         "collate": task.collate,

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vbtrain.devices.base import Device
+from vbtrain.devices.cuda_graphs import CudaGraphs
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.names import listed
@@ -40,14 +40,16 @@ class _CannotReplay(Exception):
 class _Graph:
     """This holds the captured forward and backward pass for one batch shape."""
 
-    def __init__(self, run: Callable[[Any], Any], batch: Any, gradients: dict[Tensor, Tensor], device: Device) -> None:
+    def __init__(
+        self, run: Callable[[Any], Any], batch: Any, gradients: dict[Tensor, Tensor], capturer: CudaGraphs
+    ) -> None:
         """Capture `run(batch)`. All graphs write to the same `gradients` buffers, and so need none of their own."""
         batch = map_tensors(batch, Tensor.clone)
         self._inputs = tensors_in(batch)
         self.replays = 0
-        device.warm_up(lambda: _gradients_of(unpack(run(batch))[0], list(gradients)))
+        capturer.warm_up(lambda: _gradients_of(unpack(run(batch))[0], list(gradients)))
         torch.clear_autocast_cache()  # the graph must cast the weights itself
-        (total, *rest), self._forward = device.capture(lambda: unpack(run(batch)))
+        (total, *rest), self._forward = capturer.capture(lambda: unpack(run(batch)))
         torch.clear_autocast_cache()
         self._grad_output = torch.ones_like(total)
 
@@ -56,7 +58,7 @@ class _Graph:
             torch._foreach_copy_([gradients[parameter] for parameter in computed], list(computed.values()))
             return {parameter: gradients[parameter] for parameter in computed}
 
-        self._gradients, self._backward = device.capture(backward)
+        self._gradients, self._backward = capturer.capture(backward)
         self._loss_sum = total.detach()
         self._other_outputs = map_tensors(rest, Tensor.detach)
 
@@ -95,7 +97,8 @@ class GraphedLoss:
     the run, with a warning that gives the reason.
     """
 
-    def __init__(self, loss: Loss, engine: Engine) -> None:
+    def __init__(self, loss: Loss, engine: Engine, capturer: CudaGraphs) -> None:
+        self._capturer = capturer
         self._loss = loss
         self._engine = engine
         self._device = engine.state.device
@@ -123,7 +126,7 @@ class GraphedLoss:
         self._graphs = {}
         self._seen = Counter()
         self._gradients = {}
-        self._device.free_graphs()
+        self._capturer.free()
 
     def _checked_graph(self, model: nn.Module, batch: Any) -> _Graph | None:
         """Return the graph for this batch, after capturing or checking it if due. Return None for an eager pass."""
@@ -169,7 +172,7 @@ class GraphedLoss:
                 raise _CannotReplay("the pass draws random numbers on the host, which a graph would repeat.")
             if _captured_state(model) != self._state:
                 raise _CannotReplay(_UNSTABLE_STATE_MESSAGE)
-            return _Graph(partial(self._loss, model), batch, self._gradients, self._device)
+            return _Graph(partial(self._loss, model), batch, self._gradients, self._capturer)
 
     def _host_rng_state(self) -> object:
         """Return the state of the random generators that a graph does not advance, in a comparable form."""

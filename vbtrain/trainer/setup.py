@@ -142,10 +142,10 @@ def training_loss(trainer: "Trainer") -> Loss:
         trials = trials_of(trainer)
         is_stream = trials.examples is not trainer.train
         loss = CompiledLoss(loss, None if is_stream else trials.first_batch(commonest_size(engine)))
-    if options.graphs and not engine.state.device.has_graphs:
-        log.warning("`graphs` needs CUDA, so this run trains without them.")
+    if options.graphs and engine.state.device.graphs:
+        loss = GraphedLoss(loss, engine, engine.state.device.graphs)
     elif options.graphs:
-        loss = GraphedLoss(loss, engine)
+        log.warning("`graphs` needs CUDA, so this run trains without them.")
     return loss
 
 

@@ -29,8 +29,8 @@ class SwarmReducer(Reducer):
         self.initial_size = 0  # the length of the gradient buffer before any parameter was unfrozen
 
     def allocate(self, buckets: Sequence[Bucket], weights: Tensor, sums: Tensor, share_weights: bool) -> None:
-        self.weights = torch.zeros_like(weights, device=self.device.where)
-        self.sums = torch.zeros_like(sums, device="cpu" if self._on_host else self.device.where)
+        self.weights = torch.zeros_like(weights, device=self.device.torch_device)
+        self.sums = torch.zeros_like(sums, device="cpu" if self._on_host else self.device.torch_device)
         self.initial_size = self.initial_size or len(sums)
         self._parts = []  # each run of adjacent buckets with the same codec is summed as one tensor
         for codec, run in itertools.groupby(buckets, lambda bucket: self._codec if bucket.low_precision else PLAIN):

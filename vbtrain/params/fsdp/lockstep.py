@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.devices.base import Device
+from vbtrain.devices.base import Device, is_out_of_memory
 from vbtrain.devices.malloc import release_freed_memory
 from vbtrain.errors import Abandoned, PeerLost, TrainingError, UsageError
 from vbtrain.interrupts import uninterruptible
@@ -38,14 +38,14 @@ class Lockstep:
     def collective(self, name: str) -> Iterator[None]:
         """Run the block as the collective `name`, once all workers have reached it."""
         self._collectives += 1
-        if self._collectives % _RELEASE_EVERY == 0 and self._device.where.type == "cpu":
+        if self._collectives % _RELEASE_EVERY == 0 and self._device.torch_device.type == "cpu":
             release_freed_memory()
         with uninterruptible():
             self._agree(name)
             try:
                 yield
             except RuntimeError as error:
-                if self._device.is_out_of_memory(error):  # it is too late to tell the other workers
+                if is_out_of_memory(error):  # it is too late to tell the other workers
                     raise TrainingError(
                         f"Out of memory in {name}. Use more `model.shards`, or smaller units."
                     ) from None

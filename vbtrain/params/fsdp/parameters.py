@@ -65,8 +65,10 @@ class ShardedParameters(Parameters):
         self.trained = {}
         first_rank = group.rank - self.shard
         all_ranks = range(group.size)
-        self._shard_comm = group.communicator("shards", range(first_rank, first_rank + self.shards), device.where)
-        self._replica_comm = group.communicator("copies", all_ranks[self.shard :: self.shards], device.where)
+        self._shard_comm = group.communicator(
+            "shards", range(first_rank, first_rank + self.shards), device.torch_device
+        )
+        self._replica_comm = group.communicator("copies", all_ranks[self.shard :: self.shards], device.torch_device)
         self._world_comm = group.communicator("everyone", all_ranks)
         self._codec = Codec(requirements.gradient_dtype) if requirements.gradient_dtype else PLAIN
         self._all_parameters = named_parameters(model)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from vbtrain.devices.base import is_out_of_memory
 from vbtrain.dtypes import dtype_name
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Step
@@ -29,7 +30,7 @@ class OutOfMemoryRetry(BuiltinCallback):
         except Abandoned:
             engine.abandon()
         except (RuntimeError, MemoryError) as error:
-            if not engine.state.device.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             engine.abandon()
             smaller = engine.halve_micro_batches()

@@ -36,7 +36,7 @@ class Utilisation(BuiltinCallback):
 
     def on_start(self, trainer: "Trainer") -> None:
         engine = trainer.engine
-        peak_flops = engine.state.device.peak_flops(dtype_name(engine.options.precision))
+        peak_flops = None if dtype_name(engine.options.precision) == "fp32" else engine.state.device.peak_flops
         # The FLOPs are counted on at most two samples, so all samples must have the same length.
         same_length = getattr(trainer.train, "packed", False) or not hasattr(trainer.train, "lengths")
         if peak_flops and self._trials.examples is trainer.train and same_length and not self._trials.sharded:
@@ -55,7 +55,7 @@ class Utilisation(BuiltinCallback):
         self._steps += 1
         compute_before = state.stopwatch.phases["compute"]
         yield
-        if self._steps in WATCHED and len(step) and state.device.has_graphs and not trainer.options.graphs:
+        if self._steps in WATCHED and len(step) and state.device.graphs and not trainer.options.graphs:
             started = time.perf_counter()
             state.device.synchronize()
             launch_seconds = (state.stopwatch.phases["compute"] - compute_before) / len(step)

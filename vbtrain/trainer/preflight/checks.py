@@ -17,6 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from vbtrain.comm.stats import StepStats, from_fixed
 from vbtrain.data.sources import describe_dataset
+from vbtrain.devices.base import is_out_of_memory
 from vbtrain.engine.losses import MEAN_FOR_SUM
 from vbtrain.engine.step import row_fields
 from vbtrain.errors import InputError, OptionError, UsageError
@@ -176,7 +177,7 @@ def _check_validation(run: PlannedRun) -> None:
     try:
         stats = _evaluate(run, run.val, ends)
     except (RuntimeError, MemoryError) as error:
-        if not run.trials.device.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         stats = None
     if stats is None:  # the first step will find out how large a micro-batch may be

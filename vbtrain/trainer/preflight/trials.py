@@ -14,7 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.sources import describe_dataset
-from vbtrain.devices.base import Device
+from vbtrain.devices.base import Device, is_out_of_memory
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.errors import InputError
 from vbtrain.options.engine import EngineOptions
@@ -91,7 +91,7 @@ class Trials:
         try:
             self._forward_and_backward(samples, then)
         except RuntimeError as error:
-            if not torch.are_deterministic_algorithms_enabled() or self.device.is_out_of_memory(error):
+            if not torch.are_deterministic_algorithms_enabled() or is_out_of_memory(error):
                 raise
             torch.use_deterministic_algorithms(False)  # torch has no exception type for it, so try without
             try:
