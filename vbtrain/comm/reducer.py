@@ -40,7 +40,7 @@ class Reducer:
     shards = 1
     shard = 0  # this worker's shard
     overlaps = False  # whether `start_reduce` is worth calling during the backward pass
-    alone = True  # no other worker's gradients are summed with this worker's
+    is_local = True  # no other worker's gradients are summed with this worker's
     shares_weights = False  # other workers read and write the same `weights`
 
     def __init__(self, device: Device) -> None:

@@ -97,13 +97,13 @@ class StepStats:
         """Return the loss's count, including its fractional part."""
         return self.count + from_fixed(self.fraction) if self.fraction else self.count
 
-    def note(self, finding: str, names: Iterable[str]) -> None:
+    def add_finding(self, finding: str, names: Iterable[str]) -> None:
         """Record that `finding` applies to the named tensors."""
-        all_names = {*names, *self.found(finding)}
+        all_names = {*names, *self.names_with(finding)}
         if all_names:
             self.findings[finding] = sorted(all_names)
 
-    def found(self, finding: str) -> list[str]:
+    def names_with(self, finding: str) -> list[str]:
         """Return the names of the tensors to which `finding` applies."""
         return self.findings.get(finding, [])
 
@@ -162,7 +162,7 @@ class StepStats:
             _add(total.sums, other.sums)
             _add(total.counts, other.counts)
             for finding, names in other.findings.items():
-                total.note(finding, names)
+                total.add_finding(finding, names)
             for part, values in other.checksums.items():
                 total.checksums[part] = sorted({*values, *total.checksums.get(part, ())})
         return total

@@ -75,7 +75,7 @@ class EngineBase:
         info = describe_dataset(data, epoch_end, self.options.seed, shuffle is not False)
         if isinstance(self.options.micro, Tokens) or progress.config.in_tokens:
             info.tokens.take(0, 1)  # raises now if the data set has no `lengths`
-        state.params.check()
+        state.weights.check()
         progress.bind(info)
         own_streams = info.size is None and not shared
         requirements = replace(
@@ -174,7 +174,7 @@ class EngineBase:
 
         Under gossip that is the replicas' mean, and with a schedule-free optimizer its average.
         """
-        self.state.params.wait()
+        self.state.weights.wait()
         with self.state.optimizers.evaluating(), self.state.strategy.consensus() as metrics:
             was_in_consensus = self._in_consensus
             self._in_consensus = True
@@ -198,7 +198,7 @@ class EngineBase:
         if not folder.exists() and backup_path(folder).exists():  # a kill came while it was being replaced
             folder = backup_path(folder)
         self.state.load(latest_checkpoint(folder / "checkpoints") or read_verified(folder), hyperparameters=True)
-        self.state.params.hand_over()
+        self.state.weights.hand_over()
 
     def snapshot(self) -> Snapshot:
         """Return a copy of the training state in the host's memory. All workers call this, between steps."""
@@ -209,7 +209,7 @@ class EngineBase:
         """Go back to a snapshot, on all workers. `steps` then goes on from there, and the snapshot stays usable."""
         self._require_own_weights("restore")
         self.state.restore(snapshot)
-        self.state.params.hand_over()
+        self.state.weights.hand_over()
 
     def close(self) -> None:
         """Finish any save and leave the other workers. The model and the optimizer are ordinary ones again."""

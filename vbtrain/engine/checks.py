@@ -16,11 +16,11 @@ from vbtrain.names import listed, unwrapped
 from vbtrain.optim.kinds import (
     check_for_sharded_model,
     check_optimizer,
-    family,
     has_own_step,
     is_elementwise,
+    with_wrapped,
 )
-from vbtrain.optim.parameters import optimized_parameters, treatment_of
+from vbtrain.optim.parameters import optimized_parameters, special_parameters
 from vbtrain.options.engine import EngineOptions
 from vbtrain.params.buffers import find_buffers
 from vbtrain.params.layout import memory_order
@@ -42,7 +42,7 @@ def check_parts(
     low_precision = bool(low_precision_dtype(options.state_dtype) or low_precision_dtype(options.parameter_dtype))
     for optimizer, rule in zip(optimizers, rules, strict=True):
         check_optimizer(type(optimizer), rule, options.shards, low_precision)
-        for inner in family(optimizer)[1:]:
+        for inner in with_wrapped(optimizer)[1:]:
             check_optimizer(type(inner), "constant", 1, False)
     trained = {name: each for name, each in optimized_parameters(model, optimizers).items() if each.requires_grad}
     if options.model_shards != 1:
@@ -51,7 +51,7 @@ def check_parts(
     else:
         check_trained(trained)
     _check_aliases(model, {name: each for name, each in trained.items() if each.device.type not in ("meta", "xla")})
-    treatment_of(model, optimizers, options)
+    special_parameters(model, optimizers, options)
     find_buffers(model, options.buffers)
     return trained
 

@@ -22,10 +22,10 @@ from vbtrain.engine.losses import (
     read_count,
     read_metrics,
 )
-from vbtrain.engine.replicas import LossRecord, ReplicaStep
 from vbtrain.engine.step import Attempt, Report, Step
 from vbtrain.engine.update import apply_update
 from vbtrain.errors import TrainingError, UsageError
+from vbtrain.replica import LossRecord, ReplicaStep
 from vbtrain.schedule.order import Positions, derive_seed
 
 _MOST_TRIES = 50
@@ -114,7 +114,7 @@ class Engine(EngineBase):
         if plan.tokens and plan.size > batch_size:
             self.warn(_LONG_SAMPLE)
         attempt = Attempt(source, place, plan, plan.split(self.largest_micro_batch), state.replicas_for(plan))
-        attempt.add_fillers(state.params.rounds(len(attempt.micro_batches)))
+        attempt.add_fillers(state.weights.rounds(len(attempt.micro_batches)))
         attempt.batches = self._micro_batches(attempt)
         return attempt
 
@@ -146,13 +146,13 @@ class Engine(EngineBase):
             with ExitStack() as contexts:
                 attempt.forward_contexts = contexts
                 contexts.enter_context(state.device.autocast(self._autocast))
-                contexts.enter_context(replica.params.forward_pass())
+                contexts.enter_context(replica.weights.forward_pass())
                 yield batch
         finally:
             attempt.forward_contexts = None
         samples = 0 if attempt.in_filler else len(positions)
         replica.stats.samples += samples
-        replica.params.end_micro_batch(key, samples)
+        replica.weights.end_micro_batch(key, samples)
         state.membership.heartbeat()
         state.stopwatch.lap("compute")
 
@@ -195,7 +195,7 @@ class Engine(EngineBase):
         attempt.backward_calls += 1
 
         if attempt.in_filler or (isinstance(counted, float) and counted == 0):  # a mean over nothing would be NaN
-            replica.params.skip_backward(loss, gradient)
+            replica.weights.skip_backward(loss, gradient)
             if not attempt.in_filler:
                 replica.records.append(LossRecord(counted, 0.0, sums, counts))
             return
@@ -208,7 +208,7 @@ class Engine(EngineBase):
         elif scale != 1:
             gradient = gradient * scale
         is_last = attempt.micro_batches_begun == len(attempt.micro_batches)
-        square_norm = replica.params.backward(loss, gradient, last=is_last)
+        square_norm = replica.weights.backward(loss, gradient, last=is_last)
         replica.records.append(LossRecord(counted, square_norm, sums, counts))
 
     def _check_loss(self, attempt: Attempt, loss: Tensor, count: float) -> None:
@@ -272,7 +272,7 @@ class Engine(EngineBase):
             self._failed_tries = 0
             self._commit(attempt, report)
         if wait:
-            state.params.hand_over()
+            state.weights.hand_over()
         state.stopwatch.lap("sync")
         state.stopwatch.end_try(report.committed)
         report.update(state.membership.report() | state.strategy.report(), seconds=round(state.stopwatch.seconds, 6))
@@ -297,7 +297,7 @@ class Engine(EngineBase):
         if self.options.exact:
             report["fingerprint"] = state.extend_fingerprint(plan.size)
         state.stopwatch.lap("update")
-        state.params.all_gather()
+        state.weights.all_gather()
 
         outcome = state.strategy.end_step(stats, attempt.replicas.has_update)
         if plan.tokens and outcome.count and counts_other_tokens(outcome.count, plan.size, len(plan.span)):

@@ -13,7 +13,7 @@ from torch import nn
 
 from vbtrain.devices.base import Device
 from vbtrain.errors import differences
-from vbtrain.optim.kinds import family, groups_of
+from vbtrain.optim.kinds import groups_of, with_wrapped
 from vbtrain.params.watch import named_parameters
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.rules import schedule_name
@@ -40,7 +40,7 @@ class RunSettings:
         size = sum(parameter.numel() for parameter in model.parameters())
         groups = [
             {key: value for key, value in group.items() if isinstance(value, bool | int | float | tuple)}
-            for group in groups_of(member for each in optimizers for member in family(each))
+            for group in groups_of(member for each in optimizers for member in with_wrapped(each))
             if any(parameter.requires_grad for parameter in group["params"])
         ]
         self.settings: dict[str, Any] = {}

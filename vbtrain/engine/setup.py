@@ -28,9 +28,9 @@ from vbtrain.optim.kinds import groups_of
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.options.engine import EngineOptions
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.params.buffers import Buffers
-from vbtrain.params.flat import FlatParameters
+from vbtrain.params.flat import FlatWeights
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.sources import BatchSizeSource
@@ -83,7 +83,7 @@ def build_state(
     state.run_settings.add(**strategy.settings())
     strategy.bind(state)
     state.trained.lay_out(trained)
-    state.params.hand_over()
+    state.weights.hand_over()
     return state
 
 
@@ -94,18 +94,18 @@ def _hold_parameters(
     requirements: Requirements,
     backend: Backend,
     device: Device,
-) -> Parameters:
+) -> Weights:
     """Return the part that holds the weights and gradient sums. It is the one place that chooses among the kinds."""
     group = backend.membership.group
     if requirements.xla:
-        from vbtrain.params.separate import SeparateParameters
+        from vbtrain.params.xla import XlaWeights
 
         on_host = AllReducer(group, Device(), replace(requirements, shards=1), overlap=False)
-        return SeparateParameters(model, device, on_host, requirements)  # type: ignore[arg-type]
+        return XlaWeights(model, device, on_host, requirements)  # type: ignore[arg-type]
     shards = requirements.count_model_shards(group.size)
     if options.model_shards != 1:
         from vbtrain.params.fsdp import wrap  # slow to import
-        from vbtrain.params.fsdp.parameters import ShardedParameters
+        from vbtrain.params.fsdp.weights import FsdpWeights
 
         frozen = options.frozen_dtype and (low_precision_dtype(options.frozen_dtype) or torch.float32)
         units = wrap.find_units(model, options.model_units)
@@ -119,9 +119,9 @@ def _hold_parameters(
     dtype = next((each.dtype for each in model.parameters() if each.requires_grad), torch.float32)
     buffers = Buffers(model, device, dtype, options.buffers, separate_slots=options.exact)
     if shards > 1:
-        return ShardedParameters(model, units, buffers, group, device, requirements)
+        return FsdpWeights(model, units, buffers, group, device, requirements)
     reducer = backend.strategy.make_reducer(backend.membership, device, requirements)
-    return FlatParameters(model, buffers, reducer, group, requirements)
+    return FlatWeights(model, buffers, reducer, group, requirements)
 
 
 def read_batches(trace: Any, end: str) -> BatchSizeSource:

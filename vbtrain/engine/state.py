@@ -27,7 +27,6 @@ from vbtrain.data.plan import StepPlan
 from vbtrain.devices.base import Device
 from vbtrain.engine.callback_states import CallbackStates
 from vbtrain.engine.fit import check_fit
-from vbtrain.engine.replicas import LocalReplicas, Replicas, SingleReplica
 from vbtrain.engine.run_settings import RunSettings
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.steering import Steering
@@ -39,8 +38,9 @@ from vbtrain.names import listed, under
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.options.engine import EngineOptions
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.params.base_weights import BaseWeights
+from vbtrain.replica import LocalReplicas, Replicas, SingleReplica
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 from vbtrain.strategies.base import WEIGHTS_STEP, Strategy
@@ -59,7 +59,7 @@ class TrainingState:
     options: EngineOptions
     requirements: Requirements
     device: Device
-    params: Parameters
+    params: Weights
     strategy: Strategy
     membership: Membership
     optimizers: Optimizers
@@ -77,7 +77,7 @@ class TrainingState:
         self.writer = Writer(self.group)
         self.trained = TrainedSet(self)
         self.steering = Steering(self)
-        self.base = BaseWeights(self.model, not self.options.save_frozen, self.params)
+        self.base = BaseWeights(self.model, not self.options.save_frozen, self.weights)
         self._identity = object()  # by which snapshots name this state, without keeping it alive
         self.callbacks = CallbackStates()
 
@@ -106,7 +106,7 @@ class TrainingState:
         needs_norm = bool(not self.options.exact or self.requirements.noise or self.options.clip_norm)
         if plan.replicas:
             return LocalReplicas(self.strategy, self.device, needs_norm, plan.replicas)
-        return SingleReplica(self.strategy, self.device, needs_norm, self.params, self.optimizers, plan.micro_batches)
+        return SingleReplica(self.strategy, self.device, needs_norm, self.weights, self.optimizers, plan.micro_batches)
 
     def step_schedulers(self, stats: StepStats) -> None:
         """Advance the user's learning-rate schedulers after an update."""
@@ -132,7 +132,7 @@ class TrainingState:
         log.info(f"With {progress.workers} worker(s) the batch is {progress.lengths.current_batch:,}{rate}.")
 
     def checksum(self) -> str:
-        return self.params.checksum()
+        return self.weights.checksum()
 
     def state_dict(self) -> dict[str, Any]:
         """Return tensors and JSON values, named as in docs/checkpoints.md. Sharded tensors are this worker's slices."""
@@ -140,12 +140,14 @@ class TrainingState:
         return {
             **self.strategy.state_dict(),  # first, as it may have a round to finish
             **{
-                name: each for name, each in self.params.state_dict().items() if name.removeprefix("model/") not in base
+                name: each
+                for name, each in self.weights.state_dict().items()
+                if name.removeprefix("model/") not in base
             },
             "base": base,
             **self.trained.state_dict(),
             **self.optimizers.state_dict(),
-            **self.callbacks.state_dict(is_first_shard=self.params.shard == 0),
+            **self.callbacks.state_dict(is_first_shard=self.weights.shard == 0),
             "batches": torch.from_numpy(self.progress.history.runs()),
             "course": self.progress.state_dict(with_history=False),
             "steering": self.steering.state_dict(),
@@ -176,7 +178,7 @@ class TrainingState:
             state["course"] | ({"chosen": state["batches"].numpy()} if "batches" in state else {})
         )
         self.fingerprint = state["chain"]
-        self.params.load_state_dict(state)
+        self.weights.load_state_dict(state)
         self.optimizers.load_state_dict(state, hyperparameters)
         self.steering.restore_rate()
         for scheduler, saved in zip(self.schedulers, schedulers, strict=False):
@@ -195,8 +197,8 @@ class TrainingState:
     ) -> None:
         """Start writing a checkpoint, on all workers. Of those that hold equal copies of a shard, the first writes."""
         group = self.group
-        held = [self.strategy.replica, self.params.shard]
-        self.params.wait()
+        held = [self.strategy.replica, self.weights.shard]
+        self.weights.wait()
         answers = group.gather(["save", held, group.traffic.bytes, group.traffic.messages])
         if not all(isinstance(answer, list) and answer[:1] == ["save"] for answer in answers):
             raise UsageError("Each worker writes its own part of a checkpoint, so all must call engine.save().")
@@ -221,7 +223,7 @@ class TrainingState:
             log.warning(f"The checkpoint holds {replicas} gossip replicas; this run goes on from their mean.")
         reader = Reader(manifest, self.strategy.replica if own and replicas > 1 else None)
         self._check_fit(manifest, reader)
-        self.params.wait()
+        self.weights.wait()
         self.group.barrier()  # weights may be shared, and someone may still be reading them
         state: Mapping[str, Any] = ChainMap(reader.state, reader)  # type: ignore[arg-type]
         self.load_state_dict(state, hyperparameters, own, from_member=False)
@@ -238,19 +240,19 @@ class TrainingState:
 
     def snapshot(self) -> Snapshot:
         """Copy this worker's state. All workers call this."""
-        self.params.wait()
+        self.weights.wait()
         self._require_all_workers("snapshot", self.step)
         self.trained.settle_names()
         snapshot = Snapshot(self.step, self._identity, self.state_dict())
-        if self.params.shards > 1:
-            snapshot.add_from_other_shards(self._gather_shards, whole_weights=not self.params.lockstep)
+        if self.weights.shards > 1:
+            snapshot.add_from_other_shards(self._gather_shards, whole_weights=not self.weights.lockstep)
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
         """Load a snapshot of this engine's. All workers call this, each with its own snapshot of the same step."""
         if not isinstance(snapshot, Snapshot) or snapshot.owner is not self._identity:
             raise UsageError("engine.restore() takes a snapshot of the same engine. For any other, use save and load.")
-        self.params.wait()
+        self.weights.wait()
         self._require_all_workers("restore", snapshot.step)  # also a barrier, for workers that share their weights
         self.steering.launch_wins = False  # the snapshot's live changes are newer than the launch
         self.load_state_dict(snapshot, from_member=False)
@@ -267,12 +269,12 @@ class TrainingState:
         return self.group.communicator("snapshot", range(self.group.size))
 
     def _gather_shards(self, tensors: Mapping[str, Tensor | TensorSlice]) -> dict[str, Tensor]:
-        is_first_holder = self.group.gather(self.params.shard).index(self.params.shard) == self.group.rank
+        is_first_holder = self.group.gather(self.weights.shard).index(self.weights.shard) == self.group.rank
         return gather_whole(tensors if is_first_holder else {}, partial(gather_tensors, self._host_communicator))
 
     def _leave_rounds(self, state: Mapping[str, Any]) -> None:
         """Go on without DiLoCo from a checkpoint that had it, with the first replica's optimizer state."""
-        self.optimizers.load_parts_state(under("replica/0/", state))
+        self.optimizers.load_parameter_state(under("replica/0/", state))
         self.require_round_ended(state[WEIGHTS_STEP], "Without DiLoCo")
 
     def require_round_ended(self, included: int, change: str) -> None:
@@ -288,7 +290,7 @@ class TrainingState:
         saved, ours = reader.state["optimizer"], self.optimizers.name
         if saved != ours:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
-        if unknown := check_fit(manifest.folder, reader, self.model, self.params):
+        if unknown := check_fit(manifest.folder, reader, self.model, self.weights):
             problem = f"{manifest.folder} also has {listed(unknown)}, which this model lacks"
             if not (self.run_settings.quiet or self.progress.audited_schedules):
                 raise InputError(
@@ -305,17 +307,17 @@ class TrainingState:
             self.writer.wait()
             if first and self.progress.finished and not sys.exception():
                 self.membership.finish()
-            if first and release and not (self.params.lockstep or sys.exception()):
+            if first and release and not (self.weights.lockstep or sys.exception()):
                 self._release()
         finally:
-            for part in (self.optimizers, self.params, self.strategy, self.membership):
+            for part in (self.optimizers, self.weights, self.strategy, self.membership):
                 part.close()
 
     def _release(self) -> None:
         try:
-            self.params.wait()
-            self.params.release()
-            if self.params.shards > 1 and not self.group.try_barrier("close", min(_CLOSE_SECONDS, self.group.timeout)):
+            self.weights.wait()
+            self.weights.release()
+            if self.weights.shards > 1 and not self.group.try_barrier("close", min(_CLOSE_SECONDS, self.group.timeout)):
                 raise PeerLost("Not all workers called engine.close().")
             self.optimizers.release()
         except (PeerLost, torch.OutOfMemoryError) as error:

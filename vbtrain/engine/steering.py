@@ -139,7 +139,7 @@ class Steering:
             )  # as a newcomer has it
         wanted = state.options.requirements(config.batches)
         state.requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
-        state.params.measure_noise(wanted.noise)
+        state.weights.measure_noise(wanted.noise)
 
     def rate_jump(self, cause: str) -> list[str]:
         """Return a warning if the next step's rate is far from the last one's."""

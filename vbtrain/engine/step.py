@@ -9,9 +9,9 @@ import torch
 
 from vbtrain.comm.stats import StepStats
 from vbtrain.data.plan import Source, StepPlan
-from vbtrain.engine.replicas import MicroBatch, Replicas, ReplicaStep
 from vbtrain.errors import UsageError
 from vbtrain.options.engine import EngineOptions
+from vbtrain.replica import MicroBatch, Replicas, ReplicaStep
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 

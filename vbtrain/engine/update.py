@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from vbtrain.comm.stats import from_fixed
-from vbtrain.engine.replicas import Replicas, ReplicaStep
 from vbtrain.engine.state import TrainingState
+from vbtrain.replica import Replicas, ReplicaStep
 from vbtrain.schedule.noise import estimate
 from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.progress import Progress
@@ -30,7 +30,7 @@ def apply_update(state: TrainingState, replicas: Replicas, batch_size: int, loss
         fields["noise_scale"] = progress.noise_scale
 
     for replica in replicas.for_update():
-        if state.optimizers.may_draw:  # random numbers, which must be the same on all workers
+        if state.optimizers.may_use_randomness:  # random numbers, which must be the same on all workers
             state.device.seed(derive_seed("optimizer", state.options.seed, state.step))
         _step_optimizers(replica, partial(progress.scaling, batch_size, count), state.options.clip_norm)
 
@@ -54,7 +54,7 @@ def _observe_noise(progress: Progress, replicas: Replicas, batch_size: int, loss
 
 
 def _step_optimizers(replica: ReplicaStep, scaling_for_rule: Callable[..., Any], clip_norm: float | None) -> None:
-    params = replica.params
+    params = replica.weights
     used = params.take_back_gradients() if replica.is_exposed else replica.stats.used  # a bit for each gradient
     factor = scaling_for_rule(None).gradient
     if clip_norm:

@@ -78,7 +78,7 @@ def is_optimizer(value: object) -> bool:
     )
 
 
-def family(optimizer: Any) -> list[Any]:
+def with_wrapped(optimizer: Any) -> list[Any]:
     """Return the optimizer, followed by all optimizers that it wraps, directly or indirectly."""
     found = [optimizer]
     for wrapper in found:  # the list grows during the loop

@@ -14,10 +14,10 @@ from torch import Tensor, nn, optim
 from vbtrain.checkpoint import jsonable
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.names import listed
-from vbtrain.optim.kinds import Group, family, groups_of, has_own_step, is_shardable, parameters_of
+from vbtrain.optim.kinds import Group, groups_of, has_own_step, is_shardable, parameters_of, with_wrapped
 from vbtrain.optim.sharded import History, ShardedOptimizer
 from vbtrain.optim.whole import WholeOptimizer, plain_values
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.params.watch import named_parameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import Scaling
@@ -38,8 +38,8 @@ class Optimizers:
         self.rules = rules
         self._model = model
         self.name = " + ".join(type(optimizer).__name__ for optimizer in given)
-        self._families = [family(optimizer) for optimizer in given]
-        self._all = list(itertools.chain(*self._families))
+        self._members = [with_wrapped(optimizer) for optimizer in given]
+        self._all = list(itertools.chain(*self._members))
         self._history: dict[str, History] = {}
         self.parts = [
             ShardedOptimizer(optimizer, requirements, state_dtype, self._history)
@@ -48,7 +48,7 @@ class Optimizers:
             for number, optimizer in enumerate(given)
         ]
         # Whether a step may draw random numbers, as an unknown optimizer's might.
-        self.may_draw = any(isinstance(part, WholeOptimizer) for part in self.parts)
+        self.may_use_randomness = any(isinstance(part, WholeOptimizer) for part in self.parts)
         self._with_modes = [optimizer for optimizer in given if _has_modes(optimizer)]
         self._initial_group_counts = [len(getattr(optimizer, "param_groups", ())) for optimizer in given]
         self._initial_groups = self._group_values()
@@ -57,7 +57,7 @@ class Optimizers:
             for number, group in enumerate(self.groups)
             if any(parameter.requires_grad for parameter in group["params"])
         ]
-        first_groups = groups_of(self._families[0])
+        first_groups = groups_of(self._members[0])
         # The indices of the groups that the setting `optimizer.lr` controls. A run from a config replaces this guess.
         self.main_groups = [
             number for number, group in enumerate(first_groups) if _rate(group) == _rate(first_groups[0])
@@ -77,23 +77,23 @@ class Optimizers:
 
     def parameters(self, number: int) -> dict[int, Tensor]:
         """Return the parameters of the optimizer with this index, keyed by `id`."""
-        return parameters_of(groups_of(self._families[number]))
+        return parameters_of(groups_of(self._members[number]))
 
-    def attach(self, params: Parameters) -> None:
-        """Bind the optimizers to the current layout of `params`."""
-        self._params = params
-        self._trained = set(map(id, params.trained.values()))
+    def attach(self, weights: Weights) -> None:
+        """Bind the optimizers to the current layout of `weights`."""
+        self._weights = weights
+        self._trained = set(map(id, weights.trained.values()))
         for part in self.parts:
-            part.attach(params)
+            part.attach(weights)
 
-    def for_replica(self, params: Parameters) -> "Optimizers":
+    def for_replica(self, weights: Weights) -> "Optimizers":
         """Return a copy for a replica, which shares the user's parameter groups but has its own state."""
         replica = copy.copy(self)
-        replica._params = params
+        replica._weights = weights
         replica._history = {}
         replica._hooks = []
         replica.parts = [
-            part.for_replica(params, replica._history) for part in self.parts if isinstance(part, ShardedOptimizer)
+            part.for_replica(weights, replica._history) for part in self.parts if isinstance(part, ShardedOptimizer)
         ]
         return replica
 
@@ -170,7 +170,7 @@ class Optimizers:
         """
         self.train()
         copies = {
-            parameter: parameter.detach().clone() for parameter in self._params.trained.values() if self._with_modes
+            parameter: parameter.detach().clone() for parameter in self._weights.trained.values() if self._with_modes
         }
         for optimizer in self._with_modes:
             optimizer.eval()
@@ -187,18 +187,18 @@ class Optimizers:
         The gradient must already be multiplied by the factor of the first optimizer's rule.
         """
         scalings = list(map(scaling_of, self.rules))
-        parameters = list(self._params.trained.values())
+        parameters = list(self._weights.trained.values())
         self._stepping.set()
         try:
             for number, (part, scaling) in enumerate(zip(self.parts, scalings, strict=True)):
                 factor = scaling.gradient / scalings[0].gradient
                 if factor != 1:
                     optimized = self.parameters(number)
-                    for shard in self._params.local_shards:
+                    for shard in self._weights.local_shards:
                         if id(parameters[shard.index]) in optimized:
                             shard.gradient.mul_(factor)
                 self._check_rate(number, scaling.rate)
-                if self._params.shards > 1 and has_own_step(self.given[number], self._refuse_step):
+                if self._weights.shards > 1 and has_own_step(self.given[number], self._refuse_step):
                     self._warn(
                         f"{type(self.given[number]).__name__} has a step hook or a patched `step`, which sees neither "
                         "`.grad` nor whole parameters, as the optimizer is sharded. Pass shards=1."
@@ -209,7 +209,7 @@ class Optimizers:
 
     def _check_rate(self, number: int, rate: float) -> None:
         """Warn if the optimizer with this index would ignore the learning-rate factor `rate`."""
-        members = self._families[number]
+        members = self._members[number]
         name = type(self.given[number]).__name__
         rates = [group.get("lr") for group in groups_of(members)]
         if all(group_rate is None for group_rate in rates):
@@ -242,10 +242,12 @@ class Optimizers:
         ]
         state = {"optimizer": self.name, "added_groups": added}
         return (
-            state | {"groups": self._group_values(), "initial_groups": list(self._initial_groups)} | self.parts_state()
+            state
+            | {"groups": self._group_values(), "initial_groups": list(self._initial_groups)}
+            | self.parameter_state()
         )
 
-    def parts_state(self) -> dict[str, Any]:
+    def parameter_state(self) -> dict[str, Any]:
         """Return the optimizers' state without the hyperparameters of their groups."""
         names = {id(parameter): name for name, parameter in named_parameters(self._model).items()}
         state: dict[str, Any] = {"history": dict(self._history)}
@@ -253,8 +255,8 @@ class Optimizers:
             state |= part.state_dict(names)
         return state
 
-    def load_parts_state(self, state: Mapping[str, Any]) -> None:
-        """Load what `parts_state` returned."""
+    def load_parameter_state(self, state: Mapping[str, Any]) -> None:
+        """Load what `parameter_state` returned."""
         for part in self.parts:
             part.load_state_dict(state, named_parameters(self._model))
         self._history.clear()
@@ -276,7 +278,7 @@ class Optimizers:
         """
         groups = self.groups
         present = [dict(group) for group in groups]
-        self.load_parts_state(state)
+        self.load_parameter_state(state)
         saved = jsonable.decode(state["groups"])
         initial = state["initial_groups"]
         settings = {key for optimizer in self._all for key in inspect.signature(type(optimizer)).parameters}

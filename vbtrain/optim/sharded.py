@@ -13,7 +13,7 @@ from torch import Tensor, optim
 from vbtrain.errors import UsageError
 from vbtrain.optim.kinds import Group
 from vbtrain.optim.labels import is_moment, labels_by_parameter, read_labels, write_labels
-from vbtrain.params.base import Parameters, ParamShard
+from vbtrain.params.base import ParamShard, Weights
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import Scaling
 
@@ -49,15 +49,15 @@ class ShardedOptimizer:
         self._private_state: dict[Tensor, Any] | None = None
         self._hooks: list[Any] = []
 
-    def attach(self, params: Parameters) -> None:
-        """Bind to the layout of `params`, and keep this worker's shard of any state that the optimizer has."""
+    def attach(self, weights: Weights) -> None:
+        """Bind to the layout of `weights`, and keep this worker's shard of any state that the optimizer has."""
         optimizer = self.optimizer
-        self._params = params
-        self._names = list(params.trained)
-        self._parameters = list(params.trained.values())
+        self._weights = weights
+        self._names = list(weights.trained)
+        self._parameters = list(weights.trained.values())
         self._fuse &= self._parameters[0].device.type != "xla"  # XLA's compiler fuses by itself
-        existing = {name: optimizer.state.pop(parameter, {}) for name, parameter in params.trained.items()}
-        if params.shards > 1 or self._requirements.parameter_dtype:
+        existing = {name: optimizer.state.pop(parameter, {}) for name, parameter in weights.trained.items()}
+        if weights.shards > 1 or self._requirements.parameter_dtype:
             self._private_state = defaultdict(dict)
             optimizer.state = _StatePlaceholder(dict, optimizer.state)
             self._hooks = [
@@ -69,10 +69,10 @@ class ShardedOptimizer:
             parameter = self._parameters[shard.index]
             self._set_state(shard, group, values, {key for key in values if is_moment(parameter, key, values[key])})
 
-    def for_replica(self, params: Parameters, history: dict[str, History]) -> "ShardedOptimizer":
+    def for_replica(self, weights: Weights, history: dict[str, History]) -> "ShardedOptimizer":
         """Return a copy that steps the same optimizer with a state of its own."""
         replica = copy.copy(self)
-        replica._params = params
+        replica._weights = weights
         replica._history = history
         replica._private_state = defaultdict(dict)
         replica._hooks = []
@@ -93,7 +93,7 @@ class ShardedOptimizer:
     def _shards(self) -> list[tuple[ParamShard, Group]]:
         """Return this worker's shards of this optimizer's parameters, each with its group."""
         groups = self._groups_by_index()
-        return [(shard, groups[shard.index]) for shard in self._params.local_shards if shard.index in groups]
+        return [(shard, groups[shard.index]) for shard in self._weights.local_shards if shard.index in groups]
 
     def _set_state(self, shard: ParamShard, group: Group, values: Mapping[str, Any], moments: set[str]) -> None:
         """Set a shard's optimizer state from the state of the full parameter."""
@@ -115,7 +115,7 @@ class ShardedOptimizer:
         groups = self._groups_by_index()
         shards = [
             (shard, groups[shard.index])
-            for shard in self._params.local_shards
+            for shard in self._weights.local_shards
             if used >> shard.index & 1 and shard.index in groups
         ]
         bare_step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)  # without the step hooks
@@ -220,7 +220,7 @@ class ShardedOptimizer:
                 values = local
                 moments = {key for key, value in local.items() if is_moment(parameter, key, value)}
             else:
-                whole = self._params.gather(write_labels(shard, local) if shard else {})
+                whole = self._weights.gather(write_labels(shard, local) if shard else {})
                 values, moments = read_labels(whole, whole)
             if values:
                 self.optimizer.state[parameter] = _copy_state(

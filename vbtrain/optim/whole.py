@@ -9,9 +9,9 @@ from torch import Tensor
 
 from vbtrain.checkpoint import jsonable
 from vbtrain.errors import InputError
-from vbtrain.optim.kinds import Group, family, groups_of, parameters_of
+from vbtrain.optim.kinds import Group, groups_of, parameters_of, with_wrapped
 from vbtrain.optim.labels import labels_by_parameter, read_labels
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.schedule.rules import Scaling
 
 
@@ -20,21 +20,21 @@ class WholeOptimizer:
 
     def __init__(self, optimizer: Any, label: str) -> None:
         self.optimizer = optimizer
-        self._family = family(optimizer)
+        self._members = with_wrapped(optimizer)
         self._label = label
-        self._initial_attributes = list(map(_attributes, self._family))
+        self._initial_attributes = list(map(_attributes, self._members))
 
-    def attach(self, params: Parameters) -> None:
-        self._params = params
+    def attach(self, weights: Weights) -> None:
+        self._weights = weights
 
     def step(self, used: int, scaling: Scaling) -> None:
         """Update the parameters whose bit is set in `used`."""
-        groups = groups_of(self._family)
-        parameters = list(self._params.trained.values())
+        groups = groups_of(self._members)
+        parameters = list(self._weights.trained.values())
         optimized = parameters_of(groups)
         shards = [
             shard
-            for shard in self._params.local_shards
+            for shard in self._weights.local_shards
             if used >> shard.index & 1 and id(parameters[shard.index]) in optimized
         ]
         for shard in shards:
@@ -48,7 +48,7 @@ class WholeOptimizer:
 
     def _members_with_state(self) -> list[Any]:
         """Return the optimizer and those it wraps, if they have a `state_dict`. A wrapper's may omit the others."""
-        return [member for member in self._family if hasattr(member, "state_dict")]
+        return [member for member in self._members if hasattr(member, "state_dict")]
 
     def _parameter_order(self, optimizer: Any, names: Mapping[int, str]) -> list[str]:
         return [names[id(parameter)] for group in groups_of([optimizer]) for parameter in group["params"]]
@@ -68,7 +68,7 @@ class WholeOptimizer:
         # Some optimizers keep a counter or their mode in an attribute, outside their `state_dict`.
         changed = [
             {key: value for key, value in _attributes(member).items() if value != initial.get(key)}
-            for member, initial in zip(self._family, self._initial_attributes, strict=True)
+            for member, initial in zip(self._members, self._initial_attributes, strict=True)
         ]
         return tensors | {self._label: {"states": values, "parameters": order, "attributes": jsonable.encode(changed)}}
 
@@ -80,13 +80,13 @@ class WholeOptimizer:
         states = jsonable.decode(saved["states"], _SavedTensors(state, parameters))
         group_lists = [
             (member, member.param_groups)
-            for member in self._family
+            for member in self._members
             if "param_groups" in getattr(member, "__dict__", ())
         ]
         attributes = jsonable.decode(saved["attributes"])
-        if len(attributes) != len(self._family):
+        if len(attributes) != len(self._members):
             raise InputError(f"{type(self.optimizer).__name__} wrapped other optimizers when it was saved. Keep those.")
-        for optimizer, initial, changed in zip(self._family, self._initial_attributes, attributes, strict=True):
+        for optimizer, initial, changed in zip(self._members, self._initial_attributes, attributes, strict=True):
             vars(optimizer).update(initial | changed)
         loads = zip(self._members_with_state(), states, saved["parameters"], strict=True)
         for optimizer, values, order in reversed(list(loads)):
@@ -114,7 +114,7 @@ class WholeOptimizer:
     def _load_format_1(self, state: Mapping[str, Any]) -> None:
         """Load the per-parameter entries of checkpoint format 1."""
         for name, labels in labels_by_parameter(state).items():
-            parameter = self._params.trained.get(name)
+            parameter = self._weights.trained.get(name)
             if parameter is not None:
                 values, moments = read_labels(state, labels)
                 for key, value in values.items():

@@ -16,19 +16,19 @@ from vbtrain.params.layout import Slot
 
 
 @dataclass(frozen=True)
-class Treatment:
+class SpecialParameters:
     """Holds the names of the parameters that need special handling."""
 
     keep_fp32: set[str]
     no_overlap: set[str]
-    whole: set[str]  # their optimizer cannot work on a slice, so each is assigned to one shard as a whole
+    unsliced: set[str]  # their optimizer cannot work on a slice, so each is assigned to one shard as a whole
 
 
 @dataclass
 class ParamShard:
     """Describes the part of one parameter that this worker updates: the whole tensor, or a flat slice of it."""
 
-    index: int  # the parameter's position in `Parameters.trained`
+    index: int  # the parameter's position in `Weights.trained`
     slot: Slot
     start: int | None  # the offset of the slice within the parameter, or None for the whole tensor
     weights: Tensor  # what the model computes with
@@ -52,7 +52,7 @@ class ParamShard:
         return tensor if self.start is None else TensorSlice(tensor, self.slot.shape, self.slot.order, self.start)
 
 
-class Parameters(ABC):
+class Weights(ABC):
     """Stores the weights and the gradient sums. The methods are listed in the order in which a step calls them."""
 
     trained: dict[str, Tensor]  # by name; bit i of a parameter mask stands for the i-th entry
@@ -62,7 +62,7 @@ class Parameters(ABC):
     lockstep = False  # True if every pass is a collective, so that all workers must run the same number of passes
 
     @abstractmethod
-    def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
+    def lay_out(self, trained: dict[str, Tensor], special: SpecialParameters, unshare: bool = False) -> None:
         """Set up the storage for the `trained` parameters.
 
         All workers call this at the start, and again when the trained parameters change. With `unshare`, workers stop

@@ -6,14 +6,14 @@ from torch import Tensor, nn
 
 from vbtrain.errors import InputError
 from vbtrain.names import listed, unwrapped
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.params.bits import bits
 
 
 class BaseWeights:
     """The parameters that were frozen at the start, for as long as they keep their values."""
 
-    def __init__(self, model: nn.Module, leave_out: bool, params: Parameters | None = None) -> None:
+    def __init__(self, model: nn.Module, leave_out: bool, params: Weights | None = None) -> None:
         self._model, self._params, self._first = model, params, dict[str, int]()
         if leave_out:
             self._first = self._checksums(lambda _, each: not each.requires_grad)

@@ -232,10 +232,10 @@ class Buffers:
 
     def end_backward(self, stats: StepStats) -> None:
         """Record in `stats` which buffers changed, which must be gathered, and which unsaved ones changed."""
-        stats.note(Finding.CHANGED, self._changed)
-        stats.note(Finding.GATHERED, self._buffer_samples)
+        stats.add_finding(Finding.CHANGED, self._changed)
+        stats.add_finding(Finding.GATHERED, self._buffer_samples)
         changed_unsaved = self._unsaved_versions().items() - self._unsaved_before.items()
-        stats.note(Finding.UNSAVED, [name for name, _ in changed_unsaved])
+        stats.add_finding(Finding.UNSAVED, [name for name, _ in changed_unsaved])
 
     def pack(self) -> dict[str, Tensor]:
         """Return this worker's buffer values that must be gathered, as labelled tensors."""
@@ -266,13 +266,15 @@ class Buffers:
         self._warn_of_changes(stats)
 
     def _warn_of_changes(self, stats: StepStats) -> None:
-        if names := self._warn.filter_new(name for name in stats.found(Finding.CHANGED) if not self._all[name].rule):
+        if names := self._warn.filter_new(
+            name for name in stats.names_with(Finding.CHANGED) if not self._all[name].rule
+        ):
             self._warn(
                 f"The buffer {listed(names)} changes in training, and moves by the mean of the micro-batches' changes. "
                 "That suits a moving average of means. Name its rule in `model.buffers` (the engine's `buffers`): "
                 "`mean` to keep that, `sum` for a counter, `min` or `max` for an extreme, or `first`."
             )
-        if names := self._warn.filter_new(stats.found(Finding.UNSAVED)):
+        if names := self._warn.filter_new(stats.names_with(Finding.UNSAVED)):
             self._warn(
                 f"The buffer {listed(names)} changes in training, but is not persistent or was registered late. Each "
                 "worker keeps its own, and a resume does not restore it. Unless it is only a cache, the result "

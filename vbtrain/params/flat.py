@@ -18,7 +18,7 @@ from vbtrain.devices.base import Number
 from vbtrain.errors import WarnOnce
 from vbtrain.params.accumulator import GradAccumulator
 from vbtrain.params.arrival import AwaitWeights
-from vbtrain.params.base import Parameters, Treatment
+from vbtrain.params.base import SpecialParameters, Weights
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer, kernel_sums
 from vbtrain.params.guard import WeightGuard
@@ -29,8 +29,8 @@ from vbtrain.params.untrained import load_untrained, save_untrained
 from vbtrain.requirements import Requirements
 
 
-class FlatParameters(Parameters):
-    """Implements `Parameters` with flat buffers. params/base.py documents the methods."""
+class FlatWeights(Weights):
+    """Implements `Weights` with flat buffers. params/base.py documents the methods."""
 
     def __init__(
         self, model: nn.Module, buffers: Buffers, reducer: Reducer, group: WorkerGroup, requirements: Requirements
@@ -47,7 +47,7 @@ class FlatParameters(Parameters):
         self._warn = WarnOnce()
 
     @torch.no_grad()
-    def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
+    def lay_out(self, trained: dict[str, Tensor], special: SpecialParameters, unshare: bool = False) -> None:
         saved_exponents = self._release_layout() if self.trained else None
         self.trained = trained
         reducer = self._reducer
@@ -55,7 +55,7 @@ class FlatParameters(Parameters):
         parameters = list(trained.values())
         exact = self._requirements.exact
         dtype = parameters[0].dtype
-        self._layout = layout = Layout(trained, treatment.keep_fp32, self._buffers.slot_sizes(), reducer.max_shards)
+        self._layout = layout = Layout(trained, special.keep_fp32, self._buffers.slot_sizes(), reducer.max_shards)
         reducer.allocate(
             layout.buckets,
             torch.empty(layout.weights_size, dtype=dtype, device="meta"),
@@ -66,14 +66,14 @@ class FlatParameters(Parameters):
         self.shards = reducer.shards
         self._owned = layout.owned_by(self.shard, self.shards)
         self._slots = list(zip(parameters, layout.slots, strict=False))  # the remaining slots are the buffers'
-        self._owners = assign_whole(layout.slots, treatment.whole, self.shards)
+        self._owners = assign_whole(layout.slots, special.unsliced, self.shards)
         self._grads = self._grad_buffer_class(dtype)(layout, reducer.sums, dtype)
         if saved_exponents:
             self._grads.load_state_dict(saved_exponents)
         self._buffer_means = [slot.flat(self._grads.means) for slot in layout.slots[len(parameters) :]]
         self._move_into_buffer()
         self._buckets = {id(parameter): layout.buckets[slot.bucket] for parameter, slot in self._slots}
-        held_back = {index for index, name in enumerate(trained) if name in treatment.no_overlap}
+        held_back = {index for index, name in enumerate(trained) if name in special.no_overlap}
         self._accumulator = GradAccumulator(parameters, self._grads, reducer, self._requirements, held_back)
 
     def _grad_buffer_class(self, dtype: torch.dtype) -> type[GradBuffer]:
@@ -168,7 +168,7 @@ class FlatParameters(Parameters):
         self._guard.end_backward(stats)
         self._buffers.end_backward(stats)
         self._read_local_square_norm = None
-        if self._reducer.alone and not (self._requirements.exact or self._grads.flat.is_cpu):
+        if self._reducer.is_local and not (self._requirements.exact or self._grads.flat.is_cpu):
             # These sums are final, so their norm is read together with the losses, and the host waits only once.
             sums = [self._grads.flat[span] for span in self._owned]
             norm = square_norm(sums)
@@ -179,7 +179,7 @@ class FlatParameters(Parameters):
 
     def reduce(self, stats: StepStats) -> None:
         self._guard.gather_edits(stats)
-        if stats.found(Finding.GATHERED):
+        if stats.names_with(Finding.GATHERED):
             self._buffers.unpack(self._reducer.gather_tensors(self._buffers.pack()))
         self._reducer.reduce()
 

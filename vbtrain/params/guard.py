@@ -28,8 +28,8 @@ class WeightGuard:
         self._reducer = reducer
         self._exact = requirements.exact
         self._parameter_dtype = requirements.parameter_dtype
-        self.watch = ParameterWatch(model, strict=self._exact or group.size > 1 or not reducer.alone)
-        self._drift = DriftCheck(group) if group.size > 1 and not reducer.alone else None
+        self.watch = ParameterWatch(model, strict=self._exact or group.size > 1 or not reducer.is_local)
+        self._drift = DriftCheck(group) if group.size > 1 and not reducer.is_local else None
 
     def attach(self, trained: dict[str, Tensor], slots: Sequence[Slot], shards: Sequence[ParamShard]) -> None:
         """Start guarding the parameters of a new layout."""
@@ -94,7 +94,7 @@ class WeightGuard:
         self.watch.begin_step()
         reducer = self._reducer
         self._start_checksums = None
-        if not reducer.shares_weights and (self._exact or not reducer.alone):
+        if not reducer.shares_weights and (self._exact or not reducer.is_local):
             self._covers_all_weights = not reducer.pending()  # otherwise only this worker's shard is up to date
             if self.untouched and reducer.shards == 1 and not self._parameter_dtype:
                 self._start_checksums = self._update_checksums  # those from the last update still hold
@@ -118,9 +118,9 @@ class WeightGuard:
     def end_backward(self, stats: StepStats) -> None:
         """Record in `stats` the edits found during this attempt, and the checksums for the drift check."""
         overwritten = self._start_checksums.changed_parameters(self._slots) if self._start_checksums else []
-        broadcast = not (self._reducer.alone or self._reducer.shares_weights)
+        broadcast = not (self._reducer.is_local or self._reducer.shares_weights)
         self.watch.end_backward(stats, overwritten, broadcast)
-        stats.note(Finding.UNSHARE, self.unshare)
+        stats.add_finding(Finding.UNSHARE, self.unshare)
         if self.unshare:
             stats.retry(Retry.LAYOUT)
         checksums = self._start_checksums or self._edit_checksums
@@ -130,14 +130,14 @@ class WeightGuard:
 
     def gather_edits(self, stats: StepStats) -> None:
         """Merge the edits of all workers' forward passes, if there are any."""
-        if stats.found(Finding.EDITED):
+        if stats.names_with(Finding.EDITED):
             packed = self._reducer.gather_tensors(self.watch.edits.pack())
             self.watch.edits = ForwardEdits.merge(packed, self.watch.storage.parameters)
 
     def check_findings(self, stats: StepStats) -> None:
         """Raise or warn if the merged statistics show an unsupported edit, or workers that have diverged."""
         self.watch.check_findings(stats)
-        if self._drift and not (stats.redo or stats.found(Finding.OVERWRITTEN)):
+        if self._drift and not (stats.redo or stats.names_with(Finding.OVERWRITTEN)):
             self._drift.compare(stats, self.watch.storage.parameters, self._exact)
 
     def begin_update(self) -> None:

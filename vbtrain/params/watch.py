@@ -188,33 +188,33 @@ class ParameterWatch:
             if broadcast or name in self.untrained:
                 stored = self.storage.tensors[name]
                 self.edits.add(name, torch.ones_like(stored, dtype=torch.bool), stored.clone())
-        stats.note(Finding.EDITED, self.edits.changed)
-        stats.note(Finding.CONFLICT, self.edits.conflicts)
-        stats.note(Finding.OVERWRITTEN, self._overwritten)
-        stats.note(Finding.STEPPED, self._stepped_elsewhere)
+        stats.add_finding(Finding.EDITED, self.edits.changed)
+        stats.add_finding(Finding.CONFLICT, self.edits.conflicts)
+        stats.add_finding(Finding.OVERWRITTEN, self._overwritten)
+        stats.add_finding(Finding.STEPPED, self._stepped_elsewhere)
         self.check_members()
-        stats.note(Finding.RENAMED, self.renamed)
+        stats.add_finding(Finding.RENAMED, self.renamed)
         if self.renamed:
             stats.retry(Retry.LAYOUT)
 
     def check_findings(self, stats: StepStats) -> None:
         """Raise or warn about unsupported edits. All workers pass the same statistics, so they raise together."""
-        self._edited.update(stats.found(Finding.EDITED), stats.found(Finding.OVERWRITTEN))
-        if names := stats.found(Finding.STEPPED):
+        self._edited.update(stats.names_with(Finding.EDITED), stats.names_with(Finding.OVERWRITTEN))
+        if names := stats.names_with(Finding.STEPPED):
             self._raise_or_warn(
                 f"The parameter {listed(names)} needs a gradient, is in none of the engine's optimizers, and was "
                 "changed by something else. Its `.grad` is one worker's sum, not the batch's mean. Give the engine "
                 "every optimizer, as in Engine(model, [first, second], ...), or freeze the parameter.",
                 "stepped",
             )
-        if names := sorted({*stats.found(Finding.CONFLICT), *self.edits.conflicts}):
+        if names := sorted({*stats.names_with(Finding.CONFLICT), *self.edits.conflicts}):
             self._raise_or_warn(
                 f"The forward pass writes to the parameter {listed(names)}, and gives it other values in each "
                 "micro-batch, where a whole batch would give one. Make it a buffer, or if this initialises it, "
                 "run one forward pass before training.",
                 "conflict",
             )
-        names = stats.found(Finding.OVERWRITTEN)
+        names = stats.names_with(Finding.OVERWRITTEN)
         if names and (self._strict or stats.micro_batches > 1):
             self.warn_of_overwriting(names)
 

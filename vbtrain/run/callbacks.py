@@ -38,7 +38,7 @@ class ReportToLauncher(Callback):
             "model": config.model.name,
             "data": config.data.name,
             "parameters": sum(parameter.numel() for parameter in engine.model.parameters()),
-            "trained": sum(parameter.numel() for parameter in engine.state.params.trained.values()),
+            "trained": sum(parameter.numel() for parameter in engine.state.weights.trained.values()),
             "workers": engine.workers,
             "device": next(engine.model.parameters()).device.type,
             "backend": config.sync.backend,

@@ -13,7 +13,7 @@ from vbtrain.comm.stats import StepStats
 from vbtrain.devices.base import Device
 from vbtrain.membership.base import Membership
 from vbtrain.optim.optimizers import Optimizers
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 from vbtrain.strategies.parts import EngineParts
@@ -34,7 +34,7 @@ class Outcome:
 class Learner(Protocol):
     """A learner holds the parameters and the optimizers of one replica."""
 
-    params: Parameters
+    params: Weights
     optimizers: Optimizers
 
 
@@ -69,9 +69,9 @@ class Strategy:
         """Return this strategy's settings that affect the result."""
         return {"diloco": None}
 
-    def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
+    def attach(self, params: Weights, membership: Membership, seed: int) -> None:
         """Receive the parameters and the membership. It is called again whenever the parameters get a new layout."""
-        self.params = params
+        self.weights = params
         self.membership = membership
 
     def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
@@ -102,7 +102,7 @@ class Strategy:
 
     def digest(self) -> int:
         """Return a checksum of the weights for an exact run's fingerprint. All workers call it after the update."""
-        return self.params.digest()
+        return self.weights.digest()
 
     def end_step(self, stats: StepStats, updated: bool) -> Outcome:
         """Finish a committed step and return its outcome. `updated` says whether the optimizer has stepped."""

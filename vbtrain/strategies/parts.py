@@ -8,7 +8,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices.base import Device
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.options.engine import EngineOptions
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 
@@ -20,7 +20,7 @@ class EngineParts(Protocol):
     options: EngineOptions
     requirements: Requirements
     device: Device
-    params: Parameters
+    params: Weights
     optimizers: Optimizers
     progress: Progress
 

@@ -28,5 +28,5 @@ class Synchronous(Strategy):
         return membership.make_reducer(device, requirements)
 
     def reduce(self, stats: StepStats) -> StepStats:
-        self.params.wait()  # buckets sent during the backward pass may still be using the same connections
-        return self.membership.exchange(stats, self.params.reduce)
+        self.weights.wait()  # buckets sent during the backward pass may still be using the same connections
+        return self.membership.exchange(stats, self.weights.reduce)

@@ -86,16 +86,16 @@ class Evaluator:
         stats = StepStats()
         common_micro = min(engine.state.group.gather(engine.largest_micro_batch or micro))
         spans = evaluation_cut(batches.dataset, sized(common_micro, isinstance(micro, Tokens)))
-        with engine.state.params.without_trace(thorough=True), evaluation_mode(engine.model):
+        with engine.state.weights.without_trace(thorough=True), evaluation_mode(engine.model):
             for first in range(0, len(spans), engine.workers):
                 arguments = {}
-                if engine.state.params.lockstep:  # a pass is a collective, so a signal must wait for its end
+                if engine.state.weights.lockstep:  # a pass is a collective, so a signal must wait for its end
                     stats.votes = merge_votes(engine.state.group.gather(self.signals.votes() if self.signals else {}))
                 try:
                     if first + engine.rank < len(spans) and not stats.votes:
                         with self._holding_errors(stats), self._cancellable():
                             arguments = self._run_micro_batch(stats, batches, spans[first + engine.rank])
-                    elif engine.state.params.lockstep and not stats.votes:
+                    elif engine.state.weights.lockstep and not stats.votes:
                         self._run_micro_batch(StepStats(), batches, spans[-1][:1])  # only to join the collectives
                 except StepCancelled:
                     stats.votes = self.signals.votes() if self.signals else {}
@@ -109,7 +109,7 @@ class Evaluator:
 
         A sharded model's errors are raised at once, because a worker cannot leave its pass in the middle.
         """
-        can_hold = self.signals and not self._engine.state.params.lockstep
+        can_hold = self.signals and not self._engine.state.weights.lockstep
         with self._held.catching(hurry=False) if can_hold else nullcontext():
             yield
         if can_hold and self._held.error:
@@ -117,7 +117,9 @@ class Evaluator:
 
     def _cancellable(self) -> AbstractContextManager[None]:
         """Return a context that a signal interrupts at once, but only during `fit` and if the model is not sharded."""
-        return self.signals.cancellable(0) if self.signals and not self._engine.state.params.lockstep else nullcontext()
+        return (
+            self.signals.cancellable(0) if self.signals and not self._engine.state.weights.lockstep else nullcontext()
+        )
 
     def _run_micro_batch(self, stats: StepStats, batches: Batches, span: Positions) -> dict[str, Any]:
         """Evaluate one micro-batch and add it to `stats`. Return the arguments for updating the torchmetrics."""
@@ -126,7 +128,7 @@ class Evaluator:
         batch = state.device.move(batches[span])
         state.device.seed(derive_seed("val", state.options.seed, span[0]))
         autocast = state.device.autocast(low_precision_dtype(state.options.precision))
-        with state.params.without_trace(thorough=False), torch.no_grad(), autocast:
+        with state.weights.without_trace(thorough=False), torch.no_grad(), autocast:
             with self.metrics.watching(state.model, batch) as arguments:
                 result = trainer.loss(state.model, batch)
             add_result(stats, result, state.device)

@@ -133,7 +133,7 @@ class GraphedLoss:
         if self._engine.state.strategy.history().get("start") is not None:
             raise _CannotReplay("DiLoCo's replicas take turns in the model.")
         # In the first steps all parameters are copied, to find those that the forward pass writes to.
-        if names := self._engine.state.params.copied():
+        if names := self._engine.state.weights.copied():
             if self._engine.step > self._first_step + 2:
                 raise _CannotReplay(f"the forward pass writes to the parameter {listed(names)}.")
             return None

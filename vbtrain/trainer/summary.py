@@ -58,7 +58,7 @@ def whole_tensors(engine: Engine) -> Iterator[tuple[str, Tensor]]:
     All workers must iterate to the end, but only the first receives any tensors.
     """
     for name, tensor in sorted(model_tensors(engine.model).items()):
-        whole = engine.state.params.whole(tensor)
+        whole = engine.state.weights.whole(tensor)
         if engine.rank == 0:
             yield name, whole
 
@@ -80,16 +80,16 @@ def save_model(engine: Engine, path: Path) -> None:
     All workers call this, and the first writes. Tied weights are stored under each of their names, as a strict
     `load_state_dict` requires.
     """
-    params = engine.state.params
+    weights = engine.state.weights
     base = engine.state.base.unchanged()
     tensors = {name: tensor for name, tensor in model_tensors(engine.model).items() if unwrapped(name) not in base}
     if engine.rank:  # take part in each gather, in the order in which the first worker writes
         for name in storage_order(tensors):
-            params.whole(tensors[name])
+            weights.whole(tensors[name])
         return
     with atomic_write(path) as scratch:
         write_tensors(
-            scratch, LazyTensors(tensors, lambda name: params.whole(tensors[name])), {"format": "pt"}, tensors
+            scratch, LazyTensors(tensors, lambda name: weights.whole(tensors[name])), {"format": "pt"}, tensors
         )
 
 

@@ -28,7 +28,7 @@ def data(split: str) -> Any:
     """It is called before the model is made, and notes what the worker needs without one."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    import vbtrain.params.fsdp.parameters  # noqa: F401
+    import vbtrain.params.fsdp.weights  # noqa: F401
 
     with torch.device("meta"):
         AutoModelForCausalLM.from_config(AutoConfig.for_model(**LLAMA))

@@ -31,7 +31,7 @@ class AllReducer(Reducer):
         super().__init__(device)
         self._group = group
         self._requirements = requirements
-        self.alone = group.size == 1
+        self.is_local = group.size == 1
         if overlap is None:
             # Within a CPU host, moving data in the background would only take cores from computing.
             overlap = len(group.hosts) > 1 or any(group.accelerators)
@@ -112,7 +112,7 @@ class AllReducer(Reducer):
         return self._group.communicator("everyone", range(self._group.size))
 
     def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        return super().gather_tensors(tensors) if self.alone else gather_tensors(self._all_workers_comm, tensors)
+        return super().gather_tensors(tensors) if self.is_local else gather_tensors(self._all_workers_comm, tensors)
 
     def start_reduce(self, bucket: Bucket) -> None:
         if self._route and self._thread:

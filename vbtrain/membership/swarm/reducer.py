@@ -17,7 +17,7 @@ from vbtrain.membership.swarm.transaction import sum_and_vote
 class SwarmReducer(Reducer):
     """This reducer communicates only within the membership's `exchange`, which has the step redone if that fails."""
 
-    alone = False
+    is_local = False
 
     def __init__(
         self, device: Device, current_comm: Callable[[], Communicator | None], codec: Codec, on_host: bool

@@ -11,10 +11,10 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.errors import UsageError
 from vbtrain.optim.optimizers import Optimizers
-from vbtrain.optim.parameters import treatment_of
-from vbtrain.params.base import Parameters
+from vbtrain.optim.parameters import special_parameters
+from vbtrain.params.base import Weights
 from vbtrain.params.buffers import Buffers, find_buffers
-from vbtrain.params.flat import FlatParameters
+from vbtrain.params.flat import FlatWeights
 from vbtrain.strategies.diloco.options import DilocoOptions
 from vbtrain.strategies.diloco.wire import Contribution, decode, encode
 from vbtrain.strategies.parts import EngineParts
@@ -26,8 +26,8 @@ class ReplicaState:
     The shared weights are one such set, and each replica is another.
     """
 
-    def __init__(self, state: EngineParts, params: Parameters, optimizers: Optimizers) -> None:
-        self.params = params
+    def __init__(self, state: EngineParts, params: Weights, optimizers: Optimizers) -> None:
+        self.weights = params
         self.optimizers = optimizers
         self._buffer_refs = {
             name: ref for name, ref in find_buffers(state.model, {}).items() if ref.current is not None
@@ -50,7 +50,7 @@ class ReplicaState:
     @torch.no_grad()
     def activate(self) -> None:
         """Point the model at these weights, and copy these buffers into it."""
-        self.params.occupy_model()
+        self.weights.occupy_model()
         for name, buffer in self._model_buffers().items():
             buffer.copy_(self.buffers[name])
 
@@ -60,13 +60,13 @@ class Replica(ReplicaState):
 
     def __init__(self, state: EngineParts, options: DilocoOptions, delay: int) -> None:
         """Start from the model's current weights and buffers. Afterwards, the model points at this replica."""
-        trained = dict(state.params.trained)
+        trained = dict(state.weights.trained)
         model = state.model
         dtype = next(iter(trained.values())).dtype
         buffers = Buffers(model, state.device, dtype, {}, separate_slots=state.options.exact)
         requirements = replace(state.requirements, shards=1)
-        params = FlatParameters(model, buffers, Reducer(state.device), WorkerGroup(), requirements)
-        params.lay_out(trained, treatment_of(model, state.optimizers.given, state.options))
+        params = FlatWeights(model, buffers, Reducer(state.device), WorkerGroup(), requirements)
+        params.lay_out(trained, special_parameters(model, state.optimizers.given, state.options))
         super().__init__(state, params, state.optimizers.for_replica(params))
         self._bits = options.bits
         self._round_state: dict[str, Tensor] = {}
@@ -112,17 +112,17 @@ class Replica(ReplicaState):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this replica's state. The model must point at it. Frozen parameters are shared, and so left out."""
-        trained = {f"model/{name}" for name in self.params.trained}
-        state = {key: value for key, value in self.params.state_dict().items() if key in trained or "/" not in key}
-        state |= {f"model/{name}": buffer for name, buffer in self.buffers.items()} | self.optimizers.parts_state()
+        trained = {f"model/{name}" for name in self.weights.trained}
+        state = {key: value for key, value in self.weights.state_dict().items() if key in trained or "/" not in key}
+        state |= {f"model/{name}": buffer for name, buffer in self.buffers.items()} | self.optimizers.parameter_state()
         tensors = {key: value.detach() for key, value in state.items() if isinstance(value, Tensor)}
         return state | tensors | self._round_state | {"counted": self.counted}
 
     def load_state_dict(self, state: Mapping[str, Any], with_weights: bool) -> None:
         """Load the optimizer state, and if `with_weights` also the weights and the state of the open round."""
-        self.optimizers.load_parts_state(state)
+        self.optimizers.load_parameter_state(state)
         if with_weights:
-            self.params.load_state_dict(state)
+            self.weights.load_state_dict(state)
             self.counted = [list(counts) for counts in state["counted"]]
             for name, tensor in self._round_state.items():
                 tensor.copy_(state[name])

@@ -17,7 +17,7 @@ from vbtrain.errors import InputError, UsageError, WarnOnce, refuse
 from vbtrain.membership.base import Membership
 from vbtrain.names import listed, under
 from vbtrain.optim.kinds import check_for_replicas
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.params.bits import checksums
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.order import derive_seed
@@ -97,7 +97,7 @@ class Diloco(Synchronous):
     def settings(self) -> dict[str, Any]:
         return {"diloco": self.options.model_dump(mode="json", exclude={"replicas"})}
 
-    def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
+    def attach(self, params: Weights, membership: Membership, seed: int) -> None:
         if self._rounds:
             raise UsageError("DiLoCo's replicas train the same parameters to the end. Unfreeze them before `after`.")
         super().attach(params, membership, seed)
@@ -123,7 +123,7 @@ class Diloco(Synchronous):
             assignment = self.membership.assign()
         if not self._rounds and self._warmed_up():
             self._start = self._state.progress.step
-            optimizer_state = self._state.optimizers.parts_state()
+            optimizer_state = self._state.optimizers.parameter_state()
             self._begin_local_steps(dict.fromkeys(self._local_replica_numbers(), optimizer_state), with_weights=False)
             self._state.optimizers.forget_state()
             log.info(f"Local steps begin after step {self._start:,}, with a round every {self.options.every}.")
@@ -144,7 +144,7 @@ class Diloco(Synchronous):
             log.warning(
                 f"{self._replica_count} replica(s) do not divide among {state.group.size} workers, so some will wait."
             )
-        self._shared = self._active = ReplicaState(state, state.params, state.optimizers)
+        self._shared = self._active = ReplicaState(state, state.weights, state.optimizers)
         self._rounds = Rounds(
             self.options, self._delay, self._shared, self.membership, state.step, state.progress.samples
         )
@@ -156,7 +156,7 @@ class Diloco(Synchronous):
 
     def _require_unedited(self) -> None:
         """Raise UsageError if other code has changed the shared weights since they were last checked or updated."""
-        current = checksums(self._state.params.weight_tensors())
+        current = checksums(self._state.weights.weight_tensors())
         if self._checksum not in (None, current):
             raise UsageError(
                 "Something has changed the parameters between steps. The model then holds DiLoCo's shared weights, and "
@@ -176,7 +176,7 @@ class Diloco(Synchronous):
         if not self._rounds:
             return super().reduce(stats)
         total = self.membership.exchange(stats, lambda _: None)  # exchange the statistics, and no gradients
-        if frozen := [name for name in total.found(Finding.EDITED) if name not in self.params.trained]:
+        if frozen := [name for name in total.names_with(Finding.EDITED) if name not in self.weights.trained]:
             raise UsageError(f"The forward pass writes to the frozen parameter {listed(frozen)}, which replicas share.")
         return total
 
@@ -277,7 +277,7 @@ class Diloco(Synchronous):
         if self._rounds:
             self._rounds.close()
         for replica in self._replicas.values():
-            replica.params.close()
+            replica.weights.close()
         self._replicas = {}
         self._rounds = None
 

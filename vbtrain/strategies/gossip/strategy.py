@@ -14,7 +14,7 @@ from vbtrain.comm.stats import StepStats, Votes, from_fixed, merge_votes
 from vbtrain.errors import InputError, WarnOnce, refuse
 from vbtrain.fields import take_options
 from vbtrain.membership.base import Membership
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 from vbtrain.strategies.base import Outcome, Strategy
@@ -80,7 +80,7 @@ class GossipStrategy(Strategy):
             "bytes per step": f"{sent / workers / self._round_options.every:,.0f} from each worker",
         }
 
-    def attach(self, params: Parameters, membership: Membership, seed: int) -> None:
+    def attach(self, params: Weights, membership: Membership, seed: int) -> None:
         super().attach(params, membership, seed)
         self._group = membership.group
         self.replica = self._group.rank
@@ -105,7 +105,7 @@ class GossipStrategy(Strategy):
         if not stats.redo:
             self.mixer.wait()
         # Mark every trainable parameter as used, as a neighbour may have a gradient where this worker has none.
-        parameters = self.params.trained.values()
+        parameters = self.weights.trained.values()
         stats.used = sum(parameter.requires_grad << index for index, parameter in enumerate(parameters))
         return stats
 
@@ -152,8 +152,8 @@ class GossipStrategy(Strategy):
     @contextmanager
     def consensus(self) -> Iterator[dict[str, float]]:
         self.mixer.wait()
-        weights = self.params.weight_tensors()
-        tensors = [tensor.detach() for tensor in (*weights, *self.params.float_buffers())]
+        weights = self.weights.weight_tensors()
+        tensors = [tensor.detach() for tensor in (*weights, *self.weights.float_buffers())]
         originals = [tensor.clone() for tensor in tensors]
         metrics = self._check_theta(weights) if self._method.algorithm == "moniqua" else {}
         _copy_all(tensors, self.mean(originals))

@@ -84,7 +84,7 @@ class DivergenceGuard(BuiltinCallback):
 
 def _has_huge_weights(engine: Engine) -> bool:
     """Return whether an update has wrecked the weights, as opposed to the data having NaN. All workers call this."""
-    params = engine.state.params
+    params = engine.state.weights
     params.wait()
     weights = [params.local(parameter).detach() for parameter in params.trained.values()]
     is_normal = all(bool((tensor.abs() < _HUGE_WEIGHT).all()) for tensor in weights)

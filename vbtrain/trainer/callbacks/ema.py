@@ -67,7 +67,7 @@ class EMA(Callback):
         if report.get("skipped") or not step_weight:
             return
         self._weight += (1 - self._weight) * step_weight
-        shards = {name: self._params.local(tensor) for name, tensor in self._refresh_tensors(trainer).items()}
+        shards = {name: self._weights.local(tensor) for name, tensor in self._refresh_tensors(trainer).items()}
         for name, tensor in shards.items():
             if name not in self._averages or self._averages[name].shape != tensor.shape:  # new, unfrozen or resized
                 self._averages[name] = tensor.clone()
@@ -76,15 +76,15 @@ class EMA(Callback):
 
     def _refresh_tensors(self, trainer: "Trainer") -> dict[str, Tensor]:
         """Return the model's tensors to average, by name, and take this worker's shard of any loaded averages."""
-        self._params = params = trainer.engine.state.params
-        buffer_ids = {id(buffer) for buffer in params.float_buffers()}
+        self._weights = weights = trainer.engine.state.weights
+        buffer_ids = {id(buffer) for buffer in weights.float_buffers()}
         named_buffers = trainer.engine.model.named_buffers()
         buffers = {unwrapped(name): buffer for name, buffer in named_buffers if id(buffer) in buffer_ids}
-        self._tensors = tensors = params.trained | buffers
+        self._tensors = tensors = weights.trained | buffers
         while self._loaded:
             name, unsharded = self._loaded.popitem()
             if name in tensors:
-                self._averages[name] = params.cut(tensors[name], unsharded).to(tensors[name].device, copy=True)
+                self._averages[name] = weights.cut(tensors[name], unsharded).to(tensors[name].device, copy=True)
         return tensors
 
     @contextmanager
@@ -92,7 +92,7 @@ class EMA(Callback):
         """Give the model the averaged weights within the block. All workers must enter it."""
         tensors = {name: tensor for name, tensor in self._refresh_tensors(trainer).items() if name in self._averages}
         averages = trainer.engine.state.strategy.mean([self._averages[name] for name in tensors])
-        with self._params.substituting(list(tensors.values()), averages):
+        with self._weights.substituting(list(tensors.values()), averages):
             yield
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
@@ -107,7 +107,7 @@ class EMA(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         averages = {
-            name: self._params.for_saving(tensor, self._averages[name])
+            name: self._weights.for_saving(tensor, self._averages[name])
             for name, tensor in self._tensors.items()
             if name in self._averages
         }

@@ -120,7 +120,7 @@ class Trials:
 def trials_of(trainer: "Trainer") -> Trials:
     """Return the trials of a Trainer's model and loss."""
     engine = trainer.engine
-    params = engine.state.params
+    params = engine.state.weights
     return Trials(
         engine.model,
         trainer.loss,

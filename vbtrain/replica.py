@@ -15,7 +15,7 @@ import torch
 from vbtrain.comm.stats import Retry, StepStats, from_fixed, to_fixed
 from vbtrain.devices.base import Device, Number
 from vbtrain.optim.optimizers import Optimizers
-from vbtrain.params.base import Parameters
+from vbtrain.params.base import Weights
 from vbtrain.schedule.order import Positions
 from vbtrain.strategies.base import Strategy
 
@@ -36,7 +36,7 @@ class LossRecord:
 class ReplicaStep:
     """One replica's part in one try at a step."""
 
-    params: Parameters
+    params: Weights
     optimizers: Optimizers
     stats: StepStats  # this worker's, and after the reduction those of all workers that have added to the sums
     records: list[LossRecord] = field(default_factory=list)
@@ -46,12 +46,12 @@ class ReplicaStep:
 
     def begin(self, micro_batches: int) -> None:
         self.optimizers.train()
-        self.params.begin_step(micro_batches)
+        self.weights.begin_step(micro_batches)
 
     @torch.no_grad()
     def end_backward(self, device: Device) -> None:
         """Finish the sums, and fetch all records' numbers in one transfer, so that a GPU is waited for only once."""
-        self.params.end_backward(self.stats)
+        self.weights.end_backward(self.stats)
         on_device: list[Number] = []
         for record in self.records:
             on_device += (record.count, record.square_norm, *record.sums.values(), *record.counts.values())
@@ -62,19 +62,19 @@ class ReplicaStep:
             sums = {name: next(numbers) for name in record.sums}
             counts = {name: next(numbers) for name in record.counts}
             self.stats.add_micro_batch(count, square_norm, sums, counts)
-        self.params.after_reading(self.stats)
+        self.weights.after_reading(self.stats)
 
     @torch.no_grad()
     def average(self, weight: float, loss_scale: float, needs_norm: bool, expose: bool) -> None:
         """Divide the sums once, by the count and the loss scale. `weight` is 1, except under gossip."""
         factor = 1 / ((self.stats.total_count or 1) * loss_scale) * weight
-        self.has_gradient = self.params.average(self.stats, factor, everywhere=expose)
+        self.has_gradient = self.weights.average(self.stats, factor, everywhere=expose)
         if self.has_gradient and needs_norm:
-            self.square_norm = self.params.square_norm()
+            self.square_norm = self.weights.square_norm()
             self.has_gradient = math.isfinite(self.square_norm)
         self.stats.not_finite = not self.has_gradient
         if expose and self.has_gradient:
-            self.params.expose_gradients(self.stats.used)
+            self.weights.expose_gradients(self.stats.used)
             self.is_exposed = True
 
 
@@ -138,7 +138,7 @@ class SingleReplica(Replicas):
         strategy: Strategy,
         device: Device,
         needs_norm: bool,
-        params: Parameters,
+        params: Weights,
         optimizers: Optimizers,
         micro_batches: int,
     ) -> None:
@@ -159,7 +159,7 @@ class SingleReplica(Replicas):
 
     def abandon(self) -> None:
         if self._has_begun:
-            self._replica.params.abandon()
+            self._replica.weights.abandon()
 
     def end_backward(self) -> None:
         self.begin()  # a worker without a micro-batch may never have iterated over the step
@@ -167,7 +167,7 @@ class SingleReplica(Replicas):
 
     def reduce(self) -> None:
         self.stats = self._replica.stats = self._strategy.reduce(self.stats)
-        if not self._replica.params.accept(self.stats) and not self.stats.redo:
+        if not self._replica.weights.accept(self.stats) and not self.stats.redo:
             self.stats.retry(Retry.SUMS)
 
     def average(self, batch_size: int, loss_scale: float, expose: bool) -> None:
@@ -206,7 +206,7 @@ class LocalReplicas(Replicas):
         for number, group in itertools.groupby(micro_batches, lambda micro_batch: micro_batch[0][0] % self._count):
             of_replica = list(group)
             learner = self._strategy.turn_to(number)
-            replica = self._replicas[number] = ReplicaStep(learner.params, learner.optimizers, StepStats())
+            replica = self._replicas[number] = ReplicaStep(learner.weights, learner.optimizers, StepStats())
             replica.begin(len(of_replica))
             for micro_batch in of_replica:
                 yield replica, micro_batch
@@ -217,7 +217,7 @@ class LocalReplicas(Replicas):
         """Make a replica's mean gradient now, since the next replica needs the model."""
         stats = replica.stats
         replica.end_backward(self._device)
-        stats.misfit = not replica.params.fits(stats)
+        stats.misfit = not replica.weights.fits(stats)
         if stats.total_count and not stats.misfit:
             replica.average(1.0, 1.0, self._needs_norm, expose=False)
         if replica.has_gradient:
@@ -241,7 +241,7 @@ class LocalReplicas(Replicas):
         self.stats = self._strategy.reduce(replace(merged, overhead=self.stats.overhead))
         if not self.stats.redo:
             for replica in self._replicas.values():
-                replica.params.accept(replica.stats)
+                replica.weights.accept(replica.stats)
             if self.stats.misfit:
                 self.stats.retry(Retry.SUMS)
 

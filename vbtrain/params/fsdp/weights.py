@@ -17,11 +17,11 @@ from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device, Number
 from vbtrain.errors import UsageError
 from vbtrain.names import listed, unwrapped
-from vbtrain.params.base import Parameters, ParamShard, Treatment
+from vbtrain.params.base import ParamShard, SpecialParameters, Weights
 from vbtrain.params.buffers import Buffers
+from vbtrain.params.fsdp.backward import ShardedBackward
 from vbtrain.params.fsdp.lockstep import GatherWeights, Lockstep
 from vbtrain.params.fsdp.norm import ExactNorm, word_sum
-from vbtrain.params.fsdp.sums import ShardedSums
 from vbtrain.params.fsdp.units import (
     OutputWatch,
     explain_dtensor_errors,
@@ -37,8 +37,8 @@ from vbtrain.params.watch import named_parameters
 from vbtrain.requirements import Requirements
 
 
-class ShardedParameters(Parameters):
-    """Implements `Parameters` with FSDP2. params/base.py documents the methods.
+class FsdpWeights(Weights):
+    """Implements `Weights` with FSDP2. params/base.py documents the methods.
 
     Each group of `shards` consecutive ranks holds one replica of the model.
     """
@@ -74,7 +74,7 @@ class ShardedParameters(Parameters):
         self._all_parameters = named_parameters(model)
         self._outputs = OutputWatch()
 
-    def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
+    def lay_out(self, trained: dict[str, Tensor], special: SpecialParameters, unshare: bool = False) -> None:
         if self.trained:
             raise UsageError("A sharded model trains the same parameters from start to end. Unfreeze them before.")
         self.trained = trained
@@ -90,19 +90,19 @@ class ShardedParameters(Parameters):
         self._means = means[: len(local_tensors)]
         self._buffer_means = means[len(local_tensors) :]
         meta_tensors = {name: torch.empty(parameter.shape, device="meta") for name, parameter in trained.items()}
-        full_layout = Layout(meta_tensors, treatment.keep_fp32, {}, 1)  # the layout of the unsharded model
+        full_layout = Layout(meta_tensors, special.keep_fp32, {}, 1)  # the layout of the unsharded model
         self.local_shards = []
         for index, (slot, values) in enumerate(zip(full_layout.slots, local_tensors.values(), strict=True)):
             if len(values):
                 start = self._span(trained[slot.name]).start
-                low_precision = slot.name not in treatment.keep_fp32
+                low_precision = slot.name not in special.keep_fp32
                 self.local_shards.append(ParamShard(index, slot, start, values, values, means[index], low_precision))
         spans = [
             [slot.span[self._span(trained[slot.name], shard)] for slot in full_layout.slots]
             for shard in range(self.shards)
         ]
         self._norm = ExactNorm(spans, self._shard_comm)
-        self._sums = ShardedSums(trained, self._grads, self._shard_comm, self._lockstep, self._codec)
+        self._sums = ShardedBackward(trained, self._grads, self._shard_comm, self._lockstep, self._codec)
         self._sums.measures_noise = self._requirements.noise
         names = {module: unwrapped(name) for name, module in self._model.named_modules()}
         for unit in self._units:
@@ -242,7 +242,7 @@ class ShardedParameters(Parameters):
         self._buffers.end_backward(stats)
 
     def reduce(self, stats: StepStats) -> None:
-        if stats.found(Finding.GATHERED):
+        if stats.names_with(Finding.GATHERED):
             self._buffers.unpack(gather_tensors(self._world_comm, self._buffers.pack()))
         self._replica_comm.all_reduce(self._grads.flat[self._weights_span], self._codec)
         for comm in (self._shard_comm, self._replica_comm):

@@ -19,7 +19,7 @@ from vbtrain.devices.base import Number
 from vbtrain.devices.xla import XlaDevice
 from vbtrain.errors import UsageError
 from vbtrain.names import listed
-from vbtrain.params.base import Parameters, ParamShard, Treatment
+from vbtrain.params.base import ParamShard, SpecialParameters, Weights
 from vbtrain.params.buffers import find_buffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout
@@ -29,8 +29,8 @@ from vbtrain.params.watch import named_parameters
 from vbtrain.requirements import Requirements
 
 
-class SeparateParameters(Parameters):
-    """Implements `Parameters` with separate tensors. params/base.py documents the methods."""
+class XlaWeights(Weights):
+    """Implements `Weights` with separate tensors. params/base.py documents the methods."""
 
     shard = 0
     shards = 1
@@ -42,7 +42,7 @@ class SeparateParameters(Parameters):
         self._device = device
         self._reducer = reducer
         self._requirements = requirements
-        self._on_host = requirements.exact or not reducer.alone
+        self._on_host = requirements.exact or not reducer.is_local
         self.trained = {}
         found = find_buffers(model, {}).items()
         self._buffers: dict[str, Any] = {
@@ -50,14 +50,14 @@ class SeparateParameters(Parameters):
         }
 
     @torch.no_grad()
-    def lay_out(self, trained: dict[str, Tensor], treatment: Treatment, unshare: bool = False) -> None:
+    def lay_out(self, trained: dict[str, Tensor], special: SpecialParameters, unshare: bool = False) -> None:
         saved_exponents = self._grads.state_dict() if self.trained else None
         self.trained = trained
         exact = self._requirements.exact
         self._dtype = next(iter(trained.values())).dtype
         shapes = {name: torch.empty(parameter.shape, device="meta") for name, parameter in trained.items()}
         buffers = {name: buffer.current.numel() for name, buffer in self._buffers.items()}
-        self._layout = layout = Layout(shapes, treatment.keep_fp32, buffers, 1)
+        self._layout = layout = Layout(shapes, special.keep_fp32, buffers, 1)
         host_size = layout.size if self._on_host else 0
         sums = torch.empty(host_size, dtype=torch.int64 if exact else self._dtype, device="meta")
         self._reducer.allocate(layout.buckets, sums[:0], sums, share_weights=False)
@@ -70,7 +70,7 @@ class SeparateParameters(Parameters):
         self._peaks = torch.zeros(len(self._shapes), dtype=self._dtype).to(self._device.torch_device)
         self._means: list[Tensor] = list(trained.values())
         self.local_shards = [
-            ParamShard(index, slot, None, parameter, parameter, parameter, slot.name not in treatment.keep_fp32)
+            ParamShard(index, slot, None, parameter, parameter, parameter, slot.name not in special.keep_fp32)
             for index, (parameter, slot) in enumerate(zip(trained.values(), layout.slots, strict=False))
         ]
         self._dirty = False

@@ -21,7 +21,7 @@ from vbtrain.params.gradients import GradBuffer
 from vbtrain.params.norms import square_parts, sum_in_order
 
 
-class ShardedSums:
+class ShardedBackward:
     """Runs the backward passes of a sharded model, and accumulates their gradients in a `GradBuffer`."""
 
     def __init__(
