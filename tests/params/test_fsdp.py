@@ -38,7 +38,7 @@ def next_token_loss(model, batch):
 
 
 def whole_weights(engine):
-    found = [engine.state.weights.whole(each) for each in engine.model.parameters()]
+    found = [engine.state.weights.full_tensor(each) for each in engine.model.parameters()]
     return None if engine.rank else torch.cat([each.detach().flatten() for each in found])
 
 

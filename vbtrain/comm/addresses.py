@@ -11,7 +11,7 @@ import psutil
 
 def address_towards(host: str) -> str:
     """Return this machine's address on the route to `host`. Connecting a UDP socket sends no packet."""
-    with_wrapped, _, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    family, _, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)
         return str(probe.getsockname()[0])

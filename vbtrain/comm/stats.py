@@ -33,11 +33,12 @@ def merge_votes(all_votes: Iterable[Mapping[str, int]]) -> Votes:
 
 
 class Retry(StrEnum):
-    """A reason why a try at a step does not commit. The step is then tried again with the same samples."""
+    """A reason why an attempt at a step does not commit. The step is then tried again with the same samples."""
 
     ABANDONED = "a worker gave it up"  # for lack of memory, after an error, or on a signal
     LAYOUT = "the trained parameters changed"
-    SUMS = "the gradient sums overflowed, or a gradient came too late"
+    SCALE = "the integer gradient sums needed another scale"
+    LATE_GRADIENT = "a gradient came after its bucket was sent"
     MEMBERS = "a member was lost, or its weights differed"
 
 
@@ -47,6 +48,7 @@ class Finding(StrEnum):
     UNFROZEN = "unfrozen"  # it should now be trained, but is not in the layout
     RENAMED = "renamed"  # it is trained, and now has another name in the model
     UNSHARE = "unshare"  # other code writes to it, so workers can no longer share one copy
+    LATE = "late"  # it got a gradient after its bucket was sent
     EDITED = "edited"  # a forward pass modified it
     CONFLICT = "conflict"  # two forward passes modified it differently
     OVERWRITTEN = "overwritten"  # it was modified in place while no copy of it was kept
@@ -70,10 +72,8 @@ class StepStats:
     squares: Fixed = 0  # the sum of count * |micro-batch gradient|^2, when noise is measured
     replicas: int = 0  # how many replicas have a finite mean gradient
     replica_squares: Fixed = 0  # the sum of count * |replica's mean gradient|^2
-    misfit: bool = False  # a replica's integer gradient sums did not fit their fixed-point scale
     used: int = 0  # a bit mask of the parameters that got a gradient
-    late: int = 0  # a bit mask of the parameters whose gradient arrived after their bucket was sent
-    peaks: list[int] = field(default_factory=list)  # in exact mode: the largest binary exponent in each tensor
+    exponents: list[int] = field(default_factory=list)  # in exact mode: that of each slot's largest element
     busy: float = 0.0  # the slowest worker's compute time, in seconds
     overhead: float = 0.0  # the previous step's seconds beyond its compute time, on the worker that waited least
     retry_reasons: list[str] = field(default_factory=list)  # with any, nothing is committed
@@ -88,9 +88,10 @@ class StepStats:
         """Whether the step will be tried again."""
         return bool(self.retry_reasons)
 
-    def retry(self, reason: str) -> None:
-        """Keep this try at the step from committing, on every worker that gets these statistics."""
-        self.retry_reasons = sorted({*self.retry_reasons, reason})
+    def retry(self, *reasons: str) -> None:
+        """Keep this attempt at the step from committing, on every worker that gets these statistics."""
+        if reasons:
+            self.retry_reasons = sorted({*self.retry_reasons, *reasons})
 
     @property
     def total_count(self) -> float:
@@ -128,43 +129,43 @@ class StepStats:
             for name in self.sums | counts
         }
 
+    def add(self, other: "StepStats") -> None:
+        """Add the statistics of another worker or replica to these, apart from `overhead`."""
+        self.samples += other.samples
+        self.tokens += other.tokens
+        self.count += other.count
+        self.fraction += other.fraction
+        self.micro_batches += other.micro_batches
+        self.squares += other.squares
+        self.replicas += other.replicas
+        self.replica_squares += other.replica_squares
+        self.used |= other.used
+        self.exponents = list(map(max, self.exponents or other.exponents, other.exponents or self.exponents))
+        self.busy = max(self.busy, other.busy)
+        self.retry(*other.retry_reasons)
+        self.not_finite |= other.not_finite
+        self.votes = merge_votes([self.votes, other.votes])
+        self.orders |= other.orders
+        _add(self.sums, other.sums)
+        _add(self.counts, other.counts)
+        for finding, names in other.findings.items():
+            self.add_finding(finding, names)
+        for part, values in other.checksums.items():
+            self.checksums[part] = sorted({*values, *self.checksums.get(part, ())})
+
     def pack(self) -> dict[str, Any]:
-        """Return the fields as a JSON-compatible dict, leaving out empty ones. The bit masks are in hexadecimal."""
-        packed = {name: value for name, value in vars(self).items() if value}
-        return packed | {"used": f"{self.used:x}", "late": f"{self.late:x}"}
+        """Return the fields as a JSON-compatible dict, leaving out empty ones. The bit mask is in hexadecimal."""
+        return {name: value for name, value in vars(self).items() if value} | {"used": f"{self.used:x}"}
 
     @classmethod
     def merge(cls, packed: Iterable[dict[str, Any]]) -> "StepStats":
         """Combine several workers' packed statistics into one record."""
         total = cls(overhead=math.inf)
         for fields in packed:
-            masks: dict[str, Any] = {name: int(fields[name], 16) for name in ("used", "late")}
-            other = cls(**(fields | masks))
-            total.samples += other.samples
-            total.tokens += other.tokens
-            total.count += other.count
-            total.fraction += other.fraction
-            total.micro_batches += other.micro_batches
-            total.squares += other.squares
-            total.replicas += other.replicas
-            total.replica_squares += other.replica_squares
-            total.misfit |= other.misfit
-            total.used |= other.used
-            total.late |= other.late
-            total.peaks = list(map(max, total.peaks or other.peaks, other.peaks or total.peaks))
-            total.busy = max(total.busy, other.busy)
+            other = cls(**fields)
+            other.used = int(fields["used"], 16)
+            total.add(other)
             total.overhead = min(total.overhead, other.overhead)
-            for reason in other.retry_reasons:
-                total.retry(reason)
-            total.not_finite |= other.not_finite
-            total.votes = merge_votes([total.votes, other.votes])
-            total.orders |= other.orders
-            _add(total.sums, other.sums)
-            _add(total.counts, other.counts)
-            for finding, names in other.findings.items():
-                total.add_finding(finding, names)
-            for part, values in other.checksums.items():
-                total.checksums[part] = sorted({*values, *total.checksums.get(part, ())})
         return total
 
 

@@ -20,10 +20,11 @@ from vbtrain.comm.stats import StepStats
 from vbtrain.data.plan import Planner
 from vbtrain.data.sources import Sources, describe_dataset
 from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.checks import tell_of_batch_norm
 from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.snapshot import Snapshot
-from vbtrain.engine.step import Attempt, row_fields
+from vbtrain.engine.step import row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.files import local_path
 from vbtrain.options.engine import EngineOptions
@@ -121,7 +122,7 @@ class EngineBase:
 
     def _require_own_weights(self, action: str) -> None:
         self._require_between_steps(action)
-        if self._in_consensus and self.state.strategy.replicas > 1:
+        if self._in_consensus and self.state.strategy.replica_count > 1:
             raise UsageError(
                 f"During an evaluation the model holds the replicas' mean, so engine.{action}() would be undone. "
                 "Call it after the next step."
@@ -149,6 +150,7 @@ class EngineBase:
     @scheduler.setter
     def scheduler(self, scheduler: Schedulers) -> None:
         self.state.scheduler = scheduler
+        self.state.steering.has_scheduler = bool(self.state.schedulers)
         for each in self.state.schedulers:
             needed = [
                 key
@@ -174,8 +176,8 @@ class EngineBase:
 
         Under gossip that is the replicas' mean, and with a schedule-free optimizer its average.
         """
-        self.state.weights.wait()
-        with self.state.optimizers.evaluating(), self.state.strategy.consensus() as metrics:
+        self.state.weights.reducer.wait()
+        with self.state.optimizers.evaluating(), self.state.strategy.eval_model() as metrics:
             was_in_consensus = self._in_consensus
             self._in_consensus = True
             try:
@@ -198,7 +200,7 @@ class EngineBase:
         if not folder.exists() and backup_path(folder).exists():  # a kill came while it was being replaced
             folder = backup_path(folder)
         self.state.load(latest_checkpoint(folder / "checkpoints") or read_verified(folder), hyperparameters=True)
-        self.state.weights.hand_over()
+        self.state.weights.end_step()
 
     def snapshot(self) -> Snapshot:
         """Return a copy of the training state in the host's memory. All workers call this, between steps."""
@@ -209,7 +211,7 @@ class EngineBase:
         """Go back to a snapshot, on all workers. `steps` then goes on from there, and the snapshot stays usable."""
         self._require_own_weights("restore")
         self.state.restore(snapshot)
-        self.state.weights.hand_over()
+        self.state.weights.end_step()
 
     def close(self) -> None:
         """Finish any save and leave the other workers. The model and the optimizer are ordinary ones again."""

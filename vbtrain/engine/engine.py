@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.utils.data import Dataset
 from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
+from vbtrain.engine.attempt import FILLER, Attempt, Pass
 from vbtrain.engine.base import EngineBase
 from vbtrain.engine.losses import (
     MEAN_FOR_SUM,
@@ -22,11 +22,12 @@ from vbtrain.engine.losses import (
     read_count,
     read_metrics,
 )
-from vbtrain.engine.step import Attempt, Report, Step
+from vbtrain.engine.step import Report, Step
 from vbtrain.engine.update import apply_update
 from vbtrain.errors import TrainingError, UsageError
-from vbtrain.replica import LossRecord, ReplicaStep
-from vbtrain.schedule.order import Positions, derive_seed
+from vbtrain.replica import LossRecord
+from vbtrain.schedule.order import derive_seed
+from vbtrain.strategies.base import Reduction
 
 _MOST_TRIES = 50
 _LONG_SAMPLE = "A sample has more tokens than the batch. Its step takes it whole, at the rate for its size."
@@ -80,22 +81,18 @@ class Engine(EngineBase):
                 yield Step(progress.step + 1, len(attempt.plan.span), sizes, attempt.batches)
                 if self._attempt:
                     raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
-            self.state.strategy.after_step(last=True)
-            if (
-                progress.finished
-                and progress.config.uses_adascale_clock
-                and progress.config.stop
-                and progress.completion < 1
-            ):
-                self.warn(progress.config.short_trace_warning())
+            self.state.strategy.after_update(last=True)
+            config = progress.config
+            if progress.finished and config.uses_adascale_clock and config.stop and progress.completion < 1:
+                self.warn(config.short_trace_warning())
         finally:
-            if self._attempt and not self._attempt.is_reduced:  # the user has left the loop in the middle of a step
+            if self._attempt and not self._attempt.reduction:  # the user has left the loop in the middle of a step
                 self.abandon()
                 self._attempt = None
             source.close()
 
     def _plan(self, source: Source) -> Attempt | None:
-        """1. Learn who takes part, and plan this worker's share of the next batch. Returns None if there is none."""
+        """1. Learn who takes part, and plan this worker's share of the next batch. Return None if there is none."""
         state = self.state
         progress = self.progress
         state.stopwatch.lap(None)
@@ -104,7 +101,7 @@ class Engine(EngineBase):
             return None
         if progress.set_workers(place.size) and progress.step:
             state.log_new_batch_size()
-        assignment = state.strategy.begin_step(progress.step, place)
+        assignment = state.strategy.begin_step(place)
         state.stopwatch.lap("sync")
 
         batch_size = progress.next_batch(sum(assignment.speeds), self._samples_in_micro() * assignment.size)
@@ -113,8 +110,11 @@ class Engine(EngineBase):
             return None
         if plan.tokens and plan.size > batch_size:
             self.warn(_LONG_SAMPLE)
-        attempt = Attempt(source, place, plan, plan.split(self.largest_micro_batch), state.replicas_for(plan))
-        attempt.add_fillers(state.weights.rounds(len(attempt.micro_batches)))
+        micro_batches = plan.split(self.largest_micro_batch)
+        if state.weights.lockstep:
+            missing = max(state.group.gather(len(micro_batches))) - len(micro_batches)
+            micro_batches += [(FILLER, plan.span[:2])] * missing  # two samples are the fewest that BatchNorm takes
+        attempt = Attempt(state.strategy, source, place, plan, micro_batches, state.step_settings(plan.size))
         attempt.batches = self._micro_batches(attempt)
         return attempt
 
@@ -123,49 +123,49 @@ class Engine(EngineBase):
 
         The step begins only here, since the user's loop may change the model between `for step` and `for batch`.
         """
-        attempt.replicas.begin()
-        if self.state.trained.outdated:
-            self._update_layout(attempt)
-        if attempt.is_reduced:  # the workers could not go on with this try
+        attempt.begin()
+        self.state.trained.report_unfrozen(attempt.stats)
+        if attempt.stats.redo and not self._retry_at_once(attempt):
             return
-        for replica, (key, positions) in attempt.replicas.assign(attempt.micro_batches):
-            yield from self._forward(attempt, replica, key, positions)
+        for replica, micro_batches, _ in attempt.shares:
+            attempt.activate(replica)
+            for number, (key, positions) in enumerate(micro_batches, 1):
+                yield from self._forward(attempt, Pass(replica, key, positions, is_last=number == len(micro_batches)))
+        attempt.activate(None)
+        attempt.has_run_all = True
 
-    def _forward(
-        self, attempt: Attempt, replica: ReplicaStep, key: tuple[int, ...], positions: Positions
-    ) -> Iterator[Any]:
-        """Yield one micro-batch. Its random seed depends on its place in the batch, and never on the worker."""
-        state = self.state
-        batch = state.device.move(attempt.source.fetch(positions))
-        state.device.seed(derive_seed("model", self.options.seed, self.step, *key))
-        state.stopwatch.lap("data")
-        attempt.micro_batches_begun += 1
-        attempt.replica = replica
-        attempt.counts = []
-        try:
-            with ExitStack() as contexts:
-                attempt.forward_contexts = contexts
-                contexts.enter_context(state.device.autocast(self._autocast))
-                contexts.enter_context(replica.weights.forward_pass())
-                yield batch
-        finally:
-            attempt.forward_contexts = None
-        samples = 0 if attempt.in_filler else len(positions)
-        replica.stats.samples += samples
-        replica.weights.end_micro_batch(key, samples)
-        state.membership.heartbeat()
-        state.stopwatch.lap("compute")
+    def _retry_at_once(self, attempt: Attempt) -> bool:
+        """End an attempt that failed before its first pass, and begin the next. Return whether the plan still holds.
 
-    def _update_layout(self, attempt: Attempt) -> None:
-        """Tell all workers that the trained parameters have changed, in an empty try that the user does not see."""
+        The step is not yielded again for this, since the user's code that changed the model would then run twice.
+        """
         state = self.state
         step = self.step
-        attempt.stats.retry(Retry.LAYOUT)
-        self._reduce(expose=False)
-        if state.membership.assign() == attempt.assignment and self.step == step and not state.trained.outdated:
-            state.strategy.begin_step(step, attempt.assignment)
-            attempt.replicas = state.replicas_for(attempt.plan)
-            attempt.is_reduced = False
+        self._reduce(attempt)
+        if state.membership.assign() != attempt.assignment or self.step != step:
+            return False
+        state.strategy.begin_step(attempt.assignment)
+        attempt.reset()
+        attempt.begin()
+        return not attempt.stats.redo
+
+    def _forward(self, attempt: Attempt, current: Pass) -> Iterator[Any]:
+        """Yield one micro-batch. Its random seed depends on its place in the batch, and never on the worker."""
+        state = self.state
+        batch = state.device.move(attempt.source.fetch(current.positions))
+        state.device.seed(derive_seed("model", self.options.seed, self.step, *current.key))
+        state.stopwatch.lap("data")
+        try:
+            with current.contexts:
+                attempt.current = current
+                current.contexts.enter_context(state.device.autocast(self._autocast))
+                current.contexts.enter_context(current.replica.weights.forward())
+                yield batch
+        finally:
+            attempt.current = None
+        current.replica.end_micro_batch(current.key, current.samples)
+        state.membership.heartbeat()
+        state.stopwatch.lap("compute")
 
     def backward(
         self,
@@ -184,37 +184,36 @@ class Engine(EngineBase):
         """
         # 3. Add this micro-batch's gradient to the worker's sums.
         attempt = self._attempt
-        if attempt is None or attempt.replica is None or attempt.forward_contexts is None:
+        if attempt is None or attempt.current is None:
             raise UsageError("Call engine.backward() inside `for batch in step`, once for each micro-batch.")
         if not isinstance(loss, Tensor) or (gradient is None and loss.numel() != 1):
             raise UsageError("The loss must be a tensor with one value: the SUM over the micro-batch.")
         counted = read_count(count, zero_if_empty)
         sums, counts = read_metrics(metrics or {}, self.row_fields)
-        replica = attempt.replica
-        attempt.forward_contexts.close()
+        current = attempt.current
+        replica = current.replica
+        current.contexts.close()
         attempt.backward_calls += 1
 
-        if attempt.in_filler or (isinstance(counted, float) and counted == 0):  # a mean over nothing would be NaN
-            replica.weights.skip_backward(loss, gradient)
-            if not attempt.in_filler:
+        if not current.samples or (isinstance(counted, float) and counted == 0):  # a mean over nothing would be NaN
+            replica.weights.backward(loss, gradient, last=False, discard=True)
+            if current.samples:
                 replica.records.append(LossRecord(counted, 0.0, sums, counts))
             return
         if isinstance(counted, float):
-            self._check_loss(attempt, loss, counted)
-        scale = self._loss_scale(attempt)
+            self._check_loss(current, loss, counted)
+        scale = attempt.settings.loss_scale
         if gradient is None:
             sums["loss"] = loss.detach()
             loss = loss if scale == 1 else loss.float() * scale
         elif scale != 1:
             gradient = gradient * scale
-        is_last = attempt.micro_batches_begun == len(attempt.micro_batches)
-        square_norm = replica.weights.backward(loss, gradient, last=is_last)
+        square_norm = replica.weights.backward(loss, gradient, last=current.is_last, discard=False)
         replica.records.append(LossRecord(counted, square_norm, sums, counts))
 
-    def _check_loss(self, attempt: Attempt, loss: Tensor, count: float) -> None:
-        attempt.counts.append(count)
-        _, positions = attempt.micro_batches[attempt.micro_batches_begun - 1]
-        if len(attempt.counts) > 1 and sum(attempt.counts) > len(positions):
+    def _check_loss(self, current: Pass, loss: Tensor, count: float) -> None:
+        current.counts.append(count)
+        if len(current.counts) > 1 and sum(current.counts) > current.samples:
             self.warn(TWO_CALLS)
         if count > 1 and loss.dim() == 0 and is_mean(loss):
             self.warn(MEAN_FOR_SUM)
@@ -224,32 +223,33 @@ class Engine(EngineBase):
 
         Returns False if there are none, since the step will be skipped or retried. Call `update` either way.
         """
-        if not self._current_attempt().replicas.has_common_gradient:
+        attempt = self._current_attempt()
+        if attempt.plan.replicas:
             raise UsageError("Replicas that step on their own have no common gradient. Use `clip_norm`, not reduce().")
-        return self._reduce(expose=True).replicas.has_update
+        has_update = self._reduce(attempt).has_update
+        if has_update and not attempt.gradient_is_exposed:
+            attempt.gradient_is_exposed = True
+            with torch.no_grad():
+                self.state.weights.sums.copy_to_grad(attempt.stats.used)
+        return has_update
 
     @torch.no_grad()
-    def _reduce(self, expose: bool) -> Attempt:
+    def _reduce(self, attempt: Attempt) -> Reduction:
         """4. Sum the statistics and then the gradients over the workers, and divide once."""
+        if attempt.reduction:
+            return attempt.reduction
         state = self.state
-        attempt = self._current_attempt()
-        if attempt.is_reduced:
-            return attempt
-        if not attempt.stats.redo:
-            attempt.require_complete()
-        attempt.replicas.end_backward()
+        attempt.end_backward()
         state.trained.report_unfrozen(attempt.stats)
         attempt.stats.tokens = attempt.plan.tokens[1] if attempt.plan.tokens else 0
         state.stopwatch.lap("compute")
         attempt.stats.busy, attempt.stats.overhead = state.stopwatch.split()
 
-        attempt.replicas.reduce()
-        attempt.is_reduced = True
+        attempt.reduction = state.strategy.reduce(attempt.stats, attempt.replicas)
+        attempt.stats = attempt.reduction.stats
         state.stopwatch.lap("sync")
         state.trained.apply_findings(attempt.stats)
-        if not attempt.stats.redo:
-            attempt.replicas.average(attempt.batch_size, self._loss_scale(attempt), expose)
-        return attempt
+        return attempt.reduction
 
     def update(self, *, wait: bool = True) -> Report:
         """End the step. Every worker calls this, whether or not it had a micro-batch.
@@ -257,73 +257,76 @@ class Engine(EngineBase):
         Without `wait`, other shards' weights may arrive during the next forward pass, and nothing else may read them.
         """
         state = self.state
-        attempt = self._reduce(expose=False)
+        attempt = self._current_attempt()
+        reduction = self._reduce(attempt)
         self._attempt = None
         self.last_stats = attempt.stats
         report = Report(kind="train", step=self.step + 1, batch_size=len(attempt.plan.span))
         if attempt.plan.tokens:
             report["batch_tokens"] = attempt.plan.size
         report.update(samples=self.progress.samples, loss=math.nan, lr=math.nan)
-        # 5. Commit the step, or leave everything as it was for another try.
+        # 5. Commit the step, or leave everything as it was for another attempt.
         if attempt.stats.redo:
             report.committed = False
             self._count_retry(attempt.stats)
         else:
             self._failed_tries = 0
-            self._commit(attempt, report)
+            self._commit(attempt, reduction, report)
         if wait:
-            state.weights.hand_over()
+            state.weights.end_step()
         state.stopwatch.lap("sync")
         state.stopwatch.end_try(report.committed)
-        report.update(state.membership.report() | state.strategy.report(), seconds=round(state.stopwatch.seconds, 6))
+        report.update(state.membership.metrics, **state.strategy.metrics, seconds=round(state.stopwatch.seconds, 6))
         return report
 
     def _count_retry(self, stats: StepStats) -> None:
         self._failed_tries += 1
-        is_frequent = self.state.stopwatch.redone > 10 + self.step / 10
-        if is_frequent and self.options.exact and not (stats.late or stats.findings):
+        if Retry.SCALE in stats.retry_reasons and self.state.stopwatch.redone > 10 + self.step / 10:
             self.warn(_MANY_REDONE)
         if self._failed_tries == _MOST_TRIES:
             reasons = "; ".join(stats.retry_reasons)
             raise TrainingError(f"Step {self.step + 1} did not commit in {_MOST_TRIES} tries: {reasons}.")
 
-    def _commit(self, attempt: Attempt, report: Report) -> None:
+    def _commit(self, attempt: Attempt, reduction: Reduction, report: Report) -> None:
         """6. Update the weights, advance the run's clocks, and fill in the report."""
         state = self.state
         progress = self.progress
-        stats = attempt.stats
+        stats = reduction.stats
         plan = attempt.plan
-        report.update(apply_update(state, attempt.replicas, plan.size, self._loss_scale(attempt)), **stats.means())
+        report.update(apply_update(attempt, reduction, progress, self.options, state.device, state.optimizers.lr))
+        if state.loss_scale:
+            report["loss_scale"] = state.loss_scale.value
+            if stats.total_count:
+                state.loss_scale.update(reduction.has_update)
+        report.update(stats.means())
         if self.options.exact:
             report["fingerprint"] = state.extend_fingerprint(plan.size)
         state.stopwatch.lap("update")
         state.weights.all_gather()
 
-        outcome = state.strategy.end_step(stats, attempt.replicas.has_update)
-        if plan.tokens and outcome.count and counts_other_tokens(outcome.count, plan.size, len(plan.span)):
+        # The clocks must stay the same on all workers, so one that knows only its own part ignores it for them.
+        count = stats.total_count if reduction.covers_batch else None
+        updated = reduction.has_update or not reduction.covers_batch
+        if plan.tokens and count and counts_other_tokens(count, plan.size, len(plan.span)):
             self.warn(OTHER_TOKENS)
-        progress.advance(plan.span, plan.micro_batches, outcome.count, outcome.updated, report.get("batch_tokens", 0))
+        progress.advance(plan.span, plan.micro_batches, count, updated, report.get("batch_tokens", 0))
         progress.pace.observe(stats.busy / plan.size, stats.overhead)
         attempt.source.commit()
-        state.strategy.after_step(last=progress.finished)
-        if outcome.updated:
-            state.step_schedulers(stats)
+        state.strategy.after_update(last=progress.finished)
+        if updated:
+            state.step_schedulers(reduction)
 
         report["samples"] = progress.samples
         if progress.counts_tokens:
             report["tokens"] = progress.tokens
-        if not attempt.replicas.has_update:
+        if not reduction.has_update:
             report["skipped"] = True
         progress.last_rate = report["lr"] if math.isfinite(report["lr"]) else None
         state.steering.take(stats.orders)
 
     def abandon(self) -> None:
-        """Give up this try at the step. `update` must still be called, and then no worker commits it."""
-        attempt = self._current_attempt()
-        attempt.batches.close()
-        if not attempt.is_reduced:
-            attempt.replicas.abandon()
-        attempt.stats.retry(Retry.ABANDONED)
+        """Give up this attempt at the step. `update` must still be called, and then no worker commits it."""
+        self._current_attempt().abandon()
 
     def vote(self, votes: Mapping[str, int], orders: Mapping[str, Any]) -> None:
         """Send requests to the other workers with this step's statistics, at no cost of their own."""
@@ -334,6 +337,3 @@ class Engine(EngineBase):
         if self._attempt is None:
             raise UsageError("There is no step to end. Call engine.update() once inside `for step in engine.steps()`.")
         return self._attempt
-
-    def _loss_scale(self, attempt: Attempt) -> float:
-        return self.state.loss_scale.factor(attempt.batch_size) if self.state.loss_scale else 1.0

@@ -14,7 +14,7 @@ from vbtrain.params.untrained import untrained_state
 def check_fit(folder: Path, reader: Reader, model: nn.Module, weights: Weights) -> list[str]:
     """Raise if the checkpoint lacks one of the model's tensors. Returns the names of its own that the model lacks."""
     untrained = {unwrapped(name): value for name, value in untrained_state(model, weights.trained).items()}
-    may_differ = {*reader.state["resized"], *reader.state["base"], *weights.resized_buffers()}
+    may_differ = {*reader.state["resized"], *reader.state["base"], *weights.buffers.resized()}
     for name, value in (weights.trained | untrained).items():
         must_match = isinstance(value, Tensor) and value.numel() and name not in may_differ
         if must_match and reader.shape(f"model/{name}") != tuple(value.shape):

@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,15 @@ from vbtrain.backends import Backend
 from vbtrain.comm.allreduce.reducer import AllReducer
 from vbtrain.comm.communicator import byte_pieces, raw_bytes
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.reducer import Reducer
 from vbtrain.devices import device_for
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.checks import check_parts, find_requirements
 from vbtrain.engine.run_settings import RunSettings
 from vbtrain.engine.state import TrainingState
+from vbtrain.engine.steering import Steering
+from vbtrain.engine.trained import TrainedSet
 from vbtrain.errors import InputError
 from vbtrain.files import local_path
 from vbtrain.optim.kinds import groups_of
@@ -31,12 +35,14 @@ from vbtrain.options.engine import EngineOptions
 from vbtrain.params.base import Weights
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.flat import FlatWeights
+from vbtrain.replica import Replica
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
 from vbtrain.sizes import are_tokens, parse_size
+from vbtrain.strategies.base import StrategyContext
 
 log = logging.getLogger(__name__)
 
@@ -66,28 +72,32 @@ def build_state(
     membership.connect(group, device)
     progress.set_workers(membership.group.size)
     copy_first_model(model, membership.group)
-    params = _hold_parameters(model, optimizers, options, requirements, backend, device)
+    weights = _hold_weights(model, optimizers, options, requirements, backend, device)
+    replica = Replica(
+        weights, Optimizers(model, optimizers, rules, requirements, low_precision_dtype(options.state_dtype))
+    )
+    context = StrategyContext(model, replica, membership, progress, options, requirements)
+    run_settings = RunSettings(model, optimizers, rules, progress.config, device, **options.result_settings())
+    run_settings.add(**strategy.settings)
     state = TrainingState(
         model,
         options,
-        requirements,
         device,
-        params,
+        replica,
         strategy,
         membership,
-        Optimizers(model, optimizers, rules, requirements, low_precision_dtype(options.state_dtype)),
-        _loss_scale(requirements),
         progress,
-        RunSettings(model, optimizers, rules, progress.config, device, **options.result_settings()),
+        run_settings,
+        TrainedSet(model, replica, options, on_bind=partial(strategy.bind, context)),
+        Steering(progress, replica.optimizers, run_settings, options, requirements, backend),
+        _loss_scale(requirements),
     )
-    state.run_settings.add(**strategy.settings())
-    strategy.bind(state)
-    state.trained.lay_out(trained)
-    state.weights.hand_over()
+    state.trained.bind(trained)
+    weights.end_step()
     return state
 
 
-def _hold_parameters(
+def _hold_weights(
     model: nn.Module,
     optimizers: Sequence[Any],
     options: EngineOptions,
@@ -101,7 +111,7 @@ def _hold_parameters(
         from vbtrain.params.xla import XlaWeights
 
         on_host = AllReducer(group, Device(), replace(requirements, shards=1), overlap=False)
-        return XlaWeights(model, device, on_host, requirements)  # type: ignore[arg-type]
+        return XlaWeights(model, device, on_host, requirements.exact)  # type: ignore[arg-type]
     shards = requirements.count_model_shards(group.size)
     if options.model_shards != 1:
         from vbtrain.params.fsdp import wrap  # slow to import
@@ -120,7 +130,12 @@ def _hold_parameters(
     buffers = Buffers(model, device, dtype, options.buffers, separate_slots=options.exact)
     if shards > 1:
         return FsdpWeights(model, units, buffers, group, device, requirements)
-    reducer = backend.strategy.make_reducer(backend.membership, device, requirements)
+    if not backend.strategy.reduces_gradients:
+        reducer = Reducer(device)
+    elif backend.strategy.shards_optimizer:
+        reducer = backend.membership.make_reducer(device, requirements)
+    else:
+        reducer = backend.membership.make_reducer(device, replace(requirements, shards=1))
     return FlatWeights(model, buffers, reducer, group, requirements)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,6 @@ from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.stats import StepStats
 from vbtrain.comm.tensors import gather_tensors
-from vbtrain.data.plan import StepPlan
 from vbtrain.devices.base import Device
 from vbtrain.engine.callback_states import CallbackStates
 from vbtrain.engine.fit import check_fit
@@ -34,20 +34,19 @@ from vbtrain.engine.stopwatch import Stopwatch
 from vbtrain.engine.trained import TrainedSet
 from vbtrain.errors import InputError, PeerLost, UsageError
 from vbtrain.membership.base import Membership
-from vbtrain.names import listed, under
+from vbtrain.names import listed
 from vbtrain.optim.loss_scale import LossScale
-from vbtrain.optim.optimizers import Optimizers
 from vbtrain.options.engine import EngineOptions
-from vbtrain.params.base import Weights
 from vbtrain.params.base_weights import BaseWeights
-from vbtrain.replica import LocalReplicas, Replicas, SingleReplica
+from vbtrain.replica import Replica, StepSettings
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.progress import Progress
-from vbtrain.strategies.base import WEIGHTS_STEP, Strategy
+from vbtrain.strategies.base import Reduction, StateOrigin, Strategy
 from vbtrain.version import VERSION
 
 log = logging.getLogger(__name__)
 
+_FROM_MEMBER = StateOrigin(from_member=True)
 _CLOSE_SECONDS = 30.0  # how long `close` waits for the other workers, to gather the optimizer's shards
 
 
@@ -57,15 +56,15 @@ class TrainingState:
 
     model: nn.Module
     options: EngineOptions
-    requirements: Requirements
     device: Device
-    params: Weights
+    replica: Replica  # the one whose weights are in the model between steps
     strategy: Strategy
     membership: Membership
-    optimizers: Optimizers
-    loss_scale: LossScale | None
     progress: Progress
     run_settings: RunSettings
+    trained: TrainedSet
+    steering: Steering
+    loss_scale: LossScale | None
     scheduler: LRScheduler | Sequence[LRScheduler] | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
@@ -75,15 +74,19 @@ class TrainingState:
     def __post_init__(self) -> None:
         self._closed = False
         self.writer = Writer(self.group)
-        self.trained = TrainedSet(self)
-        self.steering = Steering(self)
-        self.base = BaseWeights(self.model, not self.options.save_frozen, self.weights)
+        self.weights = self.replica.weights
+        self.optimizers = self.replica.optimizers
+        self.base = BaseWeights(self.model, not self.options.save_frozen, self.group)
         self._identity = object()  # by which snapshots name this state, without keeping it alive
         self.callbacks = CallbackStates()
 
     @property
     def group(self) -> WorkerGroup:
         return self.membership.group
+
+    @property
+    def requirements(self) -> Requirements:
+        return self.steering.requirements
 
     @property
     def step(self) -> int:
@@ -95,24 +98,25 @@ class TrainingState:
             return self.scheduler
         return [self.scheduler] if self.scheduler else []
 
-    def settings(self, founding: bool = False) -> dict[str, Any]:
-        """Return what the result depends on. With `founding`, return it as it was before any live change."""
-        settings = self.run_settings.settings | (self.steering.founding_settings() if founding else {})
+    def settings(self, before_live_changes: bool = False) -> dict[str, Any]:
+        """Return what the result depends on. Return it as the run began, if `before_live_changes`."""
+        settings = self.run_settings.settings | (self.steering.settings_before_changes() if before_live_changes else {})
         return settings | {"callbacks": settings.get("callbacks", [])}
 
-    def replicas_for(self, plan: StepPlan) -> Replicas:
-        """Return this worker's replicas for one try at a step."""
+    def step_settings(self, batch_size: int) -> StepSettings:
+        """Return the settings of a step with this batch size."""
+        noise = self.requirements.noise
         # Exact sums are checked for NaN as they are made, so they need a norm only where the norm itself is used.
-        needs_norm = bool(not self.options.exact or self.requirements.noise or self.options.clip_norm)
-        if plan.replicas:
-            return LocalReplicas(self.strategy, self.device, needs_norm, plan.replicas)
-        return SingleReplica(self.strategy, self.device, needs_norm, self.weights, self.optimizers, plan.micro_batches)
+        needs_norm = bool(not self.options.exact or noise or self.options.clip_norm)
+        return StepSettings(self.loss_scale.factor(batch_size) if self.loss_scale else 1.0, noise, needs_norm)
 
-    def step_schedulers(self, stats: StepStats) -> None:
+    def step_schedulers(self, reduction: Reduction) -> None:
         """Advance the user's learning-rate schedulers after an update."""
         for scheduler in self.schedulers:
             if isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step(self.strategy.batch_loss(stats))
+                stats = reduction.stats
+                total = stats if reduction.covers_batch else StepStats.merge(self.group.gather(stats.pack()))
+                scheduler.step(total.means().get("loss", math.nan))
             else:
                 scheduler.step()
 
@@ -132,22 +136,20 @@ class TrainingState:
         log.info(f"With {progress.workers} worker(s) the batch is {progress.lengths.current_batch:,}{rate}.")
 
     def checksum(self) -> str:
-        return self.weights.checksum()
+        return self.replica.checksum()
 
     def state_dict(self) -> dict[str, Any]:
         """Return tensors and JSON values, named as in docs/checkpoints.md. Sharded tensors are this worker's slices."""
         base = self.base.unchanged()
+        strategy_state = self.strategy.state_dict()  # first, as it may have a round to finish
+        model_state = self.replica.model_state()
         return {
-            **self.strategy.state_dict(),  # first, as it may have a round to finish
-            **{
-                name: each
-                for name, each in self.weights.state_dict().items()
-                if name.removeprefix("model/") not in base
-            },
+            **strategy_state,
+            **{name: value for name, value in model_state.items() if name.removeprefix("model/") not in base},
             "base": base,
             **self.trained.state_dict(),
             **self.optimizers.state_dict(),
-            **self.callbacks.state_dict(is_first_shard=self.weights.shard == 0),
+            **self.callbacks.state_dict(is_first_shard=self.weights.reducer.shard == 0),
             "batches": torch.from_numpy(self.progress.history.runs()),
             "course": self.progress.state_dict(with_history=False),
             "steering": self.steering.state_dict(),
@@ -157,13 +159,9 @@ class TrainingState:
         }
 
     def load_state_dict(
-        self, state: Mapping[str, Any], hyperparameters: bool = True, own: bool = True, from_member: bool = True
+        self, state: Mapping[str, Any], origin: StateOrigin = _FROM_MEMBER, hyperparameters: bool = True
     ) -> None:
-        """Load what `state_dict` has returned.
-
-        Without `hyperparameters`, the optimizers keep those that the user has changed. `own` says that the state is
-        of this very replica, and `from_member` that another member of a swarm has sent it.
-        """
+        """Load what `state_dict` has returned. Without `hyperparameters`, those that the user has changed are kept."""
         schedulers = state["scheduler"] or []
         if schedulers and len(schedulers) != len(self.schedulers):
             raise InputError(
@@ -171,21 +169,19 @@ class TrainingState:
             )
         self.base.require(state["base"])
         self.trained.load_state_dict(state)
-        if own:
-            self.strategy.load_state_dict(state)
-        self.steering.load_state_dict(state["steering"], from_member)
+        self.steering.load_state_dict(state["steering"], origin.from_member)
         self.progress.load_state_dict(
             state["course"] | ({"chosen": state["batches"].numpy()} if "batches" in state else {})
         )
         self.fingerprint = state["chain"]
-        self.weights.load_state_dict(state)
+        self.replica.load_model_state(state)
         self.optimizers.load_state_dict(state, hyperparameters)
         self.steering.restore_rate()
         for scheduler, saved in zip(self.schedulers, schedulers, strict=False):
             scheduler.load_state_dict(jsonable.decode(saved))
         if self.loss_scale and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
-        self.strategy.restore(state, from_member)
+        self.strategy.load_state_dict(state, origin)
         self.callbacks.load_state_dict(state)
 
     def save(
@@ -197,19 +193,19 @@ class TrainingState:
     ) -> None:
         """Start writing a checkpoint, on all workers. Of those that hold equal copies of a shard, the first writes."""
         group = self.group
-        held = [self.strategy.replica, self.weights.shard]
-        self.weights.wait()
+        held = [self.strategy.replica_index, self.weights.reducer.shard]
+        self.weights.reducer.wait()
         answers = group.gather(["save", held, group.traffic.bytes, group.traffic.messages])
         if not all(isinstance(answer, list) and answer[:1] == ["save"] for answer in answers):
             raise UsageError("Each worker writes its own part of a checkpoint, so all must call engine.save().")
         _, holders, sent, messages = zip(*answers, strict=True)
-        self.trained.settle_names()
+        self.trained.adopt_new_names()
         state = self.state_dict()  # on all workers, since a callback's may be a collective
         state |= self.stopwatch.state_dict() | {"identity": self.run_settings.state()}
         state["traffic"] = [sum(sent) // group.size, sum(messages) // group.size]
         if group.rank == 0:
             state |= run_tensors or {}
-        header = {"step": self.step, "vbtrain": VERSION, "run": run, "per_replica": self.strategy.replicas > 1}
+        header = {"step": self.step, "vbtrain": VERSION, "run": run, "per_replica": self.strategy.replica_count > 1}
         if holders.index(held) != group.rank:
             state = {
                 key: each for key, each in state.items() if key.startswith("replica/") and isinstance(each, Tensor)
@@ -218,17 +214,16 @@ class TrainingState:
 
     def load(self, manifest: Manifest, hyperparameters: bool) -> None:
         replicas = len(manifest.content["states"])
-        own = replicas == self.strategy.replicas
+        own = replicas == self.strategy.replica_count
         if replicas > 1 and not own:
             log.warning(f"The checkpoint holds {replicas} gossip replicas; this run goes on from their mean.")
-        reader = Reader(manifest, self.strategy.replica if own and replicas > 1 else None)
+        reader = Reader(manifest, self.strategy.replica_index if own and replicas > 1 else None)
         self._check_fit(manifest, reader)
-        self.weights.wait()
+        self.weights.reducer.wait()
         self.group.barrier()  # weights may be shared, and someone may still be reading them
         state: Mapping[str, Any] = ChainMap(reader.state, reader)  # type: ignore[arg-type]
-        self.load_state_dict(state, hyperparameters, own, from_member=False)
-        if WEIGHTS_STEP in state and not self.strategy.in_rounds:
-            self._leave_rounds(state)
+        origin = StateOrigin(same_replicas=own, may_lose_steps=self._only_inspects)
+        self.load_state_dict(state, origin, hyperparameters)
         self.stopwatch.load_state_dict(reader.state)
         self.group.traffic.bytes, self.group.traffic.messages = reader.state["traffic"]
         if self.progress.chose_reference and not self.options.reference_batch:
@@ -240,11 +235,11 @@ class TrainingState:
 
     def snapshot(self) -> Snapshot:
         """Copy this worker's state. All workers call this."""
-        self.weights.wait()
+        self.weights.reducer.wait()
         self._require_all_workers("snapshot", self.step)
-        self.trained.settle_names()
+        self.trained.adopt_new_names()
         snapshot = Snapshot(self.step, self._identity, self.state_dict())
-        if self.weights.shards > 1:
+        if self.weights.reducer.shards > 1:
             snapshot.add_from_other_shards(self._gather_shards, whole_weights=not self.weights.lockstep)
         return snapshot
 
@@ -252,10 +247,10 @@ class TrainingState:
         """Load a snapshot of this engine's. All workers call this, each with its own snapshot of the same step."""
         if not isinstance(snapshot, Snapshot) or snapshot.owner is not self._identity:
             raise UsageError("engine.restore() takes a snapshot of the same engine. For any other, use save and load.")
-        self.weights.wait()
+        self.weights.reducer.wait()
         self._require_all_workers("restore", snapshot.step)  # also a barrier, for workers that share their weights
         self.steering.launch_wins = False  # the snapshot's live changes are newer than the launch
-        self.load_state_dict(snapshot, from_member=False)
+        self.load_state_dict(snapshot, StateOrigin())
         self.loaded = None
         self.rewinds += 1
         self.group.barrier()
@@ -269,22 +264,15 @@ class TrainingState:
         return self.group.communicator("snapshot", range(self.group.size))
 
     def _gather_shards(self, tensors: Mapping[str, Tensor | TensorSlice]) -> dict[str, Tensor]:
-        is_first_holder = self.group.gather(self.weights.shard).index(self.weights.shard) == self.group.rank
+        is_first_holder = (
+            self.group.gather(self.weights.reducer.shard).index(self.weights.reducer.shard) == self.group.rank
+        )
         return gather_whole(tensors if is_first_holder else {}, partial(gather_tensors, self._host_communicator))
 
-    def _leave_rounds(self, state: Mapping[str, Any]) -> None:
-        """Go on without DiLoCo from a checkpoint that had it, with the first replica's optimizer state."""
-        self.optimizers.load_parameter_state(under("replica/0/", state))
-        self.require_round_ended(state[WEIGHTS_STEP], "Without DiLoCo")
-
-    def require_round_ended(self, included: int, change: str) -> None:
-        """Refuse a change that drops the replicas' own weights, if the shared ones stop at an earlier step."""
-        if included < self.step and not (self.run_settings.quiet or self.progress.audited_schedules):
-            raise InputError(
-                f"The checkpoint is from the middle of a round. {change}, what was learnt in steps {included + 1:,} "
-                f"to {self.step:,} would be lost. Resume as before with --stop-after at the end of a round, and make "
-                "the change then. Or start a new run from its model.safetensors, with `model.weights`."
-            )
+    @property
+    def _only_inspects(self) -> bool:
+        """Whether a checkpoint is loaded to be evaluated or audited, so that nothing in it can be lost."""
+        return bool(self.run_settings.quiet or self.progress.audited_schedules)
 
     def _check_fit(self, manifest: Manifest, reader: Reader) -> None:
         saved, ours = reader.state["optimizer"], self.optimizers.name
@@ -292,7 +280,7 @@ class TrainingState:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
         if unknown := check_fit(manifest.folder, reader, self.model, self.weights):
             problem = f"{manifest.folder} also has {listed(unknown)}, which this model lacks"
-            if not (self.run_settings.quiet or self.progress.audited_schedules):
+            if not self._only_inspects:
                 raise InputError(
                     f"{problem}, so what it has learnt would be lost. Resume with the model that wrote it, or start "
                     "a new run that loads the tensors it needs."
@@ -315,9 +303,11 @@ class TrainingState:
 
     def _release(self) -> None:
         try:
-            self.weights.wait()
+            self.weights.reducer.wait()
             self.weights.release()
-            if self.weights.shards > 1 and not self.group.try_barrier("close", min(_CLOSE_SECONDS, self.group.timeout)):
+            if self.weights.reducer.shards > 1 and not self.group.try_barrier(
+                "close", min(_CLOSE_SECONDS, self.group.timeout)
+            ):
                 raise PeerLost("Not all workers called engine.close().")
             self.optimizers.release()
         except (PeerLost, torch.OutOfMemoryError) as error:

@@ -3,16 +3,19 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vbtrain.backends import Backend
 from vbtrain.duration import Duration
+from vbtrain.engine.run_settings import RunSettings
 from vbtrain.errors import InputError
+from vbtrain.optim.optimizers import Optimizers
+from vbtrain.options.engine import EngineOptions
+from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.sources import unpack_source
-
-if TYPE_CHECKING:
-    from vbtrain.engine.state import TrainingState
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +30,25 @@ _JUMP = 1.1  # a change that moves the rate by less is not worth a warning
 class Steering:
     """The changes that `vbtrain set` has made, and the log of all changes of settings."""
 
-    def __init__(self, state: "TrainingState") -> None:
-        self._state = state
-        self._launched = state.progress.config
+    def __init__(
+        self,
+        progress: Progress,
+        optimizers: Optimizers,
+        run_settings: RunSettings,
+        options: EngineOptions,
+        requirements: Requirements,
+        backend: Backend,
+    ) -> None:
+        self._progress = progress
+        self._optimizers = optimizers
+        self._run_settings = run_settings
+        self._options = options
+        self._backend = backend
+        self.requirements = requirements  # those of the settings in force
+        self.has_scheduler = False  # the user's own scheduler sets the rate
+        self._launched = progress.config
         self._launched_values = self._values()
-        self._launched_settings = dict(state.run_settings.settings)
+        self._launched_settings = dict(self._run_settings.settings)
         self._launched_intervals: dict[str, Duration] = {}
         self.intervals: dict[str, Duration] = {}  # a Trainer's
         self.live: Change = {}  # the changes in force, each with the values that it has `replaced`
@@ -41,12 +58,12 @@ class Steering:
         self.overruled = False  # the launch has undone a live change
 
     def _values(self) -> dict[str, Any]:
-        config = self._state.progress.config
+        config = self._progress.config
         return {"batch": str(config.batches), "stop": config.stop and str(config.stop), "optimizer.lr": self._lr}
 
     @property
     def _lr(self) -> float | None:
-        return self._state.optimizers.main_lr
+        return self._optimizers.main_lr
 
     def set_intervals(self, intervals: dict[str, Duration]) -> None:
         self._launched_intervals = intervals
@@ -56,7 +73,7 @@ class Steering:
 
     def check(self, change: Change) -> list[str]:
         """Refuse a change that the run cannot take as it stands. Returns warnings."""
-        state, progress = self._state, self._state.progress
+        progress = self._progress
         config = self.schedule_after(change)
         lengths = progress.measure(config, progress.data_info)
         ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
@@ -73,21 +90,19 @@ class Steering:
             and (progress.config.stop or progress.lengths.steps)
         ):
             raise InputError("With that the run would never end. Set `stop` too.")
-        if "optimizer.lr" in change and (state.schedulers or self._lr is None):
+        if "optimizer.lr" in change and (self.has_scheduler or self._lr is None):
             raise InputError("`optimizer.lr` cannot change, as a scheduler or the optimizer's groups set every rate.")
         intervals = [Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change]
         stated = progress.data_info.tokens_per_sample or config.in_tokens
         in_tokens = "tokens" in (each.unit for each in intervals) and not stated
-        wanted = state.options.requirements(config.batches)
-        requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
-        state.membership.check(requirements)
-        state.strategy.check(
-            replace(requirements, token_counts=lengths.needs_token_counts or in_tokens), state.group.size
-        )
+        wanted = self._options.requirements(config.batches)
+        requirements = replace(self.requirements, noise=wanted.noise, timed=wanted.timed)
+        requirements = replace(requirements, token_counts=lengths.needs_token_counts or in_tokens)
+        self._backend.check(requirements, self._backend.membership.group.size)
         return config.warnings(lengths) if {"batch", "stop"} & change.keys() else []
 
     def schedule_after(self, change: Change) -> ScheduleConfig:
-        progress = self._state.progress
+        progress = self._progress
         config = progress.config
         if "batch" in change:
             batches = unpack_source(change["batch"]["value"])
@@ -113,43 +128,40 @@ class Steering:
                 replaced = [*earlier.get("replaced", ()), before.get(name)]
                 self.live[name] = each | {"replaced": replaced, "founding": founding}
             self._apply(change)
-            entry = {"step": self._state.step, "id": key, "after": {name: change[name]["config"] for name in change}}
+            entry = {"step": self._progress.step, "id": key, "after": {name: change[name]["config"] for name in change}}
             entry["before"] = {name: before[name] for name in change.keys() & {"optimizer.lr"}}
             self.log.append(entry)
-            self.outcomes[key] = {"step": self._state.step, "warnings": warnings + self.rate_jump("The change")}
+            self.outcomes[key] = {"step": self._progress.step, "warnings": warnings + self.rate_jump("The change")}
             for warning in self.outcomes[key]["warnings"]:
                 log.warning(warning)
 
     def _apply(self, change: Change) -> None:
-        state = self._state
         self.intervals |= {key: Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change}
         if "optimizer.lr" in change:
-            state.optimizers.set_main_lr(change["optimizer.lr"]["value"])
-            state.run_settings.replace(**{"optimizer lr": state.optimizers.initial_rates()})
+            self._optimizers.set_main_lr(change["optimizer.lr"]["value"])
+            self._run_settings.replace(**{"optimizer lr": self._optimizers.initial_rates()})
         if {"batch", "stop"} & change.keys():
             self._switch_schedule(self.schedule_after(change))
 
     def _switch_schedule(self, config: ScheduleConfig) -> None:
-        state = self._state
-        state.progress.set_config(config)
-        state.run_settings.replace(batch=config.batches, stop=config.stop)
+        self._progress.set_config(config)
+        self._run_settings.replace(batch=config.batches, stop=config.stop)
         if isinstance(self._launched.batches, PerWorker) and not self._launched.reference_batch:
-            state.run_settings.replace(
+            self._run_settings.replace(
                 reference=replace(config, reference_batch=None).reference
             )  # as a newcomer has it
-        wanted = state.options.requirements(config.batches)
-        state.requirements = replace(state.requirements, noise=wanted.noise, timed=wanted.timed)
-        state.weights.measure_noise(wanted.noise)
+        wanted = self._options.requirements(config.batches)
+        self.requirements = replace(self.requirements, noise=wanted.noise, timed=wanted.timed)
 
     def rate_jump(self, cause: str) -> list[str]:
         """Return a warning if the next step's rate is far from the last one's."""
-        progress = self._state.progress
-        before, after = progress.last_rate, self._state.optimizers.lr * progress.next_rate()
+        progress = self._progress
+        before, after = progress.last_rate, self._optimizers.lr * progress.next_rate()
         if before is None or progress.finished or before / _JUMP <= after <= before * _JUMP:
             return []
         return [f"{cause} takes the rate from {before:.3g} at step {progress.step:,} to {after:.3g} at the next."]
 
-    def founding_settings(self) -> dict[str, Any]:
+    def settings_before_changes(self) -> dict[str, Any]:
         """Return the settings as they were before any live change. A swarm's members recognise each other by those."""
         return {setting: value for each in self.live.values() for setting, value in each["founding"].items()}
 
@@ -166,7 +178,7 @@ class Steering:
 
     def load_state_dict(self, saved: Mapping[str, Any], from_member: bool) -> None:
         """Load the live changes. Call this before the progress is loaded, and `restore_rate` after the optimizers."""
-        progress = self._state.progress
+        progress = self._progress
         had_changes = bool(self.live)
         self.live = {key: each for key, each in saved["live"].items() if from_member or self._still_holds(key, each)}
         self.log = list(saved["log"])

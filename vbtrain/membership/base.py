@@ -1,7 +1,7 @@
 """This module defines the interface that every membership implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from torch.distributed import ProcessGroup
@@ -15,12 +15,12 @@ from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 
 
-class Replica(Protocol):
-    """A replica is this worker's training state. A membership compares it with others and sends it to new members."""
+class MemberState(Protocol):
+    """This is one worker's training state. A membership compares it with others and sends it to new members."""
 
     @property
     def step(self) -> int: ...
-    def settings(self, founding: bool = False) -> dict[str, Any]: ...
+    def settings(self, before_live_changes: bool = False) -> dict[str, Any]: ...
     def checksum(self) -> str: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -34,14 +34,12 @@ class Membership(ABC):
 
     group: WorkerGroup
     on_wait: Callable[[], None] | None = None  # called often while waiting for members; it may raise to end the wait
+    description: Mapping[str, str] = {}  # the lines that this membership adds to the plan of a dry run
+    metrics: Mapping[str, Any] = {}  # further fields for the report of the last step
 
     @abstractmethod
     def check(self, requirements: Requirements) -> None:
         """Raise InputError for requirements that this membership cannot meet. This does not communicate."""
-
-    def describe(self) -> dict[str, str]:
-        """Return the lines that this membership adds to the plan of a dry run."""
-        return {}
 
     @abstractmethod
     def connect(self, given: ProcessGroup | WorkerGroup | None, device: Device) -> None:
@@ -51,7 +49,7 @@ class Membership(ABC):
     def make_reducer(self, device: Device, requirements: Requirements) -> Reducer:
         """Return a reducer that sums gradients over the members during `exchange`."""
 
-    def join(self, replica: Replica) -> None:  # noqa: B027
+    def join(self, state: MemberState) -> None:  # noqa: B027
         """Join the other members. It is called once the data, and so all that affects the result, is known."""
 
     @abstractmethod
@@ -74,10 +72,6 @@ class Membership(ABC):
 
         Return False if it did not commit. The caller must then call `assign` again.
         """
-
-    def report(self) -> dict[str, Any]:
-        """Return extra fields for the report of the last step."""
-        return {}
 
     def finish(self) -> None:  # noqa: B027
         """At the end of the run, send the final state to any member that joined too late to take a step."""

@@ -198,7 +198,7 @@ class Optimizers:
                         if id(parameters[shard.index]) in optimized:
                             shard.gradient.mul_(factor)
                 self._check_rate(number, scaling.rate)
-                if self._weights.shards > 1 and has_own_step(self.given[number], self._refuse_step):
+                if self._weights.reducer.shards > 1 and has_own_step(self.given[number], self._refuse_step):
                     self._warn(
                         f"{type(self.given[number]).__name__} has a step hook or a patched `step`, which sees neither "
                         "`.grad` nor whole parameters, as the optimizer is sharded. Pass shards=1."

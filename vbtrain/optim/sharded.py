@@ -14,6 +14,7 @@ from vbtrain.errors import UsageError
 from vbtrain.optim.kinds import Group
 from vbtrain.optim.labels import is_moment, labels_by_parameter, read_labels, write_labels
 from vbtrain.params.base import ParamShard, Weights
+from vbtrain.params.shards import gather_shards
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import Scaling
 
@@ -57,7 +58,7 @@ class ShardedOptimizer:
         self._parameters = list(weights.trained.values())
         self._fuse &= self._parameters[0].device.type != "xla"  # XLA's compiler fuses by itself
         existing = {name: optimizer.state.pop(parameter, {}) for name, parameter in weights.trained.items()}
-        if weights.shards > 1 or self._requirements.parameter_dtype:
+        if weights.reducer.shards > 1 or self._requirements.parameter_dtype:
             self._private_state = defaultdict(dict)
             optimizer.state = _StatePlaceholder(dict, optimizer.state)
             self._hooks = [
@@ -220,7 +221,7 @@ class ShardedOptimizer:
                 values = local
                 moments = {key for key, value in local.items() if is_moment(parameter, key, value)}
             else:
-                whole = self._weights.gather(write_labels(shard, local) if shard else {})
+                whole = gather_shards(self._weights.reducer, write_labels(shard, local) if shard else {})
                 values, moments = read_labels(whole, whole)
             if values:
                 self.optimizer.state[parameter] = _copy_state(

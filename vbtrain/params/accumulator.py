@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from vbtrain.comm.reducer import Reducer
+from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.devices.base import Number
 from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.interrupts import uninterruptible
-from vbtrain.params.gradients import GradBuffer
 from vbtrain.params.norms import square_norm
-from vbtrain.requirements import Requirements
+from vbtrain.params.observer import Observer
+from vbtrain.params.sums import GradientSum
 
 log = logging.getLogger(__name__)
 
@@ -24,26 +25,21 @@ _CPU_BATCH_BYTES = 1 << 20
 _DEVICE_BATCH_BYTES = 64 << 20
 
 
-class GradAccumulator:
-    """Runs backward passes, moves the gradients from `.grad` into a `GradBuffer`, and starts the reduction.
+class GradAccumulator(Observer):
+    """Runs backward passes, moves the gradients from `.grad` into the sums, and starts the reduction.
 
     The buckets of the parameters whose indices are in `held_back` are never sent before the backward pass has ended.
     """
 
     def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        grads: GradBuffer,
-        reducer: Reducer,
-        requirements: Requirements,
-        held_back: set[int],
+        self, parameters: Sequence[Tensor], sums: GradientSum, reducer: Reducer, exact: bool, held_back: set[int]
     ) -> None:
         self._parameters = parameters
-        self._grads = grads
+        self._sums = sums
         self._reducer = reducer
+        self._exact = exact
         self._held_back = held_back
-        self._layout = grads.layout
-        self._exact = requirements.exact
+        self._layout = sums.buffer.layout
         self._bucket_members: list[list[int]] = [[] for _ in self._layout.buckets]
         for index, slot in enumerate(self._layout.slots):
             self._bucket_members[slot.bucket].append(index)
@@ -51,20 +47,7 @@ class GradAccumulator:
         self._batch_bytes = _CPU_BATCH_BYTES if parameters[0].is_cpu else _DEVICE_BATCH_BYTES
         self._in_backward = False
         self._warned = False
-        self.measure_noise(requirements.noise)
         self._order_buckets()
-
-    def measure_noise(self, measure: bool) -> None:
-        """Turn the measurement of each micro-batch's gradient norm on or off, and register the hooks to match."""
-        self.close()
-        self._measures_noise = measure
-        # The norm and exact mode's rounding need a micro-batch's complete gradient, but a hook may see it in several
-        # parts. In those cases no hooks are used, and the gradients are taken after the backward pass.
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-            for index, parameter in enumerate(self._parameters)
-            if parameter.requires_grad and not (self._exact or measure)
-        ]
 
     def _order_buckets(self) -> None:
         """Choose the order in which the buckets are sent.
@@ -78,11 +61,19 @@ class GradAccumulator:
         self.waiting_buckets = [self._layout.buckets[bucket] for bucket in waiting]
         self._overlapped_buckets = len(self._order) - len(waiting) if self._reducer.overlaps else 0
 
-    def begin(self) -> None:
-        """Reset the state for a new attempt at a step."""
-        self.clear_gradients()
-        self._used = 0  # a bit mask of the parameters that got a gradient
-        self._late = 0  # a bit mask of those that got one after their bucket was sent
+    def begin_step(self, stats: StepStats) -> None:
+        # The norm and exact mode's rounding need a micro-batch's complete gradient, but a hook may see it in several
+        # parts. In those cases no hooks are used, and the gradients are taken after the backward pass.
+        if self._exact or self._sums.measures_noise:
+            self.close()
+        elif not self._hooks:
+            self._hooks = [
+                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+                for index, parameter in enumerate(self._parameters)
+                if parameter.requires_grad
+            ]
+        self._clear_gradients()
+        self._late: list[str] = []  # the parameters that got a gradient after their bucket was sent
         self._sent_buckets = 0
         self._pending: dict[int, Tensor] = {}  # gradients taken from `.grad`, and not yet added to the sums
         self._pending_bytes = 0
@@ -105,7 +96,7 @@ class GradAccumulator:
         finally:
             self._in_backward = False
         with_gradient = [index for index, parameter in enumerate(self._parameters) if parameter.grad is not None]
-        squared_norm = self._square_norm() if self._measures_noise else 0.0
+        squared_norm = self._square_norm() if self._sums.measures_noise else 0.0
         for index in with_gradient:
             self._take_gradient(index)
         self._add_pending()
@@ -126,9 +117,9 @@ class GradAccumulator:
         parameter.grad = None
         if gradient is None:
             return
-        self._used |= 1 << index
+        self._sums.used |= 1 << index
         if self._sent_buckets and bucket in self._order[: self._sent_buckets]:
-            self._late |= 1 << index
+            self._late.append(self._layout.slots[index].name)
             return
         gradient = _dense(gradient)
         if index in self._pending or gradient.nbytes >= self._batch_bytes:
@@ -149,12 +140,12 @@ class GradAccumulator:
         self._pending_bytes = 0
         if pending:
             with torch.no_grad():
-                self._grads.add(pending)
+                self._sums.add(pending)
 
     def _send_next_bucket(self) -> None:
         bucket = self._order[self._sent_buckets]
         self._add_pending()
-        self._grads.complete(self._bucket_members[bucket])
+        self._sums.buffer.complete(self._bucket_members[bucket])
         self._reducer.start_reduce(self._layout.buckets[bucket])
         self._sent_buckets += 1
 
@@ -168,36 +159,38 @@ class GradAccumulator:
                     "Add that term to the loss. If it was not meant to train the model, call zero_grad() after it.",
                     extra=FROM_ANY_RANK,
                 )
-            self.clear_gradients()
+            self._clear_gradients()
 
-    def clear_gradients(self) -> None:
+    def _clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def finish(self) -> tuple[int, int]:
-        """Send the remaining buckets.
+    def rollback(self) -> None:
+        self._clear_gradients()
 
-        Return two bit masks: the parameters that got a gradient, and those whose gradient came after their bucket was
-        sent.
-        """
-        if self._used:  # otherwise the step is refused for having no gradient
+    def report(self, stats: StepStats) -> None:
+        """Send the remaining buckets, and have the step retried if a gradient came after its bucket was sent."""
+        if self._sums.used:  # otherwise the step is refused for having no gradient
             self._drop_stray_gradients()
         while self._sent_buckets < len(self._order):
             self._send_next_bucket()
-        return self._used, self._late
+        if self._late:
+            stats.add_finding(Finding.LATE, self._late)
+            stats.retry(Retry.LATE_GRADIENT)
 
-    def hold_back(self, late: int) -> None:
-        """From now on, send the buckets of the parameters in the mask `late` only after the backward pass.
+    def review(self, stats: StepStats) -> None:
+        """From now on, hold back the buckets of the parameters whose gradient came late on any worker.
 
         Reentrant checkpointing can give a parameter a second gradient after its bucket was sent.
         """
-        self._held_back |= {index for index in range(late.bit_length()) if late >> index & 1}
-        self._order_buckets()
+        if late := stats.names_with(Finding.LATE):
+            self._held_back |= {index for index, slot in enumerate(self._layout.slots) if slot.name in late}
+            self._order_buckets()
 
     def close(self) -> None:
         """Remove the gradient hooks."""
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
 
 def _dense(gradient: Tensor) -> Tensor:

@@ -1,40 +1,52 @@
-"""Frozen weights that checkpoints leave out, as the program that resumes loads them again."""
+"""Track the frozen weights that checkpoints leave out, because the program that resumes loads them again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
 
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError
 from vbtrain.names import listed, unwrapped
-from vbtrain.params.base import Weights
 from vbtrain.params.bits import bits
+from vbtrain.params.dtensor import is_sharded, local_shard
 
 
 class BaseWeights:
-    """The parameters that were frozen at the start, for as long as they keep their values."""
+    """The parameters that were frozen at the start, for as long as they keep their values.
 
-    def __init__(self, model: nn.Module, leave_out: bool, params: Weights | None = None) -> None:
-        self._model, self._params, self._first = model, params, dict[str, int]()
-        if leave_out:
-            self._first = self._checksums(lambda _, each: not each.requires_grad)
+    If the model is sharded over `group`, all workers must call each method.
+    """
 
-    def _checksums(self, wanted: Callable[[str, Tensor], bool]) -> dict[str, int]:
-        """All workers call this, as each may hold only a part."""
-        named = ((unwrapped(name), each) for name, each in self._model.named_parameters(remove_duplicate=False))
-        chosen, params = {name: each for name, each in named if wanted(name, each)}, self._params
-        sums = [_checksum(params.local(each) if params else each) for each in chosen.values()]
-        return {
-            name: n % 2**64 for name, n in zip(chosen, params.sum_over_shards(sums) if params else sums, strict=True)
-        }
+    def __init__(self, model: nn.Module, leave_out: bool, group: WorkerGroup | None = None) -> None:
+        self._model = model
+        self._group = group
+        self._initial = self._checksums(self._frozen_names()) if leave_out else {}
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return {unwrapped(name): parameter for name, parameter in self._model.named_parameters(remove_duplicate=False)}
+
+    def _frozen_names(self) -> set[str]:
+        return {name for name, parameter in self._parameters().items() if not parameter.requires_grad}
+
+    def _checksums(self, names: Collection[str]) -> dict[str, int]:
+        """Return the checksum of each of these parameters that the model has, summed over its shards."""
+        parameters = {name: parameter for name, parameter in self._parameters().items() if name in names}
+        checksums = [_checksum(local_shard(parameter)) for parameter in parameters.values()]
+        sharded = next(filter(is_sharded, parameters.values()), None)
+        if self._group and sharded is not None:
+            shards = sharded.device_mesh.size()  # type: ignore[attr-defined]
+            checksums = [sum(terms) for terms in zip(*self._group.gather(checksums)[:shards], strict=True)]
+        return {name: checksum % 2**64 for name, checksum in zip(parameters, checksums, strict=True)}
 
     def unchanged(self) -> dict[str, int]:
-        """With their checksums."""
-        now = self._checksums(lambda name, each: name in self._first and not each.requires_grad) if self._first else {}
-        return {name: checksum for name, checksum in now.items() if checksum == self._first[name]}
+        """Return the checksums of the parameters that are still frozen, and still have their first values."""
+        current = self._checksums(self._initial.keys() & self._frozen_names()) if self._initial else {}
+        return {name: checksum for name, checksum in current.items() if checksum == self._initial[name]}
 
     def differing(self, saved: Mapping[str, int]) -> list[str]:
-        now = self._checksums(lambda name, _: name in saved) if saved else {}
-        return [name for name in saved if now.get(name) != saved[name]]
+        """Return the names in `saved` whose parameters are missing, or have another checksum."""
+        current = self._checksums(saved) if saved else {}
+        return [name for name in saved if current.get(name) != saved[name]]
 
     def require(self, saved: Mapping[str, int]) -> None:
         """Refuse a state that was trained on another base."""

@@ -5,7 +5,7 @@ weighted by samples, and are reduced together with the gradient sums. Any other 
 or a new shape needs the values themselves, which the workers then gather.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import Finding, StepStats
 from vbtrain.devices.base import Device
 from vbtrain.errors import WarnOnce
 from vbtrain.names import listed, matching, unwrapped
 from vbtrain.params.bits import bits
 from vbtrain.params.merging import BufferSample, add_change, merge, weighted_change
+from vbtrain.params.norm_statistics import NormStatistics
+from vbtrain.params.observer import Observer
+from vbtrain.params.sums import GradientSum
 
 _NORM_STATISTICS_KEYS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -54,45 +58,6 @@ class _Buffer:
             self.original.data = values.clone()
 
 
-class _NormStatistics:
-    """Handles the running statistics of all normalisation layers of one dtype and device in a few operations."""
-
-    def __init__(self, members: list[_Buffer], sizes: Sequence[int], dtype: torch.dtype) -> None:
-        self._locations = [(buffer.module._buffers, buffer.key) for buffer in members]
-        tensors = self._current()
-        lengths = [tensor.numel() for tensor in self._current()]
-        self._before, self._after = tensors[0].new_zeros(2, sum(lengths))
-        self._before_views, self._after_views = (
-            [part.view(tensor.shape) for part, tensor in zip(flat.split(lengths), tensors, strict=True)]
-            for flat in (self._before, self._after)
-        )
-        slots = list(dict.fromkeys(buffer.slot for buffer in members if buffer.slot is not None))
-        self._change = torch.zeros_like(self._before, dtype=dtype)
-        self._changes = dict(zip(slots, self._change.split([sizes[slot] for slot in slots]), strict=True))
-
-    def _current(self) -> list[Any]:
-        return [table[key] for table, key in self._locations]
-
-    def snapshot(self) -> None:
-        torch._foreach_copy_(self._before_views, self._current())
-
-    def restore(self) -> None:
-        torch._foreach_copy_(self._current(), self._before_views)
-
-    def take_changes(self, samples: int) -> dict[int, Tensor]:
-        """Return each slot's change since the snapshot, multiplied by `samples`, and restore the snapshot."""
-        torch._foreach_copy_(self._after_views, self._current())
-        self._change.copy_(weighted_change(self._before, self._after, samples, self._change.dtype))
-        self.restore()
-        return self._changes
-
-    def apply(self, changes: Sequence[Tensor]) -> None:
-        """Set the statistics to the snapshot plus each slot's entry in `changes`."""
-        torch._foreach_copy_(list(self._changes.values()), [changes[slot] for slot in self._changes])
-        self._after.copy_(add_change(self._before, self._change))
-        torch._foreach_copy_(self._current(), self._after_views)
-
-
 def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffer]:
     """Return the buffers in the model's `state_dict`, each with the rule of the first pattern that matches it."""
     found = {}
@@ -110,7 +75,36 @@ def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffe
     return found
 
 
-class Buffers:
+class ModelBuffers(Observer):
+    """The buffers in a model's `state_dict`. A subclass merges the micro-batches' changes to them."""
+
+    def __init__(self, model: nn.Module, device: Device, rules: Mapping[str, str]) -> None:
+        self._all = find_buffers(model, rules)
+        self._device = device
+
+    def floats(self) -> list[Tensor]:
+        """Return the floating-point buffers that are not empty."""
+        tensors = [buffer.current for buffer in self._all.values()]
+        return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point() and tensor.numel()]
+
+    def resized(self) -> list[str]:
+        """Return the names of the buffers whose shape has changed since the engine was made."""
+        return [
+            name
+            for name, buffer in self._all.items()
+            if buffer.current is not None and buffer.current.shape != buffer.shape
+        ]
+
+    def resize_to_saved(self, state: Mapping[str, Any]) -> None:
+        """Load the buffers that were resized in the saved run or in this one, with their saved shapes."""
+        for name in {*state["resized"], *self.resized()} & self._all.keys():
+            if f"model/{name}" in state:
+                buffer = self._all[name]
+                buffer.original = buffer.current
+                buffer.assign(state[f"model/{name}"].to(self._device.torch_device))
+
+
+class Buffers(ModelBuffers):
     """Snapshots a model's buffers, collects each micro-batch's changes to them, and applies the merged result.
 
     Normalisation statistics of one dtype and device share a slot of the sums. Exact mode sets `separate_slots`, so that
@@ -120,11 +114,10 @@ class Buffers:
     def __init__(
         self, model: nn.Module, device: Device, dtype: torch.dtype, rules: Mapping[str, str], separate_slots: bool
     ) -> None:
+        super().__init__(model, device, rules)
         self._model = model
-        self._device = device
         self._dtype = dtype
         self._warn = WarnOnce()
-        self._all = find_buffers(model, rules)
         statistics_by_type: dict[object, list[_Buffer]] = {}
         self._others: list[_Buffer] = []  # all buffers except the normalisation statistics
         self._sizes: list[int] = []
@@ -143,7 +136,14 @@ class Buffers:
                 self._others.append(buffer)
             elif tensor is not None and tensor.numel():
                 statistics_by_type.setdefault((tensor.dtype, tensor.device), []).append(buffer)
-        self._statistics = [_NormStatistics(members, self._sizes, dtype) for members in statistics_by_type.values()]
+        self._statistics = [
+            NormStatistics(
+                [(buffer.module, buffer.key) for buffer in members],
+                {buffer.slot: self._sizes[buffer.slot] for buffer in members if buffer.slot is not None},
+                dtype,
+            )
+            for members in statistics_by_type.values()
+        ]
         self._buffer_dicts = [module._buffers for module in model.modules()]
         self._find_unsaved()
 
@@ -152,13 +152,16 @@ class Buffers:
         names = {buffer.slot: buffer.name for buffer in reversed(self._all.values())}
         return {names[slot]: size for slot, size in enumerate(self._sizes)}
 
-    def floats(self) -> list[Tensor]:
-        """Return the floating-point buffers that are not empty."""
-        tensors = [buffer.current for buffer in self._all.values()]
-        return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point() and tensor.numel()]
+    def bind(self, sums: GradientSum, reducer: Reducer) -> None:
+        """Take the sums that have these slots, and the reducer that gathers the values which cannot be summed."""
+        self._sums = sums
+        self._reducer = reducer
+
+    def begin_step(self, stats: StepStats) -> None:
+        self._snapshot()
 
     @torch.no_grad()
-    def snapshot(self) -> None:
+    def _snapshot(self) -> None:
         """Save the buffers' current values, and clear the recorded changes."""
         for statistics in self._statistics:
             statistics.snapshot()
@@ -169,10 +172,16 @@ class Buffers:
         self._buffer_samples: dict[str, list[BufferSample]] = {}
         self._unsaved_before = self._unsaved_versions()
 
-    def take_changes(self, key: tuple[int, ...], samples: int) -> Iterator[tuple[int, Tensor]]:
+    def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
+        if samples:
+            self._sums.add_buffer_changes(dict(self._take_changes(key, samples)))
+        else:
+            self.rollback()
+
+    def _take_changes(self, key: tuple[int, ...], samples: int) -> Iterator[tuple[int, Tensor]]:
         """Yield each slot with its change since the snapshot, multiplied by `samples`, and restore the snapshot.
 
-        The values of a buffer whose change cannot be summed are kept for `pack` instead.
+        The values of a buffer whose change cannot be summed are kept for `gather` instead.
         """
         for statistics in self._statistics:
             yield from statistics.take_changes(samples).items()
@@ -196,20 +205,19 @@ class Buffers:
         return [buffer for buffer, flag in zip(self._others, self._device.read(differs), strict=True) if flag]
 
     @torch.no_grad()
-    def restore(self) -> None:
+    def rollback(self) -> None:
         for statistics in self._statistics:
             statistics.restore()
         for buffer in self._changed_others():
             buffer.assign(buffer.before)
 
     @contextmanager
-    def without_trace(self) -> Iterator[None]:
-        """Undo the block's changes to the buffers. This is for use between steps."""
-        self.snapshot()
+    def preserving(self, thorough: bool) -> Iterator[None]:
+        self._snapshot()
         try:
             yield
         finally:
-            self.restore()
+            self.rollback()
 
     def _find_unsaved(self) -> None:
         """Find the buffers that are not persistent or were registered after the engine was made."""
@@ -230,30 +238,31 @@ class Buffers:
         tensors = {name: table.get(key) for name, (table, key) in self._unsaved.items()}
         return {name: (id(tensor), tensor._version) for name, tensor in tensors.items() if tensor is not None}
 
-    def end_backward(self, stats: StepStats) -> None:
+    def report(self, stats: StepStats) -> None:
         """Record in `stats` which buffers changed, which must be gathered, and which unsaved ones changed."""
         stats.add_finding(Finding.CHANGED, self._changed)
         stats.add_finding(Finding.GATHERED, self._buffer_samples)
         changed_unsaved = self._unsaved_versions().items() - self._unsaved_before.items()
         stats.add_finding(Finding.UNSAVED, [name for name, _ in changed_unsaved])
 
-    def pack(self) -> dict[str, Tensor]:
-        """Return this worker's buffer values that must be gathered, as labelled tensors."""
-        return {
+    def gather(self, stats: StepStats) -> None:
+        """Replace this worker's collected buffer values with those of all workers."""
+        if not stats.names_with(Finding.GATHERED):
+            return
+        local = {
             sample.label(name): sample.values for name, samples in self._buffer_samples.items() for sample in samples
         }
-
-    def unpack(self, packed: Sequence[Mapping[str, Tensor]]) -> None:
-        """Replace this worker's collected buffer values with those gathered from all workers."""
         self._buffer_samples = {}
-        for tensors in packed:
+        for tensors in self._reducer.gather_tensors(local):
             for label, values in tensors.items():
                 name, sample = BufferSample.from_label(label, values.to(self._device.torch_device))
                 self._buffer_samples.setdefault(name, []).append(sample)
 
-    @torch.no_grad()
-    def apply(self, changes: Sequence[Tensor], stats: StepStats) -> None:
-        """Update the buffers from each slot's mean change in `changes`, or else from the gathered values."""
+    def commit(self, stats: StepStats) -> None:
+        """Update the buffers from each slot's mean change, or else from the gathered values."""
+        if not stats.samples:
+            return
+        changes = self._sums.buffer_means
         for statistics in self._statistics:
             statistics.apply(changes)
         for buffer in self._others:
@@ -280,22 +289,6 @@ class Buffers:
                 "worker keeps its own, and a resume does not restore it. Unless it is only a cache, the result "
                 "depends on the workers, also under `exact`. Register it as persistent, before training."
             )
-
-    def resized(self) -> list[str]:
-        """Return the names of the buffers whose shape has changed since the engine was made."""
-        return [
-            buffer.name
-            for buffer in self._others
-            if buffer.current is not None and buffer.current.shape != buffer.shape
-        ]
-
-    def resize_to_saved(self, names: Sequence[str], state: Mapping[str, Tensor]) -> None:
-        """Load the buffers that were resized in the saved run (`names`) or in this one, with their saved shapes."""
-        resized = {*names, *self.resized()}
-        for buffer in self._others:
-            if buffer.name in resized and f"model/{buffer.name}" in state:
-                buffer.original = buffer.current
-                buffer.assign(state[f"model/{buffer.name}"].to(self._device.torch_device))
 
 
 def _same_shape_and_dtype(first: Tensor, second: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Keep the flat weights, the master weights and all replicas consistent when other code edits the parameters."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,13 @@ from vbtrain.params.bits import bits
 from vbtrain.params.drift import DriftCheck, WeightChecksums
 from vbtrain.params.edits import ForwardEdits
 from vbtrain.params.layout import Slot
+from vbtrain.params.observer import Observer
 from vbtrain.params.shards import spans_of
 from vbtrain.params.watch import ParameterWatch
 from vbtrain.requirements import Requirements
 
 
-class WeightGuard:
+class WeightGuard(Observer):
     """Detects edits to the parameters, and applies them to the flat weights and the master weights.
 
     The methods are listed in the order in which a step calls them.
@@ -87,11 +89,13 @@ class WeightGuard:
             else:
                 self.unshare.append(name)
 
-    def begin_step(self) -> None:
+    def begin_step(self, stats: StepStats) -> None:
         """Take in changes made between steps, and checksum the weights if an in-place edit could do harm."""
         self.watch.check_members()
         self.follow_moves()
         self.watch.begin_step()
+        if self.unshare or self.watch.renamed:
+            stats.retry(Retry.LAYOUT)
         reducer = self._reducer
         self._start_checksums = None
         if not reducer.shares_weights and (self._exact or not reducer.is_local):
@@ -103,23 +107,24 @@ class WeightGuard:
                 self._start_checksums = WeightChecksums(reducer.weights, spans)
         self.untouched = False
 
-    def begin_micro_batch(self) -> None:
-        """Clone the parameters that the forward pass may write to, once their weights have arrived."""
-        if names := self.watch.copied():
+    def begin_micro_batch(self) -> list[str]:
+        """Clone the parameters that the forward pass may write to, and return their names."""
+        if names := self.watch.names_to_clone():
             self._reducer.wait()
         self.watch.begin_micro_batch(names)
+        return names
 
-    def end_micro_batch(self) -> None:
+    def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
         self.watch.end_micro_batch(self._reducer.wait)
 
-    def abandon(self) -> None:
-        self.watch.abandon()
+    def rollback(self) -> None:
+        self.watch.rollback()
 
-    def end_backward(self, stats: StepStats) -> None:
+    def report(self, stats: StepStats) -> None:
         """Record in `stats` the edits found during this attempt, and the checksums for the drift check."""
         overwritten = self._start_checksums.changed_parameters(self._slots) if self._start_checksums else []
         broadcast = not (self._reducer.is_local or self._reducer.shares_weights)
-        self.watch.end_backward(stats, overwritten, broadcast)
+        self.watch.report(stats, overwritten, broadcast)
         stats.add_finding(Finding.UNSHARE, self.unshare)
         if self.unshare:
             stats.retry(Retry.LAYOUT)
@@ -128,19 +133,19 @@ class WeightGuard:
             part = "all" if self._start_checksums and self._covers_all_weights else f"shard {self._reducer.shard}"
             self._drift.record(stats, part, checksums.digest(), self.watch.untrained)
 
-    def gather_edits(self, stats: StepStats) -> None:
+    def gather(self, stats: StepStats) -> None:
         """Merge the edits of all workers' forward passes, if there are any."""
         if stats.names_with(Finding.EDITED):
             packed = self._reducer.gather_tensors(self.watch.edits.pack())
             self.watch.edits = ForwardEdits.merge(packed, self.watch.storage.parameters)
 
-    def check_findings(self, stats: StepStats) -> None:
+    def review(self, stats: StepStats) -> None:
         """Raise or warn if the merged statistics show an unsupported edit, or workers that have diverged."""
-        self.watch.check_findings(stats)
+        self.watch.review(stats)
         if self._drift and not (stats.redo or stats.names_with(Finding.OVERWRITTEN)):
             self._drift.compare(stats, self.watch.storage.parameters, self._exact)
 
-    def begin_update(self) -> None:
+    def commit(self, stats: StepStats) -> None:
         """Apply in-place edits, forward passes' edits and assignments to `.data` before the optimizer steps."""
         watch = self.watch
         names = self._edit_checksums.changed_parameters(self._slots) if self._edit_checksums else []
@@ -172,7 +177,7 @@ class WeightGuard:
                 values = shard.master.to(self._parameter_dtype)
             shard.weights.copy_(values)
 
-    def end_update(self) -> None:
+    def after_update(self) -> None:
         """Move the optimizer's results into the flat weights if needed, and checksum the updated shards."""
         for name in self.watch.moved():  # some optimizers assign to `.data`
             self.watch.storage.tensors[name].copy_(self.watch.storage.restore(name))
@@ -180,7 +185,7 @@ class WeightGuard:
         self.watch.end_step()
         self.untouched = True
 
-    def hand_over(self) -> None:
+    def end_step(self) -> None:
         """Prepare for other code to run between steps.
 
         In the first steps that code gets clones of shared weights, so that an edit is applied once and not once per
@@ -189,3 +194,7 @@ class WeightGuard:
         self.untouched = False
         if self._reducer.shares_weights and self.watch.clones_all:
             self.watch.storage.clone({slot.name for slot in self._slots} - set(self.watch.moved()))
+
+    def preserving(self, thorough: bool) -> AbstractContextManager[None]:
+        self.untouched = False
+        return self.watch.preserving(thorough)

@@ -1,14 +1,17 @@
 """Decide which part of each parameter a worker updates."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from vbtrain.checkpoint.slices import gather_whole
+from vbtrain.comm.reducer import Reducer
 from vbtrain.params.base import ParamShard
 from vbtrain.params.layout import ALIGN, Layout, Slot
 
 
-def assign_whole(slots: Sequence[Slot], names: set[str], shards: int) -> dict[str, int]:
+def assign_unsliced(slots: Sequence[Slot], names: set[str], shards: int) -> dict[str, int]:
     """Return the shard that owns each parameter in `names`, which cannot be sliced.
 
     The parameters are assigned largest first, each to the shard with the fewest elements so far.
@@ -58,6 +61,11 @@ def cut_shards(
             continue
         master = weights.detach().clone() if with_masters and bucket.low_precision else weights
         yield ParamShard(index, slot, offset, weights, master, gradient, bucket.low_precision)
+
+
+def gather_shards(reducer: Reducer, entries: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the full tensor for every entry of which any worker has a shard. All workers must call this."""
+    return gather_whole(entries, reducer.gather_tensors) if reducer.shards > 1 else dict(entries)
 
 
 def spans_of(shards: Sequence[ParamShard]) -> list[slice]:

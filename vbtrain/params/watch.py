@@ -133,7 +133,7 @@ class ParameterWatch:
             name for name, value in self._unoptimized_checksums.items() if before.get(name, value) != value
         ]
 
-    def copied(self) -> list[str]:
+    def names_to_clone(self) -> list[str]:
         """Return the names of the parameters that are cloned for each micro-batch."""
         names = self.storage.parameters
         return list(names) if self.clones_all else [name for name in self._edited if name in names]
@@ -141,9 +141,9 @@ class ParameterWatch:
     def _read_versions(self) -> list[int]:
         return [parameter._version for parameter in self.storage.parameters.values()]
 
-    def begin_micro_batch(self, copied: list[str]) -> None:
-        """Clone the parameters in `copied`, and record every parameter's version counter."""
-        self.storage.clone(copied)
+    def begin_micro_batch(self, names: list[str]) -> None:
+        """Clone the parameters with these names, and record every parameter's version counter."""
+        self.storage.clone(names)
         self._versions = self._read_versions()
         self._in_micro_batch = True
 
@@ -170,14 +170,14 @@ class ParameterWatch:
         if displaced:
             self.moved()  # handles the parameters whose shape, dtype or device has changed
 
-    def abandon(self) -> None:
+    def rollback(self) -> None:
         """Discard the clones and assignments of a micro-batch that failed."""
         if self._in_micro_batch:
             for name in filter(self.storage.is_compatible, self.storage.displaced()):
                 self.storage.restore(name)
         self._in_micro_batch = False
 
-    def end_backward(self, stats: StepStats, overwritten: list[str], broadcast: bool) -> None:
+    def report(self, stats: StepStats, overwritten: list[str], broadcast: bool) -> None:
         """Record this attempt's findings in `stats`.
 
         `overwritten` names the parameters whose checksums have changed. With `broadcast`, their values must be sent to
@@ -197,7 +197,7 @@ class ParameterWatch:
         if self.renamed:
             stats.retry(Retry.LAYOUT)
 
-    def check_findings(self, stats: StepStats) -> None:
+    def review(self, stats: StepStats) -> None:
         """Raise or warn about unsupported edits. All workers pass the same statistics, so they raise together."""
         self._edited.update(stats.names_with(Finding.EDITED), stats.names_with(Finding.OVERWRITTEN))
         if names := stats.names_with(Finding.STEPPED):
@@ -253,7 +253,7 @@ class ParameterWatch:
             release_freed_memory()
 
     @contextmanager
-    def without_trace(self, thorough: bool) -> Iterator[None]:
+    def preserving(self, thorough: bool) -> Iterator[None]:
         """Undo the block's changes to parameters. `thorough` also covers `train()` and edits not seen before."""
         names = {name for name in self._edited if name in self.storage.parameters}
         if thorough:

@@ -231,7 +231,7 @@ def _replay(
         )
         state.progress.audited_schedules = history["schedules"]
         state.steering.launch_wins = True
-        state.strategy.replay(history["strategy"])
+        state.strategy.audited_history = history["strategy"]
         if checkpoint:
             state.load(checkpoint, hyperparameters=False)
         # The user's callbacks take part, as they may change the model.

@@ -84,7 +84,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         f"warm-up {config.lr.warmup}",
         "backend": config.sync.backend,
         **run.backend.strategy.describe(run.requirements, workers, trained),
-        **run.backend.membership.describe(),
+        **run.backend.membership.description,
         **describe_memory(task, config, optimizers, workers, device_name),
         "evaluation": "at the end only, as a stream has no epochs" if no_epochs else f"every {config.eval.every}",
         "checkpoints": config.checkpoint.describe(),

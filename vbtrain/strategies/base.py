@@ -1,136 +1,131 @@
-"""This module defines the interface of a strategy. The defaults suit one model that all workers update together."""
+"""This module defines the interface of a strategy. The defaults suit one replica that all workers update together."""
 
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
-from vbtrain.devices.base import Device
+from vbtrain.data.plan import StepPlan
+from vbtrain.errors import InputError
 from vbtrain.membership.base import Membership
-from vbtrain.optim.optimizers import Optimizers
-from vbtrain.params.base import Weights
+from vbtrain.names import under
+from vbtrain.options.engine import EngineOptions
+from vbtrain.replica import Replica
 from vbtrain.requirements import Requirements
+from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import RankAssignment
-from vbtrain.strategies.parts import EngineParts
+from vbtrain.schedule.progress import Progress
 
 # Other code reads these keys of a strategy's state, because a run may be resumed with another strategy.
-HISTORY = "backend/history"  # the result of `Strategy.history`
+HISTORY = "backend/history"  # `Strategy.history`
 WEIGHTS_STEP = "backend/weights_step"  # with `in_rounds`: the last step that the model's weights include
+
+MicroBatch = tuple[tuple[int, ...], Positions]  # the key of its random seed, and the positions of its samples
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """An outcome says how a committed step advances the schedule, which must stay the same on all replicas."""
+class StrategyContext:
+    """What a strategy works with."""
 
-    count: float | None  # the loss's count over the whole batch, or None if this replica does not know it
-    updated: bool
-
-
-class Learner(Protocol):
-    """A learner holds the parameters and the optimizers of one replica."""
-
-    params: Weights
-    optimizers: Optimizers
+    model: nn.Module
+    replica: Replica  # the one whose weights are in the model between steps
+    membership: Membership
+    progress: Progress
+    options: EngineOptions
+    requirements: Requirements
 
 
-class Strategy:
+class Share(NamedTuple):
+    """The micro-batches that this worker runs for one replica in a step."""
+
+    replica: Replica
+    micro_batches: list[MicroBatch]
+    total: int  # their number over all of the replica's workers
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The result of `Strategy.reduce`."""
+
+    stats: StepStats
+    has_update: bool  # some replica has a mean gradient to step on
+    square_norm: float  # of that gradient; for several replicas, the mean of theirs
+    covers_batch: bool = True  # False if this worker has not heard from the others, and knows only its own part
+
+
+@dataclass(frozen=True)
+class StateOrigin:
+    """Where a state that is being loaded comes from."""
+
+    from_member: bool = False  # another member of a swarm has sent it
+    same_replicas: bool = True  # it was saved with as many replicas, and this is this worker's one of them
+    may_lose_steps: bool = False  # it is loaded only to be evaluated or audited
+
+
+class Strategy(ABC):
     """A strategy decides how gradients and weights are synchronized among workers.
 
-    A replica is a copy of the model with its own weights. The methods are listed in the order in which they are called.
+    The methods are listed in the order in which they are called. docs/architecture.md has a whole example.
     """
 
-    replica = 0  # the index of this worker's replica
-    replicas = 1  # the number of replicas whose state a checkpoint holds
+    reduces_gradients = True  # False if each worker's gradient sums stay with it
+    shards_optimizer = False  # whether the workers that sum their gradients may each update a slice of the weights
     in_rounds = False  # whether the weights that are evaluated change only at the end of a round
+    replica_index = 0  # which replica this worker saves in a checkpoint
+    replica_count = 1  # how many replicas a checkpoint holds. With several, the model differs among the workers.
 
-    def check(self, requirements: Requirements, workers: int | None) -> None:
-        """Raise InputError for requirements that this strategy cannot meet.
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {"diloco": None}  # those that affect the result
+        self.metrics: dict[str, Any] = {}  # further fields for the steps' reports and the summary
+        self.history: dict[str, Any] = {}  # the decisions that depended on the run's length, for an audit to repeat
+        self.audited_history: Mapping[str, Any] | None = None  # in an audit, that of the audited run
 
-        This does not communicate. `workers` is None if the number of workers is not known yet.
-        """
+    def check(self, requirements: Requirements, workers: int | None) -> None:  # noqa: B027
+        """Raise InputError for requirements that this strategy cannot meet. `workers` is None if not known yet."""
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         """Return the lines that this strategy adds to the plan of a dry run."""
         return {}
 
-    def make_reducer(self, membership: Membership, device: Device, requirements: Requirements) -> Reducer:
-        """Return the reducer that sums gradients among workers. By default, gradients stay on their worker."""
-        return Reducer(device)
+    def bind(self, context: StrategyContext) -> None:
+        """Receive what to work with. This is called again whenever the trained parameters change."""
+        self.context = context
 
-    def bind(self, state: EngineParts) -> None:
-        """Receive the engine's state. Override this if the strategy needs more than the parameters."""
-
-    def settings(self) -> dict[str, Any]:
-        """Return this strategy's settings that affect the result."""
-        return {"diloco": None}
-
-    def attach(self, params: Weights, membership: Membership, seed: int) -> None:
-        """Receive the parameters and the membership. It is called again whenever the parameters get a new layout."""
-        self.weights = params
-        self.membership = membership
-
-    def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
-        """Return the rank assignment to use. It is called before every attempt at a step, after `done` steps.
-
-        If the result sets `replicas`, each of that many replicas takes a part of the batch, and steps on its own
-        gradient.
-        """
+    def begin_step(self, assignment: RankAssignment) -> RankAssignment:
+        """Return the rule by which the batch is divided among the workers. This is called before every attempt."""
         return assignment
 
-    def turn_to(self, replica: int | None) -> Learner:
-        """Point the model at the weights of `replica`, or at the shared weights if that is None."""
-        raise NotImplementedError
+    def assign(self, micro_batches: list[MicroBatch], plan: StepPlan) -> list[Share]:
+        """Give this worker's micro-batches of the planned step to replicas."""
+        return [Share(self.context.replica, micro_batches, plan.micro_batches)]
 
-    def reduce(self, stats: StepStats) -> StepStats:
-        """Sum the gradients of this replica's workers.
+    def activate(self, replica: Replica) -> None:  # noqa: B027
+        """Point the user's model at this replica's weights, if a worker holds several replicas."""
 
-        Return their merged statistics, with only those votes that all workers have seen.
+    @abstractmethod
+    def reduce(self, stats: StepStats, replicas: Sequence[Replica]) -> Reduction:
+        """Agree with the other workers on whether to retry, and if not, give the `replicas` their mean gradients.
+
+        `stats` has this worker's votes and reasons to retry, and each replica has statistics of its own. The result has
+        them all merged, with only those votes that every worker has seen.
         """
-        raise NotImplementedError
-
-    def gradient_weight(self, stats: StepStats, batch: int) -> float | None:
-        """Return the factor for this replica's mean gradient, or None to skip the update."""
-        return 1.0 if stats.total_count else None
-
-    def replica_stepped(self, replica: int, stats: StepStats, updated: bool) -> None:
-        """Record a replica's local step. `stats` covers only its own part of the batch."""
 
     def digest(self) -> int:
-        """Return a checksum of the weights for an exact run's fingerprint. All workers call it after the update."""
-        return self.weights.digest()
+        """Return a checksum of the updated weights, for an exact run's fingerprint. All workers call this."""
+        return self.context.replica.digest()
 
-    def end_step(self, stats: StepStats, updated: bool) -> Outcome:
-        """Finish a committed step and return its outcome. `updated` says whether the optimizer has stepped."""
-        return Outcome(stats.total_count, updated)
+    def after_update(self, last: bool) -> None:  # noqa: B027
+        """Do the work that follows a committed step, such as averaging weights. `progress` has advanced by then.
 
-    def after_step(self, last: bool) -> None:
-        """Do the work that follows a step, once the run's counters have advanced.
-
-        After the `last` step, this may be called more than once.
+        When the run ends, this is called once more with `last` set, whether or not a step came before.
         """
 
-    def report(self) -> dict[str, Any]:
-        """Return extra fields for the step reports and the summary."""
-        return {}
-
-    def history(self) -> dict[str, Any]:
-        """Return the decisions that depended on the run's length, which an audit does not know."""
-        return {}
-
-    def replay(self, history: Mapping[str, Any]) -> None:
-        """Repeat the decisions that `history` returned in an earlier run."""
-
-    def batch_loss(self, stats: StepStats) -> float:
-        """Return the mean loss over the whole batch of the last step. Either all workers call this, or none does."""
-        return stats.means().get("loss", math.nan)
-
     def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
-        """Return the whole batch's statistics and votes for each of `steps`, the steps since the last agreement.
+        """Return the whole batch's statistics and votes for each of `steps`, if `reduce` did not cover the batch.
 
         An empty result postpones the agreement, which `now` forbids. `now` is the same on all workers, and all get the
         same result.
@@ -138,23 +133,34 @@ class Strategy:
         return steps
 
     @contextmanager
-    def consensus(self) -> Iterator[dict[str, float]]:
+    def eval_model(self) -> Iterator[dict[str, float]]:
         """Within the block, give the model the weights to evaluate and publish. Yield metrics about them."""
         yield {}
 
     def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Return the mean over the replicas of tensors that differ among them. All workers call this."""
+        """Return the mean over the replicas of tensors that differ among the workers. All workers call this."""
         return tensors
 
     def state_dict(self) -> dict[str, Any]:
         """Return tensors and JSON values. Keys start with `backend/`, or `replica/` if only this worker has them."""
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load a state that this same replica saved, possibly under another strategy. It is not called for others."""
+    def load_state_dict(self, state: Mapping[str, Any], origin: StateOrigin) -> None:
+        """Finish loading a state, which another strategy may have saved. The model and the optimizers have theirs."""
+        if WEIGHTS_STEP in state:  # go on without rounds, with the first replica's optimizer state
+            self.context.replica.optimizers.load_parameter_state(under("replica/0/", state))
+            require_round_ended(state, self.context.progress.step, origin, "Without DiLoCo")
 
-    def restore(self, state: Mapping[str, Any], from_member: bool) -> None:
-        """Finish loading a state. The engine calls this for every state, after it has loaded its own parts."""
+    def close(self) -> None:  # noqa: B027
+        """Free threads and connections."""
 
-    def close(self) -> None:
-        pass
+
+def require_round_ended(state: Mapping[str, Any], step: int, origin: StateOrigin, change: str) -> None:
+    """Refuse a `change` that drops the replicas' own weights, if the state's shared ones stop before `step`."""
+    included = state[WEIGHTS_STEP]
+    if included < step and not origin.may_lose_steps:
+        raise InputError(
+            f"The checkpoint is from the middle of a round. {change}, what was learnt in steps {included + 1:,} "
+            f"to {step:,} would be lost. Resume as before with --stop-after at the end of a round, and make "
+            "the change then. Or start a new run from its model.safetensors, with `model.weights`."
+        )

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
-from vbtrain.devices.base import Device
-from vbtrain.membership.base import Membership
+from vbtrain.replica import Replica
 from vbtrain.requirements import Requirements
-from vbtrain.strategies.base import Strategy
+from vbtrain.strategies.base import Reduction, Strategy
 
 
 class Synchronous(Strategy):
     """There is one replica, whose workers sum their gradients in every step."""
+
+    shards_optimizer = True
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         value_bytes = 8 if requirements.exact else (requirements.gradient_dtype or torch.float32).itemsize
@@ -24,9 +24,12 @@ class Synchronous(Strategy):
             return {"gradient": f"{size:,} bytes a micro-batch from each worker", "shards": shards}
         return {"gradient": f"{size:,} bytes a step from each worker", "shards": str(requirements.shards)}
 
-    def make_reducer(self, membership: Membership, device: Device, requirements: Requirements) -> Reducer:
-        return membership.make_reducer(device, requirements)
-
-    def reduce(self, stats: StepStats) -> StepStats:
-        self.weights.wait()  # buckets sent during the backward pass may still be using the same connections
-        return self.membership.exchange(stats, self.weights.reduce)
+    def reduce(self, stats: StepStats, replicas: Sequence[Replica]) -> Reduction:
+        (replica,) = replicas
+        stats.add(replica.stats)
+        replica.weights.reducer.wait()  # buckets sent during the backward pass may still be using the same connections
+        total = self.context.membership.exchange(stats, replica.all_reduce)
+        replica.accept(total)
+        if total.total_count and not total.redo:
+            replica.average()
+        return Reduction(total, replica.has_gradient, replica.square_norm)

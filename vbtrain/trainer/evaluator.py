@@ -86,7 +86,7 @@ class Evaluator:
         stats = StepStats()
         common_micro = min(engine.state.group.gather(engine.largest_micro_batch or micro))
         spans = evaluation_cut(batches.dataset, sized(common_micro, isinstance(micro, Tokens)))
-        with engine.state.weights.without_trace(thorough=True), evaluation_mode(engine.model):
+        with engine.state.replica.preserving(thorough=True), evaluation_mode(engine.model):
             for first in range(0, len(spans), engine.workers):
                 arguments = {}
                 if engine.state.weights.lockstep:  # a pass is a collective, so a signal must wait for its end
@@ -128,7 +128,7 @@ class Evaluator:
         batch = state.device.move(batches[span])
         state.device.seed(derive_seed("val", state.options.seed, span[0]))
         autocast = state.device.autocast(low_precision_dtype(state.options.precision))
-        with state.weights.without_trace(thorough=False), torch.no_grad(), autocast:
+        with state.replica.preserving(thorough=False), torch.no_grad(), autocast:
             with self.metrics.watching(state.model, batch) as arguments:
                 result = trainer.loss(state.model, batch)
             add_result(stats, result, state.device)

@@ -41,7 +41,7 @@ class HeldError:
         except (Interrupted, EvaluationStopped, PeerLost, Diverged, FolderGone):
             raise
         except Exception as error:
-            if self.can_save or self._engine.state.strategy.replicas > 1:
+            if self.can_save or self._engine.state.strategy.replica_count > 1:
                 raise
             self.error = self.error or error
             if hurry:

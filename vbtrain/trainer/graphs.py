@@ -130,10 +130,10 @@ class GraphedLoss:
 
     def _checked_graph(self, model: nn.Module, batch: Any) -> _Graph | None:
         """Return the graph for this batch, after capturing or checking it if due. Return None for an eager pass."""
-        if self._engine.state.strategy.history().get("start") is not None:
+        if self._engine.state.strategy.history.get("start") is not None:
             raise _CannotReplay("DiLoCo's replicas take turns in the model.")
         # In the first steps all parameters are copied, to find those that the forward pass writes to.
-        if names := self._engine.state.weights.copied():
+        if names := self._engine.state.weights.cloned:
             if self._engine.step > self._first_step + 2:
                 raise _CannotReplay(f"the forward pass writes to the parameter {listed(names)}.")
             return None

@@ -90,7 +90,7 @@ def _record_changes(state: TrainingState, stored: StoredRun, run: RunState, code
     if keys or edited or stored.is_of_first_version:
         old = flattened(before)
         change: dict[str, Any] = {"step": state.step, "before": {key: old[key] for key in keys}}
-        if not state.strategy.history():
+        if not state.strategy.history:
             earlier_history = Reader(state.loaded).state.get(HISTORY)
             if earlier_history:
                 change["strategy"] = earlier_history  # an audit of the earlier steps needs it

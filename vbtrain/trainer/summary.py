@@ -46,7 +46,7 @@ def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | No
     summary["peak_memory_bytes"] = max(memory)
     if run.peak_speed:
         summary["mfu"] = round(speed / (run.peak_speed * progress.workers), 4)
-    summary |= engine.state.strategy.report() | engine.state.device.report()
+    summary |= engine.state.strategy.metrics | engine.state.device.report()
     if engine.rank == 0:
         summary |= goodput(watch, folder)
     return group.gather(summary if engine.rank == 0 else None)[0]
@@ -58,7 +58,7 @@ def whole_tensors(engine: Engine) -> Iterator[tuple[str, Tensor]]:
     All workers must iterate to the end, but only the first receives any tensors.
     """
     for name, tensor in sorted(model_tensors(engine.model).items()):
-        whole = engine.state.weights.whole(tensor)
+        whole = engine.state.weights.full_tensor(tensor)
         if engine.rank == 0:
             yield name, whole
 
@@ -85,11 +85,11 @@ def save_model(engine: Engine, path: Path) -> None:
     tensors = {name: tensor for name, tensor in model_tensors(engine.model).items() if unwrapped(name) not in base}
     if engine.rank:  # take part in each gather, in the order in which the first worker writes
         for name in storage_order(tensors):
-            weights.whole(tensors[name])
+            weights.full_tensor(tensors[name])
         return
     with atomic_write(path) as scratch:
         write_tensors(
-            scratch, LazyTensors(tensors, lambda name: weights.whole(tensors[name])), {"format": "pt"}, tensors
+            scratch, LazyTensors(tensors, lambda name: weights.full_tensor(tensors[name])), {"format": "pt"}, tensors
         )
 
 

@@ -66,7 +66,7 @@ def step_seconds(
             group.store.set("address", backend.address)
         step()
         seconds = median_seconds(step, 8)
-        engine.state.weights.wait()
+        engine.state.weights.reducer.wait()
         group.gather(None)
         return seconds, engine.state.group.traffic.bytes / 10
 

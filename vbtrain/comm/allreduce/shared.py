@@ -93,6 +93,7 @@ class SharedMemoryRoute:
 
     def all_gather_sums(self, buckets: Sequence[Bucket]) -> None:
         """Copy the other shards' sums into this worker's buffer."""
+        self._barrier()  # the others may still be dividing theirs
         first = self._rank - self.shard
         for bucket in buckets:
             for shard in range(self._shards):

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from torch.distributed import ProcessGroup
 
@@ -16,7 +15,7 @@ from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.interrupts import uninterruptible
-from vbtrain.membership.base import Membership, Replica
+from vbtrain.membership.base import Membership, MemberState
 from vbtrain.membership.swarm.options import TrainingSwarmOptions
 from vbtrain.membership.swarm.reducer import SwarmReducer, make_codec
 from vbtrain.membership.swarm.session import PeerHooks, SwarmSession
@@ -42,6 +41,11 @@ class SwarmMembership(Membership):
         self._shares: dict[str, float] = {}  # each member's fraction of the last batch, by name
         self._regroup = True
         self._steps_computed = 0
+        joins = f"joins {options.peers[0]}" if options.peers else "is started here"
+        self.description = {
+            "swarm": f"'{options.swarm}' {joins}, over {options.transport}, with at least {options.min_peers} peer(s)"
+        }
+        self.metrics = {"members": self._shares}
 
     @property
     def address(self) -> str | None:
@@ -55,13 +59,6 @@ class SwarmMembership(Membership):
         if requirements.own_streams:
             raise InputError("A swarm needs every peer to read the same stream. Pass shared=True.")
 
-    def describe(self) -> dict[str, str]:
-        options = self.options
-        joins = f"joins {options.peers[0]}" if options.peers else "is started here"
-        return {
-            "swarm": f"'{options.swarm}' {joins}, over {options.transport}, with at least {options.min_peers} peer(s)"
-        }
-
     def connect(self, given: ProcessGroup | WorkerGroup | None, device: Device) -> None:
         if given is not None and not isinstance(given, WorkerGroup):
             raise InputError("A swarm finds its own members, and takes no process group.")
@@ -72,13 +69,13 @@ class SwarmMembership(Membership):
         self._reducer = SwarmReducer(device, self._current_comm, codec, on_host=self.options.accumulate == "cpu")
         return self._reducer
 
-    def join(self, replica: Replica) -> None:
-        self._replica = replica
+    def join(self, state: MemberState) -> None:
+        self._state = state
         if self._session is None:
             size = {"gradient size": self._reducer.initial_size}
-            identity = replica.settings(founding=True) | size
+            identity = state.settings(before_live_changes=True) | size
             self._session = SwarmSession(
-                self.options, identity, self.group.traffic, self.hooks, self._waiting, replica.settings
+                self.options, identity, self.group.traffic, self.hooks, self._waiting, state.settings
             )
 
     def _waiting(self) -> None:
@@ -99,13 +96,13 @@ class SwarmMembership(Membership):
 
     def _catch_up(self, session: SwarmSession) -> None:
         """Bring the members of a new group to the same state, and learn their speeds."""
-        replica = self._replica
-        step_before = replica.step
-        answers = session.gather_when_ready([[step_before, replica.checksum()], self._speed])
+        state = self._state
+        step_before = state.step
+        answers = session.gather_when_ready([[step_before, state.checksum()], self._speed])
         if session.comm:
-            catch_up(session.comm, replica, [position for position, _ in answers], session.pulse)
-        session.step = replica.step
-        joined_without_state = not replica.step and self.options.peers and not self.hooks.resuming
+            catch_up(session.comm, state, [position for position, _ in answers], session.pulse)
+        session.step = state.step
+        joined_without_state = not state.step and self.options.peers and not self.hooks.resuming
         if joined_without_state and (furthest := session.furthest_step):
             raise TrainingError(
                 f"The swarm had come to step {furthest:,}, but its members left before they handed this peer their "
@@ -113,9 +110,9 @@ class SwarmMembership(Membership):
             )
         self._speeds = [speed for _, speed in answers]
         self._regroup = False
-        fetched = f", fetched from a member (this peer was at {step_before:,})" if replica.step != step_before else ""
+        fetched = f", fetched from a member (this peer was at {step_before:,})" if state.step != step_before else ""
         if list(self._shares) != session.names or fetched:
-            log.info(f"The swarm has {len(session.names)} member(s) after step {replica.step:,}{fetched}.")
+            log.info(f"The swarm has {len(session.names)} member(s) after step {state.step:,}{fetched}.")
 
     def heartbeat(self) -> None:
         if self._session:
@@ -135,10 +132,10 @@ class SwarmMembership(Membership):
             self._update_speed(stats)
             if stats.samples:
                 self._steps_computed += 1
-        session.step = self._replica.step
+        session.step = self._state.step
         session.warmed_up = self._steps_computed > 1
-        checksum_due = session.comm and self._replica.step % _CHECKSUM_EVERY == _CHECKSUM_EVERY - 1
-        checksum = self._replica.checksum() if checksum_due else None
+        checksum_due = session.comm and self._state.step % _CHECKSUM_EVERY == _CHECKSUM_EVERY - 1
+        checksum = self._state.checksum() if checksum_due else None
         self._regroup = True  # unless the whole round succeeds
         try:
             answers = session.gather_when_ready([stats.pack(), self._speed, checksum, session.should_regroup()])
@@ -147,7 +144,6 @@ class SwarmMembership(Membership):
             drifted = len(set(checksums)) > 1
             if drifted:
                 log.warning("The members' weights have drifted apart, so all take those of one member.")
-            if drifted:
                 total.retry(Retry.MEMBERS)
             if not total.redo:
                 sum_tensors(total)
@@ -165,6 +161,7 @@ class SwarmMembership(Membership):
         total.votes = local_votes
         shares = [member.get("samples", 0) / max(total.samples, 1) for member in packed]
         self._shares = dict(zip(session.names, shares, strict=True))
+        self.metrics = {"members": self._shares}
         return total
 
     def transact(self, work: Callable[[Communicator | None], None]) -> bool:
@@ -196,15 +193,12 @@ class SwarmMembership(Membership):
             self._speed = stats.samples / stats.busy
         self._speed = min(self._speed, 1e12)
 
-    def report(self) -> dict[str, Any]:
-        return {"members": self._shares}
-
     def finish(self) -> None:
         session = self._session
         if not session:
             return
         deadline = time.monotonic() + _LINGER_SECONDS
-        session.step = self._replica.step
+        session.step = self._state.step
         with suppress(TrainingError):
             while (remaining := deadline - time.monotonic()) > 0:
                 peer_is_waiting = session.announce_finished()

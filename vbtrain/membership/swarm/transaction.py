@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vbtrain.comm.communicator import Codec, Communicator, raw_bytes
 from vbtrain.errors import PeerLost
-from vbtrain.membership.base import Replica
+from vbtrain.membership.base import MemberState
 
 
 def sum_and_vote(comm: Communicator, parts: Sequence[tuple[Tensor, Codec]]) -> None:
@@ -29,7 +29,7 @@ def sum_and_vote(comm: Communicator, parts: Sequence[tuple[Tensor, Codec]]) -> N
 
 
 def catch_up(
-    comm: Communicator, replica: Replica, positions: Sequence[Sequence[object]], pulse: Callable[[], None]
+    comm: Communicator, state: MemberState, positions: Sequence[Sequence[object]], pulse: Callable[[], None]
 ) -> None:
     """Give every member the state of the most advanced one. `positions` holds each member's step and checksum."""
     source = max(range(comm.size), key=lambda rank: (positions[rank][0], rank in comm.reducers, -rank))
@@ -40,9 +40,9 @@ def catch_up(
     hub_to_others = (hub, [rank for rank in behind if rank != hub])
     for sender, receivers in (source_to_hub, hub_to_others):
         if comm.rank == sender and receivers:
-            _send_state(comm, replica.state_dict(), receivers, pulse)
+            _send_state(comm, state.state_dict(), receivers, pulse)
         elif comm.rank in receivers:
-            replica.load_state_dict(_receive_state(comm, sender, pulse))
+            state.load_state_dict(_receive_state(comm, sender, pulse))
 
 
 def _send_state(comm: Communicator, state: dict[str, Any], receivers: list[int], pulse: Callable[[], None]) -> None:

@@ -14,30 +14,30 @@ from torch import Tensor, nn
 from vbtrain.comm.communicator import Codec, Communicator
 from vbtrain.devices.base import Number
 from vbtrain.errors import UsageError
+from vbtrain.params.dtensor import shard_size
 from vbtrain.params.fsdp.lockstep import Lockstep
 from vbtrain.params.fsdp.recycler import Recycler
-from vbtrain.params.fsdp.units import explain_dtensor_errors, fsdp_parameters, shard_size
-from vbtrain.params.gradients import GradBuffer
+from vbtrain.params.fsdp.units import explain_dtensor_errors, fsdp_parameters
 from vbtrain.params.norms import square_parts, sum_in_order
+from vbtrain.params.sums import GradientSum
 
 
 class ShardedBackward:
-    """Runs the backward passes of a sharded model, and accumulates their gradients in a `GradBuffer`."""
+    """Runs the backward passes of a sharded model, and adds this worker's shard of their gradients to the sums."""
 
     def __init__(
-        self, trained: dict[str, Tensor], grads: GradBuffer, comm: Communicator, lockstep: Lockstep, codec: Codec
+        self, trained: dict[str, Tensor], sums: GradientSum, comm: Communicator, lockstep: Lockstep, codec: Codec
     ) -> None:
         self._parameters = list(trained.values())
-        self._grads = grads
+        self._sums = sums
+        self._grads = sums.buffer
         self._comm = comm
         self._lockstep = lockstep
         self._indices = {id(parameter): index for index, parameter in enumerate(self._parameters)}
         self._codec = codec
-        self._exact = not grads.flat.is_floating_point()
+        self._exact = not sums.buffer.flat.is_floating_point()
         self._accumulate: bool | None = None  # whether the running backward pass adds to the sums; None outside one
         self._last_reduced: list[Tensor] = []
-        self.measures_noise = False
-        self.used = 0
 
     def attach(self, name: str, unit: Any) -> None:
         """Replace the unit's reduce-scatter, and hook the gradients of its unsharded parameters."""
@@ -79,8 +79,8 @@ class ShardedBackward:
 
     def _on_gradient(self, index: int, parameter: nn.Parameter) -> None:
         if self._accumulate and parameter.grad is not None:
-            self.used |= 1 << index
-            if self.measures_noise:
+            self._sums.used |= 1 << index
+            if self._sums.measures_noise:
                 self._squares[index] = square_parts(parameter.grad)
 
     def _drop_fsdp_gradients(self, next_indices: Sequence[int]) -> None:
@@ -97,7 +97,7 @@ class ShardedBackward:
         """
         if self._accumulate is None:
             raise UsageError("A sharded model's backward pass must be engine.backward(). Add that term to the loss.")
-        if name in self._reduced_units and (self._exact or self.measures_noise):
+        if name in self._reduced_units and (self._exact or self._sums.measures_noise):
             raise UsageError(
                 f"{name} is called more than once in a pass, so its gradient comes in parts, which `exact` and the "
                 "noise scale cannot take. Name larger units."

@@ -11,11 +11,6 @@ from torch import Tensor
 from vbtrain.errors import UsageError
 
 
-def shard_size(parameter: Tensor, shards: int) -> int:
-    """Return the number of elements in one shard, with its padding. FSDP splits the rows as torch.chunk does."""
-    return -(-len(parameter) // shards) * parameter.shape[1:].numel()
-
-
 def fsdp_parameters(unit: Any) -> list[Any]:
     """Return a unit's FSDP parameter objects in the order of its flat buffers. FSDP has no public list of them."""
     return [fsdp_param for group in unit._get_fsdp_state()._fsdp_param_groups for fsdp_param in group.fsdp_params]

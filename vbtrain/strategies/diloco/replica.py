@@ -5,34 +5,32 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.errors import UsageError
-from vbtrain.optim.optimizers import Optimizers
 from vbtrain.optim.parameters import special_parameters
-from vbtrain.params.base import Weights
 from vbtrain.params.buffers import Buffers, find_buffers
 from vbtrain.params.flat import FlatWeights
+from vbtrain.replica import Replica
+from vbtrain.strategies.base import StrategyContext
 from vbtrain.strategies.diloco.options import DilocoOptions
 from vbtrain.strategies.diloco.wire import Contribution, decode, encode
-from vbtrain.strategies.parts import EngineParts
 
 
 class ReplicaState:
-    """This holds one set of weights, buffers and optimizers that the model can be switched to.
+    """This holds a replica together with its values of the model's buffers, so that the model can be switched to it.
 
-    The shared weights are one such set, and each replica is another.
+    The shared weights are one such state, and each local replica is another.
     """
 
-    def __init__(self, state: EngineParts, params: Weights, optimizers: Optimizers) -> None:
-        self.weights = params
-        self.optimizers = optimizers
-        self._buffer_refs = {
-            name: ref for name, ref in find_buffers(state.model, {}).items() if ref.current is not None
-        }
-        (self.weights,) = params.weight_tensors()
+    def __init__(self, model: nn.Module, replica: Replica) -> None:
+        assert isinstance(replica.weights, FlatWeights)
+        self.replica = replica
+        self.flat_weights = replica.weights
+        self._buffer_refs = {name: ref for name, ref in find_buffers(model, {}).items() if ref.current is not None}
+        self.weights = replica.weights.flat()
         self.buffers = {name: buffer.clone() for name, buffer in self._model_buffers().items()}
 
     def _model_buffers(self) -> dict[str, Any]:
@@ -50,24 +48,25 @@ class ReplicaState:
     @torch.no_grad()
     def activate(self) -> None:
         """Point the model at these weights, and copy these buffers into it."""
-        self.weights.occupy_model()
+        self.flat_weights.point_model_here()
         for name, buffer in self._model_buffers().items():
             buffer.copy_(self.buffers[name])
 
 
-class Replica(ReplicaState):
-    """A replica takes local steps with its own weights and optimizer state, and sends its change in each round."""
+class LocalReplica(ReplicaState):
+    """A replica that takes local steps with its own weights and optimizer state, and sends its change in each round."""
 
-    def __init__(self, state: EngineParts, options: DilocoOptions, delay: int) -> None:
+    def __init__(self, context: StrategyContext, options: DilocoOptions, delay: int) -> None:
         """Start from the model's current weights and buffers. Afterwards, the model points at this replica."""
-        trained = dict(state.weights.trained)
-        model = state.model
+        model = context.model
+        shared = context.replica
+        trained = dict(shared.weights.trained)
+        device = shared.weights.reducer.device
         dtype = next(iter(trained.values())).dtype
-        buffers = Buffers(model, state.device, dtype, {}, separate_slots=state.options.exact)
-        requirements = replace(state.requirements, shards=1)
-        params = FlatWeights(model, buffers, Reducer(state.device), WorkerGroup(), requirements)
-        params.lay_out(trained, special_parameters(model, state.optimizers.given, state.options))
-        super().__init__(state, params, state.optimizers.for_replica(params))
+        buffers = Buffers(model, device, dtype, {}, separate_slots=context.options.exact)
+        weights = FlatWeights(model, buffers, Reducer(device), WorkerGroup(), replace(context.requirements, shards=1))
+        weights.bind(trained, special_parameters(model, shared.optimizers.given, context.options))
+        super().__init__(model, Replica(weights, shared.optimizers.for_replica(weights)))
         self._bits = options.bits
         self._round_state: dict[str, Tensor] = {}
         if options.bits < 32:
@@ -77,6 +76,13 @@ class Replica(ReplicaState):
             self._round_state["sent"] = self.weights.clone()  # each fragment as it was when it was last sent
         # For each fragment, the loss's count and the number of samples since it was last sent.
         self.counted = [[0.0, 0] for _ in range(options.fragments)]
+
+    def count_step(self) -> None:
+        """Add the local step that has just committed to each fragment's counts."""
+        stats = self.replica.stats
+        for counted in self.counted:
+            counted[0] += stats.total_count * self.replica.has_gradient  # a skipped update adds no weight
+            counted[1] += stats.samples
 
     def contribute(self, fragment: int, span: slice, shared: ReplicaState) -> tuple[Contribution, Tensor | None]:
         """Return this replica's contribution to a fragment's round, and its new quantization error, if any.
@@ -112,17 +118,19 @@ class Replica(ReplicaState):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this replica's state. The model must point at it. Frozen parameters are shared, and so left out."""
-        trained = {f"model/{name}" for name in self.weights.trained}
-        state = {key: value for key, value in self.weights.state_dict().items() if key in trained or "/" not in key}
-        state |= {f"model/{name}": buffer for name, buffer in self.buffers.items()} | self.optimizers.parameter_state()
+        trained = {f"model/{name}" for name in self.flat_weights.trained}
+        state = {key: value for key, value in self.replica.model_state().items() if key in trained or "/" not in key}
+        state |= {
+            f"model/{name}": buffer for name, buffer in self.buffers.items()
+        } | self.replica.optimizers.parameter_state()
         tensors = {key: value.detach() for key, value in state.items() if isinstance(value, Tensor)}
         return state | tensors | self._round_state | {"counted": self.counted}
 
     def load_state_dict(self, state: Mapping[str, Any], with_weights: bool) -> None:
         """Load the optimizer state, and if `with_weights` also the weights and the state of the open round."""
-        self.optimizers.load_parameter_state(state)
+        self.replica.optimizers.load_parameter_state(state)
         if with_weights:
-            self.weights.load_state_dict(state)
+            self.replica.load_model_state(state)
             self.counted = [list(counts) for counts in state["counted"]]
             for name, tensor in self._round_state.items():
                 tensor.copy_(state[name])

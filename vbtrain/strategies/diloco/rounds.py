@@ -15,7 +15,7 @@ from vbtrain.membership.base import Membership
 from vbtrain.names import under
 from vbtrain.schedule.plan import part
 from vbtrain.strategies.diloco.options import DilocoOptions
-from vbtrain.strategies.diloco.replica import Replica, ReplicaState
+from vbtrain.strategies.diloco.replica import LocalReplica, ReplicaState
 from vbtrain.strategies.diloco.wire import ROW, Mean, average
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Rounds:
         ended = [n for n in range(fragments) if all_fragments or local_steps % every == n * every // fragments]
         self.due += [fragment for fragment in ended if fragment not in self.due]
 
-    def advance(self, replicas: Mapping[int, Replica], step: int, samples: int, ignore_delay: bool) -> bool:
+    def advance(self, replicas: Mapping[int, LocalReplica], step: int, samples: int, ignore_delay: bool) -> bool:
         """Apply the outer updates whose delay has elapsed, and send the fragments that are due.
 
         With `ignore_delay`, apply every update now. Return False if a swarm's exchange failed; that fragment then stays
@@ -67,7 +67,7 @@ class Rounds:
             self._apply_updates(replicas, step, ignore_delay)
         return True
 
-    def _send(self, fragment: int, replicas: Mapping[int, Replica], step: int, samples: int) -> bool:
+    def _send(self, fragment: int, replicas: Mapping[int, LocalReplica], step: int, samples: int) -> bool:
         """Average one fragment, in the background if there is a delay. Return False if a swarm's exchange failed."""
         span = self._spans[fragment]
         shared = self._shared
@@ -106,7 +106,7 @@ class Rounds:
             self.lost_samples += lost
             log.warning(f"The round that ends at step {step:,} lacks {lost:,} samples, of peers that were lost in it.")
 
-    def _apply_updates(self, replicas: Mapping[int, Replica], step: int, ignore_delay: bool) -> None:
+    def _apply_updates(self, replicas: Mapping[int, LocalReplica], step: int, ignore_delay: bool) -> None:
         """Take the outer step for each fragment whose delay has elapsed, and update the replicas."""
         ready = [fragment for fragment, apply_at in self._apply_at.items() if ignore_delay or apply_at <= step]
         for fragment in ready:

@@ -90,6 +90,12 @@ class Mixer:
         self._comm_thread.close()
         self._group.close()
 
+    def _discard(self) -> None:
+        """Wait for the round that `start` began, if any, and drop its result."""
+        if self._pending_op:
+            self._pending_op.wait()
+        self._pending_op = None
+
     def _retire(self) -> None:
         """Finish any round and close this mixer, but keep the worker group open for another one."""
         self.wait()

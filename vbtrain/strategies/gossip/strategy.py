@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from vbtrain.comm.stats import StepStats, Votes, from_fixed, merge_votes
+from vbtrain.data.plan import StepPlan
 from vbtrain.errors import InputError, WarnOnce, refuse
 from vbtrain.fields import take_options
-from vbtrain.membership.base import Membership
-from vbtrain.params.base import Weights
+from vbtrain.params.flat import FlatWeights
+from vbtrain.replica import Replica
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
-from vbtrain.strategies.base import Outcome, Strategy
+from vbtrain.strategies.base import MicroBatch, Reduction, Share, StateOrigin, Strategy, StrategyContext
 from vbtrain.strategies.gossip.method import Method
 from vbtrain.strategies.gossip.mixer import Mixer
 from vbtrain.strategies.gossip.options import RoundOptions
@@ -35,7 +36,11 @@ class GossipStrategy(Strategy):
     Workers share their statistics and votes only every few steps, in `agree`.
     """
 
+    reduces_gradients = False
+
     def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self._due = False  # whether the running step has a round of mixing
         self._round_options, self._options = take_options(RoundOptions, options)
         if self._round_options.every < 1:
             raise InputError(f"`every` counts steps, and cannot be {self._round_options.every}.")
@@ -80,24 +85,33 @@ class GossipStrategy(Strategy):
             "bytes per step": f"{sent / workers / self._round_options.every:,.0f} from each worker",
         }
 
-    def attach(self, params: Weights, membership: Membership, seed: int) -> None:
-        super().attach(params, membership, seed)
-        self._group = membership.group
-        self.replica = self._group.rank
-        self.replicas = self._group.size
+    def bind(self, context: StrategyContext) -> None:
+        super().bind(context)
+        assert isinstance(context.replica.weights, FlatWeights)
+        self._weights = context.replica.weights
+        self._group = context.membership.group
+        self.replica_index = self._group.rank
+        self.replica_count = self._group.size
         if hasattr(self, "mixer"):
             self.mixer._retire()
-        self.mixer: Mixer = Mixer(params.weight_views(), **self._options, seed=seed, group=self._group)
+        self.mixer: Mixer = Mixer(self._weights.views(), **self._options, seed=context.options.seed, group=self._group)
 
-    def begin_step(self, done: int, assignment: RankAssignment) -> RankAssignment:
+    def begin_step(self, assignment: RankAssignment) -> RankAssignment:
         if not self.mixer.in_flight:  # otherwise the step is being retried, and its round is already under way
+            done = self.context.progress.step
             self._due = (done + 1) % self._round_options.every == 0
             self.mixer.rounds = done // self._round_options.every
             if self._due and self._round_options.overlap:
                 self.mixer.start()
         return RankAssignment(assignment.rank, assignment.size, rotate=True)
 
-    def reduce(self, stats: StepStats) -> StepStats:
+    def assign(self, micro_batches: list[MicroBatch], plan: StepPlan) -> list[Share]:
+        self._batch_size = plan.size
+        return super().assign(micro_batches, plan)
+
+    def reduce(self, stats: StepStats, replicas: Sequence[Replica]) -> Reduction:
+        (replica,) = replicas
+        stats.add(replica.stats)
         self._votes = merge_votes([self._votes, stats.votes])
         stats.votes = {}
         self._orders = self._orders | stats.orders
@@ -105,16 +119,19 @@ class GossipStrategy(Strategy):
         if not stats.redo:
             self.mixer.wait()
         # Mark every trainable parameter as used, as a neighbour may have a gradient where this worker has none.
-        parameters = self.weights.trained.values()
+        parameters = self._weights.trained.values()
         stats.used = sum(parameter.requires_grad << index for index, parameter in enumerate(parameters))
-        return stats
+        replica.accept(stats)
+        if not stats.redo:
+            replica.average(self._gradient_weight(stats))
+        return Reduction(stats, replica.has_gradient, replica.square_norm, covers_batch=False)
 
-    def gradient_weight(self, stats: StepStats, batch: int) -> float:
+    def _gradient_weight(self, stats: StepStats) -> float:
         """Weight this replica by its part of the batch, so that the replicas' mean follows the whole batch's gradient.
 
         A worker with no samples steps too, with a gradient of zero.
         """
-        if stats.samples and self.replicas > 1 and not stats.tokens:
+        if stats.samples and self.replica_count > 1 and not stats.tokens:
             self._counts_per_sample = self._counts_per_sample or stats.total_count / stats.samples
             if not math.isclose(self._counts_per_sample, stats.total_count / stats.samples, rel_tol=1e-6):
                 self._warn(
@@ -122,15 +139,12 @@ class GossipStrategy(Strategy):
                     "or weights that vary among samples, so the gradient is not quite the whole batch's. "
                     "All-reduce gives that."
                 )
-        return self.replicas * (stats.tokens or stats.samples) / batch
+        return self.replica_count * (stats.tokens or stats.samples) / self._batch_size
 
-    def end_step(self, stats: StepStats, updated: bool) -> Outcome:
+    def after_update(self, last: bool) -> None:
         if self._due and not self._round_options.overlap:
             self.mixer.mix()
-        return Outcome(count=None, updated=True)  # one replica's skipped update must not hold back its schedule
-
-    def batch_loss(self, stats: StepStats) -> float:
-        return super().batch_loss(_merge_rows(self._group.gather(_pack_row(stats))))
+        self._due = False
 
     def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
         if not now and len(steps) < self._steps_between_agreements:
@@ -150,17 +164,17 @@ class GossipStrategy(Strategy):
         return agreed
 
     @contextmanager
-    def consensus(self) -> Iterator[dict[str, float]]:
+    def eval_model(self) -> Iterator[dict[str, float]]:
         self.mixer.wait()
-        weights = self.weights.weight_tensors()
-        tensors = [tensor.detach() for tensor in (*weights, *self.weights.float_buffers())]
+        weights = [self._weights.flat()]
+        tensors = [tensor.detach() for tensor in (*weights, *self._weights.buffers.floats())]
         originals = [tensor.clone() for tensor in tensors]
         metrics = self._check_theta(weights) if self._method.algorithm == "moniqua" else {}
         _copy_all(tensors, self.mean(originals))
         pairs = zip(originals, weights, strict=False)  # the buffers at the end are left out
         distance = sum(float((before - after).double().square().sum()) for before, after in pairs)
         try:
-            yield metrics | {"consensus_distance": sum(self._group.gather(distance)) / self.replicas}
+            yield metrics | {"consensus_distance": sum(self._group.gather(distance)) / self.replica_count}
         finally:
             _copy_all(tensors, originals)
 
@@ -170,7 +184,7 @@ class GossipStrategy(Strategy):
         self.mixer.wait()
         joined = torch.cat([tensor.reshape(-1).to("cpu", tensors[0].dtype) for tensor in tensors])
         self.mixer.comm.all_reduce(joined)
-        parts = joined.div_(self.replicas).split([tensor.numel() for tensor in tensors])
+        parts = joined.div_(self.replica_count).split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def _check_theta(self, weights: Sequence[Tensor]) -> dict[str, float]:
@@ -178,7 +192,7 @@ class GossipStrategy(Strategy):
 
         Beyond theta, Moniqua decodes wrong values and gives no other sign of it.
         """
-        neighbours = self.mixer.topology.neighbours(self.replica)
+        neighbours = self.mixer.topology.neighbours(self.replica_index)
         local = torch.cat([tensor.reshape(-1).cpu() for tensor in weights])
         received = {source: torch.empty_like(local) for source in neighbours.sources}
         self.mixer.comm.exchange(dict.fromkeys(neighbours.targets, local), received)
@@ -194,9 +208,11 @@ class GossipStrategy(Strategy):
         self.mixer.wait()
         return {f"backend/{self._method.algorithm}/{name}": tensor for name, tensor in self.mixer.state().items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], origin: StateOrigin) -> None:
+        super().load_state_dict(state, origin)
+        self.mixer._discard()  # a round that an abandoned step began has mixed the weights from before the load
         for name, tensor in self.state_dict().items():
-            if name in state and state[name].shape == tensor.shape:
+            if origin.same_replicas and name in state and state[name].shape == tensor.shape:
                 tensor.copy_(state[name])
 
     def close(self) -> None:

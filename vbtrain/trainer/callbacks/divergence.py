@@ -7,6 +7,7 @@ from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report
 from vbtrain.errors import Diverged
+from vbtrain.params.dtensor import local_shard
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.callbacks.checkpoint import Checkpoints
 from vbtrain.trainer.options import MaxLoss
@@ -84,8 +85,7 @@ class DivergenceGuard(BuiltinCallback):
 
 def _has_huge_weights(engine: Engine) -> bool:
     """Return whether an update has wrecked the weights, as opposed to the data having NaN. All workers call this."""
-    params = engine.state.weights
-    params.wait()
-    weights = [params.local(parameter).detach() for parameter in params.trained.values()]
+    engine.state.weights.reducer.wait()
+    weights = [local_shard(parameter).detach() for parameter in engine.state.weights.trained.values()]
     is_normal = all(bool((tensor.abs() < _HUGE_WEIGHT).all()) for tensor in weights)
     return not all(engine.state.group.gather(is_normal))

@@ -12,6 +12,7 @@ from vbtrain.duration import Duration
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import InputError
 from vbtrain.names import unwrapped
+from vbtrain.params.dtensor import for_saving, local_shard, shard_like
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.summary import save_model
 
@@ -67,7 +68,7 @@ class EMA(Callback):
         if report.get("skipped") or not step_weight:
             return
         self._weight += (1 - self._weight) * step_weight
-        shards = {name: self._weights.local(tensor) for name, tensor in self._refresh_tensors(trainer).items()}
+        shards = {name: local_shard(tensor) for name, tensor in self._refresh_tensors(trainer).items()}
         for name, tensor in shards.items():
             if name not in self._averages or self._averages[name].shape != tensor.shape:  # new, unfrozen or resized
                 self._averages[name] = tensor.clone()
@@ -76,15 +77,15 @@ class EMA(Callback):
 
     def _refresh_tensors(self, trainer: "Trainer") -> dict[str, Tensor]:
         """Return the model's tensors to average, by name, and take this worker's shard of any loaded averages."""
-        self._weights = weights = trainer.engine.state.weights
-        buffer_ids = {id(buffer) for buffer in weights.float_buffers()}
+        weights = trainer.engine.state.weights
+        buffer_ids = {id(buffer) for buffer in weights.buffers.floats()}
         named_buffers = trainer.engine.model.named_buffers()
         buffers = {unwrapped(name): buffer for name, buffer in named_buffers if id(buffer) in buffer_ids}
         self._tensors = tensors = weights.trained | buffers
         while self._loaded:
             name, unsharded = self._loaded.popitem()
             if name in tensors:
-                self._averages[name] = weights.cut(tensors[name], unsharded).to(tensors[name].device, copy=True)
+                self._averages[name] = shard_like(tensors[name], unsharded).to(tensors[name].device, copy=True)
         return tensors
 
     @contextmanager
@@ -92,7 +93,7 @@ class EMA(Callback):
         """Give the model the averaged weights within the block. All workers must enter it."""
         tensors = {name: tensor for name, tensor in self._refresh_tensors(trainer).items() if name in self._averages}
         averages = trainer.engine.state.strategy.mean([self._averages[name] for name in tensors])
-        with self._weights.substituting(list(tensors.values()), averages):
+        with trainer.engine.state.weights.substituting(list(tensors.values()), averages):
             yield
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
@@ -107,7 +108,7 @@ class EMA(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         averages = {
-            name: self._weights.for_saving(tensor, self._averages[name])
+            name: for_saving(tensor, self._averages[name])
             for name, tensor in self._tensors.items()
             if name in self._averages
         }

@@ -90,7 +90,7 @@ class Logger(BuiltinCallback):
         state = trainer.engine.state
         changes = state.steering.log
         schedules = state.progress.schedules
-        strategy_history = state.strategy.history()
+        strategy_history = state.strategy.history
         latest = (changes[-1:], schedules[-1:], strategy_history)
         if self._last_history == latest:
             return

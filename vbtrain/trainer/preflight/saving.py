@@ -23,7 +23,7 @@ def check_state_can_be_saved(state: TrainingState, folder: RunFolder | None) -> 
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     check_tensors_can_be_saved(tensors)
     if folder and state.group.rank == 0:
-        _check_disk(folder, sum(tensor.nbytes for tensor in tensors.values()) * state.weights.shards)
+        _check_disk(folder, sum(tensor.nbytes for tensor in tensors.values()) * state.weights.reducer.shards)
 
 
 def check_tensors_can_be_saved(tensors: dict[str, Tensor]) -> None:

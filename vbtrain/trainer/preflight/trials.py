@@ -120,7 +120,6 @@ class Trials:
 def trials_of(trainer: "Trainer") -> Trials:
     """Return the trials of a Trainer's model and loss."""
     engine = trainer.engine
-    params = engine.state.weights
     return Trials(
         engine.model,
         trainer.loss,
@@ -128,8 +127,8 @@ def trials_of(trainer: "Trainer") -> Trials:
         trainer.options.collate,
         engine.options,
         engine.state.device,
-        undo_changes=partial(params.without_trace, thorough=True),
-        sharded=params.lockstep,
+        undo_changes=partial(engine.state.replica.preserving, thorough=True),
+        sharded=engine.state.weights.lockstep,
     )
 
 
