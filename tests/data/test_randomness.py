@@ -4,6 +4,7 @@ import functools
 import random
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -177,6 +178,17 @@ def test_albumentations_on_two_workers_with_loaders():
     assert sorted(pairs) == sorted(augmented(None))
 
 
+class Listed(Dataset):
+    def __init__(self, files):
+        self.files = files
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return int(self.files[index].stem), 0.0
+
+
 def differing_copies(group):
     rank = group.rank
     rows = [(index, index / 2) for index in range(64)]
@@ -187,6 +199,7 @@ def differing_copies(group):
         "random_split": random_split(
             torch.utils.data.TensorDataset(*torch.ones(2, 80)), [64, 16], torch.manual_seed(rank)
         )[0],
+        "listing": Listed([Path(f"{index}.png") for index in range(2000)][:: -1 if rank else 1]),
         "rounding": [(index, value * (1 + 1e-7 * rank)) for index, value in rows],
         "tagged with the rank": [(index, rank) for index, _ in rows],
         "randomness that cannot be seeded": Noisy(lambda: np.random.default_rng().random()),
@@ -206,4 +219,5 @@ def test_copies_of_a_data_set_that_hold_other_samples_are_refused():
     assert "sample 0 is not the same on workers 0 and 1 in its field [0]" in first.pop("order")
     assert "63 samples on one worker and 64 on another" in first.pop("length")
     assert "do not split it by rank" in first.pop("split by rank") and "random_split" in first.pop("random_split")
+    assert "folder listing" in first.pop("listing")
     assert set(first.values()) == {64}

@@ -153,7 +153,6 @@ def differing(group):
     outcomes["declared"] = seen(split_dataset_by_node(table, rank, 2), group, shared=False)
     unseeded = split_dataset_by_node(table.shuffle(buffer_size=50), rank, 2)
     outcomes["unseeded"] = seen(unseeded, group, shared=False)
-    outcomes["not split"] = seen(iter(range(COUNT)), group, shared=False)
     return outcomes
 
 
@@ -166,7 +165,6 @@ def test_copies_that_differ_are_refused_with_the_cause():
         "images": "item 0 is not the same",
         "by node": "in its field ['id']",
         "unseeded": "Give `shuffle` a `seed`",
-        "not split": "every sample would be seen 2 times",
     }
     for name, cause in causes.items():
         assert first[name] == second[name] and cause in first[name]
@@ -190,6 +188,28 @@ def test_own_streams_shuffle_alike_and_then_draw_differently():
     (first, first_again), (second, _) = on_ranks(own_part, 2)
     assert sorted(number for number, _ in first + second) == list(range(COUNT)) and first == first_again
     assert len({draw for _, draw in first[1:] + second}) == COUNT - 1
+
+
+def not_split(group, folder):
+    def stream():
+        numbers = list(range(COUNT // 2))
+        for _ in range(2):
+            random.shuffle(numbers)
+            yield from numbers
+
+    with make_engine(group.sibling()) as engine:
+        resumed = read(engine, stream(), 2, shared=False)
+        engine.save(folder)
+    with make_engine(group.sibling()) as engine:
+        engine.load(folder)
+        resumed += read(engine, stream(), shared=False)
+    return resumed, seen(stream(), group), *(seen(stream(), group, shared=False, loaders=count) for count in (0, 1))
+
+
+def test_own_streams_that_are_copies_of_one_are_shared(tmp_path):
+    first, second = on_ranks(not_split, 2, tmp_path / "checkpoint")
+    assert sorted(first[0] + second[0]) == sorted(2 * list(range(COUNT // 2)))
+    assert all(items == first[0] for items in first)
 
 
 def web_streams(group, pattern):

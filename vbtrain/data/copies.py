@@ -1,9 +1,12 @@
 """Check that the workers' copies of a data set or a stream hold the same samples."""
 
 import dataclasses
+import itertools
 import json
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from torch.utils.data import TensorDataset
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Batches, resolve_subsets
+from vbtrain.data.generators import reachable
 from vbtrain.errors import InputError
 
 # A sample in brief, by the path of each of its fields: a few of its floats, or a checksum of anything else.
@@ -19,6 +23,7 @@ Sketch = dict[str, list[float] | int]
 
 _MAX_STREAM_ITEMS = 16  # compared in each step
 _MAX_DATASET_SAMPLES = 8  # compared once
+_MAX_ATTRIBUTES = 2000
 _MAX_VALUES = 32  # taken from each array or list
 
 _DIFFERENT_DATASETS = (
@@ -31,30 +36,26 @@ _DIFFERENT_STREAMS = (
     "Draw random numbers from torch, NumPy or `random`, or from a generator that exists before the stream starts, and "
     "take no seed from the time or the process. Sort any set or folder listing. If the stream splits itself by rank, "
     "remove the split, or declare it: in a config, let the data function take `rank` and `workers`; in a script, pass "
-    "`shared=False`."
-)
-_SAME_STREAMS = (
-    "Each worker should have its own stream, but all begin with the same items, so every sample would be seen "
-    "{workers} times. Give each worker its part. Or let the workers share the stream: in a script, pass `shared=True`; "
-    "in a config, remove `rank` and `workers` from the data function."
+    "`shared=False`. A run that began on one stream cannot go on with one for each worker."
 )
 
 
-def sketch(sample: Any, path: str = "") -> Sketch:
+def sketch(sample: Any, path: str = "", depth: int = 6) -> Sketch:
     """Return a short summary of a sample. Keys like webdataset's `__url__` are left out, as they may name a host."""
     if dataclasses.is_dataclass(sample):
         sample = {field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)}
-    if isinstance(sample, str | int | None):
+    if isinstance(sample, str | int | PurePath | range | None):
         return {path: zlib.crc32(ascii(sample).encode())}
     if isinstance(sample, bytes):
         return {path: zlib.crc32(sample)}
-    if isinstance(sample, Mapping):
+    if isinstance(sample, Mapping) and depth:
         fields = [(key, value) for key, value in sample.items() if not str(key).startswith("__")]
-    elif isinstance(sample, list | tuple):
+    elif isinstance(sample, list | tuple) and depth:
         fields = [(index, sample[index]) for index in _spread(len(sample), _MAX_VALUES)]
     else:
         return _sketch_array(sample, path)
-    return {name: brief for key, value in fields for name, brief in sketch(value, f"{path}[{key!r}]").items()}
+    parts = [sketch(value, f"{path}[{key!r}]", depth - 1) for key, value in fields]
+    return {name: brief for part in parts for name, brief in part.items()}
 
 
 def _sketch_array(value: Any, path: str) -> Sketch:
@@ -123,18 +124,20 @@ def require_same_stream(group: WorkerGroup, items: Sequence[Any] | None, first_i
         raise InputError(_DIFFERENT_STREAMS.format(difference=difference))
 
 
-def require_different_streams(group: WorkerGroup, items: Sequence[Any]) -> None:
-    """Raise InputError on all workers if streams that should be their own all begin with the same varied items."""
+def begin_alike(group: WorkerGroup, items: Sequence[Any]) -> bool:
+    """Return whether all workers' streams begin with the same varied items, which shows that they are copies of one."""
     checksums = [checksum(sketch(item)) for item in items[:_MAX_STREAM_ITEMS]]
     copies = group.gather(checksums)
     common = min(map(len, copies))
-    if len(set(checksums[:common])) > 1 and all(copy[:common] == checksums[:common] for copy in copies):
-        raise InputError(_SAME_STREAMS.format(workers=group.size))
+    return len(set(checksums[:common])) > 1 and all(copy[:common] == checksums[:common] for copy in copies)
 
 
 def require_same_dataset(group: WorkerGroup, batches: Batches, split: str) -> None:
-    """Raise InputError on all workers unless their copies of a data set agree in length and in a few samples."""
-    if group.size == 1:
+    """Raise InputError on all workers if their copies of a data set differ in length or in one of a few samples.
+
+    Samples are read only if the copies' attributes differ, which they may also do in harmless ways.
+    """
+    if group.size == 1 or len(set(group.gather(_checksum_of_attributes(batches.dataset)))) == 1:
         return
     indices = np.array(_spread(len(batches.dataset), _MAX_DATASET_SAMPLES))
     sketches = _sketch_dataset(batches, indices)
@@ -151,6 +154,18 @@ def require_same_dataset(group: WorkerGroup, batches: Batches, split: str) -> No
         difference = _first_difference(group.gather(sketches), lambda number: f"sample {indices[number]:,}", ignored)
     if difference:
         raise InputError(_DIFFERENT_DATASETS.format(split=split, difference=difference))
+
+
+def _checksum_of_attributes(dataset: Any) -> int:
+    """Return a checksum of the values that a data set refers to, such as its lists of files and of indices."""
+    sketches = []
+    for part in itertools.islice(reachable(dataset, with_values=True), _MAX_ATTRIBUTES):
+        with suppress(Exception):  # such as a tensor on the meta device
+            if isinstance(part, dict):
+                sketches.append(sketch(list(itertools.islice(part.items(), _MAX_VALUES)), depth=3))
+            elif not isinstance(part, Mapping):
+                sketches.append(sketch(part, depth=2))
+    return checksum([len(dataset), sketches])
 
 
 def _sketch_dataset(batches: Batches, indices: Any) -> list[Sketch] | None:

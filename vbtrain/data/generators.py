@@ -23,15 +23,17 @@ GLOBAL_GENERATORS: tuple[Generator, ...] = (torch.default_generator, np.random.m
 
 _MAX_OBJECTS = 200_000
 _MAX_ITEMS = 1000  # a longer container is taken to hold samples, and is not searched
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, CodeType, FrameType)
+_VALUES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
+_NOT_SEARCHED = (ModuleType, CodeType, FrameType)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _given_a_seed: dict[int, Generator] = {}  # by id, those that had no seed before `seed_unseeded`
 
 
-def reachable(root: Any) -> Iterator[Any]:
+def reachable(root: Any, with_values: bool = False) -> Iterator[Any]:
     """Yield the objects that `root` refers to, nearest first, in an order that is the same in every process.
 
     The search follows the global variables that the user's own code names, but not those of installed packages.
+    `with_values` also yields the numbers, texts and arrays.
     """
     seen = {id(root): root}
     queue = deque([root])
@@ -39,7 +41,10 @@ def reachable(root: Any) -> Iterator[Any]:
         current = queue.popleft()
         yield current
         for part in _parts_of(current):
-            if id(part) not in seen and not issubclass(type(part), _LEAVES):
+            if issubclass(type(part), _VALUES):
+                if with_values:
+                    yield part
+            elif id(part) not in seen and not issubclass(type(part), _NOT_SEARCHED):
                 seen[id(part)] = part
                 queue.append(part)
 

@@ -46,6 +46,7 @@ class StreamReader:
         seed_unseeded(self._generators, self._common_seed)
         self._first_states = get_states(self._generators)
         self._global_states: list[Any] = []
+        self._common_states: list[Any] = []  # of all generators, before they became this worker's own
         self._iterator: Iterator[Any] | None = None
 
     def take(self, count: int) -> list[Any]:
@@ -73,6 +74,7 @@ class StreamReader:
         iterator = iter(self._stream)
         yield from itertools.islice(iterator, 1)
         if self._rank is not None:
+            self._common_states = get_states([*GLOBAL_GENERATORS, *self._generators])
             own_seed = derive_seed(self._common_seed, self._rank)
             seed_host(own_seed)
             seed_unseeded(self._generators, own_seed)
@@ -91,6 +93,13 @@ class StreamReader:
         finally:
             self._global_states = get_states(GLOBAL_GENERATORS)
             set_states(GLOBAL_GENERATORS, outer_states)
+
+    def share(self) -> None:
+        """Go on as a stream that all workers read alike."""
+        self._rank = None
+        if self._common_states:
+            with self._isolated():
+                set_states([*GLOBAL_GENERATORS, *self._generators], self._common_states)
 
     def rewind(self) -> None:
         """Go back to the beginning of the stream."""
@@ -149,6 +158,10 @@ class PrefetchingReader:
         if count:
             self.close()
             self._taken += count
+
+    def share(self) -> None:
+        self.close()
+        self._reader.share()
 
     def rewind(self) -> None:
         self.close()

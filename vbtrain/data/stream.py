@@ -6,7 +6,7 @@ from typing import Any
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Collate, Collator
-from vbtrain.data.copies import checksum, require_different_streams, require_same_stream, sketch
+from vbtrain.data.copies import begin_alike, checksum, require_same_stream, sketch
 from vbtrain.data.plan import Planner, StepPlan
 from vbtrain.data.reader import PrefetchingReader, StreamReader
 from vbtrain.devices.base import seed_host
@@ -17,6 +17,7 @@ from vbtrain.schedule.progress import Progress
 
 log = logging.getLogger(__name__)
 
+_ITEMS_TO_SHOW_COPIES = 8
 _NOT_REPEATED = (
     "Item {index:,} of the stream is not the one that this run read there before. If the data is unchanged, its order "
     "comes from the time, the process, a set or a folder listing, and some samples will be seen twice and others never."
@@ -26,7 +27,8 @@ _NOT_REPEATED = (
 class StreamSource:
     """Reads micro-batches from a stream.
 
-    If it is `shared`, all workers read the same stream and keep a share. If not, each worker has a separate stream.
+    If it is `shared`, all workers read the same stream and keep a share. If not, each worker has a separate stream,
+    unless those turn out to be copies of one.
     """
 
     def __init__(
@@ -49,8 +51,6 @@ class StreamSource:
         self._seed = seed
         self._shared = shared or group.size == 1
         self._prefetch = prefetch
-        self._stream_count = 1 if self._shared else group.size
-        self._stream_index = 0 if self._shared else group.rank
         self._reader: StreamReader | PrefetchingReader | None = None
         self._buffer: list[Any] = []  # items are kept until a later step begins, as this step may be retried
         self._buffer_start = 0  # the index of the buffer's first item in this worker's stream
@@ -58,14 +58,25 @@ class StreamSource:
         self._item_counts: list[int] = []  # how many items each stream contributes to the planned step
         self._error: Exception | None = None  # the stream's error is raised in `fetch`, where all workers learn of it
 
+    @property
+    def _stream_index(self) -> int:
+        return 0 if self._shared else self._group.rank
+
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
         progress = self._progress
         position = progress.position
-        progress.stream_read = progress.stream_read or [0] * self._stream_count
-        if len(progress.stream_read) != self._stream_count:
+        if not self._shared and not any(progress.stream_read):
+            self._share_if_copies()
+        elif not self._shared and len(progress.stream_read) == 1:  # an earlier launch found them to be copies
+            self._shared = True
+        stream_count = 1 if self._shared else self._group.size
+        progress.stream_read = progress.stream_read if any(progress.stream_read) else [0] * stream_count
+        if len(progress.stream_read) != stream_count:
             raise InputError(f"This run has read {len(progress.stream_read)} stream(s). Resume with as many workers.")
         self._item_counts = [self._fill_buffer(batch)] if self._shared else self._divide_among_streams(batch)
-        self._compare_with_other_workers()
+        if self._shared and self._group.size > 1:
+            items = None if self._error else self._buffer[: self._item_counts[0]]
+            require_same_stream(self._group, items, self._buffer_start)
         if not any(self._item_counts):
             progress.stream_read = []
             return None
@@ -78,12 +89,14 @@ class StreamSource:
         first_number = sum(map(len, cuts[: self._stream_index]))
         return StepPlan(span, sum(map(len, cuts)), list(enumerate(local, first_number)))
 
-    def _compare_with_other_workers(self) -> None:
-        items = self._buffer[: self._item_counts[self._stream_index]]
-        if self._shared and self._group.size > 1:
-            require_same_stream(self._group, None if self._error else items, self._buffer_start)
-        elif not self._shared and not any(self._progress.stream_read):
-            require_different_streams(self._group, items)
+    def _share_if_copies(self) -> None:
+        """Share streams that begin alike on all workers, since every sample would otherwise be seen on each."""
+        self._progress.stream_read = [0] * self._group.size
+        self._fill_buffer(_ITEMS_TO_SHOW_COPIES)
+        if begin_alike(self._group, self._buffer) and self._reader:
+            log.info("The workers' streams begin with the same items, so they are read as one shared stream.")
+            self._shared = True
+            self._reader.share()
 
     def _divide_among_streams(self, batch: int) -> list[int]:
         """Return how many items each worker contributes. Longer streams make up for those that have ended."""
