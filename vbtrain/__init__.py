@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from vbtrain.backends import AllReduce, Gossip, Swarm
     from vbtrain.engine.engine import Engine
     from vbtrain.engine.step import Report, Step
+    from vbtrain.engine.whole_batch import whole_batch
     from vbtrain.launcher.function import launch
     from vbtrain.membership.swarm.averager import SwarmAverager
     from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
@@ -40,6 +41,7 @@ __all__ = [
     "TrainingError",
     "UsageError",
     "launch",
+    "whole_batch",
 ]
 
 # Imported at first use, so that commands which need no torch start at once.
@@ -61,6 +63,7 @@ _MODULES = {
     "Timed": "schedule.adaptive",
     "Trainer": "trainer.trainer",
     "launch": "launcher.function",
+    "whole_batch": "engine.whole_batch",
 }
 
 

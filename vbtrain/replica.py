@@ -35,6 +35,7 @@ class LossRecord:
     square_norm: Number
     sums: Mapping[str, Number]
     counts: Mapping[str, Number]
+    share: float | None = None  # for a `whole_batch` loss, the part of its count for which this gradient stands
 
 
 class Replica:
@@ -46,7 +47,7 @@ class Replica:
 
     def begin_step(self, micro_batches: int, settings: StepSettings) -> None:
         """Start an attempt at a step, which has this many micro-batches over all of the replica's workers."""
-        self._settings = settings
+        self.settings = settings
         self.stats = StepStats()  # this worker's, and after `accept` those of all the replica's workers
         self.records: list[LossRecord] = []
         self.has_gradient = False  # the mean gradient exists and is finite
@@ -83,7 +84,7 @@ class Replica:
             square_norm = next(numbers)
             sums = {name: next(numbers) for name in record.sums}
             counts = {name: next(numbers) for name in record.counts}
-            self.stats.add_micro_batch(count, square_norm, sums, counts)
+            self.stats.add_micro_batch(count, square_norm, sums, counts, record.share)
         self.weights.sums.report(self.stats, list(numbers))
 
     def all_reduce(self, total: StepStats) -> None:
@@ -103,9 +104,9 @@ class Replica:
     def average(self, weight: float = 1.0) -> None:
         """Divide the sums once, by the count and the loss scale, and multiply them by `weight`."""
         sums = self.weights.sums
-        factor = 1 / ((self.stats.total_count or 1) * self._settings.loss_scale) * weight
+        factor = 1 / ((self.stats.total_count or 1) * self.settings.loss_scale) * weight
         self.has_gradient = sums.average(self.stats, factor)
-        if self.has_gradient and self._settings.needs_norm:
+        if self.has_gradient and self.settings.needs_norm:
             self.square_norm = sums.square_norm()
             self.has_gradient = math.isfinite(self.square_norm)
         self.stats.not_finite = not self.has_gradient

@@ -9,6 +9,7 @@ from tests.lm.architectures import tiny_model
 from tests.lm.in_process import job_of, run, set_up, task_of, validation_loss
 from vbtrain import InputError
 from vbtrain.devices.base import Device
+from vbtrain.engine.losses import unpack
 from vbtrain.params.blocks import recompute
 from vbtrain.run import plan as planning
 from vbtrain.tasks.lm import next_token
@@ -45,14 +46,14 @@ def test_the_loss_has_what_the_model_adds_and_padding_does_not_count(name, chang
     mask = (torch.arange(12) < torch.tensor([[12], [5]])).long()
     targets = TOKENS.roll(-1, 1).masked_fill(mask == 0, -100)
     expected = reference(input_ids=TOKENS, attention_mask=mask, labels=targets, shift_labels=targets).loss
-    total, count, _ = language_loss(model, {"input_ids": TOKENS, "targets": targets})
+    total, count, _ = unpack(language_loss(model, {"input_ids": TOKENS, "targets": targets}))
     assert_close(total / count, expected)
     assert_close(gradients(model, total / count), gradients(reference, expected), rtol=1e-3, atol=1e-7)
 
 
 def test_a_micro_batch_without_a_target_has_no_balancing_loss():
     add_token_losses(model := tiny_model("mixtral"))
-    total, count, _ = language_loss(model, {"input_ids": TOKENS, "targets": torch.full_like(TOKENS, -100)})
+    total, count, _ = unpack(language_loss(model, {"input_ids": TOKENS, "targets": torch.full_like(TOKENS, -100)}))
     assert total == 0 and count == 0
 
 

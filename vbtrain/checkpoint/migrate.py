@@ -32,6 +32,7 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
         "slots": [],
         "modes": {},
         "base": {},
+        "whole_batch": False,
     }
     settings = dict(values.get("identity", {}))
     if "schedule" in settings:  # a user's schedule was known by its whole path

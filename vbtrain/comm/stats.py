@@ -39,6 +39,7 @@ class Retry(StrEnum):
     LAYOUT = "the trained parameters changed"
     SCALE = "the integer gradient sums needed another scale"
     LATE_GRADIENT = "a gradient came after its bucket was sent"
+    WHOLE_BATCH = "the loss needs the rows of all workers"
     MEMBERS = "a member was lost, or its weights differed"
 
 
@@ -109,15 +110,24 @@ class StepStats:
         return self.findings.get(finding, [])
 
     def add_micro_batch(
-        self, count: float, square_norm: float, sums: Mapping[str, float], counts: Mapping[str, float] | None = None
+        self,
+        count: float,
+        square_norm: float,
+        sums: Mapping[str, float],
+        counts: Mapping[str, float] | None = None,
+        share: float | None = None,
     ) -> None:
-        """Add one micro-batch's results. A sum whose count is 0 may be NaN, so it is left out."""
+        """Add one micro-batch's results. A sum whose count is 0 may be NaN, so it is left out.
+
+        `square_norm` is that of a gradient summed over `share` items, which by default are those of `count`.
+        """
         counts = counts or {}
-        if count:
-            self.count += int(count)
-            self.fraction += to_fixed(count % 1)
+        share = count if share is None else share
+        self.count += int(count)
+        self.fraction += to_fixed(count % 1)
+        if share:
             self.micro_batches += 1
-            self.squares += to_fixed(square_norm / count)
+            self.squares += to_fixed(square_norm / share)
         _add(self.counts, {name: to_fixed(value) for name, value in counts.items()})
         _add(self.sums, {name: to_fixed(value) for name, value in sums.items() if counts.get(name, count)})
 

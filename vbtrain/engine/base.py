@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -22,12 +22,15 @@ from vbtrain.data.sources import Sources, describe_dataset
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.checks import tell_of_batch_norm
+from vbtrain.engine.gradient_cache import GradientCache
 from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.step import row_fields
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.files import local_path
 from vbtrain.options.engine import EngineOptions
+from vbtrain.replica import Replica
+from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import Tokens, sized
 
@@ -112,6 +115,15 @@ class EngineBase:
         smaller = (self._attempt.largest_divisible + 1) // 2 if self._attempt else 0
         self.largest_micro_batch = sized(smaller, isinstance(self.options.micro, Tokens)) or None
         return self.largest_micro_batch or 0
+
+    def _make_gradient_cache(self, replica: Replica) -> GradientCache:
+        state = self.state
+
+        def loss_context() -> AbstractContextManager[Any]:
+            state.device.seed(derive_seed("whole batch", self.options.seed, self.step))
+            return state.device.autocast(self._autocast)
+
+        return GradientCache(replica, state.membership, state.stopwatch, loss_context, self.row_fields)
 
     def _count_micro_batches(self, batch: int) -> int:
         return len(self.cut(batch))

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
-from vbtrain.engine.attempt import FILLER, Attempt, Pass
+from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.base import EngineBase
 from vbtrain.engine.losses import (
     MEAN_FOR_SUM,
@@ -21,11 +21,14 @@ from vbtrain.engine.losses import (
     is_mean,
     read_count,
     read_metrics,
+    unpack,
 )
+from vbtrain.engine.passes import FILLER, Pass
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.update import apply_update
+from vbtrain.engine.whole_batch import WholeBatch
 from vbtrain.errors import TrainingError, UsageError
-from vbtrain.replica import LossRecord
+from vbtrain.nested import map_tensors
 from vbtrain.schedule.order import derive_seed
 from vbtrain.strategies.base import Reduction
 
@@ -113,8 +116,9 @@ class Engine(EngineBase):
         micro_batches = plan.split(self.largest_micro_batch)
         if state.weights.lockstep:
             missing = max(state.group.gather(len(micro_batches))) - len(micro_batches)
-            micro_batches += [(FILLER, plan.span[:2])] * missing  # two samples are the fewest that BatchNorm takes
-        attempt = Attempt(state.strategy, source, place, plan, micro_batches, state.step_settings(plan.size))
+            micro_batches[:0] = [(FILLER, plan.span[:2])] * missing  # two samples are the fewest that BatchNorm takes
+        settings = state.step_settings(plan.size)
+        attempt = Attempt(state.strategy, source, place, plan, micro_batches, settings, self._make_gradient_cache)
         attempt.batches = self._micro_batches(attempt)
         return attempt
 
@@ -123,36 +127,21 @@ class Engine(EngineBase):
 
         The step begins only here, since the user's loop may change the model between `for step` and `for batch`.
         """
-        attempt.begin()
-        self.state.trained.report_unfrozen(attempt.stats)
-        if attempt.stats.redo and not self._retry_at_once(attempt):
-            return
-        for replica, micro_batches, _ in attempt.shares:
-            attempt.activate(replica)
-            for number, (key, positions) in enumerate(micro_batches, 1):
-                yield from self._forward(attempt, Pass(replica, key, positions, is_last=number == len(micro_batches)))
-        attempt.activate(None)
-        attempt.has_run_all = True
-
-    def _retry_at_once(self, attempt: Attempt) -> bool:
-        """End an attempt that failed before its first pass, and begin the next. Return whether the plan still holds.
-
-        The step is not yielded again for this, since the user's code that changed the model would then run twice.
-        """
-        state = self.state
-        step = self.step
-        self._reduce(attempt)
-        if state.membership.assign() != attempt.assignment or self.step != step:
-            return False
-        state.strategy.begin_step(attempt.assignment)
-        attempt.reset()
-        attempt.begin()
-        return not attempt.stats.redo
+        while True:
+            attempt.begin(self.state.whole_batch)
+            self.state.trained.report_unfrozen(attempt.stats)
+            for current in attempt.passes():
+                yield from self._forward(attempt, current)
+            if not attempt.stats.redo or not self._retry_at_once(attempt):
+                return
 
     def _forward(self, attempt: Attempt, current: Pass) -> Iterator[Any]:
         """Yield one micro-batch. Its random seed depends on its place in the batch, and never on the worker."""
         state = self.state
-        batch = state.device.move(attempt.source.fetch(current.positions))
+        batch = attempt.source.fetch(current.positions) if current.batch is None else current.batch
+        if attempt.caches and not (current.is_last or current.is_repeat):
+            current.batch = map_tensors(batch, Tensor.clone)  # the loss may change the one that it gets
+        batch = state.device.move(batch)
         state.device.seed(derive_seed("model", self.options.seed, self.step, *current.key))
         state.stopwatch.lap("data")
         try:
@@ -169,8 +158,8 @@ class Engine(EngineBase):
 
     def backward(
         self,
-        loss: Tensor,
-        count: float | Tensor,
+        loss: Tensor | WholeBatch | tuple[Any, ...],
+        count: float | Tensor | None = None,
         *,
         gradient: Tensor | None = None,
         metrics: Mapping[str, Any] | None = None,
@@ -178,6 +167,7 @@ class Engine(EngineBase):
     ) -> None:
         """Back-propagate the SUM of `count` losses; or, with `gradient`, that sum's gradient at the tensor `loss`.
 
+        `loss` may also be all that a loss function returns: `(sum, count)`, `(sum, count, metrics)` or `whole_batch()`.
         `metrics` are further sums, which the report holds divided by the step's count, or as `(sum, count)` by their
         own. `zero_if_empty` promises a gradient of zero where the count is 0, so that a count on a GPU need not be
         read before the backward pass.
@@ -186,34 +176,27 @@ class Engine(EngineBase):
         attempt = self._attempt
         if attempt is None or attempt.current is None:
             raise UsageError("Call engine.backward() inside `for batch in step`, once for each micro-batch.")
-        if not isinstance(loss, Tensor) or (gradient is None and loss.numel() != 1):
-            raise UsageError("The loss must be a tensor with one value: the SUM over the micro-batch.")
-        counted = read_count(count, zero_if_empty)
-        sums, counts = read_metrics(metrics or {}, self.row_fields)
         current = attempt.current
-        replica = current.replica
         current.contexts.close()
         attempt.backward_calls += 1
-
-        if not current.samples or (isinstance(counted, float) and counted == 0):  # a mean over nothing would be NaN
-            replica.weights.backward(loss, gradient, last=False, discard=True)
-            if current.samples:
-                replica.records.append(LossRecord(counted, 0.0, sums, counts))
+        if not isinstance(loss, Tensor) and (count is not None or gradient is not None or metrics):
+            raise UsageError("Give engine.backward() either a tensor with its count, or only what the loss returned.")
+        if isinstance(loss, WholeBatch):
+            attempt.backward_whole_batch(current, loss)
             return
-        if isinstance(counted, float):
+        if not isinstance(loss, Tensor):
+            loss, count, metrics = unpack(loss)
+        if gradient is None and loss.numel() != 1:
+            raise UsageError("The loss must be a tensor with one value: the SUM over the micro-batch.")
+        counted = read_count(count, zero_if_empty)
+        current.add_call(counted)
+        if isinstance(counted, float) and counted and not current.is_filler:
             self._check_loss(current, loss, counted)
-        scale = attempt.settings.loss_scale
-        if gradient is None:
-            sums["loss"] = loss.detach()
-            loss = loss if scale == 1 else loss.float() * scale
-        elif scale != 1:
-            gradient = gradient * scale
-        square_norm = replica.weights.backward(loss, gradient, last=current.is_last, discard=False)
-        replica.records.append(LossRecord(counted, square_norm, sums, counts))
+        current.backward(loss, gradient, counted, read_metrics(metrics or {}, self.row_fields), not attempt.caches)
 
     def _check_loss(self, current: Pass, loss: Tensor, count: float) -> None:
-        current.counts.append(count)
-        if len(current.counts) > 1 and sum(current.counts) > current.samples:
+        counts = [each for each in current.counts if isinstance(each, float)]
+        if len(counts) > 1 and sum(counts) > current.samples:
             self.warn(TWO_CALLS)
         if count > 1 and loss.dim() == 0 and is_mean(loss):
             self.warn(MEAN_FOR_SUM)
@@ -226,12 +209,20 @@ class Engine(EngineBase):
         attempt = self._current_attempt()
         if attempt.plan.replicas:
             raise UsageError("Replicas that step on their own have no common gradient. Use `clip_norm`, not reduce().")
-        has_update = self._reduce(attempt).has_update
+        has_update = self._finish_passes(attempt).has_update
         if has_update and not attempt.gradient_is_exposed:
             attempt.gradient_is_exposed = True
             with torch.no_grad():
                 self.state.weights.sums.copy_to_grad(attempt.stats.used)
         return has_update
+
+    def _finish_passes(self, attempt: Attempt) -> Reduction:
+        """Reduce the attempt. A worker without micro-batches follows the others if they have retried at once."""
+        reduction = self._reduce(attempt)
+        if not attempt.micro_batches and Retry.WHOLE_BATCH in attempt.stats.retry_reasons:
+            self._retry_at_once(attempt)
+            return self._reduce(attempt)
+        return reduction
 
     @torch.no_grad()
     def _reduce(self, attempt: Attempt) -> Reduction:
@@ -239,6 +230,7 @@ class Engine(EngineBase):
         if attempt.reduction:
             return attempt.reduction
         state = self.state
+        attempt.begin(state.whole_batch)  # a worker without a micro-batch may never have iterated over the step
         attempt.end_backward()
         state.trained.report_unfrozen(attempt.stats)
         attempt.stats.tokens = attempt.plan.tokens[1] if attempt.plan.tokens else 0
@@ -249,7 +241,23 @@ class Engine(EngineBase):
         attempt.stats = attempt.reduction.stats
         state.stopwatch.lap("sync")
         state.trained.apply_findings(attempt.stats)
+        state.whole_batch |= bool(attempt.caches) or Retry.WHOLE_BATCH in attempt.stats.retry_reasons
         return attempt.reduction
+
+    def _retry_at_once(self, attempt: Attempt) -> bool:
+        """End an attempt that cannot commit, and prepare the next. Return False if the step must be yielded again.
+
+        This keeps the user's loop from seeing a step twice only because it has changed the model or the kind of loss.
+        """
+        step = self.step
+        if Retry.ABANDONED in self._reduce(attempt).stats.retry_reasons:
+            return False
+        if self.state.membership.assign() != attempt.assignment or self.step != step:
+            return False
+        self._count_retry(attempt.stats)
+        self.state.strategy.begin_step(attempt.assignment)
+        attempt.reset()
+        return True
 
     def update(self, *, wait: bool = True) -> Report:
         """End the step. Every worker calls this, whether or not it had a micro-batch.
@@ -258,7 +266,7 @@ class Engine(EngineBase):
         """
         state = self.state
         attempt = self._current_attempt()
-        reduction = self._reduce(attempt)
+        reduction = self._finish_passes(attempt)
         self._attempt = None
         self.last_stats = attempt.stats
         report = Report(kind="train", step=self.step + 1, batch_size=len(attempt.plan.span))
@@ -307,7 +315,7 @@ class Engine(EngineBase):
         # The clocks must stay the same on all workers, so one that knows only its own part ignores it for them.
         count = stats.total_count if reduction.covers_batch else None
         updated = reduction.has_update or not reduction.covers_batch
-        if plan.tokens and count and counts_other_tokens(count, plan.size, len(plan.span)):
+        if plan.tokens and count and not attempt.caches and counts_other_tokens(count, plan.size, len(plan.span)):
             self.warn(OTHER_TOKENS)
         progress.advance(plan.span, plan.micro_batches, count, updated, report.get("batch_tokens", 0))
         progress.pace.observe(stats.busy / plan.size, stats.overhead)
@@ -330,8 +338,8 @@ class Engine(EngineBase):
 
     def vote(self, votes: Mapping[str, int], orders: Mapping[str, Any]) -> None:
         """Send requests to the other workers with this step's statistics, at no cost of their own."""
-        self._current_attempt().stats.votes |= votes
-        self._current_attempt().stats.orders |= orders
+        self._current_attempt().votes |= votes
+        self._current_attempt().orders |= orders
 
     def _current_attempt(self) -> Attempt:
         if self._attempt is None:

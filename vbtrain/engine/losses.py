@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from vbtrain.devices.base import Number
-from vbtrain.errors import UsageError
+from vbtrain.engine.whole_batch import WholeBatch
+from vbtrain.errors import InputError, UsageError
 
 MEAN_FOR_SUM = (
     "The loss looks like a mean, but it is divided by its count, so it must be the SUM. Training would be too slow "
@@ -23,6 +24,20 @@ TWO_CALLS = (
     "samples each get half their weight. Add such terms, and call it once."
 )
 _MEAN_REDUCTION = 1  # in torch's enum
+
+
+def unpack(result: Any) -> tuple[Tensor, float | Tensor, Mapping[str, Any]]:
+    """Return the sum, the count and the metrics in a loss's result. A `WholeBatch` is computed on its own rows."""
+    if isinstance(result, WholeBatch):
+        result = result.function(*result.tensors)
+    if isinstance(result, tuple | list) and len(result) in (2, 3) and isinstance(result[0], Tensor):
+        total, count, *more = result
+        if total.numel() == 1 and all(isinstance(metrics, Mapping) for metrics in more):
+            return total, count, more[0] if more else {}
+    raise InputError(
+        "A loss returns (the SUM of the losses as a tensor, how many were summed), and may add a dictionary of "
+        f"further sums. This one returned a {type(result).__name__} of another form."
+    )
 
 
 def read_count(count: Any, leave_on_device: bool) -> Number:

@@ -69,6 +69,7 @@ class TrainingState:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
     rewinds: int = 0  # how often a checkpoint or a snapshot has been loaded
+    whole_batch: bool = False  # the loss has returned `whole_batch`, so every step has a gathering of rows
     fingerprint: str = ""  # in exact mode, that of the last step
 
     def __post_init__(self) -> None:
@@ -136,7 +137,8 @@ class TrainingState:
         log.info(f"With {progress.workers} worker(s) the batch is {progress.lengths.current_batch:,}{rate}.")
 
     def checksum(self) -> str:
-        return self.replica.checksum()
+        """Return a checksum that is equal on the members of a swarm that can take the next step together."""
+        return f"{self.replica.checksum()}/{self.whole_batch:d}"
 
     def state_dict(self) -> dict[str, Any]:
         """Return tensors and JSON values, named as in docs/checkpoints.md. Sharded tensors are this worker's slices."""
@@ -154,6 +156,7 @@ class TrainingState:
             "course": self.progress.state_dict(with_history=False),
             "steering": self.steering.state_dict(),
             "chain": self.fingerprint,
+            "whole_batch": self.whole_batch,
             "scheduler": [jsonable.encode(each.state_dict()) for each in self.schedulers] or None,
             "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
         }
@@ -174,6 +177,7 @@ class TrainingState:
             state["course"] | ({"chosen": state["batches"].numpy()} if "batches" in state else {})
         )
         self.fingerprint = state["chain"]
+        self.whole_batch = state["whole_batch"]
         self.replica.load_model_state(state)
         self.optimizers.load_state_dict(state, hyperparameters)
         self.steering.restore_rate()

@@ -68,7 +68,7 @@ class Membership(ABC):
 
     @abstractmethod
     def transact(self, work: Callable[[Communicator | None], None]) -> bool:
-        """Run `work` on all members between steps. It communicates only CPU tensors.
+        """Run `work` on all members, before or after a step's `exchange`. It communicates only CPU tensors.
 
         Return False if it did not commit. The caller must then call `assign` again.
         """

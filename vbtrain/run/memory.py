@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches
+from vbtrain.engine.losses import unpack
 from vbtrain.nested import map_tensors
 from vbtrain.params.fsdp.wrap import find_units
 from vbtrain.run.task import Task
 from vbtrain.run.weightless import assuming_checks_pass
 from vbtrain.tasks.lm.next_token import CHUNK_LOGITS
-from vbtrain.tasks.losses import language_loss, unpack
+from vbtrain.tasks.losses import language_loss
 from vbtrain.trainer.evaluator import evaluation_cut
 
 # The number of state tensors that an optimizer keeps for each parameter. Any other is taken to keep one.

@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches
+from vbtrain.engine.losses import unpack
 from vbtrain.errors import InputError
 from vbtrain.nested import map_tensors
 from vbtrain.run.task import Task
 from vbtrain.tasks.lm.trials import portable_attention, text_models
-from vbtrain.tasks.losses import unpack
 
 log = logging.getLogger(__name__)
 

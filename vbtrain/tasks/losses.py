@@ -1,17 +1,22 @@
 """Load a loss, check what it returns, and compute the loss of a `causal-lm`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from vbtrain.engine.whole_batch import WholeBatch, whole_batch
 from vbtrain.errors import InputError, suggest
+from vbtrain.tasks.balancing import RouterSums
 from vbtrain.tasks.classification import IGNORED as IGNORED
 from vbtrain.tasks.classification import cross_entropy as cross_entropy
 from vbtrain.usercode import check_arguments, load_function
 
 Loss = Callable[[nn.Module, Any], Any]
+_Result = tuple[Tensor, Tensor, dict[str, Any]]
 
 
 def load_loss(loss: Loss | str) -> Loss:
@@ -24,7 +29,7 @@ def load_loss(loss: Loss | str) -> Loss:
     return function
 
 
-def language_loss(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
+def language_loss(model: nn.Module, batch: Any) -> _Result | WholeBatch:
     """Return the model's own loss, summed over the tokens. Under `causal-lm`, `cross-entropy` stands for this."""
     inputs = _language_inputs(batch)
     sources = inputs.pop("sources", {})
@@ -35,10 +40,23 @@ def language_loss(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, dict[st
     metrics: dict[str, Any] = {} if model.training else {"accuracy": correct.sum()}
     for name, rows in sources.items():
         metrics[f"loss_{name}"] = (losses.sum(1) * rows).sum(), (counted.sum(1) * rows).sum()
-    if auxiliary is not None:  # it is a mean, which the model adds to the mean over the tokens
-        metrics["aux_loss"] = auxiliary * count
-        total = total + metrics["aux_loss"]
-    return total, count, metrics
+    if not isinstance(auxiliary, RouterSums):
+        return _with_auxiliary(total, count, metrics, auxiliary)
+    # The balancing loss is a product of means over the whole batch, so each micro-batch hands on one row of sums.
+    sums, structure = tree_flatten((total, count, metrics, auxiliary))
+    return whole_batch(partial(_with_balancing, structure), *(value[None] for value in sums))
+
+
+def _with_balancing(structure: TreeSpec, *rows: Tensor) -> _Result:
+    total, count, metrics, router = tree_unflatten([column.sum(0) for column in rows], structure)
+    return _with_auxiliary(total, count, metrics, router.loss())
+
+
+def _with_auxiliary(total: Tensor, count: Tensor, metrics: dict[str, Any], auxiliary: Tensor | None) -> _Result:
+    """Add a term that the model adds to its mean over the tokens."""
+    if auxiliary is None:
+        return total, count, metrics
+    return total + auxiliary * count, count, metrics | {"aux_loss": auxiliary * count}
 
 
 def _language_inputs(batch: Any) -> dict[str, Any]:
@@ -65,14 +83,3 @@ def _up_to_last_target(targets: Tensor) -> Tensor:
 
 def is_built_in(loss: Loss) -> bool:
     return loss in (cross_entropy, language_loss)
-
-
-def unpack(result: Any) -> tuple[Tensor, float | Tensor, Mapping[str, Any]]:
-    if isinstance(result, tuple | list) and len(result) in (2, 3) and isinstance(result[0], Tensor):
-        total, count, *more = result
-        if total.numel() == 1 and all(isinstance(metrics, Mapping) for metrics in more):
-            return total, count, more[0] if more else {}
-    raise InputError(
-        "A loss returns (the SUM of the losses as a tensor, how many were summed), and may add a dictionary of "
-        f"further sums. This one returned a {type(result).__name__} of another form."
-    )

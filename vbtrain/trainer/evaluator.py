@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,13 +20,14 @@ from vbtrain.data.copies import require_same_dataset
 from vbtrain.data.lengths import group_by_length
 from vbtrain.devices.base import Device
 from vbtrain.dtypes import low_precision_dtype
-from vbtrain.engine.losses import read_count, read_metrics
+from vbtrain.engine.losses import read_count, read_metrics, unpack
+from vbtrain.engine.whole_batch import Key, Rows, WholeBatch, join_rows, pack_rows, unpack_rows
 from vbtrain.errors import EvaluationStopped, InputError
 from vbtrain.modes import evaluation_mode
 from vbtrain.schedule.order import Positions, derive_seed
+from vbtrain.schedule.plan import even_sizes
 from vbtrain.schedule.tokens import TokenIndex
 from vbtrain.sizes import Tokens, sized
-from vbtrain.tasks.losses import unpack
 from vbtrain.trainer.callbacks.signals import Signals, StepCancelled
 from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.metrics import Metrics
@@ -35,6 +36,8 @@ from vbtrain.trainer.preflight.trials import trials_of
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
+
+_LARGEST_WHOLE_BATCH = 8192  # samples; a contrastive loss holds the square of this many logits
 
 
 class Evaluator:
@@ -84,6 +87,7 @@ class Evaluator:
         engine = self._engine
         micro = engine.options.micro
         stats = StepStats()
+        self._rows: dict[Key, Rows] = {}  # of a loss that returns `whole_batch`
         common_micro = min(engine.state.group.gather(engine.largest_micro_batch or micro))
         spans = evaluation_cut(batches.dataset, sized(common_micro, isinstance(micro, Tokens)))
         with engine.state.replica.preserving(thorough=True), evaluation_mode(engine.model):
@@ -96,12 +100,31 @@ class Evaluator:
                         with self._holding_errors(stats), self._cancellable():
                             arguments = self._run_micro_batch(stats, batches, spans[first + engine.rank])
                     elif engine.state.weights.lockstep and not stats.votes:
-                        self._run_micro_batch(StepStats(), batches, spans[-1][:1])  # only to join the collectives
+                        self._run_micro_batch(None, batches, spans[-1][:1])  # only to join the collectives
                 except StepCancelled:
                     stats.votes = self.signals.votes() if self.signals else {}
                 if self.metrics and not self._feed_metrics(arguments, stopped=bool(stats.votes)):
                     break
+            self._evaluate_whole_batch(stats, batches, spans[0])
         return stats
+
+    def _evaluate_whole_batch(self, stats: StepStats, batches: Batches, first_span: Positions) -> None:
+        """If the loss returns `whole_batch`, gather all rows, and add its value on them to the first worker's stats."""
+        engine = self._engine
+        rows = self._rows
+        self._rows = {}
+        has_rows, has_stopped = zip(*engine.state.group.gather([bool(rows), bool(stats.votes)]), strict=True)
+        if not any(has_rows) or any(has_stopped):
+            return
+        if engine.workers > 1:
+            rows = unpack_rows(gather_tensors(self._comm, pack_rows(rows)))
+        if engine.rank and not engine.state.weights.lockstep:
+            return
+        # The function may refer to tensors of its forward pass, so it is taken from a new one.
+        with self._holding_errors(stats), self._forward_pass(batches, first_span) as batch:
+            function = self._trainer.loss(engine.model, batch).function
+            for tensors in evaluation_batches(list(rows.values()), engine.state.device.torch_device):
+                add_result(StepStats() if engine.rank else stats, function(*tensors), engine.state.device)
 
     @contextmanager
     def _holding_errors(self, stats: StepStats) -> Iterator[None]:
@@ -121,17 +144,28 @@ class Evaluator:
             self.signals.cancellable(0) if self.signals and not self._engine.state.weights.lockstep else nullcontext()
         )
 
-    def _run_micro_batch(self, stats: StepStats, batches: Batches, span: Positions) -> dict[str, Any]:
-        """Evaluate one micro-batch and add it to `stats`. Return the arguments for updating the torchmetrics."""
-        trainer = self._trainer
+    @contextmanager
+    def _forward_pass(self, batches: Batches, span: Positions) -> Iterator[Any]:
+        """Yield a micro-batch, for a block that runs it without gradients and leaves the model as it was."""
         state = self._engine.state
         batch = state.device.move(batches[span])
         state.device.seed(derive_seed("val", state.options.seed, span[0]))
         autocast = state.device.autocast(low_precision_dtype(state.options.precision))
         with state.replica.preserving(thorough=False), torch.no_grad(), autocast:
+            yield batch
+
+    def _run_micro_batch(self, stats: StepStats | None, batches: Batches, span: Positions) -> dict[str, Any]:
+        """Evaluate one micro-batch and add it to `stats`, if given. Return the arguments for the torchmetrics."""
+        trainer = self._trainer
+        state = self._engine.state
+        with self._forward_pass(batches, span) as batch:
             with self.metrics.watching(state.model, batch) as arguments:
                 result = trainer.loss(state.model, batch)
-            add_result(stats, result, state.device)
+            if stats and isinstance(result, WholeBatch):
+                on_host = [tensor.to("cpu", copy=True) for tensor in result.tensors]
+                self._rows[span[0],] = Rows(torch.tensor(span), on_host)
+            elif stats:
+                add_result(stats, result, state.device)
         state.membership.heartbeat()
         for callback in trainer.callbacks:
             callback.on_micro_batch_end(trainer)
@@ -165,6 +199,16 @@ def evaluation_cut(dataset: Any, micro: int) -> list[Positions]:
         raise InputError("`micro` is in tokens, so the validation data needs `lengths` too.")
     groups = group_by_length(TokenIndex(dataset, 0, False).lengths(positions), micro)
     return [tuple(group.tolist()) for group in groups]
+
+
+def evaluation_batches(parts: Sequence[Rows], device: torch.device) -> list[Sequence[Tensor]]:
+    """Return the arguments for each call of a `whole_batch` function. Rows for very many samples are split evenly."""
+    joined = join_rows(parts, device)
+    samples = sum(len(part.positions) for part in parts)
+    if not all(part.are_per_sample for part in parts):
+        return [joined]
+    sizes = even_sizes(samples, -(-samples // _LARGEST_WHOLE_BATCH))
+    return list(zip(*(tensor.split(sizes) for tensor in joined), strict=True))
 
 
 def add_result(stats: StepStats, result: Any, device: Device, reserved: Collection[str] = ()) -> None:

@@ -18,10 +18,12 @@ from torch import Tensor, nn
 
 from vbtrain.devices.cuda_graphs import CudaGraphs
 from vbtrain.engine.engine import Engine
+from vbtrain.engine.losses import unpack
+from vbtrain.engine.whole_batch import WholeBatch
 from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.names import listed
 from vbtrain.nested import map_tensors, signature, tensors_in
-from vbtrain.tasks.losses import Loss, unpack
+from vbtrain.tasks.losses import Loss
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +169,8 @@ class GraphedLoss:
         self._gradients = self._gradients or {parameter: torch.empty_like(parameter) for parameter in parameters}
         with self._preserving_state(model):
             before = self._host_rng_state()
-            self._loss(model, map_tensors(batch, Tensor.clone))
+            if isinstance(self._loss(model, map_tensors(batch, Tensor.clone)), WholeBatch):
+                raise _CannotReplay("the loss returns `whole_batch`, whose passes are not captured.")
             if self._host_rng_state() != before:
                 raise _CannotReplay("the pass draws random numbers on the host, which a graph would repeat.")
             if _captured_state(model) != self._state:

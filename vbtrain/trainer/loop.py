@@ -6,9 +6,11 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from vbtrain.comm.stats import StepStats, Votes, merge_votes
+from vbtrain.engine.losses import unpack
 from vbtrain.engine.step import Report, Step
+from vbtrain.engine.whole_batch import WholeBatch
 from vbtrain.errors import EvaluationStopped, FolderGone, Interrupted, TrainingError
-from vbtrain.tasks.losses import is_built_in, unpack
+from vbtrain.tasks.losses import is_built_in
 from vbtrain.trainer.callback import BuiltinCallback, RunState, by_name, overrides
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.evaluator import Evaluator
@@ -154,8 +156,9 @@ class TrainingLoop:
                     callback.on_micro_batch_end(trainer)
 
     def _forward_and_backward(self, batch: Any) -> None:
-        total, count, metrics = unpack(self._training_loss(self._engine.model, batch))
-        self._engine.backward(total, count, metrics=metrics, zero_if_empty=is_built_in(self._trainer.loss))
+        result = self._training_loss(self._engine.model, batch)
+        loss = result if isinstance(result, WholeBatch) else unpack(result)
+        self._engine.backward(loss, zero_if_empty=is_built_in(self._trainer.loss))
 
     def _synchronize(self, now: bool) -> None:
         """Log the steps that the workers have agreed on, and act on their votes.

@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from vbtrain.engine.losses import unpack
 from vbtrain.schedule.order import Positions
-from vbtrain.tasks.losses import is_built_in, unpack
+from vbtrain.tasks.losses import is_built_in
 from vbtrain.trainer.preflight.trials import Trials
 
 

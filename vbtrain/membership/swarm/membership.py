@@ -128,6 +128,8 @@ class SwarmMembership(Membership):
         local_votes = stats.votes
         stats.votes = {}
         assert session
+        if self._regroup:  # a transaction earlier in this step has lost a member
+            return StepStats(retry_reasons=[Retry.MEMBERS], votes=local_votes)
         if not stats.redo:
             self._update_speed(stats)
             if stats.samples:

@@ -149,7 +149,7 @@ class FsdpWeights(Weights, Observer):
                     fsdp_param.unsharded_param.grad = None
 
     def report(self, stats: StepStats) -> None:
-        if not self._lockstep.finish(gave_up=stats.redo):
+        if not self._lockstep.finish(gave_up=stats.redo) and not stats.redo:
             stats.retry(Retry.ABANDONED)
         self._lockstep.aborted = False
         self._reshard()

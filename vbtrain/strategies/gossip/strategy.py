@@ -123,15 +123,16 @@ class GossipStrategy(Strategy):
         stats.used = sum(parameter.requires_grad << index for index, parameter in enumerate(parameters))
         replica.accept(stats)
         if not stats.redo:
-            replica.average(self._gradient_weight(stats))
+            replica.average(self._gradient_weight(stats, replica))
         return Reduction(stats, replica.has_gradient, replica.square_norm, covers_batch=False)
 
-    def _gradient_weight(self, stats: StepStats) -> float:
+    def _gradient_weight(self, stats: StepStats, replica: Replica) -> float:
         """Weight this replica by its part of the batch, so that the replicas' mean follows the whole batch's gradient.
 
         A worker with no samples steps too, with a gradient of zero.
         """
-        if stats.samples and self.replica_count > 1 and not stats.tokens:
+        is_whole_batch = any(record.share is not None for record in replica.records)
+        if stats.samples and self.replica_count > 1 and not (stats.tokens or is_whole_batch):
             self._counts_per_sample = self._counts_per_sample or stats.total_count / stats.samples
             if not math.isclose(self._counts_per_sample, stats.total_count / stats.samples, rel_tol=1e-6):
                 self._warn(

@@ -1,7 +1,6 @@
 """The loss of `causal-lm`: the cheapest way to compute what `model(labels=...)` returns, found by trial passes."""
 
 import logging
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vbtrain.errors import InputError
+from vbtrain.tasks.balancing import RouterSums, router_sums
 from vbtrain.tasks.lm.trials import half_depends_on_other, narrow_dtype, trial, trial_tokens
 from vbtrain.tasks.losses import IGNORED
 
@@ -24,7 +24,7 @@ CHUNK_LOGITS = 1 << 24  # at most this many are in float32 at once
 class TokenLosses(NamedTuple):
     losses: Tensor  # each token's cross-entropy
     correct: Tensor  # in evaluation, 1 for each token that was predicted
-    auxiliary: Tensor | None  # what the model adds to the mean cross-entropy
+    auxiliary: Tensor | RouterSums | None  # what the model adds to the mean cross-entropy, or the sums for it
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,9 @@ def _compute(
         output = own_forward(**inputs)
         head = nn.Identity()
         hidden = output.logits
-    auxiliary = None
+    auxiliary: Tensor | RouterSums | None = None
     if method.auxiliary == "balancing":
-        auxiliary = _balancing_loss(model, output.router_logits, not_padding)
+        auxiliary = _router_sums(model, output.router_logits, not_padding)
     elif method.auxiliary == "own":
         auxiliary = output.loss
     rows = max(1, CHUNK_LOGITS // model.config.get_text_config().vocab_size)
@@ -104,11 +104,8 @@ def _zero_without_labels(
     return loss_function(logits, labels, *args, **kwargs)
 
 
-def _balancing_loss(model: Any, router_logits: Any, not_padding: Tensor | None) -> Tensor:
-    """Call the architecture's own function, as most mixtures of experts in transformers do."""
-    function = sys.modules[type(model).__module__].load_balancing_loss_func
-    loss = function(router_logits, model.num_experts, model.num_experts_per_tok, not_padding)
-    return model.router_aux_loss_coef * loss
+def _router_sums(model: Any, router_logits: Any, not_padding: Tensor | None) -> RouterSums:
+    return router_sums(router_logits, model.num_experts_per_tok, model.router_aux_loss_coef, not_padding)
 
 
 def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor, rows: int, training: bool) -> tuple[Tensor, Tensor]:
@@ -166,7 +163,8 @@ def _choose_method(model: Any) -> Method:
     for method in methods:
         with trial(model, training=True):
             result = _compute(model, model.forward, method, targets, input_ids=tokens)
-        loss = result.losses[:, :-1].mean() + (0 if result.auxiliary is None else result.auxiliary)
+        added = result.auxiliary.loss() if isinstance(result.auxiliary, RouterSums) else result.auxiliary
+        loss = result.losses[:, :-1].mean() + (0 if added is None else added)
         if torch.isclose(loss, expected, rtol=1e-2 if narrow_dtype(model) else 1e-5, atol=1e-5):
             return method
     raise InputError(
@@ -197,10 +195,10 @@ def _find_auxiliary(model: Any, tokens: Tensor) -> Literal["none", "balancing", 
         return "none"
     try:
         with trial(model):
-            balancing = _balancing_loss(model, output.router_logits, None)
+            balancing = _router_sums(model, output.router_logits, None).loss()
     except InputError:
         return "own"
-    return "balancing" if torch.isclose(output.loss.float(), balancing.float(), rtol=1e-6, atol=0) else "own"
+    return "balancing" if torch.isclose(output.loss.float(), balancing.float(), rtol=1e-5, atol=0) else "own"
 
 
 def _has_plain_head(model: Any, tokens: Tensor) -> bool:

@@ -16,11 +16,12 @@ from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import Device, is_out_of_memory
 from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.losses import unpack
 from vbtrain.errors import InputError
 from vbtrain.options.engine import EngineOptions
 from vbtrain.params.watch import SMALL_BYTES
 from vbtrain.schedule.order import Positions
-from vbtrain.tasks.losses import Loss, unpack
+from vbtrain.tasks.losses import Loss
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
