@@ -69,7 +69,7 @@ class StateOrigin:
 class Strategy(ABC):
     """A strategy decides how gradients and weights are synchronized among workers.
 
-    The methods are listed in the order in which they are called. docs/architecture.md has a whole example.
+    The methods are listed in the order in which they are called. docs/extending.md has a whole example.
     """
 
     reduces_gradients = True  # False if each worker's gradient sums stay with it

@@ -8,7 +8,21 @@ from importlib import metadata
 from pathlib import Path
 
 from lab import network, processes
-from lab.bench import diloco, fsdp, gossip, gpu, growth, language, links, operations, saving, sharding, speed, swarm
+from lab.bench import (
+    diloco,
+    embeddings,
+    fsdp,
+    gossip,
+    gpu,
+    growth,
+    language,
+    links,
+    operations,
+    saving,
+    sharding,
+    speed,
+    swarm,
+)
 
 BENCHMARKS = {
     **{name: speed.against_peers(name) for name in speed.WORKLOADS},
@@ -18,6 +32,7 @@ BENCHMARKS = {
     "sharding": sharding.against_zero,
     "fsdp": fsdp.against_fsdp2,
     "lm": language.against_trainer,
+    "whole-batch": embeddings.against_cached_loss,
     "tokenise": language.tokenising,
     "growth": growth.growth,
     "saving": saving.saving,
