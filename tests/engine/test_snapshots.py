@@ -125,3 +125,24 @@ def test_what_cannot_go_back_is_refused():
                 second.update()
                 if second.step == 3:
                     second.restore(snapshot)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Rprop])
+def test_a_range_test_of_rates_before_the_first_step_leaves_no_trace(kind):
+    """The optimizer has no state yet when the snapshot is taken, and its rate is edited afterwards."""
+
+    def run(range_tests):
+        model = oracle.network()
+        optimizer = kind(model.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        with Engine(model, optimizer, oracle.TRACE, rule="constant", scheduler=scheduler) as engine:
+            start = engine.snapshot()
+            for _ in range(range_tests):
+                for until in (1, 2, 3):
+                    optimizer.param_groups[0]["lr"] *= 10
+                    oracle.train(engine, model, oracle.dataset(), until=until)
+                engine.restore(start)
+            oracle.train(engine, model, oracle.dataset())
+        return oracle.weights(model)
+
+    assert torch.equal(run(2), run(0))

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import vbtrain
 from lab.processes import on_ranks, summary
@@ -247,3 +248,14 @@ def train_staged(group):
 
 def test_a_loss_may_change_its_batch_and_may_stop_being_across_samples():
     assert_close(on_ranks(train_staged, 2)[0], plain(staged, trace=[13, 9]))
+
+
+def recomputing(group):
+    model = Towers().double()
+    block = model.blocks[1].forward
+    model.blocks[1].forward = lambda hidden: checkpoint(block, hidden, use_reentrant=True)
+    return train(group, contrastive, model, backend=vbtrain.AllReduce(overlap=True))
+
+
+def test_reentrant_checkpointing_with_gradients_that_leave_during_the_backward_pass():
+    assert_close(on_ranks(recomputing, [1, 1])[0], plain(contrastive))
