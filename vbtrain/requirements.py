@@ -21,6 +21,7 @@ class Requirements:
     noise: bool = False  # the gradient noise scale is measured
     timed: bool = False  # the batch follows the members' speeds
     buffer_rules: bool = False  # the user has said how some buffers merge
+    whole_batch_norm: bool = False  # BatchNorm takes its statistics over the whole batch
     gradient_dtype: "torch.dtype | None" = None  # None for float32
     parameter_dtype: "torch.dtype | None" = None
     xla: bool = False  # the device is XLA, on which weights cannot be views of one buffer
@@ -47,6 +48,7 @@ class Requirements:
                     "fp16; bf16 works": self.fp16,
                     "rules for `buffers`": self.buffer_rules,
                     "`triton`": self.triton,
+                    "`batch_norm: batch` or SyncBatchNorm": self.whole_batch_norm,
                 },
             )
 

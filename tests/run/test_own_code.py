@@ -57,9 +57,8 @@ def own(project):
     ("overrides", "status", "message"),
     [
         (["model.name=own.py:half"], 0, "bf16 weights are trained and saved as float32"),
-        (["model.name=own.py:normed"], 0, "warning: BatchNorm takes its statistics from each micro-batch (8 samples)"),
         (["lr.warmup=null", "checkpoint.best=val_loss"], 0, "lowest val_loss"),
-        (["model.name=own.py:synced"], 2, "SyncBatchNorm"),
+        (["model.name=own.py:synced", "batch.micro=4"], 2, "`micro` (4) cuts a share of the batch of 16"),
         (["model.name=own.py:mixed"], 2, "'3.weight' (also '3.bias') is torch.float64"),
         (["model.name=own.py:sparse"], 2, "'graph' is a torch.sparse_coo tensor"),
         (["model.name=own.py:wide"], 1, "shapes cannot be multiplied"),
@@ -199,3 +198,16 @@ def test_keep_ends_an_epoch_as_a_data_loader_does(own):
 
 def test_a_slow_run_has_a_speed():
     assert [speed(each) for each in (0.0312, 4.26, 12345.6)] == ["0.0312", "4.26", "12,346"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["model.name=own.py:normed"], "statistics from each micro-batch (up to 8 samples, which is few)"),
+        (["model.name=own.py:synced", "batch.micro=1000", "workers=2"], "statistics from the whole batch"),
+    ],
+)
+def test_the_plan_says_where_batch_norm_takes_its_statistics(own, overrides, words):
+    assert words in " ".join(own.run("run", *overrides, "--dry-run").stdout.split())
+    said = " ".join(own.run("run", *overrides).stderr.split())
+    assert said.index("Training ") < said.index(words)

@@ -37,6 +37,7 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
     settings = dict(values.get("identity", {}))
     if "schedule" in settings:  # a user's schedule was known by its whole path
         settings["schedule"] = os.path.basename(settings["schedule"])
+    settings.setdefault("batch_norm", "micro")
     progress_defaults = {
         "tokens_known": not per_replica,
         "guessed": 0,

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.migrate import migrate_state, stored_tensor_names
 from vbtrain.checkpoint.slices import join_slices
+from vbtrain.checkpoint.tensorfile import TensorFile
 
 
 class Reader(Mapping[str, Tensor]):
@@ -20,7 +20,7 @@ class Reader(Mapping[str, Tensor]):
 
     def __init__(self, manifest: Manifest, replica: int | None = None) -> None:
         self._manifest = manifest
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, TensorFile] = {}
         self._stored_names = stored_tensor_names(manifest)
         # For each tensor, the manifest's entries: one for each slice or replica, with the file that holds it.
         self._places = {name: manifest.content["tensors"][stored] for name, stored in self._stored_names.items()}
@@ -38,9 +38,9 @@ class Reader(Mapping[str, Tensor]):
         if "shape" in places[0]:
             rest = [self._load(name, place) for place in places[1:]]
             return join_slices([first, *rest], places[0]["shape"], places[0]["order"])
-        if len(places) == 1 or not first.is_floating_point():
+        if len(places) == 1 or not (first.is_floating_point() or first.is_complex()):
             return first
-        total = first.double()
+        total = first.to(torch.promote_types(first.dtype, torch.float64))
         for place in places[1:]:
             other = self._load(name, place)
             if other.shape != first.shape:  # as can happen in a callback's state
@@ -55,7 +55,7 @@ class Reader(Mapping[str, Tensor]):
         place = self._places[name][0]
         if "shape" in place:
             return tuple(place["shape"])
-        return tuple(self._open(place).get_slice(self._stored_names[name]).get_shape())
+        return self._open(place).shape(self._stored_names[name])
 
     def meta(self, name: str) -> Tensor:
         """Return a tensor on the meta device with the stored shape and dtype."""
@@ -63,13 +63,13 @@ class Reader(Mapping[str, Tensor]):
         return torch.empty(self.shape(name) or (), dtype=dtype, device="meta")
 
     def _load(self, name: str, place: dict[str, Any]) -> Tensor:
-        return self._open(place).get_tensor(self._stored_names[name])
+        return self._open(place).tensor(self._stored_names[name])
 
-    def _open(self, place: dict[str, Any]) -> Any:
+    def _open(self, place: dict[str, Any]) -> TensorFile:
         """Return the open file of an entry. Each file is opened once, as opening parses the whole header."""
         name = place["file"]
         if name not in self._files:
-            self._files[name] = safe_open(self._manifest.folder / name, "pt")
+            self._files[name] = TensorFile(self._manifest.folder / name)
         return self._files[name]
 
     def __contains__(self, name: object) -> bool:

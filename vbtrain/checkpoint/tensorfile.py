@@ -1,15 +1,22 @@
-"""Write a safetensors file piece by piece. The library's own writer needs all tensors contiguous and on the host."""
+"""Write a safetensors file piece by piece. The library's own writer needs all tensors contiguous and on the host.
+
+The format has no complex128. Such a tensor is stored as float64 with a last dimension of 2, and named in the metadata.
+"""
 
 import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from vbtrain.comm.communicator import byte_pieces
+
+_COMPLEX128 = "complex128"
 
 
 def write_tensors(
@@ -24,11 +31,14 @@ def write_tensors(
     when it is written.
     """
     like = tensors if like is None else like
-    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     names = storage_order(like)
+    paired = [name for name in names if like[name].dtype == torch.complex128]
+    if paired:
+        metadata = {**(metadata or {}), _COMPLEX128: json.dumps(paired)}
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name in names:
-        tensor = like[name]
+        tensor = torch.view_as_real(like[name].resolve_conj()) if name in paired else like[name]
         start = end
         end += tensor.numel() * tensor.itemsize
         header[name] = {"dtype": _type_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
@@ -38,6 +48,26 @@ def write_tensors(
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             file.writelines(byte_pieces(tensors[name]))
+
+
+class TensorFile:
+    """An open safetensors file, whose tensors are mapped into memory."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._file: Any = safe_open(path, "pt")
+        self._paired = set(json.loads((self._file.metadata() or {}).get(_COMPLEX128, "[]")))
+
+    def tensor(self, name: str) -> Tensor:
+        stored = self._file.get_tensor(name)
+        # The copy is for alignment: torch's kernels need 16 bytes for complex128, and the file gives 8.
+        return torch.view_as_complex(stored.clone()) if name in self._paired else stored
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: self.tensor(name) for name in self._file.offset_keys()}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        stored = tuple(self._file.get_slice(name).get_shape())
+        return stored[:-1] if name in self._paired else stored
 
 
 def storage_order(tensors: Mapping[str, Tensor]) -> list[str]:

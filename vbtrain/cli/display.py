@@ -78,6 +78,8 @@ class Display:
             f"Training {model} ({run['parameters']:,} parameters{trained}) on {data} {workers} "
             f"({run['device']}, {run['backend']}){since}.",
         )
+        if run["batch_norm"]:
+            say("note", f"BatchNorm takes its statistics {run['batch_norm']}.")
         if err.is_terminal and not self._live:
             self._live = Live(
                 console=err, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False

@@ -21,12 +21,12 @@ from vbtrain.data.plan import Planner
 from vbtrain.data.sources import Sources, describe_dataset
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.attempt import Attempt
-from vbtrain.engine.checks import tell_of_batch_norm
+from vbtrain.engine.batch_norm import OUT_OF_MEMORY, check_one_pass
 from vbtrain.engine.gradient_cache import GradientCache
 from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.step import row_fields
-from vbtrain.errors import InputError, UsageError, WarnOnce
+from vbtrain.errors import InputError, TrainingError, UsageError, WarnOnce
 from vbtrain.files import local_path
 from vbtrain.options.engine import EngineOptions
 from vbtrain.replica import Replica
@@ -90,9 +90,7 @@ class EngineBase:
         noise_cut = self._count_micro_batches if requirements.noise and micro_in_batch_unit else None
         for warning in progress.config.warnings(progress.lengths, noise_cut):
             self.warn(warning)
-        if self.warn.filter_new(["BatchNorm"]) and micro_in_batch_unit:
-            largest = progress.config.largest_batch(progress.lengths) or 2 * self.options.micro
-            tell_of_batch_norm(self.model, largest, self._count_micro_batches(largest))
+        check_one_pass(self.options, progress.config, progress.lengths, state.strategy, self.workers)
         state.run_settings.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
         if isinstance(digest := getattr(data, "digest", None), str):
             state.run_settings.add(**{"the data's content": digest})
@@ -112,6 +110,8 @@ class EngineBase:
 
     def halve_micro_batches(self) -> int:
         """Lower this worker's limit after it has run out of memory. Returns the limit, or 0 if none is lower."""
+        if self.options.batch_norm == "batch":
+            raise TrainingError(OUT_OF_MEMORY)
         smaller = (self._attempt.largest_divisible + 1) // 2 if self._attempt else 0
         self.largest_micro_batch = sized(smaller, isinstance(self.options.micro, Tokens)) or None
         return self.largest_micro_batch or 0

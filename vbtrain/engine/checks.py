@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from vbtrain.dtypes import low_precision_dtype
-from vbtrain.errors import InputError, UsageError, require_choice
+from vbtrain.engine.batch_norm import adopt_sync_layers, check_layers
+from vbtrain.errors import InputError, UsageError, refuse, require_choice
 from vbtrain.names import listed, unwrapped
 from vbtrain.optim.kinds import (
     check_for_sharded_model,
@@ -24,13 +24,12 @@ from vbtrain.optim.parameters import optimized_parameters, special_parameters
 from vbtrain.options.engine import EngineOptions
 from vbtrain.params.buffers import find_buffers
 from vbtrain.params.layout import memory_order
+from vbtrain.params.watch import named_parameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import RULES
 from vbtrain.schedule.sources import BatchSizeSource
 
 log = logging.getLogger(__name__)
-
-_FEW_SAMPLES = 16  # at or below this, BatchNorm loses accuracy (Wu and He 2018)
 
 
 def check_parts(
@@ -38,6 +37,8 @@ def check_parts(
 ) -> dict[str, Tensor]:
     """Check the model, the optimizers and their rules, and return the parameters to train."""
     _check_model(model)
+    adopt_sync_layers(model, options)
+    check_layers(model, options)
     check_rules(rules, len(optimizers))
     low_precision = bool(low_precision_dtype(options.state_dtype) or low_precision_dtype(options.parameter_dtype))
     for optimizer, rule in zip(optimizers, rules, strict=True):
@@ -51,7 +52,7 @@ def check_parts(
     else:
         check_trained(trained)
     _check_aliases(model, {name: each for name, each in trained.items() if each.device.type not in ("meta", "xla")})
-    special_parameters(model, optimizers, options)
+    _check_complex(model, optimizers, options)
     find_buffers(model, options.buffers)
     return trained
 
@@ -68,12 +69,29 @@ def find_requirements(
 def _check_model(model: nn.Module) -> None:
     if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
         raise UsageError("The engine synchronises gradients itself. Pass the model without its DDP wrapper.")
-    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
-        raise UsageError(
-            "SyncBatchNorm hangs when workers have unequal shares. Use BatchNorm: its statistics are averaged."
-        )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UsageError("The model has lazy parameters. Run one forward pass before creating the optimizer.")
+
+
+def _check_complex(model: nn.Module, optimizers: Sequence[Any], options: EngineOptions) -> None:
+    """Refuse the options that cannot hold the model's complex parameters."""
+    keep_fp32 = special_parameters(model, optimizers, options).keep_fp32
+    parameters = {name: each for name, each in named_parameters(model).items() if each.is_complex()}
+    if not parameters:
+        return
+    refuse(
+        f"The parameter {listed(parameters)} is complex, which {{}}.",
+        {
+            "FSDP cannot shard. Set `model.shards: 1`": options.model_shards != 1,
+            "XLA cannot train. Use another device": any(each.device.type == "xla" for each in parameters.values()),
+        },
+    )
+    rounded = (parameters.keys() & optimized_parameters(model, optimizers).keys()) - keep_fp32
+    if rounded and (low_precision_dtype(options.state_dtype) or low_precision_dtype(options.parameter_dtype)):
+        raise InputError(
+            f"The parameter {listed(sorted(rounded))} is complex, so it cannot have a 16-bit `state_dtype` or "
+            "`parameter_dtype`. Name it in `keep_fp32`."
+        )
 
 
 def check_rules(rules: Sequence[str], optimizers: int) -> None:
@@ -89,12 +107,13 @@ def check_trained(trained: dict[str, Tensor]) -> None:
     if not trained:
         raise InputError("There is nothing to train: every parameter is frozen.")
     first = next(iter(trained.values()))
-    dtype = first.dtype if first.dtype == torch.float64 else torch.float32
-    if odd := [name for name, each in trained.items() if (each.dtype, each.device) != (dtype, first.device)]:
+    dtype = torch.float64 if first.dtype.to_real() == torch.float64 else torch.float32
+    expected = (dtype, first.device)
+    if odd := [name for name, each in trained.items() if (each.dtype.to_real(), each.device) != expected]:
         raise InputError(
-            f"Trained parameters must be float32 (or all float64) and on one device, and {listed(odd)} is "
-            f"{trained[odd[0]].dtype} on {trained[odd[0]].device}. Call model.float(), and choose a lower precision "
-            "with `precision`. Keep a complex parameter as `torch.view_as_real` of it."
+            "Trained parameters must be float32 and complex64 (or all float64 and complex128) and on one device, and "
+            f"{listed(odd)} is {trained[odd[0]].dtype} on {trained[odd[0]].device}. Call model.float(), which leaves "
+            "complex parameters as they are, and choose a lower precision with `precision`."
         )
 
 
@@ -127,14 +146,3 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     both = (first, second)
     meet = max(each.data_ptr() for each in both) < min(each.data_ptr() + each.nbytes for each in both)
     return meet and any(each.permute(memory_order(each.stride())).is_contiguous() for each in both)
-
-
-def tell_of_batch_norm(model: nn.Module, largest_batch: int, micro_batches: int) -> None:
-    """Log that BatchNorm sees only a micro-batch, if the largest batch is cut into several `micro_batches`."""
-    if micro_batches > 1 and any(isinstance(module, _BatchNorm) and module.training for module in model.modules()):
-        samples = -(-largest_batch // micro_batches)
-        log.log(
-            logging.WARNING if samples <= _FEW_SAMPLES else logging.INFO,
-            f"BatchNorm takes its statistics from each micro-batch ({samples} samples), not from the whole batch (up "
-            f"to {largest_batch}), so the result depends on `micro`. GroupNorm and LayerNorm do not.",
-        )

@@ -13,6 +13,7 @@ from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
 from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.base import EngineBase
+from vbtrain.engine.batch_norm import require_one_pass
 from vbtrain.engine.losses import (
     MEAN_FOR_SUM,
     OTHER_TOKENS,
@@ -117,6 +118,9 @@ class Engine(EngineBase):
         if state.weights.lockstep:
             missing = max(state.group.gather(len(micro_batches))) - len(micro_batches)
             micro_batches[:0] = [(FILLER, plan.span[:2])] * missing  # two samples are the fewest that BatchNorm takes
+        if statistics := state.weights.batch_statistics:
+            require_one_pass(self.options, plan, place.size)
+            statistics.plan(has_samples=bool(plan.local), makes_pass=bool(micro_batches))
         settings = state.step_settings(plan.size)
         attempt = Attempt(state.strategy, source, place, plan, micro_batches, settings, self._make_gradient_cache)
         attempt.batches = self._micro_batches(attempt)

@@ -9,7 +9,7 @@ once, and exact mode rounds the same terms on any workers.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +47,7 @@ class GradientCache:
     ) -> None:
         """`loss_context` seeds the generators alike on all workers, and turns autocast on."""
         self._replica = replica
+        self._statistics = replica.weights.batch_statistics
         self._membership = membership
         self._stopwatch = stopwatch
         self._loss_context = loss_context
@@ -82,7 +83,8 @@ class GradientCache:
 
     def finish(self, gave_up: bool, has_micro_batches: bool) -> None:
         """Join the gathering of rows if this worker had none to send, since the others may be waiting in it."""
-        if self._has_gathered or (gave_up and self._replica.weights.lockstep):  # those learn of it in their own way
+        in_lockstep = self._replica.weights.lockstep or (self._statistics and self._statistics.lockstep)
+        if self._has_gathered or (gave_up and in_lockstep):  # those learn of it in their own way
             return
         labels = [_GAVE_UP] if gave_up else [_ORDINARY] * has_micro_batches
         self._gather({label: torch.empty(0) for label in labels})
@@ -103,7 +105,9 @@ class GradientCache:
         with uninterruptible():
             if self._replica.weights.lockstep:
                 messages = reducer.gather_tensors(tensors)
-            elif not self._membership.transact(exchange):
+            elif (self._statistics and not self._statistics.meet("gathering rows")) or not self._membership.transact(
+                exchange
+            ):
                 messages = []
         self._stopwatch.lap("sync")
         return messages
@@ -129,7 +133,7 @@ class GradientCache:
         if has_last_micro_batch:
             rows[current.key] = replace(rows[current.key], tensors=loss.tensors)  # these have their graph
         joined = join_rows(list(rows.values()), replica.weights.reducer.device.torch_device)
-        with self._loss_context():
+        with self._loss_context(), self._statistics.paused() if self._statistics else nullcontext():
             total, count, metrics = unpack(loss.function(*joined))
         count = float(read_count(count, leave_on_device=False))
         sums, counts = read_metrics(metrics, self._reserved_metrics)

@@ -126,7 +126,7 @@ def _hold_weights(
             wrap.shard_model(model, optimizers, groups_of(optimizers), units, mesh, frozen)
         else:  # a single worker
             wrap.widen(model.to(device.torch_device), frozen)
-    dtype = next((each.dtype for each in model.parameters() if each.requires_grad), torch.float32)
+    dtype = next((each.dtype.to_real() for each in model.parameters() if each.requires_grad), torch.float32)
     buffers = Buffers(model, device, dtype, options.buffers, separate_slots=options.exact)
     if shards > 1:
         return FsdpWeights(model, units, buffers, group, device, requirements)

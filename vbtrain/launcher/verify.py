@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 from vbtrain.config.sync import AllReduceSync
@@ -79,7 +80,7 @@ def _compare(reference: Path, other: Path) -> tuple[float, tuple[int, str] | Non
     """Return the largest difference of two runs' final weights, and the first step and tensor that differ."""
     expected, actual = (load_file(folder / "model.safetensors") for folder in (reference, other))
     differences = [
-        float((expected[name].double() - actual[name].double()).nan_to_num(0).abs().max())
+        float((expected[name].to(torch.complex128) - actual[name]).nan_to_num(0).abs().max())
         for name in expected
         if expected[name].numel()
     ]

@@ -1,4 +1,4 @@
-"""Finds the model's parameters that the optimizers hold, and those that need special special."""
+"""Finds the model's parameters that the optimizers hold, and those that need special handling."""
 
 from collections.abc import Sequence
 from typing import Any

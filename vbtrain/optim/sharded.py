@@ -57,6 +57,7 @@ class ShardedOptimizer:
         self._names = list(weights.trained)
         self._parameters = list(weights.trained.values())
         self._fuse &= self._parameters[0].device.type != "xla"  # XLA's compiler fuses by itself
+        self._fuse &= not any(parameter.is_complex() for parameter in self._parameters)  # the kernels are real
         existing = {name: optimizer.state.pop(parameter, {}) for name, parameter in weights.trained.items()}
         if weights.reducer.shards > 1 or self._requirements.parameter_dtype:
             self._private_state = defaultdict(dict)

@@ -63,6 +63,9 @@ class ModelOptions:
     """The engine's options in the `model` section."""
 
     buffers: Annotated[BufferRules, Field(description="How changes merge, by pattern.")] = default(())
+    batch_norm: Annotated[
+        Literal["micro", "batch"], Field(description="BatchNorm's statistics: of a micro-batch, or the whole batch.")
+    ] = "micro"
 
 
 @dataclass(kw_only=True)
@@ -95,6 +98,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         if self.shards not in ("auto", "all") and not (isinstance(self.shards, int) and self.shards > 0):
             raise InputError(f"`shards` is 'auto', 'all' or a positive whole number, not {self.shards!r}.")
         require_choice("`shapes`", self.shapes, ("any", "few"))
+        require_choice("`batch_norm`", self.batch_norm, ("micro", "batch"))
         if self.triton and not self.exact:
             raise InputError("`triton` speeds up the sums of `exact`, and has no use without it. Remove it.")
         self._check_model_shards()
@@ -157,6 +161,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             noise=self.measures_noise(batches),
             timed=isinstance(batches, Timed),
             buffer_rules=bool(self.buffers),
+            whole_batch_norm=self.batch_norm == "batch",
             gradient_dtype=low_precision_dtype(self.gradient_dtype),
             parameter_dtype=low_precision_dtype(self.parameter_dtype),
         )
@@ -174,4 +179,5 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             **{name: dtype_name(getattr(self, name)) for name in types},
             "keep_fp32": list(self.keep_fp32),
             "buffers": list(self.buffers.items()),
+            "batch_norm": self.batch_norm,
         }

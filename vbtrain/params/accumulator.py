@@ -13,6 +13,7 @@ from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.devices.base import Number
 from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.interrupts import uninterruptible
+from vbtrain.params.layout import as_real
 from vbtrain.params.norms import square_norm
 from vbtrain.params.observer import Observer
 from vbtrain.params.sums import GradientSum
@@ -103,7 +104,9 @@ class GradAccumulator(Observer):
         return squared_norm
 
     def _square_norm(self) -> Number:
-        return square_norm([_dense(parameter.grad) for parameter in self._parameters if parameter.grad is not None])
+        return square_norm(
+            [_dense_and_real(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
+        )
 
     def _on_gradient(self, index: int, _: Tensor) -> None:
         if self._in_backward:
@@ -121,7 +124,7 @@ class GradAccumulator(Observer):
         if self._sent_buckets and bucket in self._order[: self._sent_buckets]:
             self._late.append(self._layout.slots[index].name)
             return
-        gradient = _dense(gradient)
+        gradient = _dense_and_real(gradient)
         if index in self._pending or gradient.nbytes >= self._batch_bytes:
             self._add_pending()
         self._pending[index] = gradient
@@ -152,7 +155,7 @@ class GradAccumulator(Observer):
     def _drop_stray_gradients(self) -> None:
         """Clear gradients that another backward pass left in `.grad`. Warn once if any of them is not zero."""
         if stray_gradients := [parameter.grad for parameter in self._parameters if parameter.grad is not None]:
-            if not self._warned and any(_dense(gradient).any() for gradient in stray_gradients):
+            if not self._warned and any(_dense_and_real(gradient).any() for gradient in stray_gradients):
                 self._warned = True
                 log.warning(
                     "A backward pass other than engine.backward() has left gradients in `.grad`, and they are dropped. "
@@ -193,5 +196,5 @@ class GradAccumulator(Observer):
             self._hooks.pop().remove()
 
 
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient.to_dense() if gradient.is_sparse else gradient
+def _dense_and_real(gradient: Tensor) -> Tensor:
+    return as_real(gradient.to_dense() if gradient.is_sparse else gradient)

@@ -12,6 +12,7 @@ from torch import Tensor
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.reducer import Reducer
 from vbtrain.devices.base import Number
+from vbtrain.params.batch_norm import BatchStatistics
 from vbtrain.params.buffers import ModelBuffers
 from vbtrain.params.layout import Slot
 from vbtrain.params.observer import Observer
@@ -61,6 +62,7 @@ class Weights(ABC):
     reducer: Reducer  # sums gradients among the replica's workers, and knows this worker's shard
     buffers: ModelBuffers
     lockstep = False  # True if every pass is a collective, so that all workers must run the same number of passes
+    batch_statistics: BatchStatistics | None = None  # under `batch_norm: batch`
     cloned: Sequence[str] = ()  # the parameters that the running forward pass may write to, and so gets clones of
     # `bind` sets these:
     trained: dict[str, Tensor]  # by name; bit i of a parameter mask stands for the i-th entry
@@ -125,5 +127,7 @@ class Weights(ABC):
         """Move every parameter back to storage of its own, and remove the hooks from it."""
 
     def close(self) -> None:
-        """Free the resources for communication."""
+        """Free the resources for communication, and give the model its own BatchNorm layers back."""
+        if self.batch_statistics:
+            self.batch_statistics.close()
         self.reducer.close()

@@ -5,15 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vbtrain.params.layout import ALIGN, memory_order
+from vbtrain.params.layout import ALIGN, as_real, memory_order
 
 _INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """Return a floating-point tensor viewed as integers of the same size. Other tensors are only detached."""
-    tensor = tensor.detach()
+    """Return a floating-point or complex tensor's numbers viewed as integers. Other tensors are only detached."""
+    tensor = as_real(tensor.detach())
     return tensor.view(_INTEGER_DTYPES[tensor.itemsize]) if tensor.is_floating_point() else tensor
+
+
+def differing(first: Tensor, second: Tensor) -> Tensor:
+    """Return a mask of the elements whose bits differ."""
+    mask = bits(first) != bits(second)
+    return mask.any(-1) if first.is_complex() else mask
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
@@ -29,5 +35,7 @@ def block_checksums(flat: Tensor) -> Tensor:
 
 def _words(tensor: Tensor) -> Tensor:
     """Return the tensor's memory as 64-bit words, or as bytes if its size or offset is not a multiple of 8."""
-    data = tensor.detach().permute(memory_order(tensor.stride())).reshape(-1).contiguous().view(torch.uint8)
+    data = (
+        tensor.detach().resolve_conj().permute(memory_order(tensor.stride())).reshape(-1).contiguous().view(torch.uint8)
+    )
     return data if len(data) % 8 or data.storage_offset() % 8 else data.view(torch.int64)

@@ -61,12 +61,18 @@ def recompute(model: nn.Module, patterns: Sequence[str]) -> None:
     if not blocks:
         raise InputError("the model has no repeated blocks. Name the modules to recompute, by patterns.")
     for block in blocks.values():
-        block.forward = update_wrapper(partial(_checkpointed, block, block.forward), block.forward)  # type: ignore[method-assign]
+        forward = vars(block).get("forward", partial(_forward_of_class, block))
+        block.forward = update_wrapper(partial(_checkpointed, block, forward), block.forward)  # type: ignore[method-assign]
 
 
 def recomputes(model: nn.Module) -> bool:
     """Return whether `recompute` has been applied to any module of the model."""
     return any(getattr(module.forward, "func", None) is _checkpointed for module in model.modules())
+
+
+def _forward_of_class(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Look `forward` up at each call, since `batch_norm: batch` gives a layer another class later."""
+    return type(block).forward(block, *args, **kwargs)
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from vbtrain.devices.base import Device
 from vbtrain.errors import WarnOnce
 from vbtrain.names import listed, matching, unwrapped
 from vbtrain.params.bits import bits
+from vbtrain.params.layout import as_real
 from vbtrain.params.merging import BufferSample, add_change, merge, weighted_change
 from vbtrain.params.norm_statistics import NormStatistics
 from vbtrain.params.observer import Observer
@@ -83,9 +84,9 @@ class ModelBuffers(Observer):
         self._device = device
 
     def floats(self) -> list[Tensor]:
-        """Return the floating-point buffers that are not empty."""
-        tensors = [buffer.current for buffer in self._all.values()]
-        return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point() and tensor.numel()]
+        """Return the floating-point and complex buffers that are not empty."""
+        tensors = [buffer.current for buffer in self._all.values() if buffer.current is not None]
+        return [tensor for tensor in tensors if as_real(tensor).is_floating_point() and tensor.numel()]
 
     def resized(self) -> list[str]:
         """Return the names of the buffers whose shape has changed since the engine was made."""
@@ -126,7 +127,7 @@ class Buffers(ModelBuffers):
             tensor = buffer.current
             is_norm_statistic = (
                 isinstance(buffer.module, _NormBase) and buffer.key in _NORM_STATISTICS_KEYS and not buffer.rule
-            )
+            ) and not (tensor is not None and tensor.is_complex())
             if tensor is not None and tensor.numel():
                 group = (tensor.dtype, tensor.device) if is_norm_statistic and not separate_slots else buffer
                 buffer.slot = slots.setdefault(group, len(slots))
@@ -303,5 +304,7 @@ def _differs(before: Tensor | None, after: Tensor | None) -> Tensor | bool:
 
 def _summable(buffer: _Buffer, before: Tensor, after: Tensor) -> bool:
     """Return whether a buffer's change can be merged by adding it to the sums."""
+    if after.is_complex():
+        return False
     same_shape = before.shape == after.shape == buffer.shape
     return buffer.rule in (None, "mean") and same_shape and bool(before.isfinite().all() & after.isfinite().all())

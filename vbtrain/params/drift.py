@@ -12,7 +12,7 @@ from vbtrain.comm.stats import StepStats
 from vbtrain.errors import UsageError
 from vbtrain.names import listed
 from vbtrain.params.bits import block_checksums, checksums
-from vbtrain.params.layout import ALIGN, Slot
+from vbtrain.params.layout import ALIGN, Slot, as_real
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class DriftCheck:
 
 def _summary_statistics(tensor: Tensor) -> list[float]:
     """Return the tensor's norm, sum and sum of absolute values."""
-    values = tensor.detach().double()
+    values = as_real(tensor.detach()).double()
     return [float(values.norm()), float(values.sum()), float(values.abs().sum())]
 
 

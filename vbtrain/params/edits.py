@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from vbtrain.params.bits import bits
+from vbtrain.params.bits import differing
 
 
 class ForwardEdits:
@@ -24,7 +24,7 @@ class ForwardEdits:
         """Record that the elements in the mask `changed` were set to those of `values`."""
         if name in self.changed:
             earlier = self.changed[name]
-            if (earlier & changed & (bits(self.values[name]) != bits(values))).any():
+            if (earlier & changed & differing(self.values[name], values)).any():
                 self.conflicts.add(name)
             changed = earlier | changed
             values = torch.where(earlier, self.values[name], values)

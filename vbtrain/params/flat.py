@@ -14,10 +14,12 @@ from vbtrain.errors import WarnOnce
 from vbtrain.params.accumulator import GradAccumulator
 from vbtrain.params.arrival import AwaitWeights
 from vbtrain.params.base import SpecialParameters, Weights
+from vbtrain.params.batch_norm import SAME_LAYERS, BatchStatistics, zero_gradient
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer, kernel_sums
 from vbtrain.params.guard import WeightGuard
 from vbtrain.params.layout import Layout
+from vbtrain.params.lockstep import OnePassLockstep
 from vbtrain.params.shards import assign_unsliced, cut_shards, gather_shards
 from vbtrain.params.sums import GradientSum
 from vbtrain.params.untrained import load_untrained, save_untrained
@@ -42,6 +44,13 @@ class FlatWeights(Weights):
         self.trained = {}
         self._share_weights = True
         self._warn = WarnOnce()
+        self._lockstep = None
+        if requirements.whole_batch_norm:
+            if not (reducer.is_local or requirements.exact):  # an exact batch is one pass, so it has nothing to sum
+                # The group's own connections may be carrying buckets during the backward pass.
+                comm = group.communicator("batch norm", range(group.size))
+                self._lockstep = OnePassLockstep(comm.gather, SAME_LAYERS)
+            self.batch_statistics = BatchStatistics(model, self._lockstep)
 
     @torch.no_grad()
     def bind(self, trained: dict[str, Tensor], special: SpecialParameters, unshare: bool = False) -> None:
@@ -50,7 +59,7 @@ class FlatWeights(Weights):
         reducer = self.reducer
         self._share_weights = self._share_weights and not unshare
         parameters = list(trained.values())
-        dtype = parameters[0].dtype
+        dtype = parameters[0].dtype.to_real()
         self._layout = layout = Layout(trained, special.keep_fp32, self.buffers.slot_sizes(), reducer.max_shards)
         reducer.allocate(
             layout.buckets,
@@ -71,7 +80,8 @@ class FlatWeights(Weights):
         held_back = {index for index, name in enumerate(trained) if name in special.no_overlap}
         self._accumulator = GradAccumulator(parameters, self.sums, reducer, self._requirements.exact, held_back)
         self.buffers.bind(self.sums, reducer)
-        self.observers = [self._accumulator, self._guard, self.buffers]
+        observers = [self._lockstep, self.batch_statistics, self._accumulator, self._guard, self.buffers]
+        self.observers = [observer for observer in observers if observer]
 
     def _grad_buffer_class(self, dtype: torch.dtype) -> type[GradBuffer]:
         if self._requirements.triton:
@@ -85,7 +95,9 @@ class FlatWeights(Weights):
         self.reducer.wait()
         masters = {}
         if self._parameter_dtype:
-            masters = {shard.slot.name: shard.for_saving(shard.master) for shard in self.local_shards}
+            masters = {
+                shard.slot.name: shard.for_saving(shard.master) for shard in self.local_shards if shard.low_precision
+            }
         self.release()
         if self._parameter_dtype:
             for name, parameter in self.trained.items():
@@ -130,7 +142,9 @@ class FlatWeights(Weights):
 
     def backward(self, output: Tensor, gradient: Tensor | None, *, last: bool, discard: bool) -> Number:
         if discard:
-            return 0.0
+            if not self._lockstep:
+                return 0.0
+            gradient = zero_gradient(output)
         self.reducer.wait()
         return self._accumulator.backward(output, gradient, last)
 
@@ -168,8 +182,8 @@ class FlatWeights(Weights):
         return self.reducer.weights
 
     def views(self) -> list[Tensor]:
-        """Return each trained parameter's part of that buffer."""
-        return [slot.view(self.reducer.weights) for _, slot in self._slots]
+        """Return each trained parameter's part of that buffer, as a real tensor."""
+        return [slot.real.view(self.reducer.weights) for _, slot in self._slots]
 
     def point_model_here(self) -> None:
         """Make the model's parameters views of this buffer again, after another replica has used the model."""

@@ -22,7 +22,7 @@ class GradBuffer:
         self.layout = layout
         self.flat = flat
         self.means = flat if flat.dtype == dtype else torch.zeros_like(flat, dtype=dtype)
-        self._views = [slot.view(flat) for slot in layout.slots]
+        self._views = [slot.real.view(flat) for slot in layout.slots]
         self._filled = [False] * len(layout.slots)
         self.exponents: list[int] = []  # exact mode: the binary exponent expected of each slot's largest element
         self.shifts: list[int] = []  # exact mode: each slot's terms are multiplied by 2 to this power
@@ -32,7 +32,7 @@ class GradBuffer:
         self._filled = [False] * len(self._filled)
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
-        """Add terms, keyed by slot index. They are batched, since on a GPU a launch costs more than its work."""
+        """Add real terms, keyed by slot. They are batched, since on a GPU a launch costs more than its work."""
         self.accumulate(terms)
 
     def scale_in_place(self, terms: Mapping[int, Tensor]) -> None:
@@ -139,7 +139,7 @@ class ExactGradBuffer(GradBuffer):
         values = list(terms.values())
         if len(values) == 1 and values[0].is_cpu:  # a lone term is usually large, so save passes over memory
             (index,) = terms
-            slot = self.layout.slots[index]
+            slot = self.layout.slots[index].real
             shift = self.shifts[index]
             flat = slot.flatten(values[0])
             self._extreme_values += [(index, end) for end in torch.aminmax(flat)]

@@ -150,9 +150,8 @@ class WeightGuard(Observer):
         watch = self.watch
         names = self._edit_checksums.changed_parameters(self._slots) if self._edit_checksums else []
         if names:
-            if self._parameter_dtype:
-                for name in names:
-                    shard = self._shards[name]
+            for shard in (self._shards[name] for name in names):
+                if shard.master is not shard.weights:
                     shard.master.copy_(shard.updated_master(shard.weights, self._parameter_dtype))
             if self._reducer.shares_weights:
                 watch.warn_of_overwriting(names)

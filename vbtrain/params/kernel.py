@@ -39,7 +39,7 @@ class KernelGradBuffer(ExactGradBuffer):
 
     def __init__(self, layout: Layout, flat: Tensor, dtype: torch.dtype) -> None:
         super().__init__(layout, flat, dtype)
-        self._staged = [slot.view(self.means) for slot in layout.slots]
+        self._staged = [slot.real.view(self.means) for slot in layout.slots]
         self._rows = [slice(slot.span.start // ALIGN, -(-slot.span.stop // ALIGN)) for slot in layout.slots]
         self._slots, self._peaks = flat.new_zeros(2, len(flat) // ALIGN, dtype=torch.int32)
         for index, rows in enumerate(self._rows):

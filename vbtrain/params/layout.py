@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from vbtrain.comm.reducer import Bucket
@@ -18,13 +19,25 @@ _TARGET_BUCKETS = 8
 
 @dataclass(frozen=True)
 class Slot:
-    """Describes where one tensor lies in the flat buffers."""
+    """Describes where one tensor lies in the flat buffers. Those are real, so a complex element takes two places."""
 
     name: str
     span: range
     bucket: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_complex: bool = False
+
+    @property
+    def real(self) -> "Slot":
+        """Return the slot that `as_real` of the tensor has."""
+        if not self.is_complex:
+            return self
+        return Slot(self.name, self.span, self.bucket, (*self.shape, 2), (*(2 * step for step in self.strides), 1))
+
+    def elements(self, values: Tensor) -> Tensor:
+        """Return a 1-D part of this slot's span as elements of the tensor, which are complex if it is."""
+        return values.view(values.dtype.to_complex()) if self.is_complex else values
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -37,7 +50,7 @@ class Slot:
 
     def view(self, buffer: Tensor) -> Tensor:
         """Return this slot's part of a flat buffer, with the tensor's shape and strides."""
-        return self.flat(buffer).as_strided(self.shape, self.strides)
+        return self.elements(self.flat(buffer)).as_strided(self.shape, self.strides)
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """Flatten a tensor of this slot's shape into the element order of the flat buffer."""
@@ -50,13 +63,14 @@ class Layout:
     def __init__(self, parameters: dict[str, Tensor], fp32: set[str], buffers: Mapping[str, int], shards: int) -> None:
         self.buckets: list[Bucket] = []
         self._end = 0
-        total = sum(parameter.numel() for parameter in parameters.values())
+        total = sum(as_real(parameter).numel() for parameter in parameters.values())
         target = min(max(total // _TARGET_BUCKETS, _BUCKET_ELEMENTS[0]), _BUCKET_ELEMENTS[1])
         slots = {}
         for low_precision in (False, True):
             for name, parameter in parameters.items():
                 if (name not in fp32) == low_precision:
-                    slots[name] = self._add_slot(name, tuple(parameter.shape), _dense_strides(parameter))
+                    shape = tuple(parameter.shape)
+                    slots[name] = self._add_slot(name, shape, _dense_strides(parameter), parameter.is_complex())
                     if self._end - self._bucket_start >= target:
                         self._close_bucket(shards, low_precision=low_precision)
             self._close_bucket(shards, low_precision=low_precision)
@@ -80,17 +94,22 @@ class Layout:
     def _bucket_start(self) -> int:
         return self.buckets[-1].span.stop if self.buckets else 0
 
-    def _add_slot(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Slot:
-        size = math.prod(shape)
+    def _add_slot(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], is_complex: bool = False) -> Slot:
+        size = math.prod(shape) * (2 if is_complex else 1)
         start = self._end
         self._end += _round_up(size, ALIGN)
-        return Slot(name, range(start, start + size), len(self.buckets), shape, strides)
+        return Slot(name, range(start, start + size), len(self.buckets), shape, strides, is_complex)
 
     def _close_bucket(self, shards: int, *, low_precision: bool, sharded: bool = True) -> None:
         """End the current bucket, unless it is empty, and pad it so that each shard gets whole blocks."""
         if self._end > self._bucket_start:
             self._end = self._bucket_start + _round_up(self._end - self._bucket_start, BLOCK * shards)
             self.buckets.append(Bucket(range(self._bucket_start, self._end), sharded, low_precision))
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Return a complex tensor as a real one with a last dimension of 2, and any other tensor as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:

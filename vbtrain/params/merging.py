@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from vbtrain.errors import UsageError
+from vbtrain.params.layout import as_real
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ def merge(name: str, rule: str, before: Tensor | None, samples: Sequence[BufferS
         raise UsageError(
             f"Micro-batches give the buffer '{name}' different shapes, which cannot be merged. If it is a cache, "
             "register it with persistent=False. Otherwise give it the rule `first` in `model.buffers`."
+        )
+    if first.is_complex():
+        parts = [replace(sample, values=as_real(sample.values)) for sample in samples]
+        return torch.view_as_complex(
+            merge(name, rule, before if before is None else as_real(before), parts, total_weight)
         )
     values = torch.stack([sample.values for sample in samples])
     if rule in ("min", "max"):

@@ -54,9 +54,9 @@ def cut_shards(
             weights = parameter
             gradient = slot.view(means)
         elif start < stop:
-            offset = start - slot.span.start
-            weights = flat[start:stop]
-            gradient = means[start:stop]
+            offset = len(slot.elements(flat[slot.span.start : start]))
+            weights = slot.elements(flat[start:stop])
+            gradient = slot.elements(means[start:stop])
         else:
             continue
         master = weights.detach().clone() if with_masters and bucket.low_precision else weights
@@ -71,8 +71,10 @@ def gather_shards(reducer: Reducer, entries: Mapping[str, Any]) -> dict[str, Ten
 def spans_of(shards: Sequence[ParamShard]) -> list[slice]:
     """Return the shards' spans in the flat weights, including their padding, with adjacent spans joined."""
     spans: list[slice] = []
-    for start, size in sorted((shard.slot.span.start + (shard.start or 0), shard.weights.numel()) for shard in shards):
-        stop = start + -(-size // ALIGN) * ALIGN
+    for shard in sorted(shards, key=lambda shard: shard.slot.span.start):
+        width = 2 if shard.slot.is_complex else 1
+        start = shard.slot.span.start + width * (shard.start or 0)
+        stop = start + -(-width * shard.weights.numel() // ALIGN) * ALIGN
         if spans and spans[-1].stop == start:
             spans[-1] = slice(spans[-1].start, stop)
         else:

@@ -16,7 +16,7 @@ from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.devices.malloc import release_freed_memory
 from vbtrain.errors import UsageError, WarnOnce
 from vbtrain.names import listed, unwrapped
-from vbtrain.params.bits import bits, checksums
+from vbtrain.params.bits import checksums, differing
 from vbtrain.params.edits import ForwardEdits
 from vbtrain.params.storage import ParameterStorage
 
@@ -161,7 +161,7 @@ class ParameterWatch:
             await_weights()
             values = storage.restore(name)
             stored = storage.tensors[name]
-            changed = bits(values) != bits(stored)
+            changed = differing(values, stored)
             if changed.any():
                 self._edited.add(name)
                 if name not in self._values_before_edit:

@@ -9,6 +9,7 @@ from typing import Any
 
 from vbtrain.comm.communicator import raw_bytes
 from vbtrain.config.schema import Config
+from vbtrain.engine.batch_norm import describe_batch_norm
 from vbtrain.engine.step import Report, Step
 from vbtrain.fields import MAX_WAIT_SECONDS
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
@@ -34,6 +35,7 @@ class ReportToLauncher(Callback):
     def on_start(self, trainer: Trainer) -> None:
         engine = trainer.engine
         config = self._config
+        progress = engine.progress
         headline = {
             "model": config.model.name,
             "data": config.data.name,
@@ -42,6 +44,9 @@ class ReportToLauncher(Callback):
             "workers": engine.workers,
             "device": next(engine.model.parameters()).device.type,
             "backend": config.sync.backend,
+            "batch_norm": describe_batch_norm(
+                engine.model, engine.options, progress.config, progress.lengths, engine.state.strategy, engine.workers
+            ),
             "step": engine.step,
             "steps": engine.progress.total_steps,
             "output": str(trainer.output),

@@ -9,12 +9,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from vbtrain.checkpoint.manifest import read_manifest
 from vbtrain.checkpoint.read import Reader
-from vbtrain.checkpoint.tensorfile import LazyTensors, write_tensors
+from vbtrain.checkpoint.tensorfile import LazyTensors, TensorFile, write_tensors
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError
 from vbtrain.names import listed
@@ -81,7 +80,7 @@ def _mapped_weights(job: Job, ema: bool, path: Path) -> dict[str, Tensor]:
     """Return the weights to export, mapped from a file that is written tensor by tensor to save memory."""
     with _weights(job, ema) as (tensors, shapes):
         write_tensors(path, tensors, _METADATA, shapes)
-    return load_file(path)
+    return TensorFile(path).tensors()
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
+from vbtrain.checkpoint.tensorfile import TensorFile
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, Collate
@@ -200,7 +200,7 @@ def _cast_to_float32(model: nn.Module, precision: str) -> None:
 def _load_weights(model: nn.Module, path: str, mapped: bool, vocabulary: int) -> None:
     """Load a safetensors file. If tokens were added, `vocabulary` is the number of all, and the file may have fewer."""
     try:
-        tensors = load_file(path)
+        tensors = TensorFile(path).tensors()
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path} as safetensors: {error}") from None
     current = model.state_dict(keep_vars=True)

@@ -10,7 +10,8 @@ from torch import nn
 
 from vbtrain.devices.base import Device
 from vbtrain.devices.placement import sharing_note
-from vbtrain.engine.checks import check_parts, find_requirements, tell_of_batch_norm
+from vbtrain.engine.batch_norm import describe_batch_norm
+from vbtrain.engine.checks import check_parts, find_requirements
 from vbtrain.errors import OptionError
 from vbtrain.optim.kinds import groups_of
 from vbtrain.run.check_config import count_gpus, make_backend, thread_count
@@ -61,9 +62,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
 
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
     facts, trace = plan_summary(config, schedule, task.data_info, workers, float(groups[0].get("lr") or 0))
-    if options.micro_has_unit_of(schedule.batches):
-        largest = schedule.largest_batch(run.lengths) or 2 * options.micro
-        tell_of_batch_norm(task.model, largest, len(run.cut(largest, workers)))
+    batch_norm = describe_batch_norm(task.model, options, schedule, run.lengths, run.backend.strategy, workers)
     gpus = count_gpus(config)
     device_name = "cuda" if gpus else config.device.replace("auto", "cpu")
     size = f"{task.data_info.size:,} samples" if task.data_info.size else "a stream"
@@ -77,6 +76,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         **({"sharing": sharing_note(on_host, gpus)} if 0 < gpus < on_host else {}),
         "arithmetic": config.precision + (", exact" if config.exact else ""),
         "batch": f"{config.batch.source}, in micro-batches of at most {config.batch.micro}",
+        **({"BatchNorm": f"statistics {batch_norm}"} if batch_norm else {}),
         **_describe_steps(describe_batches(facts), schedule, run.lengths),
         "stop": str(config.stop or "at the end of the trace"),
         "optimizer": f"{' + '.join(type(each).__name__ for each in optimizers)}, {len(groups)} group(s)",

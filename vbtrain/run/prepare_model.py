@@ -8,6 +8,7 @@ from torch import nn
 
 from vbtrain.config.schema import Config
 from vbtrain.devices import device_for
+from vbtrain.engine.batch_norm import adopt_sync_layers
 from vbtrain.nested import map_tensors
 from vbtrain.run.task import Task
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart, refusing_joined_documents, watching_calls
@@ -22,7 +23,9 @@ _TRIAL_TOKENS = 16
 
 
 def task_trials(task: Task, config: Config) -> Trials:
-    return Trials(task.model, task.loss, task.examples, task.collate, config.engine_options(), task.device)
+    options = config.engine_options()
+    adopt_sync_layers(task.model, options)
+    return Trials(task.model, task.loss, task.examples, task.collate, options, task.device)
 
 
 def _float32_trials(task: Task, config: Config) -> Trials:

@@ -23,6 +23,7 @@ from vbtrain.engine.whole_batch import WholeBatch
 from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.names import listed
 from vbtrain.nested import map_tensors, signature, tensors_in
+from vbtrain.params.layout import as_real
 from vbtrain.tasks.losses import Loss
 
 log = logging.getLogger(__name__)
@@ -261,7 +262,8 @@ def _all_close(expected: list[Tensor], actual: list[Tensor], tolerance: float) -
     if [tensor.shape for tensor in expected] != [tensor.shape for tensor in actual]:
         return False
     pairs = (
-        (a.double().nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0)) for a, b in zip(expected, actual, strict=True)
+        (as_real(a).double().nan_to_num(0, 0, 0), as_real(b).double().nan_to_num(0, 0, 0))
+        for a, b in zip(expected, actual, strict=True)
     )
     squares = [torch.stack([(a - b).square().sum(), a.square().sum()]) for a, b in pairs]
     squared_error, squared_norm = torch.stack(squares).sum(0).tolist() if squares else (0, 0)

@@ -56,6 +56,11 @@ class SwarmMembership(Membership):
         if self.options.compression != "none" and (requirements.exact or requirements.gradient_dtype):
             other = "`exact`, which sums whole numbers" if requirements.exact else "`gradient_dtype`"
             raise InputError(f"`compression` rounds the gradients, and cannot go with {other}. Drop one of them.")
+        if requirements.whole_batch_norm:
+            raise InputError(
+                "A swarm cannot have `batch_norm: batch` or SyncBatchNorm, as every layer would wait for all peers. "
+                "Use ordinary BatchNorm layers with `batch_norm: micro`, or all-reduce."
+            )
         if requirements.own_streams:
             raise InputError("A swarm needs every peer to read the same stream. Pass shared=True.")
 

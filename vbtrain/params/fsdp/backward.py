@@ -15,7 +15,7 @@ from vbtrain.comm.communicator import Codec, Communicator
 from vbtrain.devices.base import Number
 from vbtrain.errors import UsageError
 from vbtrain.params.dtensor import shard_size
-from vbtrain.params.fsdp.lockstep import Lockstep
+from vbtrain.params.fsdp.lockstep import ShardLockstep
 from vbtrain.params.fsdp.recycler import Recycler
 from vbtrain.params.fsdp.units import explain_dtensor_errors, fsdp_parameters
 from vbtrain.params.norms import square_parts, sum_in_order
@@ -26,7 +26,7 @@ class ShardedBackward:
     """Runs the backward passes of a sharded model, and adds this worker's shard of their gradients to the sums."""
 
     def __init__(
-        self, trained: dict[str, Tensor], sums: GradientSum, comm: Communicator, lockstep: Lockstep, codec: Codec
+        self, trained: dict[str, Tensor], sums: GradientSum, comm: Communicator, lockstep: ShardLockstep, codec: Codec
     ) -> None:
         self._parameters = list(trained.values())
         self._sums = sums

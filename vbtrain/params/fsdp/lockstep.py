@@ -1,11 +1,7 @@
-"""Keep the workers of a sharded model in the same sequence of collectives.
-
-Every pass is a series of collectives, so one worker that drops out would hang the rest. The workers therefore exchange
-the name of each collective before they run it. A worker that has run out of memory reports that instead.
-"""
+"""Run the collectives of a sharded model in lockstep, so that a worker that drops out does not hang the rest."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -14,24 +10,27 @@ from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.devices.base import Device, is_out_of_memory
 from vbtrain.devices.malloc import release_freed_memory
-from vbtrain.errors import Abandoned, PeerLost, TrainingError, UsageError
+from vbtrain.errors import Abandoned, TrainingError
 from vbtrain.interrupts import uninterruptible
 from vbtrain.params.fsdp.recycler import Recycler
+from vbtrain.params.lockstep import Lockstep
 
-_GAVE_UP = "gave up"
+_SAME_UNITS = (
+    "All workers must call the same units of a sharded model, in the same order, in callbacks too. "
+    "If only some samples use a unit, name a larger one."
+)
 # A unit's unsharded weights leave holes in the heap that the next unit's do not reuse. Unless freed memory is released
 # regularly, the holes grow larger than the shards.
 _RELEASE_EVERY = 16
 
 
-class Lockstep:
-    """Makes the workers agree on each collective, so that a mismatch or a failure raises instead of hanging."""
+class ShardLockstep(Lockstep):
+    """A pass cannot go on without the other workers' shards, so it raises Abandoned once one of them has given up."""
 
     def __init__(self, group: WorkerGroup, device: Device) -> None:
-        self._group = group
+        super().__init__(group.gather, _SAME_UNITS)
         self._device = device
         self.buffers = Recycler()
-        self.aborted = False  # True once all workers know that this attempt at the step is over
         self._collectives = 0
 
     @contextmanager
@@ -41,7 +40,8 @@ class Lockstep:
         if self._collectives % _RELEASE_EVERY == 0 and self._device.torch_device.type == "cpu":
             release_freed_memory()
         with uninterruptible():
-            self._agree(name)
+            if not self.meet(name):
+                raise Abandoned("Another worker has given up this step, as after running out of memory.")
             try:
                 yield
             except RuntimeError as error:
@@ -51,35 +51,11 @@ class Lockstep:
                     ) from None
                 raise
 
-    def _agree(self, name: str) -> None:
-        """Exchange `name` with all workers. Raise Abandoned if one gave up, or UsageError if the names differ."""
-        if not self.aborted:
-            names = self._group.gather(name)
-            self.aborted = _GAVE_UP in names
-            mismatches = [other for other in names if other != name]
-            if mismatches and not self.aborted:
-                other = mismatches[0]
-                where = f"to {other}" if isinstance(other, str) else "has not"
-                raise UsageError(
-                    f"One worker has come to {name}, and another {where}. "
-                    "All workers must call the same units of a sharded model, in the same order, in callbacks too. "
-                    "If only some samples use a unit, name a larger one."
-                )
-        if self.aborted:
-            raise Abandoned("Another worker has given up this step, as after running out of memory.")
-
-    def finish(self, gave_up: bool) -> bool:
-        """Announce that this worker has no more collectives in this attempt. Return True if no worker gave up."""
-        ignored = (Abandoned, PeerLost) if gave_up else (Abandoned,)
-        with uninterruptible(), suppress(*ignored):
-            self._agree(_GAVE_UP if gave_up else "the end of its passes")
-        return not self.aborted
-
 
 class GatherWeights:
     """Replaces FSDP's all-gather with one that uses our communicator, in lockstep."""
 
-    def __init__(self, name: str, comm: Communicator, lockstep: Lockstep) -> None:
+    def __init__(self, name: str, comm: Communicator, lockstep: ShardLockstep) -> None:
         self.allocate = lockstep.buffers.allocate
         self._name = f"gathering the weights of {name}"
         self._comm = comm

@@ -10,7 +10,7 @@ from vbtrain.comm.reducer import Bucket, Reducer
 from vbtrain.comm.stats import Fixed
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device
-from vbtrain.params.fsdp.lockstep import Lockstep
+from vbtrain.params.fsdp.lockstep import ShardLockstep
 from vbtrain.requirements import Requirements
 
 
@@ -19,7 +19,7 @@ class ShardReducer(Reducer):
 
     is_local = False
 
-    def __init__(self, group: WorkerGroup, device: Device, requirements: Requirements, lockstep: Lockstep) -> None:
+    def __init__(self, group: WorkerGroup, device: Device, requirements: Requirements, lockstep: ShardLockstep) -> None:
         super().__init__(device)
         self._group = group
         self._lockstep = lockstep

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.comm.stats import Retry, StepStats
+from vbtrain.comm.stats import StepStats
 from vbtrain.devices.base import Device, Number
 from vbtrain.errors import UsageError
 from vbtrain.names import listed, unwrapped
 from vbtrain.params.base import ParamShard, SpecialParameters, Weights
+from vbtrain.params.batch_norm import BatchStatistics, zero_gradient
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.dtensor import for_saving, is_sharded, local_shard, shard_like, shard_span
 from vbtrain.params.fsdp.backward import ShardedBackward
-from vbtrain.params.fsdp.lockstep import GatherWeights, Lockstep
+from vbtrain.params.fsdp.lockstep import GatherWeights, ShardLockstep
 from vbtrain.params.fsdp.norm import ExactNorm, word_sum
 from vbtrain.params.fsdp.reducer import ShardReducer
 from vbtrain.params.fsdp.units import (
@@ -55,12 +56,15 @@ class FsdpWeights(Weights, Observer):
         self._units = units
         self._group = group
         self._exact = requirements.exact
-        self._lockstep = Lockstep(group, device)
+        self._lockstep = ShardLockstep(group, device)
         self._all_parameters = named_parameters(model)
         self._outputs = OutputWatch()
         self.reducer = ShardReducer(group, device, requirements, self._lockstep)
         self.buffers = buffers
-        self.observers = [self, buffers]
+        self.observers = [self._lockstep, self, buffers]
+        if requirements.whole_batch_norm:  # an exact batch is one pass, so it has nothing to sum
+            self.batch_statistics = BatchStatistics(model, None if self._exact else self._lockstep)
+            self.observers.append(self.batch_statistics)
         self.trained = {}
 
     def bind(self, trained: dict[str, Tensor], special: SpecialParameters, unshare: bool = False) -> None:
@@ -133,14 +137,14 @@ class FsdpWeights(Weights, Observer):
 
     def begin_step(self, stats: StepStats) -> None:
         self.check()
-        self._lockstep.aborted = False
 
     def backward(self, output: Tensor, gradient: Tensor | None, *, last: bool, discard: bool) -> Number:
         self._outputs.check()
+        if discard and self.batch_statistics and self.batch_statistics.lockstep:
+            return self._backward.backward(output, zero_gradient(output), self.batch_statistics.has_samples)
         return self._backward.backward(output, gradient, accumulate=not discard)
 
     def rollback(self) -> None:
-        self._lockstep.finish(gave_up=True)
         reset_after_failed_pass(self._units[-1])
         self._reshard()
         for unit in self._units:
@@ -149,9 +153,6 @@ class FsdpWeights(Weights, Observer):
                     fsdp_param.unsharded_param.grad = None
 
     def report(self, stats: StepStats) -> None:
-        if not self._lockstep.finish(gave_up=stats.redo) and not stats.redo:
-            stats.retry(Retry.ABANDONED)
-        self._lockstep.aborted = False
         self._reshard()
 
     def shard_checksum(self) -> int:

@@ -62,9 +62,10 @@ class LocalReplica(ReplicaState):
         shared = context.replica
         trained = dict(shared.weights.trained)
         device = shared.weights.reducer.device
-        dtype = next(iter(trained.values())).dtype
+        dtype = next(iter(trained.values())).dtype.to_real()
         buffers = Buffers(model, device, dtype, {}, separate_slots=context.options.exact)
-        weights = FlatWeights(model, buffers, Reducer(device), WorkerGroup(), replace(context.requirements, shards=1))
+        requirements = replace(context.requirements, shards=1, whole_batch_norm=False)  # its batch is one local pass
+        weights = FlatWeights(model, buffers, Reducer(device), WorkerGroup(), requirements)
         weights.bind(trained, special_parameters(model, shared.optimizers.given, context.options))
         super().__init__(model, Replica(weights, shared.optimizers.for_replica(weights)))
         self._bits = options.bits

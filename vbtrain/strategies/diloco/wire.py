@@ -170,9 +170,12 @@ def _mean_buffers(
     found = {key: buffer for buffers in gathered for key, buffer in buffers.items()}
     means = {}
     for name in sorted({key.split("/", 2)[2] for key in found}):
+        wide = torch.promote_types(shared[name].dtype, torch.float64)
         values = [
-            found.get(f"{number}/{worker}/{name}", shared[name]).double() * count for number, worker, count in terms
+            found.get(f"{number}/{worker}/{name}", shared[name]).to(wide) * count for number, worker, count in terms
         ]
         mean = sum(values[1:], values[0]) / sum(count for *_, count in terms)
-        means[name] = (mean if shared[name].is_floating_point() else mean.round()).to(shared[name].dtype)
+        means[name] = (mean if shared[name].is_floating_point() or mean.is_complex() else mean.round()).to(
+            shared[name].dtype
+        )
     return means

@@ -15,6 +15,7 @@ from vbtrain.data.plan import StepPlan
 from vbtrain.errors import InputError, WarnOnce, refuse
 from vbtrain.fields import take_options
 from vbtrain.params.flat import FlatWeights
+from vbtrain.params.layout import as_real
 from vbtrain.replica import Replica
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
@@ -72,7 +73,7 @@ class GossipStrategy(Strategy):
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         topology = self._method.topology(workers)
-        shapes = [tuple(parameter.shape) for parameter in parameters]
+        shapes = [tuple(as_real(parameter).shape) for parameter in parameters]
         sent = sum(
             operator.bytes_per_round()
             for rank in range(workers)
@@ -183,10 +184,13 @@ class GossipStrategy(Strategy):
         if not tensors:
             return tensors
         self.mixer.wait()
-        joined = torch.cat([tensor.reshape(-1).to("cpu", tensors[0].dtype) for tensor in tensors])
+        reals = [as_real(tensor) for tensor in tensors]
+        joined = torch.cat([real.reshape(-1).to("cpu", reals[0].dtype) for real in reals])
         self.mixer.comm.all_reduce(joined)
-        parts = joined.div_(self.replica_count).split([tensor.numel() for tensor in tensors])
-        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+        parts = joined.div_(self.replica_count).split([real.numel() for real in reals])
+        means = [part.view(real.shape) for part, real in zip(parts, reals, strict=True)]
+        pairs = zip(means, tensors, strict=True)
+        return [torch.complex(*mean.unbind(-1)) if tensor.is_complex() else mean for mean, tensor in pairs]
 
     def _check_theta(self, weights: Sequence[Tensor]) -> dict[str, float]:
         """Measure the largest difference between neighbours, and warn if it reaches theta.

@@ -18,6 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from vbtrain.comm.stats import StepStats, from_fixed
 from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import is_out_of_memory
+from vbtrain.engine.batch_norm import check_one_pass
 from vbtrain.engine.losses import MEAN_FOR_SUM
 from vbtrain.engine.step import row_fields
 from vbtrain.errors import InputError, OptionError, UsageError
@@ -53,6 +54,7 @@ def preflight(run: PlannedRun, call_loss: bool = True) -> list[str]:
     trials = run.trials
     check_options(run.options, run.requirements, run.val)
     _check_backend(run)
+    check_one_pass(trials.options, run.schedule, run.lengths, run.backend.strategy, run.workers)
     check_tensors_can_be_saved(model_tensors(trials.model))
     if not call_loss:
         return []
@@ -71,6 +73,8 @@ def check_options(options: TrainerOptions, requirements: Requirements, val: Any)
     """Refuse the Trainer's options that do not fit the engine or the validation data."""
     if options.graphs and requirements.model_shards != 1:
         raise OptionError("graphs", "a sharded model's passes are collectives, which are not captured. Remove this.")
+    if options.graphs and requirements.whole_batch_norm:
+        raise OptionError("graphs", "`batch_norm: batch` has collectives, which are not captured. Remove this.")
     if options.compile and requirements.xla:
         raise OptionError("compile", "XLA compiles every step itself. Remove this.")
     if options.metrics and val is None:
@@ -97,7 +101,12 @@ def check_single_samples(run: PlannedRun) -> None:
     in_tokens = run.schedule.in_tokens or isinstance(trials.options.micro, Tokens)
     if not norms or in_tokens or trials.examples is None or trials.sharded:
         return
-    causes = ((where, fix) for size, where, fix in _small_batches(run) if 1 in run.cut(size, run.workers))
+    is_summed = run.requirements.whole_batch_norm and run.backend.strategy.reduces_gradients
+    causes = (
+        (where, fix)
+        for size, where, fix in _small_batches(run)
+        if size == 1 or (not is_summed and 1 in run.cut(size, run.workers))
+    )
     where, fix = next(causes, ("", ""))
 
     def refuse(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:

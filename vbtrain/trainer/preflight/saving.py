@@ -33,7 +33,7 @@ def check_tensors_can_be_saved(tensors: dict[str, Tensor]) -> None:
         try:
             if layout != torch.strided or tensors[name].is_quantized:
                 raise ValueError
-            save({name: torch.empty(1, dtype=dtype)})
+            save({name: torch.empty(1, dtype=torch.float64 if dtype == torch.complex128 else dtype)})
         except (ValueError, KeyError):
             raise InputError(
                 f"'{name.removeprefix('model/')}' is a {layout} tensor of {dtype}, which a checkpoint cannot hold. "
