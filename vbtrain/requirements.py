@@ -20,7 +20,7 @@ class Requirements:
     fp16: bool = False
     noise: bool = False  # the gradient noise scale is measured
     timed: bool = False  # the batch follows the members' speeds
-    buffer_rules: bool = False  # the user has said how some buffers merge
+    buffer_rules: bool = False  # some buffers merge by another rule than `mean`
     whole_batch_norm: bool = False  # BatchNorm takes its statistics over the whole batch
     gradient_dtype: "torch.dtype | None" = None  # None for float32
     parameter_dtype: "torch.dtype | None" = None

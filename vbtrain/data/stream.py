@@ -158,6 +158,11 @@ class StreamSource:
         seed_host(seed)
         return self._collator([self._buffer[position - self._first_position] for position in positions], seed)
 
+    @property
+    def items_read(self) -> list[Any]:
+        """The items that this worker has read for the planned step."""
+        return self._buffer
+
     def commit(self) -> None:
         progress = self._progress
         progress.stream_read = [

@@ -42,6 +42,8 @@ class Step:
         self.batch_size = batch_size
         self.micro_batch_sizes = sizes
         self._batches: Iterator[Any] | None = batches
+        self.is_cut = False  # the batch is divided among several passes, on this worker or on several
+        self.stream_items: list[Any] = []  # what this worker has read for the step, if the data is a stream
 
     def __len__(self) -> int:
         return len(self.micro_batch_sizes)

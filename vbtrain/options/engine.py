@@ -17,7 +17,8 @@ from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import Tokens, parse_size, plain_size
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
-MICRO_BATCH_KEYS = ("micro", "shapes")  # the keys of `batch` that control micro-batches, whatever the source of sizes
+# The keys of `batch` that concern micro-batches, whatever the source of sizes.
+MICRO_BATCH_KEYS = ("micro", "shapes", "loss_per_micro")
 
 
 @dataclass(kw_only=True)
@@ -38,6 +39,7 @@ class BatchOptions:
 
     micro: Annotated[Size, Field(description="The most samples, or tokens, in one forward pass.")] = 32
     shapes: Annotated[Literal["any", "few"], Field(description="few: cut batches into few distinct sizes.")] = "any"
+    loss_per_micro: Annotated[bool, Field(description="Let a loss across samples see one micro-batch.")] = False
     trace_end: Annotated[Literal["stop", "hold", "repeat"] | None, Field(description=_TRACE_END)] = None
 
 
@@ -160,7 +162,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             fp16=dtype_name(self.precision) == "fp16",
             noise=self.measures_noise(batches),
             timed=isinstance(batches, Timed),
-            buffer_rules=bool(self.buffers),
+            buffer_rules=any(rule != "mean" for rule in self.buffers.values()),
             whole_batch_norm=self.batch_norm == "batch",
             gradient_dtype=low_precision_dtype(self.gradient_dtype),
             parameter_dtype=low_precision_dtype(self.parameter_dtype),

@@ -43,6 +43,11 @@ class _Buffer:
     before: Tensor | None = None  # a copy of its values at that time
 
     @property
+    def is_norm_statistic(self) -> bool:
+        """Whether it is a running statistic of a normalisation layer, for which the user has named no rule."""
+        return isinstance(self.module, _NormBase) and self.key in _NORM_STATISTICS_KEYS and not self.rule
+
+    @property
     def current(self) -> Tensor | None:
         """Return the module's tensor. It is looked up each time, because a module may replace its buffer."""
         return self.module._buffers.get(self.key)
@@ -82,6 +87,14 @@ class ModelBuffers(Observer):
     def __init__(self, model: nn.Module, device: Device, rules: Mapping[str, str]) -> None:
         self._all = find_buffers(model, rules)
         self._device = device
+
+    def rules(self) -> dict[str, str]:
+        return {name: buffer.rule for name, buffer in self._all.items() if buffer.rule}
+
+    def add_rules(self, rules: Mapping[str, str]) -> None:
+        """Set the rules of the named buffers, unless they have one already."""
+        for name in rules.keys() & self._all.keys():
+            self._all[name].rule = self._all[name].rule or rules[name]
 
     def floats(self) -> list[Tensor]:
         """Return the floating-point and complex buffers that are not empty."""
@@ -125,9 +138,7 @@ class Buffers(ModelBuffers):
         slots: dict[object, int] = {}
         for buffer in self._all.values():
             tensor = buffer.current
-            is_norm_statistic = (
-                isinstance(buffer.module, _NormBase) and buffer.key in _NORM_STATISTICS_KEYS and not buffer.rule
-            ) and not (tensor is not None and tensor.is_complex())
+            is_norm_statistic = buffer.is_norm_statistic and not (tensor is not None and tensor.is_complex())
             if tensor is not None and tensor.numel():
                 group = (tensor.dtype, tensor.device) if is_norm_statistic and not separate_slots else buffer
                 buffer.slot = slots.setdefault(group, len(slots))

@@ -64,6 +64,7 @@ class LocalReplica(ReplicaState):
         device = shared.weights.reducer.device
         dtype = next(iter(trained.values())).dtype.to_real()
         buffers = Buffers(model, device, dtype, {}, separate_slots=context.options.exact)
+        buffers.add_rules(shared.weights.buffers.rules())
         requirements = replace(context.requirements, shards=1, whole_batch_norm=False)  # its batch is one local pass
         weights = FlatWeights(model, buffers, Reducer(device), WorkerGroup(), requirements)
         weights.bind(trained, special_parameters(model, shared.optimizers.given, context.options))
