@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
+from vbtrain.data.stream import StreamSource
 from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.base import EngineBase
 from vbtrain.engine.batch_norm import require_one_pass
@@ -19,7 +20,7 @@ from vbtrain.engine.losses import (
     OTHER_TOKENS,
     TWO_CALLS,
     counts_other_tokens,
-    is_mean,
+    is_mean_over_samples,
     read_count,
     read_metrics,
     unpack,
@@ -28,7 +29,7 @@ from vbtrain.engine.passes import FILLER, Pass
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.update import apply_update
 from vbtrain.engine.whole_batch import WholeBatch
-from vbtrain.errors import TrainingError, UsageError
+from vbtrain.errors import InputError, TrainingError, UsageError
 from vbtrain.nested import map_tensors
 from vbtrain.schedule.order import derive_seed
 from vbtrain.strategies.base import Reduction
@@ -82,7 +83,10 @@ class Engine(EngineBase):
             while not progress.finished and (attempt := self._plan(source)):
                 self._attempt = attempt
                 sizes = [len(positions) for _, positions in attempt.micro_batches]
-                yield Step(progress.step + 1, len(attempt.plan.span), sizes, attempt.batches)
+                step = Step(progress.step + 1, len(attempt.plan.span), sizes, attempt.batches)
+                step.is_cut = attempt.plan.micro_batches > 1 or len(sizes) > 1
+                step.stream_items = source.items_read if isinstance(source, StreamSource) else []
+                yield step
                 if self._attempt:
                     raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
             self.state.strategy.after_update(last=True)
@@ -202,8 +206,8 @@ class Engine(EngineBase):
         counts = [each for each in current.counts if isinstance(each, float)]
         if len(counts) > 1 and sum(counts) > current.samples:
             self.warn(TWO_CALLS)
-        if count > 1 and loss.dim() == 0 and is_mean(loss):
-            self.warn(MEAN_FOR_SUM)
+        if is_mean_over_samples(loss, count, current.samples):
+            raise InputError(MEAN_FOR_SUM)
 
     def reduce(self) -> bool:
         """Put the averaged gradients in each `.grad`, to read or edit. It is optional, but all workers must agree.

@@ -12,8 +12,8 @@ from vbtrain.engine.whole_batch import WholeBatch
 from vbtrain.errors import InputError, UsageError
 
 MEAN_FOR_SUM = (
-    "The loss looks like a mean, but it is divided by its count, so it must be the SUM. Training would be too slow "
-    "by that count. Pass reduction='sum', or multiply by the count. If it is meant so, ignore this."
+    "The loss is a mean, and would be divided by its count a second time. It must be the SUM: pass reduction='sum', or "
+    "multiply the mean by the count."
 )
 OTHER_TOKENS = (
     "The loss counts other tokens than the batch is measured in, and the rule and the schedule follow the batch. To "
@@ -23,7 +23,7 @@ TWO_CALLS = (
     "engine.backward() was called twice in one micro-batch, and the counts add up, so two terms over the same "
     "samples each get half their weight. Add such terms, and call it once."
 )
-_MEAN_REDUCTION = 1  # in torch's enum
+_MEAN_REDUCTION, _SUM_REDUCTION = 1, 2  # in torch's enum
 
 
 def unpack(result: Any) -> tuple[Tensor, float | Tensor, Mapping[str, Any]]:
@@ -69,10 +69,38 @@ def read_metrics(metrics: Mapping[str, Any], reserved: Collection[str]) -> tuple
     return sums, counts
 
 
-def is_mean(loss: Tensor) -> bool:
-    """Return whether the last operation on the loss was a mean."""
-    node = loss.grad_fn
-    return type(node).__name__ == "MeanBackward0" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION
+def is_mean_over_samples(loss: Tensor, count: float, samples: int) -> bool:
+    """Return whether the loss's graph shows that it is a mean over the samples, although its count is above 1."""
+    return count > 1 and loss.dim() == 0 and _is_mean(loss.grad_fn, samples)
+
+
+def _is_mean(node: Any, samples: int) -> bool:
+    """Return whether a node of autograd takes a mean over the samples, or adds or averages only such means."""
+    name = type(node).__name__
+    if name == "MeanBackward0":
+        return samples > 1 and node._saved_self_sym_sizes[:1] == (samples,) and not _sums_over(node, samples)
+    if name in ("AddBackward0", "DivBackward0"):
+        terms = [term for term, _ in node.next_functions]
+        is_linear = name == "AddBackward0" or terms[1] is None
+        return is_linear and all(_is_mean(term, samples) for term in terms[: 2 if name == "AddBackward0" else 1])
+    return getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION
+
+
+def _sums_over(mean: Any, samples: int) -> bool:
+    """Return whether the samples may have been summed before this mean, which then has their number by chance."""
+    nodes = [mean]
+    seen = {mean}
+    for node in nodes:  # the list grows during the loop
+        if getattr(node, "_saved_reduction", None) == _SUM_REDUCTION or type(node).__name__ == "SumBackward0":
+            return True
+        if type(node).__name__ == "SumBackward1":
+            sizes = node._saved_self_sym_sizes
+            if any(sizes[dim if dim < len(sizes) else dim - 2**64] % samples == 0 for dim in node._saved_dim):
+                return True
+        earlier = [each for each, _ in node.next_functions if each is not None and each not in seen]
+        seen.update(earlier)
+        nodes += earlier
+    return False
 
 
 def _is_number(value: Any) -> bool:
