@@ -81,10 +81,7 @@ def test_under_gossip_too():
 @pytest.mark.parametrize(
     ("loss", "warning"),
     [
-        (lambda model, batch: (cross_entropy(model(batch[0]), batch[1]), len(batch[1])), "looks like a mean"),
-        (lambda model, batch: (summed_loss(model, batch) / len(batch[1]) + 0, len(batch[1])), "looks like a mean"),
         (weighted_loss([1.0, 5.0, 2.0], own_count=False), "`accuracy` is divided by that count"),
-        (lambda model, batch: (summed_loss(model, batch) / len(batch[1]), 1), None),
         (lambda model, batch: (summed_loss(model, batch), len(batch[1])), None),
     ],
 )
@@ -100,17 +97,6 @@ def test_a_loss_that_only_works_in_training_is_not_in_the_way():
 
     model = network()
     assert Trainer(Engine(model, sgd(model), TRACE), penalised, dataset()).fit()["status"] == "finished"
-
-
-def test_a_mean_in_the_users_own_loop(caplog):
-    model = network()
-    train(
-        Engine(model, sgd(model), TRACE),
-        model,
-        dataset(),
-        lambda model, batch: cross_entropy(model(batch[0]), batch[1]),
-    )
-    assert caplog.text.count("looks like a mean") == 1
 
 
 @pytest.mark.parametrize("over", ["the same samples", "halves"])

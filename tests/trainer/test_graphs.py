@@ -77,7 +77,7 @@ def replace_buffer(model, batch):
     ("loss", "prepare", "reason"),
     [
         (scaled_by(lambda *_: random.random()), None, "random numbers on the host"),
-        (scaled_by(lambda _, batch: batch[0].max().item()), None, "synchronizing"),
+        (scaled_by(lambda _, batch: (0 * batch[0].max()).item() + 2), None, "synchronizing"),
         (scaled_by(replace_buffer), None, "replaces a buffer"),
         (scaled_by(lambda model, _: model[3].bias.data.clamp_(-0.1, 0.1).sum()), None, "writes to the parameter"),
         (cross_entropy, lambda model: model[3].bias.register_hook(lambda each: each * 2), "a hook"),

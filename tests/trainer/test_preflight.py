@@ -49,6 +49,25 @@ def reserved_name(model, batch):
     return *summed(model, batch), {"lr": 1}
 
 
+def mean(model, batch):
+    return cross_entropy(model(batch[0]), batch[1]), len(batch[1])
+
+
+def across_samples(model, batch):
+    return model(batch[0]).logsumexp(0).sum(), len(batch[1])
+
+
+def queued():
+    model = linear()
+    model.register_buffer("queue", torch.zeros(50))
+
+    def enqueue(_, inputs):
+        model.queue = torch.cat([inputs[0][:, 0], model.queue])[:50]
+
+    model.register_forward_pre_hook(enqueue)
+    return model
+
+
 def no_count(model, batch):
     return summed(model, batch)[0]
 """
@@ -56,6 +75,9 @@ def no_count(model, batch):
 # The model, the loss, the config's overrides, the same as the Trainer's options, and a part of the message.
 BAD_JOBS = [
     ("normalised", "summed", "data.epoch_end=keep", {"epoch_end": "keep"}, "step 6 has a batch of 1 and puts a single"),
+    ("linear", "mean", "", {}, "The loss is a mean"),
+    ("linear", "across_samples", "", {}, "not the sum of the losses of its parts"),
+    ("queued", "summed", "", {}, "The buffer 'queue' changes in training"),
     ("sparse", "summed", "", {}, "which a checkpoint cannot hold"),
     ("linear", "reserved_name", "", {}, "'lr' is already a field"),
     ("linear", "no_count", "", {}, "A loss returns"),

@@ -1,7 +1,7 @@
 """Run a job in whichever way it was launched."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vbtrain.errors import InputError, Interrupted
@@ -72,6 +72,7 @@ def start(job: Job, emit: Emit, rendezvous: RendezvousOptions | None = None) -> 
         return run_under_torchrun(job, emit)
     workers = local_workers(job.config)
     job = check_job(job, None if rendezvous else workers)
+    job = replace(job, elastic=bool(rendezvous and rendezvous.max_nodes > rendezvous.min_nodes))
     cluster = Nodes(rendezvous) if rendezvous else None
     supervisor_class = PeerSupervisor if job.config.sync.backend == "dht" else Supervisor
     try:

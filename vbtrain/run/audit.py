@@ -186,6 +186,7 @@ def _segments(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, Pl
             batch = {"trace": "trace.csv"} | {
                 key: value for key, value in config["batch"].items() if key in MICRO_BATCH_KEYS
             }
+            batch["loss_per_micro"] = True  # the steps were taken, whatever a preflight would say now
             sync = {"backend": "all-reduce", "diloco": config["sync"].get("diloco")}
             segments.append((with_values(config, _REPLAY_SETTINGS | {"batch": batch, "sync": sync}), strategy, last))
             last = start

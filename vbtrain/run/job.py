@@ -40,6 +40,7 @@ class Job:
     stop_after: int | None = None
     record_hashes: bool = False
     from_checkpoint: bool = False  # the config came from a checkpoint, and so includes the live changes
+    elastic: bool = False  # further nodes may join while it runs
     config_file: Path | None = None  # the file that the user named, if any
 
 

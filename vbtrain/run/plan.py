@@ -50,7 +50,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     trained = list(check_parts(task.model, optimizers, rules, options).values())
     try:
         run = _planned_run(job, task, schedule, optimizers, workers)
-        warnings = preflight(run, call_loss=not weightless)
+        warnings = preflight(run, call_loss=not weightless).warnings
     except OptionError as error:
         raise job.locations.error(error.key, error.problem) from None
     if weightless:

@@ -23,6 +23,7 @@ from vbtrain.tasks import data, losses
 from vbtrain.tasks.catalog import CATALOG, LANGUAGE_DATA
 from vbtrain.tasks.imagefiles import NotDownloaded
 from vbtrain.tasks.lm.data import language_data
+from vbtrain.trainer.preflight.cutting import STREAM_EXAMPLES
 from vbtrain.usercode import call_builtin, check_arguments, load_function
 
 _MAX_HELD_OUT_ITEMS = 1_000_000
@@ -128,7 +129,7 @@ def _first_of_stream(config: Config) -> "_Examples":
     if config.data.shuffle and "shuffle" in config.data.model_fields_set:
         raise InputError("a stream is read in its own order. Remove `shuffle`, and shuffle within the stream.")
     stream = _build_split(config, "train", download=True)
-    examples = _Examples(_first_items(config, stream, 4))
+    examples = _Examples(_first_items(config, stream, STREAM_EXAMPLES))
     if not examples:
         raise InputError("the stream 'train' is empty.")
     examples.classes = getattr(stream, "classes", 0)

@@ -262,6 +262,7 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
     callbacks = [reporter, *build_callbacks(config, job.locations), *([WeightHashes()] if job.record_hashes else [])]
     trainer = Trainer(engine, task.loss, task.train, task.val, claim, callbacks=callbacks, **trainer_options(job, task))
     trainer.stream_examples = None if task.data_info.size else task.examples
+    trainer.elastic_nodes = job.elastic
     return trainer
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.step import Report, Step
 from vbtrain.trainer.loss_watch import LossWatch
+from vbtrain.trainer.preflight.findings import Findings
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -81,6 +82,7 @@ class RunState:
     config: dict[str, Any] | None = None  # the run's config, with the live changes applied
     launch: dict[str, Any] = field(default_factory=dict)  # the run folder, the config's file and the code's hashes
     peak_speed: float | None = None  # of one worker, in samples per second
+    findings: Findings = field(default_factory=Findings)  # of the preflight
     save_due: bool = False  # the settings have changed, and a crash must not undo that
 
 

@@ -12,13 +12,14 @@ from vbtrain.engine.whole_batch import WholeBatch
 from vbtrain.errors import EvaluationStopped, FolderGone, Interrupted, TrainingError
 from vbtrain.tasks.losses import is_built_in
 from vbtrain.trainer.callback import BuiltinCallback, RunState, by_name, overrides
+from vbtrain.trainer.callbacks.preflight import Preflight
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.preflight.saving import check_state_can_be_saved
 from vbtrain.trainer.restore import current_config, restore, rewind
-from vbtrain.trainer.setup import builtin_callbacks, run_preflight, training_loss
+from vbtrain.trainer.setup import builtin_callbacks, training_loss
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -58,10 +59,13 @@ class TrainingLoop:
         self.stop_agreed = False
         self.run.save_due |= self.engine_was_restored()
         self._rewinds = state.rewinds
-        run_preflight(trainer)
+        preflight = Preflight(trainer, self.run)
+        preflight.check()
         steps = self._engine.steps(trainer.train, **trainer.options.for_steps())
         self._training_loss = training_loss(trainer)
-        self.builtins = builtin_callbacks(trainer, self.run, claim, self._evaluator, self._publish_evaluation)
+        self.builtins = builtin_callbacks(
+            trainer, self.run, preflight, claim, self._evaluator, self._publish_evaluation
+        )
         cleanup.callback(setattr, self._evaluator, "signals", None)
         self._last_change = state.steering.log[-1:]
         self._pending_steps: list[tuple[Report, StepStats]] = []  # committed, but not yet agreed on by all workers

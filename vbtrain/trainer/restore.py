@@ -15,6 +15,7 @@ from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import RunFolder, describe_change
 from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.loss_watch import LossWatch
+from vbtrain.trainer.preflight.findings import Findings
 from vbtrain.trainer.settings import changed_files, changed_keys, changes_evaluation, flattened, with_values
 
 if TYPE_CHECKING:
@@ -34,11 +35,13 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
         checkpoint = claim.checkpoint
         if state.step not in (0, checkpoint.step):
             log.warning(f"The engine was at step {state.step:,}, and goes on from {checkpoint.folder} instead.")
+        state.weights.buffers.add_rules(checkpoint.run.get("buffer_rules", {}))  # for the replicas that a load makes
         state.load(checkpoint, hyperparameters=state.scheduler is not None)
     saved = state.loaded.run if state.loaded else {}
     same_run = bool(claim and claim.checkpoint) and trainer.options.resume is True
     restored = RunState(
         last_eval=saved.get("last_eval", {}),
+        findings=Findings(buffer_rules=saved.get("buffer_rules", {})),
         eval_due=saved.get("eval_due", False),
         stream_ended=same_run and saved.get("stream_ended", False),
     )

@@ -3,15 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vbtrain.backends import Backend
 from vbtrain.checkpoint.manifest import latest_checkpoint
-from vbtrain.data.sources import describe_dataset
 from vbtrain.errors import Diverged, InputError, Interrupted, TrainingError, UsageError, suggest
-from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.tasks.losses import Loss
 from vbtrain.trainer.callback import BuiltinCallback, Callback, RunState
 from vbtrain.trainer.callbacks.best import BestCheckpoint
@@ -21,6 +17,7 @@ from vbtrain.trainer.callbacks.divergence import DivergenceGuard
 from vbtrain.trainer.callbacks.evaluate import Evaluation
 from vbtrain.trainer.callbacks.logger import Logger
 from vbtrain.trainer.callbacks.memory import OutOfMemoryRetry
+from vbtrain.trainer.callbacks.preflight import Preflight
 from vbtrain.trainer.callbacks.signals import Signals
 from vbtrain.trainer.callbacks.utilisation import Utilisation
 from vbtrain.trainer.claim import Claim, claim_folder
@@ -29,8 +26,7 @@ from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.graphs import GraphedLoss
 from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
-from vbtrain.trainer.preflight.checks import check_options, check_single_samples, preflight
-from vbtrain.trainer.preflight.planned import PlannedRun
+from vbtrain.trainer.preflight.checks import check_options
 from vbtrain.trainer.preflight.trials import trials_of
 from vbtrain.trainer.trackers.base import chosen_trackers
 from vbtrain.trainer.trackers.feed import Trackers
@@ -98,41 +94,6 @@ def _what_to_resume(trainer: "Trainer", output: Path) -> bool | Path:
     return resume
 
 
-def _planned_run(trainer: "Trainer", schedule: ScheduleConfig) -> PlannedRun:
-    engine = trainer.engine
-    state = engine.state
-    options = trainer.options
-    data_info = describe_dataset(trainer.train, options.epoch_end, engine.options.seed, options.shuffle is not False)
-    return PlannedRun(
-        trials=trials_of(trainer),
-        val=trainer.val,
-        options=options,
-        callbacks=trainer.callbacks,
-        data_info=data_info,
-        schedule=schedule,
-        lengths=engine.progress.measure(schedule, data_info),
-        requirements=state.requirements,
-        backend=Backend(state.strategy, state.membership),
-        workers=engine.workers,
-        cut=engine.cut,
-        steps_done=engine.step,
-    )
-
-
-def run_preflight(trainer: "Trainer") -> None:
-    """Run the preflight. All workers call this, and only the first runs the model, unless it is sharded."""
-    engine = trainer.engine
-    run = _planned_run(trainer, engine.progress.config)
-    for warning in preflight(run, call_loss=engine.rank == 0 or run.trials.sharded):
-        engine.warn(warning)
-    engine.state.group.barrier()
-
-
-def _check_live_batch(trainer: "Trainer", schedule: ScheduleConfig) -> None:
-    """Refuse a live change to batch sizes that the model cannot take."""
-    check_single_samples(_planned_run(trainer, schedule))
-
-
 def training_loss(trainer: "Trainer") -> Loss:
     """Return the user's loss, wrapped in torch.compile and CUDA graphs if the options ask for them."""
     engine = trainer.engine
@@ -152,6 +113,7 @@ def training_loss(trainer: "Trainer") -> Loss:
 def builtin_callbacks(
     trainer: "Trainer",
     run: RunState,
+    preflight: Preflight,
     claim: Claim | None,
     evaluator: Evaluator,
     publish: Callable[[dict[str, float]], None],
@@ -160,13 +122,13 @@ def builtin_callbacks(
     engine = trainer.engine
     options = trainer.options
     signals = Signals(run)
-    callbacks: list[BuiltinCallback] = [OutOfMemoryRetry(), Utilisation(run, trials_of(trainer))]
+    callbacks: list[BuiltinCallback] = [preflight, OutOfMemoryRetry(run), Utilisation(run, trials_of(trainer))]
     checkpoints = Checkpoints(run, engine, claim.folder, options.checkpoint) if claim else None
     if checkpoints:
         callbacks.append(checkpoints)
     if claim and engine.rank == 0:
         callbacks.append(Logger(run, claim))
-        callbacks.append(Control(claim.folder, signals.end_waits, partial(_check_live_batch, trainer)))
+        callbacks.append(Control(claim.folder, signals.end_waits, preflight.check_live_batch))
         callbacks.append(Trackers(run, claim.folder))
     callbacks.append(DivergenceGuard(run, options.max_loss, checkpoints))
     if trainer.val is not None:

@@ -58,6 +58,7 @@ class Trainer:
         self.callbacks = list(callbacks)
         self.options = TrainerOptions(**options)
         self.stream_examples: Any = None  # for the preflight: the first items of another copy of a stream
+        self.elastic_nodes = False  # for the preflight: the launcher lets further nodes join
         check_arguments(self)
         self._held = HeldError(engine)
         self._evaluator = Evaluator(self, self._held)

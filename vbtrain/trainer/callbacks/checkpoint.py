@@ -84,6 +84,7 @@ class Checkpoints(BuiltinCallback):
             "stream_ended": self._run.stream_ended,
             "permanent": self._engine.step in self._permanent,
             "loss_watch": asdict(self._run.loss_watch),
+            "buffer_rules": self._run.findings.buffer_rules,
         }
 
     def on_start(self, trainer: "Trainer") -> None:

@@ -11,7 +11,7 @@ from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Step
 from vbtrain.errors import FROM_ANY_RANK, Abandoned, TrainingError
 from vbtrain.params.blocks import recomputes
-from vbtrain.trainer.callback import BuiltinCallback
+from vbtrain.trainer.callback import BuiltinCallback, RunState
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 class OutOfMemoryRetry(BuiltinCallback):
     """A worker that runs out of memory halves its micro-batches, and all redo the step with the same samples."""
+
+    def __init__(self, run: RunState) -> None:
+        self._run = run
 
     @contextmanager
     def around_step(self, trainer: "Trainer", step: Step) -> Iterator[None]:
@@ -34,6 +37,8 @@ class OutOfMemoryRetry(BuiltinCallback):
                 raise
             engine.abandon()
             smaller = engine.halve_micro_batches()
+            if smaller:
+                self._run.findings.refuse_cut(f"step {step.number:,} does not fit in memory without being cut")
             _require_retry_allowed(step, smaller, engine)
             log.warning(
                 f"Worker {engine.rank} ran out of memory; its micro-batches are now at most {smaller}.",

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from vbtrain.comm.stats import StepStats, from_fixed
+from vbtrain.comm.stats import StepStats
 from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import is_out_of_memory
 from vbtrain.engine.batch_norm import check_one_pass
-from vbtrain.engine.losses import MEAN_FOR_SUM
 from vbtrain.engine.step import row_fields
-from vbtrain.errors import InputError, OptionError, UsageError
+from vbtrain.errors import Abandoned, InputError, OptionError, UsageError
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, PerWorker
 from vbtrain.schedule.order import Positions
@@ -34,6 +33,8 @@ from vbtrain.trainer.evaluator import add_result, counts_tokens, evaluation_cut,
 from vbtrain.trainer.metrics import Metrics
 from vbtrain.trainer.options import TrainerOptions, check_metric
 from vbtrain.trainer.perplexity import is_cross_entropy
+from vbtrain.trainer.preflight.cutting import examine_cutting
+from vbtrain.trainer.preflight.findings import Findings
 from vbtrain.trainer.preflight.planned import PlannedRun
 from vbtrain.trainer.preflight.saving import check_tensors_can_be_saved
 from vbtrain.trainer.summary import model_tensors
@@ -46,8 +47,8 @@ _WEIGHTED_ACCURACY = (
 )
 
 
-def preflight(run: PlannedRun, call_loss: bool = True) -> list[str]:
-    """Raise InputError or UsageError if the run cannot train as it should, and otherwise return warnings.
+def preflight(run: PlannedRun, call_loss: bool = True) -> Findings:
+    """Raise InputError or UsageError if the run cannot train as it should, and otherwise return what was found.
 
     Without `call_loss`, the checks that run the model are left out.
     """
@@ -57,7 +58,7 @@ def preflight(run: PlannedRun, call_loss: bool = True) -> list[str]:
     check_one_pass(trials.options, run.schedule, run.lengths, run.backend.strategy, run.workers)
     check_tensors_can_be_saved(model_tensors(trials.model))
     if not call_loss:
-        return []
+        return Findings()
     check_single_samples(run)
     found = []
     if trials.examples is not None:
@@ -66,7 +67,7 @@ def preflight(run: PlannedRun, call_loss: bool = True) -> list[str]:
         found = _check_loss_result(run)
     if run.val is not None:
         _check_validation(run)
-    return found
+    return replace(examine_cutting(run), warnings=found)
 
 
 def check_options(options: TrainerOptions, requirements: Requirements, val: Any) -> None:
@@ -159,24 +160,22 @@ def _check_loss_result(run: PlannedRun) -> list[str]:
     trials = run.trials
     if is_built_in(trials.loss):
         return []
-    half = 2 if trials.options.micro >= 4 else 1
-    positions = range(2 * half)
+    positions = range(min(4, max(2, trials.options.micro)))
     try:
-        whole = _evaluate(run, trials.examples, [positions])
-        halves = _evaluate(run, trials.examples, [positions[:half], positions[half:]])
+        stats = _evaluate(run, trials.examples, [positions])
     except UsageError:
         raise
+    except InputError:  # the result has another form, which it may have only in evaluation mode
+        if not trials.sharded:
+            trials.forward_and_backward(min(2, trials.options.micro))
+        return []
     except Exception:  # it may need gradients or training mode, and a real error recurs in the first step
         return []
-    found = []
-    ours, theirs = (from_fixed(each.sums.get("loss", 0)) for each in (whole, halves))
-    if theirs and 0.3 < ours / theirs < 0.7 and whole.total_count > 0.75 * halves.total_count:
-        found.append(MEAN_FOR_SUM)
-    if "accuracy" in whole.sums.keys() - whole.counts.keys() and whole.total_count != len(positions):
-        with trials.isolated():
-            if not counts_tokens(whole, trials.batches(trials.examples), len(positions), positions):
-                found.append(_WEIGHTED_ACCURACY)
-    return found
+    if "accuracy" not in stats.sums.keys() - stats.counts.keys() or stats.total_count == len(positions):
+        return []
+    with trials.isolated():
+        counts_weights = not counts_tokens(stats, trials.batches(trials.examples), len(positions), positions)
+    return [_WEIGHTED_ACCURACY] if counts_weights else []
 
 
 def _check_validation(run: PlannedRun) -> None:
@@ -186,7 +185,7 @@ def _check_validation(run: PlannedRun) -> None:
     try:
         stats = _evaluate(run, run.val, ends)
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+        if not (is_out_of_memory(error) or isinstance(error, Abandoned)):
             raise
         stats = None
     if stats is None:  # the first step will find out how large a micro-batch may be

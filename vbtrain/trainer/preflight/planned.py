@@ -1,7 +1,7 @@
 """Describes a run that is about to start. The Trainer and a dry run each make such a description, to be checked."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from vbtrain.backends import Backend
@@ -28,3 +28,5 @@ class PlannedRun:
     workers: int
     cut: Callable[[int, int], list[int]]  # from a batch size and a number of workers to the micro-batches' sizes
     steps_done: int = 0
+    elastic_nodes: bool = False  # further nodes may join
+    recorded_rules: Mapping[str, str] = field(default_factory=dict)  # for buffers, found by an earlier launch

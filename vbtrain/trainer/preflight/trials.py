@@ -1,23 +1,25 @@
 """Calls the user's loss before training, in ways that leave the model and the random generators as they were."""
 
-import random
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from vbtrain.comm.stats import StepStats
 from vbtrain.data.batches import Batches, Collate
+from vbtrain.data.generators import GLOBAL_GENERATORS, Generator, get_states, owned_generators, set_states
 from vbtrain.data.sources import describe_dataset
 from vbtrain.devices.base import Device, is_out_of_memory
 from vbtrain.dtypes import low_precision_dtype
+from vbtrain.engine.engine import Engine
 from vbtrain.engine.losses import unpack
-from vbtrain.errors import InputError
+from vbtrain.errors import Abandoned, InputError
 from vbtrain.options.engine import EngineOptions
 from vbtrain.params.watch import SMALL_BYTES
 from vbtrain.schedule.order import Positions
@@ -65,7 +67,7 @@ class Trials:
         """
         with (
             self.undo_changes(),
-            _keeping_random_state(self.device),
+            self._keeping_random_state(),
             _keeping_modules(self.model),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
@@ -73,6 +75,19 @@ class Trials:
             for module in self.model.modules():
                 module.training = module in training
             yield
+
+    @cached_property
+    def generators(self) -> list[Generator]:
+        """All random generators that a pass may use: the global ones, and those of the model and the loss."""
+        return [*GLOBAL_GENERATORS, self.device.generator, *owned_generators((self.loss, self.model))]
+
+    @contextmanager
+    def _keeping_random_state(self) -> Iterator[None]:
+        states = get_states(self.generators)
+        try:
+            yield
+        finally:
+            set_states(self.generators, states)
 
     def try_loss(self, batch: Any) -> None:
         """Call the loss as an evaluation would, and raise only if that ends in a refusal."""
@@ -105,7 +120,7 @@ class Trials:
             ) from None
 
     def _forward_and_backward(self, samples: int, then: Callable[[], None]) -> None:
-        with _keeping_random_state(self.device), _keeping_modules(self.model), _keeping_small_weights(self.model):
+        with self._keeping_random_state(), _keeping_modules(self.model), _keeping_small_weights(self.model):
             batch = self.device.move(self.first_batch(samples))
             self.device.seed(self.options.seed)
             try:
@@ -128,33 +143,42 @@ def trials_of(trainer: "Trainer") -> Trials:
         trainer.options.collate,
         engine.options,
         engine.state.device,
-        undo_changes=partial(engine.state.replica.preserving, thorough=True),
+        undo_changes=partial(_between_steps, engine),
         sharded=engine.state.weights.lockstep,
     )
 
 
 @contextmanager
-def _keeping_random_state(device: Device) -> Iterator[None]:
-    generators = [(generator, generator.get_state()) for generator in {torch.default_generator, device.generator}]
-    numpy_state = np.random.get_state()
-    python_state = random.getstate()
-    try:
-        yield
-    finally:
-        for generator, state in generators:
-            generator.set_state(state)
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+def _between_steps(engine: Engine) -> Iterator[None]:
+    """Undo the block's changes to an engine's model. If it is sharded, an error on one worker is raised on all."""
+    weights: Any = engine.state.weights
+    with engine.state.replica.preserving(thorough=True):
+        if not weights.lockstep:
+            yield
+            return
+        stats = StepStats()
+        try:
+            yield
+        except Exception:
+            weights.rollback()
+            raise
+        finally:
+            weights.report(stats)
+        if stats.redo:
+            raise Abandoned("Another worker could not finish a trial pass.")
 
 
 @contextmanager
 def _keeping_modules(model: nn.Module) -> Iterator[None]:
-    """Give the block copies of the buffers. Then restore them, and plain attributes such as `training` and counters.
+    """Give the block copies of the buffers, and then restore the modules' attributes, such as flags, caches and hooks.
 
-    Lazy modules keep what their first pass has filled in.
+    Lazy modules keep what their first pass fills in, and a buffer that the block registers stays.
     """
-    tables = [(module._buffers, dict(module._buffers)) for module in model.modules()]  # noqa: SLF001
-    attributes = {module: _plain_attributes(module) for module in model.modules() if not _is_lazy(module)}
+    modules = list(model.modules())
+    tables = [(module._buffers, dict(module._buffers)) for module in modules]  # noqa: SLF001
+    attributes = [vars(module) for module in modules if not _is_lazy(module)]
+    nested = [value for each in attributes for key, value in each.items() if _is_restored_in_place(key, value)]
+    containers = [(container, container.copy()) for container in attributes + nested]
     copies = {id(buffer): buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
     for table, buffers in tables:
         table.update({key: copies.get(id(buffer), buffer) for key, buffer in buffers.items()})
@@ -163,16 +187,20 @@ def _keeping_modules(model: nn.Module) -> Iterator[None]:
     finally:
         for table, buffers in tables:
             table.update(buffers)
-        for module, saved in attributes.items():
-            vars(module).update(saved)
+        for container, content in containers:
+            container.clear()
+            if isinstance(container, list):
+                container.extend(content)
+            else:
+                container.update(content)
+
+
+def _is_restored_in_place(key: str, value: Any) -> bool:
+    return type(value) in (list, dict, OrderedDict) and key not in ("_buffers", "_parameters")
 
 
 def _is_lazy(module: nn.Module) -> bool:
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
-
-
-def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(module).items() if isinstance(value, int | float)}
 
 
 @contextmanager
