@@ -91,6 +91,13 @@ Size = Annotated[
     PlainSerializer(plain_size),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": "(tokens|samples)$"}]}),
 ]
+SizeOrAuto = Annotated[
+    Size,
+    WrapValidator(lambda value, check: value if value == "auto" else check(value)),
+    WithJsonSchema(
+        {"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string", "pattern": "^auto$|(tokens|samples)$"}]}
+    ),
+]
 Threads = Annotated[int, Field(ge=1, le=MAX_PROCESSES), _NUMERIC]
 Positive = Annotated[float, Field(gt=0), _NUMERIC]
 Length = Annotated[Duration, PlainValidator(_parse_positive_duration), _AS_TEXT, _TEXT_OR_NUMBER]

@@ -38,6 +38,8 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
     if "schedule" in settings:  # a user's schedule was known by its whole path
         settings["schedule"] = os.path.basename(settings["schedule"])
     settings.setdefault("batch_norm", "micro")
+    micro = settings.get("micro", 32)  # `auto` did not exist, and must not change the run's cut
+    defaults["micro_choice"] = {"size": micro, "evaluation": micro, "reason": "earlier version"}
     progress_defaults = {
         "tokens_known": not per_replica,
         "guessed": 0,

@@ -76,7 +76,7 @@ class Display:
         say(
             "note",
             f"Training {model} ({run['parameters']:,} parameters{trained}) on {data} {workers} "
-            f"({run['device']}, {run['backend']}){since}.",
+            f"({run['device']}, {run['backend']}){since}, in micro-batches of at most {run['micro']}.",
         )
         if run["batch_norm"]:
             say("note", f"BatchNorm takes its statistics {run['batch_norm']}.")

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from vbtrain.data.lengths import deal_by_cost, group_by_length
 from vbtrain.options.engine import EngineOptions
 from vbtrain.schedule.order import Positions
-from vbtrain.schedule.plan import Position, RankAssignment, consecutive, even_sizes
+from vbtrain.schedule.plan import Position, RankAssignment, consecutive, even_sizes, shares_by_speed
 from vbtrain.schedule.progress import Progress
 from vbtrain.sizes import Tokens
 
@@ -68,6 +68,11 @@ class Planner:
             return self._deal_to_replicas(position, span, assignment)
         if isinstance(self._options.micro, Tokens):
             return self._deal_by_length(position, span, assignment)
+        if self._options.takes_share_whole and len(assignment.speeds) > 1:
+            shares = shares_by_speed(len(span), assignment.speeds)
+            if min(shares) > 1:
+                own = consecutive(span.start, shares)[assignment.rank]
+                return StepPlan(span, len(shares), [(assignment.rank, own)])
         pieces = consecutive(span.start, self.cut(len(span), assignment.size))
         return StepPlan(span, len(pieces), [(n, pieces[n]) for n in assignment.share(len(pieces), position)])
 

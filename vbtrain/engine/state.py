@@ -37,6 +37,7 @@ from vbtrain.membership.base import Membership
 from vbtrain.names import listed
 from vbtrain.optim.loss_scale import LossScale
 from vbtrain.options.engine import EngineOptions
+from vbtrain.options.micro import MicroChoice
 from vbtrain.params.base_weights import BaseWeights
 from vbtrain.replica import Replica, StepSettings
 from vbtrain.requirements import Requirements
@@ -140,6 +141,11 @@ class TrainingState:
         """Return a checksum that is equal on the members of a swarm that can take the next step together."""
         return f"{self.replica.checksum()}/{self.whole_batch:d}"
 
+    def adopt_micro(self, choice: MicroChoice) -> None:
+        """Take this choice for `micro: auto`, as a setting of the run."""
+        self.options.adopt_micro(choice)
+        self.run_settings.replace(micro=self.options.result_settings()["micro"])
+
     def state_dict(self) -> dict[str, Any]:
         """Return tensors and JSON values, named as in docs/checkpoints.md. Sharded tensors are this worker's slices."""
         base = self.base.unchanged()
@@ -157,6 +163,7 @@ class TrainingState:
             "steering": self.steering.state_dict(),
             "chain": self.fingerprint,
             "whole_batch": self.whole_batch,
+            "micro_choice": self.options.micro_choice and asdict(self.options.micro_choice),
             "scheduler": [jsonable.encode(each.state_dict()) for each in self.schedulers] or None,
             "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
         }
@@ -178,6 +185,8 @@ class TrainingState:
         )
         self.fingerprint = state["chain"]
         self.whole_batch = state["whole_batch"]
+        if state["micro_choice"]:
+            self.adopt_micro(MicroChoice(**state["micro_choice"]))
         self.replica.load_model_state(state)
         self.optimizers.load_state_dict(state, hyperparameters)
         self.steering.restore_rate()

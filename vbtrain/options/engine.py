@@ -8,13 +8,14 @@ from pydantic import BeforeValidator, Field
 
 from vbtrain.dtypes import dtype_name, low_precision_dtype
 from vbtrain.errors import InputError, refuse, require_choice
-from vbtrain.fields import Auto, Count, Dtype, Length, Positive, Size, Texts, Threads, Whole, default, values_of
+from vbtrain.fields import Auto, Count, Dtype, Length, Positive, SizeOrAuto, Texts, Threads, Whole, default, values_of
+from vbtrain.options.micro import DEFAULT_MICRO, MicroChoice
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
 from vbtrain.schedule.config import RateOptions, ScheduleConfig
 from vbtrain.schedule.plan import micro_batch_sizes
 from vbtrain.schedule.sources import BatchSizeSource
-from vbtrain.sizes import Tokens, parse_size, plain_size
+from vbtrain.sizes import MAX_BATCH, Tokens, parse_size, plain_size
 
 _TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
 # The keys of `batch` that concern micro-batches, whatever the source of sizes.
@@ -37,7 +38,7 @@ class RunOptions:
 class BatchOptions:
     """The engine's options in the `batch` section."""
 
-    micro: Annotated[Size, Field(description="The most samples, or tokens, in one forward pass.")] = 32
+    micro: Annotated[SizeOrAuto, Field(description="The most samples, or tokens, in one pass.")] = default("auto")
     shapes: Annotated[Literal["any", "few"], Field(description="few: cut batches into few distinct sizes.")] = "any"
     loss_per_micro: Annotated[bool, Field(description="Let a loss across samples see one micro-batch.")] = False
     trace_end: Annotated[Literal["stop", "hold", "repeat"] | None, Field(description=_TRACE_END)] = None
@@ -88,13 +89,20 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
     device: Any = None
     frozen_dtype: Any = None
     save_frozen: bool = True  # if False, checkpoints and model files leave frozen parameters out
+    # `micro` is a number from construction on. Under `auto` it is the default, until the Trainer or a checkpoint
+    # supplies a choice.
+    micro_is_auto: bool = False
+    micro_choice: MicroChoice | None = None
 
     def __post_init__(self) -> None:
+        if str(self.micro) == "auto":
+            self.micro = DEFAULT_MICRO
+            self.micro_is_auto = not self.exact  # the bits of an exact run must not depend on the machine
         self.micro = parse_size(self.micro)
         if isinstance(self.micro, Tokens) and self.shapes == "few":
             raise InputError("`shapes: few` is for a `micro` in samples. Pack the data for few shapes in tokens.")
         if not isinstance(self.micro, int) or self.micro < 1:
-            raise InputError(f"`micro` is a positive whole number, not {self.micro!r}.")
+            raise InputError(f"`micro` is 'auto' or a positive whole number, not {self.micro!r}.")
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise InputError(f"`clip_norm` is a positive number or None, not {self.clip_norm!r}.")
         if self.shards not in ("auto", "all") and not (isinstance(self.shards, int) and self.shards > 0):
@@ -131,9 +139,25 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         }
         refuse("A sharded model has its own way to update and exchange weights. Remove `{}`.", unsupported)
 
+    def adopt_micro(self, choice: MicroChoice) -> None:
+        """Take this choice for `micro: auto`. If the user has given another size, that stays."""
+        if self.micro_is_auto or plain_size(self.micro) == choice.size:
+            self.micro = parse_size(choice.size)
+            self.micro_choice = choice
+
+    @property
+    def takes_share_whole(self) -> bool:
+        """Whether nothing limits a pass, as in the user's own loop under `micro: auto`."""
+        return self.micro_is_auto and self.micro_choice is None and self.shapes == "any"
+
+    @property
+    def evaluation_micro(self) -> int:
+        return parse_size(self.micro_choice.evaluation) if self.micro_choice else self.micro
+
     def cut(self, batch: int, workers: int, noise: bool) -> list[int]:
         """Return the sizes of the micro-batches into which a batch is split."""
-        return micro_batch_sizes(batch, self.micro, workers, exact=self.exact, noise=noise, few=self.shapes == "few")
+        micro = MAX_BATCH if self.takes_share_whole else self.micro
+        return micro_batch_sizes(batch, micro, workers, exact=self.exact, noise=noise, few=self.shapes == "few")
 
     def micro_has_unit_of(self, batches: BatchSizeSource) -> bool:
         """Return whether `micro` and the batch sizes have the same unit, samples or tokens."""
@@ -176,7 +200,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
         """Return the options that the result depends on, apart from those of the schedule."""
         types = ("precision", "state_dtype", "gradient_dtype", "parameter_dtype")
         return {
-            "micro": plain_size(self.micro),
+            "micro": "auto" if self.takes_share_whole else plain_size(self.micro),
             **{name: getattr(self, name) for name in ("shapes", "clip_norm", "seed", "exact", "noise_scale")},
             **{name: dtype_name(getattr(self, name)) for name in types},
             "keep_fp32": list(self.keep_fp32),

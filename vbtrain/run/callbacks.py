@@ -14,6 +14,7 @@ from vbtrain.engine.step import Report, Step
 from vbtrain.fields import MAX_WAIT_SECONDS
 from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
 from vbtrain.run.job import Emit
+from vbtrain.sizes import plain_size
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.summary import model_tensors, whole_tensors
@@ -47,6 +48,7 @@ class ReportToLauncher(Callback):
             "batch_norm": describe_batch_norm(
                 engine.model, engine.options, progress.config, progress.lengths, engine.state.strategy, engine.workers
             ),
+            "micro": plain_size(engine.options.micro),
             "step": engine.step,
             "steps": engine.progress.total_steps,
             "output": str(trainer.output),

@@ -91,7 +91,7 @@ def _activations(task: Task, config: Config) -> int | None:
         return tensor
 
     with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        first = evaluation_cut(task.examples, config.batch.micro)[0]
+        first = evaluation_cut(task.examples, config.engine_options().micro)[0]
         batch = map_tensors(Batches(task.examples, 0, False, task.collate)[first], lambda each: each.to("meta"))
         with assuming_checks_pass(model):
             unpack(task.loss(model, batch))

@@ -14,6 +14,7 @@ from vbtrain.engine.batch_norm import describe_batch_norm
 from vbtrain.engine.checks import check_parts, find_requirements
 from vbtrain.errors import OptionError
 from vbtrain.optim.kinds import groups_of
+from vbtrain.options.engine import EngineOptions
 from vbtrain.run.check_config import count_gpus, make_backend, thread_count
 from vbtrain.run.extras import build_callbacks
 from vbtrain.run.job import Job
@@ -27,9 +28,12 @@ from vbtrain.run.worker import prepare, trainer_options
 from vbtrain.schedule.config import Lengths, ScheduleConfig
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import Trace
+from vbtrain.sizes import Tokens
 from vbtrain.tasks.catalog import CATALOG
 from vbtrain.trainer.options import TrainerOptions
+from vbtrain.trainer.preflight.auto_micro import choose_micro
 from vbtrain.trainer.preflight.checks import preflight
+from vbtrain.trainer.preflight.free_memory import free_memory
 from vbtrain.trainer.preflight.planned import PlannedRun
 
 log = logging.getLogger(__name__)
@@ -50,6 +54,10 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     trained = list(check_parts(task.model, optimizers, rules, options).values())
     try:
         run = _planned_run(job, task, schedule, optimizers, workers)
+        options = run.trials.options
+        if options.micro_is_auto and not weightless:
+            sharers = math.ceil(on_host / (count_gpus(config) or 1))
+            options.adopt_micro(choose_micro(run, free_memory(device.torch_device, sharers)))
         warnings = preflight(run, call_loss=not weightless).warnings
     except OptionError as error:
         raise job.locations.error(error.key, error.problem) from None
@@ -60,6 +68,11 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     if config.checkpoint.best:
         log.log(*config.checkpoint.describe_best())
 
+    if options.micro_is_auto:  # describe the largest pass that the run will make
+        config = config.model_copy(deep=True)
+        config.batch.micro = options.micro
+        if not (schedule.in_tokens or isinstance(options.micro, Tokens)):
+            config.batch.micro = min(options.micro, math.ceil(schedule.largest_batch(run.lengths) / workers) or 1)
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
     facts, trace = plan_summary(config, schedule, task.data_info, workers, float(groups[0].get("lr") or 0))
     batch_norm = describe_batch_norm(task.model, options, schedule, run.lengths, run.backend.strategy, workers)
@@ -75,7 +88,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         "workers": f"{workers} on {device_name}, {thread_count(config, on_host)} thread(s) each",
         **({"sharing": sharing_note(on_host, gpus)} if 0 < gpus < on_host else {}),
         "arithmetic": config.precision + (", exact" if config.exact else ""),
-        "batch": f"{config.batch.source}, in micro-batches of at most {config.batch.micro}",
+        "batch": f"{config.batch.source}, in {_describe_micro(options)}",
         **({"BatchNorm": f"statistics {batch_norm}"} if batch_norm else {}),
         **_describe_steps(describe_batches(facts), schedule, run.lengths),
         "stop": str(config.stop or "at the end of the trace"),
@@ -94,11 +107,12 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
 
 def _planned_run(job: Job, task: Task, schedule: ScheduleConfig, optimizers: list[Any], workers: int) -> PlannedRun:
     config = job.config
-    options = config.engine_options()
+    trials = task_trials(task, config)
+    options = trials.options
     requirements = find_requirements(options, schedule.batches, optimizers, config.device)
     not_downloaded = task.val is None and config.data.name in CATALOG
     return PlannedRun(
-        trials=task_trials(task, config),
+        trials=trials,
         val=task.train if not_downloaded else task.val,
         options=TrainerOptions(**trainer_options(job, task)),
         callbacks=build_callbacks(config, job.locations),
@@ -129,6 +143,12 @@ def _try_update(model: nn.Module, optimizers: list[Any]) -> None:
         if hasattr(optimizer, "train"):  # a schedule-free optimizer
             optimizer.train()
         optimizer.step()
+
+
+def _describe_micro(options: EngineOptions) -> str:
+    if options.micro_is_auto and not options.micro_choice:
+        return "micro-batches whose size the run will choose, as a dry run loads no weights of this model"
+    return str(options.micro_choice or f"micro-batches of at most {options.micro}")
 
 
 def _describe_size(model: nn.Module, trained: list[Any]) -> str:

@@ -59,13 +59,14 @@ def choose_memory_format(task: Task, config: Config) -> None:
 def _outputs_per_weight(task: Task, config: Config) -> float:
     """Return how many values the convolutions put out in a micro-batch, for each of their weights."""
     convolutions = [module for module in task.model.modules() if isinstance(module, nn.Conv2d)]
-    samples = min(2, config.batch.micro)
+    micro = config.engine_options().micro
+    samples = min(2, micro)
     outputs = []
     with ExitStack() as hooks:
         for module in convolutions:
             hooks.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output.numel())))
         _float32_trials(task, config).forward_and_backward(samples)
-    return sum(outputs) / samples * config.batch.micro / sum(module.weight.numel() for module in convolutions)
+    return sum(outputs) / samples * micro / sum(module.weight.numel() for module in convolutions)
 
 
 def _set_memory_format(model: nn.Module, memory_format: torch.memory_format) -> None:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def try_loss_without_weights(task: Task, config: Config) -> None:
     """Call the loss on a batch without values. Raise its error, unless the lack of values may have caused it."""
-    batch = Batches(task.examples, config.seed, False, task.collate)[range(min(2, config.batch.micro))]
+    batch = Batches(task.examples, config.seed, False, task.collate)[range(min(2, config.engine_options().micro))]
     try:
         with assuming_checks_pass(task.model), portable_attention(task.model), _bypassing_experts(task.model):
             unpack(task.loss(task.model, map_tensors(batch, lambda tensor: tensor.to("meta"))))

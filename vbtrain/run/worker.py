@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import torch
 from vbtrain import yamlfile
 from vbtrain.backends import Backend
 from vbtrain.checkpoint.migrate import features_with_changed_numerics
+from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.config.schedule import make_schedule_config
@@ -20,6 +22,7 @@ from vbtrain.devices import device_for
 from vbtrain.devices.base import HOST, Device
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import InputError, OptionError, differences
+from vbtrain.fields import default
 from vbtrain.names import matching
 from vbtrain.params.watch import named_parameters
 from vbtrain.run.callbacks import ReportToLauncher, WeightHashes
@@ -33,7 +36,7 @@ from vbtrain.run.prepare_model import choose_memory_format, initialize_lazy_laye
 from vbtrain.run.show import log_first_sample
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
-from vbtrain.sizes import Tokens
+from vbtrain.sizes import Tokens, parse_size, plain_size
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.trainer import Trainer
@@ -152,6 +155,10 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     )
     if claim:
         config = _with_replicas(config, claim, context.group.size)
+    saved_micro = Reader(checkpoint).state["micro_choice"] if checkpoint else None
+    if saved_micro and _is_recorded_choice(job, saved_micro):
+        config = config.model_copy(deep=True)
+        config.batch.micro = default("auto")
     backend = make_backend(config)
     if context.prepare_backend and claim:
         context.prepare_backend(backend, claim.folder)
@@ -165,6 +172,10 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     # Defaults that come from the trace, torch or the machine are recorded, so that a resume keeps them.
     filled = config.model_copy(deep=True)
     filled.workers = context.local_size
+    if not engine.options.micro_is_auto:
+        filled.batch.micro = engine.options.micro
+    elif saved_micro:
+        filled.batch.micro = parse_size(saved_micro["size"])
     filled.data.shuffle &= task.data_info.size is not None
     saved = checkpoint.run.get("config") if checkpoint else None
     # If the saved config leaves the reference batch open, the run's saved state has it.
@@ -180,6 +191,13 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
         if config.model.shards != 1:
             filled.model.channels_last = False
     return task, engine, replace(job, config=filled)
+
+
+def _is_recorded_choice(job: Job, choice: dict[str, Any]) -> bool:
+    """Return whether the job's `batch.micro` is only the record of what `auto` chose, and no wish of the user's."""
+    is_overridden = any(re.search(r"\bmicro\s*[=:]", text) for text in job.locations.overrides.values())
+    is_same = plain_size(job.config.batch.micro) == choice["size"]
+    return job.from_checkpoint and is_same and not is_overridden and choice["reason"] != "earlier version"
 
 
 def _with_replicas(config: Config, claim: Claim, workers: int) -> Config:

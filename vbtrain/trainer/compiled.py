@@ -39,6 +39,8 @@ def commonest_size(engine: Engine) -> int:
     progress = engine.progress
     if isinstance(engine.options.micro, Tokens):
         return max(1, engine.options.micro // int(progress.data_info.tokens.lengths(range(1))[0]))
+    if progress.lengths.current_batch and not (engine.options.exact or progress.config.in_tokens):
+        return engine.cut(progress.lengths.current_batch)[0]
     if engine.options.exact or progress.config.in_tokens or not (trace := progress.config.trace):
         return engine.options.micro
     batches = Counter(trace.sizes[:: max(1, trace.rows // _ROWS)].tolist())

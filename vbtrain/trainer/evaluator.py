@@ -76,7 +76,7 @@ class Evaluator:
         if self.signals and self.signals.record_agreed_signal(stats.votes):
             raise EvaluationStopped
         tokens = engine.progress.data_info.tokens_per_sample or counts_tokens(stats, batches, size, range(min(size, 2)))
-        first_samples = evaluation_cut(dataset, engine.options.micro)[0][:2]
+        first_samples = evaluation_cut(dataset, engine.options.evaluation_micro)[0][:2]
         perplexity = bool(tokens) and is_cross_entropy(trials_of(self._trainer), dataset, first_samples)
         means = validation_metrics(stats, perplexity)
         computed = self.metrics.compute() if group.rank == 0 else {}
@@ -85,7 +85,7 @@ class Evaluator:
     def _evaluate_share(self, batches: Batches) -> StepStats:
         """Run this worker's micro-batches and return their statistics, whose votes report any signal or error."""
         engine = self._engine
-        micro = engine.options.micro
+        micro = engine.options.evaluation_micro
         stats = StepStats()
         self._rows: dict[Key, Rows] = {}  # of a loss that returns `whole_batch`
         common_micro = min(engine.state.group.gather(engine.largest_micro_batch or micro))

@@ -14,6 +14,7 @@ from vbtrain.comm.communicator import byte_pieces
 from vbtrain.engine.engine import Engine
 from vbtrain.files import atomic_write
 from vbtrain.names import unwrapped
+from vbtrain.sizes import plain_size
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.folder import RunFolder, writing_run_files
 from vbtrain.trainer.goodput import goodput
@@ -39,6 +40,7 @@ def summarize(engine: Engine, status: str, run: RunState, folder: RunFolder | No
     summary |= {"bytes_sent": sum(sent) // group.size, "messages_sent": sum(messages) // group.size}
     summary |= {"seconds": {phase: round(seconds, 6) for phase, seconds in watch.phases.items()}}
     summary |= {"total_seconds": round(watch.seconds, 6), "workers": group.size, "threads": torch.get_num_threads()}
+    summary["micro"] = plain_size(engine.options.micro)
     speed = progress.samples / (sum(watch.phases.values()) or math.inf)
     summary["samples_per_second"] = round(speed, 1) if speed >= 10 else float(f"{speed:.3g}")
     if progress.counts_tokens:

@@ -220,6 +220,10 @@ vars(torch.cuda).update(
     | dict.fromkeys(("Stream", "Event", "current_stream"), Stream)
     | dict.fromkeys(("stream", "device_of"), lambda *_: nullcontext()),
     max_memory_allocated=lambda *_: 0,
+    memory_allocated=lambda *_: 0,
+    memory_reserved=lambda *_: 0,
+    mem_get_info=lambda *_: (2**32, 2**32),
+    get_per_process_memory_fraction=lambda *_: 1.0,
     get_sync_debug_mode=lambda: state.sync_debug_mode,
     set_sync_debug_mode=lambda mode: setattr(state, "sync_debug_mode", mode),
     device_count=lambda: GPUS,

@@ -11,7 +11,7 @@ data:
   name: digits        # mnist, fashion-mnist, cifar10, cifar100, image-folder, text, or file.py:function
 batch:
   trace: trace.csv    # the batch size of every step; or `size: 128`
-  micro: 32           # the most samples in one forward pass
+  micro: auto         # the most samples in one forward pass; auto takes as many as fit the memory
 optimizer:
   name: sgd           # any torch.optim name, with its arguments below
   lr: 0.03            # valid at the first batch size

@@ -14,6 +14,7 @@ from vbtrain.errors import InputError, UsageError
 from vbtrain.names import listed
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.trainer.callback import BuiltinCallback, RunState
+from vbtrain.trainer.preflight.auto_micro import resolve_micro
 from vbtrain.trainer.preflight.checks import check_single_samples, preflight
 from vbtrain.trainer.preflight.cutting import STREAM_EXAMPLES, check_cut, examine_cutting
 from vbtrain.trainer.preflight.findings import Findings
@@ -61,6 +62,7 @@ class Preflight(BuiltinCallback):
 
     def check(self) -> None:
         """Run the preflight. All workers call this."""
+        resolve_micro(self._trainer, self._planned, self._run)
         self._adopt(lambda: preflight(self._planned, self._calls_loss))
 
     def check_live_batch(self, schedule: ScheduleConfig) -> None:

@@ -180,7 +180,7 @@ def _check_loss_result(run: PlannedRun) -> list[str]:
 
 def _check_validation(run: PlannedRun) -> None:
     """Evaluate the first and the last micro-batch, and check that the metrics which the run watches exist."""
-    micro_batches = evaluation_cut(run.val, run.trials.options.micro)
+    micro_batches = evaluation_cut(run.val, run.trials.options.evaluation_micro)
     ends = {micro_batches[0], micro_batches[-1]}
     try:
         stats = _evaluate(run, run.val, ends)
