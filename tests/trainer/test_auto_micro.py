@@ -110,6 +110,16 @@ def test_the_cut_in_a_loop_of_ones_own(options, sizes):
     assert [size for size, _ in Wide.passes] == sizes
 
 
+@pytest.mark.parametrize("loaders", [0, 1])
+def test_a_stream_is_measured_on_items_that_it_still_trains_on(loaders):
+    streamed = Wide()
+    _, passes = fit(streamed, [100] * 3, iter(list(points(250))), contrast, trainer={"loaders": loaders})
+    listed = Wide()
+    fit(listed, [100, 100, 50], points(250), contrast, trainer={"shuffle": False})
+    assert [size for size in passes if size > 8] == [100, 100, 50]
+    torch.testing.assert_close(streamed.state_dict(), listed.state_dict())
+
+
 def test_exact_mode_makes_no_choice(free):
     free(0)
     assert fit(Wide(), [100], exact=True) == (None, [25] * 4)

@@ -52,16 +52,23 @@ class Sources:
         """Return a source for `data`. `shared` means that every worker's stream yields the same items."""
         progress = self._progress
         group = self._group
-        if loaders:
-            refuse_connections(data)
         if progress.data_info.size:
             batches = Batches(data, self._seed, shuffle is not False, collate)
             require_same_dataset(group, batches, "training")
             if loaders:
+                refuse_connections(data)
                 return PrefetchingSource(batches, progress, self._planner, self._device, loaders, group.timeout)
             return DatasetSource(batches, progress, self._planner)
         if shuffle:
             raise InputError("A stream is read in its own order. Drop `shuffle`, and shuffle within the stream.")
+        return self.stream(data, collate, loaders, shared)
+
+    def stream(self, data: Any, collate: Collate | None, loaders: int, shared: bool) -> StreamSource:
+        """Return the source of a stream, which is the last one if that has not ended."""
+        progress = self._progress
+        group = self._group
+        if loaders:
+            refuse_connections(data)
         if not (self._stream and self._stream.items is data and progress.stream_read):
             self._stream = StreamSource(
                 data, collate, progress, self._planner, group, seed=self._seed, shared=shared, prefetch=loaders > 0

@@ -62,9 +62,15 @@ class StreamSource:
     def _stream_index(self) -> int:
         return 0 if self._shared else self._group.rank
 
-    def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
+    def peek(self, count: int) -> list[Any]:
+        """Return up to `count` of this worker's next items, which the next step still gets. All workers call this."""
+        self._settle_sharing()
+        self._fill_buffer(count)
+        return self._buffer[:count]
+
+    def _settle_sharing(self) -> None:
+        """Decide whether the workers read one stream, and check that the run has read as many as there are."""
         progress = self._progress
-        position = progress.position
         if not self._shared and not any(progress.stream_read):
             self._share_if_copies()
         elif not self._shared and len(progress.stream_read) == 1:  # an earlier launch found them to be copies
@@ -73,6 +79,11 @@ class StreamSource:
         progress.stream_read = progress.stream_read if any(progress.stream_read) else [0] * stream_count
         if len(progress.stream_read) != stream_count:
             raise InputError(f"This run has read {len(progress.stream_read)} stream(s). Resume with as many workers.")
+
+    def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
+        progress = self._progress
+        position = progress.position
+        self._settle_sharing()
         self._item_counts = [self._fill_buffer(batch)] if self._shared else self._divide_among_streams(batch)
         if self._shared and self._group.size > 1:
             items = None if self._error else self._buffer[: self._item_counts[0]]

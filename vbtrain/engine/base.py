@@ -67,7 +67,7 @@ class EngineBase:
         self.warn = WarnOnce()
         self._autocast = low_precision_dtype(self.options.precision)
         planner = Planner(self.progress, self.options, lambda: self.state.requirements.noise)
-        self._sources = Sources(self.progress, self.state.group, self.state.device, self.options.seed, planner)
+        self.sources = Sources(self.progress, self.state.group, self.state.device, self.options.seed, planner)
         self._attempt: Attempt | None = None
         self._failed_tries = 0
         self._in_consensus = False

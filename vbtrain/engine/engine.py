@@ -74,7 +74,7 @@ class Engine(EngineBase):
         """
         self._require_between_steps("steps")
         self._bind(data, shuffle, epoch_end, shared)
-        return self._steps(self._sources.open(data, shuffle, collate, loaders, shared))
+        return self._steps(self.sources.open(data, shuffle, collate, loaders, shared))
 
     def _steps(self, source: Source) -> Generator[Step, None, None]:
         progress = self.progress

@@ -1,6 +1,5 @@
 """Run the preflight for a Trainer, and keep the run to what it has found."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from vbtrain.trainer.preflight.checks import check_single_samples, preflight
 from vbtrain.trainer.preflight.cutting import STREAM_EXAMPLES, check_cut, examine_cutting
 from vbtrain.trainer.preflight.findings import Findings
 from vbtrain.trainer.preflight.planned import PlannedRun
-from vbtrain.trainer.preflight.trials import trials_of
+from vbtrain.trainer.preflight.trials import CopiedItems, trials_of
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -83,7 +82,7 @@ class Preflight(BuiltinCallback):
         def examine() -> Findings:
             if not self._calls_loss:
                 return Findings()
-            trials = replace(planned.trials, examples=_Copies(step.stream_items[:STREAM_EXAMPLES]) or None)
+            trials = replace(planned.trials, examples=CopiedItems(step.stream_items[:STREAM_EXAMPLES]) or None)
             return examine_cutting(replace(planned, trials=trials, recorded_rules=self._run.findings.buffer_rules))
 
         self._adopt(examine)
@@ -122,10 +121,3 @@ class Preflight(BuiltinCallback):
                 log.warning(f"From now on the buffer {names} merges by the rule `{rule}`, so the result may differ.")
             else:
                 log.info(f"The buffer {names} merges by the rule `{rule}`, as trial passes have shown.")
-
-
-class _Copies(list[object]):
-    """Hands out copies of its items, since a collate function may change those that it gets."""
-
-    def __getitem__(self, index: int) -> object:  # type: ignore[override]
-        return copy.deepcopy(super().__getitem__(index))

@@ -4,6 +4,7 @@ import bisect
 import logging
 import math
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
@@ -16,9 +17,11 @@ from vbtrain.sizes import Tokens, parse_size, plain_size
 from vbtrain.tasks.losses import language_loss
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.preflight.additivity import TRIAL_SAMPLES, Outcome, check_additivity
+from vbtrain.trainer.preflight.cutting import STREAM_EXAMPLES
 from vbtrain.trainer.preflight.free_memory import free_memory
 from vbtrain.trainer.preflight.memory_trials import Measurement, largest_sample, measure
 from vbtrain.trainer.preflight.planned import PlannedRun
+from vbtrain.trainer.preflight.trials import CopiedItems
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -46,11 +49,14 @@ def resolve_micro(trainer: "Trainer", run: PlannedRun, run_state: RunState) -> N
     group = engine.state.group
     accelerator = group.accelerators[group.rank]
     sharers = group.accelerators.count(accelerator) if accelerator else len(group.local)
+    in_swarm = isinstance(run.backend.membership, SwarmMembership)
+    if run.trials.examples is None and not (in_swarm or engine.options.micro_choice):
+        run = _with_first_items(trainer, run)
     group.barrier()  # every worker must have taken the memory for its model
     free = min(group.gather(free_memory(run.trials.device.torch_device, sharers)))
     choice = choose_micro(run, free) if engine.rank == 0 or run.trials.sharded else None
     choice = MicroChoice(**group.gather(choice and asdict(choice))[0])
-    if isinstance(run.backend.membership, SwarmMembership):
+    if in_swarm:
         # Peers that have not met yet must plan alike, so each cuts the usual micro-batches further if it has to.
         if isinstance(choice.size, int) and choice.size < engine.options.micro:
             engine.largest_micro_batch = choice.size
@@ -62,6 +68,18 @@ def resolve_micro(trainer: "Trainer", run: PlannedRun, run_state: RunState) -> N
         batch = (config or {}).get("batch")
         if isinstance(batch, dict) and batch.get("micro") in recorded:
             batch["micro"] = choice.size
+
+
+def _with_first_items(trainer: "Trainer", run: PlannedRun) -> PlannedRun:
+    """Return the run with examples from its stream's next step, which stay in the stream."""
+    options = run.options
+    if run.trials.sharded and not options.shared:  # other samples might lead to other passes
+        return run
+    first_batch = run.lengths.timeline and run.lengths.timeline.size(run.steps_done)
+    source = trainer.engine.sources.stream(trainer.train, options.collate, options.loaders, options.shared)
+    with closing(source):
+        items = source.peek(min(first_batch or 2, STREAM_EXAMPLES))
+    return replace(run, trials=replace(run.trials, examples=CopiedItems(items) or None))
 
 
 def choose_micro(run: PlannedRun, free: int) -> MicroChoice:

@@ -1,5 +1,6 @@
 """Calls the user's loss before training, in ways that leave the model and the random generators as they were."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -131,6 +132,13 @@ class Trials:
                     then()
             finally:
                 self.model.zero_grad()
+
+
+class CopiedItems(list[object]):
+    """Hands out copies of its items, since a collate function may change those that it gets."""
+
+    def __getitem__(self, index: int) -> object:  # type: ignore[override]
+        return copy.deepcopy(super().__getitem__(index))
 
 
 def trials_of(trainer: "Trainer") -> Trials:
