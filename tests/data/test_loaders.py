@@ -22,7 +22,7 @@ class Lines(torch.utils.data.Dataset):
 
 def batches(data, loaders, collate=None):
     model = torch.nn.Linear(1, 1)
-    engine = Engine(model, torch.optim.SGD(model.parameters()), 100, stop=30)
+    engine = Engine(model, torch.optim.SGD(model.parameters()), 100, micro=32, stop=30)
     for step in engine.steps(data, loaders=loaders, collate=collate):
         for batch in step:
             engine.backward(model.bias * 1, len(batch[0]))
