@@ -22,6 +22,7 @@ from vbtrain.engine.engine import Engine
 from vbtrain.engine.losses import unpack
 from vbtrain.errors import Abandoned, InputError
 from vbtrain.options.engine import EngineOptions
+from vbtrain.params.lockstep import Lockstep
 from vbtrain.params.watch import SMALL_BYTES
 from vbtrain.schedule.order import Positions
 from vbtrain.tasks.losses import Loss
@@ -159,20 +160,22 @@ def trials_of(trainer: "Trainer") -> Trials:
 @contextmanager
 def _between_steps(engine: Engine) -> Iterator[None]:
     """Undo the block's changes to an engine's model. If it is sharded, an error on one worker is raised on all."""
-    weights: Any = engine.state.weights
-    with engine.state.replica.preserving(thorough=True):
-        if not weights.lockstep:
+    state = engine.state
+    with state.replica.preserving(thorough=True):
+        if not state.weights.lockstep:
             yield
             return
-        stats = StepStats()
+        lockstep = next(observer for observer in state.weights.observers if isinstance(observer, Lockstep))
+        has_failed = True
         try:
             yield
-        except Exception:
-            weights.rollback()
-            raise
+            has_failed = False
         finally:
-            weights.report(stats)
-        if stats.redo:
+            if has_failed:
+                lockstep.rollback()
+            lockstep.report(StepStats())
+            any_failed = any(state.group.gather(has_failed))
+        if any_failed:
             raise Abandoned("Another worker could not finish a trial pass.")
 
 
