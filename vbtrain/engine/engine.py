@@ -217,14 +217,14 @@ class Engine(EngineBase):
         attempt = self._current_attempt()
         if attempt.plan.replicas:
             raise UsageError("Replicas that step on their own have no common gradient. Use `clip_norm`, not reduce().")
-        has_update = self._finish_passes(attempt).has_update
+        has_update = self._reduce_with_others(attempt).has_update
         if has_update and not attempt.gradient_is_exposed:
             attempt.gradient_is_exposed = True
             with torch.no_grad():
                 self.state.weights.sums.copy_to_grad(attempt.stats.used)
         return has_update
 
-    def _finish_passes(self, attempt: Attempt) -> Reduction:
+    def _reduce_with_others(self, attempt: Attempt) -> Reduction:
         """Reduce the attempt. A worker without micro-batches follows the others if they have retried at once."""
         reduction = self._reduce(attempt)
         if not attempt.micro_batches and Retry.WHOLE_BATCH in attempt.stats.retry_reasons:
@@ -274,7 +274,7 @@ class Engine(EngineBase):
         """
         state = self.state
         attempt = self._current_attempt()
-        reduction = self._finish_passes(attempt)
+        reduction = self._reduce_with_others(attempt)
         self._attempt = None
         self.last_stats = attempt.stats
         report = Report(kind="train", step=self.step + 1, batch_size=len(attempt.plan.span))

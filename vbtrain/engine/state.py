@@ -26,7 +26,6 @@ from vbtrain.comm.stats import StepStats
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device
 from vbtrain.engine.callback_states import CallbackStates
-from vbtrain.engine.fit import check_fit
 from vbtrain.engine.run_settings import RunSettings
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.steering import Steering
@@ -231,7 +230,7 @@ class TrainingState:
         if replicas > 1 and not own:
             log.warning(f"The checkpoint holds {replicas} gossip replicas; this run goes on from their mean.")
         reader = Reader(manifest, self.strategy.replica_index if own and replicas > 1 else None)
-        self._check_fit(manifest, reader)
+        self._check_same_model(manifest, reader)
         self.weights.reducer.wait()
         self.group.barrier()  # weights may be shared, and someone may still be reading them
         state: Mapping[str, Any] = ChainMap(reader.state, reader)  # type: ignore[arg-type]
@@ -287,11 +286,11 @@ class TrainingState:
         """Whether a checkpoint is loaded to be evaluated or audited, so that nothing in it can be lost."""
         return bool(self.run_settings.quiet or self.progress.audited_schedules)
 
-    def _check_fit(self, manifest: Manifest, reader: Reader) -> None:
+    def _check_same_model(self, manifest: Manifest, reader: Reader) -> None:
         saved, ours = reader.state["optimizer"], self.optimizers.name
         if saved != ours:
             raise InputError(f"{manifest.folder} holds the state of {saved}, which {ours} cannot use. Keep {saved}.")
-        if unknown := check_fit(manifest.folder, reader, self.model, self.weights):
+        if unknown := check_same_model(manifest.folder, reader, self.model, self.weights):
             problem = f"{manifest.folder} also has {listed(unknown)}, which this model lacks"
             if not self._only_inspects:
                 raise InputError(

@@ -35,7 +35,7 @@ from vbtrain.strategies.diloco.options import DilocoOptions
 from vbtrain.strategies.diloco.replica import LocalReplica, ReplicaState
 from vbtrain.strategies.diloco.rounds import Rounds
 from vbtrain.strategies.diloco.wire import ROW, row_bytes, sends_to_all
-from vbtrain.strategies.local import reduce_locally
+from vbtrain.strategies.local_reduce import reduce_locally
 from vbtrain.strategies.synchronous import Synchronous
 
 log = logging.getLogger(__name__)

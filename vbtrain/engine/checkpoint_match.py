@@ -11,7 +11,7 @@ from vbtrain.params.base import Weights
 from vbtrain.params.untrained import untrained_state
 
 
-def check_fit(folder: Path, reader: Reader, model: nn.Module, weights: Weights) -> list[str]:
+def check_same_model(folder: Path, reader: Reader, model: nn.Module, weights: Weights) -> list[str]:
     """Raise if the checkpoint lacks one of the model's tensors. Returns the names of its own that the model lacks."""
     untrained = {unwrapped(name): value for name, value in untrained_state(model, weights.trained).items()}
     may_differ = {*reader.state["resized"], *reader.state["base"], *weights.buffers.resized()}
