@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vbtrain.comm.communicator import byte_pieces
 from vbtrain.comm.stats import Retry, StepStats
-from vbtrain.devices.base import Number
+from vbtrain.devices.base import Device, Number
 from vbtrain.optim.optimizers import Optimizers
 from vbtrain.params.base import Weights
 from vbtrain.schedule.rules import Scaling
@@ -41,7 +41,8 @@ class LossRecord:
 class Replica:
     """This worker's part of one replica. From `begin_step` to `update`, the methods are in the order of their calls."""
 
-    def __init__(self, weights: Weights, optimizers: Optimizers) -> None:
+    def __init__(self, weights: Weights, optimizers: Optimizers, device: Device) -> None:
+        self.device = device
         self.weights = weights
         self.optimizers = optimizers
 
@@ -59,7 +60,10 @@ class Replica:
 
     @torch.no_grad()
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
-        """Record and undo what a micro-batch has changed in the model. A pass with 0 `samples` does not count."""
+        """Record and undo what a micro-batch has changed in the model. A pass with 0 `samples` does not count.
+
+        `update` applies the merged changes, so that BatchNorm's statistics, for example, move once in a step.
+        """
         self.stats.samples += samples
         for observer in self.weights.observers:
             observer.end_micro_batch(key, samples)
@@ -78,7 +82,7 @@ class Replica:
         on_device: list[Number] = []
         for record in self.records:
             on_device += (record.count, record.square_norm, *record.sums.values(), *record.counts.values())
-        numbers = iter(self.weights.reducer.device.read(on_device + self.weights.sums.finish()))
+        numbers = iter(self.device.read(on_device + self.weights.sums.finish()))
         for record in self.records:
             count = next(numbers)
             square_norm = next(numbers)

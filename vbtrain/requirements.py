@@ -55,7 +55,8 @@ class Requirements:
     def require_flat_weights(self, backend: str, reason: str, way_out: str = "Use all-reduce") -> None:
         """Refuse XLA and sharding, for a backend whose workers each hold a flat buffer of all weights.
 
-        Such workers also hold the whole optimizer state. `reason` and `way_out` complete the error message.
+        Their weights are then `FlatWeights`, and they hold the whole optimizer state too.
+        `reason` and `way_out` complete the error message.
         """
         if self.xla:
             raise InputError(f"The {backend} backend needs a flat buffer of weights, which XLA lacks. {way_out}.")

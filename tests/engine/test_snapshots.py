@@ -7,7 +7,7 @@ import torch
 
 from lab.processes import on_ranks, rows, summary
 from tests.support import oracle
-from vbtrain import Callback, Engine, InputError, Trainer, UsageError
+from vbtrain import Callback, Engine, Gossip, InputError, Trainer, UsageError
 from vbtrain.checkpoint.manifest import list_steps
 
 
@@ -146,3 +146,27 @@ def test_a_range_test_of_rates_before_the_first_step_leaves_no_trace(kind):
         return oracle.weights(model)
 
     assert torch.equal(run(2), run(0))
+
+
+def snapshot_of_the_mean(group):
+    model = oracle.network()
+    with Engine(model, oracle.sgd(model), 8, stop=1, backend=Gossip(), group=group) as engine, engine.consensus():
+        with pytest.raises(UsageError, match="own weights"):
+            engine.snapshot()
+        return True
+
+
+def test_no_snapshot_is_taken_while_the_model_holds_the_replicas_mean():
+    assert all(on_ranks(snapshot_of_the_mean, 2))
+
+
+def test_a_step_that_the_others_will_commit_cannot_be_abandoned():
+    model = oracle.network()
+    with Engine(model, oracle.sgd(model), [8]) as engine:
+        for step in engine.steps(oracle.dataset()):
+            for batch in step:
+                engine.backward(oracle.summed_loss(model, batch), len(batch[0]))
+            engine.reduce()
+            with pytest.raises(UsageError, match=r"after engine\.reduce"):
+                engine.abandon()
+            assert engine.update().committed

@@ -78,7 +78,7 @@ class StepStats:
     busy: float = 0.0  # the slowest worker's compute time, in seconds
     overhead: float = 0.0  # the previous step's seconds beyond its compute time, on the worker that waited least
     retry_reasons: list[str] = field(default_factory=list)  # with any, nothing is committed
-    not_finite: bool = False  # the gradient was not finite, so the update was skipped
+    not_finite: bool = False  # some replica's gradient was not finite, so it skipped its update
     votes: Votes = field(default_factory=dict)
     orders: dict[str, Any] = field(default_factory=dict)  # changes to a live run, by id; a whole swarm applies them
     findings: dict[str, list[str]] = field(default_factory=dict)  # the tensors' names for each kind of `Finding`

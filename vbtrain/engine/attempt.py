@@ -15,7 +15,7 @@ from vbtrain.strategies.base import MicroBatch, Reduction, Strategy
 
 
 class Attempt:
-    """An attempt either commits its step, or changes nothing."""
+    """An attempt either commits its step, or leaves the weights, the optimizers and the progress as they were."""
 
     batches: Generator[Any, None, None]  # what the user's loop iterates over
 
@@ -104,6 +104,8 @@ class Attempt:
 
     def abandon(self) -> None:
         """Stop the passes, undo what the running one has changed, and keep this attempt from committing."""
+        if self.reduction and not self.stats.redo:
+            raise UsageError("A step cannot be abandoned after engine.reduce(), as the other workers will commit it.")
         self.batches.close()
         if self._active and not self.reduction:
             self._active.rollback()

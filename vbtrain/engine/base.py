@@ -109,7 +109,10 @@ class EngineBase:
         return max(1, int(micro / self.progress.data_info.tokens.mean)) if isinstance(micro, Tokens) else micro
 
     def halve_micro_batches(self) -> int:
-        """Lower this worker's limit after it has run out of memory. Returns the limit, or 0 if none is lower."""
+        """Lower this worker's limit after it has run out of memory. Return the limit, or 0 if none is lower.
+
+        The Trainer calls this between `abandon` and `update`. The engine itself catches no such error.
+        """
         if self.options.batch_norm == "batch":
             raise TrainingError(OUT_OF_MEMORY)
         smaller = (self._attempt.largest_divisible + 1) // 2 if self._attempt else 0
@@ -136,8 +139,8 @@ class EngineBase:
         self._require_between_steps(action)
         if self._in_consensus and self.state.strategy.replica_count > 1:
             raise UsageError(
-                f"During an evaluation the model holds the replicas' mean, so engine.{action}() would be undone. "
-                "Call it after the next step."
+                f"During an evaluation the model holds the replicas' mean, and engine.{action}() needs this worker's "
+                "own weights. Call it after the next step."
             )
 
     @property
@@ -198,7 +201,10 @@ class EngineBase:
                 self._in_consensus = was_in_consensus
 
     def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> None:
-        """Write a checkpoint folder, on all workers. Without `wait`, return once the state is copied."""
+        """Write a checkpoint folder, on all workers. Without `wait`, return once the state is copied.
+
+        Within `consensus`, as in `on_eval_end`, every gossip replica is saved with the mean that is being evaluated.
+        """
         self._require_between_steps("save")
         self.state.save(local_path(path), run={})
         if wait:
@@ -216,7 +222,7 @@ class EngineBase:
 
     def snapshot(self) -> Snapshot:
         """Return a copy of the training state in the host's memory. All workers call this, between steps."""
-        self._require_between_steps("snapshot")
+        self._require_own_weights("snapshot")
         return self.state.snapshot()
 
     def restore(self, snapshot: Snapshot) -> None:

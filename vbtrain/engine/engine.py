@@ -16,11 +16,8 @@ from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.base import EngineBase
 from vbtrain.engine.batch_norm import require_one_pass
 from vbtrain.engine.losses import (
-    MEAN_FOR_SUM,
     OTHER_TOKENS,
-    TWO_CALLS,
     counts_other_tokens,
-    is_mean_over_samples,
     read_count,
     read_metrics,
     unpack,
@@ -29,7 +26,7 @@ from vbtrain.engine.passes import FILLER, Pass
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.update import apply_update
 from vbtrain.engine.whole_batch import WholeBatch
-from vbtrain.errors import InputError, TrainingError, UsageError
+from vbtrain.errors import TrainingError, UsageError
 from vbtrain.nested import map_tensors
 from vbtrain.schedule.order import derive_seed
 from vbtrain.strategies.base import Reduction
@@ -199,15 +196,8 @@ class Engine(EngineBase):
         counted = read_count(count, zero_if_empty)
         current.add_call(counted)
         if isinstance(counted, float) and counted and not current.is_filler:
-            self._check_loss(current, loss, counted)
+            current.check_sum(loss, counted, self.warn)
         current.backward(loss, gradient, counted, read_metrics(metrics or {}, self.row_fields), not attempt.caches)
-
-    def _check_loss(self, current: Pass, loss: Tensor, count: float) -> None:
-        counts = [each for each in current.counts if isinstance(each, float)]
-        if len(counts) > 1 and sum(counts) > current.samples:
-            self.warn(TWO_CALLS)
-        if is_mean_over_samples(loss, count, current.samples):
-            raise InputError(MEAN_FOR_SUM)
 
     def reduce(self) -> bool:
         """Put the averaged gradients in each `.grad`, to read or edit. It is optional, but all workers must agree.
@@ -322,14 +312,14 @@ class Engine(EngineBase):
 
         # The clocks must stay the same on all workers, so one that knows only its own part ignores it for them.
         count = stats.total_count if reduction.covers_batch else None
-        updated = reduction.has_update or not reduction.covers_batch
+        advances_clocks = reduction.has_update or not reduction.covers_batch
         if plan.tokens and count and not attempt.caches and counts_other_tokens(count, plan.size, len(plan.span)):
             self.warn(OTHER_TOKENS)
-        progress.advance(plan.span, plan.micro_batches, count, updated, report.get("batch_tokens", 0))
+        progress.advance(plan.span, plan.micro_batches, count, advances_clocks, report.get("batch_tokens", 0))
         progress.pace.observe(stats.busy / plan.size, stats.overhead)
         attempt.source.commit()
         state.strategy.after_update(last=progress.finished)
-        if updated:
+        if advances_clocks:
             state.step_schedulers(reduction)
 
         report["samples"] = progress.samples
@@ -341,11 +331,11 @@ class Engine(EngineBase):
         state.steering.take(stats.orders)
 
     def abandon(self) -> None:
-        """Give up this attempt at the step. `update` must still be called, and then no worker commits it."""
+        """Give up this attempt at the step, before any `reduce`. Call `update` next, in which no worker commits it."""
         self._current_attempt().abandon()
 
     def vote(self, votes: Mapping[str, int], orders: Mapping[str, Any]) -> None:
-        """Send requests to the other workers with this step's statistics, at no cost of their own."""
+        """Send `votes`, of which the largest wins, and live changes of settings with this step's statistics."""
         self._current_attempt().votes |= votes
         self._current_attempt().orders |= orders
 

@@ -132,7 +132,7 @@ class GradientCache:
         has_last_micro_batch = current.key == max(rows)
         if has_last_micro_batch:
             rows[current.key] = replace(rows[current.key], tensors=loss.tensors)  # these have their graph
-        joined = join_rows(list(rows.values()), replica.weights.reducer.device.torch_device)
+        joined = join_rows(list(rows.values()), replica.device.torch_device)
         with self._loss_context(), self._statistics.paused() if self._statistics else nullcontext():
             total, count, metrics = unpack(loss.function(*joined))
         count = float(read_count(count, leave_on_device=False))

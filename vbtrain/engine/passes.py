@@ -1,6 +1,6 @@
 """One pass over a micro-batch, and its backward half for a loss that adds up over samples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from vbtrain.devices.base import Number
-from vbtrain.errors import UsageError
+from vbtrain.engine.losses import MEAN_FOR_SUM, TWO_CALLS, is_mean_over_samples
+from vbtrain.errors import InputError, UsageError
 from vbtrain.replica import LossRecord, Replica
 from vbtrain.schedule.order import Positions
 
@@ -46,6 +47,14 @@ class Pass:
                 "With whole_batch, call engine.backward() once in every pass, and always with whole_batch(...). Hand "
                 "any other term to its function as one more tensor."
             )
+
+    def check_sum(self, loss: Tensor, count: float, warn: Callable[[str], None]) -> None:
+        """Refuse a mean in the place of a sum, and warn of samples that several calls have counted twice."""
+        counts = [each for each in self.counts if isinstance(each, float)]
+        if len(counts) > 1 and sum(counts) > self.samples:
+            warn(TWO_CALLS)
+        if is_mean_over_samples(loss, count, self.samples):
+            raise InputError(MEAN_FOR_SUM)
 
     def backward(
         self,

@@ -26,6 +26,7 @@ from vbtrain.comm.stats import StepStats
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device
 from vbtrain.engine.callback_states import CallbackStates
+from vbtrain.engine.checkpoint_match import check_same_model
 from vbtrain.engine.run_settings import RunSettings
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.steering import Steering
@@ -157,6 +158,7 @@ class TrainingState:
             **self.trained.state_dict(),
             **self.optimizers.state_dict(),
             **self.callbacks.state_dict(is_first_shard=self.weights.reducer.shard == 0),
+            # The next keys have the history of batch sizes, the progress, the live changes and the fingerprint.
             "batches": torch.from_numpy(self.progress.history.runs()),
             "course": self.progress.state_dict(with_history=False),
             "steering": self.steering.state_dict(),
@@ -170,7 +172,10 @@ class TrainingState:
     def load_state_dict(
         self, state: Mapping[str, Any], origin: StateOrigin = _FROM_MEMBER, hyperparameters: bool = True
     ) -> None:
-        """Load what `state_dict` has returned. Without `hyperparameters`, those that the user has changed are kept."""
+        """Load what `state_dict` has returned, by default on another member of a swarm.
+
+        Without `hyperparameters`, the optimizers keep those that the user has changed.
+        """
         schedulers = state["scheduler"] or []
         if schedulers and len(schedulers) != len(self.schedulers):
             raise InputError(
@@ -228,7 +233,7 @@ class TrainingState:
         replicas = len(manifest.content["states"])
         own = replicas == self.strategy.replica_count
         if replicas > 1 and not own:
-            log.warning(f"The checkpoint holds {replicas} gossip replicas; this run goes on from their mean.")
+            log.warning(f"The checkpoint holds {replicas} replicas; this run goes on from their mean.")
         reader = Reader(manifest, self.strategy.replica_index if own and replicas > 1 else None)
         self._check_same_model(manifest, reader)
         self.weights.reducer.wait()

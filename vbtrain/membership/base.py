@@ -70,7 +70,8 @@ class Membership(ABC):
     def transact(self, work: Callable[[Communicator | None], None]) -> bool:
         """Run `work` on all members, before or after a step's `exchange`. It communicates only CPU tensors.
 
-        Return False if it did not commit. The caller must then call `assign` again.
+        `work` gets None if there is only one member. Return False if it did not commit. The caller must then
+        call `assign` again.
         """
 
     def finish(self) -> None:  # noqa: B027

@@ -24,7 +24,7 @@ from vbtrain.run.tokenizer import added_token_ids, build_tokenizer, end_token_id
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, models
 from vbtrain.tasks.lm.embeddings import grow_embeddings, has_untrained_rows, require_trained_embeddings, with_mean_rows
-from vbtrain.tasks.lm.model import causal_lm
+from vbtrain.tasks.lm.model import causal_lm, check_fit
 from vbtrain.tasks.lm.next_token import add_token_losses
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart
 from vbtrain.tasks.lm.tokenizer import template_tokens
@@ -47,7 +47,7 @@ def build_model(
         student.train()  # `from_pretrained` leaves it in evaluation mode, in which the teacher stays
     with locations.errors_at("model"):
         if section.name == "causal-lm":
-            check_same_model(model, train, config.precision, config.exact)
+            check_fit(model, train, config.precision, config.exact)
         if getattr(train, "packed", False):
             keep_documents_apart(model)
         if section.name == "causal-lm" and config.loss == "cross-entropy":

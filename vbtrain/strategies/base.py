@@ -22,7 +22,7 @@ from vbtrain.schedule.progress import Progress
 
 # Other code reads these keys of a strategy's state, because a run may be resumed with another strategy.
 HISTORY = "backend/history"  # `Strategy.history`
-WEIGHTS_STEP = "backend/weights_step"  # with `in_rounds`: the last step that the model's weights include
+WEIGHTS_STEP = "backend/weights_step"  # with DiLoCo: the last step that the model's weights include
 
 MicroBatch = tuple[tuple[int, ...], Positions]  # the key of its random seed, and the positions of its samples
 
@@ -72,20 +72,25 @@ class Strategy(ABC):
     The methods are listed in the order in which they are called. docs/extending.md has a whole example.
     """
 
-    reduces_gradients = True  # False if each worker's gradient sums stay with it
+    reduces_gradients = True  # set it to False if each worker steps a copy of its own, with its own gradient
     shards_optimizer = False  # whether the workers that sum their gradients may each update a slice of the weights
-    in_rounds = False  # whether the weights that are evaluated change only at the end of a round
-    replica_index = 0  # which replica this worker saves in a checkpoint
-    replica_count = 1  # how many replicas a checkpoint holds. With several, the model differs among the workers.
+    evaluates_in_rounds = False  # whether the weights that are evaluated change only at the end of a round
+    # If the model differs among the workers between steps, set these in `bind`, and override `eval_model` and `mean`.
+    # Checkpoints then hold each worker's whole state. Workers may be at different steps, so an error saves nothing.
+    replica_index = 0
+    replica_count = 1
 
     def __init__(self) -> None:
-        self.settings: dict[str, Any] = {"diloco": None}  # those that affect the result
+        self.settings: dict[str, Any] = {"diloco": None}  # those that affect the result, which a resume compares
         self.metrics: dict[str, Any] = {}  # further fields for the steps' reports and the summary
         self.history: dict[str, Any] = {}  # the decisions that depended on the run's length, for an audit to repeat
         self.audited_history: Mapping[str, Any] | None = None  # in an audit, that of the audited run
 
     def check(self, requirements: Requirements, workers: int | None) -> None:  # noqa: B027
-        """Raise InputError for requirements that this strategy cannot meet. `workers` is None if not known yet."""
+        """Raise InputError for requirements that this strategy cannot meet.
+
+        It is called before the workers connect, with `workers` None, and again with the data and on live changes.
+        """
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         """Return the lines that this strategy adds to the plan of a dry run."""
@@ -96,7 +101,10 @@ class Strategy(ABC):
         self.context = context
 
     def begin_step(self, assignment: RankAssignment) -> RankAssignment:
-        """Return the rule by which the batch is divided among the workers. This is called before every attempt."""
+        """Return the rule by which the batch is divided among the workers. This is called before every attempt.
+
+        Setting the rule's `replicas` cuts the batch into that many consecutive parts first, one for each replica.
+        """
         return assignment
 
     def assign(self, micro_batches: list[MicroBatch], plan: StepPlan) -> list[Share]:
@@ -111,7 +119,8 @@ class Strategy(ABC):
         """Agree with the other workers on whether to retry, and if not, give the `replicas` their mean gradients.
 
         `stats` has this worker's votes and reasons to retry, and each replica has statistics of its own. The result has
-        them all merged, with only those votes that every worker has seen.
+        them all merged, with only those votes that every worker has seen. For replicas that step on their own
+        gradient, `reduce_locally` does all this.
         """
 
     def digest(self) -> int:
@@ -121,7 +130,7 @@ class Strategy(ABC):
     def after_update(self, last: bool) -> None:  # noqa: B027
         """Do the work that follows a committed step, such as averaging weights. `progress` has advanced by then.
 
-        When the run ends, this is called once more with `last` set, whether or not a step came before.
+        `last` says that the run has finished, and not merely stopped. That call may be repeated without a step between.
         """
 
     def agree(self, steps: Sequence[StepStats], now: bool) -> Sequence[StepStats]:
@@ -134,7 +143,10 @@ class Strategy(ABC):
 
     @contextmanager
     def eval_model(self) -> Iterator[dict[str, float]]:
-        """Within the block, give the model the weights to evaluate and publish. Yield metrics about them."""
+        """Within the block, give the model the weights to evaluate and publish. Yield metrics about them.
+
+        Afterwards, the model must have this worker's own weights again.
+        """
         yield {}
 
     def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -142,12 +154,16 @@ class Strategy(ABC):
         return tensors
 
     def state_dict(self) -> dict[str, Any]:
-        """Return tensors and JSON values. Keys start with `backend/`, or `replica/` if only this worker has them."""
+        """Return what the strategy keeps beside the model and the optimizers, as tensors and JSON values.
+
+        Keys start with `backend/`. Tensors that only this worker has start with `replica/` instead.
+        """
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any], origin: StateOrigin) -> None:
         """Finish loading a state, which another strategy may have saved. The model and the optimizers have theirs."""
-        if WEIGHTS_STEP in state:  # go on without rounds, with the first replica's optimizer state
+        # Overrides call this too. After DiLoCo, the run goes on with the first replica's optimizer state.
+        if WEIGHTS_STEP in state:
             self.context.replica.optimizers.load_parameter_state(under("replica/0/", state))
             require_round_ended(state, self.context.progress.step, origin, "Without DiLoCo")
 

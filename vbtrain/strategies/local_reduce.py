@@ -24,7 +24,7 @@ def reduce_locally(stats: StepStats, replicas: Sequence[Replica], membership: Me
         stats.add(replace(replica.stats, used=0, exponents=[]))
 
     total = membership.exchange(stats, lambda _: None)
-    if set(total.retry_reasons) <= {Retry.SCALE}:  # all sums are complete, so the next scales may follow from them
+    if set(total.retry_reasons) <= {Retry.SCALE}:  # no retry, or only one for new scales, which need these sums
         for replica in replicas:
             replica.accept(replica.stats)
     square_norm = from_fixed(total.replica_squares) / total.total_count if total.replicas else 0.0

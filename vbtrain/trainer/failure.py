@@ -13,7 +13,7 @@ _LEAST_PATIENCE = 30.0  # seconds
 
 
 class HeldError:
-    """The first error that this worker has met. Under gossip none is held, since replicas are at different steps."""
+    """The first error that this worker has met. With several replicas none is held, as their steps may differ."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

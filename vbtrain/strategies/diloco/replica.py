@@ -61,14 +61,14 @@ class LocalReplica(ReplicaState):
         model = context.model
         shared = context.replica
         trained = dict(shared.weights.trained)
-        device = shared.weights.reducer.device
+        device = shared.device
         dtype = next(iter(trained.values())).dtype.to_real()
         buffers = Buffers(model, device, dtype, {}, separate_slots=context.options.exact)
         buffers.add_rules(shared.weights.buffers.rules())
         requirements = replace(context.requirements, shards=1, whole_batch_norm=False)  # its batch is one local pass
         weights = FlatWeights(model, buffers, Reducer(device), WorkerGroup(), requirements)
         weights.bind(trained, special_parameters(model, shared.optimizers.given, context.options))
-        super().__init__(model, Replica(weights, shared.optimizers.for_replica(weights)))
+        super().__init__(model, Replica(weights, shared.optimizers.for_replica(weights), device))
         self._bits = options.bits
         self._round_state: dict[str, Tensor] = {}
         if options.bits < 32:

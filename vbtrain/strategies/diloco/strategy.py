@@ -53,7 +53,7 @@ class Diloco(Synchronous):
     Between local steps, the model holds the shared weights.
     """
 
-    in_rounds = True
+    evaluates_in_rounds = True
     shards_optimizer = False
 
     def __init__(self, options: DilocoOptions, virtual: bool) -> None:

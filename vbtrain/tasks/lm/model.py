@@ -62,7 +62,7 @@ def causal_lm(
     return model.train()
 
 
-def check_same_model(model: Any, data: Any, precision: str, exact: bool) -> None:
+def check_fit(model: Any, data: Any, precision: str, exact: bool) -> None:
     """Refuse data that has more kinds of token or longer samples than the model takes, and a kernel that cannot run."""
     config = model.config.get_text_config()
     if (tokens := getattr(data, "classes", 0)) > config.vocab_size:

@@ -50,7 +50,7 @@ class EarlyStop(Callback):
         state = trainer.engine.state
         # All workers use the first worker's values, since a callback's metric may differ among them.
         value, loss = state.group.gather([row[self.metric], row.get("val_loss")])[0]
-        if state.strategy.in_rounds and loss == self._last_loss:  # the same weights as in the last evaluation
+        if state.strategy.evaluates_in_rounds and loss == self._last_loss:  # the same weights as in the last evaluation
             return
         self._last_loss = loss
         if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > self._min_delta):
