@@ -53,7 +53,7 @@ class Replica:
         self.records: list[LossRecord] = []
         self.has_gradient = False  # the mean gradient exists and is finite
         self.square_norm = 0.0  # of that gradient, if the settings ask for it
-        self.optimizers.train()
+        self.optimizers.begin_step(self.stats)
         self.weights.sums.begin(micro_batches, settings.measures_noise)
         for observer in self.weights.observers:
             observer.begin_step(self.stats)

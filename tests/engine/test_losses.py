@@ -69,7 +69,7 @@ def gossip_rows(group):
         Engine(model, torch.optim.SGD(model.parameters(), 0), TRACE, backend=Gossip(), group=group) as engine,
     ):
         Trainer(engine, weighted_loss([0.01, 0.3, 0.07]), dataset(), shuffle=False, callbacks=[Rows()]).fit()
-    assert len(said) == 1 and "weights each worker by its samples" in said[0]
+    assert not said
     return rows
 
 
@@ -151,11 +151,25 @@ def test_which_way_a_metric_is_better():
     assert "lowest val_gap. That is a guess" in CheckpointOptions(best="val_gap").describe_best()[1]
 
 
-def test_gradients_from_another_backward_pass_are_not_dropped_in_silence(caplog):
-    def loss(model, batch):
+def with_another_backward_pass(group):
+    def leaves_a_gradient(model, batch):
         model[0].weight.square().sum().backward()
         return summed_loss(model, batch)
 
-    model = network()
-    train(Engine(model, sgd(model), TRACE), model, dataset(), loss)
-    assert caplog.text.count("has left gradients in `.grad`") == 1
+    def clears_it(model, batch):
+        summed_loss(model, batch).backward()
+        model.zero_grad(set_to_none=bool(group.rank))
+        return summed_loss(model, batch)
+
+    model, expected = network(), network()
+    with Engine(model, sgd(model), [1, 8], group=group.sibling()) as engine:
+        with pytest.raises(UsageError, match=r"left a gradient in '0\.weight'.* Add the term to the loss"):
+            train(engine, model, dataset(), leaves_a_gradient)
+        assert engine.step == 0
+    with Engine(model, sgd(model), TRACE, micro=6, rule="constant", group=group.sibling()) as engine:
+        train(engine, model, dataset(), clears_it)
+    assert_close(weights(model), plain(expected, sgd(expected), dataset(), TRACE))
+
+
+def test_gradients_from_another_backward_pass_are_refused_unless_they_are_cleared():
+    on_ranks(with_another_backward_pass, 2)

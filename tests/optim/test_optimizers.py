@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import defaultdict
 
 import pytest
 import torch
@@ -249,28 +250,88 @@ def test_an_optimizers_state_that_cannot_be_saved_ends_the_first_step(tmp_path):
     assert engine.step == 1
 
 
-def hooked(group, **options):
+def hooked(group, early, **options):
     model, expected = network(), network()
     optimizer = sgd(model)
 
     def clip(*_):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
 
-    optimizer.register_step_pre_hook(clip)
-    with warnings_heard() as said, Engine(model, optimizer, TRACE, rule="constant", group=group, **options) as engine:
+    if early:
+        optimizer.register_step_pre_hook(clip)
+    with Engine(model, optimizer, TRACE, rule="constant", group=group.sibling(), **options) as engine:
+        if not early:
+            optimizer.register_step_pre_hook(clip)
         train(engine, model, dataset())
-        optimizer.state.get(model[0].weight)
-    return torch.allclose(weights(model), plain(expected, sgd(expected), dataset(), TRACE, clip=0.3)), said
+    assert_close(weights(model), plain(expected, sgd(expected), dataset(), TRACE, clip=0.3))
 
 
-def hooked_and_sharded(group):
-    return hooked(group, shards="all")
+def reset(optimizer, _):
+    optimizer.state.clear()
 
 
-def test_a_step_hook_sees_the_gradients_or_is_warned_of():
-    assert on_ranks(hooked, 2)[0] == (True, [])
-    _, (hook, state) = on_ranks(hooked_and_sharded, 2)[0]
-    assert "has a step hook" in hook and "optimizer.state is empty" in state
+def replace_state(optimizer, _):
+    optimizer.state = defaultdict(dict)
+
+
+def halve_a_moment(optimizer, model):
+    optimizer.state[model[0].weight]["exp_avg"].mul_(0.5)
+
+
+def set_rate_by_state(optimizer, _):
+    optimizer.param_groups[0]["lr"] = sum(float(each["exp_avg"].norm()) for each in optimizer.state.values()) / 50
+
+
+def with_state_used(group, use, **options):
+    """It is used between steps 2 and 3, and then in step 5 just before the update."""
+    expected = network()
+    optimizer = adamw(expected)
+    for number, batch in enumerate(batches(dataset(), TRACE), 1):
+        optimizer.zero_grad()
+        (summed_loss(expected, batch) / len(batch[0])).backward()
+        if number in (3, 5):
+            use(optimizer, expected)
+        optimizer.step()
+    model = network()
+    optimizer = adamw(model)
+    with Engine(model, optimizer, TRACE, rule="constant", group=group.sibling(), **options) as engine:
+        for step in engine.steps(dataset(), shuffle=False):
+            for batch in step:
+                engine.backward(summed_loss(model, batch), len(batch[0]))
+            if step.number == 5:
+                use(optimizer, model)
+            if engine.update().committed and step.number == 2:
+                use(optimizer, model)
+    assert_close(weights(model), weights(expected))
+
+
+def hooks_and_state(group):
+    for options in ({}, {"shards": "all"}):
+        hooked(group, True, **options)
+        hooked(group, False, **options)
+        for use in (reset, replace_state, halve_a_moment, set_rate_by_state):
+            with_state_used(group, use, **options)
+
+
+@pytest.mark.parametrize("hosts", [2, (1, 1)])
+def test_step_hooks_and_the_state_of_a_sharded_optimizer_work_as_in_a_plain_loop(hosts):
+    on_ranks(hooks_and_state, hosts)
+
+
+def state_used_by_one(group):
+    model = network()
+    optimizer = adamw(model)
+    engine = Engine(model, optimizer, TRACE, group=group)
+    train(engine, model, dataset(), until=1)
+    if group.rank == 0:
+        group.timeout = 0.1
+        with pytest.raises(UsageError, match=r"not all of them have come to use it.* shards=1"):
+            len(optimizer.state)
+    group.barrier()
+
+
+def test_a_sharded_state_that_only_one_worker_uses_is_refused():
+    on_ranks(state_used_by_one, 2)
 
 
 def saved_by_one(group, path):

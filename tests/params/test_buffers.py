@@ -70,13 +70,68 @@ def test_rules_give_the_buffers_of_one_big_batch_and_the_same_bits_on_any_worker
         assert not said and loose["0.seen"] == 2**40 + sum(TRACE)
 
 
-def test_without_a_rule_they_are_averaged_and_named(tmp_path):
-    state, (said, *_) = on_ranks(observe, 2, tmp_path / "saved")[0]
-    assert (
-        "The buffer '0.columns' (also '0.highest', '0.late', '0.lowest' and 2 more) changes" in said
-        and "model.buffers" in said
-    )
-    assert dataset().tensors[0].min() <= state["0.lowest"] < 0 < state["0.highest"] < torch.inf
+class Tracker(nn.Module):
+    def __init__(self, update, start=0.0):
+        super().__init__()
+        self.update = update
+        self.register_buffer("value", torch.full((300,), start, dtype=torch.float64))
+
+    def forward(self, inputs):
+        self.value = self.update(self.value, inputs.detach())
+        return inputs
+
+
+def tracking(update, start=0.0, before=nn.Identity):
+    return network().insert(2, before()).insert(3, Tracker(update, start))
+
+
+def without_rules(group):
+    def run(model, **options):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        options = {"micro": 6, "rule": "constant", "group": group.sibling()} | options
+        with warnings_heard() as said, Engine(model, optimizer, options.pop("trace", TRACE), **options) as engine:
+            train(engine, model, dataset())
+        return said
+
+    def average(value, rows):
+        return value.lerp(rows.mean(0), 0.1)
+
+    for update in (average, lambda value, _: value + 1):
+        model, expected = tracking(update), tracking(update)
+        assert not run(model)
+        plain(expected, torch.optim.SGD(expected.parameters(), 0.1), dataset(), TRACE)
+        assert_close(model.state_dict(), expected.state_dict())
+    with_dropout = tracking(average, before=nn.Dropout)
+    assert not run(with_dropout, model_shards="all") and with_dropout[2].training
+    with_norm = tracking(average, before=lambda: nn.BatchNorm1d(300).double())
+    assert not run(with_norm, batch_norm="batch", micro=12, trace=[12, 2, 7])
+
+    wrong = [
+        (lambda value, rows: value + len(rows), 0.0),
+        (lambda value, rows: value.minimum(rows.amin(0)), torch.inf),
+        (lambda value, rows: value.lerp(rows.sum(0), 0.1), 0.0),
+        (lambda value, rows: torch.cat([rows[:, 0], value])[:300], 0.0),
+    ]
+    for update, start in wrong:
+        model = tracking(update, start)
+        with pytest.raises(UsageError, match=r"'3\.value' changes in training, the batch is cut.* `sum` for a counter"):
+            run(model)
+        assert (model[3].value == start).all()
+    (said,) = run(tracking(lambda value, rows: average(value, rows + 9 * torch.randn_like(rows))))
+    assert "moves by the mean of the micro-batches' changes" in said  # random passes cannot be compared
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_without_a_rule_the_mean_is_tried_and_refused_if_it_is_wrong(workers):
+    on_ranks(without_rules, workers)
+
+
+def test_a_batch_that_is_not_cut_needs_no_rule():
+    model, optimizer = observed()
+    expected, plain_optimizer = observed()
+    train(Engine(model, optimizer, TRACE, micro=70, rule="constant"), model, dataset())
+    plain(expected, plain_optimizer, dataset(), TRACE)
+    assert_close(model.state_dict(), expected.state_dict(), equal_nan=True)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -118,7 +173,7 @@ def test_a_buffer_that_is_not_saved_and_one_that_cannot_be_merged(caplog):
     assert caplog.text.count("'3.cache' changes in training, but is not persistent") == 1
     model = network().append(Cache(persistent=True))
     with pytest.raises(UsageError, match=r"'3\.cache' different shapes"):
-        train(Engine(model, sgd(model), TRACE, micro=6), model, dataset())
+        train(Engine(model, sgd(model), TRACE, micro=6, buffers={"3.cache": "mean"}), model, dataset())
 
 
 def test_a_buffer_that_the_loop_resets_at_its_top_is_no_change_of_the_forward_pass():

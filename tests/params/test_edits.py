@@ -1,5 +1,7 @@
 """Parameters that a module, a loop or another optimizer moves, replaces or edits."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -71,7 +73,7 @@ def engine_loop(group, in_forward=lambda *_: None, after_step=lambda *_: None, *
     model = with_teacher()
     with (
         warnings_heard() as said,
-        Engine(model, sgd(model), TRACE, micro=6, rule="constant", group=group, **options) as e,
+        Engine(model, sgd(model), TRACE, rule="constant", group=group, **{"micro": 6} | options) as e,
     ):
         for step in e.steps(dataset(), shuffle=False):
             for batch in step:
@@ -127,24 +129,83 @@ def test_an_edit_between_steps_is_made_once_even_where_workers_share_the_weights
     on_ranks(edits_between_steps, hosts)
 
 
-def late_clamp(group, options):
-    """It first has an effect in step 3, which has one sample, and so an idle worker."""
-    calls = []
+def late(edit, first_step, clock):
+    """Return an edit that begins in the given step. `clock` has an entry for each step that is done."""
+    return lambda model, inputs: len(clock) + 1 >= first_step and edit(model, inputs)
 
-    def clamp(model, _):
-        model[0].weight.data.clamp_(*(-0.3, 0.3) if len(calls) >= 2 else (-9, 9))
 
-    expected = plain_loop(clamp, lambda *_: calls.append(1))
-    calls.clear()
-    found, said = engine_loop(group, clamp, lambda *_: calls.append(1), **options)
+def with_late_edit(group, edit, first_step, **options):
+    clock = []
+    arguments = (late(edit, first_step, clock), lambda *_: clock.append(1))
+    expected = plain_loop(*arguments)
+    clock.clear()
+    found, said = engine_loop(group.sibling(), *arguments, **options)
     assert_close(found, expected)
-    return said
+    assert not said
 
 
-@pytest.mark.parametrize("options", LAYOUTS)
-def test_an_edit_in_place_that_begins_late_is_followed_and_named(options):
-    said = {message for heard in on_ranks(late_clamp, 2, options) for message in heard}
-    assert len(said) == 1 and "'0.weight' was edited in place" in said.pop()
+def normalise(model, _):
+    with torch.no_grad():
+        model[0].weight.div_(model[0].weight.norm(dim=1, keepdim=True))
+
+
+def late_edits(group):
+    """Step 3 has one sample, and so an idle worker. Step 5 has several passes on every worker."""
+    for options in LAYOUTS:
+        with_late_edit(group, clamp_data, 3, **options)
+        with_late_edit(group, clamp_data, 5, **options)
+        with_late_edit(group, decay, 3, **options)
+        for edit in (decay, shrink):
+            with pytest.raises(UsageError, match=r"'2\.weight' was edited in place .* Assign to `\.data`"):
+                with_late_edit(group, edit, 5, **options)
+    with_late_edit(group, normalise, 5)
+    with_late_edit(group, shrink, 5, micro=70)
+    with_late_edit(group, shrink_by_assignment, 5)
+
+
+def test_an_edit_in_place_that_begins_late_counts_once_or_is_refused():
+    on_ranks(late_edits, 2)
+
+
+def late_edits_outside_passes(group):
+    for edit in (shrink, decay):
+
+        def after_step(model, number, edit=edit):
+            return number >= 4 and edit(model, None)
+
+        assert_close(engine_loop(group.sibling(), after_step=after_step)[0], plain_loop(after_step=after_step))
+
+    model, expected = network(), network()
+    optimizer = sgd(expected)
+    steps = itertools.count(1)
+    optimizer.register_step_pre_hook(lambda *_: shrink(expected, None) if next(steps) >= 5 else None)
+    with Engine(model, sgd(model), TRACE, micro=6, rule="constant", group=group.sibling()) as engine:
+        for step in engine.steps(dataset(), shuffle=False):
+            for batch in step:
+                engine.backward(summed_loss(model, batch), len(batch[0]))
+            if step.number >= 5:
+                shrink(model, None)
+            engine.update()
+    assert_close(weights(model), plain(expected, optimizer, dataset(), TRACE))
+
+
+@pytest.mark.parametrize("hosts", [3, (1, 1)])
+def test_a_late_edit_outside_the_passes_is_made_once_too(hosts):
+    on_ranks(late_edits_outside_passes, hosts)
+
+
+def test_a_model_that_is_too_large_to_clone_is_checksummed_in_its_first_steps(monkeypatch):
+    monkeypatch.setattr("vbtrain.params.watch.SMALL_BYTES", 0)
+    assert_close(engine_loop(None, clamp_data)[0], plain_loop(clamp_data))
+    assert_close(engine_loop(None, average_into_frozen, micro=70)[0], plain_loop(average_into_frozen))
+    for edit in (shrink, average_into_frozen):
+        with pytest.raises(UsageError, match="was edited in place"):
+            engine_loop(None, edit)
+
+
+def test_one_worker_refuses_passes_that_write_other_values_too():
+    with pytest.raises(UsageError, match="gives it other values in each micro-batch"):
+        engine_loop(None, initialise_from_data)
 
 
 def rounded(group):
@@ -228,29 +289,33 @@ def test_replicas_that_differ_by_rounding_are_told_of_once():
         assert "'2.bias' differ by rounding" in message
 
 
-def second_optimizer(group):
+def second_optimizer(group, has_own_pass):
     model = network()
     head = torch.optim.SGD(model[2].parameters(), 0.1)
-    engine = Engine(model, torch.optim.SGD(model[0].parameters(), 0.1), TRACE, group=group)
-    with warnings_heard() as said:
+    with Engine(model, torch.optim.SGD(model[0].parameters(), 0.1), TRACE, group=group) as engine:
         try:
             for step in engine.steps(dataset()):
                 for batch in step:
                     engine.backward(summed_loss(model, batch), len(batch[0]))
                 engine.update()
+                if has_own_pass:
+                    head.zero_grad()
+                    summed_loss(model, dataset()[:1]).backward()
                 head.step()
                 head.zero_grad()
         except UsageError as error:
             return engine.step, str(error)
-    return engine.step, *said
+    return engine.step, None
 
 
-@pytest.mark.parametrize(("workers", "steps"), [(1, len(TRACE)), (2, 1)])
-def test_a_second_optimizer_is_named_and_stops_several_workers(workers, steps):
-    for done, message in on_ranks(second_optimizer, workers):
-        assert (
-            done == steps and "'2.bias' (also '2.weight') needs a gradient" in message and "[first, second]" in message
-        )
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_second_optimizer_that_steps_on_the_engines_sums_is_refused(workers):
+    for done, message in on_ranks(second_optimizer, workers, False):
+        assert done == 1 and "needs a gradient" in message and "[first, second]" in message
+
+
+def test_on_one_worker_it_may_have_backward_passes_of_its_own():
+    assert second_optimizer(None, True) == (len(TRACE), None)
 
 
 def test_tensors_that_share_a_parameters_memory(caplog):

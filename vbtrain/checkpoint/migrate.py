@@ -1,11 +1,11 @@
 """Convert what earlier versions wrote into the current form. Nothing here imports torch.
 
-Version 0.1.0 wrote checkpoints of format 1 and 2. Where its state needs a live object to be understood, that object
-finishes the job: the optimizers and the gradient sums read format 1 themselves.
+Version 0.1.0 wrote checkpoints of format 1 and 2. Format 1 has every optimizer's state by parameter, as sharded ones
+still write it, so that needs no conversion.
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from vbtrain.checkpoint.manifest import TRACE_TENSOR, Manifest, read_trace_sizes
@@ -26,7 +26,7 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
         "requires_grad": {},
         "unfrozen": [],
         "added_groups": [],
-        "initial_groups": None,
+        "initial_groups": [],
         "steering": {"live": {}, "log": []},
         "chain": "",
         "slots": [],
@@ -55,6 +55,15 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
         "scheduler": [scheduler] if isinstance(scheduler, dict) else scheduler,
     }
     return defaults | values | converted
+
+
+def exponents_by_slot(state: Mapping[str, Any], slots: Sequence[str]) -> dict[str, int] | None:
+    """Return the saved scales of exact sums by their slots' names, or None if the state has none that can be used.
+
+    Format 1 has no names. Its scales belong to today's `slots` in their order, if they are as many.
+    """
+    names = state["slots"] or slots
+    return dict(zip(names, state["exponents"], strict=True)) if len(names) == len(state["exponents"]) else None
 
 
 def recover_batch_history(

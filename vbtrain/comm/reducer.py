@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vbtrain.comm.private_view import PrivateView
 from vbtrain.comm.stats import Fixed
 from vbtrain.devices.base import Device
 from vbtrain.schedule.plan import part
@@ -41,7 +42,7 @@ class Reducer:
     shard = 0  # this worker's shard
     overlaps = False  # whether `start_reduce` is worth calling during the backward pass
     is_local = True  # no other worker's gradients are summed with this worker's
-    shares_weights = False  # other workers read and write the same `weights`
+    private_weights: PrivateView | None = None  # if other workers read and write the same `weights`
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -40,6 +40,8 @@ class Retry(StrEnum):
     SCALE = "the integer gradient sums needed another scale"
     LATE_GRADIENT = "a gradient came after its bucket was sent"
     WHOLE_BATCH = "the loss needs the rows of all workers"
+    EDIT = "a parameter was edited in place for the first time"
+    BUFFER = "a buffer without a rule changed for the first time"
     MEMBERS = "a member was lost, or its weights differed"
 
 
@@ -49,13 +51,19 @@ class Finding(StrEnum):
     UNFROZEN = "unfrozen"  # it should now be trained, but is not in the layout
     RENAMED = "renamed"  # it is trained, and now has another name in the model
     UNSHARE = "unshare"  # other code writes to it, so workers can no longer share one copy
+    UNSHARD = "unshard"  # other code uses this optimizer in a way that needs its whole state or gradients
+    STRAY = "stray"  # it got a gradient from a backward pass that was not the engine's
     LATE = "late"  # it got a gradient after its bucket was sent
     EDITED = "edited"  # a forward pass modified it
     CONFLICT = "conflict"  # two forward passes modified it differently
     OVERWRITTEN = "overwritten"  # it was modified in place while no copy of it was kept
+    REPEATED = "repeated"  # such a modification was made more than once, and each time has an effect
     STEPPED = "stepped"  # an optimizer that the engine does not know updated it
     CHANGED = "changed"  # a buffer changed, other than a normalisation layer's statistics
     GATHERED = "gathered"  # such a buffer changed in a way that cannot be merged by a sum
+    UNTRIED = "untried"  # such a buffer has no rule, and its batch was cut
+    MEAN_FITS = "mean fits"  # trial passes have shown that the rule `mean` is right for it
+    MEAN_IS_WRONG = "mean is wrong"
     UNSAVED = "unsaved"  # a buffer changed that is not saved in checkpoints
 
 

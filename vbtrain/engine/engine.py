@@ -14,7 +14,6 @@ from vbtrain.data.plan import Source
 from vbtrain.data.stream import StreamSource
 from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.base import EngineBase
-from vbtrain.engine.batch_norm import require_one_pass
 from vbtrain.engine.losses import (
     OTHER_TOKENS,
     counts_other_tokens,
@@ -22,7 +21,8 @@ from vbtrain.engine.losses import (
     read_metrics,
     unpack,
 )
-from vbtrain.engine.passes import FILLER, Pass
+from vbtrain.engine.passes import Pass
+from vbtrain.engine.planning import plan_passes
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.update import apply_update
 from vbtrain.engine.whole_batch import WholeBatch
@@ -115,13 +115,7 @@ class Engine(EngineBase):
             return None
         if plan.tokens and plan.size > batch_size:
             self.warn(_LONG_SAMPLE)
-        micro_batches = plan.split(self.largest_micro_batch)
-        if state.weights.lockstep:
-            missing = max(state.group.gather(len(micro_batches))) - len(micro_batches)
-            micro_batches[:0] = [(FILLER, plan.span[:2])] * missing  # two samples are the fewest that BatchNorm takes
-        if statistics := state.weights.batch_statistics:
-            require_one_pass(self.options, plan, place.size)
-            statistics.plan(has_samples=bool(plan.local), makes_pass=bool(micro_batches))
+        micro_batches = plan_passes(state, plan, place.size, self.largest_micro_batch)
         settings = state.step_settings(plan.size)
         attempt = Attempt(state.strategy, source, place, plan, micro_batches, settings, self._make_gradient_cache)
         attempt.batches = self._micro_batches(attempt)

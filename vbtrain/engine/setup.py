@@ -74,7 +74,9 @@ def build_state(
     copy_first_model(model, membership.group)
     weights = _hold_weights(model, optimizers, options, requirements, backend, device)
     state_dtype = low_precision_dtype(options.state_dtype)
-    replica = Replica(weights, Optimizers(model, optimizers, rules, requirements, state_dtype), device)
+    replica = Replica(
+        weights, Optimizers(model, optimizers, rules, requirements, state_dtype, membership.group), device
+    )
     context = StrategyContext(model, replica, membership, progress, options, requirements)
     run_settings = RunSettings(model, optimizers, rules, progress.config, device, **options.result_settings())
     run_settings.add(**strategy.settings)

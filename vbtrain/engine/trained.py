@@ -1,5 +1,6 @@
 """Tracks which parameters are trained, and rebuilds the flat buffers on all workers when that changes."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from vbtrain.optim.parameters import optimized_parameters, special_parameters
 from vbtrain.options.engine import EngineOptions
 from vbtrain.params.watch import named_parameters
 from vbtrain.replica import Replica
+
+log = logging.getLogger(__name__)
 
 
 class TrainedSet:
@@ -68,7 +71,10 @@ class TrainedSet:
         """Rebuild the buffers if any worker has found them outdated. All call this with the same statistics."""
         unfrozen = stats.names_with(Finding.UNFROZEN)
         unshare = bool(stats.names_with(Finding.UNSHARE))
-        if unfrozen or unshare or stats.names_with(Finding.RENAMED):
+        if unshard := stats.names_with(Finding.UNSHARD):
+            log.info(f"{listed(unshard)} is no longer sharded, since your code uses its `state` or hooks its step.")
+            self._weights.reducer.max_shards = 1
+        if unfrozen or unshare or unshard or stats.names_with(Finding.RENAMED):
             for name, parameter in named_parameters(self._model).items():
                 parameter.requires_grad |= name in unfrozen  # a worker without a micro-batch may not have seen it
             self.bind({*self._weights.trained, *unfrozen}, unshare)

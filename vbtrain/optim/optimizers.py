@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn, optim
 
 from vbtrain.checkpoint import jsonable
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.names import listed
 from vbtrain.optim.kinds import Group, groups_of, has_own_step, is_shardable, parameters_of, with_wrapped
@@ -33,7 +35,9 @@ class Optimizers:
         rules: Sequence[str],
         requirements: Requirements,
         state_dtype: torch.dtype | None,
+        group: WorkerGroup,
     ) -> None:
+        self._may_choose_shards = requirements.shards == "auto"
         self.given = given
         self.rules = rules
         self._model = model
@@ -42,7 +46,7 @@ class Optimizers:
         self._all = list(itertools.chain(*self._members))
         self._history: dict[str, History] = {}
         self.parts = [
-            ShardedOptimizer(optimizer, requirements, state_dtype, self._history)
+            ShardedOptimizer(optimizer, requirements, state_dtype, self._history, group)
             if is_shardable(type(optimizer))
             else WholeOptimizer(optimizer, f"optimizer/{number}")
             for number, optimizer in enumerate(given)
@@ -154,6 +158,22 @@ class Optimizers:
         """Return whether any optimizer has `train()` and `eval()` methods."""
         return bool(self._with_modes)
 
+    def begin_step(self, stats: StepStats) -> None:
+        """Prepare for an attempt at a step, and have the sharding undone if other code needs a whole optimizer."""
+        self.train()
+        if self._weights.reducer.shards == 1:
+            return
+        for part in self.parts:
+            name = type(part.optimizer).__name__
+            is_hooked = has_own_step(part.optimizer, self._refuse_step)
+            is_used = isinstance(part, ShardedOptimizer) and part.state_was_used
+            if self._weights.lockstep:
+                if is_hooked:
+                    self._warn(f"{name} has a step hook or a patched `step`, which sees no `.grad` in a sharded model.")
+            elif is_hooked or (is_used and self._may_choose_shards):
+                stats.add_finding(Finding.UNSHARD, [name])
+                stats.retry(Retry.LAYOUT)
+
     def train(self) -> None:
         """Put the optimizers into training mode.
 
@@ -198,11 +218,6 @@ class Optimizers:
                         if id(parameters[shard.index]) in optimized:
                             shard.gradient.mul_(factor)
                 self._check_rate(number, scaling.rate)
-                if self._weights.reducer.shards > 1 and has_own_step(self.given[number], self._refuse_step):
-                    self._warn(
-                        f"{type(self.given[number]).__name__} has a step hook or a patched `step`, which sees neither "
-                        "`.grad` nor whole parameters, as the optimizer is sharded. Pass shards=1."
-                    )
                 part.step(used, scaling)
         finally:
             self._stepping.clear()
@@ -285,7 +300,7 @@ class Optimizers:
         for number, (group, values) in enumerate(zip(groups, saved, strict=False)):
             if hyperparameters or number >= len(self._initial_groups):
                 kept = set()
-            elif initial is None or len(initial) != len(self._initial_groups):  # format 1, or the groups differ
+            elif len(initial) != len(self._initial_groups):  # it is not known what the user has changed
                 kept = settings
             else:
                 saved_initial = dict(initial[number]["dict"])

@@ -1,7 +1,6 @@
 """Run an optimizer that updates each element or tensor independently on this worker's shard of the parameters."""
 
 import copy
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -10,21 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import UsageError
 from vbtrain.optim.kinds import Group
 from vbtrain.optim.labels import is_moment, labels_by_parameter, read_labels, write_labels
+from vbtrain.optim.placeholder import StatePlaceholder
 from vbtrain.params.base import ParamShard, Weights
 from vbtrain.params.shards import gather_shards
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import Scaling
-
-log = logging.getLogger(__name__)
 
 History = tuple[int, float, float]  # a parameter's number of updates, and the products of their beta1 and beta2 values
 
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW)
 _ENGINE_SET_KEYS = ("params", "lr", "fused", "weight_decay", "betas", "eps")
 _NO_HISTORY = (0, 1.0, 1.0)
+_GATHER_SECONDS = 30.0  # how long a worker that uses `optimizer.state` waits for the others to do the same
 
 
 class ShardedOptimizer:
@@ -40,7 +40,9 @@ class ShardedOptimizer:
         requirements: Requirements,
         state_dtype: torch.dtype | None,
         history: dict[str, History],
+        group: WorkerGroup,
     ) -> None:
+        self._group = group
         self.optimizer = optimizer
         self._requirements = requirements
         self._state_dtype = state_dtype
@@ -48,6 +50,8 @@ class ShardedOptimizer:
         # Fused kernels round differently at the ends of a slice, which exact mode cannot allow.
         self._fuse = type(optimizer) in _FUSED and not requirements.exact
         self._private_state: dict[Tensor, Any] | None = None
+        self._placeholder: StatePlaceholder | None = None
+        self.state_was_used = False  # by other code, while it was private
         self._hooks: list[Any] = []
 
     def attach(self, weights: Weights) -> None:
@@ -61,7 +65,8 @@ class ShardedOptimizer:
         existing = {name: optimizer.state.pop(parameter, {}) for name, parameter in weights.trained.items()}
         if weights.reducer.shards > 1 or self._requirements.parameter_dtype:
             self._private_state = defaultdict(dict)
-            optimizer.state = _StatePlaceholder(dict, optimizer.state)
+            self._placeholder = optimizer.state = StatePlaceholder(dict, optimizer.state)
+            self._placeholder.fetch = self._lend_state
             self._hooks = [
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
@@ -70,6 +75,29 @@ class ShardedOptimizer:
             values = existing[shard.slot.name]
             parameter = self._parameters[shard.index]
             self._set_state(shard, group, values, {key for key in values if is_moment(parameter, key, values[key])})
+
+    def _lend_state(self) -> dict[Tensor, Any]:
+        """Give the optimizer its full state until the next update, and return it. All workers must call this."""
+        if self.optimizer.state is not self._placeholder:
+            return self.optimizer.state
+        if self._weights.lockstep:
+            raise UsageError("A sharded model's optimizer has no whole `state` to read or edit. Set `model.shards: 1`.")
+        self._weights.reducer.wait()
+        patience = min(_GATHER_SECONDS, self._group.timeout)
+        if self._weights.reducer.shards > 1 and not self._group.try_barrier("optimizer.state", patience):
+            raise UsageError(
+                "Each worker holds a shard of `optimizer.state`, and not all of them have come to use it. Use it on "
+                "every worker, or pass shards=1 (`optimizer.shards: 1`)."
+            )
+        self._gather_state()
+        self.state_was_used = True
+        return self.optimizer.state
+
+    def _take_state_back(self) -> None:
+        """Make the state private again, if it has been lent, or other code has assigned to `optimizer.state`."""
+        if self._placeholder is not None and self.optimizer.state is not self._placeholder:
+            self._remove_hooks()
+            self.attach(self._weights)
 
     def for_replica(self, weights: Weights, history: dict[str, History]) -> "ShardedOptimizer":
         """Return a copy that steps the same optimizer with a state of its own."""
@@ -113,6 +141,7 @@ class ShardedOptimizer:
     @torch.no_grad()
     def step(self, used: int, scaling: Scaling) -> None:
         """Update the parameters whose bit is set in `used`."""
+        self._take_state_back()
         optimizer = self.optimizer
         groups = self._groups_by_index()
         shards = [
@@ -124,6 +153,7 @@ class ShardedOptimizer:
 
         def one_at_a_time(_: optim.Optimizer) -> None:
             """Step each shard separately, so that the whole state is never in float32 at once."""
+            self._take_state_back()  # from a step hook
             for shard, group in shards:
                 self._convert_state(shard, shard.master.dtype)
                 self._step([(shard, group)], scaling, lambda: bare_step(optimizer))
@@ -199,20 +229,27 @@ class ShardedOptimizer:
         return group
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
+        self._take_state_back()
         labelled = [write_labels(shard, self.state.get(shard.master, {})) for shard, _ in self._shards()]
         return {label: value for shard_state in labelled for label, value in shard_state.items()}
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
+        self._take_state_back()
         labels = labels_by_parameter(state)
         for shard, group in self._shards():
             self._set_state(shard, group, *read_labels(state, labels[shard.slot.name]))
 
-    @torch.no_grad()
     def release(self) -> None:
         """Give the optimizer its full state in torch's usual form. If it is sharded, all workers must call this."""
+        self._take_state_back()
+        self._gather_state()
+        self._placeholder = None
+
+    @torch.no_grad()
+    def _gather_state(self) -> None:
         shards = {shard.index: shard for shard, _ in self._shards()}
         state = self.state
-        if isinstance(self.optimizer.state, _StatePlaceholder):
+        if isinstance(self.optimizer.state, StatePlaceholder):
             self.optimizer.state = defaultdict(dict, dict.items(self.optimizer.state))
         for index, group in self._groups_by_index().items():
             parameter = self._parameters[index]
@@ -229,31 +266,11 @@ class ShardedOptimizer:
                     values, moments, parameter, None, group.get("fused"), group
                 )
         self._private_state = None
+        self._remove_hooks()
+
+    def _remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-
-
-def _warn_on_call(name: str) -> Callable[..., Any]:
-    """Return a wrapper for the `defaultdict` method `name` that warns on the placeholder's first use."""
-
-    def method(self: "_StatePlaceholder", *arguments: Any) -> Any:
-        if not self.warned:
-            self.warned = True
-            log.warning(
-                "optimizer.state is empty, and a change to it does nothing, as the engine holds that state in shards. "
-                "Pass shards=1."
-            )
-        return getattr(defaultdict, name)(self, *arguments)
-
-    return method
-
-
-class _StatePlaceholder(defaultdict[Tensor, Any]):
-    """Replaces `optimizer.state` while the engine holds the state, and warns once if it is used."""
-
-    warned = False
-    __getitem__, __contains__, __iter__ = map(_warn_on_call, ("__getitem__", "__contains__", "__iter__"))
-    get, pop, clear, values, items = map(_warn_on_call, ("get", "pop", "clear", "values", "items"))
 
 
 def _copy_state(

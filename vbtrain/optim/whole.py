@@ -74,7 +74,7 @@ class WholeOptimizer:
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
         if self._label not in state:
-            return self._load_format_1(state)
+            return self._load_by_parameter(state)
         saved = state[self._label]
         names = {id(parameter): name for name, parameter in parameters.items()}
         states = jsonable.decode(saved["states"], _SavedTensors(state, parameters))
@@ -111,8 +111,8 @@ class WholeOptimizer:
         return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
 
     @torch.no_grad()
-    def _load_format_1(self, state: Mapping[str, Any]) -> None:
-        """Load the per-parameter entries of checkpoint format 1."""
+    def _load_by_parameter(self, state: Mapping[str, Any]) -> None:
+        """Load a state that was saved for each parameter, as that of a shardable optimizer is."""
         for name, labels in labels_by_parameter(state).items():
             parameter = self._weights.trained.get(name)
             if parameter is not None:

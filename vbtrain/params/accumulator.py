@@ -1,6 +1,5 @@
 """Add each micro-batch's gradients to the gradient sums, and start reducing each bucket once it is complete."""
 
-import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,14 +10,13 @@ from torch import Tensor
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.devices.base import Number
-from vbtrain.errors import FROM_ANY_RANK
+from vbtrain.errors import UsageError
 from vbtrain.interrupts import uninterruptible
+from vbtrain.names import listed
 from vbtrain.params.layout import as_real
 from vbtrain.params.norms import square_norm
 from vbtrain.params.observer import Observer
 from vbtrain.params.sums import GradientSum
-
-log = logging.getLogger(__name__)
 
 # Gradients are added in batches of about this size. A CPU batch is small enough to be still in the cache. On other
 # devices a large batch needs fewer kernel launches.
@@ -47,7 +45,6 @@ class GradAccumulator(Observer):
         self._hooks: list[Any] = []
         self._batch_bytes = _CPU_BATCH_BYTES if parameters[0].is_cpu else _DEVICE_BATCH_BYTES
         self._in_backward = False
-        self._warned = False
         self._order_buckets()
 
     def _order_buckets(self) -> None:
@@ -75,6 +72,7 @@ class GradAccumulator(Observer):
             ]
         self._clear_gradients()
         self._late: list[str] = []  # the parameters that got a gradient after their bucket was sent
+        self._stray: list[str] = []
         self._sent_buckets = 0
         self._pending: dict[int, Tensor] = {}  # gradients taken from `.grad`, and not yet added to the sums
         self._pending_bytes = 0
@@ -153,16 +151,12 @@ class GradAccumulator(Observer):
         self._sent_buckets += 1
 
     def _drop_stray_gradients(self) -> None:
-        """Clear gradients that another backward pass left in `.grad`. Warn once if any of them is not zero."""
-        if stray_gradients := [parameter.grad for parameter in self._parameters if parameter.grad is not None]:
-            if not self._warned and any(_dense_and_real(gradient).any() for gradient in stray_gradients):
-                self._warned = True
-                log.warning(
-                    "A backward pass other than engine.backward() has left gradients in `.grad`, and they are dropped. "
-                    "Add that term to the loss. If it was not meant to train the model, call zero_grad() after it.",
-                    extra=FROM_ANY_RANK,
-                )
-            self._clear_gradients()
+        """Clear the gradients that another backward pass has left in `.grad`, and note those that are not zero."""
+        for parameter, slot in zip(self._parameters, self._layout.slots, strict=False):
+            if parameter.grad is not None:
+                if _dense_and_real(parameter.grad).any():
+                    self._stray.append(slot.name)
+                parameter.grad = None
 
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
@@ -177,15 +171,17 @@ class GradAccumulator(Observer):
             self._drop_stray_gradients()
         while self._sent_buckets < len(self._order):
             self._send_next_bucket()
+        stats.add_finding(Finding.STRAY, self._stray)
         if self._late:
             stats.add_finding(Finding.LATE, self._late)
             stats.retry(Retry.LATE_GRADIENT)
 
     def review(self, stats: StepStats) -> None:
-        """From now on, hold back the buckets of the parameters whose gradient came late on any worker.
+        """Refuse stray gradients, and from now on hold back the buckets of those that came late on any worker.
 
         Reentrant checkpointing can give a parameter a second gradient after its bucket was sent.
         """
+        refuse_stray_gradients(stats.names_with(Finding.STRAY))
         if late := stats.names_with(Finding.LATE):
             self._held_back |= {index for index, slot in enumerate(self._layout.slots) if slot.name in late}
             self._order_buckets()
@@ -194,6 +190,17 @@ class GradAccumulator(Observer):
         """Remove the gradient hooks."""
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def refuse_stray_gradients(names: Sequence[str]) -> None:
+    """Raise UsageError if there are parameters with a gradient from a backward pass other than the engine's."""
+    if names:
+        raise UsageError(
+            f"A backward pass other than engine.backward() has left a gradient in {listed(names)}. A plain loop would "
+            "train on it, and the engine cannot, as it does not know what that loss is a sum of. Add the term to the "
+            "loss, times the count. If it is not meant to train the model, call zero_grad() after it, or use "
+            "torch.autograd.grad."
+        )
 
 
 def _dense_and_real(gradient: Tensor) -> Tensor:

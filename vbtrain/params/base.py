@@ -13,6 +13,7 @@ from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.reducer import Reducer
 from vbtrain.devices.base import Number
 from vbtrain.params.batch_norm import BatchStatistics
+from vbtrain.params.buffer_trial import BufferTrial
 from vbtrain.params.buffers import ModelBuffers
 from vbtrain.params.layout import Slot
 from vbtrain.params.observer import Observer
@@ -63,6 +64,7 @@ class Weights(ABC):
     buffers: ModelBuffers
     lockstep = False  # True if every pass is a collective, so that all workers must run the same number of passes
     batch_statistics: BatchStatistics | None = None  # under `batch_norm: batch`
+    buffer_trial: BufferTrial | None = None
     cloned: Sequence[str] = ()  # the parameters that the running forward pass may write to, and so gets clones of
     # `bind` sets these:
     trained: dict[str, Tensor]  # by name; bit i of a parameter mask stands for the i-th entry

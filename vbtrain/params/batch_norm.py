@@ -134,7 +134,8 @@ class BatchStatistics(Observer):
             self._in_pass = was_in_pass
 
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
-        self._in_pass = False
+        if samples:  # after a trial pass, the real one is still to come
+            self._in_pass = False
 
     def rollback(self) -> None:
         self._in_pass = False

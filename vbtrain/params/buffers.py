@@ -180,7 +180,7 @@ class Buffers(ModelBuffers):
         for buffer in self._others:
             buffer.original = buffer.current
             buffer.before = None if buffer.original is None else buffer.original.clone()
-        self._changed: set[str] = set()
+        self._changed: dict[str, tuple[int, ...]] = {}  # with the key of the first micro-batch that changed each
         self._buffer_samples: dict[str, list[BufferSample]] = {}
         self._unsaved_before = self._unsaved_versions()
 
@@ -200,7 +200,7 @@ class Buffers(ModelBuffers):
         for buffer in self._changed_others():
             before = buffer.before
             after = buffer.current
-            self._changed.add(buffer.name)
+            self._changed.setdefault(buffer.name, key)
             if (
                 before is not None
                 and after is not None
@@ -211,6 +211,10 @@ class Buffers(ModelBuffers):
             elif after is not None:
                 self._buffer_samples.setdefault(buffer.name, []).append(BufferSample(key, samples, after.clone()))
             buffer.assign(before)
+
+    def changed_without_rule(self) -> dict[str, tuple[int, ...]]:
+        """Return the buffers without a rule that this attempt has changed, each with the first micro-batch to do so."""
+        return {name: key for name, key in self._changed.items() if not self._all[name].rule}
 
     def _changed_others(self) -> list[_Buffer]:
         differs = [_differs(buffer.before, buffer.current) for buffer in self._others]
@@ -287,9 +291,9 @@ class Buffers(ModelBuffers):
         self._warn_of_changes(stats)
 
     def _warn_of_changes(self, stats: StepStats) -> None:
-        if names := self._warn.filter_new(
-            name for name in stats.names_with(Finding.CHANGED) if not self._all[name].rule
-        ):
+        is_cut = max(stats.micro_batches, self._sums.micro_batches) > 1
+        without_rule = [name for name in stats.names_with(Finding.CHANGED) if not self._all[name].rule]
+        if is_cut and (names := self._warn.filter_new(without_rule)):
             self._warn(
                 f"The buffer {listed(names)} changes in training, and moves by the mean of the micro-batches' changes. "
                 "That suits a moving average of means. Name its rule in `model.buffers` (the engine's `buffers`): "

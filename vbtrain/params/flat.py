@@ -15,11 +15,13 @@ from vbtrain.params.accumulator import GradAccumulator
 from vbtrain.params.arrival import AwaitWeights
 from vbtrain.params.base import SpecialParameters, Weights
 from vbtrain.params.batch_norm import SAME_LAYERS, BatchStatistics, zero_gradient
+from vbtrain.params.buffer_trial import BufferTrial
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer, kernel_sums
 from vbtrain.params.guard import WeightGuard
 from vbtrain.params.layout import Layout
 from vbtrain.params.lockstep import OnePassLockstep
+from vbtrain.params.other_optimizers import OtherOptimizers
 from vbtrain.params.shards import assign_unsliced, cut_shards, gather_shards
 from vbtrain.params.sums import GradientSum
 from vbtrain.params.untrained import load_untrained, save_untrained
@@ -36,11 +38,13 @@ class FlatWeights(Weights):
     ) -> None:
         self._model = model
         self.buffers = buffers
+        self.buffer_trial = BufferTrial(model, buffers, reducer.device)
         self.reducer = reducer
         self._group = group
         self._requirements = requirements
         self._parameter_dtype = requirements.parameter_dtype
         self._guard = WeightGuard(model, reducer, group, requirements)
+        self._other_optimizers = OtherOptimizers(self._guard.watch)
         self.trained = {}
         self._share_weights = True
         self._warn = WarnOnce()
@@ -80,7 +84,14 @@ class FlatWeights(Weights):
         held_back = {index for index, name in enumerate(trained) if name in special.no_overlap}
         self._accumulator = GradAccumulator(parameters, self.sums, reducer, self._requirements.exact, held_back)
         self.buffers.bind(self.sums, reducer)
-        observers = [self._lockstep, self.batch_statistics, self._accumulator, self._guard, self.buffers]
+        observers = [
+            self._lockstep,
+            self.batch_statistics,
+            self._accumulator,
+            self._guard,
+            self.buffer_trial,
+            self.buffers,
+        ]
         self.observers = [observer for observer in observers if observer]
 
     def _grad_buffer_class(self, dtype: torch.dtype) -> type[GradBuffer]:
@@ -110,8 +121,10 @@ class FlatWeights(Weights):
         """Make the parameters views of the flat weights, cut this worker's shards, and round to `parameter_dtype`."""
         weights = self.reducer.weights
         place = (self.reducer.shard, self.reducer.shards)
+        private = self.reducer.private_weights  # through which an edit reaches no other worker
         for parameter, slot in self._slots:
-            parameter.data = slot.view(weights).copy_(parameter)
+            slot.view(weights).copy_(parameter)
+            parameter.data = slot.view(private.tensor if private else weights)
             parameter.grad = None
         parameters = list(self.trained.values())
         with_masters = bool(self._parameter_dtype)
@@ -146,7 +159,9 @@ class FlatWeights(Weights):
                 return 0.0
             gradient = zero_gradient(output)
         self.reducer.wait()
-        return self._accumulator.backward(output, gradient, last)
+        self._guard.in_last_pass = last
+        with self._other_optimizers.backward():
+            return self._accumulator.backward(output, gradient, last)
 
     def after_update(self, used: int) -> None:
         for shard in self.local_shards:
@@ -163,7 +178,7 @@ class FlatWeights(Weights):
 
     def end_step(self) -> None:
         self.reducer.wait()
-        self._guard.end_step()
+        self._guard.untouched = False
 
     @contextmanager
     def substituting(self, tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
@@ -205,11 +220,11 @@ class FlatWeights(Weights):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._guard.restore()
         masters = {shard.index: shard for shard in self.local_shards if shard.master is not shard.weights}
-        for index, (parameter, slot) in enumerate(self._slots):
+        for index, (_, slot) in enumerate(self._slots):
             if slot.span:
                 whole = state[f"model/{slot.name}"]
                 rounding = self._parameter_dtype if self._layout.buckets[slot.bucket].low_precision else None
-                parameter.copy_(whole.to(rounding or whole.dtype))
+                slot.view(self.reducer.weights).copy_(whole.to(rounding or whole.dtype))
                 if index in masters:
                     masters[index].master.copy_(masters[index].cut(whole))
         load_untrained(self._model, self.trained, state)
@@ -222,4 +237,5 @@ class FlatWeights(Weights):
 
     def close(self) -> None:
         self._accumulator.close()
+        self._other_optimizers.close()
         super().close()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vbtrain.checkpoint.migrate import exponents_by_slot
 from vbtrain.comm.stats import Fixed, to_fixed
 from vbtrain.params.layout import Layout
 from vbtrain.params.norms import LONG_CHUNK, exact_square_norm, square_norm
@@ -92,15 +93,10 @@ class GradBuffer:
         return {"exponents": list(self.exponents), "slots": [slot.name for slot in self.layout.slots]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load the exponents by slot name, so that they may come from any layout.
-
-        Checkpoint format 1 has no slot names. Its exponents are used in order if their number matches.
-        """
+        """Load the exponents by slot name, so that they may come from any layout."""
         names = [slot.name for slot in self.layout.slots]
-        saved = state["exponents"]
-        if self.exponents and len(state["slots"] or names) == len(saved):
-            by_name = dict(zip(state["slots"] or names, saved, strict=True))
-            self.exponents = [by_name.get(name, 0) for name in names]
+        if self.exponents and (saved := exponents_by_slot(state, names)):
+            self.exponents = [saved.get(name, 0) for name in names]
 
 
 # These two stand in for the peak of a slot that has no binary exponent.

@@ -12,7 +12,6 @@ from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.params.base import ParamShard
 from vbtrain.params.bits import bits
 from vbtrain.params.drift import DriftCheck, WeightChecksums
-from vbtrain.params.edits import ForwardEdits
 from vbtrain.params.layout import Slot
 from vbtrain.params.observer import Observer
 from vbtrain.params.shards import spans_of
@@ -30,7 +29,8 @@ class WeightGuard(Observer):
         self._reducer = reducer
         self._exact = requirements.exact
         self._parameter_dtype = requirements.parameter_dtype
-        self.watch = ParameterWatch(model, strict=self._exact or group.size > 1 or not reducer.is_local)
+        strict = self._exact or group.size > 1 or not reducer.is_local
+        self.watch = ParameterWatch(model, strict, self._exact)
         self._drift = DriftCheck(group) if group.size > 1 and not reducer.is_local else None
 
     def attach(self, trained: dict[str, Tensor], slots: Sequence[Slot], shards: Sequence[ParamShard]) -> None:
@@ -39,24 +39,22 @@ class WeightGuard(Observer):
         self._slots = slots
         self._shards = {shard.slot.name: shard for shard in shards}
         self._local_spans = spans_of(shards)
-        self.unshare: list[str] = []  # parameters that were written to in memory that workers share
+        self._private = self._reducer.private_weights
         self._start_checksums: WeightChecksums | None = None
         self.reset()
 
     def reset(self) -> None:
         """Accept the current values as the baseline, after the engine itself has written to all parameters."""
+        if self._private:
+            self._private.discard()
         self.watch.forget_checksums()
         self.untouched = False  # True while no other code has run since the update
         self._checksum_local_shards()
 
     def _checksum_local_shards(self) -> None:
-        """Checksum this worker's shards, for exact mode's digest and to detect edits until the next update."""
-        # An edit matters if other workers or master weights hold the same elements.
-        edits_matter = self._reducer.shares_weights or self._parameter_dtype
-        self._update_checksums = (
-            WeightChecksums(self._reducer.weights, self._local_spans) if edits_matter or self._exact else None
-        )
-        self._edit_checksums = self._update_checksums if edits_matter else None
+        """Checksum this worker's shards, for exact mode's digest, the drift check and edits beside master weights."""
+        is_needed = self._exact or self._private or self._parameter_dtype
+        self._update_checksums = WeightChecksums(self._reducer.weights, self._local_spans) if is_needed else None
 
     def digest(self) -> int:
         """Return exact mode's checksum of this worker's shards, as the last update left them."""
@@ -69,36 +67,38 @@ class WeightGuard(Observer):
 
     @torch.no_grad()
     def follow_moves(self) -> None:
-        """Copy values that were assigned to `.data` between steps into the flat weights.
-
-        If workers share those weights, a parameter with new values is added to `unshare` instead, because they must
-        stop sharing first.
-        """
+        """Copy values that were assigned to `.data` between steps into the parameters' recorded storage."""
         storage = self.watch.storage
         moved = self.watch.moved()
-        flat = self._reducer.weights.untyped_storage().data_ptr() if moved else None
+        flat = storage.tensors[moved[0]].untyped_storage().data_ptr() if moved else None
         for parameter in (storage.parameters[name] for name in moved):
             if parameter.untyped_storage().data_ptr() == flat:  # two parameters have swapped their storage
                 parameter.data = parameter.data.clone()
         for name in moved:
             self._reducer.wait()
-            if not self._reducer.shares_weights:
-                storage.tensors[name].copy_(storage.restore(name))
-            elif torch.equal(bits(storage.parameters[name]), bits(storage.tensors[name])):
-                storage.restore(name)
-            else:
-                self.unshare.append(name)
+            storage.tensors[name].copy_(storage.restore(name))
+
+    def _privately_edited(self) -> list[str]:
+        """Return the parameters whose values on this worker differ from the copy that workers share."""
+        if not (self._private and self._private.is_written()):
+            return []
+        own = bits(self._private.tensor)
+        shared = bits(self._reducer.weights)
+        return [slot.name for slot in self._slots if not slot.flat(own).equal(slot.flat(shared))]
 
     def begin_step(self, stats: StepStats) -> None:
         """Take in changes made between steps, and checksum the weights if an in-place edit could do harm."""
         self.watch.check_members()
         self.follow_moves()
         self.watch.begin_step()
-        if self.unshare or self.watch.renamed:
+        self._unshare = self._privately_edited()  # with their own copies, workers can keep such edits
+        if self._unshare or self.watch.renamed:
             stats.retry(Retry.LAYOUT)
         reducer = self._reducer
+        self.in_last_pass = False
+        self._has_searched = False
         self._start_checksums = None
-        if not reducer.shares_weights and (self._exact or not reducer.is_local):
+        if not self._private and (self._exact or not reducer.is_local or self.watch.probes_by_checksums):
             self._covers_all_weights = not reducer.pending()  # otherwise only this worker's shard is up to date
             if self.untouched and reducer.shards == 1 and not self._parameter_dtype:
                 self._start_checksums = self._update_checksums  # those from the last update still hold
@@ -116,19 +116,25 @@ class WeightGuard(Observer):
 
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
         self.watch.end_micro_batch(self._reducer.wait)
+        if self.in_last_pass:  # a later edit is no pass's, and is made only once
+            self._find_overwritten()
+
+    def _find_overwritten(self) -> None:
+        """Tell the watch which parameters this attempt's passes have edited in place, once in the attempt."""
+        if not (self._has_searched or self._unshare):
+            self._has_searched = True
+            changed = self._start_checksums.changed_parameters(self._slots) if self._start_checksums else []
+            self.watch.add_overwritten(changed + self._privately_edited())
 
     def rollback(self) -> None:
         self.watch.rollback()
 
     def report(self, stats: StepStats) -> None:
         """Record in `stats` the edits found during this attempt, and the checksums for the drift check."""
-        overwritten = self._start_checksums.changed_parameters(self._slots) if self._start_checksums else []
-        broadcast = not (self._reducer.is_local or self._reducer.shares_weights)
-        self.watch.report(stats, overwritten, broadcast)
-        stats.add_finding(Finding.UNSHARE, self.unshare)
-        if self.unshare:
-            stats.retry(Retry.LAYOUT)
-        checksums = self._start_checksums or self._edit_checksums
+        self._find_overwritten()
+        self.watch.report(stats, broadcast=not self._reducer.is_local)
+        stats.add_finding(Finding.UNSHARE, self._unshare)
+        checksums = self._start_checksums or self._update_checksums
         if self._drift and checksums:
             part = "all" if self._start_checksums and self._covers_all_weights else f"shard {self._reducer.shard}"
             self._drift.record(stats, part, checksums.digest(), self.watch.untrained)
@@ -137,7 +143,7 @@ class WeightGuard(Observer):
         """Merge the edits of all workers' forward passes, if there are any."""
         if stats.names_with(Finding.EDITED):
             packed = self._reducer.gather_tensors(self.watch.edits.pack())
-            self.watch.edits = ForwardEdits.merge(packed, self.watch.storage.parameters)
+            self.watch.edits = self.watch.edits.merge(packed, self.watch.storage.parameters)
 
     def review(self, stats: StepStats) -> None:
         """Raise or warn if the merged statistics show an unsupported edit, or workers that have diverged."""
@@ -148,14 +154,14 @@ class WeightGuard(Observer):
     def commit(self, stats: StepStats) -> None:
         """Apply in-place edits, forward passes' edits and assignments to `.data` before the optimizer steps."""
         watch = self.watch
-        names = self._edit_checksums.changed_parameters(self._slots) if self._edit_checksums else []
-        if names:
-            for shard in (self._shards[name] for name in names):
+        if self._private and self._private.is_written():
+            for name in self._shards:
+                self._write(name, watch.storage.tensors[name])
+        elif self._parameter_dtype and self._update_checksums and not self._private:
+            for name in self._update_checksums.changed_parameters(self._slots):
+                shard = self._shards[name]
                 if shard.master is not shard.weights:
                     shard.master.copy_(shard.updated_master(shard.weights, self._parameter_dtype))
-            if self._reducer.shares_weights:
-                watch.warn_of_overwriting(names)
-                self.unshare += names
         assigned = {name: watch.storage.restore(name) for name in watch.moved()}
         for name in watch.edits.changed:
             self._write(name, watch.edited_values(name))
@@ -180,19 +186,15 @@ class WeightGuard(Observer):
         """Move the optimizer's results into the flat weights if needed, and checksum the updated shards."""
         for name in self.watch.moved():  # some optimizers assign to `.data`
             self.watch.storage.tensors[name].copy_(self.watch.storage.restore(name))
+        if self._private:
+            unsliced = [shard for shard in self._shards.values() if shard.start is None]
+            for shard in unsliced:  # the optimizer has updated the parameter itself, and so the private view
+                shard.slot.view(self._reducer.weights).copy_(shard.weights)
+            if self._private.is_written():
+                self._private.discard()
         self._checksum_local_shards()
         self.watch.end_step()
         self.untouched = True
-
-    def end_step(self) -> None:
-        """Prepare for other code to run between steps.
-
-        In the first steps that code gets clones of shared weights, so that an edit is applied once and not once per
-        worker.
-        """
-        self.untouched = False
-        if self._reducer.shares_weights and self.watch.clones_all:
-            self.watch.storage.clone({slot.name for slot in self._slots} - set(self.watch.moved()))
 
     def preserving(self, thorough: bool) -> AbstractContextManager[None]:
         self.untouched = False

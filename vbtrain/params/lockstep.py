@@ -69,7 +69,8 @@ class OnePassLockstep(Lockstep):
     """Each worker makes one pass or none, and after it may wait for the gradient sums of the others."""
 
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
-        self.finish()  # idle workers send their sums only after this
+        if samples:  # and not a trial pass
+            self.finish()  # idle workers send their sums only after this
 
 
 def _is_well_formed(message: Any) -> bool:

@@ -53,6 +53,7 @@ class GradientSum:
     def begin(self, micro_batches: int, measures_noise: bool) -> None:
         """Start new sums, for a step that has this many micro-batches over all of the replica's workers."""
         self.buffer.begin(micro_batches)
+        self.micro_batches = micro_batches
         self.measures_noise = measures_noise  # whether each backward pass returns its gradient's squared norm
         self.used = 0  # a bit mask of the parameters that got a gradient on this worker
         self.checksum = 0  # in exact mode, that of this shard's sums over all workers

@@ -31,18 +31,32 @@ def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     return {unwrapped(name): parameter for name, parameter in model.named_parameters()}
 
 
+def describe_outside_update(names: list[str]) -> str:
+    return (
+        f"The parameter {listed(names)} needs a gradient, is in none of the engine's optimizers, and is changed by "
+        "something else. What engine.backward() leaves in its `.grad` is one worker's sum, not the batch's mean. Give "
+        "the engine every optimizer, as in Engine(model, [first, second], ...), or freeze the parameter."
+    )
+
+
+def _checksums_by_name(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return dict(zip(tensors, checksums(list(tensors.values())), strict=True))
+
+
 class ParameterWatch:
     """Detects edits to a model's parameters, and their replacement or renaming. It outlives a change of layout.
 
-    With `strict`, the result must not depend on how the batch is split, so some warnings become errors.
+    With `strict`, the result must not depend on how the batch is split, so any update by another optimizer is refused.
     """
 
-    def __init__(self, model: nn.Module, strict: bool) -> None:
+    def __init__(self, model: nn.Module, strict: bool, exact: bool) -> None:
         self._model = model
-        self._strict = strict
+        self._exact = exact
+        self.is_strict = strict
         self._warn = WarnOnce()
         self._steps = 0
-        self._overwritten: set[str] = set()  # parameters edited in place without a clone, since the last update
+        # The parameters edited in place without a clone since the last update, with the passes that may have done it.
+        self._overwritten: dict[str, range] = {}
         self._in_micro_batch = False
         self._edited = {  # the parameters that forward passes are known to write to
             unwrapped(f"{name}.weight".lstrip("."))
@@ -99,6 +113,11 @@ class ParameterWatch:
         """Return whether all parameters are replaced by clones while other code runs."""
         return self._is_small and self._steps < _PROBING_STEPS
 
+    @property
+    def probes_by_checksums(self) -> bool:
+        """Return whether these are the first steps of a model that is too large to be cloned."""
+        return not self._is_small and self._steps < _PROBING_STEPS
+
     def moved(self) -> list[str]:
         """Return the trained parameters that are not in their recorded storage.
 
@@ -122,13 +141,18 @@ class ParameterWatch:
 
     def begin_step(self) -> None:
         """Clear the recorded edits, and find the parameters that an optimizer outside the engine has changed."""
-        self.edits = ForwardEdits()
+        self.edits = ForwardEdits(self._exact)
         self._values_before_edit: dict[str, Tensor] = {}
+        self._passes = 0
+        self._cloned: list[str] = []
+        self._repeated: set[str] = set()
+        self._new_overwritten: set[str] = set()  # in this attempt
+        self._untrained_checksums = _checksums_by_name(self.untrained if self.probes_by_checksums else {})
         # If none of the engine's optimizers has a parameter, its `.grad` is only this worker's sum, so an update from
         # it would be wrong.
         unoptimized = {name: parameter for name, parameter in self.untrained.items() if parameter.requires_grad}
         before = self._unoptimized_checksums
-        self._unoptimized_checksums = dict(zip(unoptimized, checksums(list(unoptimized.values())), strict=True))
+        self._unoptimized_checksums = _checksums_by_name(unoptimized)
         self._stepped_elsewhere = [
             name for name, value in self._unoptimized_checksums.items() if before.get(name, value) != value
         ]
@@ -144,6 +168,8 @@ class ParameterWatch:
     def begin_micro_batch(self, names: list[str]) -> None:
         """Clone the parameters with these names, and record every parameter's version counter."""
         self.storage.clone(names)
+        self._cloned = names
+        self._passes += 1
         self._versions = self._read_versions()
         self._in_micro_batch = True
 
@@ -156,7 +182,9 @@ class ParameterWatch:
         if versions != self._versions:
             names = {name for name, a, b in zip(storage.parameters, versions, self._versions, strict=True) if a != b}
             self._edited |= names
-            self._overwritten |= names - set(displaced)
+            for name in names - set(displaced) - self._overwritten.keys():
+                self._overwritten[name] = range(self._passes, self._passes + 1)
+                self._new_overwritten.add(name)
         for name in filter(storage.is_compatible, displaced):
             await_weights()
             values = storage.restore(name)
@@ -164,6 +192,9 @@ class ParameterWatch:
             changed = differing(values, stored)
             if changed.any():
                 self._edited.add(name)
+                was_made = self._passes in self._overwritten.get(name, ())
+                if was_made and self.edits.really_differing(values, stored).any():
+                    self._repeated.add(name)
                 if name not in self._values_before_edit:
                     self._values_before_edit[name] = stored.clone()
                 self.edits.add(name, changed, values)
@@ -177,14 +208,28 @@ class ParameterWatch:
                 self.storage.restore(name)
         self._in_micro_batch = False
 
-    def report(self, stats: StepStats, overwritten: list[str], broadcast: bool) -> None:
+    def add_overwritten(self, trained: list[str]) -> None:
+        """Record that this attempt has changed these `trained` parameters in place, and look for untrained ones."""
+        before = self._untrained_checksums
+        after = _checksums_by_name({name: self.untrained[name] for name in before.keys() & self.untrained.keys()})
+        for name in {*trained, *dict(after.items() - before.items())} - self._overwritten.keys():
+            by_passes = name not in self._cloned
+            self._overwritten[name] = range(1, self._passes + 1) if by_passes else range(0)
+            if by_passes:
+                self._new_overwritten.add(name)
+
+    def report(self, stats: StepStats, broadcast: bool) -> None:
         """Record this attempt's findings in `stats`.
 
-        `overwritten` names the parameters whose checksums have changed. With `broadcast`, their values must be sent to
-        the other workers. Those of untrained parameters always are.
+        With `broadcast`, the values of overwritten parameters must be sent to the other workers. Those of untrained
+        parameters always are.
         """
-        self._overwritten.update(overwritten)
-        for name in self._overwritten & self.storage.tensors.keys():
+        # Several passes may each have made the edit. That does no harm if making it again changes nothing, as with a
+        # clamp, which the next attempt finds out on a clone.
+        if self._new_overwritten and self._passes > 1:
+            stats.retry(Retry.EDIT)
+        stats.add_finding(Finding.REPEATED, self._repeated)
+        for name in self._overwritten.keys() & self.storage.tensors.keys():
             if broadcast or name in self.untrained:
                 stored = self.storage.tensors[name]
                 self.edits.add(name, torch.ones_like(stored, dtype=torch.bool), stored.clone())
@@ -201,38 +246,22 @@ class ParameterWatch:
         """Raise or warn about unsupported edits. All workers pass the same statistics, so they raise together."""
         self._edited.update(stats.names_with(Finding.EDITED), stats.names_with(Finding.OVERWRITTEN))
         if names := stats.names_with(Finding.STEPPED):
-            self._raise_or_warn(
-                f"The parameter {listed(names)} needs a gradient, is in none of the engine's optimizers, and was "
-                "changed by something else. Its `.grad` is one worker's sum, not the batch's mean. Give the engine "
-                "every optimizer, as in Engine(model, [first, second], ...), or freeze the parameter.",
-                "stepped",
+            if self.is_strict:
+                raise UsageError(describe_outside_update(names))
+            self._warn(describe_outside_update(names), "stepped")
+        if names := stats.names_with(Finding.REPEATED):
+            raise UsageError(
+                f"The parameter {listed(names)} was edited in place while no copy of it was kept, and each of "
+                "the step's passes has made the edit again, where a plain loop makes it once. Assign to `.data` "
+                "instead, as in `p.data = p.data * 0.99`, or make the edit between steps."
             )
-        if names := sorted({*stats.names_with(Finding.CONFLICT), *self.edits.conflicts}):
-            self._raise_or_warn(
+        names = sorted({*stats.names_with(Finding.CONFLICT), *self.edits.conflicts})
+        if names and Retry.EDIT not in stats.retry_reasons:
+            raise UsageError(
                 f"The forward pass writes to the parameter {listed(names)}, and gives it other values in each "
                 "micro-batch, where a whole batch would give one. Make it a buffer, or if this initialises it, "
-                "run one forward pass before training.",
-                "conflict",
+                "run one forward pass before training."
             )
-        names = stats.names_with(Finding.OVERWRITTEN)
-        if names and (self._strict or stats.micro_batches > 1):
-            self.warn_of_overwriting(names)
-
-    def warn_of_overwriting(self, names: list[str]) -> None:
-        """Warn once about each of these parameters that was edited in place, and clone it from now on."""
-        self._edited.update(names)
-        if fresh := self._warn.filter_new(names):
-            self._warn(
-                f"The parameter {listed(fresh)} was edited in place, so this once the edit was made by every "
-                "micro-batch or worker that came to it. A clamp or a copy does no harm that way; any other edit "
-                "makes the result depend on the workers, also under `exact`. Assign to `.data` instead.",
-                from_any_rank=True,
-            )
-
-    def _raise_or_warn(self, message: str, topic: str) -> None:
-        if self._strict:
-            raise UsageError(message)
-        self._warn(message, topic)
 
     def edited_values(self, name: str) -> Tensor:
         """Return the parameter's values with this step's edits applied.
@@ -248,7 +277,7 @@ class ParameterWatch:
 
     def end_step(self) -> None:
         self._steps += 1
-        self._overwritten = set()
+        self._overwritten = {}
         if self._steps == _PROBING_STEPS:  # otherwise the heap would keep the clones' memory for good
             release_freed_memory()
 
@@ -274,5 +303,5 @@ class ParameterWatch:
         For example, an adapter that `eval()` merges into a weight leaves a rounding error when it is unmerged.
         """
         modules = [module for module in self._model.modules() if type(module).train is not nn.Module.train]
-        ids = {id(parameter) for module in modules if self._strict for parameter in module.parameters(False)}
+        ids = {id(parameter) for module in modules if self.is_strict for parameter in module.parameters(False)}
         return {name for name, parameter in self.storage.parameters.items() if id(parameter) in ids}

@@ -16,6 +16,7 @@ from vbtrain.devices.base import Number
 from vbtrain.devices.xla import XlaDevice
 from vbtrain.errors import UsageError
 from vbtrain.names import listed
+from vbtrain.params.accumulator import refuse_stray_gradients
 from vbtrain.params.base import ParamShard, SpecialParameters, Weights
 from vbtrain.params.buffers import ModelBuffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
@@ -109,6 +110,7 @@ class XlaWeights(Weights, Observer):
 
     def begin_step(self, stats: StepStats) -> None:
         self.check()
+        self._model.zero_grad()
 
     def forward(self) -> AbstractContextManager[Any]:
         self._versions = {name: parameter._version for name, parameter in self.trained.items()}
@@ -121,6 +123,8 @@ class XlaWeights(Weights, Observer):
             raise UsageError(
                 f"The forward pass writes to the parameter {listed(edited)}, which XLA's workers cannot merge."
             )
+        with_gradient = {name: each.grad for name, each in self.trained.items() if each.grad is not None}
+        refuse_stray_gradients([name for name, gradient in with_gradient.items() if gradient.any()])
         if output.requires_grad:
             torch.autograd.backward(output, gradient)
         terms = {

@@ -12,6 +12,7 @@ from vbtrain.comm.allreduce.collective import CollectiveRoute
 from vbtrain.comm.allreduce.shared import FOLDER, SharedMemoryRoute, map_shared
 from vbtrain.comm.communicator import PLAIN, Codec, Communicator
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.comm.private_view import PrivateView
 from vbtrain.comm.reducer import Bucket, Reducer
 from vbtrain.comm.stats import Fixed
 from vbtrain.comm.tensors import gather_tensors
@@ -53,7 +54,10 @@ class AllReducer(Reducer):
         auto = self._requirements.shards == "auto"
         first_call = not hasattr(self, "buckets")
         self.buckets = list(buckets)
-        self.shares_weights = False
+        self.private_weights = None
+        if self.max_shards < self.shards:
+            self.shards = self.max_shards
+            self._route = None
         if auto and not share_weights:
             self.shards = 1
         if isinstance(self._route, CollectiveRoute):
@@ -83,18 +87,19 @@ class AllReducer(Reducer):
         rank = group.host_comm.rank
         copies = workers // shards if shards > 1 else 0
         size = workers * sums.nbytes + copies * weights.nbytes
-        memory = map_shared(group, size)
-        if not all(group.gather(memory is not None)) or memory is None:
+        mapped = map_shared(group, size)
+        if not all(group.gather(mapped is not None)) or mapped is None:
             log.warning(
                 f"{FOLDER} has no room for {size / 1e6:.0f} MB, so workers use gloo, which is slower "
                 "(in Docker, raise --shm-size)."
             )
             return False
+        memory, private = mapped
         all_sums = memory[: workers * sums.nbytes].view(sums.dtype).view(workers, -1).unbind()
         self.sums = all_sums[rank]
-        self.shares_weights = bool(copies)
         if copies:
             self.weights = memory[workers * sums.nbytes :].view(weights.dtype).view(copies, -1)[rank // shards]
+            self.private_weights = PrivateView(private, self.weights.data_ptr() - memory.data_ptr(), weights)
         else:
             self.weights = torch.zeros_like(weights, device="cpu")
         self._route = SharedMemoryRoute(group, shards, all_sums, self._leaders)

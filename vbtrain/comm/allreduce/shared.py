@@ -17,10 +17,10 @@ FOLDER = "/dev/shm"
 _CHUNK = 1 << 17  # elements; a chunk stays in the cache between being summed and being copied to the others
 
 
-def map_shared(group: WorkerGroup, size: int) -> Tensor | None:
-    """Return `size` zeroed bytes that all of this host's workers share, or None if there is no room.
+def map_shared(group: WorkerGroup, size: int) -> tuple[Tensor, mmap.mmap] | None:
+    """Return `size` zeroed bytes that all of this host's workers share, and a private mapping of them.
 
-    The file has no name, so it disappears with the last worker, however that worker ends.
+    Return None if there is no room. The file has no name, so it disappears with the last worker, however that ends.
     """
     descriptor = None
     if group.rank == group.local[0]:
@@ -34,7 +34,8 @@ def map_shared(group: WorkerGroup, size: int) -> Tensor | None:
     if descriptor is None:
         return None
     try:
-        return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+        shared = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+        return shared, mmap.mmap(descriptor, size, flags=mmap.MAP_PRIVATE)
     finally:
         os.close(descriptor)
 

@@ -14,6 +14,7 @@ from vbtrain.errors import UsageError
 from vbtrain.names import listed, unwrapped
 from vbtrain.params.base import ParamShard, SpecialParameters, Weights
 from vbtrain.params.batch_norm import BatchStatistics, zero_gradient
+from vbtrain.params.buffer_trial import BufferTrial
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.dtensor import for_saving, is_sharded, local_shard, shard_like, shard_span
 from vbtrain.params.fsdp.backward import ShardedBackward
@@ -61,7 +62,8 @@ class FsdpWeights(Weights, Observer):
         self._outputs = OutputWatch()
         self.reducer = ShardReducer(group, device, requirements, self._lockstep)
         self.buffers = buffers
-        self.observers = [self._lockstep, self, buffers]
+        self.buffer_trial = BufferTrial(model, buffers, device)
+        self.observers = [self._lockstep, self, self.buffer_trial, buffers]
         if requirements.whole_batch_norm:  # an exact batch is one pass, so it has nothing to sum
             self.batch_statistics = BatchStatistics(model, None if self._exact else self._lockstep)
             self.observers.append(self.batch_statistics)

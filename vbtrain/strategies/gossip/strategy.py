@@ -1,7 +1,6 @@
 """This module implements decentralised SGD (Lian et al. 2017) as a strategy."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from vbtrain.comm.stats import StepStats, Votes, from_fixed, merge_votes
 from vbtrain.data.plan import StepPlan
-from vbtrain.errors import InputError, WarnOnce, refuse
+from vbtrain.errors import InputError, refuse
 from vbtrain.fields import take_options
 from vbtrain.params.flat import FlatWeights
 from vbtrain.params.layout import as_real
@@ -23,6 +22,7 @@ from vbtrain.strategies.base import MicroBatch, Reduction, Share, StateOrigin, S
 from vbtrain.strategies.gossip.method import Method
 from vbtrain.strategies.gossip.mixer import Mixer
 from vbtrain.strategies.gossip.options import RoundOptions
+from vbtrain.strategies.gossip.weighting import Weighting
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +47,6 @@ class GossipStrategy(Strategy):
             raise InputError(f"`every` counts steps, and cannot be {self._round_options.every}.")
         self._method = Method(self._options)
         self._votes: Votes = {}  # this worker's votes, held until the next agreement
-        self._counts_per_sample = 0.0
-        self._warn = WarnOnce()
         self._orders: dict[str, Any] = {}  # requested changes to the live run, held in the same way
         self._agreed_at = time.monotonic()
         self._steps_between_agreements = 1
@@ -95,6 +93,8 @@ class GossipStrategy(Strategy):
         self.replica_count = self._group.size
         if hasattr(self, "mixer"):
             self.mixer._retire()
+        else:
+            self._weighting = Weighting(self._group)
         self.mixer: Mixer = Mixer(self._weights.views(), **self._options, seed=context.options.seed, group=self._group)
 
     def begin_step(self, assignment: RankAssignment) -> RankAssignment:
@@ -132,16 +132,10 @@ class GossipStrategy(Strategy):
 
         A worker with no samples steps too, with a gradient of zero.
         """
-        is_whole_batch = any(record.share is not None for record in replica.records)
-        if stats.samples and self.replica_count > 1 and not (stats.tokens or is_whole_batch):
-            self._counts_per_sample = self._counts_per_sample or stats.total_count / stats.samples
-            if not math.isclose(self._counts_per_sample, stats.total_count / stats.samples, rel_tol=1e-6):
-                self._warn(
-                    "Gossip weights each worker by its samples, as it knows no other's count. This loss counts tokens "
-                    "or weights that vary among samples, so the gradient is not quite the whole batch's. "
-                    "All-reduce gives that."
-                )
-        return self.replica_count * (stats.tokens or stats.samples) / self._batch_size
+        size = stats.tokens or stats.samples
+        is_whole_batch = any(record.share is not None for record in replica.records)  # its count is no sum over samples
+        count = size if is_whole_batch else stats.total_count
+        return self._weighting.weight(self.context.progress.step + 1, count, size, self._batch_size)
 
     def after_update(self, last: bool) -> None:
         if self._due and not self._round_options.overlap:
