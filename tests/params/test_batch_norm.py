@@ -65,7 +65,7 @@ def by_plain_loop(loss=summed_loss, make=network, trace=TRACE):
 
 
 def engine_for(model, group=None, trace=TRACE, **options):
-    options = {"rule": "constant", "batch_norm": "batch", "micro": 70} | options
+    options = {"rule": "constant", "batch_norm": "batch"} | options
     return Engine(model, sgd(model), trace, group=group and group.sibling(), **options)
 
 
@@ -198,7 +198,7 @@ def sync_layers(group):
     for norm in expected:
         model = network(norm)
         classes = list(map(type, model.modules()))
-        with Engine(model, sgd(model), TRACE, rule="constant", micro=70, group=group.sibling()) as engine:
+        with Engine(model, sgd(model), TRACE, rule="constant", group=group.sibling()) as engine:
             Trainer(engine, "cross-entropy", dataset(), dataset(), shuffle=False).fit()
             assert list(map(type, pickle.loads(pickle.dumps(copy.deepcopy(model))).modules())) == classes
         assert_close(model.state_dict(), expected[norm], **CLOSE)
@@ -372,7 +372,7 @@ def test_passes_that_cannot_be_matched_stop_every_worker():
     ("options", "message"),
     [
         ({"micro": 69}, r"cuts a share of the batch of 70. Set `micro` to at least 70"),
-        ({"exact": True, "micro": 32}, r"`exact` has the same bits .* at least 70"),
+        ({"exact": True}, r"`exact` has the same bits .* at least 70"),
         ({"noise_scale": True}, "measuring the gradient noise takes two"),
         ({"shapes": "few"}, "`shapes: few` cuts"),
         ({"backend": Swarm()}, "A swarm cannot have `batch_norm: batch`"),

@@ -204,7 +204,7 @@ def test_a_slow_run_has_a_speed():
     ("overrides", "words"),
     [
         (["model.name=own.py:normed"], "statistics from each micro-batch (up to 8 samples, which is few)"),
-        (["model.name=own.py:synced", "batch.micro=1000", "workers=2"], "statistics from the whole batch"),
+        (["model.name=own.py:synced", "batch.micro=auto", "workers=2"], "statistics from the whole batch"),
     ],
 )
 def test_the_plan_says_where_batch_norm_takes_its_statistics(own, overrides, words):

@@ -147,8 +147,8 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
 
     @property
     def takes_share_whole(self) -> bool:
-        """Whether nothing limits a pass, as in the user's own loop under `micro: auto`."""
-        return self.micro_is_auto and self.micro_choice is None and self.shapes == "any"
+        """Whether nothing limits a pass, as under `micro: auto` in the user's own loop or with `batch_norm: batch`."""
+        return self.micro_is_auto and (self.micro_choice is None or self.batch_norm == "batch") and self.shapes == "any"
 
     @property
     def evaluation_micro(self) -> int:

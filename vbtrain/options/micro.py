@@ -10,6 +10,7 @@ _REASONS = {
     "memory": "auto: the most that fit the memory",
     "speed": "auto: chosen for speed, with the same result",
     "default": "auto: the default, as memory was not measured for all workers",
+    "batch norm": "auto: each worker's share, for `batch_norm: batch`",
     "earlier version": "as when the run began",
 }
 
@@ -20,7 +21,7 @@ class MicroChoice:
 
     size: int | str
     evaluation: int | str
-    reason: Literal["fits", "memory", "speed", "default", "earlier version"]
+    reason: Literal["fits", "memory", "speed", "default", "batch norm", "earlier version"]
 
     def __str__(self) -> str:
         return f"micro-batches of at most {self.size} ({_REASONS[self.reason]})"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from vbtrain.backends import Backend
 from vbtrain.data.sources import describe_dataset
+from vbtrain.engine.batch_norm import check_one_pass
 from vbtrain.engine.step import Step
 from vbtrain.errors import InputError, UsageError
 from vbtrain.names import listed
@@ -67,6 +68,7 @@ class Preflight(BuiltinCallback):
     def check_live_batch(self, schedule: ScheduleConfig) -> None:
         """Refuse a live change to batch sizes that the model or the loss cannot take."""
         planned = self._plan(schedule)
+        check_one_pass(planned.trials.options, schedule, planned.lengths, planned.backend.strategy, planned.workers)
         check_single_samples(planned)
         check_cut(planned, self._run.findings)
 

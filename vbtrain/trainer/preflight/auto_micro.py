@@ -85,6 +85,9 @@ def _with_first_items(trainer: "Trainer", run: PlannedRun) -> PlannedRun:
 def choose_micro(run: PlannedRun, free: int) -> MicroChoice:
     """Return the choice for workers that each have `free` bytes. An earlier choice of the run is kept if it can be."""
     trials = run.trials
+    if trials.options.batch_norm == "batch":
+        share = max(math.ceil(_largest_batch(run) / run.workers), 2)
+        return MicroChoice(share, share, "batch norm")
     earlier = trials.options.micro_choice
     fallback = earlier or MicroChoice(DEFAULT_MICRO, DEFAULT_MICRO, "default")
     if trials.examples is None or run.requirements.xla or (earlier and earlier.reason == "earlier version"):
