@@ -252,8 +252,8 @@ def test_the_same_workers_resume_to_the_same_bits_and_others_from_the_mean(tmp_p
 def without_collectives(group):
     model = network()
     engine = Engine(model, sgd(model), TRACE, backend=Gossip("choco"), group=group)
-    group.gather = engine.state.strategy.mixer.comm.all_reduce = None
     steps = engine.steps(dataset())
+    group.gather = engine.state.strategy.mixer.comm.all_reduce = None
     next(steps)
     engine.state.strategy.mixer._pending_op.wait()  # the round ends before any gradient is computed
     return group.traffic.messages
