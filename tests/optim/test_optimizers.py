@@ -313,7 +313,7 @@ def hooks_and_state(group):
             with_state_used(group, use, **options)
 
 
-@pytest.mark.parametrize("hosts", [2, (1, 1)])
+@pytest.mark.parametrize("hosts", [2, pytest.param((1, 1), marks=pytest.mark.slow)])
 def test_step_hooks_and_the_state_of_a_sharded_optimizer_work_as_in_a_plain_loop(hosts):
     on_ranks(hooks_and_state, hosts)
 

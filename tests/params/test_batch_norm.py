@@ -139,7 +139,7 @@ def every_case(group):
     assert_close(by_engine(group, trace=singles, micro=2), by_plain_loop(trace=singles), **CLOSE)
 
 
-@pytest.mark.parametrize("hosts", [1, 3, (1, 1)])
+@pytest.mark.parametrize("hosts", [1, pytest.param(3, marks=pytest.mark.slow), (1, 1)])
 def test_gradients_and_running_statistics_are_those_of_one_big_batch(hosts):
     on_ranks(every_case, hosts)
 
@@ -187,6 +187,7 @@ def sharded(group):
         assert_close(*with_few_labels[:2], **CLOSE)
 
 
+@pytest.mark.slow
 def test_a_sharded_model_leaves_its_fillers_out():
     on_ranks(sharded, 3)
 

@@ -77,6 +77,7 @@ def every_layout(group):
     return [by_engine(group, name, torch.float32, exact=True) for name in ("sgd", "adam")]
 
 
+@pytest.mark.slow
 def test_they_train_as_in_a_plain_loop_and_exact_runs_have_the_same_bits():
     first, *others = [on_ranks(every_layout, hosts)[-1] for hosts in (1, 3, (1, 1))]
     for other in others:

@@ -190,7 +190,7 @@ def _subclass(own_class: type, around_forward: Callable[[Any, Callable[[], Any]]
     if around_forward:
         own_forward = subclass.forward
 
-        @torch.compiler.disable
+        @torch.compiler.disable(reason="`batch_norm: batch` waits for the other workers here. Drop `fullgraph`.")
         def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return around_forward(layer, partial(own_forward, layer, *args, **kwargs))
 
