@@ -106,7 +106,9 @@ def features_with_changed_numerics(config: Mapping[str, Any]) -> str:
     features = {
         "`compile`": config.get("compile"),
         "`causal-lm`": config["model"]["name"] == "causal-lm",
-        f"`{config['data']['name']}`": config["data"]["name"] in ("chat", "documents"),
+        f"`{config['data']['name']}`": config["data"]["name"] in ("chat", "documents", "image-folder"),
+        "a data set that has its own random generators or is a stream": ":" in config["data"]["name"],
+        "a changing buffer that had no rule": ":" in config["model"]["name"],
     }
     return " and ".join(name for name, used in features.items() if used)
 
