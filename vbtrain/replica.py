@@ -50,12 +50,13 @@ class Replica:
         """Start an attempt at a step, which has this many micro-batches over all of the replica's workers."""
         self.settings = settings
         self.stats = StepStats()  # this worker's, and after `accept` those of all the replica's workers
+        self.observers = list(self.weights.observers)  # others may be added for this attempt
         self.records: list[LossRecord] = []
         self.has_gradient = False  # the mean gradient exists and is finite
         self.square_norm = 0.0  # of that gradient, if the settings ask for it
         self.optimizers.begin_step(self.stats)
         self.weights.sums.begin(micro_batches, settings.measures_noise)
-        for observer in self.weights.observers:
+        for observer in self.observers:
             observer.begin_step(self.stats)
 
     @torch.no_grad()
@@ -65,19 +66,19 @@ class Replica:
         `update` applies the merged changes, so that BatchNorm's statistics, for example, move once in a step.
         """
         self.stats.samples += samples
-        for observer in self.weights.observers:
+        for observer in self.observers:
             observer.end_micro_batch(key, samples)
 
     @torch.no_grad()
     def rollback(self) -> None:
         """Undo what an abandoned pass has left in the model."""
-        for observer in self.weights.observers:
+        for observer in self.observers:
             observer.rollback()
 
     def end_backward(self, retry_reasons: Sequence[str]) -> None:
         """Finish this worker's sums and statistics. All numbers are read in one transfer, so a GPU is awaited once."""
         self.stats.retry(*retry_reasons)
-        for observer in self.weights.observers:
+        for observer in self.observers:
             observer.report(self.stats)
         on_device: list[Number] = []
         for record in self.records:
@@ -93,14 +94,14 @@ class Replica:
 
     def all_reduce(self, total: StepStats) -> None:
         """Sum the gradients over the replica's workers, whose merged statistics are `total`."""
-        for observer in self.weights.observers:
+        for observer in self.observers:
             observer.gather(total)
         self.weights.reducer.reduce()
 
     def accept(self, total: StepStats) -> None:
         """Take the statistics of all the replica's workers. Add a reason to retry if its integer sums are not valid."""
         self.stats = total
-        for observer in self.weights.observers:
+        for observer in self.observers:
             observer.review(total)
         if not total.redo and not self.weights.sums.buffer.update_exponents(total.exponents):
             total.retry(Retry.SCALE)
@@ -121,7 +122,7 @@ class Replica:
         if clip_norm:
             factor *= min(1.0, clip_norm / (math.sqrt(self.square_norm) + 1e-6))
         self.weights.sums.scale(factor)
-        for observer in self.weights.observers:
+        for observer in self.observers:
             observer.commit(self.stats)
         self.optimizers.step(self.stats.used, scaling_for_rule)
         self.weights.after_update(self.stats.used)

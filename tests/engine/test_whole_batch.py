@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
 
 import vbtrain
 from lab.processes import on_ranks, summary
@@ -228,6 +229,7 @@ def of_two_kinds(model, batch):
         (of_two_kinds, "Return the same kind from all"),
         (lambda model, batch: whole_batch(sum, model(*batch[:2])[0].sum()), r"value\[None\]"),
         (lambda model, batch: whole_batch(sum, ["text"]), "is a list"),
+        (lambda model, batch: contrastive(model, batch) + torch.ones(()), "return it by itself"),
         (lambda model, batch: whole_batch(sum, model(*batch[:2])[0].T), "only in their first dimension"),
     ],
 )
@@ -259,3 +261,64 @@ def recomputing(group):
 
 def test_reentrant_checkpointing_with_gradients_that_leave_during_the_backward_pass():
     assert_close(on_ranks(recomputing, [1, 1])[0], plain(contrastive))
+
+
+def with_state_in_the_loss():
+    model = Towers().double()
+    model.head_norm = torch.nn.BatchNorm1d(4, affine=False).double()
+    model.register_buffer("centre", torch.zeros(4, dtype=torch.float64))
+    model.register_buffer("queue", torch.zeros(0, 4, dtype=torch.float64))
+    return model
+
+
+def centred(model, batch):
+    """Its function has BatchNorm as in Barlow Twins, a centre as in DINO, and a queue as in MoCo."""
+
+    def function(queries, passages):
+        result = losses.contrast(1, model.head_norm(queries), passages - model.centre - model.queue.sum(0) / 10)
+        model.centre = 0.9 * model.centre + 0.1 * passages.detach().mean(0)
+        model.queue = torch.cat([passages.detach(), model.queue])[:10]
+        return result
+
+    return whole_batch(function, *model(*batch[:2])[:2])
+
+
+def train_centred(group):
+    model = with_state_in_the_loss()
+    train(group, centred, model, trace=[2, 13, 3, 20])
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_what_the_function_does_to_a_buffer_counts_once_and_in_full(workers):
+    plain(centred, model := with_state_in_the_loss(), trace=[2, 13, 3, 20])
+    assert_close(on_ranks(train_centred, workers), [model.state_dict()] * workers)
+
+
+def test_a_mean_in_the_function_is_refused():
+    def mean(model, batch):
+        return whole_batch(lambda rows: (rows.square().mean(), len(rows)), model(*batch[:2])[0])
+
+    with pytest.raises(vbtrain.InputError, match="mean"):
+        train(None, mean, trace=[7])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_triplet_term_among_a_thousand_classes_is_found_not_to_add_up(seed):
+    def with_triplets(model, batch):
+        distances = torch.cdist(*[model(batch[0], batch[0])[0]] * 2)
+        same = batch[1][:, None] == batch[1]
+        triplets = (same & ~torch.eye(len(same), dtype=torch.bool))[:, :, None] & ~same[:, None]
+        margins = (distances[:, :, None] - distances[:, None] + 1).relu()
+        return model(batch[0], batch[0])[1].square().sum() + margins[triplets].sum(), len(same)
+
+    generator = torch.Generator().manual_seed(seed)
+    labelled = TensorDataset(
+        torch.randn(4000, 5, generator=generator), torch.randint(1000, (4000,), generator=generator)
+    )
+    model = Towers()
+    with (
+        Engine(model, sgd(model), [128], micro=16, seed=seed) as engine,
+        pytest.raises(vbtrain.InputError, match="not the sum of the losses of its parts"),
+    ):
+        Trainer(engine, with_triplets, labelled).fit()

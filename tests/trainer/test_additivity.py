@@ -289,8 +289,11 @@ def noisy(rows):
         (lambda rows: whole_batch(contrast, noisy(rows), rows), None),
         (lambda rows: whole_batch(from_sums, rows.sum(0, keepdim=True), torch.tensor([len(rows)])), None),
         (lambda rows: whole_batch(from_sums, noisy(rows).sum(0, keepdim=True), torch.tensor([len(rows)])), None),
-        (lambda rows: whole_batch(contrast, rows - rows.mean(0), rows), "depends on the other samples"),
-        (lambda rows: whole_batch(contrast, noisy(rows - rows.mean(0)), rows), "depends on the other samples"),
+        (lambda rows: whole_batch(contrast, rows - rows.mean(0), rows), "gives another result when a batch is cut"),
+        (
+            lambda rows: whole_batch(contrast, noisy(rows - rows.mean(0)), rows),
+            "gives another result when a batch is cut",
+        ),
         (lambda rows: whole_batch(contrast, rows, rows, torch.arange(len(rows))), "labels that number the rows"),
         (lambda rows: whole_batch(from_sums, rows.mean(0, keepdim=True), torch.ones(1)), "depends on the other"),
         (lambda rows: whole_batch(partial(contrast, reduction="mean"), rows, rows), "The loss is a mean"),

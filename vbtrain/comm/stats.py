@@ -64,6 +64,7 @@ class Finding(StrEnum):
     UNTRIED = "untried"  # such a buffer has no rule, and its batch was cut
     MEAN_FITS = "mean fits"  # trial passes have shown that the rule `mean` is right for it
     MEAN_IS_WRONG = "mean is wrong"
+    FROM_LOSS = "from loss"  # a buffer was changed by the function of a `whole_batch` loss
     UNSAVED = "unsaved"  # a buffer changed that is not saved in checkpoints
 
 

@@ -18,11 +18,12 @@ from torch import Tensor
 
 from vbtrain.comm.communicator import Communicator
 from vbtrain.comm.tensors import gather_tensors
-from vbtrain.engine.losses import read_count, read_metrics, unpack
+from vbtrain.engine.loss_buffers import LossBuffers
+from vbtrain.engine.losses import MEAN_FOR_SUM, is_mean_over_samples, read_count, read_metrics, unpack
 from vbtrain.engine.passes import Pass
 from vbtrain.engine.stopwatch import Stopwatch
 from vbtrain.engine.whole_batch import Key, Rows, WholeBatch, join_rows, pack_rows, unpack_rows
-from vbtrain.errors import UsageError
+from vbtrain.errors import InputError, UsageError
 from vbtrain.interrupts import uninterruptible
 from vbtrain.membership.base import Membership
 from vbtrain.replica import LossRecord, Replica
@@ -57,6 +58,8 @@ class GradientCache:
         self._gradients: dict[Key, list[Tensor | None]] = {}  # of the loss, at each micro-batch's tensors
         self._count_per_sample = 0.0
         self._has_gathered = False
+        self._loss_buffers = LossBuffers(replica.weights)
+        replica.observers.append(self._loss_buffers)
 
     def backward(self, current: Pass, loss: WholeBatch) -> None:
         """Take the place of the backward pass, for a micro-batch's first or second pass."""
@@ -130,6 +133,13 @@ class GradientCache:
         if rows is None:
             return
         has_last_micro_batch = current.key == max(rows)
+        with self._loss_buffers.recording(keep=has_last_micro_batch):
+            self._backward_from_loss(current, loss, rows, has_last_micro_batch)
+
+    def _backward_from_loss(
+        self, current: Pass, loss: WholeBatch, rows: dict[Key, Rows], has_last_micro_batch: bool
+    ) -> None:
+        replica = self._replica
         if has_last_micro_batch:
             rows[current.key] = replace(rows[current.key], tensors=loss.tensors)  # these have their graph
         joined = join_rows(list(rows.values()), replica.device.torch_device)
@@ -137,7 +147,10 @@ class GradientCache:
             total, count, metrics = unpack(loss.function(*joined))
         count = float(read_count(count, leave_on_device=False))
         sums, counts = read_metrics(metrics, self._reserved_metrics)
-        self._count_per_sample = count / sum(len(part.positions) for part in rows.values())
+        samples = sum(len(part.positions) for part in rows.values())
+        if is_mean_over_samples(total, count, samples):
+            raise InputError(MEAN_FOR_SUM)
+        self._count_per_sample = count / samples
         scale = replica.settings.loss_scale
         scaled = total if scale == 1 else total.float() * scale
 

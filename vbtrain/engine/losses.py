@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from vbtrain.devices.base import Number
-from vbtrain.engine.whole_batch import WholeBatch
+from vbtrain.engine.whole_batch import RETURN_IT_ALONE, WholeBatch
 from vbtrain.errors import InputError, UsageError
 
 MEAN_FOR_SUM = (
@@ -34,9 +34,14 @@ def unpack(result: Any) -> tuple[Tensor, float | Tensor, Mapping[str, Any]]:
         total, count, *more = result
         if total.numel() == 1 and all(isinstance(metrics, Mapping) for metrics in more):
             return total, count, more[0] if more else {}
+    if isinstance(result, tuple | list) and any(isinstance(part, WholeBatch) for part in result):
+        raise InputError(RETURN_IT_ALONE)
+    found = "only a tensor" if isinstance(result, Tensor) else f"a {type(result).__name__} of another form"
     raise InputError(
         "A loss returns (the SUM of the losses as a tensor, how many were summed), and may add a dictionary of "
-        f"further sums. This one returned a {type(result).__name__} of another form."
+        f"further sums. This one returned {found}. For example: `return cross_entropy(logits, targets, "
+        "reduction='sum'), len(targets)`. So does the function of a `whole_batch`, with a count of 1 for a loss such "
+        "as Dice."
     )
 
 

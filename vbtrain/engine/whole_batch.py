@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,11 @@ from vbtrain.errors import UsageError
 
 Key = tuple[int, ...]  # a micro-batch's place in its batch
 
+RETURN_IT_ALONE = (
+    "whole_batch(...) has no value yet, so return it by itself. Hand it any other term as one more tensor, and add "
+    "them up in its function, which returns the sum and the count."
+)
+
 
 @dataclass
 class WholeBatch:
@@ -19,6 +24,11 @@ class WholeBatch:
 
     function: Callable[..., Any]
     tensors: tuple[Tensor, ...]
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UsageError(RETURN_IT_ALONE)
+
+    __add__ = __radd__ = __mul__ = __rmul__ = __truediv__ = __iter__ = _refuse
 
 
 def whole_batch(function: Callable[..., Any], *tensors: Tensor) -> WholeBatch:

@@ -101,6 +101,24 @@ class ModelBuffers(Observer):
         tensors = [buffer.current for buffer in self._all.values() if buffer.current is not None]
         return [tensor for tensor in tensors if as_real(tensor).is_floating_point() and tensor.numel()]
 
+    def copies(self) -> dict[str, Tensor]:
+        """Return a copy of each buffer's present values."""
+        return {name: each.current.detach().clone() for name, each in self._all.items() if each.current is not None}
+
+    def changed_since(self, copies: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return new copies of the buffers that differ from these."""
+        current = self.copies()
+        flags = self._device.read([_differs(before, current.get(name)) for name, before in copies.items()])
+        return {name: current[name] for name, flag in zip(copies, flags, strict=True) if flag and name in current}
+
+    def write(self, name: str, values: Tensor) -> None:
+        """Give a buffer these values, in its own tensor if they fit."""
+        buffer = self._all[name]
+        if buffer.current is not None and _same_shape_and_dtype(buffer.current, values):
+            buffer.current.detach().copy_(values)
+        else:
+            buffer.module._buffers[buffer.key] = values.clone()
+
     def resized(self) -> list[str]:
         """Return the names of the buffers whose shape has changed since the engine was made."""
         return [

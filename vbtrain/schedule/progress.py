@@ -146,9 +146,9 @@ class Progress:
 
     @property
     def counts_tokens(self) -> bool:
-        """Return whether `tokens` is a true count of the whole run's tokens, and not just its samples again."""
+        """Return whether `tokens` is a true count of the whole run's tokens, and not of its samples or fewer."""
         known_from_data = self._in_tokens or bool(self.data_info.tokens_per_sample)
-        return known_from_data or (self._tokens_known and self.tokens != self.position.samples)
+        return known_from_data or (self._tokens_known and self.tokens > self.position.samples)
 
     def set_workers(self, workers: int) -> bool:
         """Set the number of workers for the next step, and return whether that changes the batch size."""

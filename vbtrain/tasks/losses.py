@@ -81,5 +81,10 @@ def _up_to_last_target(targets: Tensor) -> Tensor:
     return (places <= last).long()
 
 
+def is_known_to_add_up(loss: Loss, model: nn.Module) -> bool:
+    """Return whether this is the language loss, without a term that the model itself computes on each micro-batch."""
+    return loss is language_loss and not any(getattr(module, "adds_own_term", False) for module in model.modules())
+
+
 def is_built_in(loss: Loss) -> bool:
     return loss in (cross_entropy, language_loss)

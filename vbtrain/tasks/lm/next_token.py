@@ -47,6 +47,7 @@ def add_token_losses(model: Any) -> Method:
         method = _choose_method(model)
     if not method.chunked:
         log.info("This model's loss needs its own logits, so those of a whole micro-batch are held in memory.")
+    model.adds_own_term = method.auxiliary == "own"
     model.forward = update_wrapper(partial(_forward, model, model.forward, method), model.forward)
     return method
 

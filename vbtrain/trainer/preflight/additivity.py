@@ -2,7 +2,8 @@
 
 A loss that draws no random numbers is tested directly: L(a, b) against L(a) + L(b). For one that does, the test is
 L(a, b) + L(c, d) against L(a, d) + L(c, b), since calls with the same seed and the same shapes make the same draws. The
-counts and some of the gradients are compared in the same way.
+counts and some of the gradients are compared in the same way. One test has b = a, since a term over samples of the same
+class, as in a triplet loss, is often zero on a few different samples.
 
 A loss that returns `whole_batch` must give the same from the joined rows of the parts as from the rows of the whole. If
 it draws random numbers, the rows of a must be the same beside b as beside d.
@@ -81,6 +82,7 @@ def check_additivity(trials: Trials, samples: int) -> Outcome:
 def _check(trials: Trials, kind: PassKind, samples: int) -> Outcome:
     rounds = 2 * TRIAL_SAMPLES // samples
     tests = [_Test(trials, kind, samples, number, constant_draws=False) for number in range(rounds)]
+    tests.append(_Test(trials, kind, samples, 0, constant_draws=False, twins=True))
     if tests[0].whole.ends_in_mean:
         return Outcome.MEAN_FOR_SUM
     is_whole_batch = tests[0].whole.is_whole_batch
@@ -93,7 +95,10 @@ def _check(trials: Trials, kind: PassKind, samples: int) -> Outcome:
     ratios = [test.count_ratio_if_loss_ignores_copies() for test in confirmations]
     if ratios.count(2) >= 2:
         return Outcome.MEAN_FOR_SUM
-    if fails and any(test.finds_gap() for test in itertools.chain(confirmations, others)):
+    of_twins = (
+        _Test(trials, kind, samples, number, constant_draws=True, twins=True) for number in range(1, rounds + 1)
+    )
+    if fails and any(test.finds_gap() for test in itertools.chain(confirmations, of_twins, others)):
         return Outcome.ROWS_DEPEND_ON_BATCH if is_whole_batch else Outcome.DOES_NOT_ADD_UP
     return Outcome.DOES_NOT_ADD_UP if ratios.count(1) >= 2 and not is_whole_batch else Outcome.ADDS_UP
 
@@ -101,7 +106,8 @@ def _check(trials: Trials, kind: PassKind, samples: int) -> Outcome:
 def _adds_up_in_training(trials: Trials, kind: PassKind, samples: int, in_evaluation: Outcome) -> bool:
     """Return whether the loss clearly adds up in training mode. In evaluation it may return something else."""
     numbers = range(2 * TRIAL_SAMPLES // samples)
-    tests = (_Test(trials, replace(kind, training=True), samples, number, constant_draws=True) for number in numbers)
+    kind = replace(kind, training=True)
+    tests = (_Test(trials, kind, samples, number, constant_draws=True, twins=number == 0) for number in numbers)
     try:
         for test in tests:
             may_be_mean = test.whole.is_whole_batch and in_evaluation is Outcome.MEAN_FOR_SUM
@@ -113,13 +119,16 @@ def _adds_up_in_training(trials: Trials, kind: PassKind, samples: int, in_evalua
 
 
 class _Test:
-    """One comparison, whose `number` chooses the samples and the seed."""
+    """One comparison, whose `number` chooses the samples and the seed. With `twins`, each sample is there twice."""
 
-    def __init__(self, trials: Trials, kind: PassKind, samples: int, number: int, constant_draws: bool) -> None:
+    def __init__(
+        self, trials: Trials, kind: PassKind, samples: int, number: int, constant_draws: bool, twins: bool = False
+    ) -> None:
         self._constant_draws = constant_draws
         self._trials = trials
         self._kind = kind
-        self._rows = range(samples)
+        self._twins = twins
+        self._rows = list(range(samples // 2)) * 2 if twins else list(range(samples))
         self._samples = Samples(trials, 2 * samples * number, 2 * samples)
         self._number = number
         self.whole = self._call(self._rows)
@@ -153,6 +162,8 @@ class _Test:
     def _swapped(self) -> tuple[list[_Result], list[_Result]]:
         half = len(self._rows) // 2
         a, b, c, d = (list(range(half * group, half * (group + 1))) for group in range(4))
+        if self._twins:
+            b, d = a, c
         results = [self.whole, self._call(c + d), self._call(a + d), self._call(c + b)]
         if any((each.shapes, each.random_state) != (self.whole.shapes, self.whole.random_state) for each in results):
             raise NoAnswer  # the calls have not made the same draws
@@ -207,7 +218,8 @@ class _Test:
 def _joined(results: list[Any], parts: tuple[Indices, ...]) -> Any:
     if len(results) == 1:
         return results[0]
-    rows = [Rows(torch.tensor(part), result.tensors) for part, result in zip(parts, results, strict=True)]
+    positions = torch.arange(sum(map(len, parts))).split(list(map(len, parts)))
+    rows = [Rows(of_part, result.tensors) for of_part, result in zip(positions, results, strict=True)]
     return WholeBatch(results[-1].function, tuple(join_rows(rows, results[0].tensors[0].device)))
 
 

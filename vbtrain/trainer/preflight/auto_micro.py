@@ -14,7 +14,7 @@ from vbtrain.devices.base import is_out_of_memory
 from vbtrain.membership.swarm.membership import SwarmMembership
 from vbtrain.options.micro import DEFAULT_MICRO, MicroChoice
 from vbtrain.sizes import Tokens, parse_size, plain_size
-from vbtrain.tasks.losses import language_loss
+from vbtrain.tasks.losses import is_known_to_add_up
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.preflight.additivity import TRIAL_SAMPLES, Outcome, check_additivity
 from vbtrain.trainer.preflight.cutting import STREAM_EXAMPLES
@@ -154,7 +154,8 @@ def _faster(run: PlannedRun, measured: Measurement, fitting: int) -> MicroChoice
         weights = sum(parameter.nbytes for parameter in trials.model.parameters())
         fast = max(_FAST_BYTES, _FAST_BYTES_PER_THREAD * torch.get_num_threads(), 4 * weights)
         size = _most_within(measured.footprint.peak, fast, fitting)
-    if trials.loss is language_loss:
+    is_known = is_known_to_add_up(trials.loss, trials.model)
+    if is_known:
         longest = measured.sample.tokens
         if longest and trials.options.shapes == "any" and (run.val is None or hasattr(run.val, "lengths")):
             tokens = plain_size(Tokens(max(longest, min(size * longest, _MOST_TOKENS))))  # grouping saves padding
@@ -162,7 +163,7 @@ def _faster(run: PlannedRun, measured: Measurement, fitting: int) -> MicroChoice
     if size >= min(fitting, math.ceil(_largest_batch(run) / run.workers)):
         return None
     trial_samples = min(TRIAL_SAMPLES, max(2, size - size % 2))  # as in the test that a cut batch must pass
-    adds_up = trials.loss is language_loss or check_additivity(trials, trial_samples) is Outcome.ADDS_UP
+    adds_up = is_known or check_additivity(trials, trial_samples) is Outcome.ADDS_UP
     return MicroChoice(size, size, "speed") if adds_up else None
 
 

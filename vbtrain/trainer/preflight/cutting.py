@@ -8,7 +8,7 @@ from vbtrain.membership.swarm.membership import SwarmMembership
 from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.sizes import Tokens
 from vbtrain.strategies.diloco.strategy import Diloco
-from vbtrain.tasks.losses import language_loss
+from vbtrain.tasks.losses import is_known_to_add_up
 from vbtrain.trainer.preflight.additivity import TRIAL_SAMPLES, Outcome, check_additivity
 from vbtrain.trainer.preflight.buffer_rules import fitting_rules
 from vbtrain.trainer.preflight.findings import Findings
@@ -24,7 +24,7 @@ def examine_cutting(run: PlannedRun) -> Findings:
     if trials.examples is None:
         return findings
     samples = _trial_samples(run)
-    if trials.loss is not language_loss:  # it is a sum by construction, and its rows may be very long
+    if not is_known_to_add_up(trials.loss, trials.model):  # a language model's rows may be too long to try
         outcome = check_additivity(trials, samples)
         if outcome is Outcome.MEAN_FOR_SUM:
             raise InputError(MEAN_FOR_SUM)

@@ -10,14 +10,19 @@ _LOSS_DOES_NOT_ADD_UP = (
     "than one big batch does.\n"
     "- If it takes a mean, such as one over tokens, return the sum in its place, and count what was summed. Multiply a "
     "penalty by that count, and mask any padding.\n"
-    "- If it compares samples, as a contrastive loss does, return vbtrain.whole_batch(function, *tensors).\n"
+    "- If it needs all samples at once, as a contrastive loss or Dice does, return vbtrain.whole_batch(function, "
+    "*tensors). See docs/whole-batch.md.\n"
     "- To accept that it sees one micro-batch at a time, set `batch.loss_per_micro: true` (the engine's "
     "`loss_per_micro`)."
 )
 _ROWS_DEPEND_ON_BATCH = (
-    "What the loss hands to whole_batch depends on the other samples in a micro-batch, and {cause}. Move whatever "
-    "looks across samples into the function, such as a normalisation or labels that number the rows. To accept it, set "
-    "`batch.loss_per_micro: true` (the engine's `loss_per_micro`)."
+    "The loss's whole_batch gives another result when a batch is cut, and {cause}. The usual causes:\n"
+    "- The function uses a value from outside that differs among micro-batches. Hand it on as a tensor.\n"
+    "- Two views, or positives and negatives, were concatenated before the call. Hand them on separately.\n"
+    "- A row is a mean over the micro-batch. Hand on its sum and its count.\n"
+    "- A tensor depends on the other samples, as a normalisation or labels that number the rows do. Compute it in the "
+    "function.\n"
+    "To accept the difference, set `batch.loss_per_micro: true` (the engine's `loss_per_micro`)."
 )
 _NO_RULE_FITS = (
     "The buffer {names} changes in training, and {cause}. No rule merges the micro-batches' changes into what one big "
