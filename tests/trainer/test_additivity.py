@@ -289,10 +289,10 @@ def noisy(rows):
         (lambda rows: whole_batch(contrast, noisy(rows), rows), None),
         (lambda rows: whole_batch(from_sums, rows.sum(0, keepdim=True), torch.tensor([len(rows)])), None),
         (lambda rows: whole_batch(from_sums, noisy(rows).sum(0, keepdim=True), torch.tensor([len(rows)])), None),
-        (lambda rows: whole_batch(contrast, rows - rows.mean(0), rows), "gives another result when a batch is cut"),
+        (lambda rows: whole_batch(contrast, rows - rows.mean(0), rows), "gives another result"),
         (
             lambda rows: whole_batch(contrast, noisy(rows - rows.mean(0)), rows),
-            "gives another result when a batch is cut",
+            "gives another result",
         ),
         (lambda rows: whole_batch(contrast, rows, rows, torch.arange(len(rows))), "labels that number the rows"),
         (lambda rows: whole_batch(from_sums, rows.mean(0, keepdim=True), torch.ones(1)), "depends on the other"),

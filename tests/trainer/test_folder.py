@@ -16,7 +16,7 @@ from lab.processes import last_step, rows, summary, wait_until
 from tests.support import faulty
 from tests.support.oracle import TRACE, adamw, dataset, network, train
 from vbtrain import Engine, InputError, Trainer
-from vbtrain.checkpoint import read
+from vbtrain.checkpoint import tensorfile
 from vbtrain.checkpoint.tensorfile import write_tensors
 from vbtrain.trainer.control import Mailbox
 from vbtrain.trainer.folder import RunFolder
@@ -159,11 +159,11 @@ def _writes(node):
 
 
 def test_a_checkpoints_header_is_parsed_once_for_any_number_of_tensors(tmp_path, monkeypatch):
-    model, opened, safe_open = torch.nn.ParameterList(torch.ones(3, 2) for _ in range(200)), [], read.safe_open
+    model, opened, safe_open = torch.nn.ParameterList(torch.ones(3, 2) for _ in range(200)), [], tensorfile.safe_open
     engine = Engine(model, torch.optim.Adam(model.parameters()), [2])
     train(engine, model, dataset(), lambda model, _: sum(model).sum())
     engine.save(tmp_path / "saved")
-    monkeypatch.setattr(read, "safe_open", lambda *arguments: opened.append(arguments) or safe_open(*arguments))
+    monkeypatch.setattr(tensorfile, "safe_open", lambda *arguments: opened.append(arguments) or safe_open(*arguments))
     engine.load(tmp_path / "saved")
     assert len(opened) == 1
 
