@@ -9,8 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
-from tests.support import oracle
+from tests.support import oracle, whole_batch_losses
 from tests.support.oracle import TRACE, network, plain, summed_loss, train, weights
+from tests.support.whole_batch_losses import contrastive
 from vbtrain import Callback, Engine, Trainer
 
 DEVICE = sys.argv[2] if len(sys.argv) > 2 else "cuda"
@@ -59,6 +60,18 @@ def capturable_optimizer_resumes():
             with Engine(model, optimizer, TRACE, rule="constant") as engine:
                 Trainer(engine, "cross-entropy", data(), output=folder, shuffle=False, stop_after=stop_after).fit()
     assert_close(weights(model), plain(*make(), data(), TRACE))
+
+
+def whole_batch_loss():
+    def on_one_batch(model, batch):
+        result = contrastive(model, [tensor.to(DEVICE) for tensor in batch])
+        return result.function(*result.tensors)[0]
+
+    pairs = whole_batch_losses.data(dtype=torch.float64)
+    model, expected = (whole_batch_losses.Towers().to(DEVICE, torch.float64) for _ in range(2))
+    with Engine(model, oracle.adamw(model), TRACE, micro=4, rule="constant") as engine:
+        Trainer(engine, contrastive, pairs, pairs, shuffle=False).fit()
+    assert_close(weights(model), plain(expected, oracle.adamw(expected), pairs, TRACE, on_one_batch))
 
 
 def real_out_of_memory():

@@ -18,6 +18,7 @@ PROGRAMS, DIGITS = Path(__file__).with_name("programs.py"), ROOT / "configs/digi
         ("every_rule", True),
         ("rnn_that_flattens_its_parameters", True),
         ("capturable_optimizer_resumes", False),
+        ("whole_batch_loss", True),
         ("real_out_of_memory", False),
         ("real_out_of_memory", True),
         ("one_wait_in_a_step", False),

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from lab import workload
 from lab.processes import on_ranks, rows, summary
-from tests.support import oracle
+from tests.support import oracle, whole_batch_losses
 from vbtrain import EMA, Engine, Trainer
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch_xla")
@@ -43,6 +43,28 @@ def every_rule(group):
 def test_every_rule_gives_plain_pytorchs_weights_on_a_ragged_trace(hosts):
     expected = [oracle.by_formula(rule, len(hosts)) for rule in oracle.RULES]
     assert_close(on_ranks(every_rule, hosts)[0], expected, rtol=1e-5, atol=1e-6)
+
+
+def across_samples(group):
+    model = on_xla(whole_batch_losses.Towers())
+    with Engine(model, torch.optim.SGD(model.parameters(), 0.1), [8, 8], micro=2, group=group) as engine:
+        for step in engine.steps(whole_batch_losses.data(), shuffle=False):
+            for batch in step:
+                engine.backward(whole_batch_losses.contrastive(model, batch))
+            engine.update()
+    return oracle.weights(model).cpu()
+
+
+def test_a_whole_batch_loss_gives_plain_pytorchs_weights():
+    def on_one_batch(model, batch):
+        result = whole_batch_losses.contrastive(model, batch)
+        return result.function(*result.tensors)[0]
+
+    model = whole_batch_losses.Towers()
+    expected = oracle.plain(
+        model, torch.optim.SGD(model.parameters(), 0.1), whole_batch_losses.data(), [8, 8], on_one_batch
+    )
+    assert_close(on_ranks(across_samples, [1, 1])[0], expected, rtol=1e-5, atol=1e-6)
 
 
 def many_sizes(group):
