@@ -28,8 +28,8 @@ def test_micro_batches_far_longer_than_the_timeout(project):
 
 def test_a_peer_that_joins_during_the_last_evaluation_is_handed_the_model(project):
     project.write(EXACT | {"sync": {"backend": "dht"}})
-    first = project.start("run", "config.yaml", "output=first", env={"FAULT": "ponder-in-eval:all:6"})
-    wait_until((project / "evaluating").exists, "the last evaluation")
+    first = project.start("run", "config.yaml", "output=first", env={"FAULT": "await-peer-in-eval:all:1"})
+    wait_until((project / "struck").exists, "the last evaluation")
     late = project.run("late", f"sync.peers={(project / 'first/peer.txt').read_text().strip()}")
     assert first.wait(0) and "fetched from a member" in late.stderr and not rows(project / "late")
     assert summary(project / "late")["weights_sha256"] == summary(project / "first")["weights_sha256"]

@@ -84,9 +84,11 @@ def loss(model, batch):
         print("step " * 4000, flush=True)
     if kind == "ponder" and from_now and calls[True] < int(call) + 2:
         time.sleep(5)
-    if kind == "ponder-in-eval" and now:
-        Path("evaluating").touch()
-        time.sleep(4)
+    if kind == "await-peer-in-eval" and from_now and Path("first/peer.txt").exists() and _first_time():
+        deadline = time.monotonic() + 120
+        while not Path("late/peer.txt").exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        time.sleep(3)  # for its entry to spread
     if kind in ("slow", "talk"):
         time.sleep(0.05)
     return total, len(targets), {"big": (inputs[:, 0] > 0).sum()}
