@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from tests.lm import architectures
 from tests.lm.in_process import export, run, set_up, task_of
 from vbtrain import InputError
+from vbtrain.engine.losses import unpack
 from vbtrain.run import worker
 from vbtrain.tasks.lm import next_token
 
@@ -64,13 +65,13 @@ def test_the_loss_is_the_models_own_and_lora_trains_and_exports(name, tmp_path, 
     torch.manual_seed(0)
     expected = base(input_ids=tokens, labels=own_labels, use_cache=False).loss
     torch.manual_seed(0)
-    total, count, _ = task.loss(task.model, {"input_ids": tokens, "labels": labels})
+    total, count, _ = unpack(task.loss(task.model, {"input_ids": tokens, "labels": labels}))
     assert_close(total / count, expected, rtol=1e-5, atol=0)
     ours, theirs = gradients(task.model, total / count), gradients(base, expected)
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
     tasks = []
-    monkeypatch.setattr(worker, "probe_model", lambda task, *_: tasks.append(task))  # to get at the trained model
+    monkeypatch.setattr(worker, "choose_memory_format", lambda task, _: tasks.append(task))  # for the trained model
     run(tmp_path, "model.lora.rank=2", "data.args.val_path=null", "data.args.val_fraction=0")
     adapters = {key: each for key, each in load_file(tmp_path / "run/model.safetensors").items() if "lora_B" in key}
     idle = [key.partition(".lora_B")[0] for key, each in adapters.items() if not each.any()]
