@@ -71,6 +71,10 @@ def loss(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int
     return nn.functional.cross_entropy(model(inputs), targets, reduction="sum"), int((targets >= 0).sum())
 
 
+def loss_over_samples(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int]:
+    return loss(model, batch)[0], len(batch[0])
+
+
 def _die_in_exchange(countdown: int) -> None:
     """A round is four exchanges. In the chosen one, only one of the other members gets its message."""
     from vbtrain.comm.communicator import Communicator

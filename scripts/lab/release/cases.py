@@ -20,8 +20,12 @@ def _sgd(rule: str) -> list[str]:
 
 
 def _gossip(algorithm: str) -> list[str]:
-    """Gossip has no exact mode, but the same workers give the same bits."""
-    return _workload("exact=false", "lr.rule=root", "workers=3", f"sync={{backend: gossip, algorithm: {algorithm}}}")
+    """Gossip has no exact mode, but the same workers give the same bits.
+
+    The loss counts samples, because the releases did not weight workers by a count that varies.
+    """
+    sync = f"sync={{backend: gossip, algorithm: {algorithm}}}"
+    return _workload("exact=false", "lr.rule=root", "workers=3", sync, f"loss={workload.__file__}:loss_over_samples")
 
 
 WORKLOAD = workload.config(12) | {"workers": 2, "threads": 1, "eval": {"every": 4}}
