@@ -173,6 +173,7 @@ def augmented(group):
 
 @pytest.mark.slow
 def test_albumentations_on_two_workers_with_loaders():
+    pytest.importorskip("albumentations")
     pairs = [pair for worker in on_ranks(augmented, 2) for pair in worker]
     assert len({value for _, value in pairs}) == 128
     assert sorted(pairs) == sorted(augmented(None))

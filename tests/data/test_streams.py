@@ -157,6 +157,7 @@ def differing(group):
 
 
 def test_copies_that_differ_are_refused_with_the_cause():
+    pytest.importorskip("datasets")
     first, second = on_ranks(differing, 2)
     causes = {
         "time": "is not the same on workers 0 and 1",
@@ -233,7 +234,7 @@ def web_streams(group, pattern):
 
 @pytest.mark.slow
 def test_webdataset_on_two_workers_with_loaders(tmp_path):
-    import webdataset as wds
+    wds = pytest.importorskip("webdataset")
 
     with wds.ShardWriter(str(tmp_path / "%d.tar"), maxcount=COUNT // 8, verbose=0) as writer:
         for number in range(COUNT):

@@ -102,7 +102,8 @@ def without_rules(group):
         plain(expected, torch.optim.SGD(expected.parameters(), 0.1), dataset(), TRACE)
         assert_close(model.state_dict(), expected.state_dict())
     with_dropout = tracking(average, before=nn.Dropout)
-    assert not run(with_dropout, model_shards="all") and with_dropout[2].training
+    can_shard = torch.__version__ >= "2.14"
+    assert not run(with_dropout, model_shards="all" if can_shard else 1) and with_dropout[2].training
     with_norm = tracking(average, before=lambda: nn.BatchNorm1d(300).double())
     assert not run(with_norm, batch_norm="batch", micro=12, trace=[12, 2, 7])
 

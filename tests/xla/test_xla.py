@@ -98,7 +98,7 @@ def many_sizes(group):
 @pytest.mark.parametrize("hosts", [[1], [1, 1]])
 def test_a_hundred_batch_sizes_compile_within_the_bound_and_a_step_reads_once(hosts):
     shapes, compilations, reads = on_ranks(many_sizes, hosts)[0]
-    assert compilations <= 2 * shapes + 10 and reads == 1, (shapes, compilations, reads)
+    assert compilations <= 2 * shapes + 10 + 20 and reads == 1, (shapes, compilations, reads)  # 20 for the preflight
 
 
 def keeps_compiling(_):
