@@ -53,9 +53,8 @@ class GradientCache:
         self._stopwatch = stopwatch
         self._loss_context = loss_context
         self._reserved_metrics = reserved_metrics
-        self._rows: dict[Key, Rows] = {}  # of this worker's micro-batches
+        self._rows: dict[Key, Rows] = {}  # of this worker's micro-batches; the loss's gradient goes in `.grad`
         self._passes: list[Pass] = []  # those whose graphs were dropped
-        self._gradients: dict[Key, list[Tensor | None]] = {}  # of the loss, at each micro-batch's tensors
         self._count_per_sample = 0.0
         self._has_gathered = False
         self._loss_buffers = LossBuffers(replica.weights)
@@ -82,12 +81,13 @@ class GradientCache:
             raise UsageError(_MIXED)
         passes = self._passes if self._count_per_sample else []
         for number, first in enumerate(passes, 1):
-            yield Pass(first.replica, first.key, first.positions, number == len(passes), True, first.batch)
+            is_last = number == len(passes)
+            yield Pass(first.replica, first.key, first.positions, is_last, is_repeat=True, batch=first.batch)
 
     def finish(self, gave_up: bool, has_micro_batches: bool) -> None:
         """Join the gathering of rows if this worker had none to send, since the others may be waiting in it."""
         in_lockstep = self._replica.weights.lockstep or (self._statistics and self._statistics.lockstep)
-        if self._has_gathered or (gave_up and in_lockstep):  # those learn of it in their own way
+        if self._has_gathered or (gave_up and in_lockstep):  # in lockstep, the rollback has told the others
             return
         labels = [_GAVE_UP] if gave_up else [_ORDINARY] * has_micro_batches
         self._gather({label: torch.empty(0) for label in labels})
@@ -108,10 +108,10 @@ class GradientCache:
         with uninterruptible():
             if self._replica.weights.lockstep:
                 messages = reducer.gather_tensors(tensors)
-            elif (self._statistics and not self._statistics.meet("gathering rows")) or not self._membership.transact(
-                exchange
-            ):
-                messages = []
+            else:
+                all_are_here = not self._statistics or self._statistics.meet("gathering rows")
+                if not (all_are_here and self._membership.transact(exchange)):
+                    messages = []
         self._stopwatch.lap("sync")
         return messages
 
@@ -139,6 +139,7 @@ class GradientCache:
     def _backward_from_loss(
         self, current: Pass, loss: WholeBatch, rows: dict[Key, Rows], has_last_micro_batch: bool
     ) -> None:
+        """Call the loss's function on `rows`. Only the worker with the batch's last micro-batch records the loss."""
         replica = self._replica
         if has_last_micro_batch:
             rows[current.key] = replace(rows[current.key], tensors=loss.tensors)  # these have their graph
