@@ -1,6 +1,8 @@
 import atexit
 import os
+import secrets
 import shutil
+import socket
 import tempfile
 
 # Before torch is loaded: threads that spin while they wait would starve the tests that run beside them.
@@ -10,8 +12,9 @@ import pytest
 import torch
 import yaml
 
-from lab import network, workload
-from lab.processes import LANGUAGE_MODULES, PRELOADED, Command, context, processes_in, wait_until
+from lab import network, stores, workload
+from lab.processes import LANGUAGE_MODULES, PRELOADED, Command, context, processes_in, set_variables, wait_until
+from vbtrain.buckets.url import Url
 
 torch.set_num_threads(1)
 # Each of a test's workers would take seconds to import these. One that is not installed is passed over.
@@ -24,6 +27,10 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="vbtrain-state-")
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+# No test may reach a cloud, or ask a metadata address for credentials. This port is bound and refuses all connections.
+_no_cloud = socket.socket()
+_no_cloud.bind(("127.0.0.1", 0))
+set_variables(stores.without_cloud(f"http://127.0.0.1:{_no_cloud.getsockname()[1]}"))
 
 
 class Project:
@@ -73,3 +80,18 @@ def namespaces():
     if not network.available():
         pytest.skip("network namespaces need root and iproute2")
     return network.Network
+
+
+@pytest.fixture(scope="session")
+def moto_variables():
+    pytest.importorskip("moto")
+    with stores.moto() as variables:
+        yield variables
+
+
+@pytest.fixture
+def bucket(moto_variables, monkeypatch):
+    """The URL of an empty folder on moto's S3 server. This process and the commands that it starts can reach it."""
+    for name, value in moto_variables.items():
+        monkeypatch.setenv(name, value)
+    return Url("s3", stores.BUCKET, secrets.token_hex(4))

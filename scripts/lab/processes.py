@@ -23,6 +23,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 _CLONE_NEWNET = 0x40000000
+CLOUD_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "AZURE_", "STORAGE_EMULATOR", "IDENTITY_")
 
 PRELOADED = ["vbtrain.launcher.supervisor", "vbtrain.launcher.nodes", "vbtrain.membership.swarm.node"]
 LANGUAGE_MODULES = ["transformers.models.llama.modeling_llama", "peft"]
@@ -32,6 +33,17 @@ context.set_forkserver_preload(PRELOADED)
 # Under nohup, commands would ignore the hang-ups that tests send them. Unlike that setting, a handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def cloud_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(CLOUD_PREFIXES)}
+
+
+def set_variables(env: dict[str, str]) -> None:
+    """Set variables, and drop all earlier ones that name a cloud's credentials or endpoints."""
+    for name in cloud_variables():
+        del os.environ[name]
+    os.environ.update(env)
 
 
 def enter_namespace(name: str | None) -> None:
@@ -49,7 +61,7 @@ def _command_main(
     multiprocessing.set_start_method(None, force=True)  # as in a real command, and not this server's
     os.setsid()
     os.chdir(cwd)
-    os.environ.update(env)
+    set_variables(env)
     tempfile.tempdir = None
     enter_namespace(namespace)
     for descriptor, path in enumerate(logs, 1):
@@ -74,7 +86,8 @@ class Command:
         closed_pipe: bool = False,
     ):
         self._logs = [tempfile.NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
-        settings = (list(map(str, arguments)), cwd, env or {}, namespace, [log.name for log in self._logs], closed_pipe)
+        env = cloud_variables() | (env or {})
+        settings = (list(map(str, arguments)), cwd, env, namespace, [log.name for log in self._logs], closed_pipe)
         self._process = context.Process(target=_command_main, args=settings)
         self._process.start()
         self.pid = self._process.pid
@@ -119,7 +132,9 @@ class Command:
         self._process.join(30)
 
 
-def _rank_main(function: Callable, arguments: tuple, rank: int, places: list[tuple], store: str, pipe: Any) -> None:
+def _rank_main(
+    function: Callable, arguments: tuple, rank: int, places: list[tuple], store: str, pipe: Any, env: dict
+) -> None:
     import torch
     import torch.distributed as dist
 
@@ -137,6 +152,7 @@ def _rank_main(function: Callable, arguments: tuple, rank: int, places: list[tup
             )
 
     die_with_parent()
+    set_variables(env)
     torch.set_num_threads(1)
     try:
         host, namespace, address = places[rank]
@@ -161,7 +177,10 @@ def on_ranks(
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe() for _ in places]
         processes = [
-            context.Process(target=_rank_main, args=(function, arguments, rank, places, f"{folder}/store", theirs))
+            context.Process(
+                target=_rank_main,
+                args=(function, arguments, rank, places, f"{folder}/store", theirs, cloud_variables()),
+            )
             for rank, (_, theirs) in enumerate(pipes)
         ]
         results, waiting = {}, {ours: rank for rank, (ours, _) in enumerate(pipes)}

@@ -1,0 +1,1 @@
+"""Object stores: `url.py` has the interface, and only `service.py` imports obstore."""
