@@ -10,6 +10,7 @@ from typing import Any
 
 from vbtrain.checkpoint.manifest import TRACE_TENSOR, Manifest, read_trace_sizes
 from vbtrain.names import under, unwrapped
+from vbtrain.schedule.curriculum import Curriculum
 from vbtrain.schedule.history import BatchHistory
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.trace import Trace
@@ -45,6 +46,7 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
         "guessed": 0,
         "schedules": [],
         "last_rate": None,
+        "curriculum": Curriculum().state_dict(),
         "source": [settings.get("batch"), 0],
     }
     scheduler = values["scheduler"]

@@ -16,7 +16,7 @@ from vbtrain.schedule.sources import pack_source
 from vbtrain.sizes import parse_size
 from vbtrain.variables import value_at
 
-_LIVE_KEYS = ("stop", "optimizer.lr", "eval.every", "checkpoint.every")
+_LIVE_KEYS = ("stop", "optimizer.lr", "data.skip", "eval.every", "checkpoint.every")
 _LIVE_BATCH_KEYS = [f"batch.{key}" for key in (*SOURCES, "trace_end")]
 _PLACEHOLDER_CONFIG = {"model": "mlp", "data": "digits", "batch": 1, "stop": 1}
 

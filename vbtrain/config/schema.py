@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, PrivateAttr, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from vbtrain.config.sync import AllReduceSync, Sync
 from vbtrain.errors import InputError, suggest
@@ -13,6 +13,7 @@ from vbtrain.options.model import Model
 from vbtrain.redaction import Key, hide_secrets
 from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
 from vbtrain.schedule.rules import RULES
+from vbtrain.schedule.skips import Skips
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions, MaxLoss
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 from vbtrain.variables import escape, map_texts, value_at
@@ -32,6 +33,8 @@ class Data(Section):
     epoch_end: Literal[EPOCH_ENDS] = "carry"  # type: ignore[valid-type]
     loaders: Whole = Field(0, le=MAX_PROCESSES)
     """Loader processes per worker."""
+    skip: Annotated[list[list[int]], BeforeValidator(lambda value: Skips.parse(value).plain())] = []
+    """Pairs of positions in the stream of samples, as `vbtrain show` prints them. The end is excluded."""
 
 
 class Group(Section):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from vbtrain.data.lengths import deal_by_cost, group_by_length
 from vbtrain.options.engine import EngineOptions
 from vbtrain.schedule.order import Positions
-from vbtrain.schedule.plan import Position, RankAssignment, consecutive, even_sizes, shares_by_speed
+from vbtrain.schedule.plan import Position, RankAssignment, even_sizes, pieces, shares_by_speed
 from vbtrain.schedule.progress import Progress
 from vbtrain.sizes import Tokens
 
@@ -16,7 +16,7 @@ from vbtrain.sizes import Tokens
 class StepPlan:
     """One step's samples and micro-batches, as one worker sees them."""
 
-    span: range  # the whole step's positions in the sample stream
+    span: Positions  # the whole step's positions in the sample stream
     micro_batches: int  # the total over all workers
     local: list[tuple[int, Positions]]  # the index and the positions of each of this worker's micro-batches
     tokens: tuple[int, int] | None = None  # for a batch in tokens: the step's tokens, and this worker's
@@ -30,14 +30,14 @@ class StepPlan:
 
     def split(self, largest: int | None) -> list[tuple[tuple[int, ...], Positions]]:
         """Return the seed key and positions of each of this worker's micro-batches, splitting any above `largest`."""
-        pieces: list[tuple[tuple[int, ...], Positions]] = []
+        passes: list[tuple[tuple[int, ...], Positions]] = []
         for number, positions in self.local:
             max_samples = max(1, largest // self.widths.get(number, 1)) if largest else len(positions)
             piece_count = -(-len(positions) // max_samples)
-            for piece, cut in enumerate(consecutive(0, even_sizes(len(positions), piece_count))):
+            for piece, cut in enumerate(pieces(positions, even_sizes(len(positions), piece_count))):
                 seed_key = (number, piece) if piece else (number,)
-                pieces.append((seed_key, positions[cut.start : cut.stop]))
-        return pieces
+                passes.append((seed_key, cut))
+        return passes
 
 
 class Planner:
@@ -55,14 +55,15 @@ class Planner:
     def plan(self, position: Position, batch: int, assignment: RankAssignment) -> StepPlan:
         """Return the plan for a step of size `batch` that starts at `position`."""
         progress = self._progress
+        skips = progress.curriculum.skips
         if not progress.config.in_tokens:
-            return self.deal(position, position.span(batch, progress.drop_at), assignment)
-        span, tokens = progress.data_info.tokens.take(position.offset, batch)
+            return self.deal(position, position.span(batch, progress.drop_at, skips), assignment)
+        span, tokens = progress.data_info.tokens.take(position.offset, batch, skips)
         plan = self.deal(position, span, assignment)
         local_tokens = sum(int(progress.data_info.tokens.counts(positions).sum()) for _, positions in plan.local)
         return replace(plan, tokens=(tokens, local_tokens))
 
-    def deal(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+    def deal(self, position: Position, span: Positions, assignment: RankAssignment) -> StepPlan:
         """Split `span` into micro-batches, and assign this worker its share."""
         if assignment.replicas:
             return self._deal_to_replicas(position, span, assignment)
@@ -71,12 +72,12 @@ class Planner:
         if self._options.takes_share_whole and len(assignment.speeds) > 1:
             shares = shares_by_speed(len(span), assignment.speeds)
             if min(shares) > 1:
-                own = consecutive(span.start, shares)[assignment.rank]
+                own = pieces(span, shares)[assignment.rank]
                 return StepPlan(span, len(shares), [(assignment.rank, own)])
-        pieces = consecutive(span.start, self.cut(len(span), assignment.size))
-        return StepPlan(span, len(pieces), [(n, pieces[n]) for n in assignment.share(len(pieces), position)])
+        cuts = pieces(span, self.cut(len(span), assignment.size))
+        return StepPlan(span, len(cuts), [(n, cuts[n]) for n in assignment.share(len(cuts), position)])
 
-    def _deal_to_replicas(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+    def _deal_to_replicas(self, position: Position, span: Positions, assignment: RankAssignment) -> StepPlan:
         """Plan each replica's part as if for a single worker, and keep those of this worker's replicas."""
         replicas = assignment.replicas
         total = 0
@@ -90,7 +91,7 @@ class Planner:
                 widths |= {replica + replicas * number: width for number, width in plan.widths.items()}
         return StepPlan(span, total, local, widths=widths, replicas=replicas)
 
-    def _deal_by_length(self, position: Position, span: range, assignment: RankAssignment) -> StepPlan:
+    def _deal_by_length(self, position: Position, span: Positions, assignment: RankAssignment) -> StepPlan:
         """Group the samples by length into micro-batches of `micro` tokens, and assign those by cost."""
         lengths = self._progress.data_info.tokens.lengths(span)
         groups = group_by_length(lengths, self._options.micro)
@@ -103,7 +104,7 @@ class Planner:
             groups[largest : largest + 1] = groups[largest][:half], groups[largest][half:]
         shapes = [(len(group), int(lengths[group[0]])) for group in groups]
         numbers = deal_by_cost(shapes, assignment, position.micro_batches)
-        local: list[tuple[int, Positions]] = [(n, tuple((groups[n] + span.start).tolist())) for n in numbers]
+        local: list[tuple[int, Positions]] = [(n, tuple(span[row] for row in groups[n].tolist())) for n in numbers]
         return StepPlan(span, len(groups), local, widths={n: shapes[n][1] for n in numbers})
 
 

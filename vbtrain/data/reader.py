@@ -31,7 +31,7 @@ _CHUNK = 32  # items that a loader sends at once
 class StreamReader:
     """Reads one pass over a stream. The items depend neither on other code's random draws, nor on how they are taken.
 
-    `start` is the number of samples that the run had seen before this pass. `rank` is given if the stream is this
+    `start` is the position at which this pass begins. `rank` is given if the stream is this
     worker's own, and None if all workers read the same.
     """
 

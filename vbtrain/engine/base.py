@@ -30,7 +30,9 @@ from vbtrain.errors import InputError, TrainingError, UsageError, WarnOnce
 from vbtrain.files import local_path
 from vbtrain.options.engine import EngineOptions
 from vbtrain.replica import Replica
+from vbtrain.schedule.curriculum import describe_too_late
 from vbtrain.schedule.order import derive_seed
+from vbtrain.schedule.skips import NO_SKIPS, Skips
 from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import Tokens, sized
 
@@ -80,6 +82,9 @@ class EngineBase:
         if isinstance(self.options.micro, Tokens) or progress.config.in_tokens:
             info.tokens.take(0, 1)  # raises now if the data set has no `lengths`
         state.weights.check()
+        curriculum = progress.curriculum
+        if late := curriculum.too_late(curriculum.configured_skips or NO_SKIPS, self.position):
+            self.warn(describe_too_late(late))
         progress.bind(info)
         own_streams = info.size is None and not shared
         requirements = replace(
@@ -149,6 +154,11 @@ class EngineBase:
         return self.progress.step
 
     @property
+    def position(self) -> int:
+        """The position in the stream of samples at which the next step begins to look for its own."""
+        return self.progress.position.offset
+
+    @property
     def rank(self) -> int:
         """This worker's number among those launched together."""
         return self.state.group.rank
@@ -178,9 +188,16 @@ class EngineBase:
                     "each update, and leave `scheduler` out."
                 )
 
-    def count_steps(self, data: Dataset[Any] | Iterable[Any] | None = None, *, epoch_end: str = "carry") -> int:
+    def count_steps(
+        self,
+        data: Dataset[Any] | Iterable[Any] | None = None,
+        *,
+        epoch_end: str = "carry",
+        skip: Sequence[Sequence[int]] | None = None,
+    ) -> int:
         """Return the number of steps in the whole run. `data` is needed where `stop` is in epochs."""
-        steps = self.progress.measure(self.progress.config, describe_dataset(data, epoch_end, self.options.seed)).steps
+        info = describe_dataset(data, epoch_end, self.options.seed)
+        steps = self.progress.measure(self.progress.config, info, None if skip is None else Skips.parse(skip)).steps
         if steps is None:
             raise InputError("The number of steps is not known beforehand. Give `stop` in steps, or a trace that ends.")
         return steps
@@ -230,6 +247,21 @@ class EngineBase:
         self._require_own_weights("restore")
         self.state.restore(snapshot)
         self.state.weights.end_step()
+
+    def skip(self, start: int, end: int) -> None:
+        """Pass over the positions from `start` up to `end`, besides those of the option `skip`.
+
+        All workers call this, between steps. The range becomes part of the state that checkpoints and snapshots hold.
+        """
+        self._require_between_steps("skip")
+        progress = self.progress
+        added = Skips.parse([[start, end]])
+        if any(other != ["skip", added.plain()] for other in self.state.group.gather(["skip", added.plain()])):
+            raise UsageError("All workers must call engine.skip() together, with the same positions.")
+        if late := added.within(0, self.position) - progress.curriculum.skips:
+            raise UsageError(f"The run is past the positions {late.plain()}. Restore an earlier snapshot to skip them.")
+        progress.curriculum.added_skips |= added
+        progress.set_config(progress.config)
 
     def close(self) -> None:
         """Finish any save and leave the other workers. The model and the optimizer are ordinary ones again."""

@@ -1,7 +1,7 @@
 """The training step. From `steps` down to `update`, this file reads in the order in which a step runs."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,13 +63,15 @@ class Engine(EngineBase):
         collate: Collate | None = None,
         loaders: int = 0,
         shared: bool = False,
+        skip: Sequence[Sequence[int]] | None = None,
     ) -> Generator[Step, None, None]:
         """Yield steps from where the run stands. One that did not commit is yielded again.
 
         A data set with a length is shuffled unless told otherwise. Any other iterable of samples is a stream: this
-        worker's own, or with `shared` the same on all workers.
+        worker's own, or with `shared` the same on all workers. `skip` has ranges of positions to pass over.
         """
         self._require_between_steps("steps")
+        self.state.steering.set_data(skip)
         self._bind(data, shuffle, epoch_end, shared)
         return self._steps(self.sources.open(data, shuffle, collate, loaders, shared))
 

@@ -14,7 +14,9 @@ from vbtrain.options.engine import EngineOptions
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.curriculum import describe_too_late
 from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.skips import Skips
 from vbtrain.schedule.sources import unpack_source
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,13 @@ log = logging.getLogger(__name__)
 Change = dict[str, dict[str, Any]]
 
 INTERVALS = ("eval.every", "checkpoint.every")
-_IN_RUN_SETTINGS = {"batch": ("batch", "reference"), "stop": ("stop",), "optimizer.lr": ("optimizer lr",)}
+DATA_KEYS = ("data.skip",)
+_IN_RUN_SETTINGS = {
+    "batch": ("batch", "reference"),
+    "stop": ("stop",),
+    "optimizer.lr": ("optimizer lr",),
+    "data.skip": ("skip",),
+}
 _JUMP = 1.1  # a change that moves the rate by less is not worth a warning
 
 
@@ -61,6 +69,11 @@ class Steering:
         config = self._progress.config
         return {"batch": str(config.batches), "stop": config.stop and str(config.stop), "optimizer.lr": self._lr}
 
+    def _data_values(self) -> dict[str, Any]:
+        """Return the settings of the data that are in force, as far as they are known."""
+        launched = {key: value for key, value in self._launched_values.items() if key in DATA_KEYS}
+        return launched | {key: each["value"] for key, each in self.live.items() if key in DATA_KEYS}
+
     @property
     def _lr(self) -> float | None:
         return self._optimizers.main_lr
@@ -71,15 +84,31 @@ class Steering:
         self._launched_values |= {key: str(every) for key, every in intervals.items()}
         self._apply({key: each for key, each in self.live.items() if key in intervals and self._still_holds(key, each)})
 
+    def set_data(self, skip: Any) -> None:
+        """Take the launch's settings of the data. They apply once the progress is bound to that data."""
+        self._launched_values["data.skip"] = self._launched_settings["skip"] = Skips.parse(skip).plain()
+        self.live = {
+            key: each for key, each in self.live.items() if key not in DATA_KEYS or self._still_holds(key, each)
+        }
+        self._configure_data()
+
+    def _configure_data(self) -> None:
+        values = self._data_values()
+        if "data.skip" in values:
+            self._progress.curriculum.configured_skips = Skips.of(values["data.skip"])
+            self._run_settings.replace(skip=values["data.skip"])
+
     def check(self, change: Change) -> list[str]:
         """Refuse a change that the run cannot take as it stands. Returns warnings."""
         progress = self._progress
         config = self.schedule_after(change)
-        lengths = progress.measure(config, progress.data_info)
+        skip = Skips.parse(change["data.skip"]["value"]) if "data.skip" in change else None
+        warnings = self._check_ahead(skip) if skip else []
+        lengths = progress.measure(config, progress.data_info, skip)
         ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
         done = progress.schedule_position * config.reference if config.uses_adascale_clock else progress.samples
         past = lengths.stop < (progress.tokens if lengths.in_tokens else done) and lengths.steps is None
-        if {"batch", "stop"} & change.keys() and (past or (ends is not None and ends <= progress.step)):
+        if {"batch", "stop", "data.skip"} & change.keys() and (past or (ends is not None and ends <= progress.step)):
             raise InputError(
                 f"With that the run would have no step left after step {progress.step:,}. `stop` and a trace count "
                 "from the run's first step. To end it now, use `vbtrain stop`."
@@ -99,7 +128,16 @@ class Steering:
         requirements = replace(self.requirements, noise=wanted.noise, timed=wanted.timed)
         requirements = replace(requirements, token_counts=lengths.needs_token_counts or in_tokens)
         self._backend.check(requirements, self._backend.membership.group.size)
-        return config.warnings(lengths) if {"batch", "stop"} & change.keys() else []
+        return warnings + (config.warnings(lengths) if {"batch", "stop"} & change.keys() else [])
+
+    def _check_ahead(self, skip: Skips) -> list[str]:
+        """Refuse a range that lies wholly behind the run. Return a warning for one that the run has entered."""
+        offset = self._progress.position.offset
+        passed = Skips.of(pair for pair in skip.ranges if pair[1] <= offset)
+        if late := self._progress.curriculum.too_late(passed, offset):
+            raise InputError(describe_too_late(late))
+        late = self._progress.curriculum.too_late(skip, offset)
+        return [describe_too_late(late)] if late else []
 
     def schedule_after(self, change: Change) -> ScheduleConfig:
         progress = self._progress
@@ -120,7 +158,7 @@ class Steering:
             except InputError as error:  # it was checked a step earlier, and perhaps before another order
                 self.outcomes[key] = {"refused": str(error)}
                 continue
-            before = self._values() | {name: str(every) for name, every in self.intervals.items()}
+            before = self._values() | self._data_values() | {name: str(every) for name, every in self.intervals.items()}
             for name, each in change.items():
                 earlier = self.live.get(name, {})
                 launched = {setting: self._launched_settings.get(setting) for setting in _IN_RUN_SETTINGS.get(name, ())}
@@ -142,6 +180,9 @@ class Steering:
             self._run_settings.replace(**{"optimizer lr": self._optimizers.initial_rates()})
         if {"batch", "stop"} & change.keys():
             self._switch_schedule(self.schedule_after(change))
+        if change.keys() & DATA_KEYS:
+            self._configure_data()
+            self._progress.set_config(self._progress.config)
 
     def _switch_schedule(self, config: ScheduleConfig) -> None:
         self._progress.set_config(config)
@@ -185,6 +226,7 @@ class Steering:
         self.overruled = len(self.live) < len(saved["live"])
         self.intervals = dict(self._launched_intervals)
         progress.begin_loading()
+        self._configure_data()
         if had_changes:
             self._switch_schedule(self._launched)
         self._apply({key: each for key, each in self.live.items() if key != "optimizer.lr"})

@@ -33,8 +33,8 @@ from vbtrain.trainer.logs import last_row, read_rows, strict_json
 from vbtrain.trainer.settings import Plain, changed_files, with_values
 from vbtrain.trainer.trainer import Trainer
 
-# A replay overrides these settings. It takes the batches from the log and the schedules from history.json, and the
-# other settings here do not affect the result.
+# A replay overrides these settings. It takes the batches from the log and the schedules and skips from history.json.
+# The other settings here do not affect the result.
 _REPLAY_SETTINGS: Plain = {
     "stop": None,
     "lr.schedule": "constant",
@@ -48,6 +48,7 @@ _REPLAY_SETTINGS: Plain = {
     "lr.decay": None,
     "lr.floor": 0,
     "metrics": None,
+    "data.skip": [],
     "model.shards": 1,
 }
 
@@ -231,6 +232,7 @@ def _replay(
             history["environment"], state.run_settings.environment, "there", "here"
         )
         state.progress.audited_schedules = history["schedules"]
+        state.progress.curriculum.audited = history.get("curriculum")
         state.steering.launch_wins = True
         state.strategy.audited_history = history["strategy"]
         if checkpoint:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import reprlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,15 +22,17 @@ from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.reader import StreamReader
 from vbtrain.data.sources import describe_dataset
+from vbtrain.data.stream import StreamStep, locate_step
+from vbtrain.data.window import Window
 from vbtrain.errors import InputError
 from vbtrain.run.check_config import local_workers
 from vbtrain.run.job import Job, new_job, resumed_job, with_trace
-from vbtrain.run.step_positions import step_spans
+from vbtrain.run.step_positions import progress_of, step_spans
 from vbtrain.run.task import load_collate, own_streams, training_split
 from vbtrain.run.tokenizer import build_tokenizer
 from vbtrain.run.trust import require_trust
 from vbtrain.schedule.order import indices_at
-from vbtrain.schedule.plan import part
+from vbtrain.schedule.skips import Skips
 from vbtrain.tasks.lm.marked import Decode, marked_text, printable, stretches
 from vbtrain.tasks.losses import IGNORED
 from vbtrain.tasks.text import Windows
@@ -63,9 +65,10 @@ def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: b
     dataset = training_split(config, job.locations)
     data_info = describe_dataset(dataset, config.data.epoch_end, config.seed, config.data.shuffle)
     collate = load_collate(config, job.locations)
-    spans = step_spans(job, data_info, checkpoint, run_folder, step)
+    progress = progress_of(job, data_info, checkpoint)
+    spans = step_spans(progress, run_folder, step)
     if data_info.size is None:
-        return _describe_streamed(job, dataset, collate, spans)
+        return _describe_streamed(job, dataset, collate, map(len, spans), progress.curriculum.skips)
     (span,) = deque(spans, maxlen=1)
     return [describe_sample(config, dataset, collate, position) for position in span]
 
@@ -120,8 +123,10 @@ def _data_name(config: Config) -> str:
     return config.data.name.rpartition("/")[2]
 
 
-def _describe_streamed(job: Job, stream: Any, collate: Collate | None, spans: Iterable[range]) -> list[Description]:
-    """Read the stream up to the last of `spans`. Where each worker has its own, they are shared out as in a run."""
+def _describe_streamed(
+    job: Job, stream: Any, collate: Collate | None, batches: Iterable[int], skips: Skips
+) -> list[Description]:
+    """Read the stream up to the last of `batches`. Where each worker has its own, they are shared out as in a run."""
     config = job.config
     workers = local_workers(config) if own_streams(config) else 1
     streams = (
@@ -130,37 +135,29 @@ def _describe_streamed(job: Job, stream: Any, collate: Collate | None, spans: It
         else [training_split(config, job.locations, (worker, workers)) for worker in range(workers)]
     )
     readers = [StreamReader(each, config.seed, 0, rank if workers > 1 else None) for rank, each in enumerate(streams)]
-    iterators = [enumerate(reader) for reader in readers]
-    taken: list[tuple[int, int, Any]] = []
-    for number, span in enumerate(spans, 1):
-        taken = _take_step(iterators, span)
-        if not taken:
-            raise InputError(f"The stream ends with step {number - 1:,}. Choose an earlier --step.")
+    windows = [Window(reader) for reader in readers]
+
+    def count(indices: list[range], is_taken: bool) -> list[int]:
+        read = Window.hold if is_taken else Window.pass_over
+        return [read(window, each) for window, each in zip(windows, indices, strict=True)]
+
+    step = StreamStep([], [], [0] * workers, 0)
+    for done, batch in enumerate(batches):
+        for window, read in zip(windows, step.read, strict=True):
+            window.release_before(read)
+        step = locate_step(step.end, batch, skips, step.read, count)
+        if not step.runs:
+            raise InputError(f"The stream ends with step {done:,}. Choose an earlier --step.")
     described = []
-    for position, (rank, index, item) in zip(span, taken, strict=False):
+    for position in itertools.chain(*step.runs):
+        rank = next(turn % workers for turn in itertools.count(position) if step.indices[turn % workers])
+        index = step.indices[rank].pop(0)
         source = _data_name(config) + (f", worker {rank}" if workers > 1 else "")
-        batch = (collate or default_collate)([item])
+        sample = (collate or default_collate)([windows[rank].items[index]])
         described.append(
-            {"position": position, "index": index, "source": source} | _describe_batch(config, stream, batch)
+            {"position": position, "index": index, "source": source} | _describe_batch(config, stream, sample)
         )
     return described
-
-
-def _take_step(iterators: Sequence[Iterator[tuple[int, Any]]], span: range) -> list[tuple[int, int, Any]]:
-    """Return each item of a step with its worker and index. Streams with more make up for those that have ended."""
-    taken: list[tuple[int, int, Any]] = []
-    running = list(range(len(iterators)))
-    while running and len(taken) != len(span):
-        missing = len(span) - len(taken)
-        ended = []
-        for turn, rank in enumerate(running):
-            wanted = len(part(range(missing), len(running), (turn - span.start) % len(running)))
-            items = [(rank, index, item) for index, item in itertools.islice(iterators[rank], wanted)]
-            taken += items
-            if len(items) < wanted:
-                ended.append(rank)
-        running = [rank for rank in running if rank not in ended]
-    return sorted(taken, key=lambda entry: entry[:2])
 
 
 def _describe_batch(config: Config, dataset: Any, batch: Any) -> Description:

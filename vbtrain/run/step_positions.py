@@ -12,21 +12,21 @@ from vbtrain.run.check_config import local_workers
 from vbtrain.run.job import Job
 from vbtrain.schedule.adaptive import Adaptive
 from vbtrain.schedule.config import DatasetInfo
+from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.skips import Skips
 from vbtrain.sizes import Tokens, sized
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.logs import read_rows
 
 
-def step_spans(
-    job: Job, data_info: DatasetInfo, checkpoint: Manifest | None, run_folder: Path | None, step: int
-) -> Iterator[range]:
+def step_spans(progress: Progress, run_folder: Path | None, step: int) -> Iterator[Positions]:
     """Yield the positions of each step from the first through `step`.
 
     A run's log has the batches that it has taken, and so does its checkpoint. Later ones follow from the config.
     """
-    progress = _progress(job, data_info, checkpoint)
+    data_info = progress.data_info
     logged = _logged_batches(run_folder, step) if run_folder else {}
     position = Position()
     tokens = 0
@@ -41,19 +41,20 @@ def step_spans(
         else:
             size = _planned_batch(progress, position, tokens)
         if isinstance(size, Tokens):
-            span, _ = data_info.tokens.take(position.offset, size)
+            span, _ = data_info.tokens.take(position.offset, size, progress.curriculum.skips)
         else:
-            span = position.span(size, progress.drop_at)
+            span = position.span(size, progress.drop_at, progress.curriculum.skips)
         if progress.lengths.in_tokens and data_info.index:
             tokens += int(data_info.tokens.counts(span).sum())
         position = position.after(span, 0)
         yield span
 
 
-def _progress(job: Job, data_info: DatasetInfo, checkpoint: Manifest | None) -> Progress:
+def progress_of(job: Job, data_info: DatasetInfo, checkpoint: Manifest | None) -> Progress:
     """Return the job's Progress, restored from the checkpoint if there is one."""
     schedule = make_schedule_config(job.config, job.locations, job.trace, data_info)
     progress = Progress(schedule, local_workers(job.config))
+    progress.curriculum.configured_skips = Skips.of(job.config.data.skip)
     if checkpoint:
         reader = Reader(checkpoint)
         batches = {"chosen": reader["batches"].numpy()} if "batches" in reader else {}

@@ -240,7 +240,7 @@ def step_options(config: Config, task: Task) -> dict[str, Any]:
     if graphs == "auto":
         graphs = built_in and bool(task.device.graphs) and config.model.shards == 1
     return {
-        **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders")},
+        **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders", "skip")},
         "collate": task.collate,
         "shared": not task.own_streams,
         "compile": config.compile,

@@ -12,6 +12,7 @@ from vbtrain.errors import InputError, suggest
 from vbtrain.fields import Length, LengthOrZero, Positive, Size, check_choices, default
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule, Shape, schedule_name
+from vbtrain.schedule.skips import NO_SKIPS, Skips
 from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.schedule.timeline import Start, Timeline
 from vbtrain.schedule.tokens import TokenIndex
@@ -46,7 +47,12 @@ class DatasetInfo:
             )
         return self.index
 
-    def as_tokens(self, length: Duration) -> Duration:
+    def samples_in(self, epochs: float, skips: Skips) -> float:
+        """Return the samples that a run takes in its first epochs. An epoch is one pass, so a skip shortens it."""
+        end = round(epochs * (self.size or 0), 6)
+        return end - (math.ceil(end) - skips.count_kept(0, math.ceil(end))) if skips else end
+
+    def as_tokens(self, length: Duration, skips: Skips = NO_SKIPS) -> Duration:
         """Convert a duration for a trace whose sizes are in tokens.
 
         Steps stay as they are. Anything else becomes tokens, labelled "samples", as that is what a trace calls its
@@ -56,8 +62,8 @@ class DatasetInfo:
             return length
         if length.unit == "tokens":
             return Duration(length.amount, "samples")
-        samples = length.amount * (self.size or 0) if length.unit == "epochs" else length.amount
-        return Duration(self.tokens.tokens_in(range(math.ceil(samples))), "samples")
+        samples = self.samples_in(length.amount, skips) if length.unit == "epochs" else length.amount
+        return Duration(self.tokens.tokens_in_first(math.ceil(samples), skips), "samples")
 
     def as_taken(self, trace: Trace) -> Trace:
         """Return the trace with the last step of each epoch shortened as `epoch_end: keep` would shorten it."""
@@ -222,9 +228,11 @@ class ScheduleConfig(RateOptions):
             if self.in_tokens:
                 return converter.to_tokens(duration)
             samples = converter.to_samples(duration)
-            return data_info.tokens.tokens_in(range(math.ceil(samples))) if in_tokens else samples
+            return data_info.tokens.tokens_in_first(math.ceil(samples), start.skips) if in_tokens else samples
 
         stop = measure(self.stop) if self.stop and not stops_by_steps else math.inf
+        if stop <= 0:
+            raise InputError(f"`skip` leaves no sample before `stop` ({self.stop}). Skip less, or stop later.")
         length = stop
         steps = None
         if self.stop and self.stop.unit == "steps" and not self.uses_adascale_clock:

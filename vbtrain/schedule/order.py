@@ -72,8 +72,14 @@ def indices_at(dataset: Any, positions: Positions, seed: int, shuffle: bool) -> 
     Mixtures of data sets define their order that way.
     """
     if not isinstance(positions, range):
-        first = min(positions)
-        return indices_at(dataset, range(first, max(positions) + 1), seed, shuffle)[np.array(positions) - first]
+        wanted = np.array(positions)
+        ordered = np.sort(wanted)
+        indices = np.empty(len(wanted), np.int64)
+        for near in np.split(ordered, np.flatnonzero(np.diff(ordered) > _BLOCK) + 1):  # a skipped gap may be huge
+            covering = range(int(near[0]), int(near[-1]) + 1)
+            inside = (wanted >= covering.start) & (wanted < covering.stop)
+            indices[inside] = indices_at(dataset, covering, seed, shuffle)[wanted[inside] - covering.start]
+        return indices
     if hasattr(dataset, "sample_order"):
         return dataset.sample_order(positions, seed, shuffle)
     return sample_indices(positions, len(dataset), seed, shuffle)

@@ -3,6 +3,9 @@
 import itertools
 from dataclasses import dataclass
 
+from vbtrain.schedule.order import Positions
+from vbtrain.schedule.skips import NO_SKIPS, Skips
+
 
 @dataclass(frozen=True)
 class Position:
@@ -10,19 +13,19 @@ class Position:
 
     step: int = 0
     samples: int = 0
-    offset: int = 0  # in the sample stream; exceeds `samples` by the samples that `epoch_end: drop` has skipped
+    offset: int = 0  # in the sample stream; exceeds `samples` by what `skip` and `epoch_end: drop` have left out
     micro_batches: int = 0
 
-    def span(self, batch: int, drop_at: int | None) -> range:
+    def span(self, batch: int, drop_at: int | None, skips: Skips = NO_SKIPS) -> Positions:
         """Return the next step's stream positions. With `drop_at`, a step never crosses an epoch of that length."""
-        start = self.offset
-        if drop_at and start % drop_at + batch > drop_at:
-            start += drop_at - start % drop_at
-        return range(start, start + batch)
+        span = skips.take(self.offset, batch)
+        while drop_at and batch <= drop_at and span[0] // drop_at != span[-1] // drop_at:
+            span = skips.take((span[0] // drop_at + 1) * drop_at, batch)
+        return span
 
-    def after(self, span: range, micro_batches: int) -> "Position":
+    def after(self, span: Positions, micro_batches: int) -> "Position":
         """Return the position after a step that consumed `span`."""
-        return Position(self.step + 1, self.samples + len(span), span.stop, self.micro_batches + micro_batches)
+        return Position(self.step + 1, self.samples + len(span), span[-1] + 1, self.micro_batches + micro_batches)
 
 
 def count_micro_batches(batch: int, micro: int, workers: int, *, exact: bool, noise: bool) -> int:
@@ -65,6 +68,11 @@ def consecutive(start: int, sizes: list[int]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=start))))
 
 
+def pieces(span: Positions, sizes: list[int]) -> list[Positions]:
+    """Cut `span` into adjacent pieces of the given sizes."""
+    return [span[cut.start : cut.stop] for cut in consecutive(0, sizes)]
+
+
 def part(span: range, parts: int, index: int) -> range:
     """Return piece `index` of `parts` consecutive pieces of `span`, whose sizes differ by at most one, larger first."""
     size, larger = divmod(len(span), parts)
@@ -82,10 +90,10 @@ class RankAssignment:
     speeds: tuple[float, ...] = ()  # each worker's samples per second, if the work is split by speed
     replicas: int = 0  # model replicas that each take a part of the batch; they are assigned to workers round-robin
 
-    def parts(self, span: range) -> list[range]:
+    def parts(self, span: Positions) -> list[Positions]:
         """Split a step's span into one part for each replica."""
         sizes = shares_by_speed(len(span), self.speeds) if self.speeds else even_sizes(len(span), self.replicas)
-        return consecutive(span.start, sizes)
+        return pieces(span, sizes)
 
     def share(self, micro_batches: int, position: Position) -> range:
         """Return the indices of this worker's micro-batches."""

@@ -9,10 +9,13 @@ from numpy.typing import ArrayLike
 from vbtrain.errors import InputError
 from vbtrain.schedule.adaptive import Adaptive, Pace, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
+from vbtrain.schedule.curriculum import Curriculum
 from vbtrain.schedule.history import BatchHistory
 from vbtrain.schedule.noise import Noise
+from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.rules import Scaling, Schedule, apply_rule
+from vbtrain.schedule.skips import Skips
 from vbtrain.schedule.timeline import Start
 from vbtrain.sizes import sized
 
@@ -30,6 +33,7 @@ class Progress:
         self.lengths = Lengths(Schedule())
         self.position = Position()
         self.history = BatchHistory()
+        self.curriculum = Curriculum()
         self.estimated_steps = 0  # how many initial steps have estimated batch sizes, as checkpoint format 1 lacks them
         self.tokens = 0
         self._tokens_known = True  # False after any step whose token count this worker did not learn
@@ -67,6 +71,7 @@ class Progress:
         self.config = config
         if self._loading or not self._bound:
             return
+        self.curriculum.apply(self.position.offset)
         start = self._current_start(config)
         self.lengths = config.lengths(self.data_info, start)
         self._schedule_recorded = False
@@ -79,9 +84,10 @@ class Progress:
             self.config = replace(config, reference_batch=sized(entry["reference"], config.in_tokens))
         self._set_clock()
 
-    def measure(self, config: ScheduleConfig, data_info: DatasetInfo) -> Lengths:
-        """Return the lengths that `set_config` would compute, without adopting `config`."""
-        return config.lengths(data_info, self._current_start(config))
+    def measure(self, config: ScheduleConfig, data_info: DatasetInfo, skip: Skips | None = None) -> Lengths:
+        """Return the lengths that `set_config` would compute, without adopting `config`, or `skip` as `data.skip`."""
+        skips = self.curriculum.skips if skip is None else self.curriculum.skips_with(skip, self.position.offset)
+        return config.lengths(data_info, replace(self._current_start(config), skips=skips))
 
     def _current_start(self, config: ScheduleConfig) -> Start:
         """Return the point from which `config` applies. If the batch history is missing, rebuild or estimate it."""
@@ -97,7 +103,8 @@ class Progress:
         shift = self._shift
         if str(config.batches) != self._source:  # a new trace `by_samples` is entered at the samples consumed so far
             shift = trace.steps_within(self.history.samples) - self.step if trace and trace.by_samples else 0
-        return Start(self.history, replace(self.position, samples=self.history.samples), shift, self.workers)
+        position = replace(self.position, samples=self.history.samples)
+        return Start(self.history, position, shift, self.workers, self.curriculum.skips)
 
     def restore_history(self, sizes: ArrayLike) -> bool:
         """Use `sizes` as the batch history, which checkpoint format 1 lacks, if they add up. Return whether they do."""
@@ -142,7 +149,10 @@ class Progress:
     def epochs(self) -> float:
         """Return the epochs done. Under `drop`, an epoch is over as soon as the next step does not fit in it."""
         next_size = self.lengths.timeline.size(self.step) if self.lengths.timeline else None
-        return self.position.span(next_size or 1, self.drop_at).start / (self.data_info.size or math.inf)
+        next_samples = next_size if next_size and self.drop_at else 1
+        return self.position.span(next_samples, self.drop_at, self.curriculum.skips)[0] / (
+            self.data_info.size or math.inf
+        )
 
     @property
     def counts_tokens(self) -> bool:
@@ -215,7 +225,7 @@ class Progress:
         batch = self.next_batch(0, self.history.size(self.step - 1) if self.step else 1) or 1
         return self.scaling(batch, batch * (self.tokens / self.history.samples if self.samples else 1)).effective_rate
 
-    def advance(self, span: range, micro_batches: int, count: float | None, updated: bool, tokens: int = 0) -> None:
+    def advance(self, span: Positions, micro_batches: int, count: float | None, updated: bool, tokens: int = 0) -> None:
         """Record a completed step.
 
         `count` is what the loss counted in the whole batch, or None if only other replicas know a part of it. `tokens`
@@ -277,6 +287,7 @@ class Progress:
             "source": [self._source, self._shift],
             "schedules": list(self.schedules),
             "last_rate": self.last_rate,
+            "curriculum": self.curriculum.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -290,6 +301,7 @@ class Progress:
         self.noise_scale = float(state["noise_scale"])
         self.last_rate = state["last_rate"]
         self._clock = state["clock"]
+        self.curriculum.load_state_dict(state["curriculum"])
         self.stream_read = state["stream_read"]
         self.last_stream_item = state.get("last_stream_item", 0)
         history = BatchHistory(state["chosen"], self.step)

@@ -1,6 +1,7 @@
 """Combine the batch sizes of the completed steps with those that the current trace will give."""
 
 import bisect
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from vbtrain.errors import InputError
 from vbtrain.schedule.history import BatchHistory
 from vbtrain.schedule.plan import Position
+from vbtrain.schedule.skips import NO_SKIPS, Skips
 from vbtrain.schedule.trace import Trace
 
 MAX_EPOCHS = 1_000_000
@@ -23,6 +25,7 @@ class Start:
     position: Position = field(default_factory=Position)
     shift: int = 0  # add this to a step to get its row in the source trace
     workers: int = 1
+    skips: Skips = NO_SKIPS
 
 
 class Timeline:
@@ -39,7 +42,8 @@ class Timeline:
         self._step = start.position.step
         self._samples = start.position.samples
         self.steps = None if source.steps is None else max(self._step, source.steps - start.shift)
-        self._into_epoch = start.position.offset % keep_at if keep_at else 0
+        self._offset = start.position.offset
+        self._skips = start.skips
         self._epoch_starts = [self._step]  # the current step, then the first step of each later epoch; grown on demand
 
     def _source_samples_before(self, step: int) -> int:
@@ -47,7 +51,9 @@ class Timeline:
 
     def _samples_until_epoch(self, epoch: int) -> int:
         """Return the number of samples from the current step to `_epoch_starts[epoch]`."""
-        return epoch * (self._keep_at or 0) - self._into_epoch if epoch else 0
+        if not (epoch and self._keep_at):
+            return 0
+        return self._skips.count_kept(self._offset, (self._offset // self._keep_at + epoch) * self._keep_at)
 
     def _epoch_start(self, epoch: int) -> int:
         """Return the first step of an epoch, counting epochs from the current one."""
@@ -93,7 +99,10 @@ class Timeline:
         """Return the fewest steps that take at least `samples`, or all steps if they take fewer."""
         if samples <= self._samples:
             return self._history.steps_within(samples - 1) + 1 if samples > 0 else 0
-        epoch = (samples - self._samples + self._into_epoch) // self._keep_at if self._keep_at else 0
+        epoch = 0
+        if self._keep_at:
+            end = self._skips.next_kept(self._offset, samples - self._samples)[-1].stop
+            epoch = end // self._keep_at - self._offset // self._keep_at
         source_samples = (
             self._source_samples_before(self._epoch_start(epoch))
             + samples
@@ -105,12 +114,15 @@ class Timeline:
     def epoch_ends(self, dataset_size: int) -> Iterator[int]:
         """Yield the number of completed steps at the end of each epoch, under `epoch_end: drop`."""
         step = 0
-        while step != self.steps:
-            limit = self.samples_before(step) + dataset_size
+        for first in itertools.count(0, dataset_size):
+            if step == self.steps:
+                return
+            kept = self._skips.count_kept(first, first + dataset_size)
+            limit = self.samples_before(step) + kept
             end = self.steps_to_reach(limit)
             if self.samples_before(end) > limit:
                 end -= 1
-            step = max(step + 1, end)
+            step = max(step + 1, end) if kept == dataset_size else end  # skips may leave too few for a step
             yield step
 
     def cut(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:

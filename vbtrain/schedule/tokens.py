@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from vbtrain.errors import InputError
 from vbtrain.schedule.order import Positions, indices_at
+from vbtrain.schedule.skips import NO_SKIPS, Skips
 
 _CHUNK = 1 << 16
 
@@ -82,15 +83,19 @@ class TokenIndex:
         in_whole_epochs = epochs * self._epoch_tokens if epochs else 0
         return in_whole_epochs + sum(int(self.counts(chunk).sum()) for chunk in chunks)
 
-    def take(self, start: int, budget: int) -> tuple[range, int]:
+    def tokens_in_first(self, samples: int, skips: Skips = NO_SKIPS) -> int:
+        """Return the number of tokens that the loss counts in a run's first `samples` samples."""
+        return sum(map(self.tokens_in, skips.next_kept(0, samples)))
+
+    def take(self, start: int, budget: int, skips: Skips = NO_SKIPS) -> tuple[Positions, int]:
         """Return the longest span from `start` within `budget` tokens (at least one sample), and its token count."""
         lookahead = int(1.25 * budget / self.mean) + 8
-        totals = self.counts(range(start, start + lookahead)).cumsum()
+        totals = self.counts(skips.take(start, lookahead)).cumsum()
         while totals[-1] < budget:
             lookahead *= 2
-            totals = self.counts(range(start, start + lookahead)).cumsum()
+            totals = self.counts(skips.take(start, lookahead)).cumsum()
         taken = max(1, int(totals.searchsorted(budget, "right")))
-        return range(start, start + taken), int(totals[taken - 1])
+        return skips.take(start, taken), int(totals[taken - 1])
 
 
 class _ConstantLengths:

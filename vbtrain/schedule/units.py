@@ -27,8 +27,9 @@ class DurationConverter:
 
         A step seldom fills its batch exactly, so future steps are measured by planning each one.
         """
+        skips = self.start.skips
         if duration.unit != "steps":
-            return self.data_info.as_tokens(duration).amount
+            return self.data_info.as_tokens(duration, skips).amount
         timeline = self.timeline
         history = self.start.history
         if self.adascale_batch is not None or timeline is None or duration.amount <= history.steps:
@@ -36,10 +37,10 @@ class DurationConverter:
         tokens = history.samples
         offset = self.start.position.offset
         for step in range(history.steps, int(duration.amount)):
-            index = self.data_info.tokens
-            span, taken = index.take(offset, timeline.samples_before(step + 1) - timeline.samples_before(step))
+            budget = timeline.samples_before(step + 1) - timeline.samples_before(step)
+            span, taken = self.data_info.tokens.take(offset, budget, skips)
             tokens += taken
-            offset = span.stop
+            offset = span[-1] + 1
         return tokens
 
     def to_samples(self, duration: Duration) -> float:
@@ -64,7 +65,7 @@ class DurationConverter:
         if self.adascale_batch is not None:
             return amount * (size // self.adascale_batch * self.adascale_batch or size)
         if not (self.data_info.drop and timeline):
-            return round(amount * size, 6)
+            return self.data_info.samples_in(amount, self.start.skips)
         ends = [0, *itertools.islice(timeline.epoch_ends(size), math.ceil(amount))]
         if len(ends) <= math.ceil(amount):  # the trace ends before that many epochs
             return amount * size

@@ -67,7 +67,7 @@ class TrainingLoop:
             trainer, self.run, preflight, claim, self._evaluator, self._publish_evaluation
         )
         cleanup.callback(setattr, self._evaluator, "signals", None)
-        self._last_change = state.steering.log[-1:]
+        self._last_change = self._latest_change()
         self._pending_steps: list[tuple[Report, StepStats]] = []  # committed, but not yet agreed on by all workers
         self._has_step_end_hook = any(overrides(callback, "on_step_end") for callback in trainer.callbacks)
         for callback in [*self.builtins, *trainer.callbacks]:
@@ -194,15 +194,19 @@ class TrainingLoop:
     def between_steps(self) -> None:
         """Record any new live change, and let the built-in callbacks do what is due, such as saving and evaluating."""
         trainer = self._trainer
-        steering = self._engine.state.steering
-        if steering.log[-1:] != self._last_change:
-            self._last_change = steering.log[-1:]
+        if self._latest_change() != self._last_change:
+            self._last_change = self._latest_change()
             self.run.save_due = True
             self.run.config = current_config(trainer)
         if trainer.val is not None and trainer.finished:
             self.run.eval_due = self.run.last_eval.get("step") != self._engine.step
         for builtin in self.builtins:
             builtin.between_steps(trainer)
+
+    def _latest_change(self) -> object:
+        """Return a value that differs after each live change, and after each call of `Engine.skip`."""
+        state = self._engine.state
+        return state.steering.log[-1:], state.progress.curriculum.added_skips
 
     def _follow_rewind(self, votes: Votes | None = None) -> bool:
         """If a callback has just moved the engine to another step, move the run there too, and return True.
@@ -216,7 +220,7 @@ class TrainingLoop:
         self._pending_steps = [(report, stats) for report, stats in self._pending_steps if report["step"] <= state.step]
         rewind(self.run, state.step)
         self.run.config = current_config(self._trainer)
-        self._last_change = state.steering.log[-1:]
+        self._last_change = self._latest_change()
         for builtin in self.builtins:
             builtin.on_rewind(self._trainer)
             builtin.on_sync(self._trainer, [], votes or {})

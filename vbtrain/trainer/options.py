@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -78,12 +78,13 @@ class EvalOptions(Section):
 class TrainerOptions:
     """The keyword options of `Trainer`, which docs/library.md describes."""
 
-    # These five are passed to `Engine.steps`.
+    # These are passed to `Engine.steps`.
     shuffle: bool | None = None
     epoch_end: str = "carry"
     collate: Callable[[list[Any]], Any] | None = None
     loaders: int = 0
     shared: bool = False
+    skip: Sequence[Sequence[int]] | None = None
 
     resume: bool | str | os.PathLike[str] = True  # whether to continue the run in `output`, or a checkpoint to load
     stop_after: int | None = None
@@ -115,4 +116,4 @@ class TrainerOptions:
 
     def for_steps(self) -> dict[str, Any]:
         """Return the options that are keyword arguments of `Engine.steps`."""
-        return {name: getattr(self, name) for name in ("shuffle", "epoch_end", "collate", "loaders", "shared")}
+        return {name: getattr(self, name) for name in ("shuffle", "epoch_end", "collate", "loaders", "shared", "skip")}

@@ -29,6 +29,7 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     state = trainer.engine.state
     options = trainer.options
     state.steering.set_intervals({"eval.every": options.eval.every, "checkpoint.every": options.checkpoint.every})
+    state.steering.set_data(options.skip)
     if state.loaded and state.loaded.step != state.step:  # the engine has trained since it loaded that checkpoint
         state.loaded = None
     if claim and claim.checkpoint:

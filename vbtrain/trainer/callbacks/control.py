@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from vbtrain.engine.steering import Change
+from vbtrain.engine.steering import DATA_KEYS, Change
 from vbtrain.errors import InputError
 from vbtrain.options.batch import Batch
 from vbtrain.schedule.config import ScheduleConfig
@@ -93,7 +93,8 @@ class Control(BuiltinCallback):
             change = {key: {"value": value, "config": value} for key, value in request["set"].items()}
             if "batch" in change:
                 change["batch"] = _batch_change(trainer, request)
-            if unknown := change.keys() - {"batch", "stop", "optimizer.lr", *trainer.engine.state.steering.intervals}:
+            known = {"batch", "stop", "optimizer.lr", *DATA_KEYS, *trainer.engine.state.steering.intervals}
+            if unknown := change.keys() - known:
                 raise KeyError(min(unknown))
             trainer.engine.state.steering.check(change)
         except InputError:

@@ -91,7 +91,8 @@ class Logger(BuiltinCallback):
         changes = state.steering.log
         schedules = state.progress.schedules
         strategy_history = state.strategy.history
-        latest = (changes[-1:], schedules[-1:], strategy_history)
+        curriculum = state.progress.curriculum.record()
+        latest = (changes[-1:], schedules[-1:], strategy_history, curriculum)
         if self._last_history == latest:
             return
         self._last_history = latest
@@ -110,7 +111,7 @@ class Logger(BuiltinCallback):
                 "strategy": strategy_history,
             }
             history |= self._run.launch | {"vbtrain": VERSION}
-            history |= {"changes": changes, "schedules": schedules}
+            history |= {"changes": changes, "schedules": schedules, "curriculum": curriculum}
             self._folder.write(self._folder.history, json.dumps(history))
 
     def on_rewind(self, trainer: "Trainer") -> None:
