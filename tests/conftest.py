@@ -23,6 +23,9 @@ context.set_forkserver_preload([*PRELOADED, *LANGUAGE_MODULES])
 # Only the tests in tests/gpu see a GPU, in processes of their own. xdist's workers inherit what is noted here.
 os.environ.setdefault("TESTS_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# In a cluster manager's job, the commands of a test would wait for the job's other nodes.
+for variable in ("SLURM_JOB_ID", "SKYPILOT_NODE_IPS", "PET_NNODES", "PET_NPROC_PER_NODE"):
+    os.environ.pop(variable, None)
 # The record of what has been launched, and the secret of swarms on loopback, are the tests' own.
 os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="vbtrain-state-")
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)

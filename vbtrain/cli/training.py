@@ -49,14 +49,15 @@ def run(
     rendezvous: Rendezvous = None,
 ) -> None:
     """Train from a config."""
-    from vbtrain.launcher.start import RendezvousOptions
-    from vbtrain.run.job import new_job
+    from vbtrain.launcher.managers import choose_nodes
+    from vbtrain.run.job import new_job, require_output
 
     display = make_display()
-    node_options = RendezvousOptions.parse(nodes, rendezvous)
+    job = new_job(config, overrides or [], resume=resume, stop_after=stop_after)
+    node_options = choose_nodes(nodes, rendezvous, swarm=job.config.sync.backend == "dht")
     torchrun_has_nodes = under_torchrun() and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
-    multi_node = bool(node_options and node_options.max_nodes > 1) or torchrun_has_nodes
-    job = new_job(config, overrides or [], resume=resume, stop_after=stop_after, shared=multi_node)
+    if torchrun_has_nodes or (node_options and node_options.max_nodes > 1):
+        require_output(job.config, config, "A run on several nodes")
     if dry_run:
         _show_plan(job, node_options)
     else:
@@ -72,12 +73,12 @@ def resume(
     trust_code: TrustCode = False,
 ) -> None:
     """Continue a run, with any number of workers."""
-    from vbtrain.launcher.start import RendezvousOptions
+    from vbtrain.launcher.managers import choose_nodes
     from vbtrain.run.job import resumed_job
 
     display = make_display()
-    node_options = RendezvousOptions.parse(nodes, rendezvous)
-    _train(resumed_job(checkpoint, overrides or [], stop_after, trust_code=trust_code), display, node_options)
+    job = resumed_job(checkpoint, overrides or [], stop_after, trust_code=trust_code)
+    _train(job, display, choose_nodes(nodes, rendezvous, swarm=job.config.sync.backend == "dht"))
 
 
 def verify(

@@ -33,6 +33,9 @@ def count_gpus(config: Config) -> int:
 
 def local_workers(config: Config) -> int:
     """Return the number of workers on this host: as configured, or else one per accelerator, or else 1."""
+    from_kubeflow = os.environ.get("PET_NPROC_PER_NODE", "")  # its `numProcPerNode`, which may also be `auto`
+    if not config.workers and from_kubeflow.isdecimal() and int(from_kubeflow):
+        return int(from_kubeflow)
     if config.device == "xla" and not config.workers and importlib.util.find_spec("torch_xla"):
         return count_tpu_chips() or 1
     return config.workers or count_gpus(config) or 1

@@ -44,17 +44,20 @@ class Job:
     config_file: Path | None = None  # the file that the user named, if any
 
 
-def new_job(
-    path: Path, overrides: Sequence[str], *, resume: bool = False, stop_after: int | None = None, shared: bool = False
-) -> Job:
-    """Return the job for a config file. `shared` says that launchers on other nodes must choose the same folder."""
+def new_job(path: Path, overrides: Sequence[str], *, resume: bool = False, stop_after: int | None = None) -> Job:
+    """Return the job for a config file."""
     config, locations = load_config(path, overrides)
-    if config.output is None and (resume or shared):
-        why = "--resume" if resume else "A run on several nodes"
-        raise InputError(f"{why} needs a fixed folder. Set `output` in {path}, or add output=runs/NAME.")
+    if resume:
+        require_output(config, path, "--resume")
     output = Path(config.output).expanduser() if config.output else _fresh_folder(path.stem)
     trace = read_configured_trace(config)
     return Job(config, locations, output, trace, resume, stop_after=stop_after, config_file=path.absolute())
+
+
+def require_output(config: Config, path: Path, needed_by: str) -> None:
+    """Refuse a config that leaves the run folder's name to the clock, where launches must choose the same one."""
+    if config.output is None:
+        raise InputError(f"{needed_by} needs a fixed folder. Set `output` in {path}, or add output=runs/NAME.")
 
 
 def resumed_job(
