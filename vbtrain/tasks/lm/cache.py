@@ -10,25 +10,22 @@ import logging
 import multiprocessing
 import os
 import shutil
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import AcquireReturnProxy, FileLock, Timeout
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
 
-from vbtrain.errors import FROM_ANY_RANK, InputError, TrainingError
+from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import flush_to_disk
 from vbtrain.processes import die_with_parent
+from vbtrain.progress_bar import progress_bar
 from vbtrain.tasks.lm.encode import LEARNT, Encoder, Notes
 from vbtrain.tasks.lm.records import Record, read_records
 
@@ -38,7 +35,6 @@ _VERSION = 2
 _BLOCK_BYTES = 1 << 20  # records are tokenised and packed in blocks of this size
 _PENDING_BYTES = 128 << 20  # no further block is begun while this much is being tokenised
 _LOCK_SECONDS = 48 * 3600
-_LINE_SECONDS = 10.0
 
 Block = tuple[dict[str, Any], Notes]  # arrays by name, and the encoder's notes
 
@@ -111,7 +107,7 @@ def _build(folder: Path, files: Sequence[Path], encoder: Encoder, holdout: Holdo
     with ExitStack() as cleanup:
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         outputs = {name: cleanup.enter_context((scratch / name).open("wb")) for name in types}
-        show = cleanup.enter_context(_progress(label, sum(path.stat().st_size for path in files)))
+        show = cleanup.enter_context(progress_bar(f"Tokenising {label}", sum(path.stat().st_size for path in files)))
         for arrays, found in _encode_in_parallel(_blocks(files, encoder, holdout, show), encoder, cleanup):
             arrays["ends"] += written
             written += len(arrays["tokens"])
@@ -192,22 +188,3 @@ def _encode(records: list[Record], encoder: Encoder | None = None) -> Block:
         "lengths": sizes - np.array(list(map(len, samples)), np.int64),
         "counts": np.array([sum(int((flags == LEARNT).sum()) for _, flags in sample) for sample in samples]),
     }, notes
-
-
-@contextmanager
-def _progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
-    """Yield a function that shows progress: as a bar on a terminal, and as an occasional log line elsewhere."""
-    console = Console(stderr=True)
-    logged_at = time.monotonic()
-    options: dict[str, Any] = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
-    with Progress(console=console, transient=True, disable=not console.is_terminal, **options) as bar:
-        task = bar.add_task(f"Tokenising {escape(label)}", total=total)
-
-        def show(done: float) -> None:
-            nonlocal logged_at
-            bar.update(task, completed=done, refresh=True)
-            if not console.is_terminal and time.monotonic() - logged_at > _LINE_SECONDS:
-                logged_at = time.monotonic()
-                log.info(f"Tokenising {label}: {done / total:.0%}.", extra=FROM_ANY_RANK)
-
-        yield show
