@@ -7,6 +7,7 @@ from vbtrain.errors import InputError, TrainingError, UsageError
 
 if TYPE_CHECKING:
     from vbtrain.backends import AllReduce, Gossip, Swarm
+    from vbtrain.buckets.cache import fetch
     from vbtrain.engine.engine import Engine
     from vbtrain.engine.step import Report, Step
     from vbtrain.engine.whole_batch import whole_batch
@@ -40,6 +41,7 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "UsageError",
+    "fetch",
     "launch",
     "whole_batch",
 ]
@@ -62,6 +64,7 @@ _MODULES = {
     "SwarmAverager": "membership.swarm.averager",
     "Timed": "schedule.adaptive",
     "Trainer": "trainer.trainer",
+    "fetch": "buckets.cache",
     "launch": "launcher.function",
     "whole_batch": "engine.whole_batch",
 }

@@ -189,11 +189,11 @@ import ray_train
 def train_and_die_once(config, train=ray_train.train):
     update = vbtrain.Engine.update
 
-    def update_or_die(engine):
+    def update_or_die(engine, **options):
         if (engine.step, engine.rank) == (25, 1) and not os.path.exists(f"{config['output']}-died"):
             open(f"{config['output']}-died", "w").close()
             os._exit(1)
-        return update(engine)
+        return update(engine, **options)
 
     vbtrain.Engine.update = update_or_die
     train(config)

@@ -22,9 +22,9 @@ def engine(stop=2):
     "arguments",
     [
         "run config.yaml output=s3://bucket/run",
-        "run config.yaml batch.trace=gs://bucket/trace.csv",
+        "run config.yaml batch.trace=https://example.org/trace.csv",
         "run config.yaml model.weights=https://example.org/model.safetensors",
-        "run config.yaml data.name=mnist data.args.root=s3://bucket/data",
+        "run config.yaml data.name=mnist data.args.root=ftp://example.org/data",
         "resume s3://bucket/run",
         "export run az://bucket/model",
         "compare config.yaml seed=0,1 output=s3://bucket/grid",

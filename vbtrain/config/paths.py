@@ -1,9 +1,11 @@
-"""Make the paths in a config absolute, and refuse URLs where a path is expected."""
+"""Make the paths in a config absolute, and refuse URLs where only a path will do."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+from vbtrain.buckets.url import is_url
 from vbtrain.errors import InputError, OptionError
 from vbtrain.files import exists, require_local
 from vbtrain.redaction import Key
@@ -27,6 +29,7 @@ ROW_FUNCTIONS = ("data.args.map", "data.args.sources.*.map")  # of the built-in 
 
 _USER_PATH_ARGUMENTS = ("root", "path", "val_path")
 _PATH_ARGUMENTS = ("root", "path", "val_path", "test_path", "cache")
+_FETCHED = re.compile(r"batch\.trace|model\.weights|data\.args\.(sources\.\*\.)?(root|(val_|test_)?path)(\.\*)?")
 _HUB_ARGUMENTS = ("pretrained", "config", "tokenizer", "chat_template")
 
 
@@ -51,6 +54,8 @@ def _anchor(text: str, pattern: str, raw: dict[str, Any], folder: Path) -> str:
     """Return the value of the key `pattern`, made absolute if it is a local path."""
     if pattern == "output":  # it is relative to the working folder
         require_local(expand_known(text))
+    if _FETCHED.fullmatch(pattern) and is_url(expand_known(text)):
+        return text
     if pattern in _PATHS:
         return _absolute(text, folder)
     if pattern in FUNCTIONS:

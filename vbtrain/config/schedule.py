@@ -1,7 +1,6 @@
 """Build the schedule of batch sizes and learning rates from a config."""
 
 import logging
-from pathlib import Path
 
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
@@ -17,7 +16,7 @@ def read_configured_trace(config: Config) -> Trace | None:
     """Read the file `batch.trace` and log its warnings. Return None if the config names no file."""
     if config.batch.trace is None:
         return None
-    trace, warnings = read_trace(Path(config.batch.trace), config.batch.trace_end or "stop")
+    trace, warnings = read_trace(config.batch.trace, config.batch.trace_end or "stop")
     for warning in warnings:
         log.warning(warning)
     return trace

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from vbtrain.backends import Backend
+from vbtrain.buckets.url import is_url
 from vbtrain.comm.allreduce.reducer import AllReducer
 from vbtrain.comm.communicator import byte_pieces, raw_bytes
 from vbtrain.comm.group import WorkerGroup
@@ -147,7 +148,7 @@ def read_batches(trace: Any, end: str) -> BatchSizeSource:
     if isinstance(trace := parse_size(trace), int):
         return Trace.constant(trace)
     if isinstance(trace, str | os.PathLike):
-        read, warnings = read_trace(local_path(trace), end)
+        read, warnings = read_trace(str(trace) if is_url(trace) else local_path(trace), end)
         for warning in warnings:
             log.warning(warning)
         return read

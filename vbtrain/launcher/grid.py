@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain import yamlfile
+from vbtrain.buckets.cache import content_tags
 from vbtrain.checkpoint.stored import portable
 from vbtrain.config.schema import Config
 from vbtrain.errors import InputError, Interrupted
@@ -134,6 +135,8 @@ def _file_stamps(config: Config) -> list[list[Any]]:
     sections = config.model_dump(include={"model": {"name", "weights", "args"}, "data": {"name", "args"}})
 
     def add_stamps(text: str, key: Key) -> None:
+        if key[1] == "weights" or ":" not in sections[str(key[0])]["name"]:
+            stamps.extend(content_tags(text))
         if not os.path.isabs(text):
             return
         # A run may write to `root` and `cache`, and the user's own function to any folder.

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from vbtrain.buckets.cache import fetch_file
 from vbtrain.checkpoint.tensorfile import TensorFile
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
@@ -200,7 +201,7 @@ def _cast_to_float32(model: nn.Module, precision: str) -> None:
 def _load_weights(model: nn.Module, path: str, mapped: bool, vocabulary: int) -> None:
     """Load a safetensors file. If tokens were added, `vocabulary` is the number of all, and the file may have fewer."""
     try:
-        tensors = TensorFile(path).tensors()
+        tensors = TensorFile(fetch_file(path)).tensors()
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path} as safetensors: {error}") from None
     current = model.state_dict(keep_vars=True)

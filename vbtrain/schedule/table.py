@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from vbtrain.buckets.cache import fetch_file
 from vbtrain.errors import InputError
 from vbtrain.files import read_text
 from vbtrain.schedule.trace import MAX_ROWS
@@ -29,9 +30,9 @@ Row = tuple[int, list[str]]  # a line number and its cells
 class Table:
     """A CSV file and the errors found in its rows. `what` names the kind of file in error messages."""
 
-    def __init__(self, path: Path, what: str) -> None:
+    def __init__(self, path: str | Path, what: str) -> None:
         self.path = path
-        self.text = read_text(path, what, MAX_BYTES)
+        self.text = read_text(fetch_file(path, MAX_BYTES), what, MAX_BYTES)
         if max(self.text.count("\n"), self.text.count("\r")) > MAX_ROWS + _HEAD_ROWS:
             raise InputError(f"{path}: a {what} may have at most {MAX_ROWS:,} rows. Use `trace_end: repeat` or `hold`.")
         self._delimiter = _find_delimiter(self.text[:20_000])

@@ -20,8 +20,8 @@ _TOKEN_COLUMNS = {"tokens", "batchtokens", "tokensperstep"}
 _SIZE_COLUMNS = ({"batchsize", "batchsizes", "globalbatchsize", "globalbatch"}, {"batch", "bs", "size"}, _TOKEN_COLUMNS)
 
 
-def read_trace(path: Path, end: str = "stop") -> tuple[Trace, list[str]]:
-    """Read a trace from a CSV file, and return it with any warnings about the file."""
+def read_trace(path: str | Path, end: str = "stop") -> tuple[Trace, list[str]]:
+    """Read a trace from a CSV file or its URL, and return it with any warnings about the file."""
     table = Table(path, "trace")
     warnings: list[str] = []
     header_line, column, width = _find_header(table) or _guess_layout(table, warnings)

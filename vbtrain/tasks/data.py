@@ -13,6 +13,8 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
+from vbtrain.buckets.cache import fetch_once
+from vbtrain.buckets.url import is_url
 from vbtrain.errors import InputError, suggest
 from vbtrain.files import cache_folder
 from vbtrain.schedule.order import permute
@@ -77,7 +79,8 @@ def _downloadable(
     name: str, split: str, root: str | None = None, augment: bool = False, download: bool = True
 ) -> Images:
     """Return a split of MNIST, Fashion-MNIST or CIFAR."""
-    folder = Path(root) if root else _default_root(name)
+    folder = Path(fetch_once(root)) if root else _default_root(name)
+    download = download and not is_url(root)
     return Images(*read_split(name, folder, split == "train", download), CATALOG[name], augment and split == "train")
 
 
@@ -103,6 +106,7 @@ def image_folder(split: str, root: str, size: PositiveInt = 224, augment: bool =
                 raise FileNotFoundError(f"{directory} has none.")
             return classes, {name: number for number, name in enumerate(classes)}
 
+    root = fetch_once(root)
     train = Path(root, "train") if Path(root, "train").is_dir() else Path(root)
     names = ("val", "valid", "validation", "test") if split == "val" else [split]
     held_out = [Path(root, name) for name in names if train != Path(root)]

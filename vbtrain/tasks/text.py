@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from vbtrain.buckets.cache import fetch_file
 from vbtrain.errors import InputError
 
 _SCAN_LIMIT = 1 << 28  # bytes of token ids that may be read to find the vocabulary
@@ -55,14 +56,14 @@ def text(
 
     Without a `path`, the text is the source of Python's standard library.
     """
-    tokens = _open(Path(path), dtype) if path else _standard_library()
+    tokens = _open(fetch_file(path), dtype) if path else _standard_library()
     if vocab is None:
         if tokens.itemsize > 1 and tokens.nbytes > _SCAN_LIMIT:
             raise InputError(f"{path} is too large to search for its highest token id. Give `vocab`.")
         vocab = 256 if tokens.itemsize == 1 else int(tokens.max()) + 1
     train_tokens = len(tokens) - (0 if val_path else int(len(tokens) * val_fraction))
     if split == "val":
-        val_tokens = _open(Path(val_path), dtype) if val_path else tokens[train_tokens:]
+        val_tokens = _open(fetch_file(val_path), dtype) if val_path else tokens[train_tokens:]
         return Windows(val_tokens, context, vocab) or None
     if train_tokens <= context:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Find the files of each split, from a file, a folder, a glob, a name on the Hugging Face hub, or a list of those.
+"""Find the files of each split, from a file, a folder, a glob, a URL, a name on the Hugging Face hub, or several.
 
 Whatever follows the hub's conventions is left to the `datasets` library: hub names, the folders of `save_to_disk`, the
 `configs` of a data set's card, and splits that are told by the names of files and folders.
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vbtrain.buckets.cache import fetch_once
 from vbtrain.errors import InputError
 from vbtrain.tasks.catalog import HUB_NAME
 from vbtrain.tasks.lm.records import format_of
@@ -63,7 +64,7 @@ def files_of(paths: Sequence[str], split: str, selection: Selection, required: b
 
 
 def find_splits(name: str, selection: Selection) -> Splits:
-    path = Path(name)
+    path = Path(fetch_once(name))
     if path.is_dir():
         return _folder_splits(path, selection)
     if not path.exists() and HUB_NAME.fullmatch(name) and not _is_data_file(path):
