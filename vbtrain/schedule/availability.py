@@ -29,7 +29,7 @@ def find_availability_columns(table: Table) -> tuple[int, int, int] | None:
     return None
 
 
-def read_availability(path: Path) -> tuple[list[float], list[int]]:
+def read_availability(path: str | Path) -> tuple[list[float], list[int]]:
     """Read an availability log, and return its times in seconds and the device count from each time on."""
     table = Table(path, "availability log")
     if table.text.lstrip().startswith(("{", "[")):

@@ -14,7 +14,7 @@ Log = tuple[list[float], list[int]]  # times in seconds, and the number of machi
 _ACTIONS = ("add", "remove")
 
 
-def read_skypilot(path: Path, text: str) -> Log:
+def read_skypilot(path: str | Path, text: str) -> Log:
     """Read SkyPilot's JSON format (Wu et al. 2024), which has one machine count every `gap_seconds`."""
     format_hint = 'A log in JSON is like {"metadata": {"gap_seconds": 300}, "data": [0, 5, 16]}.'
     try:
