@@ -10,9 +10,9 @@ from lab.processes import last_step, on_ranks, rows, summary, wait_until
 from tests.support import faulty
 from vbtrain import SwarmAverager
 from vbtrain.errors import InputError
+from vbtrain.membership.matchmaking import Record
 from vbtrain.membership.swarm.codecs import CompressedCodec
 from vbtrain.membership.swarm.directory import _read_entry
-from vbtrain.membership.swarm.matchmaking import Record
 from vbtrain.membership.swarm.options import VERSION_KEY
 from vbtrain.version import VERSION
 

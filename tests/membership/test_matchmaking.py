@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
+from vbtrain.membership.matchmaking import Matchmaker, Record
 
 TICK, TIMEOUT, STORM, CALM = 0.1, 5.0, 60.0, 45.0
 

@@ -15,7 +15,7 @@ from vbtrain.launcher.cluster import Cluster, Round, RunOver
 from vbtrain.launcher.result import ExitResult
 from vbtrain.launcher.roster import SILENCE_SECONDS, Roster
 from vbtrain.launcher.start import RendezvousOptions
-from vbtrain.membership.swarm.matchmaking import Group
+from vbtrain.membership.matchmaking import Group
 from vbtrain.processes import REGROUP_SIGNAL, in_thread, wait_until
 
 log = logging.getLogger(__name__)

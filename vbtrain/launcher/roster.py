@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
 from vbtrain.launcher.board import Board, Entry
-from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
+from vbtrain.membership.matchmaking import Matchmaker, Record
 
 SILENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.5  # while training

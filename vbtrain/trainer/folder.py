@@ -20,7 +20,7 @@ from vbtrain.files import atomic_write, flush_to_disk, write_text
 from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
-from vbtrain.trainer.lock import acquire_lock, write_token
+from vbtrain.trainer.lease import acquire_lock, write_token
 from vbtrain.trainer.logs import is_run_log, last_row, strict_json, warn_on_write_error
 from vbtrain.trainer.run_logs import RunLogs
 

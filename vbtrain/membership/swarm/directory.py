@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from vbtrain.membership.swarm.matchmaking import Matchmaker, Record
+from vbtrain.membership.matchmaking import Matchmaker, Record
 from vbtrain.membership.swarm.node import Node
 from vbtrain.membership.swarm.options import VERSION_KEY
 from vbtrain.version import VERSION

@@ -11,8 +11,8 @@ from vbtrain.comm.addresses import address_towards
 from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.comm.gloo import GlooCommunicator, gloo_backend
 from vbtrain.errors import PeerLost
+from vbtrain.membership.matchmaking import Group
 from vbtrain.membership.swarm.directory import Directory
-from vbtrain.membership.swarm.matchmaking import Group
 from vbtrain.membership.swarm.options import Endpoint, host_of
 
 

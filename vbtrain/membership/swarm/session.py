@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.errors import InputError, PeerLost, TrainingError, differences
-from vbtrain.membership.swarm.matchmaking import Group
+from vbtrain.membership.matchmaking import Group
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, VERSION_KEY, SwarmOptions
 from vbtrain.processes import in_thread
 from vbtrain.version import VERSION

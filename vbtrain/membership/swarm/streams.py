@@ -19,8 +19,8 @@ from torch import Tensor
 
 from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.errors import PeerLost
+from vbtrain.membership.matchmaking import Group
 from vbtrain.membership.swarm.directory import Directory
-from vbtrain.membership.swarm.matchmaking import Group
 
 PROTOCOL = "vbtrain/1/link"
 _HEADER = struct.Struct("<QQ")  # a message's number on its stream, and its length
