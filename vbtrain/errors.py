@@ -21,6 +21,10 @@ class OptionError(InputError):
         self.problem = problem
 
 
+class FolderTaken(InputError):
+    """Another run is writing to the run folder."""
+
+
 class TrainingError(RuntimeError):
     """Training cannot go on. The command line exits with 1."""
 
@@ -31,6 +35,10 @@ class UsageError(RuntimeError):
 
 class PeerLost(TrainingError):
     """Another worker died or stopped answering. That worker reports the cause, if there is one."""
+
+
+class LeaseLost(PeerLost):
+    """Other workers have taken over the run folder, so this one must not write to it."""
 
 
 class WorkerFailed(PeerLost):

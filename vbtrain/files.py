@@ -4,11 +4,14 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterator
+import secrets
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from vbtrain.errors import InputError
+
+Guard = Callable[[], None]  # raises if this process may no longer write
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+")  # `Path` collapses the two slashes into one
 
@@ -69,18 +72,21 @@ def flush_to_disk(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` if the block succeeds."""
-    scratch = path.with_name(f".{path.name}.tmp")
+def atomic_write(path: Path, guard: Guard | None = None) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` if the block succeeds and `guard` does not raise."""
+    # With a guard there may be two writers, which must not share a scratch file.
+    scratch = path.with_name(f".{path.name}.tmp-{secrets.token_hex(4)}" if guard else f".{path.name}.tmp")
     try:
         yield scratch
         flush_to_disk(scratch)
+        if guard:
+            guard()
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, guard: Guard | None = None) -> None:
     """Write a text file atomically."""
-    with atomic_write(path) as scratch:
+    with atomic_write(path, guard) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -2,8 +2,6 @@
 
 import shutil
 import signal
-import socket
-import threading
 
 import pytest
 import torch
@@ -15,11 +13,9 @@ from lab import caching, workload
 from lab.processes import last_step, rows, summary, wait_until
 from tests.support import faulty
 from tests.support.oracle import TRACE, adamw, dataset, network, train
-from vbtrain import Engine, InputError, Trainer
+from vbtrain import Engine, Trainer
 from vbtrain.checkpoint import tensorfile
 from vbtrain.checkpoint.tensorfile import write_tensors
-from vbtrain.trainer.control import Mailbox
-from vbtrain.trainer.folder import RunFolder
 
 
 @pytest.fixture
@@ -111,23 +107,6 @@ def test_a_worker_that_is_killed_just_after_the_logs_open_is_replaced(project):
     (project / "struck").unlink()
     assert "Going on" in project.vbtrain("resume", "run/checkpoints/step-00000008", "output=branch").stderr
     assert summary(project / "branch")["weights_sha256"] == summary(project / "run")["weights_sha256"]
-
-
-def test_a_dead_hosts_lock_is_waited_for_and_a_live_ones_is_not(tmp_path, monkeypatch):
-    holder = RunFolder(tmp_path)
-    holder.claim(restarted=False)
-    (tmp_path / "metrics.jsonl").touch()
-    with monkeypatch.context() as patch:
-        patch.setattr(socket, "gethostname", lambda: "another-host")
-        Mailbox(tmp_path).beat({})
-    threading.Timer(0.3, Mailbox(tmp_path).beat, [{}]).start()
-    with pytest.raises(InputError, match="Another run"):
-        RunFolder(tmp_path).claim(restarted=False)
-    with monkeypatch.context() as patch:
-        patch.setattr(socket, "gethostname", lambda: "another-host")
-        Mailbox(tmp_path).beat({})
-    threading.Timer(2.5, holder.release).start()
-    assert RunFolder(tmp_path).claim(restarted=False)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import safe_open
 
 from vbtrain.errors import InputError
-from vbtrain.files import write_text
+from vbtrain.files import Guard, write_text
 
 FORMAT = 2
 NAME = "manifest.json"
@@ -89,10 +89,10 @@ def read_verified(folder: Path) -> Manifest:
     return manifest
 
 
-def update_run_record(folder: Path, changes: dict[str, Any]) -> None:
+def update_run_record(folder: Path, changes: dict[str, Any], guard: Guard | None = None) -> None:
     """Change `Manifest.run`, and leave the tensors as they are."""
     manifest = read_manifest(folder)
-    write_text(folder / NAME, manifest_text(manifest.content | {"run": manifest.run | changes}))
+    write_text(folder / NAME, manifest_text(manifest.content | {"run": manifest.run | changes}), guard)
 
 
 def backup_path(folder: Path) -> Path:

@@ -19,7 +19,7 @@ from vbtrain.checkpoint.tensorfile import write_tensors
 from vbtrain.comm.gloo import errors_as_peer_lost
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
-from vbtrain.files import flush_to_disk
+from vbtrain.files import Guard, flush_to_disk
 from vbtrain.processes import wait_until
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
 
@@ -57,6 +57,7 @@ class Writer:
         self._group = group
         self._pool = ThreadPoolExecutor(1, "vbtrain-checkpoint")
         self._writing: Future[None] | None = None
+        self.guard: Guard | None = None  # called on rank 0 just before each commit
         self.background_seconds = 0.0  # the processor time that the last finished save took on its own thread
 
     def start(
@@ -82,7 +83,7 @@ class Writer:
             part.tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.tensors.items()}
         else:
             _write_part(path, part)
-        self._writing = self._pool.submit(self._write, folder, path, token, part, header, then)
+        self._writing = self._pool.submit(self._write, folder, path, token, part, header, then, self.guard)
 
     def wait(self) -> None:
         """Wait until this worker's share of the last save is on disk, and raise its error if it had one."""
@@ -100,7 +101,14 @@ class Writer:
             self.wait()
 
     def _write(
-        self, folder: Path, path: Path, token: str, part: Part, header: dict[str, Any], then: Callable[[], None] | None
+        self,
+        folder: Path,
+        path: Path,
+        token: str,
+        part: Part,
+        header: dict[str, Any],
+        then: Callable[[], None] | None,
+        guard: Guard | None,
     ) -> None:
         """Finish this worker's part and publish its receipt. Rank 0 then commits the checkpoint."""
         scratch = path.parent
@@ -113,10 +121,13 @@ class Writer:
             finally:
                 self._group.store.set(f"saved/{token}/{rank}", json.dumps(receipt))
             if rank == 0:
-                _commit(scratch, folder, header | _index_receipts(self._collect_receipts(token), header["per_replica"]))
+                content = header | _index_receipts(self._collect_receipts(token), header["per_replica"])
+                _commit(scratch, folder, content, guard)
                 if then:
                     then()
         except OSError as error:
+            if guard:  # a new writer deletes the scratch folder
+                guard()
             raise TrainingError(
                 f"Cannot write {os.path.realpath(folder)}: {error.strerror or error}. "
                 "Earlier checkpoints are whole; make room and resume."
@@ -185,7 +196,7 @@ def _index_receipts(receipts: list[dict[str, Any]], per_replica: bool) -> dict[s
     }
 
 
-def _commit(scratch: Path, folder: Path, content: dict[str, Any]) -> None:
+def _commit(scratch: Path, folder: Path, content: dict[str, Any], guard: Guard | None) -> None:
     """Write the manifest and rename the scratch folder to `folder`, replacing any checkpoint of that name."""
     for name in content["files"]:
         if not ((scratch / name).exists() or wait_until_visible(scratch / name, visibility_delay(scratch))):
@@ -193,6 +204,8 @@ def _commit(scratch: Path, folder: Path, content: dict[str, Any]) -> None:
     (scratch / NAME).write_text(manifest_text(content))
     flush_to_disk(scratch / NAME)
     flush_to_disk(scratch)
+    if guard:
+        guard()
     old = backup_path(folder)
     if folder.exists():
         shutil.rmtree(old, ignore_errors=True)

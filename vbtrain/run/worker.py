@@ -39,6 +39,7 @@ from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.sizes import Tokens, parse_size, plain_size
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.lease import LeaseRequest
 from vbtrain.trainer.trainer import Trainer
 from vbtrain.version import VERSION
 
@@ -68,9 +69,8 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
     flags = context.group.gather([context.restarted, context.claimed])
     restarted = any(was_restarted for was_restarted, _ in flags)
     claimed = any(has_claimed for _, has_claimed in flags)
-    claim = claim_folder(
-        job.output, context.group, restarted or job.checkpoint or job.resume, restarted, claimed or restarted
-    )
+    request = LeaseRequest(restarted=claimed or restarted)
+    claim = claim_folder(job.output, context.group, restarted or job.checkpoint or job.resume, restarted, request)
     try:
         context.emit("claimed", None)
         config_file = os.path.abspath(job.config_file) if job.config_file else None

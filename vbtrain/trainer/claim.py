@@ -11,13 +11,14 @@ from vbtrain.errors import InputError
 from vbtrain.sharedfs import visibility_delay, wait_until_visible
 from vbtrain.trainer.control import Mailbox
 from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.lease import LeaseRequest
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A run folder that this launch has locked, and the checkpoint to resume from, if there is one."""
+    """A run folder that this launch has the lease of, and the checkpoint to resume from, if there is one."""
 
     folder: RunFolder
     checkpoint: Manifest | None
@@ -27,21 +28,22 @@ class Claim:
 
 
 def claim_folder(
-    path: Path, group: WorkerGroup, resume: bool | Path, restarted: bool = False, reclaiming: bool = False
+    path: Path, group: WorkerGroup, resume: bool | Path, restarted: bool = False, request: LeaseRequest | None = None
 ) -> Claim:
-    """Lock the folder and choose the checkpoint on the first worker, and check that all others see the same.
+    """Take the lease and choose the checkpoint on the first worker, and check that all others see the same.
 
     All workers call this. `resume` is the path of a checkpoint, or says whether to continue a run that the folder
-    holds. `reclaiming` means that earlier workers of this launch have already claimed the folder.
+    holds. `restarted` means that earlier workers of this launch have begun the run.
     """
     folder = RunFolder(path)
+    request = request or LeaseRequest()
     choice: dict[str, Any] = {}
     try:
         if group.rank == 0:
             try:
-                choice["token"] = folder.claim(restarted or reclaiming)
-                manifest = _choose_checkpoint(folder, resume, restarted, reclaiming)
-                if not (restarted or reclaiming):
+                choice["token"] = folder.claim(request).token
+                manifest = _choose_checkpoint(folder, resume, request.restarted)
+                if not request.restarted:
                     Mailbox(path).clear()
                 choice["checkpoint"] = manifest.folder.name if manifest else ""
                 choice["files"] = manifest.content["files"] if manifest else {}
@@ -67,7 +69,7 @@ def claim_folder(
         raise
 
 
-def _choose_checkpoint(folder: RunFolder, resume: bool | Path, restarted: bool, reclaiming: bool) -> Manifest | None:
+def _choose_checkpoint(folder: RunFolder, resume: bool | Path, reclaiming: bool) -> Manifest | None:
     """Check that the run may use the folder, and return the checkpoint to resume from, or None to start at step 0."""
     restore_backups(folder.checkpoints)
     if isinstance(resume, Path):
@@ -79,6 +81,6 @@ def _choose_checkpoint(folder: RunFolder, resume: bool | Path, restarted: bool, 
     manifest = latest_checkpoint(folder.checkpoints)
     if manifest is None and folder.model.exists():
         raise InputError(f"{folder.path} has a model but no checkpoint. To train on from it, use model.weights.")
-    if manifest is None and folder.holds_run and not (restarted or reclaiming):
+    if manifest is None and folder.holds_run and not reclaiming:
         log.warning(f"{folder.path} has no checkpoint yet, so the run starts again from step 0.")
     return manifest

@@ -12,15 +12,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock
-
-from vbtrain.checkpoint.manifest import best_step, list_steps
+from vbtrain.checkpoint.manifest import best_step, list_steps, remove
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import atomic_write, flush_to_disk, write_text
 from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
-from vbtrain.trainer.lease import acquire_lock, write_token
+from vbtrain.trainer.lease import Lease, LeaseRequest
 from vbtrain.trainer.logs import is_run_log, last_row, strict_json, warn_on_write_error
 from vbtrain.trainer.run_logs import RunLogs
 
@@ -44,8 +42,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._set_paths(path)
-        self.logs = RunLogs()
-        self._held_lock: BaseFileLock | None = None
+        self.logs = RunLogs(self.require_lease)
+        self.lease: Lease | None = None
         self._descriptor: int | None = None
         self._created = False  # the folder did not exist before `claim`
 
@@ -109,22 +107,43 @@ class RunFolder:
         peer_files = (self.root / name for name in ("members.txt", "peer.txt", "peer.key"))
         return [file for file in (*records, *models, *peer_files) if os.path.lexists(file)]
 
-    def claim(self, restarted: bool) -> str:
-        """Create the folder if needed, and lock it until `release`. Return the token for `sees_token`."""
+    def claim(self, request: LeaseRequest) -> Lease:
+        """Create the folder if needed, and take its lease until `release`."""
         try:
             self._created = not self.path.exists()
             make_shared_folder(self.path)
-            self._held_lock = acquire_lock(self.path, self.lock, restarted)
-            return write_token(self.lock)
+            self.lease = Lease(self.path, request)
+            self._shut_out_old_writer(self.lease.old_writer_may_wake)
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
+        return self.lease
+
+    def _shut_out_old_writer(self, may_wake: bool) -> None:
+        """Delete what the last writer has not committed, and replace the logs that it may still have open."""
+        for scratch in list(self.checkpoints.glob(".*.tmp-*")):
+            with suppress(OSError):
+                remove(scratch)
+        for scratch in self.root.glob(".*.tmp-" + "[0-9a-f]" * 8):
+            scratch.unlink(missing_ok=True)
+        for path in (self.metrics, self.trace, self.events):
+            if may_wake and path.is_file():
+                with atomic_write(path.resolve(), self.require_lease) as copy:
+                    shutil.copyfile(path, copy)
+
+    def require_lease(self) -> None:
+        """Raise LeaseLost if this folder was claimed, and another writer has taken it over since."""
+        if self.lease:
+            self.lease.require()
 
     def sees_token(self, token: str) -> bool:
         """Return whether this host sees `token` in the lock file, after waiting for a network file system's cache."""
         return wait_until_visible(self.lock, visibility_delay(self.path), lambda lock: lock.read_text() == token)
 
-    def release(self) -> None:
-        """Close the logs, and undo `pin` and `claim`. A folder that never came to hold a run is left as it was."""
+    def release(self, hand_over: bool = False) -> None:
+        """Close the logs, and undo `pin` and `claim`. A folder that never came to hold a run is left as it was.
+
+        `hand_over` says that another group of the same launch will claim the folder next.
+        """
         self.logs.close()
         deleted = False  # then another run may use the path by now, so nothing there is removed
         if self._descriptor is not None:
@@ -133,15 +152,17 @@ class RunFolder:
             os.close(self._descriptor)
             self._descriptor = None
             self._set_paths(self.path)
-        if self._held_lock is None:
+        lease = self.lease
+        self.lease = None
+        if lease is None:
             return
-        if not deleted and not self.holds_run:
+        is_unused = not (deleted or hand_over or self.holds_run or lease.is_taken())
+        if is_unused:
             self.lock.unlink(missing_ok=True)
-            if self._created:
-                with suppress(OSError):
-                    self.path.rmdir()
-        self._held_lock.release()
-        self._held_lock = None
+        lease.release(keep_name=hand_over)
+        if is_unused and self._created:
+            with suppress(OSError):
+                self.path.rmdir()
 
     def open(self, step: int, evaluated: bool, origin: "RunFolder | None", in_tokens: bool = False) -> None:
         """Prepare the folder for the steps after `step`, and open `logs`.
@@ -152,11 +173,10 @@ class RunFolder:
         if origin and not self.metrics.exists():
             self._copy_logs_from(origin)
         with writing_run_files():
-            for leftover in self.checkpoints.glob(".*.tmp-*"):
-                shutil.rmtree(leftover, ignore_errors=True)
             if aside := self.set_aside_after(step):
                 self._set_aside_results(aside)
         with warn_on_write_error(self.metrics):
+            self.require_lease()
             self.summary.unlink(missing_ok=True)
             self.logs.truncate(self.metrics, self.trace, self.events, step, evaluated)
         self.logs.open(self.metrics, self.trace, self.events, in_tokens)
@@ -174,6 +194,7 @@ class RunFolder:
         best_is_later = best_step(self.checkpoints) > step
         if not (later or best_is_later):
             return None
+        self.require_lease()
         aside = self.root / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         aside.mkdir(parents=True)
         if best_is_later:
@@ -196,7 +217,7 @@ class RunFolder:
     def write(self, path: Path, text: str) -> None:
         """Write a file that the run can do without. A failure only logs a warning."""
         with warn_on_write_error(path):
-            write_text(path, text)
+            write_text(path, text, self.require_lease)
 
     def flush_logs(self) -> None:
         """Flush the metrics log to disk, and ignore any failure."""

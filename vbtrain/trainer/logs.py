@@ -6,9 +6,11 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from vbtrain.files import Guard
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +21,9 @@ _ROW_START = b'{"kind": "'
 class Log:
     """An append-only text file. Text that cannot be written is buffered, up to a limit, until the next append."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, guard: Guard) -> None:
         self._path = path
+        self._guard = guard
         self._buffer = bytearray()
         self._warned = False
         self._file: BinaryIO | None = None
@@ -29,7 +32,7 @@ class Log:
         if len(self._buffer) < _MAX_BUFFERED_BYTES:
             self._buffer += text.encode()
         try:
-            self._file = self._file or self._path.open("ab", buffering=0)
+            self._file = self._file or self._open()
             while self._buffer:  # on a full disk, a write is first partial, and only the next one raises
                 written = self._file.write(self._buffer)
                 del self._buffer[:written]
@@ -38,6 +41,14 @@ class Log:
             if not self._warned:
                 self._warned = True
                 _warn(self._path, error)
+
+    def _open(self) -> BinaryIO:
+        """Open the file, and only then ask the guard. A later writer continues in a copy, so the file stays ours."""
+        with ExitStack() as on_error:
+            file = on_error.enter_context(self._path.open("ab", buffering=0))
+            self._guard()
+            on_error.pop_all()
+        return file
 
     def close(self) -> None:
         file = self._file
@@ -109,12 +120,13 @@ def row_position(line: bytes) -> float:
     return row["step"] + (row["kind"] == "eval") / 2
 
 
-def truncate_after(path: Path, step: float, step_of: Callable[[bytes], float]) -> float:
+def truncate_after(path: Path, step: float, step_of: Callable[[bytes], float], guard: Guard) -> float:
     """Drop the rows after `step` and any incomplete one, reading from the end. Return the last step left, or 0."""
     if not path.is_file() or not path.stat().st_size:
         return 0
     last = 0.0
     with path.open("r+b") as file:
+        guard()
         with mmap.mmap(file.fileno(), 0) as data:
             end = data.rfind(b"\n") + 1
             while end:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vbtrain.files import write_text
+from vbtrain.files import Guard, write_text
 from vbtrain.schedule.tracefile import header
 from vbtrain.trainer.logs import Log, read_rows, row_position, strict_json, truncate_after
 
@@ -13,7 +13,8 @@ from vbtrain.trainer.logs import Log, read_rows, row_position, strict_json, trun
 class RunLogs:
     """Writes a run's logs. They are truncated to the step that the run continues from, so no row appears twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
         self.is_open = False
         self._traced_steps = 0  # the last step in trace.csv
 
@@ -22,16 +23,16 @@ class RunLogs:
 
         The evaluation of `step` itself is kept only if `evaluated`. Events other than live changes are all kept.
         """
-        truncate_after(metrics, step + evaluated / 2, row_position)
-        truncate_after(events, math.inf, row_position)
-        _drop_changes_after(events, step)
-        self._traced_steps = int(truncate_after(trace, step, lambda line: int(line.split(b",")[0])))
+        truncate_after(metrics, step + evaluated / 2, row_position, self._guard)
+        truncate_after(events, math.inf, row_position, self._guard)
+        _drop_changes_after(events, step, self._guard)
+        self._traced_steps = int(truncate_after(trace, step, lambda line: int(line.split(b",")[0]), self._guard))
 
     def open(self, metrics: Path, trace: Path, events: Path, in_tokens: bool) -> None:
         """Start appending to the files. This creates the metrics file, which marks the folder as holding a run."""
-        self._metrics = Log(metrics)
-        self._trace = Log(trace)
-        self._events = Log(events)
+        self._metrics = Log(metrics, self._guard)
+        self._trace = Log(trace, self._guard)
+        self._events = Log(events, self._guard)
         self.is_open = True
         self._metrics.append("")
         self._trace.append("" if self._traced_steps else header(in_tokens))
@@ -61,8 +62,8 @@ class RunLogs:
         self._events.append(strict_json({"kind": kind, "step": step, **fields}))
 
 
-def _drop_changes_after(events: Path, step: int) -> None:
+def _drop_changes_after(events: Path, step: int, guard: Guard) -> None:
     rows = list(read_rows(events))
     kept = [row for row in rows if row["kind"] != "change" or row["step"] <= step]
     if len(kept) < len(rows):
-        write_text(events, "".join(map(strict_json, kept)))
+        write_text(events, "".join(map(strict_json, kept)), guard)

@@ -89,7 +89,7 @@ def save_model(engine: Engine, path: Path) -> None:
         for name in storage_order(tensors):
             weights.full_tensor(tensors[name])
         return
-    with atomic_write(path) as scratch:
+    with atomic_write(path, engine.state.writer.guard) as scratch:
         write_tensors(
             scratch, LazyTensors(tensors, lambda name: weights.full_tensor(tensors[name])), {"format": "pt"}, tensors
         )

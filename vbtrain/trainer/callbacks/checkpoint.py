@@ -55,6 +55,7 @@ class Checkpoints(BuiltinCallback):
         self._engine = engine
         self._folder = folder
         self._options = options
+        engine.state.writer.guard = folder.lease.require if folder.lease else None
         trainable = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
         self._pause_seconds = _GUESSED_SECONDS_PER_PARAMETER * trainable  # how long a save blocks training
         self._intervals = {"checkpoint.every": Interval("checkpoint.every", engine.progress, self._every)}
@@ -113,7 +114,7 @@ class Checkpoints(BuiltinCallback):
         last = steps.get(summary.get("steps", -1)) if summary.get("status") == "finished" else None
         if last and not is_permanent(last):  # in a folder of version 0.1.0, only the summary marks it as final
             with suppress(Damaged), writing_run_files():
-                update_run_record(last, {"permanent": True})
+                update_run_record(last, {"permanent": True}, self._folder.require_lease)
         present = steps.get(self._engine.step)
         return [self._folder.holds_run, bool(present), bool(present and is_permanent(present))]
 
@@ -164,7 +165,7 @@ class Checkpoints(BuiltinCallback):
             engine.state.writer.wait()
         elif engine.rank == 0:
             with writing_run_files():
-                update_run_record(path, self._metadata())
+                update_run_record(path, self._metadata(), self._folder.require_lease)
 
     def on_rewind(self, trainer: "Trainer") -> None:
         """Save this step before the later checkpoints are set aside, so that a kill always leaves one."""
@@ -179,6 +180,9 @@ class Checkpoints(BuiltinCallback):
             self._engine.state.writer.wait()
             self._engine.state.group.barrier()  # the first worker to exit ends the others
             log.info(f"Step {self._engine.step:,} is saved.")
+
+    def close(self) -> None:
+        self._engine.state.writer.guard = None
 
     def save_step(self) -> None:
         """Save the current step, unless it is already saved."""
@@ -220,6 +224,7 @@ class Checkpoints(BuiltinCallback):
 
     def _prune(self, good_steps: list[int]) -> None:
         self._folder.flush_logs()
+        self._folder.require_lease()
         prune(self._folder.checkpoints, self._options.keep, good_steps, self._permanent)
 
     def go_back_to(self, good_step: int) -> tuple[str | None, list[str]]:
