@@ -21,11 +21,11 @@ def engine(stop=2):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "run config.yaml output=s3://bucket/run",
+        "run config.yaml output=https://example.org/run",
         "run config.yaml batch.trace=https://example.org/trace.csv",
         "run config.yaml model.weights=https://example.org/model.safetensors",
         "run config.yaml data.name=mnist data.args.root=ftp://example.org/data",
-        "resume s3://bucket/run",
+        "resume hdfs://bucket/run",
         "export run az://bucket/model",
         "compare config.yaml seed=0,1 output=s3://bucket/grid",
         "report run -o s3://bucket/report.html",
@@ -44,7 +44,7 @@ def test_the_library_refuses_a_url(tmp_path, monkeypatch):
     with engine() as made:
         for call in (made.save, made.load, lambda url: Trainer(made, "cross-entropy", dataset(), output=url)):
             with pytest.raises(InputError, match="is a URL"):
-                call("s3://bucket/run")
+                call("hdfs://bucket/run")
     assert not os.listdir(tmp_path)
 
 

@@ -42,6 +42,10 @@ class NoCredentials(Exception):
     pass
 
 
+class FenceFails(Exception):
+    pass
+
+
 def _s3_settings() -> dict[str, Any]:
     """Ask botocore for the credentials and the region, since obstore knows nothing of profiles or single sign-on."""
     import botocore.session
@@ -113,7 +117,19 @@ def _download(store: Any, key: str, path: Path, size: int, etag: str, progress: 
         scratch.unlink(missing_ok=True)
 
 
-def _upload(store: Any, key: str, path: Path, progress: Progress) -> None:
+def _holds(store: Any, fence: list[str] | None) -> bool:
+    """Return whether the object that a fence names starts with its text."""
+    if fence is None:
+        return True
+    key, start = fence
+    with suppress(FileNotFoundError):
+        return bytes(store.get_range(key, start=0, length=len(start))) == start.encode()
+    return False
+
+
+def _upload(store: Any, key: str, path: Path, fence: list[str] | None, progress: Progress) -> bool:
+    """Upload a file. Return False if the fence does not hold once the file has been read."""
+    refused = threading.Event()
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         part_bytes = max(_PART_BYTES, size // _MAX_PARTS)
@@ -122,11 +138,26 @@ def _upload(store: Any, key: str, path: Path, progress: Progress) -> None:
             while part := file.read(part_bytes):
                 yield part
                 progress(len(part))
+            if not _holds(store, fence):
+                refused.set()
+                raise FenceFails
 
-        if size > part_bytes:
-            store.put(key, parts(), chunk_size=part_bytes, max_concurrency=_PARTS_IN_FLIGHT)
-        else:
-            store.put(key, b"".join(parts()), use_multipart=False)
+        try:
+            if size > part_bytes:
+                store.put(key, parts(), chunk_size=part_bytes, max_concurrency=_PARTS_IN_FLIGHT)
+            else:
+                store.put(key, b"".join(parts()), use_multipart=False)
+        except Exception:  # obstore wraps the iterator's error
+            if not refused.is_set():
+                raise
+    return not refused.is_set()
+
+
+def _delete(store: Any, root: str, keys: list[str]) -> bool:
+    for batch in [keys] if root.startswith("s3") else keys:  # in the other stores, a missing key would end a batch
+        with suppress(FileNotFoundError):
+            store.delete(batch)
+    return True
 
 
 def _perform(request: dict[str, Any], progress: Progress) -> Any:
@@ -146,16 +177,13 @@ def _perform(request: dict[str, Any], progress: Progress) -> Any:
             response = store.get(key)
             return {"stat": _stat(response.meta), "content": b64encode(response.bytes()).decode()}
         if action == "put":
-            store.put(key, b64decode(request["content"]), mode=request["mode"], use_multipart=False)
-        elif action == "download":
+            return store.put(key, b64decode(request["content"]), mode=request["mode"], use_multipart=False)
+        if action == "download":
             _download(store, key, Path(request["path"]), request["size"], request["etag"], progress)
-        elif action == "upload":
-            _upload(store, key, Path(request["path"]), progress)
-        else:
-            for name in request["keys"]:  # not all stores can delete several at once
-                with suppress(FileNotFoundError):
-                    store.delete(name)
-        return True
+            return True
+        if action == "upload":
+            return _upload(store, key, Path(request["path"]), request["fence"], progress)
+        return _holds(store, request["fence"]) and _delete(store, request["root"], request["keys"])
     except (AlreadyExistsError, PreconditionError):
         return None
     except FileNotFoundError as error:

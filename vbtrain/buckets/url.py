@@ -3,10 +3,12 @@
 import os
 import re
 import secrets
+import time
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -26,6 +28,14 @@ class Stat:
     modified: float  # in seconds since 1970, by the store's clock
     etag: str  # changes whenever the content does
     version: str | None = None
+
+
+@dataclass(frozen=True)
+class Fence:
+    """The condition that an object starts with a text. It is checked just before a write takes effect."""
+
+    url: "Url"
+    start: str
 
 
 def is_url(path: object) -> bool:
@@ -89,15 +99,15 @@ class Url:
         """Write a small object, in place of any other."""
         self._call("put", content=b64encode(content).decode(), mode="overwrite")
 
-    def create(self, content: bytes) -> None:
+    def create(self, content: bytes) -> Stat:
         """Write a small object unless one exists, in which case raise Conflict."""
-        self._put_if(content, None)
+        return self._put_if(content, None)
 
-    def swap(self, content: bytes, expected: Stat) -> None:
+    def swap(self, content: bytes, expected: Stat) -> Stat:
         """Replace the object that `get` described as `expected`. Raise Conflict if it has changed since."""
-        self._put_if(content, expected)
+        return self._put_if(content, expected)
 
-    def _put_if(self, content: bytes, expected: Stat | None) -> None:
+    def _put_if(self, content: bytes, expected: Stat | None) -> Stat:
         """Write under a condition. Rival writers must have different contents.
 
         If a reply is lost, the repeated request is refused although the first has succeeded. S3 also refuses a
@@ -107,11 +117,11 @@ class Url:
         if expected:
             mode = {"e_tag": expected.etag} | ({"version": expected.version} if expected.version else {})
         for _ in range(_CONDITIONAL_TRIES):
-            if self._call("put", content=b64encode(content).decode(), mode=mode):
-                return
+            if written := self._call("put", content=b64encode(content).decode(), mode=mode):
+                return Stat(len(content), time.time(), written["e_tag"] or "", written["version"])
             found, stat = self.get() or (None, None)
-            if found == content:
-                return
+            if stat and found == content:
+                return stat
             if (stat and stat.etag) != (expected and expected.etag):
                 raise Conflict(f"Another writer has changed {self}.")
         raise Unavailable(f"The store keeps refusing to write {self}.")
@@ -126,31 +136,41 @@ class Url:
         if not (stat and self._call("download", progress, path=os.path.realpath(path), size=stat.size, etag=stat.etag)):
             raise Conflict(f"{self} is missing, or changed while it was read.")
 
-    def upload(self, path: Path, progress: Callable[[int], None] | None = None) -> None:
+    def upload(self, path: Path, progress: Callable[[int], None] | None = None, fence: Fence | None = None) -> None:
         """Copy a file to the object, in parts and side by side. The object appears whole or not at all."""
-        self._call("upload", progress, path=os.path.realpath(path))
+        self._call_if(fence, "upload", progress, path=os.path.realpath(path))
 
-    def delete(self, names: Iterable[str] = ("",)) -> None:
+    def delete(self, names: Iterable[str] = ("",), fence: Fence | None = None) -> None:
         """Delete this object, or those with these relative names. It is no error if they are missing."""
         if keys := [(self / name).key for name in names]:
-            self._call("delete", keys=keys)
+            self._call_if(fence, "delete", None, keys=keys)
 
-    def require_writable(self) -> None:
-        """Raise BucketError unless objects can be written in this folder, and the store obeys both conditions."""
+    def _call_if(self, fence: Fence | None, action: str, progress: Callable[[int], None] | None, **more: Any) -> None:
+        if not self._call(action, progress, fence=fence and [fence.url.key, fence.start], **more):
+            raise Conflict(f"Another writer has changed {fence.url if fence else self}.")
+
+    @cache  # noqa: B019
+    def require_writable(self) -> float:
+        """Raise BucketError unless objects can be written in this folder, and the store obeys both conditions.
+
+        Return by how many seconds the store's clock is ahead of this machine's. A success is remembered.
+        """
         probe = self / f".probe-{secrets.token_hex(8)}"
         probe.create(b"first")
         try:
             _, stat = probe.get() or (None, None)
             if stat is None:
                 raise BucketError(f"{self}: the store does not show an object that was just written. Use another.")
+            clock_offset = stat.modified - time.time()
             probe.swap(b"second", stat)
             for write in (lambda: probe.create(b"third"), lambda: probe.swap(b"third", stat)):
                 with suppress(Conflict):
                     write()
                     raise explain(self, "unconditional", "it has accepted a write that it had to refuse")
         finally:
-            with suppress(BucketError):
+            with suppress(Unavailable):
                 probe.delete()
+        return clock_offset
 
     def _call(self, action: str, progress: Callable[[int], None] | None = None, **arguments: Any) -> Any:
         reply = call(

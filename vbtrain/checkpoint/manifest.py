@@ -12,6 +12,7 @@ from typing import Any
 
 from safetensors import safe_open
 
+from vbtrain.checkpoint.remote import fetch_part
 from vbtrain.errors import InputError
 from vbtrain.files import Guard, write_text
 
@@ -42,10 +43,21 @@ class Manifest:
         """Return what a Trainer saved beside the engine's state. It is empty if `Engine.save` wrote the checkpoint."""
         return self.content["run"]
 
+    def part(self, name: str) -> Path:
+        """Return the path of one of the checkpoint's files. If it is in a bucket, it is first fetched and verified."""
+        path = self.folder / name
+        try:
+            if fetch_part(path) and file_digest(path) != self.content["files"][name]:
+                raise Damaged(f"{self.folder} is damaged: {name} fails its checksum.")
+        except FileNotFoundError as error:
+            raise Damaged(f"{self.folder} is damaged: {name}: {error.strerror}.") from None
+        return path
+
     def verify(self) -> None:
         """Raise Damaged if a file of the checkpoint is unreadable or fails its checksum."""
         for name, expected in self.content["files"].items():
             try:
+                fetch_part(self.folder / name)
                 intact = file_digest(self.folder / name) == expected
             except OSError as error:
                 raise Damaged(f"{self.folder} is damaged: {name}: {error.strerror}.") from None
@@ -178,5 +190,5 @@ def is_permanent(folder: Path) -> bool:
 def read_trace_sizes(manifest: Manifest) -> Any:
     """Return the batch sizes of the trace that a checkpoint holds, as an array."""
     (location,) = manifest.content["tensors"][TRACE_TENSOR]
-    with safe_open(manifest.folder / location["file"], "numpy") as file:
+    with safe_open(manifest.part(location["file"]), "numpy") as file:
         return file.get_tensor(TRACE_TENSOR)

@@ -25,9 +25,10 @@ class Reader(Mapping[str, Tensor]):
         # For each tensor, the manifest's entries: one for each slice or replica, with the file that holds it.
         self._places = {name: manifest.content["tensors"][stored] for name, stored in self._stored_names.items()}
         if replica is not None:
-            file = f"part-{replica:05d}.safetensors"
+            start = f"part-{replica:05d}"  # in a bucket, a token follows
             in_file = {
-                name: [place for place in places if place["file"] == file] for name, places in self._places.items()
+                name: [place for place in places if place["file"].startswith(start)]
+                for name, places in self._places.items()
             }
             self._places = {name: places for name, places in in_file.items() if places}
         self.state = migrate_state(manifest.content["states"][replica or 0], manifest.content["per_replica"])
@@ -69,7 +70,7 @@ class Reader(Mapping[str, Tensor]):
         """Return the open file of an entry. Each file is opened once, as opening parses the whole header."""
         name = place["file"]
         if name not in self._files:
-            self._files[name] = TensorFile(self._manifest.folder / name)
+            self._files[name] = TensorFile(self._manifest.part(name))
         return self._files[name]
 
     def __contains__(self, name: object) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vbtrain.buckets.local import url_of
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.migrate import is_record_of_first_version, with_variables_escaped
 from vbtrain.files import exists
@@ -57,8 +58,13 @@ class StoredRun:
         path, suffix = (file, colon + function) if file.endswith(".py") else (text, "")
         if exists(path):
             return text
-        moved = os.path.normpath(self.folder / os.path.relpath(path, old_folder))
+        moved = os.path.normpath(anchor_of(self.folder) / os.path.relpath(path, old_folder))
         return moved + suffix if exists(moved) else text
+
+
+def anchor_of(run: Path) -> Path:
+    """Return the folder that a run's project moves with. For a run in a bucket, that is the working folder."""
+    return Path.cwd() if url_of(run) else run.resolve()
 
 
 def portable(settings: Any, config_folder: Path | None) -> Any:

@@ -5,14 +5,22 @@ import os
 import secrets
 import shutil
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.distributed import Store
 
+from vbtrain.buckets.local import url_of
+from vbtrain.buckets.patience import Patience, wait_for
+from vbtrain.buckets.url import Url
+from vbtrain.checkpoint import upload
 from vbtrain.checkpoint.manifest import NAME, backup_path, file_digest, manifest_text, remove
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.checkpoint.tensorfile import write_tensors
@@ -20,8 +28,9 @@ from vbtrain.comm.gloo import errors_as_peer_lost
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import Guard, flush_to_disk
-from vbtrain.processes import wait_until
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
+
+UPLOADS = ".uploads"  # the folder, beside a local copy of a checkpoint, of the parts that wait for their upload
 
 _MAX_COPIED_BYTES = 16 << 20
 
@@ -50,14 +59,44 @@ class Part:
         return part
 
 
+@dataclass(frozen=True)
+class _Save:
+    """What the background thread needs to finish one save."""
+
+    folder: Path
+    url: Url | None  # set if `folder` is the local copy of a place in a bucket
+    token: str
+    part: Part
+    header: dict[str, Any]
+    then: Callable[[], None] | None
+    guard: Guard | None
+    store: Store
+    rank: int
+    workers: int
+
+    @property
+    def scratch(self) -> Path:
+        return _scratch_folder(self.folder, self.token)
+
+    @property
+    def path(self) -> Path:
+        """The file of this worker's part. In a bucket it has the token in its name, and stays here only for a while."""
+        if self.url:
+            return self.folder.parent / UPLOADS / f"part-{self.rank:05d}-{self.token}.safetensors"
+        return self.scratch / f"part-{self.rank:05d}.safetensors"
+
+
 class Writer:
-    """Saves one checkpoint at a time, on a background thread."""
+    """Saves checkpoints on a background thread: one at a time to a folder, and up to `max_uploads` to a bucket."""
 
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
         self._pool = ThreadPoolExecutor(1, "vbtrain-checkpoint")
-        self._writing: Future[None] | None = None
+        self._writing: deque[tuple[Future[None], _Save]] = deque()
+        self.max_uploads = 3
+        self._patience = Patience(group.timeout)
         self.guard: Guard | None = None  # called on rank 0 just before each commit
+        self.beat: Callable[[], None] = lambda: None  # called every second while this worker waits for a bucket
         self.background_seconds = 0.0  # the processor time that the last finished save took on its own thread
 
     def start(
@@ -68,89 +107,143 @@ class Writer:
         All workers call this. `then` runs on rank 0 after the commit. A small state is copied and written in the
         background. A copy of a large one would cost too much memory, so it is written before this returns.
         """
-        self.wait()
+        group = self._group
+        url = url_of(folder)
+        self.wait(leave=self.max_uploads - 1 if url else 0)
+        token = secrets.token_hex(4)
         # Only rank 0 looks, as a network file system would cache that the name was missing.
-        occupied = self._group.rank == 0 and _holds_unrelated_files(folder)
-        token, occupied = self._group.gather([secrets.token_hex(4), occupied])[0]
-        if occupied:
-            raise InputError(
-                f"{os.path.realpath(folder)} holds something that is not a checkpoint. Save under another name."
-            )
+        token, refusal = group.gather([token, _prepare(folder, url, token) if group.rank == 0 else None])[0]
+        if refusal:
+            raise InputError(refusal)
         part = Part.of(state)
-        scratch = folder.with_name(f".{folder.name}.tmp-{token}")
-        path = scratch / f"part-{self._group.rank:05d}.safetensors"
+        save = _Save(folder, url, token, part, header, then, self.guard, group.store, group.rank, group.size)
         if sum(tensor.nbytes for tensor in part.tensors.values()) <= _MAX_COPIED_BYTES:
             part.tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.tensors.items()}
         else:
-            _write_part(path, part)
-        self._writing = self._pool.submit(self._write, folder, path, token, part, header, then, self.guard)
+            _write_part(save.path, part)
+        self._writing.append((self._pool.submit(self._write, save), save))
 
-    def wait(self) -> None:
-        """Wait until this worker's share of the last save is on disk, and raise its error if it had one."""
-        writing = self._writing
-        self._writing = None
-        try:
-            if writing:
-                writing.result(self._group.timeout)
-        except TimeoutError:
-            raise TrainingError("The disk did not take a checkpoint within `sync.timeout`.") from None
+    @property
+    def uploads(self) -> int:
+        """The number of checkpoints that are on their way to a bucket. On rank 0, it counts until each is committed."""
+        return sum(bool(save.url) and not writing.done() for writing, save in self._writing)
+
+    def has_stored(self, step: int) -> bool:
+        """Return whether the saves up to this step are done. This waits for a disk, but not for a bucket."""
+        if not self.uploads:
+            self.wait()
+        self.check()
+        return all(save.header["step"] > step for _, save in self._writing)
+
+    def wait(self, leave: int = 0) -> None:
+        """Wait until this worker's share of all saves but the last `leave` is stored, and raise the first error."""
+        errors = []
+        with self._patience.waiting() if len(self._writing) > leave else nullcontext():
+            while len(self._writing) > leave:
+                writing, save = self._writing.popleft()
+                try:
+                    if save.url:
+                        wait_for(writing, self.beat)
+                    writing.result(self._group.timeout)
+                except TimeoutError:
+                    errors.append(TrainingError("The disk did not take a checkpoint within `sync.timeout`."))
+                except TrainingError as error:
+                    errors.append(error)
+        if errors:
+            raise errors[0]
 
     def check(self) -> None:
-        """Raise the error of the last save if it has failed, without waiting for it."""
-        if self._writing and self._writing.done():
-            self.wait()
+        """Raise the error of a save that has failed, without waiting for any."""
+        while self._writing and self._writing[0][0].done():
+            self._writing.popleft()[0].result()
 
-    def _write(
-        self,
-        folder: Path,
-        path: Path,
-        token: str,
-        part: Part,
-        header: dict[str, Any],
-        then: Callable[[], None] | None,
-        guard: Guard | None,
-    ) -> None:
+    def _write(self, save: _Save) -> None:
         """Finish this worker's part and publish its receipt. Rank 0 then commits the checkpoint."""
-        scratch = path.parent
-        rank = self._group.rank
         receipt = None  # this tells rank 0 that the part could not be written
         began = time.thread_time()
         try:
             try:
-                receipt = _finish_part(path, part)
+                receipt = self._store_part(save)
             finally:
-                self._group.store.set(f"saved/{token}/{rank}", json.dumps(receipt))
-            if rank == 0:
-                content = header | _index_receipts(self._collect_receipts(token), header["per_replica"])
-                _commit(scratch, folder, content, guard)
-                if then:
-                    then()
+                with errors_as_peer_lost():
+                    save.store.set(f"saved/{save.token}/{save.rank}", json.dumps(receipt))
+            if save.rank == 0:
+                self._commit(save, _index_receipts(self._collect_receipts(save), save.header["per_replica"]))
         except OSError as error:
-            if guard:  # a new writer deletes the scratch folder
-                guard()
+            if save.guard:  # a new writer deletes the scratch folder
+                save.guard()
             raise TrainingError(
-                f"Cannot write {os.path.realpath(folder)}: {error.strerror or error}. "
+                f"Cannot write {os.path.realpath(save.folder)}: {error.strerror or error}. "
                 "Earlier checkpoints are whole; make room and resume."
             ) from None
         finally:
-            if rank == 0:
-                shutil.rmtree(scratch, ignore_errors=True)
+            if save.rank == 0:
+                shutil.rmtree(save.scratch, ignore_errors=True)
             self.background_seconds = time.thread_time() - began
 
-    def _collect_receipts(self, token: str) -> list[dict[str, Any]]:
+    def _store_part(self, save: _Save) -> dict[str, Any]:
+        """Get this worker's part onto the disk or into the bucket, and return its receipt."""
+        if save.url is None:
+            return _finish_part(save.path, save.part, flush=True)
+        try:
+            receipt = _finish_part(save.path, save.part, flush=False)
+            if "file" in receipt:
+                self._patience.run(partial((save.url / save.path.name).upload, save.path))
+            return receipt
+        finally:
+            save.path.unlink(missing_ok=True)
+
+    def _commit(self, save: _Save, index: dict[str, Any]) -> None:
+        def commit_locally() -> None:
+            _commit(save.scratch, save.folder, save.header | index, save.guard)
+            if save.then:
+                save.then()
+
+        if save.url:
+            upload.commit(save.folder, save.url, commit_locally, self._patience)
+            return
+        for name in index["files"]:
+            path = save.scratch / name
+            if not (path.exists() or wait_until_visible(path, visibility_delay(save.scratch))):
+                raise OSError(f"{name} is not visible to the first worker; all workers must share the folder")
+        commit_locally()
+
+    def _collect_receipts(self, save: _Save) -> list[dict[str, Any]]:
         """Wait for every worker's receipt, and return them in the order of the ranks."""
-        store = self._group.store
-        keys = [f"saved/{token}/{rank}" for rank in range(self._group.size)]
+        keys = [f"saved/{save.token}/{rank}" for rank in range(save.workers)]
+        started = time.monotonic()
         with errors_as_peer_lost():
             # The store's own blocking wait would lock other threads out of it.
-            if not wait_until(lambda: store.check(keys), self._group.timeout):
-                raise PeerLost("Another worker did not finish its part of the checkpoint.")
-            receipts = [json.loads(store.get(key)) for key in keys]
+            while not save.store.check(keys):
+                if save.url:  # an upload may take any time while training goes on, and its worker gives up first
+                    is_late = self._patience.seconds_waited(started) > 2 * self._patience.seconds
+                else:
+                    is_late = time.monotonic() - started > self._group.timeout
+                if is_late:
+                    raise PeerLost("Another worker did not finish its part of the checkpoint.")
+                time.sleep(0.05 if save.url else 0.005)
+            receipts = [json.loads(save.store.get(key)) for key in keys]
             for key in keys:
-                store.delete_key(key)
+                save.store.delete_key(key)
         if None in receipts:
-            raise OSError(f"worker {receipts.index(None)} could not write its part")
+            raise OSError(f"worker {receipts.index(None)} could not {'upload' if save.url else 'write'} its part")
         return receipts
+
+
+def _scratch_folder(folder: Path, token: str) -> Path:
+    return folder.with_name(f".{folder.name}.tmp-{token}")
+
+
+def _prepare(folder: Path, url: Url | None, token: str) -> str | None:
+    """Return the reason why no checkpoint may be written to this folder, if there is one."""
+    if url:
+        try:
+            upload.prepare(folder, url, _scratch_folder(folder, token))
+        except (InputError, OSError) as error:
+            return str(error)
+    elif _holds_unrelated_files(folder):
+        return f"{os.path.realpath(folder)} holds something that is not a checkpoint. Save under another name."
+    return None
 
 
 def _holds_unrelated_files(folder: Path) -> bool:
@@ -172,14 +265,15 @@ def _write_part(path: Path, part: Part) -> None:
         part.error = error
 
 
-def _finish_part(path: Path, part: Part) -> dict[str, Any]:
+def _finish_part(path: Path, part: Part, flush: bool) -> dict[str, Any]:
     """Get the part onto the disk, and return its receipt: the file's name and checksum, and what the part holds."""
     _write_part(path, part)
     if part.error:
         raise part.error
     if not part.places:
         return {"tensors": {}}
-    flush_to_disk(path)
+    if flush:
+        flush_to_disk(path)
     return {"file": path.name, "sha256": file_digest(path), "tensors": part.places, "state": part.values}
 
 
@@ -198,9 +292,6 @@ def _index_receipts(receipts: list[dict[str, Any]], per_replica: bool) -> dict[s
 
 def _commit(scratch: Path, folder: Path, content: dict[str, Any], guard: Guard | None) -> None:
     """Write the manifest and rename the scratch folder to `folder`, replacing any checkpoint of that name."""
-    for name in content["files"]:
-        if not ((scratch / name).exists() or wait_until_visible(scratch / name, visibility_delay(scratch))):
-            raise OSError(f"{name} is not visible to the first worker; all workers must share the folder")
     (scratch / NAME).write_text(manifest_text(content))
     flush_to_disk(scratch / NAME)
     flush_to_disk(scratch)

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vbtrain.buckets.local import with_urls
 from vbtrain.errors import InputError, Interrupted, TrainingError
 from vbtrain.files import require_local
 from vbtrain.processes import under_torchrun
@@ -21,6 +22,7 @@ from vbtrain.redaction import scrub
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
+_MAY_BE_URLS = ("run", "runs", "checkpoint", "source")  # the commands' parameters that name a run or a checkpoint
 _STYLES = {"error": "bold red", "warning": "yellow"}
 _BARS = " ▁▂▃▄▅▆▇█"
 
@@ -28,7 +30,7 @@ _BARS = " ▁▂▃▄▅▆▇█"
 def say(kind: str, message: str) -> None:
     """Print a message to standard error, without secrets. Errors and warnings get a coloured label."""
     label = (f"{kind}: ", _STYLES[kind]) if kind in _STYLES else ""
-    err.print(Text.assemble(label, scrub(message)), soft_wrap=True)
+    err.print(Text.assemble(label, scrub(with_urls(message))), soft_wrap=True)
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -37,7 +39,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
         try:
-            _refuse_urls(kwargs.values())
+            _refuse_urls(value for name, value in kwargs.items() if name not in _MAY_BE_URLS)
             command(*args, **kwargs)
         except Interrupted as interruption:
             raise typer.Exit(128 + interruption.signal) from None
@@ -65,7 +67,7 @@ def print_lines(lines: Mapping[str, str]) -> None:
     """Print each label and its value on a line, with the values aligned."""
     width = max(map(len, lines))
     for label, value in lines.items():
-        out.print(Text.assemble((label.ljust(width + 2), "bold"), scrub(value)), soft_wrap=True)
+        out.print(Text.assemble((label.ljust(width + 2), "bold"), scrub(with_urls(value))), soft_wrap=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from vbtrain.buckets.local import with_urls
 from vbtrain.cli.console import err, print_lines, say
 
 _LINE_SECONDS = 10.0
@@ -170,5 +171,5 @@ def print_summary(summary: dict[str, Any], output: Path) -> None:
         lines["weights"] = summary["weights_sha256"]
     lines["files"] = f"{output}: model.safetensors, metrics.jsonl, summary.json, trace.csv, checkpoints/"
     if summary["status"] == "stopped":
-        lines["to go on"] = f"vbtrain resume {shlex.quote(str(output))}"
+        lines["to go on"] = f"vbtrain resume {shlex.quote(with_urls(output))}"
     print_lines(lines)

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vbtrain.buckets.local import local_copy, url_of, with_urls
 from vbtrain.cli.console import out, print_lines, say
 from vbtrain.cli.display import describe_metrics
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.processes import wait_until
-from vbtrain.trainer.control import Mailbox
+from vbtrain.trainer.bucket_mailbox import mailbox_of
 
 if TYPE_CHECKING:
     from vbtrain.trainer.folder import RunFolder
 
 _POLL_SECONDS = 0.05
+_BUCKET_POLL_SECONDS = 1.0
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0, max=1e6, help="The longest wait for the run.")]
@@ -28,6 +30,7 @@ def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print
     from vbtrain.trainer.folder import RunFolder, describe_change
     from vbtrain.trainer.status import read_status
 
+    run = local_copy(run)
     state = read_status(RunFolder(run))
     if as_json:
         print(json.dumps(state))
@@ -58,7 +61,7 @@ def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print
     if "error" in state:
         lines["error"] = state["error"]
     if state["status"] in ("stopped", "lost"):
-        lines["to go on"] = f"vbtrain resume {shlex.quote(str(run))}"
+        lines["to go on"] = f"vbtrain resume {shlex.quote(with_urls(run))}"
     print_lines(lines)
 
 
@@ -71,11 +74,12 @@ def set_(
     from vbtrain.config.live import make_request
     from vbtrain.trainer.status import is_live
 
-    advice = f"To go on with the change: {shlex.join(['vbtrain', 'resume', str(run), *changes])}"
+    run = local_copy(run)
+    advice = f"To go on with the change: {shlex.join(['vbtrain', 'resume', with_urls(run), *changes])}"
     folder = _live_folder(run, advice)
-    mailbox = Mailbox(run)
+    mailbox = mailbox_of(run)
     deadline = time.monotonic() + timeout
-    wait_until(lambda: folder.config.exists() or not is_live(folder), timeout, _POLL_SECONDS)
+    wait_until(lambda: folder.config.exists() or not is_live(folder), timeout, _poll_seconds(run))
     request = make_request(folder.config, changes)
     key = mailbox.post(request)
     answer: dict[str, Any] | None = None
@@ -89,7 +93,7 @@ def set_(
         return answer is not None or not live
 
     try:
-        in_time = wait_until(answered_or_ended, deadline - time.monotonic(), _POLL_SECONDS)
+        in_time = wait_until(answered_or_ended, deadline - time.monotonic(), _poll_seconds(run))
     finally:
         withdrawn = mailbox.withdraw(key)
         mailbox.tidy_up()
@@ -110,6 +114,7 @@ def stop(run: Run, timeout: Timeout = 1800) -> None:
     from vbtrain.trainer.folder import RunFolder
     from vbtrain.trainer.status import is_live, read_status
 
+    run = local_copy(run)
     folder = _live_folder(run, "There is nothing to stop.")
     folders = [folder, *map(RunFolder, sorted(run.glob("peers/*/")))]
     keys: dict[Path, str] = {}
@@ -118,22 +123,26 @@ def stop(run: Run, timeout: Timeout = 1800) -> None:
         """Return whether no run is live. Post a stop request to each live one that has none."""
         live = list(filter(is_live, folders))
         for live_folder in live:
-            if not Mailbox(live_folder.path).holds(keys.get(live_folder.path, "")):
-                keys[live_folder.path] = Mailbox(live_folder.path).post({"stop": True})
+            if not mailbox_of(live_folder.path).holds(keys.get(live_folder.path, "")):
+                keys[live_folder.path] = mailbox_of(live_folder.path).post({"stop": True})
         return not live
 
     try:
-        in_time = wait_until(all_stopped, timeout, _POLL_SECONDS)
+        in_time = wait_until(all_stopped, timeout, _poll_seconds(run))
     finally:
         for path, key in keys.items():
-            Mailbox(path).withdraw(key)
-            Mailbox(path).tidy_up()
+            mailbox_of(path).withdraw(key)
+            mailbox_of(path).tidy_up()
     if not in_time:
         raise TrainingError(f"The run has not stopped within {timeout:g} s. SIGTERM also saves, and drops a long step.")
     state = read_status(folder)
     if state["status"] not in ("stopped", "finished"):
         raise TrainingError(f"The run ended without saving: it is {state['status']}. {state.get('error', '')}".strip())
     out.print(f"The run has {state['status']} after step {state['step']}.")
+
+
+def _poll_seconds(run: Path) -> float:
+    return _BUCKET_POLL_SECONDS if url_of(run) else _POLL_SECONDS
 
 
 def _live_folder(run: Path, advice: str) -> "RunFolder":

@@ -7,8 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
+from vbtrain.buckets.pull import runs_below
+from vbtrain.buckets.url import is_url
 from vbtrain.cli.console import out, print_table, say
 from vbtrain.cli.training import ConfigPath, make_display
+from vbtrain.files import require_local
 
 _COLUMNS = {  # by title: the summary's key, a factor and a format
     "accuracy %": ("val_accuracy", 100, ".2f"),
@@ -73,6 +76,10 @@ def report(
 
     folders = []
     for run in runs:
+        if is_url(run):
+            folders += runs_below(run)
+            continue
+        require_local(run)
         nested_runs = sorted(file.parent for file in run.glob("*/metrics.jsonl"))
         folders += nested_runs or [run]
     write_report(folders, output)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
+from vbtrain.buckets.pull import pulled
 from vbtrain.cli.console import out
 from vbtrain.cli.training import Overrides, TrustCode, make_display
 
@@ -31,7 +32,7 @@ def show(
 
     make_display(quiet=True)
     with user_facing_errors(), redirect_stdout(sys.stderr):  # the user's code may print
-        samples = describe_step(source, overrides or [], step, trust_code)
+        samples = describe_step(pulled(source), overrides or [], step, trust_code)
     if as_json:
         valid = json.loads(json.dumps(samples), parse_constant=str)  # JSON has no number for NaN or infinity
         print(json.dumps({"step": step, "samples": valid}))

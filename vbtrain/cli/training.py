@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vbtrain.buckets.local import with_urls
+from vbtrain.buckets.pull import pulled
 from vbtrain.cli.console import out, print_lines, print_plot, print_table, say
 from vbtrain.cli.display import Display, print_summary
 from vbtrain.cli.output import make_output_lossy
@@ -77,7 +79,7 @@ def resume(
     from vbtrain.run.job import resumed_job
 
     display = make_display()
-    job = resumed_job(checkpoint, overrides or [], stop_after, trust_code=trust_code)
+    job = resumed_job(pulled(checkpoint), overrides or [], stop_after, trust_code=trust_code)
     _train(job, display, choose_nodes(nodes, rendezvous, swarm=job.config.sync.backend == "dht"))
 
 
@@ -140,8 +142,8 @@ def audit(
             say("note", f"Replayed step {step:,}.")
 
     with user_facing_errors():
-        verdict = audit(RunFolder(run), overrides or [], first, last, on_step, trust_code)
-    start = verdict.start or "the start"
+        verdict = audit(RunFolder(pulled(run)), overrides or [], first, last, on_step, trust_code)
+    start = with_urls(verdict.start or "the start")
     edited = f"The code has changed since those steps were taken: {', '.join(verdict.edited)}."
     difference = verdict.difference
     if not difference:
@@ -185,7 +187,7 @@ def eval_(
     from vbtrain.trainer.logs import strict_json
 
     make_display(quiet=True)
-    job = checkpoint_job(checkpoint, overrides or [], trust_code)
+    job = checkpoint_job(pulled(checkpoint), overrides or [], trust_code)
     with user_facing_errors(), redirect_stdout(sys.stderr):  # the user's code may print
         if job.config.workers == 1:
             row = evaluate(job, split)
@@ -213,9 +215,9 @@ def export(
 
     make_display(quiet=True)
     with user_facing_errors():
-        job = checkpoint_job(checkpoint, ["device=cpu"], trust_code)
+        job = checkpoint_job(pulled(checkpoint), ["device=cpu"], trust_code)
         export(job, folder, merge, ema)
-    out.print(f"Wrote {folder} from {job.checkpoint}.", soft_wrap=True)
+    out.print(f"Wrote {folder} from {with_urls(job.checkpoint)}.", soft_wrap=True)
 
 
 def make_display(quiet: bool = False) -> Display:

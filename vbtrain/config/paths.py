@@ -52,6 +52,8 @@ def anchor_paths(raw: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _anchor(text: str, pattern: str, raw: dict[str, Any], folder: Path) -> str:
     """Return the value of the key `pattern`, made absolute if it is a local path."""
+    if pattern == "output" and is_url(expand_known(text)):
+        return text
     if pattern == "output":  # it is relative to the working folder
         require_local(expand_known(text))
     if _FETCHED.fullmatch(pattern) and is_url(expand_known(text)):

@@ -14,7 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import Dataset
 
 from vbtrain.backends import AllReduce, Backend
+from vbtrain.buckets.local import local_copy
+from vbtrain.buckets.pull import pulled
 from vbtrain.checkpoint.manifest import backup_path, latest_checkpoint, read_verified
+from vbtrain.checkpoint.share import describe_copy, recreate_copy
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.stats import StepStats
 from vbtrain.data.plan import Planner
@@ -27,7 +30,6 @@ from vbtrain.engine.setup import build_state, read_batches
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.engine.step import row_fields
 from vbtrain.errors import InputError, TrainingError, UsageError, WarnOnce
-from vbtrain.files import local_path
 from vbtrain.options.engine import EngineOptions
 from vbtrain.replica import Replica
 from vbtrain.schedule.curriculum import describe_too_late
@@ -223,7 +225,7 @@ class EngineBase:
         Within `consensus`, as in `on_eval_end`, every gossip replica is saved with the mean that is being evaluated.
         """
         self._require_between_steps("save")
-        self.state.save(local_path(path), run={})
+        self.state.save(local_copy(path), run={})
         if wait:
             self.state.writer.wait()
             self.state.group.barrier()
@@ -231,10 +233,13 @@ class EngineBase:
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""
         self._require_own_weights("load")
-        folder = local_path(path)
+        folder = pulled(path)
         if not folder.exists() and backup_path(folder).exists():  # a kill came while it was being replaced
             folder = backup_path(folder)
-        self.state.load(latest_checkpoint(folder / "checkpoints") or read_verified(folder), hyperparameters=True)
+        manifest = latest_checkpoint(folder / "checkpoints") or read_verified(folder)
+        if copy := describe_copy(manifest):  # a live run may have moved on while the workers looked
+            manifest = recreate_copy(self.state.group.gather(copy)[0])
+        self.state.load(manifest, hyperparameters=True)
         self.state.weights.end_step()
 
     def snapshot(self) -> Snapshot:

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from vbtrain.buckets.local import url_of
 from vbtrain.checkpoint import jsonable
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
+from vbtrain.checkpoint.share import own_share
 from vbtrain.checkpoint.slices import TensorSlice, gather_whole
 from vbtrain.checkpoint.write import Writer
 from vbtrain.comm.communicator import Communicator
@@ -208,7 +210,7 @@ class TrainingState:
         run_tensors: Mapping[str, Tensor] | None = None,
         then: Callable[[], None] | None = None,
     ) -> None:
-        """Start writing a checkpoint, on all workers. Of those that hold equal copies of a shard, the first writes."""
+        """Start writing a checkpoint, on all workers. Each tensor is written by one of those that hold it."""
         group = self.group
         held = [self.strategy.replica_index, self.weights.reducer.shard]
         self.weights.reducer.wait()
@@ -223,11 +225,8 @@ class TrainingState:
         if group.rank == 0:
             state |= run_tensors or {}
         header = {"step": self.step, "vbtrain": VERSION, "run": run, "per_replica": self.strategy.replica_count > 1}
-        if holders.index(held) != group.rank:
-            state = {
-                key: each for key, each in state.items() if key.startswith("replica/") and isinstance(each, Tensor)
-            }
-        self.writer.start(folder, state, header, then)
+        copies = [rank for rank, theirs in enumerate(holders) if theirs == held]
+        self.writer.start(folder, own_share(state, copies, group, spread=bool(url_of(folder))), header, then)
 
     def load(self, manifest: Manifest, hyperparameters: bool) -> None:
         replicas = len(manifest.content["states"])

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vbtrain.buckets.local import url_of
+from vbtrain.buckets.pull import pulled
 from vbtrain.errors import InputError, Interrupted
 from vbtrain.launcher.result import ExitResult
 from vbtrain.processes import under_torchrun
@@ -51,8 +53,12 @@ def check_launch(job: Job, rendezvous: RendezvousOptions | None) -> None:
     if rendezvous and (swarm or under_torchrun()):
         reason = "a swarm finds its peers through sync.peers" if swarm else "torchrun has made this launch"
         raise InputError(f"--nodes has no use here, as {reason}. Remove it.")
+    if url := url_of(job.output):
+        if swarm:
+            raise InputError("A swarm's peers keep their keys in their run folders. Give each a local `output`.")
+        url.require_writable()
     if not (rendezvous or job.checkpoint or under_torchrun()):  # otherwise the first worker checks the folder
-        RunFolder(job.output).require_free(job.resume)
+        RunFolder(pulled(job.output)).require_free(job.resume)
 
 
 def start(job: Job, emit: Emit, rendezvous: RendezvousOptions | None = None) -> ExitResult:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from vbtrain.buckets.local import with_urls
 from vbtrain.comm.communicator import raw_bytes
 from vbtrain.config.schema import Config
 from vbtrain.engine.batch_norm import describe_batch_norm
@@ -51,8 +52,9 @@ class ReportToLauncher(Callback):
             "micro": plain_size(engine.options.micro),
             "step": engine.step,
             "steps": engine.progress.total_steps,
-            "output": str(trainer.output),
+            "output": with_urls(trainer.output),
         }
+        engine.state.writer.beat = self._beat
         self._emit("started", headline)
         if self._watched:  # the workers' own timeout would expire while the whole job is suspended
             engine.state.group.set_timeout(MAX_WAIT_SECONDS)

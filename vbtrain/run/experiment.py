@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vbtrain.buckets.local import with_urls
 from vbtrain.checkpoint.stored import StoredRun, portable
 from vbtrain.errors import InputError, differences
 from vbtrain.run.job import Job
@@ -52,7 +53,7 @@ def require_same_experiment(job: Job, stored: StoredRun, code: Mapping[str, str]
     if changed:
         raise InputError(
             f"{job.output} holds another experiment: {'; '.join(changed)}. Choose another `output`. To go on with "
-            f"that run and change it, use `vbtrain resume {shlex.quote(str(job.output))} KEY=VALUE`."
+            f"that run and change it, use `vbtrain resume {shlex.quote(with_urls(job.output))} KEY=VALUE`."
         )
 
 

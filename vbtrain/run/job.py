@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from vbtrain.buckets.local import local_copy
 from vbtrain.checkpoint.manifest import NAME, Manifest, latest_checkpoint, read_manifest, read_trace_sizes
 from vbtrain.checkpoint.migrate import with_saved_lora_targets
 from vbtrain.checkpoint.stored import StoredRun
@@ -49,7 +50,7 @@ def new_job(path: Path, overrides: Sequence[str], *, resume: bool = False, stop_
     config, locations = load_config(path, overrides)
     if resume:
         require_output(config, path, "--resume")
-    output = Path(config.output).expanduser() if config.output else _fresh_folder(path.stem)
+    output = local_copy(config.output) if config.output else _fresh_folder(path.stem)
     trace = read_configured_trace(config)
     return Job(config, locations, output, trace, resume, stop_after=stop_after, config_file=path.absolute())
 
@@ -103,7 +104,7 @@ def resumed_job(
     if not trust_code:
         require_trust(config, written, locations)
     if config.output:
-        output = Path(config.output).expanduser()
+        output = local_copy(config.output)
     elif run_folder:
         output = run_folder.path
     else:

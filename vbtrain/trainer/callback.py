@@ -84,6 +84,7 @@ class RunState:
     peak_speed: float | None = None  # of one worker, in samples per second
     findings: Findings = field(default_factory=Findings)  # of the preflight
     save_due: bool = False  # the settings have changed, and a crash must not undo that
+    changes_saved_at: int = 0  # the step whose checkpoint was the first to hold all such changes
 
 
 class BuiltinCallback(Callback):

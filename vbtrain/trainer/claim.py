@@ -1,11 +1,15 @@
 """Claims a run folder for one launch, and chooses the checkpoint to resume from."""
 
 import logging
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vbtrain.buckets.local import url_of, with_urls
 from vbtrain.checkpoint.manifest import Manifest, latest_checkpoint, read_manifest, read_verified, restore_backups
+from vbtrain.checkpoint.share import describe_copy, recreate_copy
+from vbtrain.checkpoint.write import UPLOADS
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import InputError
 from vbtrain.sharedfs import visibility_delay, wait_until_visible
@@ -38,22 +42,30 @@ def claim_folder(
     folder = RunFolder(path)
     request = request or LeaseRequest()
     choice: dict[str, Any] = {}
+    if url_of(path):  # workers that were killed have left these
+        shutil.rmtree(folder.checkpoints / UPLOADS, ignore_errors=True)
     try:
         if group.rank == 0:
             try:
-                choice["token"] = folder.claim(request).token
+                choice["token"] = folder.claim(request, group.timeout).token
                 manifest = _choose_checkpoint(folder, resume, request.restarted)
                 if not request.restarted:
                     Mailbox(path).clear()
                 choice["checkpoint"] = manifest.folder.name if manifest else ""
                 choice["files"] = manifest.content["files"] if manifest else {}
+                choice["copy"] = describe_copy(manifest) if manifest else None
             except InputError as error:
-                choice["refusal"] = str(error)
+                choice["refusal"] = with_urls(error)
         choice = group.gather(choice)[0]
         if "refusal" in choice:
             raise InputError(choice["refusal"])
-        if not all(group.gather(folder.sees_token(choice["token"]))):
+        if url_of(path):  # each host has a local copy of its own
+            path.mkdir(parents=True, exist_ok=True)
+        elif not all(group.gather(folder.sees_token(choice["token"]))):
             raise InputError(f"The nodes do not share {path}. Put `output` on a file system that all of them mount.")
+        if choice["copy"]:
+            folder.pin()
+            return Claim(folder, recreate_copy(choice["copy"]), restarted)
         chosen = resume if isinstance(resume, Path) else folder.checkpoints / choice["checkpoint"]
 
         def matches_choice(checkpoint: Path) -> bool:

@@ -21,6 +21,11 @@ BEAT_SECONDS = 2.0
 _MESSAGE = re.compile(r"\d{20}-[0-9a-f]{8}\.(request|taken|answer)")
 
 
+def new_key() -> str:
+    """Return the id for a request. Ids sort by time."""
+    return f"{time.time_ns():020d}-{secrets.token_hex(4)}"
+
+
 class Mailbox:
     """A mailbox is a run's control/ folder. It holds requests, answers, the heartbeat and the launcher's lock."""
 
@@ -29,9 +34,9 @@ class Mailbox:
         self._heartbeat = self.path / "heartbeat.json"
         self.launcher_lock = self.path / "launcher"
 
-    def post(self, request: dict[str, Any]) -> str:
-        """Write a request and return its id. Ids sort by time."""
-        key = f"{time.time_ns():020d}-{secrets.token_hex(4)}"
+    def post(self, request: dict[str, Any], key: str | None = None) -> str:
+        """Write a request and return its id."""
+        key = key or new_key()
         self.path.mkdir(exist_ok=True)
         write_text(self.path / f"{key}.request", json.dumps(request))
         return key
@@ -39,6 +44,13 @@ class Mailbox:
     def holds(self, key: str) -> bool:
         """Return whether the request, or its answer, is still in the mailbox."""
         return any(f"{key}.{stage}" in self._listing() for stage in ("request", "taken", "answer"))
+
+    def is_open(self, key: str) -> bool:
+        """Return whether the run has yet to deal with the request."""
+        return any((self.path / f"{key}.{stage}").exists() for stage in ("request", "taken"))
+
+    def read_answer(self, key: str) -> dict[str, Any] | None:
+        return _read(self.path / f"{key}.answer")
 
     def _listing(self) -> list[str]:
         """List the folder. Looking a name up too early would make a network file system cache it as missing."""

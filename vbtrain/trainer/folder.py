@@ -7,17 +7,19 @@ import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from vbtrain.buckets.local import url_of, with_urls
 from vbtrain.checkpoint.manifest import best_step, list_steps, remove
 from vbtrain.errors import InputError, TrainingError
 from vbtrain.files import atomic_write, flush_to_disk, write_text
 from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import scrub
 from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
+from vbtrain.trainer.bucket_lease import BucketLease, publish_for_worker
 from vbtrain.trainer.lease import Lease, LeaseRequest
 from vbtrain.trainer.logs import is_run_log, last_row, strict_json, warn_on_write_error
 from vbtrain.trainer.run_logs import RunLogs
@@ -86,13 +88,14 @@ class RunFolder:
 
     def require_free(self, resume: bool) -> None:
         """Raise InputError unless a run can write here without overwriting anything. With `resume`, it may hold one."""
+        shown = with_urls(self.path)
         if self.holds_run and not resume:
             raise InputError(
-                f"{self.path} already holds a run. Continue it with `vbtrain resume {shlex.quote(str(self.path))}` "
+                f"{shown} already holds a run. Continue it with `vbtrain resume {shlex.quote(shown)}` "
                 "or --resume, or choose another `output`."
             )
         if foreign := self._foreign_files():
-            raise InputError(f"A run in {self.path} would overwrite {foreign[0].name}. Choose another `output`.")
+            raise InputError(f"A run in {shown} would overwrite {foreign[0].name}. Choose another `output`.")
         absolute = self.path.absolute()
         nearest = next(path for path in (absolute, *absolute.parents) if os.path.lexists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -107,12 +110,18 @@ class RunFolder:
         peer_files = (self.root / name for name in ("members.txt", "peer.txt", "peer.key"))
         return [file for file in (*records, *models, *peer_files) if os.path.lexists(file)]
 
-    def claim(self, request: LeaseRequest) -> Lease:
-        """Create the folder if needed, and take its lease until `release`."""
+    def claim(self, request: LeaseRequest, store_seconds: float = 600.0) -> Lease:
+        """Create the folder if needed, and take its lease until `release`.
+
+        For a run in a bucket, a wait for a store that fails lasts up to `store_seconds`.
+        """
         try:
             self._created = not self.path.exists()
             make_shared_folder(self.path)
-            self.lease = Lease(self.path, request)
+            if url_of(self.path):
+                self.lease = BucketLease(self.path, request, lambda: self.holds_run, store_seconds)
+            else:
+                self.lease = Lease(self.path, request)
             self._shut_out_old_writer(self.lease.old_writer_may_wake)
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
@@ -227,16 +236,23 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         self.write(self.summary, strict_json(summary, indent=2))
 
+    def publish(self, beat: Callable[[], None]) -> None:
+        """Return once the run's bucket, if it has one, holds all of its files. `beat` is called while that takes."""
+        if isinstance(self.lease, BucketLease):
+            self.lease.publish(beat)
+
     def mark_ended(self, status: str, error: str | None, diverged: bool = False) -> None:
         """Write a minimal summary for a run whose workers could not write the full one."""
         with suppress(OSError, TrainingError):
             last = last_row(self.metrics, "train") or {"step": 0, "samples": 0}
             unknown = dict.fromkeys(("val_loss", "val_accuracy", "weights_sha256"))
             summary = {"status": status, "steps": last["step"], "samples": last["samples"], **unknown}
-            summary["error"] = error and scrub(error)
+            summary["error"] = error and scrub(with_urls(error))
             if diverged:
                 summary["diverged"] = True
             self.write_summary(summary)
+            if self.lease is None and url_of(self.root):
+                publish_for_worker(self.path, lambda: self.holds_run)
 
 
 def read_summary(folder: RunFolder) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vbtrain.buckets.local import local_copy
 from vbtrain.duration import AUTO
 from vbtrain.errors import InputError, OptionError, suggest
 from vbtrain.fields import Count, Interval, IntervalOrAuto, Positive, Section, default, read_section
-from vbtrain.files import local_path
 from vbtrain.redaction import hide_secrets
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 
@@ -107,7 +107,7 @@ class TrainerOptions:
         self.wandb = None if self.wandb is None else read_section(WandbOptions, "wandb", self.wandb)
         self.mlflow = None if self.mlflow is None else read_section(MlflowOptions, "mlflow", self.mlflow)
         if not isinstance(self.resume, bool):
-            self.resume = local_path(self.resume)
+            self.resume = local_copy(self.resume)
         is_number = isinstance(self.max_loss, int | float) and self.max_loss is not True and self.max_loss > 0
         if not (is_number or self.max_loss == "auto" or self.max_loss is False):
             raise InputError(f"`max_loss` is 'auto', a positive number or False, not {self.max_loss!r}.")

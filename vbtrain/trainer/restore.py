@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vbtrain.checkpoint.migrate import recover_batch_history
 from vbtrain.checkpoint.read import Reader
-from vbtrain.checkpoint.stored import StoredRun
+from vbtrain.checkpoint.stored import StoredRun, anchor_of
 from vbtrain.engine.state import TrainingState
 from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.redaction import hide_secrets
@@ -76,7 +76,7 @@ def _launch_record(claim: Claim, stored: StoredRun | None) -> dict[str, Any]:
     """Return what checkpoints record about this launch: the folder, the config file and the hashes of the code."""
     earlier_file = stored.relocated(stored.record.get("config_file")) if stored else None
     return {
-        "folder": str(claim.folder.path.resolve()),
+        "folder": str(anchor_of(claim.folder.path)),
         "config_file": claim.config_file or earlier_file,
         "code": [list(item) for item in claim.code.items()],
     }

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vbtrain.buckets.pull import pulled
 from vbtrain.checkpoint.manifest import latest_checkpoint
 from vbtrain.errors import Diverged, InputError, Interrupted, TrainingError, UsageError, suggest
 from vbtrain.tasks.losses import Loss
@@ -86,7 +87,7 @@ def _what_to_resume(trainer: "Trainer", output: Path) -> bool | Path:
     resume = trainer.options.resume
     loaded = trainer.engine.state.loaded
     if not isinstance(resume, bool):
-        newest = latest_checkpoint(Path(resume) / "checkpoints")
+        newest = latest_checkpoint(pulled(resume) / "checkpoints")
         return newest.folder if newest else Path(resume)
     at_loaded_step = loaded and loaded.step == trainer.engine.step
     if loaded and at_loaded_step and loaded.folder.resolve().parent == (output / "checkpoints").resolve():
@@ -128,7 +129,7 @@ def builtin_callbacks(
         callbacks.append(checkpoints)
     if claim and engine.rank == 0:
         callbacks.append(Logger(run, claim))
-        callbacks.append(Control(claim.folder, signals.end_waits, preflight.check_live_batch))
+        callbacks.append(Control(run, claim.folder, signals.end_waits, preflight.check_live_batch))
         callbacks.append(Trackers(run, claim.folder))
     callbacks.append(DivergenceGuard(run, options.max_loss, checkpoints))
     if trainer.val is not None:

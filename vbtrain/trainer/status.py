@@ -3,6 +3,8 @@
 import socket
 from typing import Any
 
+from vbtrain.buckets.local import url_of
+from vbtrain.buckets.pull import pull
 from vbtrain.errors import InputError
 from vbtrain.trainer.control import BEAT_SECONDS, Mailbox, is_locked
 from vbtrain.trainer.folder import RunFolder, read_summary
@@ -15,7 +17,13 @@ _FROZEN_SECONDS = 120.0
 
 
 def is_live(folder: RunFolder) -> bool:
-    """Return whether the run is in progress, judging by its locks and its heartbeat."""
+    """Return whether the run is in progress, judging by its locks and its heartbeat.
+
+    A run in a bucket is judged by its lease, and its local copy is brought up to date.
+    """
+    if url_of(folder.path):
+        index, version = pull(folder.path) or (None, None)
+        return bool(index and version and index.is_held(version))
     mailbox = Mailbox(folder.path)
     beat = mailbox.last_beat()
     if is_locked(folder.lock) or mailbox.has_launcher:

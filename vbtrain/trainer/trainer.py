@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from vbtrain.buckets.local import local_copy
 from vbtrain.data.sources import describe_dataset
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import InputError, Interrupted, UsageError
-from vbtrain.files import local_path
 from vbtrain.tasks.losses import Loss, load_loss
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.claim import Claim
@@ -54,7 +54,7 @@ class Trainer:
             self._claim = output
             self.output = output.folder.path
         elif output:
-            self.output = local_path(output)
+            self.output = local_copy(output)
         self.callbacks = list(callbacks)
         self.options = TrainerOptions(**options)
         self.stream_examples: Any = None  # for the preflight: the first items of another copy of a stream
@@ -145,5 +145,6 @@ class Trainer:
         summary |= {name: value for name, value in loop.take_logged().items() if name not in summary}
         if claim and self.engine.rank == 0:
             claim.folder.write_summary(summary)
+            claim.folder.publish(self.engine.state.writer.beat)
         self.engine.state.group.barrier()  # under torchrun, the first worker to exit ends the others
         return summary

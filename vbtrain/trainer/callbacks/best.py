@@ -65,4 +65,7 @@ class BestCheckpoint(BuiltinCallback):
     def between_steps(self, trainer: "Trainer") -> None:
         if self._improved:  # not in `on_log`, where replicas hold the consensus weights instead of their own
             self._improved = False
-            self._checkpoints.save(self._path)
+            if self._checkpoints.queue_is_full and not trainer.ending:
+                self._checkpoints.warn_of_skip("checkpoint.best")
+            else:
+                self._checkpoints.save(self._path)

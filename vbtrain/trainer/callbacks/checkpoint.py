@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from vbtrain.buckets.local import url_of
 from vbtrain.checkpoint.manifest import (
     TRACE_TENSOR,
     Damaged,
@@ -40,11 +41,27 @@ log = logging.getLogger(__name__)
 
 Plain = dict[str, Any]
 
+_UPLOADS = "uploads"  # the vote that says how many checkpoints are on their way to a bucket
+# How many checkpoints may wait for a bucket: at least 3, and more of a small model, up to about 250 MB with Adam.
+_FEWEST_UPLOADS = 3
+_MOST_UPLOADS = 16
+_QUEUED_PARAMETERS = 20_000_000
+_RESERVED_UPLOADS = 2  # of these, for the saves that cannot be put off: `best`, `keep_every` and live changes
+
 # For `checkpoint.every: auto`.
 _SHARE_OF_TIME = 0.02
 _SHORTEST_SECONDS = 2.0
+_SHORTEST_SECONDS_IN_BUCKET = 30.0  # requests cost money
 _LONGEST_SECONDS = 600.0
 _GUESSED_SECONDS_PER_PARAMETER = 3e-8  # until a save has been timed: 12 bytes with Adam, at 400 MB a second
+
+
+def changes_are_saved(trainer: "Trainer", run: RunState) -> bool:
+    """Return whether a checkpoint holds all live changes. Only at the run's end does this wait for a bucket."""
+    writer = trainer.engine.state.writer
+    if trainer.ending:
+        writer.wait()
+    return not run.save_due and writer.has_stored(run.changes_saved_at)
 
 
 class Checkpoints(BuiltinCallback):
@@ -55,12 +72,17 @@ class Checkpoints(BuiltinCallback):
         self._engine = engine
         self._folder = folder
         self._options = options
+        self._in_bucket = bool(url_of(folder.path))
         engine.state.writer.guard = folder.lease.require if folder.lease else None
         trainable = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
         self._pause_seconds = _GUESSED_SECONDS_PER_PARAMETER * trainable  # how long a save blocks training
         self._intervals = {"checkpoint.every": Interval("checkpoint.every", engine.progress, self._every)}
         if keep_every := options.keep_every:
             self._intervals["keep_every"] = Interval("checkpoint.keep_every", engine.progress, lambda: keep_every)
+        engine.state.writer.max_uploads = min(
+            _MOST_UPLOADS, max(_FEWEST_UPLOADS, _QUEUED_PARAMETERS // max(1, trainable))
+        )
+        self._uploads = 0  # the same on all workers
         self._due = False
         self._permanent: set[int] = set()  # steps that are never pruned
         self._saved_step: int | None = None
@@ -75,7 +97,8 @@ class Checkpoints(BuiltinCallback):
         if state.group.rank:  # the first worker's save takes the longest, so it alone decides
             return Duration(math.inf, "seconds")
         cost = self._pause_seconds + state.writer.background_seconds
-        return Duration(min(_LONGEST_SECONDS, max(_SHORTEST_SECONDS, cost / _SHARE_OF_TIME)), "seconds")
+        shortest = _SHORTEST_SECONDS_IN_BUCKET if self._in_bucket else _SHORTEST_SECONDS
+        return Duration(min(_LONGEST_SECONDS, max(shortest, cost / _SHARE_OF_TIME)), "seconds")
 
     def _metadata(self) -> Plain:
         """Return the part of the run state that goes into a checkpoint's manifest."""
@@ -123,19 +146,24 @@ class Checkpoints(BuiltinCallback):
             interval.begin_step()
         try:
             self._engine.state.writer.check()
+            if self._in_bucket:
+                self._folder.require_lease()
         except TrainingError:
             if self._folder.current_path:  # if the folder was deleted, the run is about to stop and save elsewhere
                 raise
 
     def votes(self) -> Votes:
-        return merge_votes(interval.votes() for interval in self._intervals.values())
+        votes = merge_votes(interval.votes() for interval in self._intervals.values())
+        uploads = self._engine.state.writer.uploads
+        return votes | {_UPLOADS: uploads} if uploads else votes
 
     def needs_sync(self) -> bool:
         return any(interval.crossed() for interval in self._intervals.values())
 
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
         due = [name for name, interval in self._intervals.items() if steps and interval.take(votes)]
-        self._due = bool(due)
+        self._due |= bool(due)
+        self._uploads = votes.get(_UPLOADS, 0)
         if "keep_every" in due:
             self._permanent.add(self._engine.step)
 
@@ -144,13 +172,32 @@ class Checkpoints(BuiltinCallback):
             self._run.loss_watch.end_at(self._engine.step, trainer.finished)
         if trainer.finished:
             self._permanent.add(self._engine.step)
+        is_permanent_step = self._engine.step in self._permanent
+        reserve = 0 if self._run.save_due or is_permanent_step else _RESERVED_UPLOADS
+        if not trainer.ending and self._uploads >= self._engine.state.writer.max_uploads - reserve:
+            if is_permanent_step:
+                self.warn_of_skip("checkpoint.keep_every")
+                self._permanent.remove(self._engine.step)
+            return  # the save stays due until the bucket has taken the earlier ones
         if self._run.save_due:
             self._run.save_due = False
+            self._run.changes_saved_at = self._engine.step
             self._saved_step = None
             self.save_step()
-        elif trainer.ending or (self._due and (not self._run.diverging or self._engine.step in self._permanent)):
+        elif trainer.ending or (self._due and (not self._run.diverging or is_permanent_step)):
             self.save_step()
         self._due = False
+
+    @property
+    def queue_is_full(self) -> bool:
+        """Whether so many checkpoints wait for the bucket that another would hold up the next step."""
+        return self._uploads >= self._engine.state.writer.max_uploads
+
+    def warn_of_skip(self, key: str) -> None:
+        log.warning(
+            f"{self._uploads} checkpoints are still waiting for the bucket, so step {self._engine.step:,} is not saved "
+            f"for `{key}`."
+        )
 
     def on_end(self, trainer: "Trainer") -> None:
         """Save the last step, and update its checkpoint with what has changed since, such as the last evaluation."""
@@ -208,6 +255,7 @@ class Checkpoints(BuiltinCallback):
         if suffix:
             self._rescue(Path(f"{self._folder.path.absolute()}{suffix}"), run, tensors)
         state.save(path, run, tensors, partial(self._prune, self._run.loss_watch.good_steps()))
+        self._uploads += self._in_bucket
         self._pause_seconds = time.monotonic() - started
 
     def _rescue(self, new_folder: Path, run: Plain, tensors: dict[str, torch.Tensor]) -> NoReturn:

@@ -14,7 +14,8 @@ from vbtrain.options.batch import Batch
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.sources import pack_source, unpack_source
 from vbtrain.schedule.trace import Trace
-from vbtrain.trainer.callback import BuiltinCallback
+from vbtrain.trainer.callback import BuiltinCallback, RunState
+from vbtrain.trainer.callbacks.checkpoint import changes_are_saved
 from vbtrain.trainer.control import BEAT_SECONDS, Mailbox
 from vbtrain.trainer.folder import RunFolder
 
@@ -28,9 +29,14 @@ class Control(BuiltinCallback):
     """This callback polls the run's mailbox on a thread, so that no step waits for a slow disk."""
 
     def __init__(
-        self, folder: RunFolder, end_waits: Callable[[], None], check_batch: Callable[[ScheduleConfig], None]
+        self,
+        run: RunState,
+        folder: RunFolder,
+        end_waits: Callable[[], None],
+        check_batch: Callable[[ScheduleConfig], None],
     ) -> None:
         self._mailbox = Mailbox(folder.root)
+        self._run = run
         self._end_waits = end_waits
         self._check_batch = check_batch
         self._folder = folder
@@ -73,8 +79,9 @@ class Control(BuiltinCallback):
             taken = [{"step": entry["step"], "warnings": []} for entry in state.steering.log if entry.get("id") == key]
             outcome = state.steering.outcomes.get(key) or next(iter(taken), None)
             if outcome:
-                state.writer.wait()  # for the checkpoint that holds the change
-                self._answer(key, outcome)
+                self._orders.pop(key, None)
+                if changes_are_saved(trainer, self._run):
+                    self._answer(key, outcome)
             elif key not in self._orders and not trainer.ending:
                 try:
                     self._orders[key] = self._parse_change(trainer, request)

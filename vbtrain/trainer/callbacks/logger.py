@@ -12,6 +12,7 @@ from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.step import Report
 from vbtrain.trainer.callback import BuiltinCallback, RunState
+from vbtrain.trainer.callbacks.checkpoint import changes_are_saved
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import RunFolder, describe_change, read_summary
 from vbtrain.trainer.goodput import work_lost_by_restart
@@ -95,10 +96,11 @@ class Logger(BuiltinCallback):
         latest = (changes[-1:], schedules[-1:], strategy_history, curriculum)
         if self._last_history == latest:
             return
-        self._last_history = latest
         new_changes = [change for change in changes if "id" in change and change["id"] not in self._logged_change_ids]
+        if new_changes and not changes_are_saved(trainer, self._run):
+            return  # log a change only once a checkpoint holds it, so that a crash cannot undo it
+        self._last_history = latest
         if new_changes:
-            state.writer.wait()  # log a change only once a checkpoint holds it, so that a crash cannot undo it
             self._write_config(trainer, self._run.config)
         for change in new_changes:
             self._logged_change_ids.add(change["id"])

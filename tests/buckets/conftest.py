@@ -1,0 +1,20 @@
+import pytest
+
+from lab.proxy import Proxy
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def proxy(bucket, moto_variables):
+    with Proxy(moto_variables) as running:
+        yield running
+
+
+@pytest.fixture
+def machine(project):
+    """Return the variables of a machine with a disk of its own."""
+    return lambda name, **more: {"XDG_CACHE_HOME": str(project / name), **more}

@@ -1,0 +1,65 @@
+"""Share a checkpoint among workers: who writes which tensor, and how all get the first one's choice from a bucket."""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from vbtrain.buckets.index import PARTS_URL
+from vbtrain.buckets.local import local_copy, url_of
+from vbtrain.checkpoint.manifest import NAME, Manifest, read_manifest
+from vbtrain.checkpoint.remote import parts_url
+from vbtrain.checkpoint.slices import TensorSlice
+from vbtrain.comm.group import WorkerGroup
+from vbtrain.files import write_text
+
+_EQUAL_IN_COPIES = ("model/", "moment/", "optimizer/")
+
+
+def own_share(state: Mapping[str, Any], copies: Sequence[int], group: WorkerGroup, spread: bool) -> dict[str, Any]:
+    """Return what this worker writes of its state. All workers call this.
+
+    `copies` are the ranks that hold the same shard. The first of them writes it, or with `spread` they share the work.
+    """
+    writers = {name: group.rank for name in state if name.startswith("replica/") and isinstance(state[name], Tensor)}
+    if spread:
+        sizes = _shareable_sizes(state)
+        checksums = group.gather(zlib.crc32(json.dumps(sizes).encode()))
+        writers |= _deal_out(sizes, [rank for rank in copies if checksums[rank] == checksums[copies[0]]])
+    return {name: value for name, value in state.items() if writers.get(name, copies[0]) == group.rank}
+
+
+def _shareable_sizes(state: Mapping[str, Any]) -> dict[str, int]:
+    """Return the bytes of the tensors that any worker with a copy of this shard could write."""
+    names = sorted(name for name in state if name.startswith(_EQUAL_IN_COPIES))
+    tensors = {name: state[name].data if isinstance(state[name], TensorSlice) else state[name] for name in names}
+    return {name: tensor.nbytes for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+
+
+def _deal_out(sizes: Mapping[str, int], ranks: Sequence[int]) -> dict[str, int]:
+    """Return a rank for each tensor, so that all get about the same number of bytes."""
+    loads = dict.fromkeys(ranks, 0)
+    writers = {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        writers[name] = min(loads, key=loads.__getitem__)
+        loads[writers[name]] += sizes[name]
+    return writers
+
+
+def describe_copy(manifest: Manifest) -> list[str] | None:
+    """Return what `recreate_copy` needs, or None if the checkpoint is not in a bucket."""
+    parts = parts_url(manifest.folder)
+    return [str(url_of(manifest.folder)), str(parts), (manifest.folder / NAME).read_text()] if parts else None
+
+
+def recreate_copy(description: list[str]) -> Manifest:
+    """Make a local copy of the checkpoint that `describe_copy` has described, unless this host has it."""
+    url, *texts = description
+    folder = local_copy(url)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in zip((PARTS_URL, NAME), texts, strict=True):
+        if not ((folder / name).exists() and (folder / name).read_text() == text):
+            write_text(folder / name, text, guard=lambda: None)  # a guard allows for several writers
+    return read_manifest(folder)
