@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from lab import workload
+from lab import stores, workload
+from lab.chaos import replace_nodes
 from lab.processes import rows, summary, wait_until
 from lab.proxy import at_random
 from vbtrain.buckets.index import INDEX, read_index
@@ -125,3 +126,10 @@ def test_a_frozen_writer_that_wakes_commits_nothing(project, bucket, machine):
     after = bucket.list()
     assert before.items() <= after.items()
     assert all("/part-" in name or "/segments/" in name for name in after.keys() - before.keys())  # nothing names them
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.skipif(not stores.minio_program(), reason="it needs MinIO's server, which .ci/run installs")
+def test_nodes_with_nothing_but_a_bucket_are_all_replaced(tmp_path, namespaces):
+    assert replace_nodes(tmp_path, rounds=1, seed=0, faulty=True)["loss of all nodes"] == 1

@@ -80,6 +80,10 @@ class Mirror:
         (self._run / WRITER).write_text(token)
         self._start()
 
+    @property
+    def generation(self) -> int:
+        return self._index.generation
+
     def reopen(self) -> bool:
         """Take up the lease that a worker of this launch has left. Return False if another writer has it now."""
         found = read_index(self.url)

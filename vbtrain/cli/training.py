@@ -30,7 +30,9 @@ Overrides = Annotated[
 Checkpoint = Annotated[Path, typer.Argument(metavar="CKPT", help="A checkpoint, or a run folder for its newest.")]
 StopAfter = Annotated[int | None, typer.Option(metavar="STEP", min=1, help="Save and exit after this step.")]
 Nodes = Annotated[str | None, typer.Option(metavar="MIN[:MAX]", help="Train with this many machines.")]
-Rendezvous = Annotated[str | None, typer.Option(metavar="FOLDER|HOST:PORT", help="Where they meet, the same on all.")]
+Rendezvous = Annotated[
+    str | None, typer.Option(metavar="FOLDER|URL|HOST:PORT", help="Where they meet, the same on all.")
+]
 TrustCode = Annotated[
     bool,
     typer.Option(

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from vbtrain.buckets.local import url_of
 from vbtrain.comm.addresses import address_towards, host_identity, outward_address
 from vbtrain.errors import Interrupted, TrainingError
 from vbtrain.launcher.board import Board, Entry, FolderBoard, StoreBoard, serve_store
+from vbtrain.launcher.bucket_board import BucketBoard
 from vbtrain.launcher.cluster import Cluster, Round, RunOver
 from vbtrain.launcher.result import ExitResult
 from vbtrain.launcher.roster import SILENCE_SECONDS, Roster
@@ -70,7 +72,8 @@ class Nodes(Cluster):
 
     def _open_board(self) -> Board:
         if self._options.folder:
-            return FolderBoard(self._options.folder)
+            url = url_of(self._options.folder)
+            return BucketBoard(url) if url else FolderBoard(self._options.folder)
         board = StoreBoard(self._options.host, self._options.port, _JOIN_SECONDS)
         self._serves_board = board.serving
         return board

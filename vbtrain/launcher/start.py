@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vbtrain.buckets.local import url_of
+from vbtrain.buckets.local import local_copy, url_of, with_urls
 from vbtrain.buckets.pull import pulled
+from vbtrain.buckets.url import is_url
 from vbtrain.errors import InputError, Interrupted
 from vbtrain.launcher.result import ExitResult
 from vbtrain.processes import under_torchrun
@@ -22,10 +23,10 @@ class RendezvousOptions:
     max_nodes: int
     host: str
     port: int
-    folder: Path | None = None  # in place of a host
+    folder: Path | None = None  # in place of a host; it may stand for a URL
 
     def __str__(self) -> str:
-        return str(self.folder or f"{self.host}:{self.port}")
+        return with_urls(self.folder or f"{self.host}:{self.port}")
 
     @classmethod
     def parse(cls, nodes: str | None, rendezvous: str | None) -> "RendezvousOptions | None":
@@ -37,12 +38,14 @@ class RendezvousOptions:
         if not counts or not 1 <= int(counts[1]) <= int(counts[2] or counts[1]):
             raise InputError("--nodes takes MIN or MIN:MAX, like 2:4, and goes with --rendezvous.")
         min_nodes, max_nodes = int(counts[1]), int(counts[2] or counts[1])
+        if rendezvous and is_url(rendezvous):
+            return cls(min_nodes, max_nodes, "", 0, local_copy(rendezvous))
         if rendezvous and "/" in rendezvous and "://" not in rendezvous.removeprefix("file://"):
             return cls(min_nodes, max_nodes, "", 0, Path(rendezvous.removeprefix("file://")).expanduser().absolute())
         if not address or not 0 < int(address[2]) < 65536 or "/" in address[1]:
             raise InputError(
-                "--rendezvous takes HOST:PORT, like node1:29400, or a shared folder with a slash in it, like ./meet. "
-                "It goes with --nodes MIN[:MAX]."
+                "--rendezvous takes HOST:PORT, like node1:29400, or a shared folder with a slash in it, like ./meet "
+                "or s3://bucket/meet. It goes with --nodes MIN[:MAX]."
             )
         return cls(min_nodes, max_nodes, address[1], int(address[2]))
 

@@ -30,6 +30,7 @@ class BucketLease(Lease):
             mirror, mailbox = _make_mirror(folder, holds_run, seconds)
             mirror.acquire(request.holder, request.predecessors)
             self._mirror = mirror
+            self.generation = mirror.generation  # that of the local copy counts only this node's claims
             if not request.restarted:
                 Patience(seconds, waited_for=True).run(mailbox.clear)
         except BaseException:

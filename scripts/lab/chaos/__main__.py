@@ -5,7 +5,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from lab.chaos import churn_diloco, churn_nodes, churn_swarm, combine_features, strike_launch
+from lab.chaos import churn_diloco, churn_nodes, churn_swarm, combine_features, replace_nodes, strike_launch
 from lab.processes import LANGUAGE_MODULES, PRELOADED, context
 
 
@@ -28,7 +28,9 @@ SCENARIOS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
-    parser.add_argument("scenario", nargs="?", choices=["all", *SCENARIOS, "diloco", "features"], default="all")
+    parser.add_argument(
+        "scenario", nargs="?", choices=["all", *SCENARIOS, "diloco", "features", "bucket"], default="all"
+    )
     parser.add_argument("--events", type=int, help="faults in each scenario; by default 300 in all")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -41,6 +43,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             found = combine_features(Path(folder).resolve(), arguments.events or 100, arguments.seed)
         print(f"features: {found['trained']} combinations kept every promise, and {found['refused']} were refused")
+    if arguments.scenario == "bucket":
+        for faulty in (False, True):
+            with tempfile.TemporaryDirectory() as folder:
+                found = replace_nodes(Path(folder).resolve(), arguments.events or 2, arguments.seed, faulty)
+            listed = ", ".join(f"{count} x {kind}" for kind, count in sorted(found.items()))
+            print(f"bucket: the unbroken run's hash, after {listed}", flush=True)
     for name, (scenario, faults) in SCENARIOS.items():
         if arguments.scenario in ("all", name):
             with tempfile.TemporaryDirectory() as folder:
