@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from vbtrain.trainer.callbacks.early_stop import EarlyStop
     from vbtrain.trainer.callbacks.ema import EMA
     from vbtrain.trainer.callbacks.profile import Profile
+    from vbtrain.trainer.rollback.callback import Rollback
     from vbtrain.trainer.trainer import Trainer
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "PerWorker",
     "Profile",
     "Report",
+    "Rollback",
     "Step",
     "Swarm",
     "SwarmAverager",
@@ -59,6 +61,7 @@ _MODULES = {
     "PerWorker": "schedule.adaptive",
     "Profile": "trainer.callbacks.profile",
     "Report": "engine.step",
+    "Rollback": "trainer.rollback.callback",
     "Step": "engine.step",
     "Swarm": "backends",
     "SwarmAverager": "membership.swarm.averager",

@@ -18,7 +18,7 @@ from vbtrain.trainer.options import CheckpointOptions, EvalOptions, MaxLoss
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 from vbtrain.variables import escape, map_texts, value_at
 
-BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profile"}
+BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profile", "rollback": "Rollback"}
 
 
 class Data(Section):
@@ -75,7 +75,7 @@ class CallbackChoice(Section):
     """A callback and its arguments."""
 
     name: str
-    """ema, early-stop, profile, file.py:function or module:function."""
+    """ema, early-stop, profile, rollback, file.py:function or module:function."""
     args: dict[str, JsonValue] = {}
 
     @field_validator("name")

@@ -67,6 +67,7 @@ class EngineBase:
         self.scheduler = scheduler
         self.largest_micro_batch: int | None = None  # below `micro`, once this worker has run out of memory
         self.last_stats = StepStats()  # of the last try at a step
+        self.last_extremes: list[list[tuple[int, float]]] = []  # of this worker's own gradients in it, by replica
         self.row_fields = row_fields(self.options, self.state.requirements)
         self.warn = WarnOnce()
         self._autocast = low_precision_dtype(self.options.precision)

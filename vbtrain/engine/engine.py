@@ -263,6 +263,7 @@ class Engine(EngineBase):
         reduction = self._reduce_with_others(attempt)
         self._attempt = None
         self.last_stats = attempt.stats
+        self.last_extremes = [replica.weights.sums.buffer.extremes for replica in attempt.replicas]
         report = Report(kind="train", step=self.step + 1, batch_size=len(attempt.plan.span))
         if attempt.plan.tokens:
             report["batch_tokens"] = attempt.plan.size

@@ -27,6 +27,7 @@ class GradBuffer:
         self._filled = [False] * len(layout.slots)
         self.exponents: list[int] = []  # exact mode: the binary exponent expected of each slot's largest element
         self.shifts: list[int] = []  # exact mode: each slot's terms are multiplied by 2 to this power
+        self.extremes: list[tuple[int, float]] = []  # exact mode: a slot and an extreme value, for this worker's terms
 
     def begin(self, micro_batches: int) -> None:
         """Start new sums for a step that has this many micro-batches over all workers."""
@@ -162,8 +163,9 @@ class ExactGradBuffer(GradBuffer):
         return self.peaks_of(self._extremes())
 
     def peaks_of(self, extremes: Iterable[tuple[int, float]]) -> list[int]:
+        self.extremes = list(extremes)
         peaks = [_ZERO] * len(self.exponents)
-        for index, value in extremes:
+        for index, value in self.extremes:
             if value:
                 peaks[index] = max(peaks[index], math.frexp(value)[1] if math.isfinite(value) else _NOT_FINITE)
         return peaks

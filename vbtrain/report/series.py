@@ -15,6 +15,7 @@ from vbtrain.errors import InputError
 from vbtrain.files import read_text
 from vbtrain.redaction import hide_secrets, scrub
 from vbtrain.trainer.folder import RunFolder, describe_change
+from vbtrain.trainer.rollback.journal import describe_decision
 
 POINTS = 1000
 _AXES = ("step", "samples", "seconds")
@@ -56,7 +57,7 @@ def read_run(path: Path) -> dict[str, Any]:
         "throughput": curve(steps[edges[1:]], throughput),
         "traffic": curve(*_extremes(np.array(list(traffic), float), np.array(list(traffic.values()), float))),
     }
-    marks = [row for row in events if row["kind"] in ("restart", "resume", "members", "change")][-POINTS:]
+    marks = [row for row in events if row["kind"] in ("restart", "resume", "members", "change", "rollback")][-POINTS:]
     summary = {"status": "in progress", "steps": int(steps[-1]) if len(steps) else 0, **(evaluations or [{}])[-1]}
     with suppress(OSError, ValueError):
         summary |= json.loads(folder.summary.read_text())
@@ -66,6 +67,7 @@ def read_run(path: Path) -> dict[str, Any]:
     return {
         "curves": {name: points for name, points in curves.items() if points},
         "marks": curve([row["step"] for row in marks], [0] * len(marks)) | {"text": list(map(_mark_text, marks))},
+        "rollbacks": [describe_decision(row) for row in marks if row["kind"] == "rollback"],
         "summary": summary,
         "config": config,
     }
@@ -124,6 +126,8 @@ def _extremes(steps: Column, values: Column) -> tuple[list[float], list[float]]:
 def _mark_text(event: dict[str, Any]) -> str:
     if event["kind"] == "change":
         return describe_change(event["set"])
+    if event["kind"] == "rollback":
+        return f"rollback: {event['cause']}"
     if event["kind"] == "members":
         return f"{len(event['members'])} member(s)"
     return f"{event['kind']} with {event['workers']} worker(s)"

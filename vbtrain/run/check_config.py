@@ -22,6 +22,7 @@ from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.trace import Trace
 from vbtrain.sizes import Tokens
 from vbtrain.tasks import data, models
+from vbtrain.trainer.rollback.callback import check_rollback
 from vbtrain.trainer.trackers.base import chosen_trackers
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,11 @@ def check_job(job: Job, workers: int | None) -> Job:
     with locations.errors_at("device"):
         requirements.check_device()
     with locations.errors_at("sync"):
-        make_backend(config).check(requirements, workers)
+        backend = make_backend(config)
+        backend.check(requirements, workers)
+    callbacks = build_callbacks(config, locations, only=["rollback"])
+    with locations.errors_at("callbacks"):
+        check_rollback(callbacks, backend.strategy, backend.membership)
     return job
 
 

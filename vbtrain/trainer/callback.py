@@ -85,6 +85,8 @@ class RunState:
     findings: Findings = field(default_factory=Findings)  # of the preflight
     save_due: bool = False  # the settings have changed, and a crash must not undo that
     changes_saved_at: int = 0  # the step whose checkpoint was the first to hold all such changes
+    pinned_steps: list[int] = field(default_factory=list)  # pruning leaves the newest checkpoint at or before each
+    retakes_steps: bool = False  # the last rewind was a rollback's, whose later checkpoints are of no use
 
 
 class BuiltinCallback(Callback):
@@ -101,6 +103,9 @@ class BuiltinCallback(Callback):
     def orders(self) -> dict[str, Any]:
         """Return the live changes that this worker proposes, which are sent with the votes."""
         return {}
+
+    def review_step(self, trainer: "Trainer", report: Report) -> None:
+        """Called after the user's callbacks have seen a committed step. It may go back, which discards the step."""
 
     def needs_sync(self) -> bool:
         """Return whether the workers must agree right after this step, even if the strategy would do so later."""

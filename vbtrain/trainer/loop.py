@@ -144,7 +144,10 @@ class TrainingLoop:
             with held.catching(), suppress(EvaluationStopped):
                 callback.on_step_end(trainer, report)
         report.update(self.take_logged())
-        self._follow_rewind(engine.last_stats.votes)
+        for builtin in self.builtins:
+            builtin.review_step(trainer, report)
+        if self._follow_rewind(engine.last_stats.votes):
+            self.between_steps()
         self._synchronize(now=trainer.ending or any(builtin.needs_sync() for builtin in self.builtins))
 
     def _run_micro_batches(self, step: Step) -> None:

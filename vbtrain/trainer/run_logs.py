@@ -21,7 +21,7 @@ class RunLogs:
     def truncate(self, metrics: Path, trace: Path, events: Path, step: int, evaluated: bool) -> None:
         """Drop incomplete rows, and the metrics, batch sizes and live changes after `step`.
 
-        The evaluation of `step` itself is kept only if `evaluated`. Events other than live changes are all kept.
+        The evaluation of `step` itself is kept only if `evaluated`. Other events than those and rollbacks are kept.
         """
         truncate_after(metrics, step + evaluated / 2, row_position, self._guard)
         truncate_after(events, math.inf, row_position, self._guard)
@@ -64,6 +64,6 @@ class RunLogs:
 
 def _drop_changes_after(events: Path, step: int, guard: Guard) -> None:
     rows = list(read_rows(events))
-    kept = [row for row in rows if row["kind"] != "change" or row["step"] <= step]
+    kept = [row for row in rows if row["kind"] not in ("change", "rollback") or row["step"] <= step]
     if len(kept) < len(rows):
         write_text(events, "".join(map(strict_json, kept)), guard)

@@ -29,6 +29,8 @@ from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
 from vbtrain.trainer.preflight.checks import check_options
 from vbtrain.trainer.preflight.trials import trials_of
+from vbtrain.trainer.rollback.callback import Rollback, check_rollback
+from vbtrain.trainer.rollback.recovery import Recovery
 from vbtrain.trainer.trackers.base import chosen_trackers
 from vbtrain.trainer.trackers.feed import Trackers
 
@@ -48,6 +50,7 @@ def check_arguments(trainer: "Trainer") -> None:
     needs_folder = chosen_trackers(options) or options.checkpoint != CheckpointOptions()
     if trainer.output is None and (needs_folder or not isinstance(options.resume, bool)):
         raise InputError("`checkpoint`, `resume` and trackers need a run folder. Give the Trainer an `output`.")
+    check_rollback(trainer.callbacks, trainer.engine.state.strategy, trainer.engine.state.membership, trainer.train)
     check_options(options, trainer.engine.state.requirements, trainer.val)
 
 
@@ -124,6 +127,8 @@ def builtin_callbacks(
     options = trainer.options
     signals = Signals(run)
     callbacks: list[BuiltinCallback] = [preflight, OutOfMemoryRetry(run), Utilisation(run, trials_of(trainer))]
+    for rollback in [callback for callback in trainer.callbacks if isinstance(callback, Rollback)]:
+        callbacks.insert(0, Recovery(rollback, run, engine, claim.folder if claim else None))
     checkpoints = Checkpoints(run, engine, claim.folder, options.checkpoint) if claim else None
     if checkpoints:
         callbacks.append(checkpoints)

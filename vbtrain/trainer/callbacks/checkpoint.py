@@ -19,6 +19,7 @@ from vbtrain.checkpoint.manifest import (
     latest_checkpoint,
     list_steps,
     prune,
+    remove,
     step_folder,
     update_run_record,
 )
@@ -218,8 +219,15 @@ class Checkpoints(BuiltinCallback):
         """Save this step before the later checkpoints are set aside, so that a kill always leaves one."""
         self._saved_step = None
         self._permanent = {step for step in self._permanent if step <= self._engine.step}
+        self._run.changes_saved_at = min(self._run.changes_saved_at, self._engine.step)
         self.save_step()
         self._engine.state.writer.wait()
+        if self._run.retakes_steps and self._engine.rank == 0:  # set aside, they would fill the disk over a long run
+            with writing_run_files():
+                self._folder.require_lease()
+                for step, folder in list_steps(self._folder.checkpoints).items():
+                    if step > self._engine.step:
+                        remove(folder)
 
     def on_failure(self, trainer: "Trainer") -> None:
         if not self._run.diverging and self._engine.step:
@@ -254,7 +262,7 @@ class Checkpoints(BuiltinCallback):
         suffix = state.group.gather(suffix)[0]
         if suffix:
             self._rescue(Path(f"{self._folder.path.absolute()}{suffix}"), run, tensors)
-        state.save(path, run, tensors, partial(self._prune, self._run.loss_watch.good_steps()))
+        state.save(path, run, tensors, partial(self._prune, self._run.loss_watch.good_steps() + self._run.pinned_steps))
         self._uploads += self._in_bucket
         self._pause_seconds = time.monotonic() - started
 

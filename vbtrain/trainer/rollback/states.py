@@ -1,0 +1,94 @@
+"""Keep earlier states of a run: snapshots in memory, and checkpoints for when those have been lost."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from vbtrain.checkpoint.manifest import list_steps, step_folder
+from vbtrain.engine.engine import Engine
+from vbtrain.engine.snapshot import Snapshot
+from vbtrain.trainer.callback import RunState
+from vbtrain.trainer.folder import RunFolder
+from vbtrain.trainer.loss_watch import LossWatch
+
+
+@dataclass
+class Surroundings:
+    """What the Trainer knew at a step, beside the engine's state."""
+
+    last_eval: dict[str, Any]
+    eval_due: bool
+    loss_watch: LossWatch
+    useful_seconds: float
+
+
+class EarlierStates:
+    """Has a state at or before the earliest step that a rollback may need. All workers call its methods together."""
+
+    def __init__(self, run: RunState, engine: Engine, folder: RunFolder | None, reach: int) -> None:
+        self._run = run
+        self._engine = engine
+        self._folder = folder
+        self._reach = reach
+        self._snapshots: dict[int, tuple[Snapshot, Surroundings]] = {}  # by step, in order
+
+    def saved_steps(self) -> list[int]:
+        """Return the steps of the run's checkpoints up to the present one, in order."""
+        state = self._engine.state
+        state.writer.wait()
+        steps = list_steps(self._folder.checkpoints) if self._folder and state.group.rank == 0 else {}
+        return state.group.gather([step for step in steps if step <= state.step])[0]
+
+    def pin(self, earliest: int) -> None:
+        """Keep the checkpoint that reaches back to `earliest` from being pruned, and one to take its place later."""
+        next_multiple = (earliest // self._reach + 1) * self._reach
+        self._run.pinned_steps = [earliest, next_multiple, self._engine.step]
+
+    def keep(self, earliest: int, now: bool) -> None:
+        """Take a snapshot if one is due, or if `now` asks for it. At most three are kept."""
+        step = self._engine.step
+        is_due = now or not self._snapshots or step % self._reach == 0
+        if not is_due or (step in self._snapshots and not now):
+            return
+        steps = [each for each in self._snapshots if each < step]
+        old_enough = [each for each in steps if each <= earliest] + [step] * (step <= earliest)
+        oldest = old_enough[-1:] or steps[:1]
+        successor = [each for each in steps if each > earliest and each % self._reach == 0][-1:]
+        self._snapshots = {each: self._snapshots[each] for each in steps if each in oldest + successor}
+        run = self._run
+        around = Surroundings(run.last_eval, run.eval_due, copy.deepcopy(run.loss_watch), self._useful_seconds())
+        self._snapshots[step] = (self._engine.snapshot(), around)
+
+    def forget(self) -> None:
+        self._snapshots = {}
+
+    def go_back(self, step: int) -> Surroundings:
+        """Give the engine the newest state at or before `step`. The time since then counts as lost."""
+        state = self._engine.state
+        clock = state.stopwatch.state_dict()
+        changes = state.steering.log
+        self._snapshots = {each: kept for each, kept in self._snapshots.items() if each <= step}
+        if self._snapshots:
+            snapshot, around = self._snapshots[max(self._snapshots)]
+            self._engine.restore(snapshot)
+        else:
+            around = self._load(max(each for each in self.saved_steps() if each <= step))
+        state.stopwatch.load_state_dict(clock)
+        state.stopwatch.redone_seconds = state.stopwatch.seconds - around.useful_seconds
+        # The later changes do not affect the result. They still hold, and so stay on record.
+        state.steering.log = [change | {"step": min(change["step"], state.step)} for change in changes]
+        return copy.deepcopy(around)
+
+    def _load(self, step: int) -> Surroundings:
+        assert self._folder
+        state = self._engine.state
+        self._engine.load(step_folder(self._folder.checkpoints, step))
+        assert state.loaded
+        saved = state.loaded.run
+        return Surroundings(
+            saved["last_eval"], saved["eval_due"], LossWatch(**saved["loss_watch"]), self._useful_seconds()
+        )
+
+    def _useful_seconds(self) -> float:
+        stopwatch = self._engine.state.stopwatch
+        return stopwatch.seconds - stopwatch.redone_seconds
