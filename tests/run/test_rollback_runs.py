@@ -1,6 +1,8 @@
 """The callback `rollback` on the command line, with real workers and kills."""
 
+import json
 import os
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -126,6 +128,19 @@ def test_a_node_that_joins_just_before_a_spike_changes_no_decision(gpt):
     first.wait()
     assert summary(gpt / "nodes")["workers"] == 2 and decisions(gpt / "nodes") == decisions(gpt / "alone")
     assert summary(gpt / "nodes")["weights_sha256"] == summary(gpt / "alone")["weights_sha256"]
+
+
+@pytest.mark.slow
+def test_fresh_nodes_go_back_to_a_checkpoint_in_their_bucket(gpt, bucket):
+    gpt.run("alone")
+    gpt.run(f"{bucket}/run", "--stop-after", 99, env={"XDG_CACHE_HOME": str(gpt / "first")})
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        meeting = ["--nodes", 2, "--rendezvous", f"127.0.0.1:{server.getsockname()[1]}"]
+    disks = [{"XDG_CACHE_HOME": str(gpt / name)} for name in "ab"]
+    for node in [gpt.start("resume", f"{bucket}/run", *meeting, env=disk) for disk in disks]:
+        node.wait()
+    result = json.loads((bucket / "run/summary.json").get()[0])
+    assert result["rollbacks"] and result["weights_sha256"] == summary(gpt / "alone")["weights_sha256"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from lab.processes import ROOT, on_ranks, rows
-from vbtrain import EMA, AllReduce, Callback, Engine, Gossip, InputError, PerWorker, Rollback, Trainer
+from vbtrain import EMA, AllReduce, Callback, Engine, Gossip, InputError, PerWorker, Rollback, Trainer, TrainingError
 from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.report.series import read_run
 from vbtrain.schedule.tracefile import read_trace
@@ -237,6 +238,17 @@ def test_a_branch_goes_back_no_further_than_its_start(tmp_path):
     with_rollback(data, tmp_path / "trunk", stop_after=38)
     _, (decision,) = with_rollback(data, tmp_path / "branch", resume=tmp_path / "trunk")
     assert decision["skip"] == [38 * BATCH, 42 * BATCH]
+
+
+def test_a_damaged_older_checkpoint_stops_the_run_until_it_is_deleted(tmp_path):
+    data = points((40, 40))
+    with_rollback(data, tmp_path, stop_after=38, checkpoint={"every": "1000 steps"})
+    (tmp_path / "checkpoints/step-00000000/part-00000.safetensors").write_bytes(b"")
+    with pytest.raises(TrainingError, match="must go back to step 29"):
+        with_rollback(data, tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/step-00000000")
+    summary, decisions = with_rollback(data, tmp_path)
+    assert summary["status"] == "finished" and decisions[-1]["skip"][0] == 38 * BATCH
 
 
 class Stream(IterableDataset):

@@ -107,7 +107,7 @@ class Recovery(BuiltinCallback):
             self._journal.accept(report["step"], rollback.steps)
         else:
             journal = self._journal
-            self._destination = self._states.go_back(destination)
+            self._destination = self._states.go_back(destination, journal.floor)
             rollback.journal = journal
         self._apply_skips()
 

@@ -1,12 +1,17 @@
 """Keep earlier states of a run: snapshots in memory, and checkpoints for when those have been lost."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from vbtrain.checkpoint.manifest import list_steps, step_folder
+from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, read_manifest, read_verified
+from vbtrain.checkpoint.share import describe_copy, recreate_copy
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.snapshot import Snapshot
+from vbtrain.errors import TrainingError
+from vbtrain.sharedfs import visibility_delay, wait_until_visible
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.loss_watch import LossWatch
@@ -62,8 +67,8 @@ class EarlierStates:
     def forget(self) -> None:
         self._snapshots = {}
 
-    def go_back(self, step: int) -> Surroundings:
-        """Give the engine the newest state at or before `step`. The time since then counts as lost."""
+    def go_back(self, step: int, floor: int) -> Surroundings:
+        """Give the engine the newest state from `floor` to `step`. The time since then counts as lost."""
         state = self._engine.state
         clock = state.stopwatch.state_dict()
         changes = state.steering.log
@@ -72,19 +77,34 @@ class EarlierStates:
             snapshot, around = self._snapshots[max(self._snapshots)]
             self._engine.restore(snapshot)
         else:
-            around = self._load(max(each for each in self.saved_steps() if each <= step))
+            around = self._load(floor, step)
         state.stopwatch.load_state_dict(clock)
         state.stopwatch.redone_seconds = state.stopwatch.seconds - around.useful_seconds
         # The later changes do not affect the result. They still hold, and so stay on record.
         state.steering.log = [change | {"step": min(change["step"], state.step)} for change in changes]
         return copy.deepcopy(around)
 
-    def _load(self, step: int) -> Surroundings:
+    def _load(self, floor: int, step: int) -> Surroundings:
+        """Load the newest undamaged checkpoint from `floor` to `step`, which the first worker chooses."""
         assert self._folder
         state = self._engine.state
-        self._engine.load(step_folder(self._folder.checkpoints, step))
-        assert state.loaded
-        saved = state.loaded.run
+        state.writer.wait()
+        chosen = _newest_intact(self._folder.checkpoints, floor, step) if state.group.rank == 0 else None
+        name, in_bucket = state.group.gather([chosen.folder.name, describe_copy(chosen)] if chosen else ["", None])[0]
+        if not name:
+            raise TrainingError(
+                f"`rollback` must go back to step {step:,}, but the checkpoints up to there are damaged or have been "
+                "deleted. Delete any that are left. A resume then goes back only as far as it can."
+            )
+        if in_bucket:
+            manifest = recreate_copy(in_bucket)
+        else:
+            folder = self._folder.checkpoints / name
+            wait_until_visible(folder, visibility_delay(folder))
+            manifest = read_manifest(folder)
+        state.load(manifest, hyperparameters=True)
+        state.weights.end_step()
+        saved = manifest.run
         return Surroundings(
             saved["last_eval"], saved["eval_due"], LossWatch(**saved["loss_watch"]), self._useful_seconds()
         )
@@ -92,3 +112,11 @@ class EarlierStates:
     def _useful_seconds(self) -> float:
         stopwatch = self._engine.state.stopwatch
         return stopwatch.seconds - stopwatch.redone_seconds
+
+
+def _newest_intact(checkpoints: Path, first: int, last: int) -> Manifest | None:
+    for step, folder in reversed(list_steps(checkpoints).items()):
+        if first <= step <= last:
+            with suppress(Damaged):
+                return read_verified(folder)
+    return None
