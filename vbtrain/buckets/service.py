@@ -23,7 +23,7 @@ _MAX_PARTS = 9_000  # S3 takes 10,000
 _PARTS_IN_FLIGHT = 8
 _SMALL_TIMEOUT = timedelta(seconds=15)
 _PART_TIMEOUT = timedelta(seconds=120)
-_RETRIES = {"max_retries": 5, "retry_timeout": timedelta(seconds=30), "backoff": {"max_backoff": timedelta(seconds=2)}}
+_RETRIES = {"max_retries": 5, "backoff": {"max_backoff": timedelta(seconds=2)}}
 # The variables of Azure's own tools that obstore knows by other names, and the fields of a connection string.
 _AZURE_KEYS = {
     "AZURE_STORAGE_ACCOUNT": "account_name",
@@ -89,7 +89,8 @@ def _open(root: str, timeout: timedelta) -> Any:
     from obstore.store import from_url
 
     client = {"allow_http": True, "timeout": timeout}  # only an endpoint that the user names can be http
-    return from_url(root, client_options=client, retry_config=_RETRIES, **_settings(root[:2]))  # type: ignore[call-overload]
+    retries = _RETRIES | {"retry_timeout": 2 * timeout}
+    return from_url(root, client_options=client, retry_config=retries, **_settings(root[:2]))  # type: ignore[call-overload]
 
 
 def _stat(meta: dict[str, Any]) -> dict[str, Any]:

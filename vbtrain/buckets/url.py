@@ -113,10 +113,11 @@ class Url:
         If a reply is lost, the repeated request is refused although the first has succeeded. S3 also refuses a
         request that merely overlaps another. So after a refusal, the object is read to see who has won.
         """
-        mode: dict[str, str] | str = "create"
-        if expected:
-            mode = {"e_tag": expected.etag} | ({"version": expected.version} if expected.version else {})
-        for _ in range(_CONDITIONAL_TRIES):
+        for attempt in range(_CONDITIONAL_TRIES):
+            mode: dict[str, str] | str = "create"
+            if expected:  # Ceph, and the stores built on it, match only an ETag without its quotes
+                mode = {"e_tag": expected.etag.strip('"') if attempt % 2 else expected.etag}
+                mode |= {"version": expected.version} if expected.version else {}
             if written := self._call("put", content=b64encode(content).decode(), mode=mode):
                 return Stat(len(content), time.time(), written["e_tag"] or "", written["version"])
             found, stat = self.get() or (None, None)

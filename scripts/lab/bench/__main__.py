@@ -7,8 +7,9 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from lab import network, processes
+from lab import network, processes, stores
 from lab.bench import (
+    buckets,
     diloco,
     embeddings,
     fsdp,
@@ -51,14 +52,15 @@ ON_LINKS = {
     "gossip-links": gossip.slow_links,
     "diloco-links": diloco.slow_link,
 }
+ON_MINIO = {"bucket": buckets.large_state, "bucket-requests": buckets.requests}
 ON_A_GPU = {f"gpu-{name}": gpu.against_plain(name) for name in gpu.WORKLOADS}
 
 
 def main() -> None:
-    known = BENCHMARKS | ON_LINKS | ON_A_GPU
+    known = BENCHMARKS | ON_LINKS | ON_MINIO | ON_A_GPU
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; default: all but gpu-*")
-    names = parser.parse_args().names or [*BENCHMARKS, *ON_LINKS]
+    names = parser.parse_args().names or [*BENCHMARKS, *ON_LINKS, *ON_MINIO]
     if unknown := set(names) - set(known):
         parser.error(f"unknown benchmark {min(unknown)}; choose from {', '.join(known)}")
     if set(names) - set(ON_A_GPU):
@@ -72,6 +74,9 @@ def main() -> None:
         print(f"\n## {name}\n", flush=True)
         if name in ON_LINKS and not network.available():
             print("Skipped: network namespaces need root and iproute2.")
+            continue
+        if name in ON_MINIO and not stores.minio_program():
+            print("Skipped: it needs `minio`, which conda-forge has as minio-server.")
             continue
         if name in ON_A_GPU and not gpu.available():
             print("Skipped: there is no GPU.")
