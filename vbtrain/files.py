@@ -23,7 +23,8 @@ def require_local(path: str | os.PathLike[str]) -> None:
     if match:
         url = text if "://" in text else f"{match[1]}://{text[match.end() :]}"
         raise InputError(
-            f"{url} is a URL, and vbtrain reads and writes only files. Give a path on a local or mounted file system."
+            f"{url} is a URL. Give a path on a local or mounted file system. Only runs, checkpoints, data, traces and "
+            "weights may be in a bucket, as s3://, gs:// or az://."
         )
 
 

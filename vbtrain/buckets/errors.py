@@ -45,4 +45,5 @@ def explain(url: "Url", kind: str, detail: str) -> BucketError:
         "unavailable": ("the store is not available", f"Check the network and {endpoint}."),
     }[kind]
     error_class = Unavailable if kind == "unavailable" else BucketError
-    return error_class(f"{url}: {problem} ({detail}). {advice}")
+    place = str(url).partition("/.")[0]  # vbtrain's own hidden objects mean nothing to the user
+    return error_class(f"{place}: {problem} ({detail}). {advice}")

@@ -57,7 +57,7 @@ def pull(run: Path) -> tuple[Index, Stat] | None:
 
 def copy_records(url: Url, run: Path, index: Index | None) -> None:
     """Make the records in a local copy equal to those of an index, or without one to the plain objects."""
-    run.parent.mkdir(parents=True, exist_ok=True)
+    run.mkdir(parents=True, exist_ok=True)
     with FileLock(run.parent / f".{run.name}.pull"), ThreadPoolExecutor(_PARALLEL_FILES) as pool:
         if index and index.records is not None:
             records = index.records
@@ -74,7 +74,6 @@ def copy_records(url: Url, run: Path, index: Index | None) -> None:
             list(pool.map(lambda name: (url / name).download(run / name, objects[name]), names))
             for name in objects:
                 if is_model(name):  # an empty file stands for it, so that a new run knows what it would overwrite
-                    run.mkdir(exist_ok=True)
                     (run / name).touch()
         for name, folder in parts.items():
             write_text((run / name).with_name(PARTS_URL), str(folder))

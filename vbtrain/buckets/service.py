@@ -54,6 +54,8 @@ def _s3_settings() -> dict[str, Any]:
     endpoint = os.environ.get("AWS_ENDPOINT_URL") or session.get_scoped_config().get("endpoint_url")
     region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
     settings = {key: value for key, value in {"endpoint": endpoint, "region": region}.items() if value}
+    if bundle := session.get_config_variable("ca_bundle"):
+        os.environ["SSL_CERT_FILE"] = os.path.expanduser(bundle)  # where obstore looks for certificate authorities
     if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true"):
         return settings
     credentials = session.get_credentials()
@@ -197,15 +199,20 @@ def _classify(error: BaseException) -> tuple[str, Any]:
     """Return the kind of a failure and its cause in a few words. obstore tells most kinds apart only in its text."""
     if isinstance(error, OSError) and error.errno:
         return "file", [error.errno, error.strerror, error.filename]
-    text = str(error).partition("\n\nDebug source")[0]
+    text, _, causes = str(error).partition("\n\nDebug source")
     status = re.search(r"status code: (\d{3})[^:]*|\b(40[13]) (?:Unauthorized|Forbidden)", text)
     code = int(status[1] or status[2]) if status else 0
     said = re.findall(r"<(?:Code|Message)>([^<\n]+)", text)
+    if "HTTP error" in text:  # there was no reply, and only the chain of causes says why
+        said = re.findall(r'InvalidCertificate\(\s*\w+|TimedOut|(?<=(?:error|ssage): ")[^"]+', causes)[-1:]
+        said = [re.sub(r"\(\s*", ": ", cause) for cause in said]
     detail = ": ".join(said) or (status[0] if status else re.sub(r"\?\S+", "", text))  # a query may hold a signature
     detail = " ".join(detail.split())[:300].rstrip(".")
     if isinstance(error, ImportError):
         return "package", detail
-    if isinstance(error, NoCredentials) or re.search(r"token request|Account must be|credentials? file", text):
+    if isinstance(error, NoCredentials) or re.search(
+        r"token request|Account must be|(credentials?|account) file", text
+    ):
         return "credentials", detail
     if type(error).__module__.startswith("botocore"):
         return "credentials", detail
@@ -216,7 +223,11 @@ def _classify(error: BaseException) -> tuple[str, Any]:
     if code == 501 or isinstance(error, NotImplementedError):
         return "unconditional", detail
     is_permanent = 300 <= code < 500 and code not in (408, 409, 429) and "RequestTimeout" not in text
-    if is_permanent or "redirect" in text or isinstance(error, ValueError):
+    if (
+        is_permanent
+        or re.search(r"redirect|InvalidUri|InvalidCertificate", text + detail)
+        or isinstance(error, ValueError)
+    ):
         return "refused", detail
     return "unavailable", detail
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from safetensors import safe_open
 
+from vbtrain.buckets.local import with_urls
 from vbtrain.checkpoint.remote import fetch_part
 from vbtrain.errors import InputError
 from vbtrain.files import Guard, write_text
@@ -25,6 +26,9 @@ log = logging.getLogger(__name__)
 
 class Damaged(InputError):
     """A checkpoint is incomplete or fails a checksum."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(with_urls(message))
 
 
 @dataclass(frozen=True)
