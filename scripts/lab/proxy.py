@@ -18,7 +18,9 @@ from lab.processes import enter_namespace
 #   fail     answer 503
 #   drop     close the connection, and forward nothing
 #   lose     forward it, and close the connection instead of replying
+#   reject   answer 501, as a store that does not know a header
 #   ignore   forward it without its conditions, as to a store that has none
+#   unquoted refuse a write whose If-Match has quotes, as Ceph does
 Fault = Callable[[str, str], str]
 
 
@@ -44,9 +46,11 @@ class _Handler(BaseHTTPRequestHandler):
         fault = self.server.fault(self.command, self.path)
         self.server.requests.append((self.command, self.path, fault, len(body)))
         self.close_connection = fault in ("drop", "lose")
-        if fault == "fail":
-            self._reply(503, [("Content-Length", "0")], b"")
-        if fault in ("drop", "fail"):
+        is_quoted = self.command == "PUT" and '"' in self.headers.get("If-Match", "")
+        status = {"fail": 503, "reject": 501, "unquoted": 412 if is_quoted else None}.get(fault)
+        if status:
+            self._reply(status, [("Content-Length", "0")], b"")
+        if status or fault == "drop":
             return
         if fault == "delay":
             time.sleep(random.random())

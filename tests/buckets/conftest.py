@@ -18,3 +18,11 @@ def proxy(bucket, moto_variables):
 def machine(project):
     """Return the variables of a machine with a disk of its own."""
     return lambda name, **more: {"XDG_CACHE_HOME": str(project / name), **more}
+
+
+@pytest.fixture
+def proxied(proxy, monkeypatch):
+    """The proxy, which this process now goes through."""
+    for name, value in proxy.variables.items():
+        monkeypatch.setenv(name, value)
+    return proxy

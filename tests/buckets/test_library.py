@@ -105,11 +105,9 @@ class Outage(vbtrain.Callback):
             (trainer.output / "samples.txt").write_text("the user's own")
 
 
-def test_a_silent_store_holds_up_no_step(bucket, proxy, monkeypatch, caplog):
-    for name, value in proxy.variables.items():
-        monkeypatch.setenv(name, value)
+def test_a_silent_store_holds_up_no_step(bucket, proxied, monkeypatch, caplog):
     monkeypatch.setattr("vbtrain.trainer.callbacks.checkpoint._QUEUED_PARAMETERS", 0)  # as for a large model
-    outage = Outage(proxy)
+    outage = Outage(proxied)
     with make_engine(61) as engine, caplog.at_level(logging.WARNING):
         options = {"checkpoint": {"every": 1, "keep_every": 10}, "callbacks": [outage]}
         vbtrain.Trainer(engine, loss, DATA, output=str(bucket), **options).fit()
@@ -121,12 +119,10 @@ def test_a_silent_store_holds_up_no_step(bucket, proxy, monkeypatch, caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("failing", ["/part-", "model.safetensors"])
-def test_a_run_whose_results_are_not_in_the_bucket_fails(bucket, proxy, monkeypatch, caplog, failing):
-    for name, value in proxy.variables.items():
-        monkeypatch.setenv(name, value)
+def test_a_run_whose_results_are_not_in_the_bucket_fails(bucket, proxied, monkeypatch, caplog, failing):
     monkeypatch.setattr("vbtrain.buckets.patience.WARN_AFTER_SECONDS", 0)
     monkeypatch.setattr("vbtrain.buckets.patience._warned_at", None)
-    proxy.fault = lambda method, path: "fail" if failing in path else "pass"
+    proxied.fault = lambda method, path: "fail" if failing in path else "pass"
     with (
         make_engine(2, group=WorkerGroup(timeout=4)) as engine,
         pytest.raises(TrainingError, match="results are not in the bucket"),

@@ -86,18 +86,16 @@ def test_a_lease_that_has_run_out_is_taken(writer, monkeypatch):
         first.commit()
 
 
-def test_commits_survive_lost_replies(writer, proxy, bucket, monkeypatch):
-    for name, value in proxy.variables.items():
-        monkeypatch.setenv(name, value)
+def test_commits_survive_lost_replies(writer, proxied, bucket):
     replies = iter(["lose", "pass"] * 1000)
-    proxy.fault = lambda method, path: next(replies) if method == "PUT" else "pass"
+    proxied.fault = lambda method, path: next(replies) if method == "PUT" else "pass"
     mirror, run = writer("only")
     (run / "metrics.jsonl").write_text("1\n")
     mirror.commit()
 
     # A write that lands, while all of its repeats fail.
     outage = iter(["lose", *["fail"] * 5])
-    proxy.fault = lambda method, path: next(outage, "pass")
+    proxied.fault = lambda method, path: next(outage, "pass")
     with pytest.raises(BucketError):
         mirror.commit()
     (run / "metrics.jsonl").write_text("1\n2\n")
@@ -106,7 +104,7 @@ def test_commits_survive_lost_replies(writer, proxy, bucket, monkeypatch):
     assert index.generation == 1 and index.records["metrics.jsonl"].tail == "1\n2\n"
 
 
-def test_the_summary_is_committed_after_the_model(writer, proxy, bucket, monkeypatch):
+def test_the_summary_is_committed_after_the_model(writer, bucket):
     mirror, run = writer("only")
     for name in ("metrics.jsonl", "summary.json", "model.safetensors"):
         (run / name).write_text("{}")
@@ -147,10 +145,14 @@ def test_a_request_is_either_taken_or_withdrawn(bucket, tmp_path):
     assert command.take_answer(taken) == {"step": 3} and bucket.list() == {}
 
 
-def test_a_store_without_conditional_writes_is_refused(proxy, bucket, monkeypatch):
-    for name, value in proxy.variables.items():
-        monkeypatch.setenv(name, value)
-    proxy.fault = lambda method, path: "ignore"
+def test_a_store_that_wants_etags_without_quotes_will_do(proxied, bucket):
+    proxied.fault = lambda method, path: "unquoted"
+    bucket.require_writable()
+
+
+@pytest.mark.parametrize("fault", ["ignore", pytest.param("reject", marks=pytest.mark.slow)])
+def test_a_store_without_conditional_writes_is_refused(proxied, bucket, fault):
+    proxied.fault = lambda method, path: fault if method == "PUT" else "pass"
     with pytest.raises(BucketError, match="has no conditional writes"):
         bucket.require_writable()
     assert bucket.list() == {}

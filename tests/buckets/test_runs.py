@@ -7,7 +7,7 @@ import pytest
 
 from lab import stores, workload
 from lab.chaos import replace_nodes
-from lab.processes import rows, summary, wait_until
+from lab.processes import processes_in, rows, summary, wait_until
 from lab.proxy import at_random
 from vbtrain.buckets.index import INDEX, read_index
 
@@ -64,7 +64,12 @@ def test_runs_move_between_folders_and_buckets(hard, bucket, machine):
         (bucket / "copied" / str(path.relative_to(hard / "half"))).upload(path)
     hard.vbtrain("resume", bucket / "copied", "checkpoint.keep=9", env=machine("a"))
     hard.vbtrain("resume", "half", f"output={bucket}/branch", env=machine("a"))
+    source = (bucket / "copied").list()
     hard.vbtrain("resume", bucket / "copied/checkpoints/step-00000009", "output=down", "workers=2", env=machine("a"))
+    hard.vbtrain(
+        "resume", bucket / "copied/checkpoints/step-00000003", f"output={bucket}/copied-2", "checkpoint.keep=1"
+    )
+    assert (bucket / "copied").list() == source
     hard.vbtrain("resume", bucket / "copied/checkpoints/step-00000006", env=machine("a"))  # this sets the later aside
     aside = next(name for name in (bucket / "copied").list() if "step-00000009/manifest" in name and "aside" in name)
     hard.vbtrain("resume", (bucket / "copied" / aside).parent, "output=aside", env=machine("a"))
@@ -73,6 +78,22 @@ def test_runs_move_between_folders_and_buckets(hard, bucket, machine):
     results = [download(bucket / name, hard / name) for name in ("copied", "branch")] + [hard / "down", hard / "aside"]
     assert {summary(run)["weights_sha256"] for run in results} == {summary(hard / "local")["weights_sha256"]}
     assert [[row["step"] for row in rows(run)] for run in results[:3]] == [list(range(1, 13))] * 3
+
+
+@pytest.mark.slow
+def test_a_kill_during_an_upload_leaves_the_checkpoint_before_it(hard, bucket, proxy, machine):
+    proxy.fault = lambda method, path: "drop" if "step-00000009/part-00001" in path else "pass"
+    run = hard.start(
+        "run", "config.yaml", f"output={bucket}", "workers=2", "checkpoint.keep=1", env=machine("a", **proxy.variables)
+    )
+    wait_until(lambda: any("step-00000009/part-00000" in name for name in bucket.list()), "half a checkpoint")
+    run.kill()
+    assert committed_steps(bucket)[-1] == 6
+    wait_until(lambda: not processes_in(hard.path), "the run's processes to end")
+    assert json.loads(hard.vbtrain("status", bucket, "--json", env=machine("a")).stdout)["status"] == "lost"
+    assert "from step 6" in hard.vbtrain("resume", bucket, "checkpoint.every=100", env=machine("a")).stderr
+    assert not [name for name in bucket.list() if "step-00000009" in name]
+    assert not list((hard / "a").rglob("launch-*"))
 
 
 def test_what_cannot_work_is_refused_before_training(hard, bucket, machine):

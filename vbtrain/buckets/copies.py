@@ -71,7 +71,7 @@ class PlainCopies:
 
     def _is_wanted(self, name: str, size: int, records: Mapping[str, Record]) -> bool:
         path = self._run / name
-        if path.name.startswith(".") or name.startswith("control/"):
+        if path.name.startswith(".") or name.startswith("control/") or not (path.is_file() and name.isprintable()):
             return False
         if is_record(name):
             return name in records

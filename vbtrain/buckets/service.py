@@ -23,7 +23,10 @@ _MAX_PARTS = 9_000  # S3 takes 10,000
 _PARTS_IN_FLIGHT = 8
 _SMALL_TIMEOUT = timedelta(seconds=15)
 _PART_TIMEOUT = timedelta(seconds=120)
-_RETRIES = {"max_retries": 5, "backoff": {"max_backoff": timedelta(seconds=2)}}
+_RETRIES = {
+    "max_retries": 5,
+    "backoff": {"init_backoff": timedelta(seconds=0.15), "max_backoff": timedelta(seconds=2)},
+}
 # The variables of Azure's own tools that obstore knows by other names, and the fields of a connection string.
 _AZURE_KEYS = {
     "AZURE_STORAGE_ACCOUNT": "account_name",
