@@ -85,5 +85,7 @@ def call_builtin(function: Callable[..., Any], *positional: Any, **arguments: An
         except ValidationError as error:
             # For a union, prefer the error of a member whose type fits the value, as it says more.
             problem = min(error.errors(), key=lambda entry: entry["type"].endswith(("_type", "_parsing")))
+            if problem["type"] == "value_error":  # from one of our validators
+                raise InputError(f"{'.'.join(map(str, [name, *problem['loc']]))}: {problem['ctx']['error']}") from None
             raise InputError(f"{name}: {problem['msg']}, not {value!r}.") from None
     return function(*positional, **arguments)

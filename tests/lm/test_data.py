@@ -14,7 +14,7 @@ import pytest
 
 from lab.processes import wait_until
 from vbtrain import InputError
-from vbtrain.schedule.order import indices_at
+from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.tasks.lm import cache
 from vbtrain.tasks.lm.data import Source, language_data
 from vbtrain.tasks.lm.tokenizer import load_tokenizer
@@ -76,10 +76,10 @@ def test_a_mixture_holds_its_weights_in_every_block_and_repeats_no_sample_early(
     paths = [write_rows(tmp_path / f"{n}.jsonl", [{"text": n * 5}] * size) for n, size in (("a", 900), ("b", 70))]
     sources = [Source(path=path, weight=weight) for path, weight in zip(paths, (3, 1), strict=True)]
     mixture = language_data("documents", "train", "bytes", sources=sources, val_fraction=0)
-    drawn = indices_at(mixture, range(3000), 5, True)
+    drawn = SampleOrder(mixture, 5, True)(range(3000))
     assert ((drawn >= 900).reshape(3, 1000).sum(1) == 250).all()
     assert len(set(drawn[drawn < 900][:900])) == 900 and len(set(drawn[drawn >= 900][70:140])) == 70
-    assert (indices_at(mixture, range(990, 2010), 5, True) == drawn[990:2010]).all()
+    assert (SampleOrder(mixture, 5, True)(range(990, 2010)) == drawn[990:2010]).all()
 
 
 def test_only_answers_are_learnt_in_every_form(tmp_path, caplog):

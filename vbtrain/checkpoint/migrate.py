@@ -4,6 +4,7 @@ Version 0.1.0 wrote checkpoints of format 1 and 2. Format 1 has every optimizer'
 still write it, so that needs no conversion.
 """
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,10 +13,12 @@ from vbtrain.checkpoint.manifest import TRACE_TENSOR, Manifest, read_trace_sizes
 from vbtrain.names import under, unwrapped
 from vbtrain.schedule.curriculum import Curriculum
 from vbtrain.schedule.history import BatchHistory
+from vbtrain.schedule.mixture import BLOCK, MixtureHistory, Slot
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.trace import Trace
 from vbtrain.variables import escape, map_texts
 
+_CONTENT = "the data's content"
 _ADAPTER = ".lora_A.default.weight"
 
 
@@ -39,6 +42,9 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
     if "schedule" in settings:  # a user's schedule was known by its whole path
         settings["schedule"] = os.path.basename(settings["schedule"])
     settings.setdefault("batch_norm", "micro")
+    digests, _, shares = settings.get(_CONTENT, "").partition(" in shares of ")
+    if shares:
+        settings[_CONTENT] = digests
     micro = settings.get("micro", 32)  # `auto` did not exist, and must not change the run's cut
     defaults["micro_choice"] = {"size": micro, "evaluation": micro, "reason": "earlier version"}
     progress_defaults = {
@@ -46,7 +52,7 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
         "guessed": 0,
         "schedules": [],
         "last_rate": None,
-        "curriculum": Curriculum().state_dict(),
+        "curriculum": _curriculum(digests, shares).state_dict(),
         "source": [settings.get("batch"), 0],
     }
     scheduler = values["scheduler"]
@@ -57,6 +63,17 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
         "scheduler": [scheduler] if isinstance(scheduler, dict) else scheduler,
     }
     return defaults | values | converted
+
+
+def _curriculum(digests: str, shares: str) -> Curriculum:
+    """Return the curriculum of version 0.1.0, which drew each position as if the present shares had always held."""
+    curriculum = Curriculum()
+    if digests:
+        slots = tuple(
+            Slot(None, digest, was_alone=not shares) for digest in (digests.split("+") if shares else [digests])
+        )
+        curriculum.mixture = MixtureHistory(slots, ((0, tuple(json.loads(shares)) if shares else (BLOCK,)),))
+    return curriculum
 
 
 def exponents_by_slot(state: Mapping[str, Any], slots: Sequence[str]) -> dict[str, int] | None:

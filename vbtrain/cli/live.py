@@ -70,7 +70,7 @@ def set_(
     changes: Annotated[list[str], typer.Argument(metavar="KEY=VALUE ...", show_default=False)],
     timeout: Timeout = 1800,
 ) -> None:
-    """Change a live run's source of batches, stop, optimizer.lr, data.skip, eval.every or checkpoint.every."""
+    """Change a live run's batches, stop, optimizer.lr, data.skip, mixture weights, eval.every or checkpoint.every."""
     from vbtrain.config.live import make_request
     from vbtrain.trainer.status import is_live
 

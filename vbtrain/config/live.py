@@ -12,17 +12,21 @@ from vbtrain.errors import InputError, suggest
 from vbtrain.files import read_text
 from vbtrain.options.batch import SOURCES
 from vbtrain.options.engine import MICRO_BATCH_KEYS
+from vbtrain.schedule.data_settings import SKIP, is_data_key, parse_setting
 from vbtrain.schedule.sources import pack_source
 from vbtrain.sizes import parse_size
 from vbtrain.variables import value_at
 
-_LIVE_KEYS = ("stop", "optimizer.lr", "data.skip", "eval.every", "checkpoint.every")
+_LIVE_KEYS = ("stop", "optimizer.lr", "eval.every", "checkpoint.every")
 _LIVE_BATCH_KEYS = [f"batch.{key}" for key in (*SOURCES, "trace_end")]
 _PLACEHOLDER_CONFIG = {"model": "mlp", "data": "digits", "batch": 1, "stop": 1}
 
 
 def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
     """Validate the overrides against the run's config, and return the request that applies them."""
+    parsed = {override: parse_override(override) for override in overrides}
+    data = {".".join(key): value for key, value in parsed.values() if is_data_key(".".join(key))}
+    overrides = [override for override in overrides if ".".join(parsed[override][0]) not in data]
     keys = {_live_key(override) for override in overrides}
     raw = _live_sections(config_file)
     micro = raw["batch"].get("micro") if isinstance(raw["batch"], dict) else None
@@ -41,6 +45,7 @@ def make_request(config_file: Path, overrides: Sequence[str]) -> dict[str, Any]:
     if "optimizer.lr" in keys and config.optimizer.lr is None:
         raise InputError("`optimizer.lr` takes a positive number.")
     request: dict[str, Any] = {"set": {key: value_at(values, tuple(key.split("."))) for key in sorted(keys)}}
+    request["set"] |= {key: parse_setting(key, value) for key, value in data.items()}
     if overridden & {("batch",), ("batch", "trace")}:
         trace = read_configured_trace(config)
         if trace:
@@ -63,9 +68,15 @@ def _live_key(override: str) -> str:
     key = ".".join(parse_override(override)[0][:2])
     if key == "batch" or key in _LIVE_BATCH_KEYS:
         return "batch"
+    if key in (SKIP, "data.args"):
+        raise InputError(
+            f"'{override.partition('=')[0]}' cannot change in a live run. Of the data, only `{SKIP}` as a whole can, "
+            "and a source's weight, like data.args.sources.0.weight=0.2. For anything else, use `vbtrain stop`, and "
+            "then `vbtrain resume` with it."
+        )
     if key not in _LIVE_KEYS:
         is_valid_key = key.removeprefix("batch.") in MICRO_BATCH_KEYS
-        hint = "" if is_valid_key else f" {suggest(key, [*_LIVE_KEYS, *_LIVE_BATCH_KEYS])}"
+        hint = "" if is_valid_key else f" {suggest(key, [*_LIVE_KEYS, SKIP, *_LIVE_BATCH_KEYS])}"
         raise InputError(
             f"'{key}' cannot change in a live run.{hint} For any other key, use `vbtrain stop`, and then "
             "`vbtrain resume` with it."

@@ -15,9 +15,9 @@ from vbtrain.errors import InputError, OptionError
 from vbtrain.files import read_text
 from vbtrain.options.batch import SHAPES, SOURCES
 from vbtrain.options.engine import MICRO_BATCH_KEYS
-from vbtrain.redaction import hide_secrets
+from vbtrain.redaction import Key, hide_secrets
 from vbtrain.sizes import parse_size
-from vbtrain.variables import expand, expand_known, map_texts
+from vbtrain.variables import expand, expand_known, map_texts, value_at
 
 _SWITCHES = ("diloco", "lora", "wandb", "mlflow")  # sections that `true` turns on
 
@@ -67,8 +67,9 @@ def parse_override(text: str) -> tuple[tuple[str, ...], Any]:
 def _apply_overrides(raw: dict[str, Any], overrides: Sequence[str], locations: ConfigLocations) -> dict[str, Any]:
     """Apply the overrides in order, and record them in `locations`. Their paths are relative to the working folder."""
     for override in overrides:
-        key, value = parse_override(override)
+        names, value = parse_override(override)
         trace_end_given = ("batch", "trace_end") in locations.overrides or ("batch", "trace_end") in locations.lines
+        key = _with_indices(raw, names, override)
         _apply_override(raw, key, value, override, trace_end_given)
         locations.overrides[key] = override
     raw = anchor_paths(expand_shorthand(raw), Path.cwd())
@@ -104,14 +105,33 @@ def _batch_section(value: Any) -> Any:
     return {"trace" if is_file else "size": value}
 
 
-def _apply_override(raw: dict[str, Any], key: tuple[str, ...], value: Any, text: str, trace_end_given: bool) -> None:
+def _with_indices(raw: dict[str, Any], names: tuple[str, ...], text: str) -> Key:
+    """Return an override's key with numbers for the items of lists. The number after the last item adds one."""
+    key: list[str | int] = []
+    for name in names:
+        items = value_at(raw, tuple(key))
+        if not isinstance(items, list):
+            key.append(name)
+            continue
+        if not (name.isascii() and name.isdigit() and int(name) <= len(items)):
+            raise InputError(
+                f"the override '{text}': `{key[-1]}` is a list of {len(items)} item(s). Name one by its number, from "
+                f"0, or add one as {len(items)}."
+            )
+        if int(name) == len(items):
+            items.append(None)
+        key.append(int(name))
+    return tuple(key)
+
+
+def _apply_override(raw: dict[str, Any], key: Key, value: Any, text: str, trace_end_given: bool) -> None:
     """Set one key in `raw`, and remove the keys that the new value makes obsolete."""
-    section = raw
+    section: Any = raw
     for name in key[:-1]:
-        if section.get(name) is None or (isinstance(section[name], bool) and name in _SWITCHES):
+        if value_at(section, (name,)) is None or (isinstance(section[name], bool) and name in _SWITCHES):
             section[name] = {}
         section = section[name]
-        if not isinstance(section, dict):
+        if not isinstance(section, dict | list):
             raise InputError(f"the override '{text}': `{name}` is a single value and has no keys. Set it as a whole.")
     # A new batch source, backend or schedule replaces the old one, along with the keys that belonged to the old one.
     if key[0] == "batch" and len(key) > 1 and key[1] in SOURCES and value is not None:

@@ -18,6 +18,7 @@ FUNCTIONS = (
     "model.name",
     "data.name",
     "data.collate",
+    "data.weights",
     "loss",
     "metrics",
     "optimizer.name",

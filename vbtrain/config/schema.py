@@ -33,6 +33,8 @@ class Data(Section):
     epoch_end: Literal[EPOCH_ENDS] = "carry"  # type: ignore[valid-type]
     loaders: Whole = Field(0, le=MAX_PROCESSES)
     """Loader processes per worker."""
+    weights: str | None = None
+    """Draw samples in proportion to weights: balanced, or a function from the data set to those."""
     skip: Annotated[list[list[int]], BeforeValidator(lambda value: Skips.parse(value).plain())] = []
     """Pairs of positions in the stream of samples, as `vbtrain show` prints them. The end is excluded."""
 

@@ -11,7 +11,8 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from vbtrain.data.generators import Generator, owned_generators, seed_each
 from vbtrain.devices.base import seed_host
-from vbtrain.schedule.order import Positions, derive_seed, indices_at, sample_seeds
+from vbtrain.schedule.order import Positions, derive_seed, sample_seeds
+from vbtrain.schedule.sampling import SampleOrder
 
 Collate = Callable[[list[Any]], Any]
 
@@ -32,16 +33,22 @@ class Collator:
 class Batches:
     """Maps stream positions to a batch. It runs in a worker or in one of the worker's loader processes."""
 
-    def __init__(self, dataset: Any, seed: int, shuffle: bool, collate: Collate | None = None) -> None:
+    def __init__(
+        self, dataset: Any, seed: int, shuffle: bool, collate: Collate | None = None, order: SampleOrder | None = None
+    ) -> None:
+        """`order` is that of a run, and takes the place of the one that follows from `seed` and `shuffle`."""
         self.dataset = dataset
         self.seed = seed
-        self.shuffle = shuffle
+        self.order = order or SampleOrder(dataset, seed, shuffle)
         self.collate = collate
         self._collator = Collator(collate)
         self._generators: dict[int, list[Generator]] = {}  # by the id of the data set, or of its part, that owns them
 
     def __getitem__(self, positions: Positions) -> Any:
-        indices = indices_at(self.dataset, positions, self.seed, self.shuffle)
+        return self.read(positions, self.order(positions))
+
+    def read(self, positions: Positions, indices: NDArray[np.int64]) -> Any:
+        """Return the batch of the samples with these indices, which are seeded by their positions."""
         dataset, rows = resolve_subsets(self.dataset, indices)
         if self.collate is None and type(dataset) is TensorDataset:
             index = torch.from_numpy(rows)

@@ -12,10 +12,11 @@ import pickle
 import signal
 import socket
 import stat
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,14 +25,9 @@ from vbtrain.devices.base import Device
 from vbtrain.errors import PeerLost, UsageError
 from vbtrain.params.layout import memory_order
 from vbtrain.processes import STOP_SIGNALS, die_with_parent
-from vbtrain.schedule.order import Positions
 from vbtrain.sockets import limit_waits, receive_into, receive_message, send_message
 
-
-class Readable(Protocol):
-    """What a loader reads from: the batches of a data set, or the items of a stream."""
-
-    def __getitem__(self, positions: Positions, /) -> Any: ...
+Read = Callable[..., Any]  # returns a batch of a data set, or some items of a stream
 
 
 class _Pickler(pickle.Pickler):
@@ -76,7 +72,7 @@ def _byte_view(tensor: Tensor) -> memoryview:
 class Loader:
     """A forked process that fetches batches, and the thread that receives them."""
 
-    def __init__(self, batches: Readable, device: Device, timeout: float) -> None:
+    def __init__(self, read: Read, device: Device, timeout: float) -> None:
         self._device = device
         self._socket, child_socket = socket.socketpair()
         files = _open_files()
@@ -85,23 +81,23 @@ class Loader:
         if self._pid == 0:
             try:
                 _reopen(files)
-                _serve(batches, child_socket, parent)
+                _serve(read, child_socket, parent)
             finally:
                 os._exit(1)
         child_socket.close()
         limit_waits(self._socket, timeout)
         self._thread = ThreadPoolExecutor(1, "vbtrain-loader")
 
-    def request(self, positions: Positions) -> Future[list[Any]]:
-        """Start fetching a batch, and return a future of a list that holds it.
+    def request(self, *arguments: Any) -> Future[list[Any]]:
+        """Start a call of `read`, and return a future of a list that holds its batch.
 
         The list is empty if fetching raised an error, so that the worker can fetch the batch itself and see the error.
         """
-        return self._thread.submit(self._fetch, positions)
+        return self._thread.submit(self._fetch, arguments)
 
-    def _fetch(self, positions: Positions) -> list[Any]:
+    def _fetch(self, arguments: tuple[Any, ...]) -> list[Any]:
         try:
-            send_message(self._socket, pickle.dumps(positions))
+            send_message(self._socket, pickle.dumps(arguments))
             return _Unpickler(self._socket, self._device).load()
         except OSError:
             raise PeerLost("A loader process has died, or fetched nothing within `sync.timeout`.") from None
@@ -157,7 +153,7 @@ def refuse_connections(dataset: Any, where: str = "dataset", depth: int = 4) -> 
             refuse_connections(part, f"{where}[{key}]" if isinstance(key, int) else f"{where}.{key}", depth - 1)
 
 
-def _serve(batches: Readable, connection: socket.socket, parent: int) -> None:
+def _serve(read: Read, connection: socket.socket, parent: int) -> None:
     """Run a loader process: receive positions and send back batches, until it is killed."""
     die_with_parent(parent)
     # Terminals and schedulers signal the whole process group, and a graceful stop still needs the loaders.
@@ -165,11 +161,11 @@ def _serve(batches: Readable, connection: socket.socket, parent: int) -> None:
         signal.signal(signum, signal.SIG_IGN)
     torch.set_num_threads(1)
     while True:
-        positions = pickle.loads(receive_message(connection))
+        arguments = pickle.loads(receive_message(connection))
         message = io.BytesIO()
         try:
             pickler = _Pickler(message)
-            pickler.dump([batches[positions]])
+            pickler.dump([read(*arguments)])
         except Exception:
             message = io.BytesIO()
             pickler = _Pickler(message)

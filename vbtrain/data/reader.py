@@ -23,7 +23,7 @@ from vbtrain.data.generators import (
 from vbtrain.data.loaders import Loader
 from vbtrain.devices.base import Device, seed_host
 from vbtrain.errors import InputError, TrainingError
-from vbtrain.schedule.order import Positions, derive_seed
+from vbtrain.schedule.order import derive_seed
 
 _CHUNK = 32  # items that a loader sends at once
 
@@ -111,7 +111,7 @@ class StreamReader:
         set_states(self._generators, self._first_states)
         self._iterator = None
 
-    def __getitem__(self, indices: Positions) -> list[Any] | str:
+    def read_for_loader(self, indices: range) -> list[Any] | str:
         """Return the items at these indices to a loader, or the text of an error. Only the first call may skip some."""
         try:
             self.skip(indices[0] if self._iterator is None else 0)
@@ -133,7 +133,7 @@ class PrefetchingReader:
 
     def take(self, count: int) -> list[Any]:
         if self._loader is None:
-            self._loader = Loader(self._reader, Device(), self._timeout)
+            self._loader = Loader(self._reader.read_for_loader, Device(), self._timeout)
             self._items = self._receive(self._loader, self._taken)
         self._lookahead = count
         items = list(itertools.islice(self._items, count))

@@ -14,17 +14,24 @@ from vbtrain.data.copies import require_same_dataset
 from vbtrain.data.loaders import Loader, refuse_connections
 from vbtrain.data.plan import Planner, Source, StepPlan
 from vbtrain.data.stream import StreamSource
+from vbtrain.data.weights import SampleWeights, sample_weights
 from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, UsageError, require_choice
 from vbtrain.schedule.config import EPOCH_ENDS, DatasetInfo
 from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import Position, RankAssignment
 from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.schedule.tokens import TokenIndex
 
 
 def describe_dataset(
-    data: Any, epoch_end: str, seed: int = 0, shuffle: bool = True, split: str = "training"
+    data: Any,
+    epoch_end: str,
+    seed: int = 0,
+    shuffle: bool = True,
+    split: str = "training",
+    weights: SampleWeights = None,
 ) -> DatasetInfo:
     """Return the `DatasetInfo` of `data`. Anything with a length and an index is a data set; the rest are streams."""
     require_choice("epoch_end", epoch_end, EPOCH_ENDS)
@@ -34,7 +41,12 @@ def describe_dataset(
     if indexed and not len(data):
         raise InputError(f"The {split} set is empty.")
     info = DatasetInfo.of(len(data) if indexed else None, epoch_end, getattr(data, "tokens_per_sample", None))
-    return replace(info, index=TokenIndex(data, seed, shuffle)) if indexed and TokenIndex.possible(data) else info
+    if not indexed:
+        if weights is not None:
+            raise InputError("`weights` needs a data set with a length and an index. A stream has its own order.")
+        return info
+    order = SampleOrder(data, seed, shuffle, None if weights is None else sample_weights(data, weights, seed, shuffle))
+    return replace(info, order=order, index=TokenIndex(data, order) if TokenIndex.possible(data) else None)
 
 
 class Sources:
@@ -53,7 +65,7 @@ class Sources:
         progress = self._progress
         group = self._group
         if progress.data_info.size:
-            batches = Batches(data, self._seed, shuffle is not False, collate)
+            batches = Batches(data, self._seed, shuffle is not False, collate, progress.data_info.order)
             require_same_dataset(group, batches, "training")
             if loaders:
                 refuse_connections(data)
@@ -107,12 +119,13 @@ class PrefetchingSource(DatasetSource):
         self, batches: Batches, progress: Progress, planner: Planner, device: Device, loaders: int, timeout: float
     ) -> None:
         super().__init__(batches, progress, planner)
-        self._loaders = [Loader(batches, device, timeout) for _ in range(loaders)]
+        self._loaders = [Loader(batches.read, device, timeout) for _ in range(loaders)]
         self._device = device
         self._device_transfers: dict[Positions, Callable[[], Any]] = {}  # the next batch, if it is being copied already
         self._loader_cycle = itertools.cycle(self._loaders)
         self._upcoming: Iterator[Positions] = iter(())
         self._requests: dict[Positions, Future[list[Any]]] = {}
+        self._mixture = batches.order.mixture  # under which the requests were made
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan:
         self._plan = super().plan(batch, assignment)
@@ -124,14 +137,18 @@ class PrefetchingSource(DatasetSource):
     def fetch(self, positions: Positions) -> Any:
         if positions not in self._planned:  # a micro-batch that was split after running out of memory
             return super().fetch(positions)
-        if next(iter(self._requests), None) != positions:  # the forecast was wrong, or there is none yet
+        order = self._batches.order
+        # The forecast was wrong, there is none yet, or its positions now hold other samples.
+        if next(iter(self._requests), None) != positions or order.mixture is not self._mixture:
+            self._mixture = order.mixture
+            self._device_transfers = {}
             for request in self._requests.values():
                 request.cancel()
             forecast = self._forecast(self._progress.position, self._plan, self._assignment)
             self._requests = {}
             self._upcoming = itertools.dropwhile(lambda candidate: candidate != positions, forecast)
         for upcoming in itertools.islice(self._upcoming, 2 * len(self._loaders) + 1 - len(self._requests)):
-            self._requests[upcoming] = next(self._loader_cycle).request(upcoming)
+            self._requests[upcoming] = next(self._loader_cycle).request(upcoming, order(upcoming))
         fetched = self._requests.pop(positions).result()
         finish_transfer = self._device_transfers.get(positions)
         self._device_transfers = {}

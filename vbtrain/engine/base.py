@@ -22,6 +22,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.stats import StepStats
 from vbtrain.data.plan import Planner
 from vbtrain.data.sources import Sources, describe_dataset
+from vbtrain.data.weights import SampleWeights
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.batch_norm import OUT_OF_MEMORY, check_one_pass
@@ -77,11 +78,14 @@ class EngineBase:
         self._failed_tries = 0
         self._in_consensus = False
 
-    def _bind(self, data: Any, shuffle: bool | None, epoch_end: str, shared: bool) -> None:
+    def _bind(self, data: Any, shuffle: bool | None, epoch_end: str, shared: bool, weights: SampleWeights) -> None:
         """Measure the run on its data, check what depends on that, and join the other members."""
         state = self.state
         progress = self.progress
-        info = describe_dataset(data, epoch_end, self.options.seed, shuffle is not False)
+        info = describe_dataset(data, epoch_end, self.options.seed, shuffle is not False, weights=weights)
+        weights_digest = info.order.digest if info.order else None
+        if weights_digest and len(set(state.group.gather(weights_digest))) > 1:
+            raise InputError("The workers have different `weights`. Each must give those of the whole data set.")
         if isinstance(self.options.micro, Tokens) or progress.config.in_tokens:
             info.tokens.take(0, 1)  # raises now if the data set has no `lengths`
         state.weights.check()
@@ -90,9 +94,9 @@ class EngineBase:
             self.warn(describe_too_late(late))
         progress.bind(info)
         own_streams = info.size is None and not shared
-        requirements = replace(
-            state.requirements, token_counts=progress.lengths.needs_token_counts, own_streams=own_streams
-        )
+        weights_need_counts = state.steering.weights_need_token_counts and not progress.config.in_tokens
+        token_counts = progress.lengths.needs_token_counts or weights_need_counts
+        requirements = replace(state.requirements, token_counts=token_counts, own_streams=own_streams)
         self._backend.check(requirements, self.workers)
         micro_in_batch_unit = self.options.micro_has_unit_of(progress.config.batches)
         noise_cut = self._count_micro_batches if requirements.noise and micro_in_batch_unit else None
@@ -100,6 +104,7 @@ class EngineBase:
             self.warn(warning)
         check_one_pass(self.options, progress.config, progress.lengths, state.strategy, self.workers)
         state.run_settings.add(**{"data size": info.size, "shuffle": shuffle is not False, "epoch_end": epoch_end})
+        state.run_settings.add(**{"the samples' weights": weights_digest})
         if isinstance(digest := getattr(data, "digest", None), str):
             state.run_settings.add(**{"the data's content": digest})
         if state.run_settings.moves_rate:

@@ -12,6 +12,7 @@ from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
 from vbtrain.data.stream import StreamSource
+from vbtrain.data.weights import SampleWeights
 from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.base import EngineBase
 from vbtrain.engine.losses import (
@@ -64,15 +65,17 @@ class Engine(EngineBase):
         loaders: int = 0,
         shared: bool = False,
         skip: Sequence[Sequence[int]] | None = None,
+        weights: SampleWeights = None,
     ) -> Generator[Step, None, None]:
         """Yield steps from where the run stands. One that did not commit is yielded again.
 
         A data set with a length is shuffled unless told otherwise. Any other iterable of samples is a stream: this
         worker's own, or with `shared` the same on all workers. `skip` has ranges of positions to pass over.
+        With `weights`, a data set's samples are drawn in proportion to those.
         """
         self._require_between_steps("steps")
-        self.state.steering.set_data(skip)
-        self._bind(data, shuffle, epoch_end, shared)
+        self.state.steering.set_data(data, skip)
+        self._bind(data, shuffle, epoch_end, shared, weights)
         return self._steps(self.sources.open(data, shuffle, collate, loaders, shared))
 
     def _steps(self, source: Source) -> Generator[Step, None, None]:

@@ -14,7 +14,14 @@ from vbtrain.options.engine import EngineOptions
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import PerWorker
 from vbtrain.schedule.config import ScheduleConfig
-from vbtrain.schedule.curriculum import describe_too_late
+from vbtrain.schedule.data_settings import (
+    SKIP,
+    check_change,
+    configure,
+    is_data_key,
+    launched_settings,
+    needs_token_counts,
+)
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.skips import Skips
 from vbtrain.schedule.sources import unpack_source
@@ -25,12 +32,10 @@ log = logging.getLogger(__name__)
 Change = dict[str, dict[str, Any]]
 
 INTERVALS = ("eval.every", "checkpoint.every")
-DATA_KEYS = ("data.skip",)
 _IN_RUN_SETTINGS = {
     "batch": ("batch", "reference"),
     "stop": ("stop",),
     "optimizer.lr": ("optimizer lr",),
-    "data.skip": ("skip",),
 }
 _JUMP = 1.1  # a change that moves the rate by less is not worth a warning
 
@@ -57,6 +62,7 @@ class Steering:
         self._launched = progress.config
         self._launched_values = self._values()
         self._launched_settings = dict(self._run_settings.settings)
+        self._launched_data: dict[str, Any] | None = None  # unknown until `set_data`
         self._launched_intervals: dict[str, Duration] = {}
         self.intervals: dict[str, Duration] = {}  # a Trainer's
         self.live: Change = {}  # the changes in force, each with the values that it has `replaced`
@@ -71,8 +77,8 @@ class Steering:
 
     def _data_values(self) -> dict[str, Any]:
         """Return the settings of the data that are in force, as far as they are known."""
-        launched = {key: value for key, value in self._launched_values.items() if key in DATA_KEYS}
-        return launched | {key: each["value"] for key, each in self.live.items() if key in DATA_KEYS}
+        launched = self._launched_data or {}
+        return {key: self.live[key]["value"] if key in self.live else value for key, value in launched.items()}
 
     @property
     def _lr(self) -> float | None:
@@ -84,31 +90,36 @@ class Steering:
         self._launched_values |= {key: str(every) for key, every in intervals.items()}
         self._apply({key: each for key, each in self.live.items() if key in intervals and self._still_holds(key, each)})
 
-    def set_data(self, skip: Any) -> None:
+    def set_data(self, data: Any, skip: Any) -> None:
         """Take the launch's settings of the data. They apply once the progress is bound to that data."""
-        self._launched_values["data.skip"] = self._launched_settings["skip"] = Skips.parse(skip).plain()
+        self._launched_data = launched_settings(data, skip)
+        self._launched_settings |= self._launched_data
         self.live = {
-            key: each for key, each in self.live.items() if key not in DATA_KEYS or self._still_holds(key, each)
+            key: each for key, each in self.live.items() if not is_data_key(key) or self._still_holds(key, each)
         }
         self._configure_data()
 
     def _configure_data(self) -> None:
-        values = self._data_values()
-        if "data.skip" in values:
-            self._progress.curriculum.configured_skips = Skips.of(values["data.skip"])
-            self._run_settings.replace(skip=values["data.skip"])
+        if values := self._data_values():
+            configure(self._progress.curriculum, values)
+            self._run_settings.replace(**values)
+
+    @property
+    def weights_need_token_counts(self) -> bool:
+        return needs_token_counts(self._data_values())
 
     def check(self, change: Change) -> list[str]:
         """Refuse a change that the run cannot take as it stands. Returns warnings."""
         progress = self._progress
         config = self.schedule_after(change)
-        skip = Skips.parse(change["data.skip"]["value"]) if "data.skip" in change else None
-        warnings = self._check_ahead(skip) if skip else []
+        new_data = {key: each["value"] for key, each in change.items() if is_data_key(key)}
+        warnings = check_change(progress, self._data_values(), new_data) if new_data else []
+        skip = Skips.of(new_data[SKIP]) if SKIP in new_data else None
         lengths = progress.measure(config, progress.data_info, skip)
         ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
         done = progress.schedule_position * config.reference if config.uses_adascale_clock else progress.samples
         past = lengths.stop < (progress.tokens if lengths.in_tokens else done) and lengths.steps is None
-        if {"batch", "stop", "data.skip"} & change.keys() and (past or (ends is not None and ends <= progress.step)):
+        if {"batch", "stop", SKIP} & change.keys() and (past or (ends is not None and ends <= progress.step)):
             raise InputError(
                 f"With that the run would have no step left after step {progress.step:,}. `stop` and a trace count "
                 "from the run's first step. To end it now, use `vbtrain stop`."
@@ -124,20 +135,12 @@ class Steering:
         intervals = [Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change]
         stated = progress.data_info.tokens_per_sample or config.in_tokens
         in_tokens = "tokens" in (each.unit for each in intervals) and not stated
+        weights_in_tokens = not stated and needs_token_counts(self._data_values() | new_data)
         wanted = self._options.requirements(config.batches)
         requirements = replace(self.requirements, noise=wanted.noise, timed=wanted.timed)
-        requirements = replace(requirements, token_counts=lengths.needs_token_counts or in_tokens)
+        requirements = replace(requirements, token_counts=lengths.needs_token_counts or in_tokens or weights_in_tokens)
         self._backend.check(requirements, self._backend.membership.group.size)
         return warnings + (config.warnings(lengths) if {"batch", "stop"} & change.keys() else [])
-
-    def _check_ahead(self, skip: Skips) -> list[str]:
-        """Refuse a range that lies wholly behind the run. Return a warning for one that the run has entered."""
-        offset = self._progress.position.offset
-        passed = Skips.of(pair for pair in skip.ranges if pair[1] <= offset)
-        if late := self._progress.curriculum.too_late(passed, offset):
-            raise InputError(describe_too_late(late))
-        late = self._progress.curriculum.too_late(skip, offset)
-        return [describe_too_late(late)] if late else []
 
     def schedule_after(self, change: Change) -> ScheduleConfig:
         progress = self._progress
@@ -161,7 +164,8 @@ class Steering:
             before = self._values() | self._data_values() | {name: str(every) for name, every in self.intervals.items()}
             for name, each in change.items():
                 earlier = self.live.get(name, {})
-                launched = {setting: self._launched_settings.get(setting) for setting in _IN_RUN_SETTINGS.get(name, ())}
+                names = (name,) if is_data_key(name) else _IN_RUN_SETTINGS.get(name, ())
+                launched = {setting: self._launched_settings.get(setting) for setting in names}
                 founding = earlier.get("founding", launched)
                 replaced = [*earlier.get("replaced", ()), before.get(name)]
                 self.live[name] = each | {"replaced": replaced, "founding": founding}
@@ -180,7 +184,7 @@ class Steering:
             self._run_settings.replace(**{"optimizer lr": self._optimizers.initial_rates()})
         if {"batch", "stop"} & change.keys():
             self._switch_schedule(self.schedule_after(change))
-        if change.keys() & DATA_KEYS:
+        if any(map(is_data_key, change)):
             self._configure_data()
             self._progress.set_config(self._progress.config)
 
@@ -208,9 +212,10 @@ class Steering:
 
     def _still_holds(self, key: str, change: Mapping[str, Any]) -> bool:
         """Return whether a live change still holds. It does not if the user has since launched with a newer value."""
-        if key not in self._launched_values:
-            return True
-        launched, value = self._launched_values[key], change["value"]
+        launched_values = self._launched_values | (self._launched_data or {})
+        if key not in launched_values:  # it is not known yet, or it is the weight of a source that is gone
+            return not (is_data_key(key) and self._launched_data)
+        launched, value = launched_values[key], change["value"]
         same = launched == (str(unpack_source(value)) if key == "batch" else value)
         return same or (launched in change["replaced"] and not self.launch_wins)
 

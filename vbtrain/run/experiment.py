@@ -9,7 +9,7 @@ from vbtrain.buckets.local import with_urls
 from vbtrain.checkpoint.stored import StoredRun, portable
 from vbtrain.errors import InputError, differences
 from vbtrain.run.job import Job
-from vbtrain.trainer.settings import flattened
+from vbtrain.trainer.settings import flattened, without_source_weights
 
 _EXPERIMENT_KEYS = ("model.name", "model.args", "data.name", "data.args", "loss", "seed")
 _KEYS_FOR_ANOTHER_FILE = (
@@ -32,11 +32,16 @@ def require_same_experiment(job: Job, stored: StoredRun, code: Mapping[str, str]
     if not saved:
         return
     old_file = Path(stored.relocated(stored.record.get("config_file") or str(job.config_file)))
+    config = job.config.to_plain()
+    is_another_file = _is_another_file(job, old_file)
+    if not is_another_file:
+        saved = without_source_weights(saved)
+        config = without_source_weights(config)
     before: dict[str, Any] = flattened(saved) | {"code": sorted(stored.code().values())}
-    now: dict[str, Any] = flattened(job.config.to_plain()) | {"code": sorted(code.values())}
+    now: dict[str, Any] = flattened(config) | {"code": sorted(code.values())}
     if now["optimizer"]["lr"] is None:  # the run has recorded the optimizer's default
         now["optimizer"]["lr"] = before["optimizer"]["lr"]
-    keys = _KEYS_FOR_ANOTHER_FILE if _is_another_file(job, old_file) else _EXPERIMENT_KEYS
+    keys = _KEYS_FOR_ANOTHER_FILE if is_another_file else _EXPERIMENT_KEYS
     before = {key: before.get(key) for key in keys}
     now = {key: now.get(key) for key in keys}
     if stored.is_of_first_version:  # version 0.1.0 did not record where the config was

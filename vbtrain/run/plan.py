@@ -26,6 +26,7 @@ from vbtrain.run.task import Task
 from vbtrain.run.weightless import try_loss_without_weights
 from vbtrain.run.worker import prepare, trainer_options
 from vbtrain.schedule.config import Lengths, ScheduleConfig
+from vbtrain.schedule.skips import Skips
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import Trace
 from vbtrain.sizes import Tokens
@@ -118,7 +119,7 @@ def _planned_run(job: Job, task: Task, schedule: ScheduleConfig, optimizers: lis
         callbacks=build_callbacks(config, job.locations),
         data_info=task.data_info,
         schedule=schedule,
-        lengths=schedule.lengths(task.data_info, Start(workers=workers)),
+        lengths=schedule.lengths(task.data_info, Start(workers=workers, skips=Skips.of(config.data.skip))),
         requirements=requirements,
         backend=make_backend(config),
         workers=workers,

@@ -10,6 +10,7 @@ from vbtrain.duration import Duration
 from vbtrain.schedule import shapes
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
 from vbtrain.schedule.rules import apply_rule
+from vbtrain.schedule.skips import Skips
 from vbtrain.schedule.timeline import Start
 from vbtrain.schedule.trace import MAX_ROWS, Trace
 
@@ -41,7 +42,7 @@ def plan_summary(
     config: Config, schedule_config: ScheduleConfig, data_info: DatasetInfo, workers: int, lr: float
 ) -> tuple[dict[str, Any], Trace | None]:
     """Return facts about the run's steps, and those steps as a trace. Under AdaScale it may take fewer."""
-    lengths = schedule_config.lengths(data_info, Start(workers=workers))
+    lengths = schedule_config.lengths(data_info, Start(workers=workers, skips=Skips.of(config.data.skip)))
     options = config.engine_options()
     noise = options.measures_noise(schedule_config.batches)
     same_unit = options.micro_has_unit_of(schedule_config.batches)

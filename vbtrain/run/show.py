@@ -21,17 +21,16 @@ from vbtrain.config.load import make_config
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.reader import StreamReader
-from vbtrain.data.sources import describe_dataset
 from vbtrain.data.stream import StreamStep, locate_step
 from vbtrain.data.window import Window
 from vbtrain.errors import InputError
 from vbtrain.run.check_config import local_workers
 from vbtrain.run.job import Job, new_job, resumed_job, with_trace
 from vbtrain.run.step_positions import progress_of, step_spans
-from vbtrain.run.task import load_collate, own_streams, training_split
+from vbtrain.run.task import describe_training_set, load_collate, own_streams, training_split
 from vbtrain.run.tokenizer import build_tokenizer
 from vbtrain.run.trust import require_trust
-from vbtrain.schedule.order import indices_at
+from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.schedule.skips import Skips
 from vbtrain.tasks.lm.marked import Decode, marked_text, printable, stretches
 from vbtrain.tasks.losses import IGNORED
@@ -63,14 +62,15 @@ def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: b
         job = new_job(path, overrides)
     config = job.config
     dataset = training_split(config, job.locations)
-    data_info = describe_dataset(dataset, config.data.epoch_end, config.seed, config.data.shuffle)
+    data_info, _ = describe_training_set(config, job.locations, dataset)
     collate = load_collate(config, job.locations)
-    progress = progress_of(job, data_info, checkpoint)
+    progress = progress_of(job, dataset, data_info, checkpoint)
     spans = step_spans(progress, run_folder, step)
     if data_info.size is None:
         return _describe_streamed(job, dataset, collate, map(len, spans), progress.curriculum.skips)
     (span,) = deque(spans, maxlen=1)
-    return [describe_sample(config, dataset, collate, position) for position in span]
+    batches = Batches(dataset, config.seed, config.data.shuffle, collate, data_info.order)
+    return [_describe_sample(config, batches, position) for position in span]
 
 
 def _job_at_step(job: Job, checkpoint: Manifest | None, overrides: Sequence[str], step: int, trust_code: bool) -> Job:
@@ -91,11 +91,12 @@ def _job_at_step(job: Job, checkpoint: Manifest | None, overrides: Sequence[str]
     return replace(job, config=config, locations=locations)
 
 
-def describe_sample(config: Config, dataset: Any, collate: Collate | None, position: int) -> Description:
+def _describe_sample(config: Config, batches: Batches, position: int) -> Description:
     """Return the sample at a position of the stream, with the augmentation that it gets there."""
     positions = range(position, position + 1)
-    index = int(indices_at(dataset, positions, config.seed, config.data.shuffle)[0])
-    batch = Batches(dataset, config.seed, config.data.shuffle, collate)[positions]
+    dataset = batches.dataset
+    index = int(batches.order(positions)[0])
+    batch = batches[positions]
     if hasattr(dataset, "source_name"):
         source = dataset.source_name(index)
     else:
@@ -105,7 +106,7 @@ def describe_sample(config: Config, dataset: Any, collate: Collate | None, posit
 
 def log_first_sample(config: Config, dataset: Any) -> None:
     """Show the user a sample of chats, shortened, so that a wrong template or mask is seen at once."""
-    index = int(indices_at(dataset, range(1), config.seed, config.data.shuffle)[0])
+    index = int(SampleOrder(dataset, config.seed, config.data.shuffle)(range(1))[0])
     sample = dataset[index]
     decode = _decoder(config, dataset)
     assert decode

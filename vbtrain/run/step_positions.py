@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
@@ -12,10 +13,10 @@ from vbtrain.run.check_config import local_workers
 from vbtrain.run.job import Job
 from vbtrain.schedule.adaptive import Adaptive
 from vbtrain.schedule.config import DatasetInfo
+from vbtrain.schedule.data_settings import configure, launched_settings
 from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.progress import Progress
-from vbtrain.schedule.skips import Skips
 from vbtrain.sizes import Tokens, sized
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.logs import read_rows
@@ -29,32 +30,40 @@ def step_spans(progress: Progress, run_folder: Path | None, step: int) -> Iterat
     data_info = progress.data_info
     logged = _logged_batches(run_folder, step) if run_folder else {}
     position = Position()
-    tokens = 0
     for number in range(1, step + 1):
-        if number == progress.step + 1:  # the checkpoint knows it even if `epoch_end` has changed on the way
+        is_future = number > progress.step  # as seen from the checkpoint
+        if is_future:  # the progress knows the position even if `epoch_end` has changed on the way
             position = progress.position
-            tokens = progress.tokens
         if number in logged:
             size = logged[number]
-        elif number <= progress.history.steps:
-            size = sized(progress.batch_of(number - 1), progress.config.in_tokens)
+        elif is_future or number > progress.history.steps:
+            size = _planned_batch(progress, position)
         else:
-            size = _planned_batch(progress, position, tokens)
+            size = sized(progress.batch_of(number - 1), progress.config.in_tokens)
         if isinstance(size, Tokens):
             span, _ = data_info.tokens.take(position.offset, size, progress.curriculum.skips)
         else:
             span = position.span(size, progress.drop_at, progress.curriculum.skips)
-        if progress.lengths.in_tokens and data_info.index:
-            tokens += int(data_info.tokens.counts(span).sum())
-        position = position.after(span, 0)
         yield span
+        position = position.after(span, 0)
+        if is_future and number < step:
+            _advance(progress, span)
 
 
-def progress_of(job: Job, data_info: DatasetInfo, checkpoint: Manifest | None) -> Progress:
+def _advance(progress: Progress, span: Positions) -> None:
+    """Move the progress past a step, so that a mixture's weights change where they will in the run."""
+    weights = progress.curriculum.weights
+    counts_tokens = progress.lengths.in_tokens or (weights and weights.unit == "tokens")
+    index = progress.data_info.index
+    count = int(index.counts(span).sum()) if counts_tokens and index else len(span)
+    progress.advance(span, 0, count, True, count if progress.config.in_tokens else 0)
+
+
+def progress_of(job: Job, dataset: Any, data_info: DatasetInfo, checkpoint: Manifest | None) -> Progress:
     """Return the job's Progress, restored from the checkpoint if there is one."""
     schedule = make_schedule_config(job.config, job.locations, job.trace, data_info)
     progress = Progress(schedule, local_workers(job.config))
-    progress.curriculum.configured_skips = Skips.of(job.config.data.skip)
+    configure(progress.curriculum, launched_settings(dataset, job.config.data.skip))
     if checkpoint:
         reader = Reader(checkpoint)
         batches = {"chosen": reader["batches"].numpy()} if "batches" in reader else {}
@@ -70,12 +79,12 @@ def _logged_batches(run_folder: Path, last_step: int) -> dict[int, int]:
     return {row["step"]: row["batch_size"] for row in itertools.takewhile(lambda row: row["step"] <= last_step, rows)}
 
 
-def _planned_batch(progress: Progress, position: Position, tokens: int) -> int:
+def _planned_batch(progress: Progress, position: Position) -> int:
     """Return the batch of the step after `position`, which the run has not taken."""
     lengths = progress.lengths
     batches = progress.config.batches
     size = lengths.timeline.size(position.step) if lengths.timeline else None
-    seen = tokens if lengths.in_tokens else position.samples
+    seen = progress.tokens if lengths.in_tokens else position.samples
     ended = position.step >= lengths.steps if lengths.steps else seen >= lengths.stop
     if ended or (lengths.timeline and size is None):
         raise InputError(f"The run ends with step {position.step:,}. Choose an earlier --step.")

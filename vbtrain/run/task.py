@@ -13,6 +13,7 @@ from vbtrain.config.schema import Config
 from vbtrain.data.batches import Collate
 from vbtrain.data.reader import StreamReader
 from vbtrain.data.sources import describe_dataset
+from vbtrain.data.weights import sample_weights
 from vbtrain.devices.base import Device, seed_host
 from vbtrain.errors import InputError
 from vbtrain.run.model import build_model
@@ -42,6 +43,7 @@ class Task:
     device: Device
     examples: Any  # for trial passes: `train`, or the first items of a stream
     own_streams: bool
+    weights: Any = None  # of each sample of `train`
 
 
 def build_task(
@@ -57,8 +59,8 @@ def build_task(
     A model that is to be sharded stays on the host, and a `weightless` one on the meta device.
     """
     train = training_split(config, locations, place, download)
+    data_info, weights = describe_training_set(config, locations, train)
     with locations.errors_at(_data_key(config)):
-        data_info = describe_dataset(train, config.data.epoch_end, config.seed, config.data.shuffle)
         examples = train
         if data_info.size is None:
             examples = _first_of_stream(config)
@@ -72,7 +74,7 @@ def build_task(
     if config.model.shards == 1 and not weightless:
         model.to(device.torch_device)
     streams = data_info.size is None and own_streams(config)
-    return Task(model, train, val, collate, loss, data_info, device, examples, streams)
+    return Task(model, train, val, collate, loss, data_info, device, examples, streams, weights)
 
 
 def training_split(
@@ -84,6 +86,18 @@ def training_split(
         if train is None:
             raise InputError("the function returned None for the split 'train'.")
     return train
+
+
+def describe_training_set(config: Config, locations: ConfigLocations, train: Any) -> tuple[DatasetInfo, Any]:
+    """Return the description of the data to train on, and its samples' weights if it has any."""
+    section = config.data
+    with locations.errors_at(_data_key(config)):
+        data_info = describe_dataset(train, section.epoch_end, config.seed, section.shuffle)
+    if section.weights is None:
+        return data_info, None
+    with locations.errors_at("data.weights"):
+        weights = sample_weights(train, section.weights, config.seed, section.shuffle) if data_info.size else ()
+        return describe_dataset(train, section.epoch_end, config.seed, section.shuffle, weights=weights), weights
 
 
 def load_collate(config: Config, locations: ConfigLocations) -> Collate | None:

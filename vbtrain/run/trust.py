@@ -71,9 +71,10 @@ def require_trust(config: Config, written: dict[str, Any], locations: ConfigLoca
     What an override names is the user's own choice.
     """
     permissions = _permissions(config, hide_secrets(expand_shorthand(written)))
-    overridden = [tuple(map(str, key)) for key in locations.overrides]
     stored = [
-        permission for permission in permissions if not any(permission.key[: len(key)] == key for key in overridden)
+        permission
+        for permission in permissions
+        if not any(permission.key[: len(key)] == key for key in locations.overrides)
     ]
     _refuse_unknown(stored, locations.source)
 

@@ -36,10 +36,13 @@ from vbtrain.run.prepare_model import choose_memory_format, initialize_lazy_laye
 from vbtrain.run.show import log_first_sample
 from vbtrain.run.task import Task, build_task
 from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.skips import Skips
+from vbtrain.schedule.timeline import Start
 from vbtrain.sizes import Tokens, parse_size, plain_size
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.lease import LeaseRequest
+from vbtrain.trainer.settings import without_source_weights
 from vbtrain.trainer.trainer import Trainer
 from vbtrain.version import VERSION
 
@@ -114,7 +117,7 @@ def prepare(
             task.data_info.tokens.take(0, 1)  # raises if the data cannot be counted in tokens
     if not resumed:  # a resumed run's lengths also depend on its completed steps
         with locations.errors_at("batch"):
-            lengths = schedule_config.lengths(task.data_info)
+            lengths = schedule_config.lengths(task.data_info, Start(skips=Skips.of(config.data.skip)))
         with locations.errors_at("lr.schedule"):
             lengths.schedule.decay(0)  # try it once, as it may be the user's own
     if not weightless:
@@ -242,6 +245,7 @@ def step_options(config: Config, task: Task) -> dict[str, Any]:
     return {
         **{name: getattr(config.data, name) for name in ("shuffle", "epoch_end", "loaders", "skip")},
         "collate": task.collate,
+        "weights": task.weights,
         "shared": not task.own_streams,
         "compile": config.compile,
         "graphs": graphs,
@@ -286,6 +290,7 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
 
 def _settings_outside_engine(config: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that affect the result but that the engine does not know, and so cannot compare."""
+    config = without_source_weights(config)
     return {
         "loss": config["loss"],
         "compile": config["compile"],

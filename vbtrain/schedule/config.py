@@ -12,6 +12,7 @@ from vbtrain.errors import InputError, suggest
 from vbtrain.fields import Length, LengthOrZero, Positive, Size, check_choices, default
 from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule, Shape, schedule_name
+from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.schedule.skips import NO_SKIPS, Skips
 from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.schedule.timeline import Start, Timeline
@@ -33,6 +34,7 @@ class DatasetInfo:
     tokens_per_sample: int | None = None
     keep: bool = False
     index: TokenIndex | None = None
+    order: SampleOrder | None = None
 
     @classmethod
     def of(cls, size: int | None, epoch_end: str | None, tokens_per_sample: int | None = None) -> "DatasetInfo":

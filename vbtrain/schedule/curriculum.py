@@ -1,12 +1,15 @@
 """Record what a run has trained on, and decide what it trains on from here."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from vbtrain.schedule.mixture import MixtureHistory, WeightSchedule
+from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.schedule.skips import NO_SKIPS, Skips
 
 
 class Curriculum:
-    """The positions that a run skips.
+    """The positions that a run skips, and the shares of its mixture.
 
     What lies before the run's offset in the sample stream is a record, and never changes. The rest follows the
     settings in force.
@@ -16,8 +19,11 @@ class Curriculum:
         self.skips = NO_SKIPS  # of the whole run, past and future
         self.configured_skips: Skips | None = None  # `data.skip`, once it is known
         self.added_skips = NO_SKIPS  # by `Engine.skip`
+        self.mixture = MixtureHistory()
+        self.weights: WeightSchedule | None = None  # those in force, if the data has sources
         self.audited: dict[str, Any] | None = None  # in an audit, this `record` overrides the settings
         self._applied_skips = NO_SKIPS  # the configured ones at the last `apply`
+        self._applied_quotas: list[int] = []
 
     def skips_with(self, configured: Skips, offset: int) -> Skips:
         """Return the whole run's skips, if `configured` were `data.skip` from `offset` on."""
@@ -27,18 +33,28 @@ class Curriculum:
         """Return the positions that `configured` newly names, but that the run has already taken."""
         return configured.within(0, offset) - self.skips - self._applied_skips
 
-    def apply(self, offset: int) -> None:
-        """Let the settings decide about all positions from `offset` on."""
-        if self.audited:
-            self.skips = Skips.of(self.audited["skips"])
+    def apply(self, offset: int, done: Mapping[str, float], order: SampleOrder | None) -> None:
+        """Let the settings decide about all positions from `offset` on. `done` is the run's progress in each unit."""
+        if self.configured_skips is not None:
+            self._applied_skips = self.configured_skips
+        self.skips = Skips.of(self.audited["skips"]) if self.audited else self.skips_with(self._applied_skips, offset)
+        if not (order and order.sources and self.weights):
             return
-        configured = self._applied_skips if self.configured_skips is None else self.configured_skips
-        self.skips = self.skips_with(configured, offset)
-        self._applied_skips = configured
+        self._applied_quotas = self.weights.quotas(done[self.weights.unit])
+        if self.audited:
+            self.mixture = MixtureHistory.from_plain(self.audited["mixture"]).recognising(order.sources)
+        else:
+            quotas = {source.name: quota for source, quota in zip(order.sources, self._applied_quotas, strict=True)}
+            self.mixture = self.mixture.recognising(order.sources).continued(offset, quotas)
+        order.follow(self.mixture)
+
+    def is_due(self, done: Mapping[str, float]) -> bool:
+        """Return whether the run has reached a change in the schedule of the weights since the last `apply`."""
+        return self.weights is not None and self.weights.quotas(done[self.weights.unit]) != self._applied_quotas
 
     def record(self) -> dict[str, Any]:
         """Return what an audit needs to take the same samples."""
-        return {"skips": self.skips.plain()}
+        return {"skips": self.skips.plain(), "mixture": self.mixture.plain()}
 
     def state_dict(self) -> dict[str, Any]:
         return self.record() | {"configured": self._applied_skips.plain(), "added": self.added_skips.plain()}
@@ -47,6 +63,7 @@ class Curriculum:
         self.skips = Skips.of(state["skips"])
         self._applied_skips = Skips.of(state["configured"])
         self.added_skips = Skips.of(state["added"])
+        self.mixture = MixtureHistory.from_plain(state["mixture"])
 
 
 def describe_too_late(late: Skips) -> str:

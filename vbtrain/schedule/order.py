@@ -5,7 +5,6 @@ Every checkpoint depends on these values, so they use no library's random genera
 
 import functools
 import hashlib
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,25 +63,6 @@ def sample_indices(positions: range, size: int, seed: int, shuffle: bool) -> NDA
         parts.append(_shuffled_block(size, seed, epoch, block)[offset : offset + positions.stop - position])
         position += len(parts[-1])
     return np.concatenate(parts)
-
-
-def indices_at(dataset: Any, positions: Positions, seed: int, shuffle: bool) -> NDArray[np.int64]:
-    """Return the data set indices at these positions, using the data set's `sample_order` if it has one.
-
-    Mixtures of data sets define their order that way.
-    """
-    if not isinstance(positions, range):
-        wanted = np.array(positions)
-        ordered = np.sort(wanted)
-        indices = np.empty(len(wanted), np.int64)
-        for near in np.split(ordered, np.flatnonzero(np.diff(ordered) > _BLOCK) + 1):  # a skipped gap may be huge
-            covering = range(int(near[0]), int(near[-1]) + 1)
-            inside = (wanted >= covering.start) & (wanted < covering.stop)
-            indices[inside] = indices_at(dataset, covering, seed, shuffle)[wanted[inside] - covering.start]
-        return indices
-    if hasattr(dataset, "sample_order"):
-        return dataset.sample_order(positions, seed, shuffle)
-    return sample_indices(positions, len(dataset), seed, shuffle)
 
 
 def sample_seeds(positions: Positions, seed: int) -> NDArray[np.uint64]:

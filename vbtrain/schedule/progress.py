@@ -71,7 +71,7 @@ class Progress:
         self.config = config
         if self._loading or not self._bound:
             return
-        self.curriculum.apply(self.position.offset)
+        self.curriculum.apply(self.position.offset, self._done(), self.data_info.order)
         start = self._current_start(config)
         self.lengths = config.lengths(self.data_info, start)
         self._schedule_recorded = False
@@ -248,8 +248,12 @@ class Progress:
                 self.schedule_position += self.gain(batch, count)
             else:
                 self.schedule_position += self._schedule_increment(batch, count)
-        if any(entry["step"] == self.step for entry in self.audited_schedules):
+        if self.curriculum.is_due(self._done()) or any(entry["step"] == self.step for entry in self.audited_schedules):
             self.set_config(self.config)
+
+    def _done(self) -> dict[str, float]:
+        epochs = self.position.offset / (self.data_info.size or math.inf)
+        return {"steps": self.step, "samples": self.samples, "tokens": self.tokens, "epochs": epochs}
 
     def _record_schedule(self) -> None:
         """Append the current schedule to `schedules` if it has changed, and pin a reference that the run chose."""

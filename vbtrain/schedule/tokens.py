@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vbtrain.errors import InputError
-from vbtrain.schedule.order import Positions, indices_at
+from vbtrain.schedule.order import Positions
+from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.schedule.skips import NO_SKIPS, Skips
 
 _CHUNK = 1 << 16
@@ -19,10 +20,9 @@ class TokenIndex:
     A data set's `lengths` are each sample's tokens in the forward pass. Its `counts` are those that the loss counts.
     """
 
-    def __init__(self, dataset: Any, seed: int, shuffle: bool) -> None:
+    def __init__(self, dataset: Any, order: SampleOrder) -> None:
         self._dataset = dataset
-        self._seed = seed
-        self._shuffle = shuffle
+        self._order = order
         self._size = len(dataset)
 
     @staticmethod
@@ -58,10 +58,10 @@ class TokenIndex:
         return self._per_sample("counts")
 
     def lengths(self, positions: Positions) -> NDArray[np.int64]:
-        return self._lengths.take(indices_at(self._dataset, positions, self._seed, self._shuffle)).astype(np.int64)
+        return self._lengths.take(self._order(positions)).astype(np.int64)
 
     def counts(self, positions: Positions) -> NDArray[np.int64]:
-        return self._counts.take(indices_at(self._dataset, positions, self._seed, self._shuffle)).astype(np.int64)
+        return self._counts.take(self._order(positions)).astype(np.int64)
 
     @cached_property
     def _epoch_tokens(self) -> int:
@@ -76,7 +76,7 @@ class TokenIndex:
     def tokens_in(self, span: range) -> int:
         """Return the number of tokens that the loss counts in `span`."""
         epochs = 0
-        if len(span) >= self._size and span.start % self._size == 0 and not hasattr(self._dataset, "sample_order"):
+        if len(span) >= self._size and span.start % self._size == 0 and self._order.has_whole_epochs:
             epochs = len(span) // self._size
         rest = span[epochs * self._size :]
         chunks = (rest[start : start + _CHUNK] for start in range(0, len(rest), _CHUNK))

@@ -32,7 +32,7 @@ class Images(Dataset[tuple[Tensor, Tensor]]):
 
     def __init__(self, pixels: NDArray[np.uint8], labels: NDArray[Any], spec: ImageSetSpec, augment: bool) -> None:
         self._pixels = pixels
-        self._labels = labels.astype(np.int64)
+        self.targets = labels.astype(np.int64)
         self._spec = spec
         self._augment = augment
         self.classes = spec.classes
@@ -41,7 +41,7 @@ class Images(Dataset[tuple[Tensor, Tensor]]):
         self._shift = -mean / std
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self.targets)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         seed = np.array([int(torch.randint(1 << 62, ())) if self._augment else 0], np.uint64)
@@ -53,7 +53,7 @@ class Images(Dataset[tuple[Tensor, Tensor]]):
         images = (self._shift_and_flip(pixels, seeds) if self._augment else pixels).astype(np.float32, order="C")
         images *= self._scale
         images += self._shift
-        return [torch.from_numpy(images), torch.from_numpy(self._labels[indices])]
+        return [torch.from_numpy(images), torch.from_numpy(self.targets[indices])]
 
     def _shift_and_flip(self, pixels: NDArray[np.uint8], seeds: NDArray[np.uint64]) -> NDArray[np.uint8]:
         """Crop each padded image at random, and maybe mirror it. The bits of its seed make these choices."""

@@ -26,6 +26,7 @@ from vbtrain.errors import EvaluationStopped, InputError
 from vbtrain.modes import evaluation_mode
 from vbtrain.schedule.order import Positions, derive_seed
 from vbtrain.schedule.plan import even_sizes
+from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.schedule.tokens import TokenIndex
 from vbtrain.sizes import Tokens, sized
 from vbtrain.trainer.callbacks.signals import Signals, StepCancelled
@@ -197,7 +198,7 @@ def evaluation_cut(dataset: Any, micro: int) -> list[Positions]:
         return [positions[start : start + micro] for start in positions[::micro]]
     if not TokenIndex.possible(dataset):
         raise InputError("`micro` is in tokens, so the validation data needs `lengths` too.")
-    groups = group_by_length(TokenIndex(dataset, 0, False).lengths(positions), micro)
+    groups = group_by_length(TokenIndex(dataset, SampleOrder(dataset, 0, False)).lengths(positions), micro)
     return [tuple(group.tolist()) for group in groups]
 
 

@@ -85,6 +85,7 @@ class TrainerOptions:
     loaders: int = 0
     shared: bool = False
     skip: Sequence[Sequence[int]] | None = None
+    weights: Any = None
 
     resume: bool | str | os.PathLike[str] = True  # whether to continue the run in `output`, or a checkpoint to load
     stop_after: int | None = None
@@ -116,4 +117,7 @@ class TrainerOptions:
 
     def for_steps(self) -> dict[str, Any]:
         """Return the options that are keyword arguments of `Engine.steps`."""
-        return {name: getattr(self, name) for name in ("shuffle", "epoch_end", "collate", "loaders", "shared", "skip")}
+        return {
+            name: getattr(self, name)
+            for name in ("shuffle", "epoch_end", "collate", "loaders", "shared", "skip", "weights")
+        }

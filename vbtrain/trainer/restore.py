@@ -29,7 +29,7 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     state = trainer.engine.state
     options = trainer.options
     state.steering.set_intervals({"eval.every": options.eval.every, "checkpoint.every": options.checkpoint.every})
-    state.steering.set_data(options.skip)
+    state.steering.set_data(trainer.train, options.skip)
     if state.loaded and state.loaded.step != state.step:  # the engine has trained since it loaded that checkpoint
         state.loaded = None
     if claim and claim.checkpoint:
@@ -107,6 +107,7 @@ def _record_changes(state: TrainingState, stored: StoredRun, run: RunState, code
                 f"{', '.join(edited)}."
             )
         state.steering.log.append(change)
+    run.save_due |= any(key.startswith("data.") for key in keys if key != "data.loaders")  # `show` reads checkpoints
     if edited or changes_evaluation(before, run.config):
         run.last_eval = {}
         run.save_due = True

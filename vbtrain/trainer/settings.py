@@ -4,6 +4,9 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from vbtrain.tasks.catalog import LANGUAGE_DATA
+from vbtrain.variables import value_at
+
 Plain = dict[str, Any]
 
 _EVALUATION_KEYS = ("loss", "precision", "model.name", "model.args", "data.name", "data.args", "data.collate")
@@ -22,15 +25,24 @@ def flattened(config: Mapping[str, Any]) -> Plain:
 
 
 def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> Plain:
-    """Return a copy of the config with `values` set. Their keys are those of `flattened`."""
+    """Return a copy of the config with `values` set. Their keys are dotted, and a number is a list's index."""
     changed = copy.deepcopy(dict(config))
     for dotted, value in values.items():
-        name, _, key = dotted.partition(".")
-        if key:
-            changed[name] = changed.get(name, {}) | {key: value}
-        else:
-            changed[name] = copy.deepcopy(value)
+        *path, key = dotted.split(".")
+        section: Any = changed
+        for name in path:
+            section = section[int(name)] if isinstance(section, list) else section.setdefault(name, {})
+        section[key] = copy.deepcopy(value)
     return changed
+
+
+def without_source_weights(config: Mapping[str, Any]) -> Plain:
+    """Return a copy of the config without the weights of a mixture, which may change within one experiment."""
+    stripped = copy.deepcopy(dict(config))
+    if value_at(stripped, ("data", "name")) in LANGUAGE_DATA:
+        for source in value_at(stripped, ("data", "args", "sources")) or ():
+            source.pop("weight", None)
+    return stripped
 
 
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,5 @@
 """Read token caches as data sets: a single cache, or several that are concatenated or mixed by weight."""
 
-import functools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,12 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vbtrain.errors import InputError
-from vbtrain.schedule.order import derive_seed, permute, sample_indices
+from vbtrain.schedule.mixture import MixedSource, Weight, WeightSchedule
 from vbtrain.tasks.lm.encode import FIRST, LEARNT
 from vbtrain.tasks.losses import IGNORED
-
-BLOCK = 1000  # a mixture's weights hold exactly within each block of this many samples
 
 Sample = dict[str, NDArray[np.int64]]
 
@@ -115,31 +111,12 @@ class Corpora:
 
 
 class Mixture(Corpora):
-    """Draws from sources by weight, as Levanter does.
+    """The sources to train on, each with the weight by which a run draws from it. There may be only one."""
 
-    The sample at a position of the stream depends only on that position and the seed. Each source has its own epochs.
-    """
-
-    def __init__(self, sources: Mapping[str, Corpus], weights: Sequence[float], vocabulary: int, packed: bool) -> None:
+    def __init__(self, sources: Mapping[str, Corpus], weights: Sequence[Weight], vocabulary: int, packed: bool) -> None:
         super().__init__(sources, vocabulary, packed, label_sources=False)
-        self._quotas = np.floor(np.array(weights) / sum(weights) * BLOCK + 1e-9).astype(np.int64)
-        if not self._quotas.all():
-            raise InputError(f"a source's weight is under 1/{BLOCK} of the sum, so it would never be drawn. Raise it.")
-        self._quotas[np.argmax(weights)] += BLOCK - self._quotas.sum()
-        self.digest += f" in shares of {self._quotas.tolist()}"
-        self._block = functools.lru_cache(8)(self._make_block)
-
-    def sample_order(self, positions: range, seed: int, shuffle: bool) -> NDArray[np.int64]:
-        first = positions.start // BLOCK
-        blocks = [self._block(number, seed, shuffle) for number in range(first, -(-positions.stop // BLOCK))]
-        return np.concatenate(blocks)[positions.start - first * BLOCK :][: len(positions)]
-
-    def _make_block(self, number: int, seed: int, shuffle: bool) -> NDArray[np.int64]:
-        order = permute(np.arange(BLOCK), BLOCK, derive_seed("mixture", seed), number)
-        sources = self._quotas.cumsum().searchsorted(order, "right")
-        indices = np.empty(BLOCK, np.int64)
-        for source, (part, quota) in enumerate(zip(self._parts, self._quotas.tolist(), strict=True)):
-            drawn = range(number * quota, (number + 1) * quota)
-            within_source = sample_indices(drawn, len(part), derive_seed("source", seed, source), shuffle)
-            indices[sources == source] = within_source + self._starts[source]
-        return indices
+        WeightSchedule(weights)  # raises if they cannot be drawn by
+        self.mixed_sources = [
+            MixedSource(name, part.digest, len(part), weight)
+            for (name, part), weight in zip(sources.items(), weights, strict=True)
+        ]

@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from vbtrain.errors import InputError
 from vbtrain.fields import Section
 from vbtrain.files import cache_folder
+from vbtrain.schedule.mixture import Weight, parse_weight
 from vbtrain.tasks.lm.cache import Holdout, cached_tokens
 from vbtrain.tasks.lm.corpus import Corpora, Corpus, Mixture
 from vbtrain.tasks.lm.encode import Encoder
@@ -43,7 +44,7 @@ class Source(Section):
     path: Paths
     val_path: Paths | None = None
     test_path: Paths | None = None
-    weight: PositiveFloat = 1.0
+    weight: Annotated[Weight, BeforeValidator(parse_weight)] = 1.0
     name: str | None = None
     pattern: str | None = None
     field: str | None = None
@@ -104,7 +105,7 @@ def language_data(
             log.warning(
                 f"{label} is too small to hold out one in {holdout.every}. Raise `val_fraction`, or give a `val_path`."
             )
-    if split == "train" and len(sources) > 1:
+    if split == "train":
         return Mixture(parts, [source.weight for source in sources], len(loaded), pack)
     return Corpora(parts, len(loaded), pack, label_sources=len(sources) > 1) if parts else None
 

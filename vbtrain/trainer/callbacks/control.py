@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from vbtrain.engine.steering import DATA_KEYS, Change
+from vbtrain.engine.steering import Change
 from vbtrain.errors import InputError
 from vbtrain.options.batch import Batch
 from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.data_settings import is_data_key
 from vbtrain.schedule.sources import pack_source, unpack_source
 from vbtrain.schedule.trace import Trace
 from vbtrain.trainer.callback import BuiltinCallback, RunState
@@ -100,7 +101,13 @@ class Control(BuiltinCallback):
             change = {key: {"value": value, "config": value} for key, value in request["set"].items()}
             if "batch" in change:
                 change["batch"] = _batch_change(trainer, request)
-            known = {"batch", "stop", "optimizer.lr", *DATA_KEYS, *trainer.engine.state.steering.intervals}
+            known = {
+                "batch",
+                "stop",
+                "optimizer.lr",
+                *filter(is_data_key, change),
+                *trainer.engine.state.steering.intervals,
+            }
             if unknown := change.keys() - known:
                 raise KeyError(min(unknown))
             trainer.engine.state.steering.check(change)

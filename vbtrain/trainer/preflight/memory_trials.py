@@ -43,7 +43,7 @@ def largest_sample(trials: Trials, dataset: Any) -> LargestSample:
             return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batches[position,]))
 
     if TokenIndex.possible(dataset):
-        lengths = TokenIndex(dataset, trials.options.seed, True).lengths(range(min(len(dataset), _MOST_LENGTHS)))
+        lengths = TokenIndex(dataset, batches.order).lengths(range(min(len(dataset), _MOST_LENGTHS)))
         position = int(lengths.argmax())
         return LargestSample(batches, position, size_of(position), int(lengths.max()) if np.ptp(lengths) else 0)
     count = min(len(dataset), _MOST_SAMPLES_READ)
