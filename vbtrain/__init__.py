@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vbtrain.engine.whole_batch import whole_batch
     from vbtrain.launcher.function import launch
     from vbtrain.membership.swarm.averager import SwarmAverager
-    from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
+    from vbtrain.schedule.adaptive import Adaptive, Given, PerWorker, Timed
     from vbtrain.strategies.gossip.mixer import Mixer
     from vbtrain.trainer.callback import Callback
     from vbtrain.trainer.callbacks.early_stop import EarlyStop
@@ -29,6 +29,7 @@ __all__ = [
     "Callback",
     "EarlyStop",
     "Engine",
+    "Given",
     "Gossip",
     "InputError",
     "Mixer",
@@ -56,6 +57,7 @@ _MODULES = {
     "EMA": "trainer.callbacks.ema",
     "EarlyStop": "trainer.callbacks.early_stop",
     "Engine": "engine.engine",
+    "Given": "schedule.adaptive",
     "Gossip": "backends",
     "Mixer": "strategies.gossip.mixer",
     "PerWorker": "schedule.adaptive",

@@ -52,6 +52,8 @@ def migrate_state(values: dict[str, Any], per_replica: bool = False) -> dict[str
         "guessed": 0,
         "schedules": [],
         "last_rate": None,
+        "stream_passes": 0,
+        "last_stream_item": 0,
         "curriculum": _curriculum(digests, shares).state_dict(),
         "source": [settings.get("batch"), 0],
     }

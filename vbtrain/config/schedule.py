@@ -28,7 +28,7 @@ def make_schedule_config(
     """Return the config's schedule. `trace` is the content of the config's trace file, if it names one."""
     with locations.errors_at(f"batch.{config.batch.source}"):
         batches = trace or config.batch.make(data_info)
-    if config.stop is None and not (isinstance(batches, Trace) and batches.steps):
+    if config.stop is None and not (config.batch.given or (isinstance(batches, Trace) and batches.steps)):
         raise locations.error("batch", "this batch never ends by itself. Add `stop`, like `stop: 10 epochs`.")
     with locations.errors_at("lr"):
         return ScheduleConfig(batches, config.stop, **values_of(config.lr, RateOptions))

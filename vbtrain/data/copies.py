@@ -110,18 +110,21 @@ def _varies(sketches: list[Sketch], path: str) -> bool:
 
 def require_same_stream(group: WorkerGroup, items: Sequence[Any] | None, first_index: int) -> None:
     """Raise InputError on all workers unless they have read the same `items`. A worker whose read failed gives None."""
+    if difference := describe_difference(group, items, first_index, "item"):
+        raise InputError(_DIFFERENT_STREAMS.format(difference=difference))
+
+
+def describe_difference(group: WorkerGroup, items: Sequence[Any] | None, first_index: int, noun: str) -> str:
+    """Return how the workers' `items` differ, or an empty string if they do not."""
     indices = _spread(len(items or ()), _MAX_STREAM_ITEMS)
     sketches = [sketch(items[index]) for index in indices] if items else []
     summaries = group.gather(None if items is None else [len(items), checksum(sketches)])
     if None in summaries or all(summary == summaries[0] for summary in summaries):
-        return
+        return ""
     counts = [count for count, _ in summaries]
     if min(counts) != max(counts):
-        difference = f"it ends after {first_index + min(counts):,} items on worker {counts.index(min(counts))} only"
-    else:
-        difference = _first_difference(group.gather(sketches), lambda number: f"item {first_index + indices[number]:,}")
-    if difference:
-        raise InputError(_DIFFERENT_STREAMS.format(difference=difference))
+        return f"it ends after {first_index + min(counts):,} items on worker {counts.index(min(counts))} only"
+    return _first_difference(group.gather(sketches), lambda number: f"{noun} {first_index + indices[number]:,}")
 
 
 def begin_alike(group: WorkerGroup, items: Sequence[Any]) -> bool:

@@ -77,6 +77,12 @@ class Planner:
         cuts = pieces(span, self.cut(len(span), assignment.size))
         return StepPlan(span, len(cuts), [(n, cuts[n]) for n in assignment.share(len(cuts), position)])
 
+    def keep_parts(self, span: Positions, counts: list[int], rank: int) -> StepPlan:
+        """Plan a step to which each worker has brought so many samples of its own."""
+        cuts = [self.cut(count, 1) for count in counts]
+        local = pieces(pieces(span, counts)[rank], cuts[rank])
+        return StepPlan(span, sum(map(len, cuts)), list(enumerate(local, sum(map(len, cuts[:rank])))))
+
     def _deal_to_replicas(self, position: Position, span: Positions, assignment: RankAssignment) -> StepPlan:
         """Plan each replica's part as if for a single worker, and keep those of this worker's replicas."""
         replicas = assignment.replicas
@@ -116,6 +122,9 @@ class Source(Protocol):
 
     def fetch(self, positions: Positions) -> Any:
         """Return the batch at these positions."""
+
+    def first_samples(self, count: int) -> list[Any]:
+        """Return up to `count` of the samples that this worker has read for the planned step, if it reads a stream."""
 
     def commit(self) -> None:
         """Mark the planned step's samples as consumed."""

@@ -5,7 +5,7 @@ import os
 import random
 import traceback
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -33,10 +33,19 @@ class StreamReader:
 
     `start` is the position at which this pass begins. `rank` is given if the stream is this
     worker's own, and None if all workers read the same.
+    `before_item` is called with each item's index before that item is made.
     """
 
-    def __init__(self, stream: Iterable[Any], seed: int, start: int = 0, rank: int | None = None) -> None:
+    def __init__(
+        self,
+        stream: Iterable[Any],
+        seed: int,
+        start: int = 0,
+        rank: int | None = None,
+        before_item: Callable[[int], None] | None = None,
+    ) -> None:
         self._stream = stream
+        self._before_item = before_item
         self._rank = rank
         self._common_seed = derive_seed("stream", seed, start)
         if rank is not None:
@@ -71,7 +80,7 @@ class StreamReader:
         # A worker's own stream often begins by shuffling all files and keeping its part, which needs a common seed.
         # From its second item on it has a seed of its own, so that the workers' augmentations differ.
         seed_host(self._common_seed)
-        iterator = iter(self._stream)
+        iterator = _announced(self._stream, self._before_item) if self._before_item else iter(self._stream)
         yield from itertools.islice(iterator, 1)
         if self._rank is not None:
             self._common_states = get_states([*GLOBAL_GENERATORS, *self._generators])
@@ -172,6 +181,13 @@ class PrefetchingReader:
         if self._loader:
             self._loader.close()
         self._loader = None
+
+
+def _announced(stream: Iterable[Any], before_item: Callable[[int], None]) -> Iterator[Any]:
+    before_item(0)
+    for index, item in enumerate(stream):
+        yield item
+        before_item(index + 1)
 
 
 @contextmanager

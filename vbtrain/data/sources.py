@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Batches, Collate
 from vbtrain.data.copies import require_same_dataset
+from vbtrain.data.given import GivenSource
 from vbtrain.data.loaders import Loader, refuse_connections
 from vbtrain.data.plan import Planner, Source, StepPlan
 from vbtrain.data.stream import StreamSource
@@ -32,12 +33,17 @@ def describe_dataset(
     shuffle: bool = True,
     split: str = "training",
     weights: SampleWeights = None,
+    given: bool = False,
 ) -> DatasetInfo:
-    """Return the `DatasetInfo` of `data`. Anything with a length and an index is a data set; the rest are streams."""
+    """Return the `DatasetInfo` of `data`. Anything with a length and an index is a data set; the rest are streams.
+
+    With `given`, its items are steps, and it counts as a stream in any case.
+    """
     require_choice("epoch_end", epoch_end, EPOCH_ENDS)
     if isinstance(data, DataLoader):
         raise UsageError("The engine makes the batches. Pass the DataLoader's `dataset`, and `collate` if it has one.")
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
+    indexed &= not given
     if indexed and not len(data):
         raise InputError(f"The {split} set is empty.")
     info = DatasetInfo.of(len(data) if indexed else None, epoch_end, getattr(data, "tokens_per_sample", None))
@@ -59,6 +65,7 @@ class Sources:
         self._seed = seed
         self._planner = planner
         self._stream: StreamSource | None = None
+        self._given: GivenSource | None = None
 
     def open(self, data: Any, shuffle: bool | None, collate: Collate | None, loaders: int, shared: bool) -> Source:
         """Return a source for `data`. `shared` means that every worker's stream yields the same items."""
@@ -73,7 +80,15 @@ class Sources:
             return DatasetSource(batches, progress, self._planner)
         if shuffle:
             raise InputError("A stream is read in its own order. Drop `shuffle`, and shuffle within the stream.")
-        return self.stream(data, collate, loaders, shared)
+        if not progress.config.is_given:
+            return self.stream(data, collate, loaders, shared)
+        if loaders:
+            raise InputError("Given batches are never read ahead, so they have no use for `loaders`. Remove that.")
+        if not (self._given and self._given.items is data and self._given.passes == progress.streams.passes):
+            self._given = GivenSource(
+                data, collate, progress, self._planner, group, self._device, seed=self._seed, shared=shared
+            )
+        return self._given
 
     def stream(self, data: Any, collate: Collate | None, loaders: int, shared: bool) -> StreamSource:
         """Return the source of a stream, which is the last one if that has not ended."""
@@ -81,7 +96,7 @@ class Sources:
         group = self._group
         if loaders:
             refuse_connections(data)
-        if not (self._stream and self._stream.items is data and progress.stream_read):
+        if not (self._stream and self._stream.items is data and progress.streams.read):
             self._stream = StreamSource(
                 data, collate, progress, self._planner, group, seed=self._seed, shared=shared, prefetch=loaders > 0
             )
@@ -101,6 +116,9 @@ class DatasetSource:
 
     def fetch(self, positions: Positions) -> Any:
         return self._batches[positions]
+
+    def first_samples(self, count: int) -> list[Any]:
+        return []
 
     def commit(self) -> None:
         pass

@@ -12,7 +12,6 @@ from vbtrain.data.plan import Planner, StepPlan
 from vbtrain.data.reader import PrefetchingReader, StreamReader
 from vbtrain.data.window import Window
 from vbtrain.devices.base import seed_host
-from vbtrain.errors import InputError
 from vbtrain.schedule.order import Positions, derive_seed
 from vbtrain.schedule.plan import RankAssignment, part, pieces
 from vbtrain.schedule.progress import Progress
@@ -119,20 +118,17 @@ class StreamSource:
     def peek(self, count: int) -> list[Any]:
         """Return up to `count` of this worker's next items, which the next step still gets. All workers call this."""
         self._settle_sharing()
-        step = self._locate(count * len(self._progress.stream_read))
+        step = self._locate(count * len(self._progress.streams.read))
         return self._items_of(step)[:count]
 
     def _settle_sharing(self) -> None:
         """Decide whether the workers read one stream, and check that the run has read as many as there are."""
         progress = self._progress
-        if not self._shared and not any(progress.stream_read):
+        if not self._shared and not any(progress.streams.read):
             self._share_if_copies()
-        elif not self._shared and len(progress.stream_read) == 1:  # an earlier launch found them to be copies
+        elif not self._shared and len(progress.streams.read) == 1:  # an earlier launch found them to be copies
             self._shared = True
-        stream_count = 1 if self._shared else self._group.size
-        progress.stream_read = progress.stream_read if any(progress.stream_read) else [0] * stream_count
-        if len(progress.stream_read) != stream_count:
-            raise InputError(f"This run has read {len(progress.stream_read)} stream(s). Resume with as many workers.")
+        progress.streams.expect(1 if self._shared else self._group.size)
 
     def plan(self, batch: int, assignment: RankAssignment) -> StepPlan | None:
         progress = self._progress
@@ -143,7 +139,7 @@ class StreamSource:
         if self._shared and self._group.size > 1:
             require_same_stream(self._group, None if self._error else items, next(iter(step.indices[0]), step.read[0]))
         if not step.runs:
-            progress.stream_read = []
+            progress.streams.end_pass()
             progress.position = replace(position, offset=step.end)  # past any items that were skipped at the end
             return None
         span = joined(step.runs)
@@ -152,14 +148,11 @@ class StreamSource:
         self._samples = dict(zip(own, items, strict=False))
         if self._shared:
             return self._planner.deal(position, span, assignment)
-        cuts = [self._planner.cut(count, 1) for count in counts]
-        first_number = sum(map(len, cuts[: self._stream_index]))
-        local = pieces(own, cuts[self._stream_index])
-        return StepPlan(span, sum(map(len, cuts)), list(enumerate(local, first_number)))
+        return self._planner.keep_parts(span, counts, self._stream_index)
 
     def _share_if_copies(self) -> None:
         """Share streams that begin alike on all workers, since every sample would otherwise be seen on each."""
-        self._progress.stream_read = [0] * self._group.size
+        self._progress.streams.read = [0] * self._group.size
         window = self._move_window()
         self._read(range(_ITEMS_TO_SHOW_COPIES), is_taken=True)
         if begin_alike(self._group, list(window.items.values())):
@@ -176,7 +169,7 @@ class StreamSource:
             found = self._read(indices[self._stream_index], is_taken)
             return [found] if self._shared else self._group.gather(found)
 
-        return locate_step(progress.position.offset, batch, progress.curriculum.skips, progress.stream_read, count)
+        return locate_step(progress.position.offset, batch, progress.curriculum.skips, progress.streams.read, count)
 
     def _items_of(self, step: StreamStep) -> list[Any]:
         assert self._window
@@ -199,7 +192,7 @@ class StreamSource:
     def _move_window(self) -> Window:
         """Bring the window to the first item that the run has not consumed."""
         window = self._window = self._window or Window(self._open_reader())
-        start = self._progress.stream_read[self._stream_index]
+        start = self._progress.streams.read[self._stream_index]
         if start < self._window_start:  # the run has gone back
             window.items = {}
             window.jump_to(0)
@@ -215,7 +208,7 @@ class StreamSource:
         return window
 
     def _open_reader(self) -> StreamReader | PrefetchingReader:
-        start = self._progress.position.offset - sum(self._progress.stream_read)
+        start = self._progress.position.offset - sum(self._progress.streams.read)
         reader = StreamReader(self.items, self._seed, start, None if self._shared else self._group.rank)
         return PrefetchingReader(reader, self._group.timeout) if self._prefetch else reader
 
@@ -224,7 +217,7 @@ class StreamSource:
 
         This is no error, because the data may have been changed on purpose, and the run could then never go on.
         """
-        recorded = self._progress.last_stream_item
+        recorded = self._progress.streams.last_item
         if recorded and self._stream_index == 0 and checksum(sketch(items.get(index))) != recorded:
             log.warning(_NOT_REPEATED.format(index=index))
 
@@ -235,20 +228,18 @@ class StreamSource:
         seed_host(seed)
         return self._collator([self._samples[position] for position in positions], seed)
 
-    @property
-    def items_read(self) -> list[Any]:
-        """The items that this worker has read for the planned step."""
-        return list(self._samples.values())
+    def first_samples(self, count: int) -> list[Any]:
+        return list(self._samples.values())[:count]
 
     def commit(self) -> None:
         progress = self._progress
-        progress.stream_read = list(self._step.read)
+        progress.streams.read = list(self._step.read)
         if self._stream_index == 0 and self._window:
             last = self._step.read[0] - 1
             if last in self._window.items:
-                progress.last_stream_item = checksum(sketch(self._window.items[last]))
+                progress.streams.last_item = checksum(sketch(self._window.items[last]))
             elif last >= self._window_start:  # it was skipped
-                progress.last_stream_item = 0
+                progress.streams.last_item = 0
 
     def close(self) -> None:
         if self._window and isinstance(self._window.reader, PrefetchingReader):

@@ -82,7 +82,9 @@ class EngineBase:
         """Measure the run on its data, check what depends on that, and join the other members."""
         state = self.state
         progress = self.progress
-        info = describe_dataset(data, epoch_end, self.options.seed, shuffle is not False, weights=weights)
+        info = describe_dataset(
+            data, epoch_end, self.options.seed, shuffle is not False, weights=weights, given=progress.config.is_given
+        )
         weights_digest = info.order.digest if info.order else None
         if weights_digest and len(set(state.group.gather(weights_digest))) > 1:
             raise InputError("The workers have different `weights`. Each must give those of the whole data set.")
@@ -204,7 +206,7 @@ class EngineBase:
         skip: Sequence[Sequence[int]] | None = None,
     ) -> int:
         """Return the number of steps in the whole run. `data` is needed where `stop` is in epochs."""
-        info = describe_dataset(data, epoch_end, self.options.seed)
+        info = describe_dataset(data, epoch_end, self.options.seed, given=self.progress.config.is_given)
         steps = self.progress.measure(self.progress.config, info, None if skip is None else Skips.parse(skip)).steps
         if steps is None:
             raise InputError("The number of steps is not known beforehand. Give `stop` in steps, or a trace that ends.")

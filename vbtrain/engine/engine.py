@@ -1,7 +1,7 @@
 """The training step. From `steps` down to `update`, this file reads in the order in which a step runs."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch.utils.data import Dataset
 from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
-from vbtrain.data.stream import StreamSource
 from vbtrain.data.weights import SampleWeights
 from vbtrain.engine.attempt import Attempt
 from vbtrain.engine.base import EngineBase
@@ -57,13 +56,13 @@ class Engine(EngineBase):
 
     def steps(
         self,
-        data: Dataset[Any] | Iterable[Any],
+        data: Dataset[Any] | Iterable[Any] | Callable[[int], Any],
         *,
         shuffle: bool | None = None,
         epoch_end: str = "carry",
         collate: Collate | None = None,
         loaders: int = 0,
-        shared: bool = False,
+        shared: bool | None = None,
         skip: Sequence[Sequence[int]] | None = None,
         weights: SampleWeights = None,
     ) -> Generator[Step, None, None]:
@@ -71,9 +70,11 @@ class Engine(EngineBase):
 
         A data set with a length is shuffled unless told otherwise. Any other iterable of samples is a stream: this
         worker's own, or with `shared` the same on all workers. `skip` has ranges of positions to pass over.
-        With `weights`, a data set's samples are drawn in proportion to those.
+        With `weights`, a data set's samples are drawn in proportion to those. Under `Given()`, each item of
+        `data` is one step's samples, and `shared` is the default.
         """
         self._require_between_steps("steps")
+        shared = self.progress.config.is_given if shared is None else shared
         self.state.steering.set_data(data, skip)
         self._bind(data, shuffle, epoch_end, shared, weights)
         return self._steps(self.sources.open(data, shuffle, collate, loaders, shared))
@@ -87,7 +88,7 @@ class Engine(EngineBase):
                 sizes = [len(positions) for _, positions in attempt.micro_batches]
                 step = Step(progress.step + 1, len(attempt.plan.span), sizes, attempt.batches)
                 step.is_cut = attempt.plan.micro_batches > 1 or len(sizes) > 1
-                step.stream_items = source.items_read if isinstance(source, StreamSource) else []
+                step.first_samples = source.first_samples
                 yield step
                 if self._attempt:
                     raise UsageError("Call engine.update() once in every step, also when it had no micro-batch.")
@@ -115,6 +116,8 @@ class Engine(EngineBase):
         state.stopwatch.lap("sync")
 
         batch_size = progress.next_batch(sum(assignment.speeds), self._samples_in_micro() * assignment.size)
+        if progress.config.is_given:  # the stream may read the model
+            state.weights.end_step()
         plan = source.plan(batch_size, assignment)
         if plan is None:  # the stream has ended
             return None

@@ -115,6 +115,8 @@ class Steering:
         new_data = {key: each["value"] for key, each in change.items() if is_data_key(key)}
         warnings = check_change(progress, self._data_values(), new_data) if new_data else []
         skip = Skips.of(new_data[SKIP]) if SKIP in new_data else None
+        if config.is_given != progress.config.is_given:
+            raise InputError("Under `batch.given` the data's items are whole steps, so that cannot change in a run.")
         lengths = progress.measure(config, progress.data_info, skip)
         ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
         done = progress.schedule_position * config.reference if config.uses_adascale_clock else progress.samples

@@ -1,6 +1,6 @@
 """One step and its report, as the user's loop sees them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class Step:
         self.micro_batch_sizes = sizes
         self._batches: Iterator[Any] | None = batches
         self.is_cut = False  # the batch is divided among several passes, on this worker or on several
-        self.stream_items: list[Any] = []  # what this worker has read for the step, if the data is a stream
+        self.first_samples: Callable[[int], list[Any]] = lambda count: []  # see `Source.first_samples`
 
     def __len__(self) -> int:
         return len(self.micro_batch_sizes)

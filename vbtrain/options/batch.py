@@ -1,15 +1,15 @@
 """Define the `batch` section, which says where batch sizes come from."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from vbtrain.duration import Duration
 from vbtrain.errors import InputError
 from vbtrain.fields import Length, Positive, Section, Size
 from vbtrain.options.engine import BatchOptions
 from vbtrain.schedule import shapes
-from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
+from vbtrain.schedule.adaptive import Adaptive, Given, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.schedule.trace import Trace
@@ -75,7 +75,7 @@ class AdaptiveBatch(Section):
 
 # Each inline shape, with its default `trace_end` in a config that has `stop`.
 SHAPES = {"ramp": "hold", "doubling": "hold", "steps": "hold", "sawtooth": "repeat", "spike": "repeat"}
-SOURCES = ("trace", "size", "adaptive", "seconds", "per_worker", *SHAPES)
+SOURCES = ("trace", "size", "adaptive", "seconds", "per_worker", "given", *SHAPES)
 
 
 class Batch(Section, BatchOptions):
@@ -89,6 +89,8 @@ class Batch(Section, BatchOptions):
     """dht only: the batch that the swarm finishes in this time."""
     per_worker: Size | None = None
     """The batch is this many samples for each worker that is present."""
+    given: Annotated[bool | None, AfterValidator(lambda given: given or None)] = None
+    """Each item of the data's stream is the list of one step's samples."""
     ramp: Ramp | None = None
     doubling: Doubling | None = None
     steps: list[tuple[Size, Length]] | None = Field(None, min_length=1)
@@ -122,7 +124,7 @@ class Batch(Section, BatchOptions):
             return [value for key, value in source if isinstance(value, int) and key != "multiple"]
         if self.steps:
             return [size for size, _ in self.steps]
-        return [source] if isinstance(source, int) else []
+        return [source] if isinstance(source, int) and not self.given else []
 
     @property
     def in_tokens(self) -> bool:
@@ -153,6 +155,8 @@ class Batch(Section, BatchOptions):
             return self.make_shape(data_info)
         if self.adaptive:
             return Adaptive(**dict(self.adaptive))
+        if self.given:
+            return Given()
         if self.per_worker:
             return PerWorker(self.per_worker)
         return Timed(self.seconds) if self.seconds else Trace.constant(self.size or 0)

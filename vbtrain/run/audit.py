@@ -184,9 +184,8 @@ def _segments(history: Plain, begin: int, last: int) -> Iterator[tuple[Plain, Pl
     for change in reversed([{"step": 0, "before": {}}, *history["changes"]]):
         start = max(change["step"], begin)
         if start < last:
-            batch = {"trace": "trace.csv"} | {
-                key: value for key, value in config["batch"].items() if key in MICRO_BATCH_KEYS
-            }
+            source = {"given": True} if config["batch"].get("given") else {"trace": "trace.csv"}
+            batch: Plain = source | {key: value for key, value in config["batch"].items() if key in MICRO_BATCH_KEYS}
             batch["loss_per_micro"] = True  # the steps were taken, whatever a preflight would say now
             sync = {"backend": "all-reduce", "diloco": config["sync"].get("diloco")}
             segments.append((with_values(config, _REPLAY_SETTINGS | {"batch": batch, "sync": sync}), strategy, last))
@@ -212,7 +211,7 @@ def _replay_job(
         require_trust(config, written, locations)
     if not config.exact:
         raise InputError("Some of these steps were taken without `exact`. Choose --steps after a later checkpoint.")
-    return check_job(Job(config, locations, folder.path, trace), 1)
+    return check_job(Job(config, locations, folder.path, None if config.batch.given else trace), 1)
 
 
 def _replay(

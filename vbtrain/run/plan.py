@@ -72,7 +72,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     if options.micro_is_auto:  # describe the largest pass that the run will make
         config = config.model_copy(deep=True)
         config.batch.micro = options.micro
-        if not (schedule.in_tokens or isinstance(options.micro, Tokens)):
+        if not (schedule.in_tokens or schedule.is_given or isinstance(options.micro, Tokens)):
             config.batch.micro = min(options.micro, math.ceil(schedule.largest_batch(run.lengths) / workers) or 1)
     groups = [group for group in groups_of(optimizers) if any(each.requires_grad for each in group["params"])]
     facts, trace = plan_summary(config, schedule, task.data_info, workers, float(groups[0].get("lr") or 0))
@@ -81,6 +81,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     device_name = "cuda" if gpus else config.device.replace("auto", "cpu")
     size = f"{task.data_info.size:,} samples" if task.data_info.size else "a stream"
     reference = config.lr.reference_batch or run.lengths.current_batch or schedule.reference
+    from_batch = "the first batch" if schedule.is_given and not config.lr.reference_batch else f"batch {reference}"
     no_epochs = config.eval.every.unit == "epochs" and not task.data_info.size
     lines = {
         "output": str(job.output),
@@ -92,10 +93,9 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         "batch": f"{config.batch.source}, in {_describe_micro(options)}",
         **({"BatchNorm": f"statistics {batch_norm}"} if batch_norm else {}),
         **_describe_steps(describe_batches(facts), schedule, run.lengths),
-        "stop": str(config.stop or "at the end of the trace"),
+        "stop": str(config.stop or f"at the end of the {'stream' if schedule.is_given else 'trace'}"),
         "optimizer": f"{' + '.join(type(each).__name__ for each in optimizers)}, {len(groups)} group(s)",
-        "rule": f"{' + '.join(rules)} from batch {reference}; {config.lr.schedule} schedule; "
-        f"warm-up {config.lr.warmup}",
+        "rule": f"{' + '.join(rules)} from {from_batch}; {config.lr.schedule} schedule; warm-up {config.lr.warmup}",
         "backend": config.sync.backend,
         **run.backend.strategy.describe(run.requirements, workers, trained),
         **run.backend.membership.description,

@@ -1,10 +1,9 @@
 """Describe a step's samples as the model gets them, for `vbtrain show` and for the start of a run on chats."""
 
-import itertools
 import logging
 import reprlib
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,26 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from vbtrain.checkpoint.manifest import Manifest, latest_checkpoint, read_manifest
 from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.load import make_config
 from vbtrain.config.schema import Config
-from vbtrain.data.batches import Batches, Collate
-from vbtrain.data.reader import StreamReader
-from vbtrain.data.stream import StreamStep, locate_step
-from vbtrain.data.window import Window
-from vbtrain.errors import InputError
-from vbtrain.run.check_config import local_workers
+from vbtrain.data.batches import Batches
 from vbtrain.run.job import Job, new_job, resumed_job, with_trace
 from vbtrain.run.step_positions import progress_of, step_spans
-from vbtrain.run.task import describe_training_set, load_collate, own_streams, training_split
+from vbtrain.run.stream_samples import StreamedSample, given_samples, streamed_samples
+from vbtrain.run.task import describe_training_set, load_collate, training_split
 from vbtrain.run.tokenizer import build_tokenizer
 from vbtrain.run.trust import require_trust
 from vbtrain.schedule.sampling import SampleOrder
-from vbtrain.schedule.skips import Skips
 from vbtrain.tasks.lm.marked import Decode, marked_text, printable, stretches
 from vbtrain.tasks.losses import IGNORED
 from vbtrain.tasks.text import Windows
@@ -67,7 +60,12 @@ def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: b
     progress = progress_of(job, dataset, data_info, checkpoint)
     spans = step_spans(progress, run_folder, step)
     if data_info.size is None:
-        return _describe_streamed(job, dataset, collate, map(len, spans), progress.curriculum.skips)
+        skips = progress.curriculum.skips
+        if config.batch.given:
+            samples = given_samples(job, dataset, collate, step, skips)
+        else:
+            samples = streamed_samples(job, dataset, collate, map(len, spans), skips)
+        return [_describe_streamed(config, dataset, sample) for sample in samples]
     (span,) = deque(spans, maxlen=1)
     batches = Batches(dataset, config.seed, config.data.shuffle, collate, data_info.order)
     return [_describe_sample(config, batches, position) for position in span]
@@ -124,41 +122,10 @@ def _data_name(config: Config) -> str:
     return config.data.name.rpartition("/")[2]
 
 
-def _describe_streamed(
-    job: Job, stream: Any, collate: Collate | None, batches: Iterable[int], skips: Skips
-) -> list[Description]:
-    """Read the stream up to the last of `batches`. Where each worker has its own, they are shared out as in a run."""
-    config = job.config
-    workers = local_workers(config) if own_streams(config) else 1
-    streams = (
-        [stream]
-        if workers == 1
-        else [training_split(config, job.locations, (worker, workers)) for worker in range(workers)]
-    )
-    readers = [StreamReader(each, config.seed, 0, rank if workers > 1 else None) for rank, each in enumerate(streams)]
-    windows = [Window(reader) for reader in readers]
-
-    def count(indices: list[range], is_taken: bool) -> list[int]:
-        read = Window.hold if is_taken else Window.pass_over
-        return [read(window, each) for window, each in zip(windows, indices, strict=True)]
-
-    step = StreamStep([], [], [0] * workers, 0)
-    for done, batch in enumerate(batches):
-        for window, read in zip(windows, step.read, strict=True):
-            window.release_before(read)
-        step = locate_step(step.end, batch, skips, step.read, count)
-        if not step.runs:
-            raise InputError(f"The stream ends with step {done:,}. Choose an earlier --step.")
-    described = []
-    for position in itertools.chain(*step.runs):
-        rank = next(turn % workers for turn in itertools.count(position) if step.indices[turn % workers])
-        index = step.indices[rank].pop(0)
-        source = _data_name(config) + (f", worker {rank}" if workers > 1 else "")
-        sample = (collate or default_collate)([windows[rank].items[index]])
-        described.append(
-            {"position": position, "index": index, "source": source} | _describe_batch(config, stream, sample)
-        )
-    return described
+def _describe_streamed(config: Config, stream: Any, sample: StreamedSample) -> Description:
+    source = _data_name(config) + ("" if sample.rank is None else f", worker {sample.rank}")
+    place = {"position": sample.position, "index": sample.index, "source": source}
+    return place | _describe_batch(config, stream, sample.batch)
 
 
 def _describe_batch(config: Config, dataset: Any, batch: Any) -> Description:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,7 @@ from torch.utils.data import IterableDataset
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
 from vbtrain.data.batches import Collate
+from vbtrain.data.given import GivenItems, locate_item
 from vbtrain.data.reader import StreamReader
 from vbtrain.data.sources import describe_dataset
 from vbtrain.data.weights import sample_weights
@@ -20,6 +22,7 @@ from vbtrain.run.model import build_model
 from vbtrain.run.tokenizer import tokenizer_name
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.order import derive_seed
+from vbtrain.schedule.skips import NO_SKIPS
 from vbtrain.tasks import data, losses
 from vbtrain.tasks.catalog import CATALOG, LANGUAGE_DATA
 from vbtrain.tasks.imagefiles import NotDownloaded
@@ -91,13 +94,15 @@ def training_split(
 def describe_training_set(config: Config, locations: ConfigLocations, train: Any) -> tuple[DatasetInfo, Any]:
     """Return the description of the data to train on, and its samples' weights if it has any."""
     section = config.data
+    given = bool(config.batch.given)
+    describe = partial(describe_dataset, train, section.epoch_end, config.seed, section.shuffle, given=given)
     with locations.errors_at(_data_key(config)):
-        data_info = describe_dataset(train, section.epoch_end, config.seed, section.shuffle)
+        data_info = describe()
     if section.weights is None:
         return data_info, None
     with locations.errors_at("data.weights"):
         weights = sample_weights(train, section.weights, config.seed, section.shuffle) if data_info.size else ()
-        return describe_dataset(train, section.epoch_end, config.seed, section.shuffle, weights=weights), weights
+        return describe(weights=weights), weights
 
 
 def load_collate(config: Config, locations: ConfigLocations) -> Collate | None:
@@ -138,12 +143,30 @@ def _first_items(config: Config, stream: Any, count: int) -> list[Any]:
     return StreamReader(stream, config.seed).take(count)
 
 
+def _first_given_samples(config: Config, stream: Any, count: int) -> list[Any]:
+    """Return up to `count` samples of the first step that has any."""
+    if ":" not in config.data.name:
+        raise InputError("`batch.given` needs your own data function, whose items are lists of a step's samples.")
+    given = GivenItems(stream, config.seed, Device())
+    samples: list[Any] = []
+
+    def sizes(index: int) -> list[int] | None:
+        item = given.get(index)
+        if item is not None:
+            samples.extend(item[row] for row in range(min(count, len(item))))
+        return None if item is None else [len(item)]
+
+    locate_item(0, 0, NO_SKIPS, sizes)
+    return samples
+
+
 def _first_of_stream(config: Config) -> "_Examples":
     """Return the first few items of a fresh copy of the training stream, for trial passes."""
     if config.data.shuffle and "shuffle" in config.data.model_fields_set:
         raise InputError("a stream is read in its own order. Remove `shuffle`, and shuffle within the stream.")
     stream = _build_split(config, "train", download=True)
-    examples = _Examples(_first_items(config, stream, STREAM_EXAMPLES))
+    read = _first_given_samples if config.batch.given else _first_items
+    examples = _Examples(read(config, stream, STREAM_EXAMPLES))
     if not examples:
         raise InputError("the stream 'train' is empty.")
     examples.classes = getattr(stream, "classes", 0)
@@ -171,7 +194,11 @@ def _build_split(config: Config, split: str, download: bool, place: tuple[int, i
             arguments |= {"rank": place[0], "workers": place[1]}
         check_arguments(function, 1, arguments)
         dataset = function(split, **arguments)
-        if place[1] > 1 and _takes_rank_and_workers(name) and describe_dataset(dataset, "carry").size:
+        if (
+            place[1] > 1
+            and _takes_rank_and_workers(name)
+            and describe_dataset(dataset, "carry", given=bool(config.batch.given)).size
+        ):
             raise InputError("only a stream takes `rank` and `workers`. The engine shares out a data set itself.")
         return dataset
     if name in LANGUAGE_DATA:

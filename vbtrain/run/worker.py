@@ -182,8 +182,8 @@ def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -
     filled.data.shuffle &= task.data_info.size is not None
     saved = checkpoint.run.get("config") if checkpoint else None
     # If the saved config leaves the reference batch open, the run's saved state has it.
-    reference_left_open = not config.batch.per_worker and saved and saved["lr"]["reference_batch"] is None
-    if not config.batch.per_worker and not reference_left_open:
+    reference_left_open = saved and saved["lr"]["reference_batch"] is None
+    if not (config.batch.per_worker or config.batch.given or reference_left_open):
         filled.lr.reference_batch = schedule_config.reference
     first_is_main = type(optimizers[0]) is optimizer_class(config.optimizer.name)
     if first_is_main and not any(group.name for group in config.optimizer.groups):

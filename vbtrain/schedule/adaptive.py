@@ -1,4 +1,4 @@
-"""Choose batch sizes during the run, from the gradient noise, a target step time or the number of workers."""
+"""Choose batch sizes during the run, from the gradient noise, a target step time, the workers or the data."""
 
 import math
 from dataclasses import dataclass, field
@@ -60,6 +60,13 @@ class PerWorker:
         _parse_size_fields(self, "size")
         if not isinstance(self.size, int) or self.size < 1:
             raise InputError(f"A batch for each worker is a positive whole number, not {self.size!r}.")
+
+
+@dataclass(frozen=True)
+class Given:
+    """The caller sizes each step: each item of the stream is the list of one step's samples."""
+
+    in_tokens: ClassVar[bool] = False
 
 
 def _parse_size_fields(source: Adaptive | PerWorker, *names: str) -> None:

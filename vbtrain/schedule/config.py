@@ -10,7 +10,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema
 from vbtrain.duration import Duration
 from vbtrain.errors import InputError, suggest
 from vbtrain.fields import Length, LengthOrZero, Positive, Size, check_choices, default
-from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
+from vbtrain.schedule.adaptive import Adaptive, Given, PerWorker, Timed
 from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule, Shape, schedule_name
 from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.schedule.skips import NO_SKIPS, Skips
@@ -85,6 +85,7 @@ class Lengths:
     timeline: Timeline | None = None  # None if the run chooses its batch sizes as it goes
     current_batch: int = 0  # with `per_worker`: the batch size for the current number of workers
     needs_token_counts: bool = False  # the lengths are in tokens but the batch is not, so the loss must count them
+    in_steps: bool = False  # the schedule, but not `stop`, is in steps, as their sizes are given one by one
 
 
 def _check_shape(shape: Any) -> Shape:
@@ -156,6 +157,10 @@ class ScheduleConfig(RateOptions):
         return self.batches if isinstance(self.batches, Trace) else None
 
     @property
+    def is_given(self) -> bool:
+        return isinstance(self.batches, Given)
+
+    @property
     def in_tokens(self) -> bool:
         """Return whether the batch size is in tokens."""
         return self.batches.in_tokens
@@ -188,6 +193,8 @@ class ScheduleConfig(RateOptions):
     def lengths(self, data_info: DatasetInfo, start: Start | None = None) -> Lengths:
         """Resolve all durations, from the completed steps and the future batches at the current worker count."""
         start = start or Start()
+        if self.is_given and not self.uses_adascale_clock and any(d.unit == "steps" for d in self._rate_durations()):
+            return self._lengths_in_steps(data_info, start)
         source = self.trace
         current_batch = 0
         if isinstance(self.batches, PerWorker):
@@ -270,8 +277,26 @@ class ScheduleConfig(RateOptions):
         schedule = Schedule(self.schedule, warmup, length, milestones, self.factor, stable, self.floor)
         return Lengths(schedule, stop, in_tokens, steps, timeline, current_batch, in_tokens and not self.in_tokens)
 
+    def _rate_durations(self) -> list[Duration]:
+        """Return the durations on which the learning rate depends."""
+        return [each for each in (self.warmup, self.decay, *self.milestones, self.decays and self.stop) if each]
+
+    def _lengths_in_steps(self, data_info: DatasetInfo, start: Start) -> Lengths:
+        if other := next((each for each in self._rate_durations() if each.unit != "steps"), None):
+            raise InputError(
+                f"The sizes of given batches are not known beforehand, so steps cannot be compared with '{other}'. "
+                "Give `stop`, `warmup`, `decay` and `milestones` all in steps, or none."
+            )
+        length = self.stop.amount if self.stop and self.decays else math.inf
+        stable = max(0, length - self.decay.amount) if self.decay else 0
+        milestones = tuple(milestone.amount for milestone in self.milestones)
+        schedule = Schedule(self.schedule, self.warmup.amount, length, milestones, self.factor, stable, self.floor)
+        return replace(
+            ScheduleConfig(self.batches, self.stop).lengths(data_info, start), schedule=schedule, in_steps=True
+        )
+
     def largest_batch(self, lengths: Lengths) -> int:
-        """Return the run's largest batch size, or 0 if it depends on the speeds of a swarm's members."""
+        """Return the run's largest batch size, or 0 if it is given, or depends on the speeds of a swarm's members."""
         if isinstance(self.batches, Adaptive):
             return self.batches.max
         if isinstance(self.batches, PerWorker):

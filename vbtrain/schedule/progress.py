@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from vbtrain.errors import InputError
-from vbtrain.schedule.adaptive import Adaptive, Pace, PerWorker, Timed
+from vbtrain.schedule.adaptive import Adaptive, Given, Pace, PerWorker, Timed
 from vbtrain.schedule.config import DatasetInfo, Lengths, ScheduleConfig
 from vbtrain.schedule.curriculum import Curriculum
 from vbtrain.schedule.history import BatchHistory
@@ -16,6 +16,7 @@ from vbtrain.schedule.order import Positions
 from vbtrain.schedule.plan import Position
 from vbtrain.schedule.rules import Scaling, Schedule, apply_rule
 from vbtrain.schedule.skips import Skips
+from vbtrain.schedule.streams import StreamProgress
 from vbtrain.schedule.timeline import Start
 from vbtrain.sizes import sized
 
@@ -37,8 +38,7 @@ class Progress:
         self.estimated_steps = 0  # how many initial steps have estimated batch sizes, as checkpoint format 1 lacks them
         self.tokens = 0
         self._tokens_known = True  # False after any step whose token count this worker did not learn
-        self.stream_read: list[int] = []  # items taken from the current stream: one count, or one for each worker
-        self.last_stream_item = 0  # a checksum of the last item taken from the first stream
+        self.streams = StreamProgress()
         self.updates = 0
         self.schedule_position = 0.0  # in the unit of `lengths`, or in baseline steps on AdaScale's clock
         self.noise = Noise()
@@ -80,7 +80,8 @@ class Progress:
         if self.audited_schedules:
             started = [entry for entry in self.audited_schedules if entry["step"] <= self.step]
             entry = started[-1] if started else self.audited_schedules[0]
-            self.lengths = replace(self.lengths, schedule=Schedule.unpack(entry), in_tokens=entry["in_tokens"])
+            units = {"in_tokens": entry["in_tokens"], "in_steps": entry.get("in_steps", False)}
+            self.lengths = replace(self.lengths, schedule=Schedule.unpack(entry), **units)
             self.config = replace(config, reference_batch=sized(entry["reference"], config.in_tokens))
         self._set_clock()
 
@@ -187,6 +188,11 @@ class Progress:
             return batches.next_batch(step, clamped, self.noise_scale, self.pace)
         return (self.lengths.timeline and self.lengths.timeline.size(step)) or 0
 
+    def begin_given_step(self, batch: int) -> None:
+        """Learn the size of a step under `Given`. The first is the default reference."""
+        if not self.config.reference_batch:
+            self.set_config(replace(self.config, reference_batch=batch))
+
     def batch_of(self, step: int) -> int:
         """Return the batch size of a completed step, counted from 0."""
         return self.history.size(step)
@@ -218,11 +224,15 @@ class Progress:
 
     def _schedule_increment(self, batch: int, count: float) -> float:
         """Return how far a step advances the schedule, in the unit of `lengths`."""
+        if self.lengths.in_steps:
+            return 1
         return count if self.lengths.in_tokens and not self._in_tokens else batch
 
     def next_rate(self) -> float:
         """Return the next step's learning-rate multiplier, as far as it can be known in advance."""
         batch = self.next_batch(0, self.history.size(self.step - 1) if self.step else 1) or 1
+        if self.config.is_given and self.step:
+            batch = self.history.size(self.step - 1)
         return self.scaling(batch, batch * (self.tokens / self.history.samples if self.samples else 1)).effective_rate
 
     def advance(self, span: Positions, micro_batches: int, count: float | None, updated: bool, tokens: int = 0) -> None:
@@ -258,6 +268,7 @@ class Progress:
     def _record_schedule(self) -> None:
         """Append the current schedule to `schedules` if it has changed, and pin a reference that the run chose."""
         entry = self.lengths.schedule.pack() | {"in_tokens": self.lengths.in_tokens, "reference": self.reference}
+        entry |= {"in_steps": self.lengths.in_steps} if self.config.is_given else {}
         if not self.schedules or self.schedules[-1] | entry != self.schedules[-1]:
             self.schedules.append({"step": self.step, "per_worker": self.chose_reference} | entry)
         self._schedule_recorded = True
@@ -266,18 +277,16 @@ class Progress:
 
     @property
     def chose_reference(self) -> bool:
-        """Return whether the batch is or was `per_worker`, so that the default reference is the first batch taken."""
-        if isinstance(self.config.batches, PerWorker):
-            return True
-        return bool(self.schedules and self.schedules[-1]["per_worker"])
+        """Return whether the batch is or was `per_worker` or given, so that the default reference is its first."""
+        did_before = bool(self.schedules and self.schedules[-1]["per_worker"])
+        return did_before or isinstance(self.config.batches, PerWorker | Given)
 
     def state_dict(self, with_history: bool = True) -> dict[str, Any]:
         return {
             "position": asdict(self.position),
             "tokens": self.tokens,
             "tokens_known": self._tokens_known,
-            "stream_read": list(self.stream_read),
-            "last_stream_item": self.last_stream_item,
+            **self.streams.state_dict(),
             "updates": self.updates,
             "progress": self.schedule_position,
             "clock": self._clock,
@@ -306,8 +315,7 @@ class Progress:
         self.last_rate = state["last_rate"]
         self._clock = state["clock"]
         self.curriculum.load_state_dict(state["curriculum"])
-        self.stream_read = state["stream_read"]
-        self.last_stream_item = state.get("last_stream_item", 0)
+        self.streams = StreamProgress.from_state_dict(state)
         history = BatchHistory(state["chosen"], self.step)
         self._in_tokens = state.get("in_tokens", False)
         self._last_requested_batch = state.get("asked", 0)
@@ -329,11 +337,14 @@ class Progress:
         """Choose the unit of `schedule_position`, and recompute the position if the unit has changed."""
         if self.config.uses_adascale_clock:
             clock = "adascale"
+        elif self.lengths.in_steps:
+            clock = "steps"
         elif self.lengths.in_tokens:
             clock = "tokens"
         else:
             clock = "samples"
         if clock != self._clock:  # the old position is in another unit, so derive it from the data consumed
             consumed = self.tokens if clock == "tokens" or self._in_tokens else self.position.samples
+            consumed = self.updates if clock == "steps" else consumed
             self.schedule_position = consumed / self.reference if self.config.uses_adascale_clock else consumed
         self._clock = clock

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from vbtrain.schedule.adaptive import Adaptive, PerWorker, Timed
+from vbtrain.schedule.adaptive import Adaptive, Given, PerWorker, Timed
 from vbtrain.schedule.trace import Trace
 
-BatchSizeSource = Trace | Adaptive | Timed | PerWorker
-_DYNAMIC_SOURCES = {kind.__name__: kind for kind in (Adaptive, Timed, PerWorker)}
+BatchSizeSource = Trace | Adaptive | Timed | PerWorker | Given
+_DYNAMIC_SOURCES = {kind.__name__: kind for kind in (Adaptive, Timed, PerWorker, Given)}
 
 
 def pack_source(batches: BatchSizeSource) -> dict[str, Any]:

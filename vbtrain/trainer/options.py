@@ -83,7 +83,7 @@ class TrainerOptions:
     epoch_end: str = "carry"
     collate: Callable[[list[Any]], Any] | None = None
     loaders: int = 0
-    shared: bool = False
+    shared: bool | None = None
     skip: Sequence[Sequence[int]] | None = None
     weights: Any = None
 

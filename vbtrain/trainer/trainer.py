@@ -57,6 +57,8 @@ class Trainer:
             self.output = local_copy(output)
         self.callbacks = list(callbacks)
         self.options = TrainerOptions(**options)
+        if self.options.shared is None:
+            self.options.shared = engine.progress.config.is_given
         self.stream_examples: Any = None  # for the preflight: the first items of another copy of a stream
         self.elastic_nodes = False  # for the preflight: the launcher lets further nodes join
         check_arguments(self)

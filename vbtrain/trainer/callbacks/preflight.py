@@ -42,7 +42,9 @@ class Preflight(BuiltinCallback):
         engine = trainer.engine
         options = trainer.options
         shuffle = options.shuffle is not False
-        data_info = describe_dataset(trainer.train, options.epoch_end, engine.options.seed, shuffle)
+        data_info = describe_dataset(
+            trainer.train, options.epoch_end, engine.options.seed, shuffle, given=schedule.is_given
+        )
         return PlannedRun(
             trials=trials_of(trainer),
             val=trainer.val,
@@ -84,7 +86,7 @@ class Preflight(BuiltinCallback):
         def examine() -> Findings:
             if not self._calls_loss:
                 return Findings()
-            trials = replace(planned.trials, examples=CopiedItems(step.stream_items[:STREAM_EXAMPLES]) or None)
+            trials = replace(planned.trials, examples=CopiedItems(step.first_samples(STREAM_EXAMPLES)) or None)
             return examine_cutting(replace(planned, trials=trials, recorded_rules=self._run.findings.buffer_rules))
 
         self._adopt(examine)

@@ -50,7 +50,7 @@ def resolve_micro(trainer: "Trainer", run: PlannedRun, run_state: RunState) -> N
     accelerator = group.accelerators[group.rank]
     sharers = group.accelerators.count(accelerator) if accelerator else len(group.local)
     in_swarm = isinstance(run.backend.membership, SwarmMembership)
-    if run.trials.examples is None and not (in_swarm or engine.options.micro_choice):
+    if run.trials.examples is None and not (in_swarm or engine.options.micro_choice or run.schedule.is_given):
         run = _with_first_items(trainer, run)
     group.barrier()  # every worker must have taken the memory for its model
     free = min(group.gather(free_memory(run.trials.device.torch_device, sharers)))
@@ -76,7 +76,7 @@ def _with_first_items(trainer: "Trainer", run: PlannedRun) -> PlannedRun:
     if run.trials.sharded and not options.shared:  # other samples might lead to other passes
         return run
     first_batch = run.lengths.timeline and run.lengths.timeline.size(run.steps_done)
-    source = trainer.engine.sources.stream(trainer.train, options.collate, options.loaders, options.shared)
+    source = trainer.engine.sources.stream(trainer.train, options.collate, options.loaders, bool(options.shared))
     with closing(source):
         items = source.peek(min(first_batch or 2, STREAM_EXAMPLES))
     return replace(run, trials=replace(run.trials, examples=CopiedItems(items) or None))

@@ -62,6 +62,8 @@ def check_cut(run: PlannedRun, findings: Findings) -> None:
 def _reason_for_cut(run: PlannedRun) -> str | None:
     """Return a clause that says why some batch would be cut, or None if none would."""
     largest = _largest_batch(run, run.workers)
+    if run.schedule.is_given:  # with one worker, the first step that is cut stops the run
+        return f"each batch is divided among {run.workers} workers" if run.workers > 1 else None
     if largest is None:
         return "a swarm's batch grows with its speed"
     options = run.trials.options

@@ -145,10 +145,11 @@ class CopiedItems(list[object]):
 def trials_of(trainer: "Trainer") -> Trials:
     """Return the trials of a Trainer's model and loss."""
     engine = trainer.engine
+    is_indexed = describe_dataset(trainer.train, "carry", given=engine.progress.config.is_given).size
     return Trials(
         engine.model,
         trainer.loss,
-        trainer.train if describe_dataset(trainer.train, "carry").size else trainer.stream_examples,
+        trainer.train if is_indexed else trainer.stream_examples,
         trainer.options.collate,
         engine.options,
         engine.state.device,
