@@ -25,7 +25,7 @@ def run_page(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/whole-batch.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/whole-batch.md", "docs/data.md"])
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_page(page)

@@ -147,6 +147,24 @@ def test_a_batch_sampler_and_the_parts_of_two_workers(tmp_path):
         assert list(map(len, epoch)) == [6, 6, 6, 5] and sorted(itertools.chain(*epoch)) == list(range(23))
 
 
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_sampler_of_indices_resumes_in_its_second_epoch_or_says_that_it_cannot(tmp_path, caplog, own_generator):
+    def make_sampler():
+        generator = torch.Generator().manual_seed(0) if own_generator else None
+        return BatchSampler(RandomSampler(range(20), generator=generator), 6, drop_last=False)
+
+    with make_engine(Given()) as engine:
+        sampler = make_sampler()
+        train(engine, sampler)
+        seen = train(engine, sampler, until=6)
+        engine.save(tmp_path / "saved")
+    with make_engine(Given()) as engine:
+        engine.load(tmp_path / "saved")
+        seen += train(engine, make_sampler())
+    assert (sorted(itertools.chain(*seen)) == list(range(20))) != own_generator
+    assert ("Item 1 of the sampler is not" in caplog.text) == own_generator
+
+
 def test_skips_cut_into_items_and_an_item_is_read_once_for_a_step_that_is_retried():
     items = iter([[0, 1, 2], [3, 4], [], [5, 6, 7], [8]])
     with make_engine(Given()) as engine:

@@ -64,6 +64,7 @@ def shown(path, step, *overrides):
     return {text_of(each["input_ids"]) for each in describe_step(path, overrides, step, trust_code=True)}
 
 
+@pytest.mark.slow
 def test_swapping_the_weights_at_step_30_repeats_and_skips_nothing(mixed):
     mixed.run("run", "data.shuffle=false", "--stop-after", 30)
     mixed.vbtrain("resume", "run", *SWAPPED, "workers=2", "data.loaders=1")
@@ -81,6 +82,7 @@ def test_swapping_the_weights_at_step_30_repeats_and_skips_nothing(mixed):
     mixed.vbtrain("audit", "run")
 
 
+@pytest.mark.slow
 def test_a_live_weight_survives_a_kill_and_a_source_can_be_added(mixed):
     mixed.write(CONFIG | {"stop": 10_000, "batch": {"size": "50 tokens", "micro": "30 tokens"}})
     mixed.write("", "slow")

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from lab import workload
 from lab.processes import last_step, rows, summary, wait_until
 
@@ -15,6 +17,7 @@ def positions(project, source, step, *overrides):
     return [sample["position"] for sample in shown["samples"]]
 
 
+@pytest.mark.slow
 def test_a_live_skip_survives_a_kill_is_a_resume_with_it_and_passes_the_audit(project):
     project.write(CONFIG | {"data": CONFIG["data"] | {"skip": [[2, 5]], "loaders": 1}})
     (project / "slow").write_text("0.02")
@@ -59,6 +62,7 @@ def model():
 """
 
 
+@pytest.mark.slow
 def test_given_batches_in_a_config(project):
     project.write(GIVEN, "task.py")
     data = {"name": "task.py:shared", "skip": [[2, 7]]}

@@ -1,7 +1,9 @@
 """Take steps whose samples the caller gives: each item of the stream is one step's samples."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from torch.utils.data import Dataset, Subset
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.data.batches import Batches, Collate, Collator
-from vbtrain.data.copies import describe_difference
+from vbtrain.data.copies import checksum, describe_difference
 from vbtrain.data.plan import Planner, StepPlan
 from vbtrain.data.reader import StreamReader
 from vbtrain.data.window import Window
@@ -20,7 +22,14 @@ from vbtrain.schedule.plan import RankAssignment, consecutive
 from vbtrain.schedule.progress import Progress
 from vbtrain.schedule.skips import Skips, joined
 
+log = logging.getLogger(__name__)
+
 _MOST_EMPTY_ITEMS = 1000  # in a row
+_NOT_REPEATED = (
+    "Item {index:,} of the sampler is not the one that this run took there before, so some samples of this pass will "
+    "be seen twice and others never. Let it shuffle with torch's, NumPy's or `random`'s global generator, or seed it "
+    "by the epoch."
+)
 _DIFFERENT = (
     "Item {index:,} of the stream is not the same on all workers: {difference}. Each must give the whole step, so "
     "draw random numbers from torch, NumPy or `random`, or from a generator with a seed. If each worker gives only "
@@ -44,6 +53,10 @@ class GivenItems:
             self._window = Window(StreamReader(items, seed, passes, rank, before_item=self._seed_item))
         elif not callable(items) and not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
             raise InputError(f"A {type(items).__name__} is neither an iterable of steps nor a function that gives one.")
+
+    def is_read_again(self, index: int) -> bool:
+        """Return whether getting this item makes the one before it anew, as after a resume."""
+        return self._window is not None and 0 < index != self._window.next_index
 
     def get(self, index: int) -> Any:
         """Return an item as something with a length and an index, or None if the stream has ended."""
@@ -107,6 +120,13 @@ def batch_of(item: Any, first: int, positions: Positions, seed: int, collate: Co
     return Collator(collate)([item[row] for row in rows.tolist()], batch_seed)
 
 
+def _checksum_of_indices(item: Any) -> int:
+    """Return a checksum of a sampler's item, or 0 for any other, which may depend on the model."""
+    indices = item.indices if isinstance(item, Subset) else item
+    are_indices = isinstance(item, Subset) or (isinstance(item, list) and all(isinstance(i, Integral) for i in item))
+    return checksum(list(map(int, indices))) if are_indices else 0
+
+
 class GivenSource:
     """Reads one item for each step, when that step begins. Unless `shared`, each worker's item is its own part."""
 
@@ -166,6 +186,7 @@ class GivenSource:
     def _read(self, index: int) -> list[int] | None:
         """Read an item, and return the size of each stream's part. Return None at the end, or after any error."""
         try:
+            self._check_repeats(index)
             self._item = self._given.get(index)
         except Exception as error:
             self._error = error
@@ -179,6 +200,13 @@ class GivenSource:
         if all(each is None for each in sizes):
             return None
         return [each or 0 for each in sizes[: 1 if self._shared else None]]
+
+    def _check_repeats(self, index: int) -> None:
+        """Warn if a sampler that is read again does not give the indices that the run has last taken from it."""
+        recorded = self._progress.streams.last_item
+        is_checked = recorded and self._stream_index == 0 and self._given.is_read_again(index)
+        if is_checked and _checksum_of_indices(self._given.get(index - 1)) != recorded:
+            log.warning(_NOT_REPEATED.format(index=index - 1))
 
     def _require_same(self, index: int, sizes: list[int | None]) -> None:
         if len(set(sizes)) > 1:
@@ -211,6 +239,8 @@ class GivenSource:
         progress = self._progress
         progress.streams.read = [self._step.index + 1] * len(progress.streams.read)
         progress.position = replace(progress.position, offset=self._step.parts[-1].stop)  # its end may be skipped
+        if self._stream_index == 0:
+            progress.streams.last_item = _checksum_of_indices(self._item)
         self._step = None
         self._item = None
 
