@@ -107,3 +107,20 @@ def test_a_section_given_to_the_library_names_the_bad_key(given, message):
     with pytest.raises(InputError) as error:
         read_section(DilocoOptions, "diloco", given)
     assert str(error.value).startswith(message)
+
+
+def test_an_override_addresses_an_item_of_a_list_or_adds_one(tmp_path):
+    path = tmp_path / "lists.yaml"
+    path.write_text(
+        "model: mlp\nbatch: 4\ncallbacks: [ema]\n"
+        "data: {name: documents, skip: [[4k, 1e6]], args: {sources: [{path: a.txt}, {path: b.txt}]}}\n"
+    )
+    changes = ["data.args.sources.1.weight=0.2", "data.args.sources.2.path=/c.txt", "data.skip.1=[7, 9]"]
+    config, _ = load_config(path, [*changes, "callbacks.0.args.decay=0.5"])
+    assert config.data.args["sources"][1:] == [{"path": str(tmp_path / "b.txt"), "weight": 0.2}, {"path": "/c.txt"}]
+    assert config.data.skip == [[4000, 1_000_000], [7, 9]] and config.callbacks[0].args == {"decay": 0.5}
+    for index in ("3", "-1", "b"):
+        with pytest.raises(InputError, match="`sources` is a list of 2 item"):
+            load_config(path, [f"data.args.sources.{index}.weight=1"])
+    with pytest.raises(InputError, match=r"the override 'callbacks\.0\.name=emma': callbacks\.0\.name: 'emma'"):
+        load_config(path, ["callbacks.0.name=emma"])

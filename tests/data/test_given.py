@@ -198,6 +198,7 @@ def test_the_trainer_follows_a_schedule_in_steps_or_in_samples(tmp_path, options
         ({}, [[1]], {"loaders": 1}, "never read ahead"),
         ({}, [{"inputs": [1, 2]}], {}, "is a dict"),
         ({}, iter([1, 2]), {}, "list of one step's samples"),
+        ({}, [(torch.ones(4, 2), torch.ones(4))], {}, "looks like inputs and targets"),
         ({}, 3, {}, "neither an iterable"),
     ],
 )

@@ -13,7 +13,7 @@ from vbtrain.options.model import Model
 from vbtrain.redaction import Key, hide_secrets
 from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
 from vbtrain.schedule.rules import RULES
-from vbtrain.schedule.skips import Skips
+from vbtrain.schedule.skips import parse_pairs
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions, MaxLoss
 from vbtrain.trainer.trackers.base import MlflowOptions, WandbOptions
 from vbtrain.variables import escape, map_texts, value_at
@@ -35,7 +35,7 @@ class Data(Section):
     """Loader processes per worker."""
     weights: str | None = None
     """Draw samples in proportion to weights: balanced, or a function from the data set to those."""
-    skip: Annotated[list[list[int]], BeforeValidator(lambda value: Skips.parse(value).plain())] = []
+    skip: Annotated[list[list[int]], BeforeValidator(parse_pairs)] = []
     """Pairs of positions in the stream of samples, as `vbtrain show` prints them. The end is excluded."""
 
 

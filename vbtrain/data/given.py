@@ -80,6 +80,11 @@ class GivenItems:
                 f"Item {index:,} of the stream is a {type(item).__name__}. With given batches, each item is a list of "
                 "one step's samples, which the engine then collates."
             )
+        if isinstance(item, tuple) and len({(type(each), getattr(each, "ndim", None)) for each in item}) > 1:
+            raise InputError(
+                f"Item {index:,} of the stream looks like inputs and targets. With given batches, each item is a list "
+                "of one step's samples, such as `list(zip(inputs, targets))`."
+            )
         return list(item)
 
 

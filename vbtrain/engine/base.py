@@ -268,7 +268,7 @@ class EngineBase:
         """
         self._require_between_steps("skip")
         progress = self.progress
-        added = Skips.parse([[start, end]])
+        added = Skips.parse([[int(start), int(end)]])
         if any(other != ["skip", added.plain()] for other in self.state.group.gather(["skip", added.plain()])):
             raise UsageError("All workers must call engine.skip() together, with the same positions.")
         if late := added.within(0, self.position) - progress.curriculum.skips:

@@ -4,13 +4,15 @@ import bisect
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from vbtrain.duration import Duration
 from vbtrain.errors import InputError
 from vbtrain.schedule.order import Positions
 
-MAX_POSITION = 1 << 60
+MAX_POSITION = 1 << 60  # above any that can be parsed
 _FORM = "a list of pairs of positions, like [[4000, 6000]], whose ends are excluded"
 
 
@@ -34,9 +36,7 @@ class Skips:
     @classmethod
     def parse(cls, value: Any) -> "Skips":
         """Check what a user has given as `skip`."""
-        if not isinstance(value, list | tuple | None):
-            raise InputError(f"`skip` is {_FORM}, and not {value!r:.60}.")
-        return cls.of(map(_parse_pair, value or ()))
+        return cls.of(parse_pairs(value))
 
     def plain(self) -> list[list[int]]:
         return [list(pair) for pair in self.ranges]
@@ -88,19 +88,25 @@ def joined(runs: list[range]) -> Positions:
     return runs[0] if len(runs) == 1 else tuple(itertools.chain(*runs))
 
 
-def _parse_pair(pair: Any) -> tuple[int, int]:
-    if isinstance(pair, range) and pair.step == 1:
-        pair = (pair.start, pair.stop)
-    is_pair = isinstance(pair, list | tuple) and len(pair) == 2
-    if not is_pair or any(isinstance(each, bool) or not hasattr(each, "__index__") for each in pair):
+def parse_pairs(value: Any) -> list[list[int]]:
+    """Check what a user has given as `skip`, and return its pairs in their order."""
+    if not isinstance(value, list | tuple | None):
+        raise InputError(f"`skip` is {_FORM}, and not {value!r:.60}.")
+    return [_parse_pair(pair) for pair in value or ()]
+
+
+def _parse_pair(pair: Any) -> list[int]:
+    ends = [pair.start, pair.stop] if isinstance(pair, range) and pair.step == 1 else pair
+    counts = []
+    with suppress(InputError):
+        if isinstance(ends, list | tuple):
+            counts = [Duration.parse(end, bare="samples") for end in ends]  # which takes 4k and 1e6 too
+    if [count.unit for count in counts] != ["samples", "samples"]:
         raise InputError(f"`skip` is {_FORM}, and {pair!r:.60} is no such pair.")
-    start, end = map(operator.index, pair)
-    if not 0 <= start < end <= MAX_POSITION:
-        raise InputError(
-            f"[{start}, {end}] cannot be skipped. Positions are from 0 to 2**60, and the end is excluded, so it must "
-            "be above the start."
-        )
-    return start, end
+    start, end = (int(count.amount) for count in counts)
+    if start >= end:
+        raise InputError(f"[{start}, {end}] would skip nothing. The end is excluded, so it must be above the start.")
+    return [start, end]
 
 
 NO_SKIPS = Skips()
