@@ -41,6 +41,10 @@ class LeaseLost(PeerLost):
     """Other workers have taken over the run folder, so this one must not write to it."""
 
 
+class Regroup(PeerLost):
+    """The workers have agreed to end their group, because a node joins or leaves."""
+
+
 class WorkerFailed(PeerLost):
     """Another worker hit an error in the user's code. Restarting the workers would hit it again."""
 

@@ -16,7 +16,6 @@ T = TypeVar("T")
 # Under nohup, SIGHUP is ignored and the run must go on.
 _HANGUP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *_HANGUP)
-REGROUP_SIGNAL = signal.SIGUSR2  # from a launcher to its workers: save and exit, as the nodes are changing
 
 _PR_SET_PDEATHSIG = 1
 

@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 _CLONE_NEWNET = 0x40000000
 CLOUD_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "AZURE_", "STORAGE_EMULATOR", "IDENTITY_")
 
-PRELOADED = ["vbtrain.launcher.supervisor", "vbtrain.launcher.nodes", "vbtrain.membership.swarm.node"]
+PRELOADED = ["vbtrain.launcher.groups", "vbtrain.launcher.nodes", "vbtrain.membership.swarm.node"]
 LANGUAGE_MODULES = ["transformers.models.llama.modeling_llama", "peft"]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(PRELOADED)
@@ -219,9 +219,10 @@ def processes_in(folder: Path) -> list[psutil.Process]:
     return [each for each in found if each.info["cwd"] == str(folder) and each.info["status"] != psutil.STATUS_ZOMBIE]
 
 
-def rows(run: Path, kind: str = "train", file: str = "metrics.jsonl") -> list[dict]:
+def rows(run: Path, kind: str | tuple[str, ...] = "train", file: str = "metrics.jsonl") -> list[dict]:
+    kinds = (kind,) if isinstance(kind, str) else kind
     text = (run / file).read_text() if (run / file).exists() else ""
-    return [row for row in map(json.loads, text.split("\n")[:-1]) if row["kind"] == kind]
+    return [row for row in map(json.loads, text.split("\n")[:-1]) if row["kind"] in kinds]
 
 
 def last_step(run: Path) -> int:

@@ -93,7 +93,7 @@ def test_a_signal_without_a_name_is_reported_by_its_number(project):
 
 def test_restarts_are_bounded(project):
     message = project.run("run", "restarts=2", env={"FAULT": "always-killed:1:1"}, status=1).stderr
-    assert message.count("Going on") == 2 and "error: Worker 1 was killed by SIGKILL" in message
+    assert message.count("Replacing it") == 2 and "error: Worker 1 was killed by SIGKILL" in message
     assert summary(project / "run")["status"] == "failed"
 
 
@@ -102,7 +102,7 @@ def test_the_users_error_is_shown_once_and_not_retried(project, worker):
     message = project.run("run", env={"FAULT": f"raise:{worker}:3"}, status=1).stderr
     assert message.count("ZeroDivisionError: [bold]a mistake of the user's[/bold]") == 1
     assert worker == "all" or "Worker 1 failed with ZeroDivisionError" in message
-    assert "faulty.py" in message and "Going on" not in message and "vbtrain/engine" not in message
+    assert "faulty.py" in message and "Replacing" not in message and "vbtrain/engine" not in message
 
 
 @pytest.mark.parametrize("settings", [[], ["sync.overlap=true", "data.loaders=1"], ["sync.backend=gossip"]])

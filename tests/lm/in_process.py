@@ -11,6 +11,7 @@ from vbtrain.run import export as exporting
 from vbtrain.run.check_config import check_job
 from vbtrain.run.evaluate import checkpoint_job
 from vbtrain.run.job import new_job
+from vbtrain.run.prepare_model import prepare_task
 from vbtrain.run.worker import WorkerContext, prepare, run_worker
 from vbtrain.tasks.lm.tokenizer import load_tokenizer
 
@@ -53,7 +54,10 @@ def job_of(folder, *overrides, output="run"):
 
 
 def task_of(folder, *overrides):
-    return prepare(job_of(folder, *overrides), Device())[0]
+    job = job_of(folder, *overrides)
+    task = prepare_task(job.config, job.locations, Device())
+    prepare(job, task)
+    return task
 
 
 def run(folder, *overrides, output="run"):

@@ -103,9 +103,9 @@ def model():
 def test_a_worker_that_is_killed_just_after_the_logs_open_is_replaced(project):
     project.write(KILLED_EARLY, "own.py")
     project.write(faulty.CONFIG | {"model": "own.py:model"})
-    assert "Going on" in project.run("run").stderr
+    assert "Replacing it" in project.run("run").stderr
     (project / "struck").unlink()
-    assert "Going on" in project.vbtrain("resume", "run/checkpoints/step-00000008", "output=branch").stderr
+    assert "Replacing it" in project.vbtrain("resume", "run/checkpoints/step-00000008", "output=branch").stderr
     assert summary(project / "branch")["weights_sha256"] == summary(project / "run")["weights_sha256"]
 
 

@@ -57,6 +57,15 @@ class Manifest:
             raise Damaged(f"{self.folder} is damaged: {name}: {error.strerror}.") from None
         return path
 
+    def trace_sizes(self) -> Any:
+        """Return the batch sizes of the trace that the checkpoint holds, as an array."""
+        (location,) = self.content["tensors"][TRACE_TENSOR]
+        with safe_open(self.part(location["file"]), "numpy") as file:
+            return file.get_tensor(TRACE_TENSOR)
+
+    def free(self) -> None:
+        """Let go of any tensors that are held in memory, once they have been loaded."""
+
     def verify(self) -> None:
         """Raise Damaged if a file of the checkpoint is unreadable or fails its checksum."""
         for name, expected in self.content["files"].items():
@@ -189,10 +198,3 @@ def is_permanent(folder: Path) -> bool:
         return bool(read_manifest(folder).run.get("permanent"))
     except Damaged:
         return False
-
-
-def read_trace_sizes(manifest: Manifest) -> Any:
-    """Return the batch sizes of the trace that a checkpoint holds, as an array."""
-    (location,) = manifest.content["tensors"][TRACE_TENSOR]
-    with safe_open(manifest.part(location["file"]), "numpy") as file:
-        return file.get_tensor(TRACE_TENSOR)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from vbtrain.checkpoint.manifest import TRACE_TENSOR, Manifest, read_trace_sizes
+from vbtrain.checkpoint.manifest import TRACE_TENSOR, Manifest
 from vbtrain.names import under, unwrapped
 from vbtrain.schedule.curriculum import Curriculum
 from vbtrain.schedule.history import BatchHistory
@@ -100,7 +100,7 @@ def recover_batch_history(
     if not is_restored and TRACE_TENSOR in checkpoint.content["tensors"]:
         batch = checkpoint.run["config"]["batch"]
         end = "hold" if "size" in batch else batch["trace_end"] or "stop"
-        progress.restore_history(Trace(read_trace_sizes(checkpoint), end).first(progress.step))
+        progress.restore_history(Trace(checkpoint.trace_sizes(), end).first(progress.step))
     runs, progress.last_rate = gather([progress.history.runs().tolist(), rows[-1]["lr"] if rows else None])[0]
     progress.history = BatchHistory(runs, progress.step)
 

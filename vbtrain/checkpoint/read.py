@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vbtrain.checkpoint.manifest import Manifest
+from vbtrain.checkpoint.memory import MemoryCheckpoint, MemoryPart
 from vbtrain.checkpoint.migrate import migrate_state, stored_tensor_names
 from vbtrain.checkpoint.slices import join_slices
 from vbtrain.checkpoint.tensorfile import TensorFile
@@ -66,9 +67,11 @@ class Reader(Mapping[str, Tensor]):
     def _load(self, name: str, place: dict[str, Any]) -> Tensor:
         return self._open(place).tensor(self._stored_names[name])
 
-    def _open(self, place: dict[str, Any]) -> TensorFile:
+    def _open(self, place: dict[str, Any]) -> TensorFile | MemoryPart:
         """Return the open file of an entry. Each file is opened once, as opening parses the whole header."""
         name = place["file"]
+        if isinstance(self._manifest, MemoryCheckpoint):
+            return self._manifest.parts[name]
         if name not in self._files:
             self._files[name] = TensorFile(self._manifest.part(name))
         return self._files[name]

@@ -1,13 +1,14 @@
 """Save a checkpoint in the background. Each worker writes a part; rank 0 adds the manifest and renames the folder."""
 
 import json
+import math
 import os
 import secrets
 import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,10 +19,11 @@ from torch import Tensor
 from torch.distributed import Store
 
 from vbtrain.buckets.local import url_of
-from vbtrain.buckets.patience import Patience, wait_for
+from vbtrain.buckets.patience import Patience
 from vbtrain.buckets.url import Url
 from vbtrain.checkpoint import upload
 from vbtrain.checkpoint.manifest import NAME, backup_path, file_digest, manifest_text, remove
+from vbtrain.checkpoint.memory import place_of
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.checkpoint.tensorfile import write_tensors
 from vbtrain.comm.gloo import errors_as_peer_lost
@@ -32,6 +34,7 @@ from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_vi
 
 UPLOADS = ".uploads"  # the folder, beside a local copy of a checkpoint, of the parts that wait for their upload
 
+_POLL_SECONDS = 0.05
 _MAX_COPIED_BYTES = 16 << 20
 
 
@@ -48,12 +51,9 @@ class Part:
     def of(cls, state: Mapping[str, Any]) -> "Part":
         part = cls()
         for name, value in state.items():
-            if isinstance(value, TensorSlice):
-                part.tensors[name] = value.data
-                part.places[name] = {"shape": value.shape, "order": value.order, "start": value.start}
-            elif isinstance(value, Tensor):
-                part.tensors[name] = value
-                part.places[name] = {}
+            if isinstance(value, Tensor | TensorSlice):
+                part.tensors[name] = value.data if isinstance(value, TensorSlice) else value
+                part.places[name] = place_of(value)
             else:
                 part.values[name] = value
         return part
@@ -96,7 +96,7 @@ class Writer:
         self.max_uploads = 3
         self._patience = Patience(group.timeout)
         self.guard: Guard | None = None  # called on rank 0 just before each commit
-        self.beat: Callable[[], None] = lambda: None  # called every second while this worker waits for a bucket
+        self.beat: Callable[[], None] = lambda: None  # called often while this worker waits for a bucket
         self.background_seconds = 0.0  # the processor time that the last finished save took on its own thread
 
     def start(
@@ -142,15 +142,27 @@ class Writer:
             while len(self._writing) > leave:
                 writing, save = self._writing.popleft()
                 try:
-                    if save.url:
-                        wait_for(writing, self.beat)
-                    writing.result(self._group.timeout)
+                    self._await(writing, math.inf if save.url else self._group.timeout)
                 except TimeoutError:
                     errors.append(TrainingError("The disk did not take a checkpoint within `sync.timeout`."))
                 except TrainingError as error:
                     errors.append(error)
         if errors:
             raise errors[0]
+
+    def _await(self, writing: Future[None], seconds: float) -> None:
+        """Wait for one save, unless a worker is lost. A frozen one may serve the store, and then it would never end."""
+        deadline = time.monotonic() + seconds
+        while not wait([writing], _POLL_SECONDS).done and time.monotonic() < deadline:
+            self._group.check()
+            if seconds == math.inf:
+                self.beat()
+        writing.result(0)
+
+    def abandon(self) -> None:
+        """Forget the saves that are under way, after a worker is lost. The next writer deletes what they leave."""
+        self._writing.clear()
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting for any."""
@@ -165,6 +177,7 @@ class Writer:
             try:
                 receipt = self._store_part(save)
             finally:
+                self._group.check()
                 with errors_as_peer_lost():
                     save.store.set(f"saved/{save.token}/{save.rank}", json.dumps(receipt))
             if save.rank == 0:
@@ -215,6 +228,7 @@ class Writer:
         with errors_as_peer_lost():
             # The store's own blocking wait would lock other threads out of it.
             while not save.store.check(keys):
+                self._group.check()
                 if save.url:  # an upload may take any time while training goes on, and its worker gives up first
                     is_late = self._patience.seconds_waited(started) > 2 * self._patience.seconds
                 else:
@@ -271,7 +285,7 @@ def _finish_part(path: Path, part: Part, flush: bool) -> dict[str, Any]:
     if part.error:
         raise part.error
     if not part.places:
-        return {"tensors": {}}
+        return {"tensors": {}, "state": part.values}
     if flush:
         flush_to_disk(path)
     return {"file": path.name, "sha256": file_digest(path), "tensors": part.places, "state": part.values}

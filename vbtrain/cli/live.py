@@ -51,6 +51,9 @@ def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print
     lines |= {label: format(state[key], spec) for key, (label, spec) in formats.items() if state[key] is not None}
     if "batch_tokens" in state:
         lines["batch"] = f"{state['batch_tokens']:,} tokens, in {state['batch_size']:,} samples"
+    for node in state.get("nodes", ()):
+        speed = f", {node['samples_per_second']:,g} samples/s" if node["samples_per_second"] else ""
+        lines[f"node {node['name']}"] = f"{node['workers']} worker(s){speed}{', a straggler' * node['straggler']}"
     if metrics := describe_metrics(state):
         lines["validation"] = f"{metrics} (at step {state['val_step']:,})"
     changes = [f"{describe_change(change['set'])} after step {change['step']:,}" for change in state["changes"]]

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch import Tensor
 from vbtrain.comm.addresses import is_loopback
 from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.errors import PeerLost
+
+_UNUSED_TAG = 1
 
 
 @contextmanager
@@ -49,24 +51,46 @@ class GlooCommunicator(Communicator):
     def __init__(self, backend: Any, traffic: Traffic, timeout: float) -> None:
         super().__init__(backend.rank(), backend.size(), traffic, timeout)
         self._backend = backend
+        self.on_lost: Callable[[], None] = lambda: None  # called when an exchange fails
 
     def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
-        if self._backend is None:
-            raise PeerLost("The communicator is closed.")
-        with errors_as_peer_lost():
-            works = [self._backend.recv([tensor], peer, 0) for peer, tensor in receives.items()]
-            works += [self._backend.send([tensor], peer, 0) for peer, tensor in sends.items()]
+        backend = self._backend
+        with self._reporting_loss():
+            if backend is None:
+                raise PeerLost("The communicator is closed.")
+            works = [backend.recv([tensor], peer, 0) for peer, tensor in receives.items()]
+            works += [backend.send([tensor], peer, 0) for peer, tensor in sends.items()]
         self.traffic.count(sum(tensor.nbytes for tensor in sends.values()), len(sends))
 
         def wait() -> None:
             try:
-                with errors_as_peer_lost():
+                with self._reporting_loss():
                     for index in range(len(works)):
                         works[index].wait(timedelta(seconds=self.timeout))
             finally:
                 works.clear()  # a traceback that referenced a work object would keep the sockets open
 
         return wait
+
+    @contextmanager
+    def _reporting_loss(self) -> Iterator[None]:
+        try:
+            with errors_as_peer_lost():
+                yield
+        except PeerLost:
+            self.on_lost()
+            raise
+
+    def abort(self) -> None:
+        """Make every exchange fail, also one for which another thread waits, and close the connections.
+
+        Gloo has no call for that. But when a receive times out, it closes all connections and wakes all who wait.
+        """
+        backend = self._backend
+        self._backend = None
+        for peer in self.others if backend else ():
+            with suppress(RuntimeError):  # the receive fails at once if that one connection is closed already
+                backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
         self._backend = None

@@ -6,10 +6,13 @@ import os
 import secrets
 import socket
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,13 +23,16 @@ from vbtrain.comm.gloo import GlooCommunicator, StagedCommunicator, errors_as_pe
 from vbtrain.comm.host import HostCommunicator
 from vbtrain.comm.nccl import NcclCommunicator, nccl_backend
 from vbtrain.errors import PeerLost, UsageError
-from vbtrain.processes import under_torchrun, wait_until
+from vbtrain.processes import in_thread, under_torchrun, wait_until
+
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
+_LOST = "Another worker has been lost."
 
 
 class WorkerGroup:
-    """A fixed set of workers that were launched together and share a run folder."""
+    """A fixed set of workers that share a run folder. When they change, the survivors make a new group."""
 
     def __init__(
         self,
@@ -36,18 +42,22 @@ class WorkerGroup:
         host: str = "",
         address: str = "127.0.0.1",
         timeout: float = DEFAULT_TIMEOUT,
+        lost: threading.Event | None = None,
     ) -> None:
         """Connect to the other workers through `store`.
 
-        Workers with the same `host` can share memory. `address` is where the others reach this worker.
+        Workers with the same `host` can share memory. `address` is where the others reach this worker. `lost`
+        is set once a worker is known to be lost.
         """
         self.store = store or dist.HashStore()
         self.rank = rank
         self.size = size
         self.timeout = timeout
         self.traffic = Traffic()
+        self.lost = lost or threading.Event()
+        self.has_aborted_nccl = False  # then a sum that was under way has ended with a wrong result
         self.accelerators: list[str | None] = [None] * size  # by rank; see `Device.accelerator_id`
-        self._communicators: list[Communicator] = []
+        self._communicators: list[GlooCommunicator] = []
         self._name_counters: dict[str, Iterator[int]] = defaultdict(itertools.count)  # keep reused names' keys unique
         with errors_as_peer_lost():
             self.store.set_timeout(timedelta(seconds=timeout))
@@ -87,9 +97,28 @@ class WorkerGroup:
             self._communicators.append(nccl)
             nccl.warm_up(where)
         else:
+            backend = unless_lost(partial(gloo_backend, *backend_args), self.lost)
             communicator_class = StagedCommunicator if where and self.accelerators[self.rank] else GlooCommunicator
-            self._communicators.append(communicator_class(gloo_backend(*backend_args), self.traffic, self.timeout))
+            self._communicators.append(communicator_class(backend, self.traffic, self.timeout))
+        self._communicators[-1].on_lost = self.abort
+        self.check()  # an abort may have come too early to reach the new communicator
         return self._communicators[-1]
+
+    def check(self) -> None:
+        """Raise PeerLost if a worker is known to be lost."""
+        if self.lost.is_set():
+            raise PeerLost(_LOST)
+
+    def abort(self, within_host: bool = True) -> None:
+        """Make all communication fail, here and so on the other workers. Any thread may call this."""
+        self.lost.set()
+        if within_host:
+            self.host_comm.abort()
+        nccl = [comm for comm in self._communicators if isinstance(comm, NcclCommunicator)]
+        self.has_aborted_nccl |= bool(nccl)
+        NcclCommunicator.abort_all(nccl)
+        for comm in self._communicators:
+            comm.abort()
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
@@ -118,9 +147,25 @@ class WorkerGroup:
             return [value]
         return json.loads(self.host_comm.combine(json.dumps(value).encode(), self._join_hosts))
 
+    def gather_among(self, count: int, value: Any) -> list[Any]:
+        """Return the values of this worker's block of `count` consecutive ranks. All workers call this.
+
+        If every block lies within one host, no other host takes part, and so none can make this fail.
+        """
+        first = self.rank // count * count
+        if any(
+            len(ranks) % count or ranks[-1] - ranks[0] != len(ranks) - 1 or ranks[0] % count for ranks in self.hosts
+        ):
+            return self.gather(value)[first : first + count]
+        return self.gather_on_host(value)[first - self.local[0] :][:count]
+
+    def gather_on_host(self, value: Any) -> list[Any]:
+        """Return the JSON values of this host's workers, which all call this."""
+        return json.loads(self.host_comm.combine(json.dumps(value).encode(), _as_json_list))
+
     def _join_hosts(self, messages: list[bytes]) -> bytes:
         """Combine this host's messages with those of the other hosts into one JSON list. This runs on leaders."""
-        joined = b"[" + b",".join(messages) + b"]"
+        joined = _as_json_list(messages)
         if self._leader_comm is None:
             return joined
         values = itertools.chain(*self._leader_comm.gather(json.loads(joined)))
@@ -133,6 +178,19 @@ class WorkerGroup:
             NcclCommunicator.abort_all([comm for comm in self._communicators if isinstance(comm, NcclCommunicator)])
         for comm in self._communicators:
             comm.close()
+
+
+def _as_json_list(messages: list[bytes]) -> bytes:
+    return b"[" + b",".join(messages) + b"]"
+
+
+def unless_lost(connect: Callable[[], T], lost: threading.Event) -> T:
+    """Return the result of a call that waits for other workers. Raise PeerLost as soon as one of them is `lost`."""
+    connecting = in_thread(connect)
+    while not wait([connecting], 0.01).done:
+        if lost.is_set():
+            raise PeerLost(_LOST)
+    return connecting.result()
 
 
 _launch_store: dist.Store | None = None

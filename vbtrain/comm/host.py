@@ -10,6 +10,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from torch.distributed import Store
 
@@ -90,6 +91,12 @@ class HostCommunicator:
             for connection in self._sockets:
                 socket.send_fds(connection, [b"f"], [] if descriptor is None else [descriptor])
         return descriptor
+
+    def abort(self) -> None:
+        """Make every exchange fail on all of this host's workers, also one for which a thread waits."""
+        for connection in self._sockets:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         for connection in self._sockets:

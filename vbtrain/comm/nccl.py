@@ -12,6 +12,7 @@ from torch import Tensor
 from vbtrain.comm.addresses import interface_of
 from vbtrain.comm.communicator import PLAIN, Codec
 from vbtrain.comm.gloo import GlooCommunicator, errors_as_peer_lost
+from vbtrain.errors import PeerLost
 
 
 def nccl_environment(address: str) -> dict[str, str]:
@@ -79,7 +80,9 @@ class NcclCommunicator(GlooCommunicator):
                 values.copy_(message)
 
     def _run(self, start: Callable[[], Any], bytes_sent: int) -> None:
-        with errors_as_peer_lost():
+        with self._reporting_loss():
+            if self._backend is None:
+                raise PeerLost("The communicator is closed.")
             start().wait()  # on CUDA this orders the streams and does not block the host
         self.traffic.count(bytes_sent)
 

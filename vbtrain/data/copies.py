@@ -51,7 +51,7 @@ def sketch(sample: Any, path: str = "", depth: int = 6) -> Sketch:
     if isinstance(sample, Mapping) and depth:
         fields = [(key, value) for key, value in sample.items() if not str(key).startswith("__")]
     elif isinstance(sample, list | tuple) and depth:
-        fields = [(index, sample[index]) for index in _spread(len(sample), _MAX_VALUES)]
+        fields = [(index, sample[index]) for index in spread(len(sample), _MAX_VALUES)]
     else:
         return _sketch_array(sample, path)
     parts = [sketch(value, f"{path}[{key!r}]", depth - 1) for key, value in fields]
@@ -71,7 +71,7 @@ def _sketch_array(value: Any, path: str) -> Sketch:
     return {path: zlib.crc32(repr([number for number in values if isinstance(number, int | str)]).encode())}
 
 
-def _spread(count: int, most: int) -> Sequence[int]:
+def spread(count: int, most: int) -> Sequence[int]:
     """Return at most `most` evenly spaced indices below `count`, including the first and the last."""
     return range(count) if count <= most else [(count - 1) * number // (most - 1) for number in range(most)]
 
@@ -116,7 +116,7 @@ def require_same_stream(group: WorkerGroup, items: Sequence[Any] | None, first_i
 
 def describe_difference(group: WorkerGroup, items: Sequence[Any] | None, first_index: int, noun: str) -> str:
     """Return how the workers' `items` differ, or an empty string if they do not."""
-    indices = _spread(len(items or ()), _MAX_STREAM_ITEMS)
+    indices = spread(len(items or ()), _MAX_STREAM_ITEMS)
     sketches = [sketch(items[index]) for index in indices] if items else []
     summaries = group.gather(None if items is None else [len(items), checksum(sketches)])
     if None in summaries or all(summary == summaries[0] for summary in summaries):
@@ -142,7 +142,7 @@ def require_same_dataset(group: WorkerGroup, batches: Batches, split: str) -> No
     """
     if group.size == 1 or len(set(group.gather(_checksum_of_attributes(batches.dataset)))) == 1:
         return
-    indices = np.array(_spread(len(batches.dataset), _MAX_DATASET_SAMPLES))
+    indices = np.array(spread(len(batches.dataset), _MAX_DATASET_SAMPLES))
     sketches = _sketch_dataset(batches, indices)
     summaries = group.gather([len(batches.dataset), sketches and checksum(sketches)])
     lengths = [length for length, _ in summaries]

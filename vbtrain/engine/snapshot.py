@@ -23,7 +23,7 @@ class Snapshot(Mapping[str, Any]):
     def __init__(self, step: int, owner: object, state: Mapping[str, Any]) -> None:
         self.step = step
         self.owner = owner  # identifies the engine, whose layout of shards the slices have
-        self._state = {key: _copy(value) for key, value in state.items()}
+        self._state = {key: copy_to_host(value) for key, value in state.items()}
 
     def add_from_other_shards(self, gather: Gather, whole_weights: bool) -> None:
         """Add the tensors that only another shard saves, although this one needs them too. All workers call this.
@@ -40,7 +40,7 @@ class Snapshot(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         value = self._state[key]
-        return _in_whole_tensor(value) if isinstance(value, TensorSlice) else _copy(value)
+        return _in_whole_tensor(value) if isinstance(value, TensorSlice) else copy_to_host(value)
 
     def __contains__(self, key: object) -> bool:
         return key in self._state
@@ -55,9 +55,10 @@ class Snapshot(Mapping[str, Any]):
         return f"Snapshot(step={self.step})"
 
 
-def _copy(value: Any) -> Any:
+def copy_to_host(value: Any) -> Any:
+    """Return a copy of one value of a state, in the host's memory."""
     if isinstance(value, TensorSlice):
-        return replace(value, data=_copy(value.data))
+        return replace(value, data=copy_to_host(value.data))
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
 
 

@@ -72,6 +72,7 @@ class TrainingState:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
     rewinds: int = 0  # how often a checkpoint or a snapshot has been loaded
+    is_whole: bool = True  # False while a step is being applied, and for good if that is interrupted
     whole_batch: bool = False  # the loss has returned `whole_batch`, so every step has a gathering of rows
     fingerprint: str = ""  # in exact mode, that of the last step
 
@@ -203,6 +204,15 @@ class TrainingState:
         self.strategy.load_state_dict(state, origin)
         self.callbacks.load_state_dict(state)
 
+    def checkpoint_contents(self) -> dict[str, Any]:
+        """Return `state_dict`, with the timings and the settings that a checkpoint also records."""
+        traffic = self.group.traffic
+        records = {"identity": self.run_settings.state(), "traffic": [traffic.bytes, traffic.messages]}
+        return self.state_dict() | self.stopwatch.state_dict() | records
+
+    def checkpoint_header(self, run: dict[str, Any]) -> dict[str, Any]:
+        return {"step": self.step, "vbtrain": VERSION, "run": run, "per_replica": self.strategy.replica_count > 1}
+
     def save(
         self,
         folder: Path,
@@ -219,12 +229,11 @@ class TrainingState:
             raise UsageError("Each worker writes its own part of a checkpoint, so all must call engine.save().")
         _, holders, sent, messages = zip(*answers, strict=True)
         self.trained.adopt_new_names()
-        state = self.state_dict()  # on all workers, since a callback's may be a collective
-        state |= self.stopwatch.state_dict() | {"identity": self.run_settings.state()}
+        state = self.checkpoint_contents()  # on all workers, since a callback's may be a collective
         state["traffic"] = [sum(sent) // group.size, sum(messages) // group.size]
         if group.rank == 0:
             state |= run_tensors or {}
-        header = {"step": self.step, "vbtrain": VERSION, "run": run, "per_replica": self.strategy.replica_count > 1}
+        header = self.checkpoint_header(run)
         copies = [rank for rank, theirs in enumerate(holders) if theirs == held]
         self.writer.start(folder, own_share(state, copies, group, spread=bool(url_of(folder))), header, then)
 

@@ -1,9 +1,8 @@
-"""The nodes of an elastic run publish their state on a shared board.
+"""The nodes of an elastic run publish their addresses on a shared board.
 
 Each node writes only its own entry, so no lock is needed.
 """
 
-import ipaddress
 import json
 import os
 import re
@@ -16,8 +15,7 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from vbtrain.comm.addresses import is_loopback
-from vbtrain.errors import InputError, TrainingError
+from vbtrain.errors import InputError
 
 Entry = dict[str, Any]
 
@@ -27,6 +25,10 @@ _ENTRY = re.compile(r"\w+-\d{12}\.(json|tmp)")  # any other file in the folder i
 
 class Board(Protocol):
     """A board stores one entry for each node. Its methods may raise OSError or RuntimeError, or never return."""
+
+    @property
+    def poll_seconds(self) -> float:
+        """How long each node waits between two reads."""
 
     def write(self, name: str, beat: int, entry: Entry) -> None:
         """Publish the entry of the node `name`. `beat` rises with every version of the entry."""
@@ -44,6 +46,8 @@ class FolderBoard:
     A network file system caches which file a name refers to, and also that a name is missing. So every version of an
     entry has a new name, and is opened only after it has been listed.
     """
+
+    poll_seconds = 0.5
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "rendezvous"
@@ -84,57 +88,10 @@ class FolderBoard:
             self._folder.rmdir()
 
 
-class StoreBoard:
-    """This board is a TCP store. The node that has its address serves it, so it is lost with that node."""
-
-    def __init__(self, host: str, port: int, timeout: float) -> None:
-        self._store, self.serving = _open_store(host, port, timeout)
-        self._key = f"node/{self._store.add('nodes', 1)}"
-
-    def write(self, name: str, beat: int, entry: Entry) -> None:
-        self._store.set(self._key, json.dumps(entry))
-
-    def read(self) -> list[Entry]:
-        keys = [f"node/{number + 1}" for number in range(self._store.add("nodes", 0))]
-        # A node that died before its first entry has none, and a `get` would wait for it.
-        return [json.loads(self._store.get(key)) for key in keys if self._store.check([key])]
-
-    def remove(self, name: str) -> None:
-        pass
-
-
-def serve_store(address: str, port: int, timeout: float, host: str | None = None) -> dist.TCPStore:
+def serve_store(address: str, port: int, timeout: float) -> dist.TCPStore:
     """Start a TCP store that listens only on `address`. torch's own server would listen on all interfaces."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, port), family=family)
     port = listener.getsockname()[1]
     store_timeout = timedelta(seconds=timeout)
-    return dist.TCPStore(host or address, port, None, True, store_timeout, False, master_listen_fd=listener.detach())
-
-
-def _open_store(host: str, port: int, timeout: float) -> tuple[dist.TCPStore, bool]:
-    """Serve the store if the address is this machine's and is free, or else connect to it.
-
-    Return the store, and whether this process serves it.
-    """
-    try:
-        address = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
-    except OSError as error:
-        raise InputError(f"--rendezvous: cannot find the host '{host}': {error.strerror}.") from None
-    # A machine's own name may resolve to loopback on it, while the other nodes must still reach it.
-    if is_loopback(address) and host != "localhost" and not _is_ip_address(host):
-        address = "::" if ":" in address else ""  # all interfaces
-    try:
-        with suppress(OSError):
-            return serve_store(address, port, timeout, host), True
-        return dist.TCPStore(host, port, None, False, timedelta(seconds=timeout), False), False
-    except RuntimeError:
-        raise TrainingError(f"No node answers at {host}:{port}. Start the one that has this address.") from None
-
-
-def _is_ip_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
+    return dist.TCPStore(address, port, None, True, store_timeout, False, master_listen_fd=listener.detach())

@@ -1,53 +1,56 @@
-"""A cluster gives a launcher's workers their ranks among all workers of the run."""
+"""A cluster puts a launcher's workers in a group, and says when that group must change."""
 
+import os
+import secrets
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
-
-import torch.distributed as dist
+from typing import IO, Any
 
 from vbtrain.launcher.result import ExitResult
-
-
-@dataclass(frozen=True)
-class Round:
-    """A round is one set of workers that train together, until they end or are replaced."""
-
-    open_store: Callable[[], dist.Store]  # called in each worker
-    first_rank: int  # the rank of this launcher's first worker
-    size: int  # the number of workers on all nodes
-    address: str = "127.0.0.1"
+from vbtrain.run.meeting import Round
 
 
 class RunOver(Exception):
-    """The other nodes have ended the run while this one waited for a place."""
+    """This node cannot go on, because of what the others have done or have failed to do."""
+
+    def __init__(self, result: ExitResult) -> None:
+        self.result = result
 
 
 class Cluster:
     """This base class is the cluster of a single host. `Nodes` extends it to several."""
 
-    owns_folder = True  # whether this launcher's first worker is the one that writes the run folder
+    checks_newcomers = False
+    others_go_on = False  # whether other nodes are still alive
+    _store_file: IO[bytes] | None = None
 
-    def join(self, workers: int, cancelled: Callable[[], object]) -> Round:
-        """Return the next round for this launcher's workers. `cancelled` returns the stop signal, if one came."""
+    def next_round(self, workers: int, is_unsaved: bool, must_save: bool) -> Round | None:
+        """Return the next round if it has formed. Call this again and again while all workers wait for one.
+
+        `is_unsaved` says that they hold a state that no checkpoint has. With `must_save`, the round only saves that.
+        """
+        return self.local_round(workers, trains=not must_save)
+
+    def local_round(self, workers: int, trains: bool) -> Round:
+        """Return a round of only this launcher's workers."""
+        if self._store_file:
+            self._store_file.close()
         # The store is a file without a name. A TCP store would listen on a port, and a named file could be left behind.
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        path = f"/proc/self/fd/{self._file.fileno()}"
-        return Round(lambda: dist.FileStore(path, -1), 0, workers)
+        self._store_file = tempfile.TemporaryFile()  # noqa: SIM115
+        path = f"/proc/{os.getpid()}/fd/{self._store_file.fileno()}"
+        return Round(secrets.token_hex(4), path, workers, trains=trains)
 
-    def membership_change(self) -> str | None:
-        """Return 'joining' if another node waits to join, 'lost' if one is gone, and otherwise None."""
+    def change(self) -> str | None:
+        """Return 'regroup' if another node waits to join, 'lost' if one has left the round, and otherwise None."""
         return None
 
-    def reset_timeouts(self) -> None:
-        """Restart the timeouts after this launcher was suspended, so that the pause is not taken for a failure."""
+    def report(self, kind: str, content: Any) -> None:
+        """Take in the credentials of this node's first worker, or settings that it has reported since."""
 
-    def announce_leaving(self) -> None:
-        """Tell the other nodes that this launcher has received a stop signal."""
+    def count_steps(self, steps: int) -> None:
+        """Note how many steps this node's first worker has taken."""
 
-    def conclude(self, result: ExitResult, signalled: bool) -> ExitResult:
-        """Return the round's result for this node, given what the others did. 'regroup' asks for another round."""
-        return result
+    def withdraw(self) -> None:
+        """Let the other nodes go on without this one, while it replaces a worker."""
 
-    def close(self) -> None:
-        pass
+    def close(self, result: ExitResult | None) -> None:
+        """Leave the cluster, and tell the others how this node has ended."""

@@ -1,214 +1,246 @@
 """The launchers of several nodes form a cluster, which nodes may join and leave during the run."""
 
+import hashlib
 import logging
 import time
-from collections.abc import Callable
-from datetime import timedelta
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 
 from vbtrain.buckets.local import url_of
-from vbtrain.comm.addresses import address_towards, host_identity, outward_address
-from vbtrain.errors import Interrupted, TrainingError
-from vbtrain.launcher.board import Board, Entry, FolderBoard, StoreBoard, serve_store
+from vbtrain.launcher.board import Entry, FolderBoard, serve_store
 from vbtrain.launcher.bucket_board import BucketBoard
-from vbtrain.launcher.cluster import Cluster, Round, RunOver
+from vbtrain.launcher.cluster import Cluster, RunOver
+from vbtrain.launcher.newcomers import NEWCOMER_STEPS, Gate
 from vbtrain.launcher.result import ExitResult
-from vbtrain.launcher.roster import SILENCE_SECONDS, Roster
+from vbtrain.launcher.roster import Roster
 from vbtrain.launcher.start import RendezvousOptions
-from vbtrain.membership.matchmaking import Group
-from vbtrain.processes import REGROUP_SIGNAL, in_thread, wait_until
+from vbtrain.membership.matchmaking import Group, Record
+from vbtrain.processes import wait_until
+from vbtrain.run.job import Job
+from vbtrain.run.meeting import Round
+from vbtrain.trainer.folder import RunFolder, read_summary
 
 log = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 600.0
-_EXTRA_NODES_SECONDS = 3.0  # how long the first round waits for more nodes than the minimum
+_LINK_SECONDS = 30.0  # for a newcomer to reach all nodes
+# How long the first round waits for more nodes than the minimum: for any at all, and for one that is seen building.
+_EXTRA_NODES_SECONDS = 3.0
+_BUILDING_NODES_SECONDS = 30.0
 _STORE_SECONDS = 60.0
 
 
 class Nodes(Cluster):
     """This cluster's nodes form groups with the same matchmaking as a swarm's peers.
 
-    With a shared folder, the first node of a group serves the workers' store. With HOST:PORT, the workers use the
-    board's store.
+    The first node of a group serves its workers' store, and writes the run folder.
     """
 
-    def __init__(self, options: RendezvousOptions) -> None:
-        self._options = options
-        self._group: Group = ()
-        self._roster: Roster | None = None
-        self._server: dist.TCPStore | None = None
-        self._serves_board = False
-        self._waits_for_more = True  # true until the first round has formed
-        self.owns_folder = False
+    checks_newcomers = True
 
-    def join(self, workers: int, cancelled: Callable[[], Any]) -> Round:
-        options = self._options
-        started = time.monotonic()
-        log.info(f"Waiting for {options.min_nodes} node(s) at {options}.")
-        opening = None if self._roster else in_thread(self._open_board)
-        while time.monotonic() - started < _JOIN_SECONDS:
-            if number := cancelled():
-                raise Interrupted(number)
-            if opening and opening.done():
-                self._roster = Roster(
-                    opening.result(),
-                    options.min_nodes,
-                    options.max_nodes,
-                    {"workers": workers, "host": host_identity()},
-                )
-                opening = None
-            if roster := self._roster:
-                if new_round := self._advance(roster):
-                    return new_round
-                if roster.cut_off:
-                    raise TrainingError(self._lost_contact_message)
-            time.sleep(0.02)
-        raise TrainingError(
-            f"Could not meet {options.min_nodes} node(s) at {options}: too few came, or the run has ended. "
-            "Start the nodes again with --resume."
+    def __init__(self, options: RendezvousOptions, job: Job, workers: int) -> None:
+        self._options = options
+        self._folder = RunFolder(job.output)
+        shards = [count for count in (job.config.model.shards, job.config.optimizer.shards) if isinstance(count, int)]
+        self._shards = max(shards, default=1)  # a group's workers must be a multiple of this
+        self._roster = Roster(workers)
+        self._matchmaker = self._roster.matchmaker
+        self._gate = Gate(self._roster, options)
+        self._group: Group = ()  # that of the last round that has formed
+        self._has_formed = False
+        self._server: dist.TCPStore | None = None
+        self._launched_at = time.time()
+        self._waiting_since: float | None = None
+        self._logged: set[object] = set()
+        if options.folder:
+            url = url_of(options.folder)
+            self._roster.meet_on(BucketBoard(url) if url else FolderBoard(options.folder))
+        else:
+            self._roster.meet_at(options.host, options.port)
+
+    def report(self, kind: str, content: Any) -> None:
+        if kind == "credentials":
+            self._gate.present_credentials(content)
+        else:
+            self._gate.accept_settings(content)
+
+    def count_steps(self, steps: int) -> None:
+        steps = min(steps, NEWCOMER_STEPS)
+        if steps > self._roster.own.get("steps_taken", 0):
+            self._roster.publish(steps_taken=steps)
+            with self._roster.lock:
+                self._matchmaker.own = replace(self._matchmaker.own, is_new=False)
+
+    def _observe(self) -> None:
+        """Show the matchmaker the nodes that train the same job as this one."""
+        records = [entry["record"] for entry in self._roster.entries.values() if self._gate.matches(entry)]
+        self._matchmaker.observe(records, time.monotonic())
+
+    def next_round(self, workers: int, is_unsaved: bool, must_save: bool) -> Round | None:
+        roster = self._roster
+        if self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+            roster.publish(is_unsaved=is_unsaved, must_save=must_save)
+        with roster.lock:
+            record = self._matchmaker.own
+            self._observe()
+            if self._has_formed or record.gone or not record.ticket:
+                self._seek()
+            elif record.seeking:
+                self._matchmaker.decide(select=self._select)
+            elif not self._matchmaker.can_form():
+                self._seek()
+            if (self._matchmaker.own.ticket, self._matchmaker.own.group) != (record.ticket, record.group):
+                roster.publish()
+            formed = self._formed_round()
+        if formed:
+            self._waiting_since = None
+        elif not is_unsaved:
+            self._check_waiting(time.monotonic() - self._waiting_since)
+        return formed
+
+    def _seek(self) -> None:
+        """Begin to seek a group. A newcomer first waits until it is linked to all, or it would split the run."""
+        roster = self._roster
+        if self._matchmaker.own.ticket or (roster.has_looked_around and not roster.unlinked()):
+            self._log_lost_nodes()
+            self._matchmaker.seek(time.monotonic())
+            self._has_formed = False
+
+    def _log_lost_nodes(self) -> None:
+        present = self._roster.present()
+        for name, _ in self._group:
+            entry = self._roster.entries.get(name)
+            if entry and name not in present and (name, self._group) not in self._logged:
+                self._logged.add((name, self._group))
+                log.warning(f"The node {entry['label']} {'has left' if entry.get('ended') else 'is lost'}.")
+
+    def _entry(self, name: str) -> Entry:
+        return self._roster.own if name == self._roster.name else self._roster.entries[name]
+
+    def _select(self, seekers: list[Record]) -> list[Record]:
+        """Return the seekers that are to form the next group, or none if it is better to wait."""
+        entries = [self._entry(record.name) for record in seekers]
+        trainers = self._trainers(entries)
+        # Nodes that cannot train on together, or not all of them, first save what they hold.
+        is_unsaved = [entry["is_unsaved"] for entry in entries]
+        if any(is_unsaved[trainers:]) or any(entry["must_save"] for entry in entries):
+            return seekers
+        return [] if trainers < self._options.max_nodes and self._expects_more(seekers) else seekers[:trainers]
+
+    def _trainers(self, entries: list[Entry]) -> int:
+        """Return how many of these nodes can train together, counted from the first. It is 0 if they are too few."""
+        counts = range(min(len(entries), self._options.max_nodes), self._options.min_nodes - 1, -1)
+        fitting = [count for count in counts if not sum(each["workers"] for each in entries[:count]) % self._shards]
+        if fitting or not counts:
+            return max(fitting, default=0)
+        # The engine refuses shards that do not divide its workers, which is right if no further node can come.
+        return counts[0] if counts[0] == self._options.max_nodes else 0
+
+    def _expects_more(self, seekers: list[Record]) -> bool:
+        """Return whether a run that has not begun should wait a little for nodes that were started with these."""
+        if not all(record.is_new for record in seekers):
+            return False
+        is_building = any(not entry["record"].ticket for entry in self._roster.present().values())
+        since_launch = time.time() - self._launched_at
+        return since_launch < _EXTRA_NODES_SECONDS or (
+            is_building and self._matchmaker.sought_for < _BUILDING_NODES_SECONDS
         )
 
-    def _open_board(self) -> Board:
-        if self._options.folder:
-            url = url_of(self._options.folder)
-            return BucketBoard(url) if url else FolderBoard(self._options.folder)
-        board = StoreBoard(self._options.host, self._options.port, _JOIN_SECONDS)
-        self._serves_board = board.serving
-        return board
-
-    def _advance(self, roster: Roster) -> Round | None:
-        """Take one step of matchmaking. Return the round once all members have entered the same group."""
-        roster.urgent = True
-        with roster.matchmaker() as matchmaker:
-            record = matchmaker.own
-            if record.group == self._group and not record.seeking:  # the last round is over, or there has been none
-                matchmaker.seek(time.monotonic())
-                self._group = ()
-                self._sought_at = time.monotonic()
-                self.owns_folder = False
-            if any(roster.entries[name].get("over") for name in roster.seen_alive):
-                raise RunOver
-            if matchmaker.own.seeking:
-                early = time.monotonic() - self._sought_at < _EXTRA_NODES_SECONDS
-                matchmaker.decide(self._options.max_nodes if early and self._waits_for_more else 0)
-                return None
-            if not matchmaker.can_form():
-                matchmaker.seek(time.monotonic())
-                return None
-            group = record.group
-            entries = roster.entries
-        members = [entries.get(name, {}) for name, _ in group]
-        if not all(members):  # this node has not yet read its own entry back from the board
+    def _formed_round(self) -> Round | None:
+        """Return the round once all members have entered the same group, and the first has a store for it."""
+        roster = self._roster
+        group = self._matchmaker.own.group
+        if not group or self._has_formed:
             return None
-        round_id = repr(group)
-        if group[0][0] == roster.name and roster.metadata.get("store", {}).get("round") != round_id:
-            roster.metadata = roster.metadata | {"store": self._serve(members) | {"round": round_id}}
-        store = members[0].get("store", {})
-        if store.get("round") != round_id or any(member["record"].group != group for member in members):
+        names = [name for name, _ in group]
+        members = [self._entry(name) for name in names]
+        round_name = hashlib.sha256(repr(group).encode()).hexdigest()[:12]
+        address = roster.own["addresses"][0 if len({member["host"] for member in members}) == 1 else -1][0]
+        if names[0] == roster.name and roster.own.get("round", {}).get("name") != round_name:
+            trains = self._trainers(members) == len(members) and not any(member["must_save"] for member in members)
+            roster.publish(round={"name": round_name, "store": self._serve(address), "trains": trains})
+        offer = self._entry(names[0]).get("round", {})
+        has_entered = [name == roster.name or roster.entries[name]["record"].group == group for name in names]
+        if offer.get("name") != round_name or not all(has_entered):
             return None
-        roster.urgent = False
         self._group = group
-        self._waits_for_more = False
-        node_rank = [name for name, _ in group].index(roster.name)
-        worker_counts = [member["workers"] for member in members]
-        self.owns_folder = node_rank == 0
+        self._has_formed = True
+        self._logged.clear()
+        workers = [member["workers"] for member in members]
+        first_rank = sum(workers[: names.index(roster.name)])
+        labels = tuple(member["label"] for member in members)
+        return Round(round_name, tuple(offer["store"]), sum(workers), first_rank, address, labels, offer["trains"])
 
-        def open_store() -> dist.Store:
-            client = dist.TCPStore(store["host"], store["port"], timeout=timedelta(seconds=_STORE_SECONDS))
-            return dist.PrefixStore(round_id, client)
-
-        return Round(open_store, sum(worker_counts[:node_rank]), sum(worker_counts), address_towards(store["host"]))
-
-    def _serve(self, members: list[Entry]) -> Entry:
+    def _serve(self, address: str) -> tuple[str, int]:
         """Return the host and port of the workers' store, after starting it on this node if necessary."""
-        if not self._options.folder:
-            return {"host": self._options.host, "port": self._options.port}
-        address = "127.0.0.1" if len({member["host"] for member in members}) == 1 else outward_address()
         if self._server is None or self._server.host != address:
             self._server = serve_store(address, 0, _STORE_SECONDS)
-        return {"host": address, "port": self._server.port}
+        return address, self._server.port
+
+    def _check_waiting(self, waited: float) -> None:
+        """Say why this node waits, and raise RunOver if that has no point any more."""
+        roster = self._roster
+        options = self._options
+        count = 1 + sum(map(self._gate.matches, roster.present().values()))
+        self._gate.check(waited, self._group, is_short=count < options.min_nodes)
+        if any(entry.get("ended") == "with the run" for entry in roster.entries.values()) or self._has_finished():
+            raise RunOver(ExitResult("done", "The other nodes have ended the run without this one."))
+        if waited > 1 and count < options.min_nodes and count not in self._logged:
+            self._logged.add(count)
+            log.info(f"Waiting for {options.min_nodes} node(s) at {options}; {count} here.")
+        if waited > _LINK_SECONDS and not self._matchmaker.own.ticket and roster.unlinked():
+            problem = "This node and some others cannot reach each other. All need open TCP ports on one network."
+            raise RunOver(ExitResult("failed", problem))
+        is_spare = any(entry["record"].group for entry in roster.present().values())
+        if is_spare:  # the run trains with all the nodes that it can use, so this one waits as long as the run lasts
+            self._waiting_since = time.monotonic() - min(waited, _LINK_SECONDS)
+        elif waited > _JOIN_SECONDS:
+            problem = f"Could not meet {options.min_nodes} node(s) at {options}: too few came, or the run has ended."
+            raise RunOver(ExitResult("failed", f"{problem} Start the nodes again with --resume."))
+
+    def _has_finished(self) -> bool:
+        """Return whether the run has reached its end since this node was launched."""
+        with suppress(OSError):
+            if self._folder.summary.stat().st_mtime > self._launched_at:
+                return read_summary(self._folder).get("status") == "finished"
+        return False
+
+    def change(self) -> str | None:
+        with self._roster.lock:
+            self._observe()
+            if not self._matchmaker.can_form():
+                return "lost"
+            waiting = sorted(name for name, record in self._matchmaker.live.items() if record.seeking)
+        names = [name for name, _ in self._group]
+        # Only the first node asks, so that the group regroups only for a node that it will then be offered.
+        can_grow = waiting and self._trainers([self._entry(name) for name in names + waiting]) > len(names)
+        return "regroup" if can_grow and names[0] == self._roster.name else None
+
+    def withdraw(self) -> None:
+        with self._roster.lock:
+            if any(name in self._roster.present() for name, _ in self._group):  # otherwise it has the only state
+                self._matchmaker.leave()
+        self._roster.publish()
 
     @property
-    def _lost_contact_message(self) -> str:
-        return f"Lost contact with {self._options}. Start this node again to rejoin."
+    def others_go_on(self) -> bool:  # type: ignore[override]
+        return any(map(self._gate.matches, self._roster.present().values()))
 
-    def _messages(self, kind: str) -> list[Any]:
-        """Return the messages of this kind that the members have published in the current round."""
-        entries = [self._roster.entries.get(name, {}) for name, _ in self._group] if self._roster else []
-        return [entry[kind][1] for entry in entries if entry.get(kind, [None])[0] == repr(self._group)]
-
-    def _publish(self, kind: str, content: Any) -> None:
-        """Publish a message for the current round in this node's entry."""
-        if self._roster:
-            self._roster.metadata = self._roster.metadata | {kind: [repr(self._group), content]}
-            self._roster.synchronize()
-
-    def membership_change(self) -> str | None:
-        assert self._roster
-        with self._roster.matchmaker() as matchmaker:
-            intact = matchmaker.can_form()
-            live = matchmaker.live
-        if self._roster.cut_off or self._messages("error") or not (intact or self._messages("done")):
-            return "lost"
-        waiting = any(node.seeking and node.name in self._roster.seen_alive for node in live.values())
-        return "joining" if intact and waiting and len(self._group) < self._options.max_nodes else None
-
-    def reset_timeouts(self) -> None:
-        if self._roster:
-            self._roster.reset_timeouts()
-
-    def announce_leaving(self) -> None:
-        self._publish("leaving", "host" if self._serves_board else "node")
-
-    def conclude(self, result: ExitResult, signalled: bool) -> ExitResult:
-        assert self._roster
-        if result.kind in ("refused", "failed"):
-            self._publish("error", [result.kind, result.message])
-            return result
-        if result.summary:
-            self._publish("done", True)  # so that nodes that are still finishing do not count this one as lost
-        board_reachable = self._roster.synchronize()
-        if result.kind == "done":
-            leaving = self._messages("leaving")
-            # The run can continue if the board's host stays and enough nodes remain.
-            remaining = len(self._group) - len(leaving)
-            can_continue = leaving and "host" not in leaving and remaining >= self._options.min_nodes
-            if not signalled and (result.signal == REGROUP_SIGNAL or (result.signal and can_continue)):
-                return ExitResult("regroup", "The nodes have changed; going on from the checkpoint.")
-            if result.summary and not result.signal:
-                self._roster.metadata = self._roster.metadata | {"over": True}
-            return result
-        if not board_reachable:
-            self.owns_folder = False  # the other nodes may be going on without this one
-            return ExitResult("failed", self._lost_contact_message)
-        if not result.died_here:
-            # Nodes may come and go without limit, but a round that fails with all nodes present counts as a restart.
-            wait_until(lambda: self._messages("error") or self._has_lost_node(), SILENCE_SECONDS + 2, 0.05)
-        for kind, message in self._messages("error"):
-            return ExitResult(kind, f"On another node: {message}")
-        if not result.died_here and self._has_lost_node():
-            return ExitResult("regroup", "A node was lost or is restarting; going on from the last checkpoint.")
-        return result
-
-    def _has_lost_node(self) -> bool:
-        assert self._roster
-        with self._roster.matchmaker() as matchmaker:
-            return not matchmaker.can_form() or self._roster.cut_off
-
-    def close(self) -> None:
-        """Leave the cluster, after a short wait for nodes that still need this node's store or its last entry."""
-        if not (roster := self._roster):
-            return
-        with roster.matchmaker() as matchmaker:
-            matchmaker.leave()
-        roster.urgent = True
-        deadline = time.monotonic() + 5
-        while roster.synchronize(1) and time.monotonic() < deadline:
-            with roster.matchmaker() as matchmaker:
-                live = [node for node in matchmaker.live.values() if node.name in roster.listed]
-            if not self._group or not any(node.group == self._group or "over" in roster.metadata for node in live):
-                break
-            time.sleep(0.05)
+    def close(self, result: ExitResult | None) -> None:
+        """Leave, after a short wait for members that may still need this node's store."""
+        roster = self._roster
+        with roster.lock:
+            self._matchmaker.leave()
+        is_over = bool(result and result.summary and not result.signal)
+        has_failed = result and result.kind in ("refused", "failed") and not self._gate.is_turned_away
+        error = {"error": [result.kind, result.message]} if result and has_failed else {}
+        roster.publish(ended="with the run" if is_over else "alone", **error)
+        group = self._group
+        wait_until(
+            lambda: not (group and any(each["record"].group == group for each in roster.present().values())), 5, 0.02
+        )
         roster.close()

@@ -5,7 +5,7 @@ import logging
 import os
 import shlex
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,15 +19,15 @@ from vbtrain.config.sync import SwarmSync
 from vbtrain.devices.placement import sharing_note
 from vbtrain.errors import PeerLost
 from vbtrain.files import atomic_write, write_text
-from vbtrain.launcher.cluster import Round
 from vbtrain.launcher.result import ExitResult
 from vbtrain.launcher.supervisor import Supervisor
-from vbtrain.launcher.worker_process import Worker
+from vbtrain.launcher.worker_process import Channel, Worker
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, Endpoint, TrainingSwarmOptions, host_of, is_address
 from vbtrain.membership.swarm.session import PeerHooks
 from vbtrain.processes import wait_until
 from vbtrain.run.check_config import count_gpus
-from vbtrain.run.job import Emit, Job
+from vbtrain.run.job import Job
+from vbtrain.run.meeting import Round, open_store
 from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.logs import warn_on_write_error
@@ -43,7 +43,7 @@ class PeerSupervisor(Supervisor):
         gpus = count_gpus(self.job.config)
         if 0 < gpus < self.count:
             log.info(sharing_note(self.count, gpus))
-        current_round = self.cluster.join(self.count, lambda: self.signal)
+        current_round = self.cluster.local_round(self.count, trains=True)
         self.workers = [self._start(current_round, index, False) for index in range(self.count)]
         patience = max(DEFAULT_TIMEOUT, self.job.config.sync.timeout.amount)
         while not all(worker.result for worker in self.workers):
@@ -52,7 +52,12 @@ class PeerSupervisor(Supervisor):
                 if worker.result is None and (self.overdue() or worker.quiet_seconds > patience):
                     worker.result = ExitResult("lost", f"{worker.name} has stopped making progress.")
                 result = worker.result
-                if result and result.kind == "lost" and not self.signal and self.may_restart(result):
+                if (
+                    result
+                    and result.kind == "lost"
+                    and not self.signal
+                    and self.may_restart(result, "Going on from the last checkpoint")
+                ):
                     worker.end()
                     self.workers[index] = self._start(current_round, index, worker.started or self.started)
                 elif result and result.kind != "done" and not self.signal:
@@ -70,13 +75,13 @@ class PeerSupervisor(Supervisor):
         )
 
     def _make_peer_context(
-        self, current_round: Round, job: Job, index: int, restarted: bool, emit: Emit, beat: Callable[[], None]
+        self, current_round: Round, job: Job, index: int, restarted: bool, channel: Channel
     ) -> WorkerContext:
-        store = current_round.open_store()
+        store = open_store(current_round)
         # Wait until the first peer listens. Until then the run may be refused, and must not have written any files.
         if index and not wait_until(lambda: store.check(["address/0"]), DEFAULT_TIMEOUT, 0.02):
             raise PeerLost("The first peer did not start.")
-        context = WorkerContext(WorkerGroup(), index, self.count, emit, beat, restarted, self.claimed)
+        context = WorkerContext(WorkerGroup(), index, self.count, channel.emit, channel.beat, restarted, self.claimed)
         context.prepare_backend = _LocalPeer(job, context, store).install
         return context
 

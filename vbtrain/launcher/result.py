@@ -18,7 +18,7 @@ _PACKAGE_FOLDER = str(Path(vbtrain.__file__).parent) + "/"
 class ExitResult:
     """This is the outcome of a worker, a round or a whole run."""
 
-    kind: str  # "done", "refused" (bad input), "failed", "lost" (worth a restart) or "regroup" (the nodes changed)
+    kind: str  # "done", "refused" (bad input), "failed" or "lost" (worth a restart)
     message: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
     signal: int | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 from vbtrain.buckets.local import local_copy, url_of, with_urls
 from vbtrain.buckets.pull import pulled
 from vbtrain.buckets.url import is_url
-from vbtrain.errors import InputError, Interrupted
+from vbtrain.errors import InputError
 from vbtrain.launcher.result import ExitResult
 from vbtrain.processes import under_torchrun
 from vbtrain.run.job import Emit, Job
@@ -70,10 +70,9 @@ def start(job: Job, emit: Emit, rendezvous: RendezvousOptions | None = None) -> 
     remember_launch(job.config)
 
     # Imported only now, so that bad input is refused before the slow import of torch.
-    from vbtrain.launcher.cluster import RunOver
+    from vbtrain.launcher.groups import GroupSupervisor
     from vbtrain.launcher.nodes import Nodes
     from vbtrain.launcher.peers import PeerSupervisor
-    from vbtrain.launcher.supervisor import Supervisor
     from vbtrain.launcher.torchrun import run_under_torchrun
     from vbtrain.run.check_config import check_job, local_workers
 
@@ -82,11 +81,6 @@ def start(job: Job, emit: Emit, rendezvous: RendezvousOptions | None = None) -> 
     workers = local_workers(job.config)
     job = check_job(job, None if rendezvous else workers)
     job = replace(job, elastic=bool(rendezvous and rendezvous.max_nodes > rendezvous.min_nodes))
-    cluster = Nodes(rendezvous) if rendezvous else None
-    supervisor_class = PeerSupervisor if job.config.sync.backend == "dht" else Supervisor
-    try:
-        return supervisor_class(job, workers, emit, cluster).run()
-    except Interrupted as interruption:  # while waiting for other nodes
-        return ExitResult("done", signal=interruption.signal)
-    except RunOver:
-        return ExitResult("done", "The other nodes have ended the run without this one.")
+    cluster = Nodes(rendezvous, job, workers) if rendezvous else None
+    supervisor_class = PeerSupervisor if job.config.sync.backend == "dht" else GroupSupervisor
+    return supervisor_class(job, workers, emit, cluster).run()

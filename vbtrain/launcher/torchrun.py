@@ -52,12 +52,14 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
         if kind == "started":
             started = True
             folder.pin()
-        if is_primary or kind == "warning":
+        if (is_primary and kind != "settings") or kind == "warning":
             emit(kind, content)
 
     result = run_in_this_process(
         job,
-        lambda: WorkerContext(group, local_rank, local_size, relay, lambda: None, "started" in earlier, bool(earlier)),
+        lambda: WorkerContext(
+            group, local_rank, local_size, relay, lambda *_: None, "started" in earlier, bool(earlier)
+        ),
         f"Worker {group.rank}",
     )
     if result.summary:

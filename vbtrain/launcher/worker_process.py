@@ -10,23 +10,40 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from vbtrain.devices.malloc import keep_freed_memory
 from vbtrain.launcher.logs import forward_logs
 from vbtrain.launcher.result import ExitResult, result_of_error
-from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS, die_with_parent
+from vbtrain.processes import STOP_SIGNALS, die_with_parent
 from vbtrain.redaction import scrub
 from vbtrain.run.job import Emit, Job
+from vbtrain.run.meeting import Wish
+from vbtrain.run.regroup import Survivor
 from vbtrain.run.worker import WorkerContext, run_worker
 
-MakeContext = Callable[[Emit, Callable[[], None]], WorkerContext]
-
 FROZEN_SECONDS = 10.0
-_SIGNALS = (*STOP_SIGNALS, REGROUP_SIGNAL)
 _SIGNAL_NAMES = {int(member): member.name for member in signal.Signals}  # most real-time signals have none
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A worker's connection to its launcher."""
+
+    emit: Emit
+    beat: Callable[..., None]
+    orders: Connection  # from the launcher
+
+
+class _Pulse(ctypes.Structure):
+    """What a worker writes to memory that it shares with its launcher."""
+
+    _fields_ = (("heartbeat_at", ctypes.c_double), ("step", ctypes.c_int64), ("steps_taken", ctypes.c_int64))
+
+
+MakeContext = Callable[[Channel], WorkerContext]
 
 
 def run_in_this_process(job: Job, make_context: Callable[[], WorkerContext], name: str) -> ExitResult:
@@ -34,7 +51,8 @@ def run_in_this_process(job: Job, make_context: Callable[[], WorkerContext], nam
     keep_freed_memory()
     gc.freeze()  # a full collection would walk everything that torch imported
     try:
-        summary, signal = run_worker(job, make_context())
+        context = make_context()
+        summary, signal = Survivor(job, context, context.meeting).run() if context.meeting else run_worker(job, context)
     except BaseException as error:
         result = result_of_error(error, name)
         return replace(result, message=scrub(result.message))
@@ -48,29 +66,34 @@ class Worker:
     worker's events are shown, apart from warnings.
     """
 
-    def __init__(self, name: str, job: Job, make_context: MakeContext, is_primary: bool) -> None:
+    def __init__(
+        self, name: str, job: Job, make_context: MakeContext, is_primary: bool, frozen_seconds: float = FROZEN_SECONDS
+    ) -> None:
         self.name = name
         self.is_primary = is_primary
         self.result: ExitResult | None = None
         self.started = self.claimed = False
+        self.wish: Wish | None = None  # set while it waits for a group
+        self._is_training = False
+        self._frozen_seconds = frozen_seconds
         self._stopped_since: float | None = None
-        self._heartbeat_at = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))  # in memory shared with the child
-        self.pipe, child_pipe = multiprocessing.Pipe(duplex=False)
+        self.pulse = _Pulse.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Pulse)))
+        self.pipe, child_pipe = multiprocessing.Pipe()
         arguments = (job, make_context, child_pipe, os.getpid())
         self._process = multiprocessing.get_context("fork").Process(target=self._main, args=arguments, name=name)
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until the child has dropped the launcher's handlers
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has dropped the launcher's handlers
         try:
             self._process.start()
         finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         child_pipe.close()
 
     def _main(self, job: Job, make_context: MakeContext, pipe: Connection, launcher: int) -> None:
         """Run the job in the child process, and send its result as the last event."""
         die_with_parent(launcher)
-        for number in _SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         lock = threading.Lock()
 
         def emit(kind: str, content: Any) -> None:
@@ -78,10 +101,18 @@ class Worker:
                 pipe.send((kind, content))
 
         forward_logs(emit, self.is_primary)
-        emit("ending", run_in_this_process(job, lambda: make_context(emit, self._beat), self.name))
+        emit("ending", run_in_this_process(job, lambda: make_context(Channel(emit, self._beat, pipe)), self.name))
 
-    def _beat(self) -> None:
-        self._heartbeat_at.value = time.monotonic()
+    def _beat(self, committed_step: int | None = None) -> None:
+        self.pulse.heartbeat_at = time.monotonic()
+        if committed_step is not None:
+            self.pulse.step = committed_step
+            self.pulse.steps_taken += 1
+
+    def send(self, order: object) -> None:
+        """Send the worker a round, or a word about the present one. If it has died, that is noticed elsewhere."""
+        with suppress(OSError):
+            self.pipe.send(order)
 
     def reset_timeouts(self) -> None:
         """Restart the timeouts after the launcher was suspended, since this worker most likely was too."""
@@ -90,8 +121,8 @@ class Worker:
 
     @property
     def quiet_seconds(self) -> float:
-        """Return the time since the worker's last heartbeat, or 0 before it has started training."""
-        return time.monotonic() - self._heartbeat_at.value if self.started else 0.0
+        """Return the time since the worker's last heartbeat, or 0 while it does not train."""
+        return time.monotonic() - self.pulse.heartbeat_at if self._is_training else 0.0
 
     def receive_events(self) -> Iterator[tuple[str, Any]]:
         """Yield the pending events, and set `result` if the worker has ended or is frozen."""
@@ -105,17 +136,21 @@ class Worker:
                 if kind == "claimed":
                     self.claimed = True
                     continue
+                if kind == "seeking":
+                    self.wish = content
+                    self._is_training = False
+                    continue
                 if kind == "started":
-                    self.started = True
+                    self.started = self._is_training = True
                     self._beat()
                 yield kind, content
         if self.result is None and status is not None:
             signal_name = _SIGNAL_NAMES.get(-status, f"signal {-status}")
             cause = f"was killed by {signal_name}" if status < 0 else f"exited with status {status}"
-            stopped = -status in _SIGNALS  # the signal came before it had anything to save
+            stopped = -status in STOP_SIGNALS  # the signal came before it had anything to save
             self.result = ExitResult("done", signal=-status) if stopped else self._death(cause)
         elif self.result is None and self._frozen():
-            self.result = self._death(f"has been frozen for {FROZEN_SECONDS:.0f} s")
+            self.result = self._death(f"has been frozen for {self._frozen_seconds:.0f} s")
 
     def _death(self, cause: str) -> ExitResult:
         return ExitResult("lost", f"{self.name} {cause}.", died_here=True)
@@ -125,7 +160,7 @@ class Worker:
         with suppress(ChildProcessError):
             if os.waitid(os.P_PID, self._process.pid or 0, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
                 self._stopped_since = self._stopped_since or time.monotonic()
-                return time.monotonic() - self._stopped_since > FROZEN_SECONDS
+                return time.monotonic() - self._stopped_since > self._frozen_seconds
         self._stopped_since = None
         return False
 
@@ -141,10 +176,10 @@ class Worker:
         self.pipe.close()
 
 
-def relay_events(workers: list[Worker], emit: Emit) -> None:
-    """Wait briefly for the workers' events. Emit all of the primary worker's, and the others' warnings."""
+def relay_events(workers: list[Worker], emit: Emit, seconds: float) -> None:
+    """Wait up to `seconds` for the workers' events. Emit all of the primary worker's, and the others' warnings."""
     running = [worker for worker in workers if worker.result is None]
-    wait([worker.pipe for worker in running], timeout=0.1)
+    wait([worker.pipe for worker in running], timeout=seconds)
     for worker in running:
         for kind, content in worker.receive_events():
             if worker.is_primary or kind == "warning":

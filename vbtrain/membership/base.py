@@ -11,6 +11,7 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
 from vbtrain.devices.base import Device
+from vbtrain.membership.admission import Credentials
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 
@@ -35,6 +36,7 @@ class Membership(ABC):
     group: WorkerGroup
     on_wait: Callable[[], None] | None = None  # called often while waiting for members; it may raise to end the wait
     description: Mapping[str, str] = {}  # the lines that this membership adds to the plan of a dry run
+    credentials: Credentials | None = None  # if set before `join`, a swarm admits only peers that match them
     metrics: Mapping[str, Any] = {}  # further fields for the report of the last step
 
     @abstractmethod
@@ -73,6 +75,10 @@ class Membership(ABC):
         `work` gets None if there is only one member. Return False if it did not commit. The caller must then
         call `assign` again.
         """
+
+    def members(self) -> list[dict[str, Any]]:
+        """Return each node's or peer's name, workers and speed, and whether it is a straggler. Any thread may ask."""
+        return []
 
     def finish(self) -> None:  # noqa: B027
         """At the end of the run, send the final state to any member that joined too late to take a step."""

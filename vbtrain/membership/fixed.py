@@ -1,4 +1,4 @@
-"""This module holds the membership whose workers do not change while their processes run."""
+"""This module holds the membership whose workers stay the same for the life of an engine."""
 
 import logging
 from collections.abc import Callable
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class FixedMembership(Membership):
-    """The members are the workers that were launched together. If one is lost, the launcher restarts them all."""
+    """The members are the workers of one group. If one is lost, the engine raises PeerLost."""
 
     def __init__(self, overlap: bool | None = None) -> None:
         self._overlap = overlap
@@ -47,6 +47,9 @@ class FixedMembership(Membership):
 
     def assign(self) -> RankAssignment:
         return RankAssignment(self.group.rank, self.group.size)
+
+    def heartbeat(self) -> None:
+        self.group.check()  # the rest of the step's passes would be in vain
 
     def exchange(self, stats: StepStats, sum_tensors: Callable[[StepStats], None]) -> StepStats:
         if self.group.size == 1:

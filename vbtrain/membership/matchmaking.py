@@ -1,12 +1,12 @@
 """Matchmaking decides which peers train together. It is a state machine that does no I/O and reads no clock.
 
-Every peer publishes one record, and is either seeking a group or in one. The seeker with the lowest name proposes a
-group by entering it; the others enter when they see themselves in it. Each search has a new number, its ticket, which
+Every peer publishes one record, and is either seeking a group or in one. The first seeker in order of name proposes
+a group by entering it; the others enter when they see themselves in it. Each search has a new number, its ticket, which
 is valid for one group only, so no peer enters a stale proposal. A mistake here cannot corrupt the model: a wrong group
 fails to connect or to commit, and its members seek again.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,10 +27,11 @@ class Record:
     pulse: int = 0  # incremented while the training thread makes progress or waits for others
     ticket: int = 0  # incremented with every search for a group; 0 before the first
     group: Group = ()
-    gone: bool = False  # the peer has left for good
+    gone: bool = False  # the peer has left
     slowest: float = 0.0  # seconds that the peer may go without a pulse, if that is more than the others' timeout
     step: int = 0
     finished: bool = False  # the peer stays only to send the final state to late joiners
+    is_new: bool = False  # the peer has not trained yet, so it ranks after those that have
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Record":
@@ -40,6 +41,9 @@ class Record:
     @property
     def seeking(self) -> bool:
         return self.ticket > 0 and not self.group
+
+
+Select = Callable[[list[Record]], list[Record]]
 
 
 @dataclass
@@ -61,10 +65,10 @@ class _PeerStatus:
 class Matchmaker:
     """A matchmaker holds one peer's record and its view of the others, and chooses the group that the peer enters."""
 
-    def __init__(self, own: Record, min_peers: int, max_peers: int | None = None, silence: float = SILENCE) -> None:
+    def __init__(self, own: Record, min_peers: int, silence: float = SILENCE, grace: float = GRACE) -> None:
         self.own = own  # this peer's record
         self._min_peers = min_peers
-        self._max_peers = max_peers
+        self._grace = grace
         self._silence = silence
         self._peers: dict[str, _PeerStatus] = {}
         self._polled_at: float | None = None
@@ -107,19 +111,20 @@ class Matchmaker:
 
     def seek(self, now: float) -> None:
         """Leave the current group, and start a new search with a new ticket."""
-        self.own = replace(self.own, ticket=self.own.ticket + 1, group=())
+        self.own = replace(self.own, ticket=self.own.ticket + 1, group=(), gone=False)
         self._search_started_at = now
         self.sought_for = -1.0
 
     def leave(self) -> None:
-        """Mark this peer as gone for good."""
+        """Mark this peer as gone, so that nobody waits for it until it seeks again."""
         self.own = replace(self.own, group=(), gone=True)
 
-    def decide(self, expected: int = 0, patience: float = float("inf")) -> Group:
+    def decide(self, expected: int = 0, patience: float = float("inf"), select: Select = list) -> Group:
         """Enter a group if possible and return it, or else return an empty tuple. Call this while seeking.
 
         This peer waits for at least `expected` peers before it proposes a group. It also waits while another group is
         active, unless all of that group's members have been idle for `patience` seconds, which means that it hangs.
+        `select` gets all seekers in order, and returns those that are to form the group.
         """
         live = self.live
         groups = sorted({record.group for record in live.values() if record.group})
@@ -127,12 +132,12 @@ class Matchmaker:
         chosen = next((group for group in groups if member in group and self._can_form(group)), ())
         if not chosen and self.sought_for >= 0 and not any(self._is_active(group, patience) for group in groups):
             seekers = [self.own, *(record for record in live.values() if record.seeking)]
-            seekers.sort(key=lambda record: record.name)
-            done_waiting = len(seekers) > len(live) or self.sought_for >= GRACE
+            seekers.sort(key=lambda record: (record.is_new, record.name))
+            done_waiting = len(seekers) > len(live) or self.sought_for >= self._grace
             enough = len(seekers) >= max(self._min_peers, expected) or any(record.finished for record in seekers)
             enough &= not all(record.client for record in seekers)
             if seekers[0] is self.own and done_waiting and enough:
-                chosen = tuple((record.name, record.ticket) for record in seekers[: self._max_peers])
+                chosen = tuple((record.name, record.ticket) for record in select(seekers))
         self.own = replace(self.own, group=chosen)
         return chosen
 

@@ -20,7 +20,8 @@ class BaseWeights:
     def __init__(self, model: nn.Module, leave_out: bool, group: WorkerGroup | None = None) -> None:
         self._model = model
         self._group = group
-        self._initial = self._checksums(self._frozen_names()) if leave_out else {}
+        self._initial_here = self._local_checksums(self._frozen_names()) if leave_out else {}
+        self._initial = self._summed(self._initial_here)
 
     def _parameters(self) -> dict[str, Tensor]:
         return {unwrapped(name): parameter for name, parameter in self._model.named_parameters(remove_duplicate=False)}
@@ -30,17 +31,27 @@ class BaseWeights:
 
     def _checksums(self, names: Collection[str]) -> dict[str, int]:
         """Return the checksum of each of these parameters that the model has, summed over its shards."""
-        parameters = {name: parameter for name, parameter in self._parameters().items() if name in names}
-        checksums = [_checksum(local_shard(parameter)) for parameter in parameters.values()]
-        sharded = next(filter(is_sharded, parameters.values()), None)
+        return self._summed(self._local_checksums(names))
+
+    def _local_checksums(self, names: Collection[str]) -> dict[str, int]:
+        parameters = self._parameters()
+        return {name: _checksum(local_shard(parameters[name])) for name in parameters if name in names}
+
+    def _summed(self, local: Mapping[str, int]) -> dict[str, int]:
+        parameters = self._parameters()
+        checksums = list(local.values())
+        sharded = next((parameters[name] for name in local if is_sharded(parameters[name])), None)
         if self._group and sharded is not None:
             shards = sharded.device_mesh.size()  # type: ignore[attr-defined]
             checksums = [sum(terms) for terms in zip(*self._group.gather(checksums)[:shards], strict=True)]
-        return {name: checksum % 2**64 for name, checksum in zip(parameters, checksums, strict=True)}
+        return {name: checksum % 2**64 for name, checksum in zip(local, checksums, strict=True)}
 
     def unchanged(self) -> dict[str, int]:
         """Return the checksums of the parameters that are still frozen, and still have their first values."""
-        current = self._checksums(self._initial.keys() & self._frozen_names()) if self._initial else {}
+        here = self._local_checksums(self._initial.keys() & self._frozen_names()) if self._initial else {}
+        if self._group and self._group.lost.is_set() and here.items() <= self._initial_here.items():
+            return {name: self._initial[name] for name in here}  # each surviving shard can answer only for itself
+        current = self._summed(here)
         return {name: checksum for name, checksum in current.items() if checksum == self._initial[name]}
 
     def differing(self, saved: Mapping[str, int]) -> list[str]:

@@ -13,11 +13,13 @@ from vbtrain.config.schema import Config
 from vbtrain.engine.batch_norm import describe_batch_norm
 from vbtrain.engine.step import Report, Step
 from vbtrain.fields import MAX_WAIT_SECONDS
-from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
+from vbtrain.processes import STOP_SIGNALS
+from vbtrain.run.credentials import shared_settings
 from vbtrain.run.job import Emit
 from vbtrain.sizes import plain_size
 from vbtrain.trainer.callback import Callback
 from vbtrain.trainer.logs import strict_json
+from vbtrain.trainer.restore import current_config
 from vbtrain.trainer.summary import model_tensors, whole_tensors
 from vbtrain.trainer.trainer import Trainer
 
@@ -27,12 +29,13 @@ _PROGRESS_SECONDS = 0.2
 class ReportToLauncher(Callback):
     """Sends the launcher heartbeats, and the events that the terminal shows."""
 
-    def __init__(self, config: Config, emit: Emit, beat: Callable[[], None], watched: bool) -> None:
+    def __init__(self, config: Config, emit: Emit, beat: Callable[..., None], watched: bool) -> None:
         self._watched = watched
         self._config = config
         self._emit = emit
         self._beat = beat
         self._shown_at = 0.0
+        self._changes_reported: int | None = None
 
     def on_start(self, trainer: Trainer) -> None:
         engine = trainer.engine
@@ -56,8 +59,19 @@ class ReportToLauncher(Callback):
         }
         engine.state.writer.beat = self._beat
         self._emit("started", headline)
+        self._report_settings(trainer)
         if self._watched:  # the workers' own timeout would expire while the whole job is suspended
             engine.state.group.set_timeout(MAX_WAIT_SECONDS)
+
+    def _report_settings(self, trainer: Trainer) -> None:
+        """Tell the launcher what the run has filled in or changed, as a node that resumes it has those values."""
+        engine = trainer.engine
+        changes = len(engine.state.steering.log)
+        if changes != self._changes_reported:
+            self._changes_reported = changes
+            self._emit("settings", shared_settings(current_config(trainer) or {}))
+            if engine.options.micro_is_auto:
+                self._emit("settings", {"batch.micro": "auto"})
 
     def on_step_start(self, trainer: Trainer, step: Step) -> None:
         self._beat()
@@ -66,7 +80,8 @@ class ReportToLauncher(Callback):
         self._beat()
 
     def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
-        self._beat()
+        self._beat(row["step"] if row["kind"] == "train" else None)
+        self._report_settings(trainer)
         progress = trainer.engine.progress
         if trainer.engine.rank:
             return
@@ -89,7 +104,7 @@ class ReportToLauncher(Callback):
 
     def close(self) -> None:
         """Ignore stop signals from now on, as the launcher repeats a signal until it has this worker's result."""
-        for number in (*STOP_SIGNALS, REGROUP_SIGNAL):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from vbtrain.config.sync import AllReduceSync, GossipSync
 from vbtrain.devices.placement import count_tpu_chips, find_gpus
 from vbtrain.engine.checks import check_rules, find_requirements
 from vbtrain.errors import InputError, OptionError, suggest
+from vbtrain.membership.nodes import NodeMembership
 from vbtrain.optim.kinds import check_for_replicas, check_for_sharded_model, check_optimizer
 from vbtrain.options.batch import SHAPES
 from vbtrain.run import optimizers
@@ -21,6 +23,7 @@ from vbtrain.run.job import Job
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.trace import Trace
 from vbtrain.sizes import Tokens
+from vbtrain.strategies.synchronous import Synchronous
 from vbtrain.tasks import data, models
 from vbtrain.trainer.rollback.callback import check_rollback
 from vbtrain.trainer.trackers.base import chosen_trackers
@@ -49,14 +52,21 @@ def thread_count(config: Config, workers_on_host: int) -> int:
     return 1 if config.exact else max(1, len(os.sched_getaffinity(0)) // workers_on_host)
 
 
-def make_backend(config: Config) -> Backend:
+def make_backend(config: Config, nodes: Sequence[str] = ()) -> Backend:
+    """Return the config's backend. `nodes` has the names of the group's elastic nodes, if it has any."""
     sync = config.sync
-    if isinstance(sync, AllReduceSync):
-        return AllReduce(overlap=None if sync.overlap == "auto" else sync.overlap, diloco=sync.model_dump()["diloco"])
     options = sync.model_dump(exclude={"backend", "timeout", "patience"}, exclude_none=True)
-    if isinstance(sync, GossipSync):
-        return Gossip(**options)
-    return Swarm(**options, timeout=sync.timeout.amount, patience=sync.patience.amount)
+    overlap = None
+    if isinstance(sync, AllReduceSync):
+        overlap = None if sync.overlap == "auto" else sync.overlap
+        backend: Backend = AllReduce(overlap=overlap, diloco=sync.model_dump()["diloco"])
+    elif isinstance(sync, GossipSync):
+        backend = Gossip(**options)
+    else:
+        return Swarm(**options, timeout=sync.timeout.amount, patience=sync.patience.amount)
+    if nodes:
+        backend.membership = NodeMembership(overlap, nodes, isinstance(backend.strategy, Synchronous))
+    return backend
 
 
 def check_job(job: Job, workers: int | None) -> Job:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain.buckets.local import local_copy
-from vbtrain.checkpoint.manifest import NAME, Manifest, latest_checkpoint, read_manifest, read_trace_sizes
+from vbtrain.checkpoint.manifest import NAME, Manifest, latest_checkpoint, read_manifest
 from vbtrain.checkpoint.migrate import with_saved_lora_targets
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.explain import ConfigLocations
@@ -156,7 +156,7 @@ def with_trace(job: Job, checkpoint: Manifest | None) -> Job:
 def saved_trace(manifest: Manifest, end: str | None) -> Trace:
     """Read the copy of the trace that a checkpoint holds."""
     in_tokens = manifest.content["states"][0]["course"].get("in_tokens", False)
-    return Trace(read_trace_sizes(manifest), end or "stop", in_tokens=in_tokens)
+    return Trace(manifest.trace_sizes(), end or "stop", in_tokens=in_tokens)
 
 
 def _fresh_folder(name: str) -> Path:

@@ -21,7 +21,7 @@ from vbtrain.run.job import Job
 from vbtrain.run.memory import describe_memory
 from vbtrain.run.model import build_base
 from vbtrain.run.plan_summary import describe_batches, plan_summary
-from vbtrain.run.prepare_model import task_trials
+from vbtrain.run.prepare_model import prepare_task, task_trials
 from vbtrain.run.task import Task
 from vbtrain.run.weightless import try_loss_without_weights
 from vbtrain.run.worker import prepare, trainer_options
@@ -49,9 +49,9 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
     weightless = _is_weightless(job)
     unsharded = config.model_copy(deep=True)
     unsharded.model.shards = 1
-    task, schedule, optimizers, rules = prepare(
-        job if weightless else replace(job, config=unsharded), device, download=False, weightless=weightless
-    )
+    planned = job if weightless else replace(job, config=unsharded)
+    task = prepare_task(planned.config, job.locations, device, download=False, weightless=weightless)
+    schedule, optimizers, rules = prepare(planned, task)
     trained = list(check_parts(task.model, optimizers, rules, options).values())
     try:
         run = _planned_run(job, task, schedule, optimizers, workers)

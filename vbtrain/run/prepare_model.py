@@ -6,11 +6,13 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
 from vbtrain.devices import device_for
+from vbtrain.devices.base import Device
 from vbtrain.engine.batch_norm import adopt_sync_layers
 from vbtrain.nested import map_tensors
-from vbtrain.run.task import Task
+from vbtrain.run.task import Task, build_task
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart, refusing_joined_documents, watching_calls
 from vbtrain.tasks.lm.trials import portable_attention
 from vbtrain.tasks.losses import is_built_in
@@ -20,6 +22,29 @@ from vbtrain.trainer.preflight.trials import Trials
 # by sizes and not by timing, because the format changes the bits. ResNet-18 and VGG-11 lost 5 to 10% below this ratio.
 _LEAST_OUTPUTS_PER_WEIGHT = 0.3
 _TRIAL_TOKENS = 16
+
+
+def prepare_task(
+    config: Config,
+    locations: ConfigLocations,
+    device: Device,
+    download: bool = True,
+    place: tuple[int, int] = (0, 1),
+    weightless: bool = False,
+) -> Task:
+    """Build the task, and finish its model. `place` is the worker's rank and the number of workers."""
+    on_xla = device.torch_device.type == "xla"  # its trial passes run on the host, where they compile nothing
+    task = build_task(config, locations, Device() if on_xla else device, download, place, weightless)
+    if not weightless:
+        with locations.errors_at("loss"):
+            separate_packed_documents(task, config)
+    if config.model.shards == 1 and not weightless:
+        initialize_lazy_layers(task, config)
+        choose_memory_format(task, config)
+    if on_xla:
+        device.place(task.model)
+        task.device = device
+    return task
 
 
 def task_trials(task: Task, config: Config) -> Trials:

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from vbtrain import yamlfile
 from vbtrain.backends import Backend
+from vbtrain.checkpoint.memory import MemoryCheckpoint
 from vbtrain.checkpoint.migrate import features_with_changed_numerics
 from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.stored import StoredRun
@@ -27,14 +28,14 @@ from vbtrain.names import matching
 from vbtrain.params.watch import named_parameters
 from vbtrain.run.callbacks import ReportToLauncher, WeightHashes
 from vbtrain.run.check_config import count_gpus, make_backend, thread_count
-from vbtrain.run.code import code_digests
 from vbtrain.run.experiment import require_same_experiment
 from vbtrain.run.extras import build_callbacks, build_metrics
 from vbtrain.run.job import Emit, Job, with_trace
+from vbtrain.run.kept_task import KeptTask
+from vbtrain.run.meeting import Meeting
 from vbtrain.run.optimizers import arguments_of, build_optimizers, choice_of, optimizer_class
-from vbtrain.run.prepare_model import choose_memory_format, initialize_lazy_layers, separate_packed_documents
 from vbtrain.run.show import log_first_sample
-from vbtrain.run.task import Task, build_task
+from vbtrain.run.task import Task
 from vbtrain.schedule.config import ScheduleConfig
 from vbtrain.schedule.skips import Skips
 from vbtrain.schedule.timeline import Start
@@ -57,16 +58,17 @@ class WorkerContext:
     local_rank: int
     local_size: int
     emit: Emit
-    beat: Callable[[], None]  # sends the launcher a heartbeat
+    beat: Callable[..., None]  # sends the launcher a heartbeat, with the number of a step if that has just committed
     restarted: bool = False  # it replaces workers that had begun this run
     claimed: bool = False  # it replaces workers that had at least claimed the folder
     prepare_backend: Callable[[Backend, RunFolder], None] | None = None
     watched: bool = False  # the launcher ends workers that make no progress, and knows a hang from a suspension
+    meeting: Meeting | None = None  # if the launcher gives this worker one group after another, in place of `group`
+    nodes: Sequence[str] = ()  # the names of the group's elastic nodes
 
 
 def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | None]:
-    """Train the job on this worker. Return the summary, and the signal that stopped the run if one did."""
-    torch.set_num_threads(thread_count(job.config, context.local_size))
+    """Train the job in the context's group. Return the summary, and the signal that stopped the run if one did."""
     if any(version != VERSION for version in context.group.gather(VERSION)):
         raise InputError(f"Not all nodes have vbtrain {VERSION}, as this one does. Install the same on every node.")
     flags = context.group.gather([context.restarted, context.claimed])
@@ -76,41 +78,36 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
     claim = claim_folder(job.output, context.group, restarted or job.checkpoint or job.resume, restarted, request)
     try:
         context.emit("claimed", None)
+        return train(job, context, claim, KeptTask())
+    finally:
+        claim.folder.release()
+
+
+def train(job: Job, context: WorkerContext, claim: Claim, kept: KeptTask) -> tuple[dict[str, Any], int | None]:
+    """Build an engine and a Trainer for one group of workers, and train from the claim's checkpoint."""
+    torch.set_num_threads(thread_count(job.config, context.local_size))
+    try:
         config_file = os.path.abspath(job.config_file) if job.config_file else None
-        claim = replace(claim, code=code_digests(job.config), config_file=config_file)
-        if claim.checkpoint and not restarted:
+        claim = replace(claim, code=kept.code(job), config_file=config_file)
+        if claim.checkpoint and not claim.restarted:
             require_same_experiment(job, StoredRun.of(claim.checkpoint), claim.code)
         job = with_trace(job, claim.checkpoint)
-        task, engine, job = build_engine(job, context, claim)
-        if job.config.data.name == "chat" and context.group.rank == 0 and not restarted:
+        task, engine, job = build_engine(job, context, claim, kept)
+        if job.config.data.name == "chat" and context.group.rank == 0 and not claim.restarted:
             log_first_sample(job.config, task.train)
-        engine.state.steering.launch_wins = job.from_checkpoint and not restarted
+        engine.state.steering.launch_wins = job.from_checkpoint and not claim.restarted
         with ExitStack() as cleanup:
             cleanup.callback(engine.state.close, release=False)  # nobody needs the optimizer afterwards
             trainer = _build_trainer(job, context, claim, task, engine)
             return trainer.fit(), trainer.signal
     except OptionError as error:
         raise job.locations.error(error.key, error.problem) from None
-    finally:
-        claim.folder.release()
 
 
-def prepare(
-    job: Job,
-    device: Device,
-    download: bool = True,
-    resumed: bool = False,
-    place: tuple[int, int] = (0, 1),
-    weightless: bool = False,
-) -> tuple[Task, ScheduleConfig, list[Any], list[str]]:
-    """Build and check what an engine needs. Return the task, the schedule, the optimizers and their rules.
-
-    `place` is the worker's rank and the number of workers.
-    """
+def prepare(job: Job, task: Task, resumed: bool = False) -> tuple[ScheduleConfig, list[Any], list[str]]:
+    """Build and check what else an engine needs. Return the schedule, the optimizers and their rules."""
     config = job.config
     locations = job.locations
-    on_xla = device.torch_device.type == "xla"  # its trial passes run on the host, where they compile nothing
-    task = build_task(config, locations, Device() if on_xla else device, download, place, weightless)
     schedule_config = make_schedule_config(config, locations, job.trace, task.data_info)
     if schedule_config.in_tokens or isinstance(config.batch.micro, Tokens):
         with locations.errors_at("batch"):
@@ -120,18 +117,9 @@ def prepare(
             lengths = schedule_config.lengths(task.data_info, Start(skips=Skips.of(config.data.skip)))
         with locations.errors_at("lr.schedule"):
             lengths.schedule.decay(0)  # try it once, as it may be the user's own
-    if not weightless:
-        with locations.errors_at("loss"):
-            separate_packed_documents(task, config)
-    if config.model.shards == 1 and not weightless:
-        initialize_lazy_layers(task, config)
-        choose_memory_format(task, config)
-    if on_xla:
-        device.place(task.model)
-        task.device = device
     with locations.errors_at("optimizer"):
         optimizers, rules = build_optimizers(config.optimizer, task.model, config.lr.rule)
-    return task, schedule_config, optimizers, rules
+    return schedule_config, optimizers, rules
 
 
 def select_device(config: Config, local_rank: int, local_size: int = 1) -> Device:
@@ -146,29 +134,31 @@ def select_device(config: Config, local_rank: int, local_size: int = 1) -> Devic
     return device
 
 
-def build_engine(job: Job, context: WorkerContext, claim: Claim | None = None) -> tuple[Task, Engine, Job]:
+def build_engine(
+    job: Job, context: WorkerContext, claim: Claim | None = None, kept: KeptTask | None = None
+) -> tuple[Task, Engine, Job]:
     """Build the task and the engine. Also return the job, with the defaults that were resolved filled in."""
     checkpoint = claim.checkpoint if claim else None
     config = job.config
-    task, schedule_config, optimizers, rules = prepare(
-        job,
-        select_device(config, context.local_rank, context.local_size),
-        resumed=bool(checkpoint),
-        place=(context.group.rank, context.group.size),
-    )
+    kept = kept or KeptTask()
+    device = select_device(config, context.local_rank, context.local_size)
+    place = (context.group.rank, context.group.size)
+    task = kept.take(job, device, place, from_memory=isinstance(checkpoint, MemoryCheckpoint))
+    schedule_config, optimizers, rules = prepare(job, task, resumed=bool(checkpoint))
     if claim:
         config = _with_replicas(config, claim, context.group.size)
     saved_micro = Reader(checkpoint).state["micro_choice"] if checkpoint else None
     if saved_micro and _is_recorded_choice(job, saved_micro):
         config = config.model_copy(deep=True)
         config.batch.micro = default("auto")
-    backend = make_backend(config)
+    backend = make_backend(config, context.nodes)
     if context.prepare_backend and claim:
         context.prepare_backend(backend, claim.folder)
     options: dict[str, Any] = vars(config.engine_options()) | {"rule": rules}
     if config.model.shards != 1:
         options |= {"device": task.device.torch_device, "frozen_dtype": config.model.frozen_dtype}
     engine = Engine(task.model, optimizers, schedule_config.batches, backend=backend, group=context.group, **options)
+    engine.state.base = kept.base = kept.base or engine.state.base
     engine.state.optimizers.main_groups = [
         number for number, group in enumerate(engine.state.optimizers.groups) if _follows_lr(config, task.model, group)
     ]
@@ -270,7 +260,8 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
     """Build the Trainer, and warn if a resumed run's result may differ from that of an uninterrupted one."""
     config = job.config
     plain = job.config.to_plain()
-    stored = StoredRun.of(claim.checkpoint) if claim.checkpoint else None
+    is_regrouped = claim.handover and claim.handover.notes
+    stored = StoredRun.of(claim.checkpoint) if claim.checkpoint and not is_regrouped else None
     before = stored.settings() if stored else None
     if before:
         changed = differences(_settings_outside_engine(before), _settings_outside_engine(plain), "before", "now")

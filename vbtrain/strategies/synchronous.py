@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vbtrain.comm.stats import StepStats
+from vbtrain.errors import PeerLost
 from vbtrain.replica import Replica
 from vbtrain.requirements import Requirements
 from vbtrain.strategies.base import Reduction, Strategy
@@ -28,8 +29,17 @@ class Synchronous(Strategy):
         (replica,) = replicas
         stats.add(replica.stats)
         replica.weights.reducer.wait()  # buckets sent during the backward pass may still be using the same connections
-        total = self.context.membership.exchange(stats, replica.all_reduce)
-        replica.accept(total)
-        if total.total_count and not total.redo:
-            replica.average()
+        membership = self.context.membership
+        total = membership.exchange(stats, replica.all_reduce)
+        buffer = replica.weights.sums.buffer
+        exponents = list(buffer.exponents)
+        try:
+            replica.accept(total)
+            if total.total_count and not total.redo:
+                replica.average()
+            if membership.group.has_aborted_nccl:
+                raise PeerLost("A worker was lost while the gradients were summed.")
+        except PeerLost:
+            buffer.exponents = exponents  # the survivors take the step again, with the same scales for their sums
+            raise
         return Reduction(total, replica.has_gradient, replica.square_norm)

@@ -137,7 +137,7 @@ class RunFolder:
         for path in (self.metrics, self.trace, self.events):
             if may_wake and path.is_file():
                 with atomic_write(path.resolve(), self.require_lease) as copy:
-                    shutil.copyfile(path, copy)
+                    shutil.copy2(path, copy)
 
     def require_lease(self) -> None:
         """Raise LeaseLost if this folder was claimed, and another writer has taken it over since."""
@@ -165,10 +165,10 @@ class RunFolder:
         self.lease = None
         if lease is None:
             return
-        is_unused = not (deleted or hand_over or self.holds_run or lease.is_taken())
+        is_unused = not (deleted or self.holds_run or lease.is_taken())
         if is_unused:
             self.lock.unlink(missing_ok=True)
-        lease.release(keep_name=hand_over)
+        lease.release(keep_name=hand_over and not is_unused)
         if is_unused and self._created:
             with suppress(OSError):
                 self.path.rmdir()

@@ -15,16 +15,21 @@ class Interval:
     All workers count the first four alike. Their clocks differ, so a period in seconds is decided by a vote.
     """
 
-    def __init__(self, name: str, progress: Progress, every: Callable[[], Duration]) -> None:
-        """`name` is the interval's key in the config. `every` returns its length, which may change during the run."""
+    def __init__(self, name: str, progress: Progress, every: Callable[[], Duration], starts: dict[str, float]) -> None:
+        """`name` is the interval's key in the config. `every` returns its length, which may change during the run.
+
+        `starts` records when each interval's present period began. It may have done so in an earlier group of workers.
+        """
         self._name = name
         self._progress = progress
         self._every = every
-        self.restart()
+        self._starts = starts
+        starts.setdefault(name, time.monotonic())
+        self.begin_step()
 
     def restart(self) -> None:
         """Start a new period now."""
-        self._started_at = time.monotonic()
+        self._starts[self._name] = time.monotonic()
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -42,7 +47,7 @@ class Interval:
     def votes(self) -> Votes:
         """Return a vote for the job if its period is in seconds and has elapsed on this worker's clock."""
         every = self._every()
-        elapsed = every.unit == "seconds" and time.monotonic() - self._started_at >= every.amount
+        elapsed = every.unit == "seconds" and time.monotonic() - self._starts[self._name] >= every.amount
         return {self._name: 1} if elapsed else {}
 
     def crossed(self) -> bool:

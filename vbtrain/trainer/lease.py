@@ -41,6 +41,7 @@ class LeaseRequest:
     holder: str = field(default_factory=lambda: secrets.token_hex(4))  # names one group of workers
     predecessors: Sequence[str] = ()  # the groups that this one replaces, whose lease it takes at once
     restarted: bool = False  # earlier workers of this launch have claimed the folder
+    is_patient: bool = True  # whether to wait long for an earlier worker that is still writing
     elastic: bool = False  # a frozen holder is replaced even if it is on this host, where it may be merely suspended
 
 
@@ -81,7 +82,7 @@ class Lease:
             may_be_dead = bool(present) and beat == first_beat and (request.elastic or not is_local)
             if may_be_dead and waited > SILENT_HOLDER_SECONDS:
                 return present
-            patience = _EARLIER_WORKER_SECONDS if request.restarted and not request.elastic else _LIVE_HOLDER_SECONDS
+            patience = _EARLIER_WORKER_SECONDS if request.restarted and request.is_patient else _LIVE_HOLDER_SECONDS
             if waited > patience and not may_be_dead:
                 raise self._refusal()
             if waited > _LIVE_HOLDER_SECONDS and not announced:

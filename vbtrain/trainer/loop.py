@@ -9,15 +9,19 @@ from vbtrain.comm.stats import StepStats, Votes, merge_votes
 from vbtrain.engine.losses import unpack
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.whole_batch import WholeBatch
-from vbtrain.errors import EvaluationStopped, FolderGone, Interrupted, TrainingError
+from vbtrain.errors import EvaluationStopped, FolderGone, Interrupted, PeerLost, Regroup, TrainingError
+from vbtrain.membership.swarm.membership import SwarmMembership
 from vbtrain.tasks.losses import is_built_in
 from vbtrain.trainer.callback import BuiltinCallback, RunState, by_name, overrides
+from vbtrain.trainer.callbacks.ema import EMA
 from vbtrain.trainer.callbacks.preflight import Preflight
 from vbtrain.trainer.claim import Claim
+from vbtrain.trainer.credentials import make_credentials
 from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.failure import FAILED, HeldError
 from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.preflight.saving import check_state_can_be_saved
+from vbtrain.trainer.preflight.trials import trials_of
 from vbtrain.trainer.restore import current_config, restore, rewind
 from vbtrain.trainer.setup import builtin_callbacks, training_loss
 
@@ -36,7 +40,6 @@ class TrainingLoop:
         self.run = RunState()
         self.builtins: list[BuiltinCallback] = []
         self.stop_requested = False  # on this worker
-        self.stop_agreed = False  # by all workers
         self.logged: dict[str, float] = {}  # the values from `Trainer.log` that wait for the next row
         self._rewinds: int | None = None  # the engine's count of rewinds when the run last matched the engine
 
@@ -54,9 +57,12 @@ class TrainingLoop:
         self._held.clear()
         self._in_update = False
         state.run_settings.add(callbacks=sorted(stateful))
+        if isinstance(state.membership, SwarmMembership) and not state.membership.credentials:
+            state.membership.credentials = make_credentials(
+                trials_of(trainer), trainer.val, claim.code if claim else {}
+            )
         self.run = restore(trainer, claim)
         self.stop_requested = False
-        self.stop_agreed = False
         self.run.save_due |= self.engine_was_restored()
         self._rewinds = state.rewinds
         preflight = Preflight(trainer, self.run)
@@ -135,6 +141,7 @@ class TrainingLoop:
             for builtin in self.builtins:
                 builtin.on_sync(trainer, [], engine.last_stats.votes)
             return
+        self.run.is_whole = False
         if not self._save_checked and not report.get("skipped"):  # check again, now that the optimizer has a state
             self._save_checked = True
             check_state_can_be_saved(engine.state, None)
@@ -184,12 +191,14 @@ class TrainingLoop:
                 report.update(skipped=True)
             self._log_row(report)
         self._pending_steps = []
-        self.stop_agreed |= "stop" in agreed[-1].votes
+        self.run.stop_agreed |= "stop" in agreed[-1].votes
         if self._follow_rewind(agreed[-1].votes):
+            self.run.is_whole = True
             return
         for builtin in self.builtins:
             builtin.on_sync(self._trainer, steps, agreed[-1].votes)
         self._engine.state.steering.take(agreed[-1].orders)
+        self.run.is_whole = True
         if self._has_step_end_hook:
             self.gather_stop_requests()
         self.between_steps()
@@ -203,8 +212,17 @@ class TrainingLoop:
             self.run.config = current_config(trainer)
         if trainer.val is not None and trainer.finished:
             self.run.eval_due = self.run.last_eval.get("step") != self._engine.step
-        for builtin in self.builtins:
-            builtin.between_steps(trainer)
+        evaluation = self.run.eval_due, self.run.last_eval
+        try:
+            for builtin in self.builtins:
+                builtin.between_steps(trainer)
+        except PeerLost as error:
+            if not isinstance(error, Regroup):  # the survivors evaluate again, in case the best model is not saved
+                self.run.eval_due, self.run.last_eval = evaluation
+            else:
+                self.run.is_whole = True
+            raise
+        self.run.is_whole = True
 
     def _latest_change(self) -> object:
         """Return a value that differs after each live change, and after each call of `Engine.skip`."""
@@ -238,11 +256,13 @@ class TrainingLoop:
         answers = self._engine.state.group.gather(FAILED if self._held.error else self.stop_requested)
         if FAILED in answers:
             self._held.raise_on_all_workers()
-        self.stop_agreed |= any(answers)
+        self.run.stop_agreed |= any(answers)
 
     def _publish_evaluation(self, metrics: dict[str, float]) -> None:
         """Pass an evaluation's metrics to the callbacks, and log them unless a callback fails or rewinds the run."""
         for callback in self._trainer.callbacks:
+            # The survivors of a lost worker evaluate again, which only a callback that keeps no record can take.
+            self.run.is_whole &= isinstance(callback, EMA) or not overrides(callback, "on_eval_end")
             with self._held.catching():
                 callback.on_eval_end(self._trainer, metrics)
         self.gather_stop_requests()  # after an error the metrics are incomplete, and the evaluation stays due
@@ -260,6 +280,7 @@ class TrainingLoop:
         for builtin in self.builtins:
             builtin.on_log(self._trainer, row)
         for callback in self._trainer.callbacks:
+            self.run.is_whole &= not (overrides(callback, "on_log") and overrides(callback, "state_dict"))
             with self._held.catching():
                 callback.on_log(self._trainer, row)
 
@@ -277,12 +298,12 @@ class TrainingLoop:
         if self._engine.workers > 1 or self._pending_steps:
             raise interruption
         self.run.signal = interruption.signal or None
-        self.stop_agreed = True
+        self.run.stop_agreed = True
 
     def save_after_error(self, error: Exception) -> None:
         """Save the last committed step, if its state is consistent and all workers have stopped there."""
         is_consistent = not self._pending_steps and (isinstance(error, TrainingError) or not self._in_update)
-        all_stopped = self._engine.workers == 1 or self._held.can_save
+        all_stopped = (self._engine.workers == 1 and not isinstance(error, PeerLost)) or self._held.can_save
         if is_consistent and all_stopped and not isinstance(error, FolderGone):
             for builtin in self.builtins:
                 with suppress(Exception):  # the first error is the one to report

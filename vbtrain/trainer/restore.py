@@ -52,16 +52,26 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
         origin = RunFolder(state.loaded.folder.resolve().parent.parent)
         rows = read_rows(origin.metrics) if state.group.rank == 0 else ()
         recover_batch_history(state.progress, state.loaded, rows, state.group.gather)
-    if state.steering.live and options.config and restored.config != options.config:
+    if state.steering.live and options.config and restored.config != options.config and not (claim and claim.restarted):
         live = describe_change({key: change["config"] for key, change in state.steering.live.items()})
         log.info(f"Live changes still hold: {live}. To undo one, give the key to `vbtrain resume`.")
     restored.loss_watch = LossWatch(**saved.get("loss_watch", {"good_step": state.step}))
     stored = StoredRun.of(state.loaded) if state.loaded else None
     if claim and restored.config:
         restored.launch = _launch_record(claim, stored)
-    if stored and stored.config() and restored.config:
+    if claim and claim.handover and claim.handover.notes:  # the nodes have been checked to have the same settings
+        _take_over(restored, claim, claim.handover.notes, state.step)
+    elif stored and stored.config() and restored.config:
         _record_changes(state, stored, restored, claim.code if claim else {})
     return restored
+
+
+def _take_over(run: RunState, claim: Claim, notes: dict[str, Any], step: int) -> None:
+    """Go on where an earlier group of workers stopped. A checkpoint that it could not finish is made up for now."""
+    run.take_notes(notes)
+    run.save_due |= run.save_wanted_at > claim.newest_step
+    if run.permanent_wanted_at > claim.newest_step:
+        run.permanent_wanted_at = step
 
 
 def rewind(run: RunState, step: int) -> None:

@@ -1,7 +1,8 @@
 """The three logs that a run appends to: metrics.jsonl, trace.csv and events.jsonl. Nothing here imports torch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,13 @@ class RunLogs:
             self._metrics.close()
             self._trace.close()
             self._events.close()
+
+    def append_missing(self, metrics: Path, rows: Sequence[dict[str, Any]]) -> None:
+        """Append those of `rows` that come after the last in the file, as its writer was lost before it stored them."""
+        last = truncate_after(metrics, math.inf, row_position, self._guard)
+        lines = [line for line in map(strict_json, rows) if row_position(line.encode()) > last]
+        with closing(Log(metrics, self._guard)) as log:
+            log.append("".join(lines))
 
     def log_row(self, row: dict[str, Any]) -> None:
         """Append a train or eval row to metrics.jsonl."""

@@ -19,6 +19,7 @@ from vbtrain.trainer.callbacks.evaluate import Evaluation
 from vbtrain.trainer.callbacks.logger import Logger
 from vbtrain.trainer.callbacks.memory import OutOfMemoryRetry
 from vbtrain.trainer.callbacks.preflight import Preflight
+from vbtrain.trainer.callbacks.regroup import Regrouping
 from vbtrain.trainer.callbacks.signals import Signals
 from vbtrain.trainer.callbacks.utilisation import Utilisation
 from vbtrain.trainer.claim import Claim, claim_folder
@@ -125,7 +126,7 @@ def builtin_callbacks(
     """Return this worker's built-in callbacks. Their order matters: save, log, check for divergence, evaluate."""
     engine = trainer.engine
     options = trainer.options
-    signals = Signals(run)
+    signals = Signals(run, shares_signal=not (claim and claim.handover and claim.handover.has_other_nodes))
     callbacks: list[BuiltinCallback] = [preflight, OutOfMemoryRetry(run), Utilisation(run, trials_of(trainer))]
     for rollback in [callback for callback in trainer.callbacks if isinstance(callback, Rollback)]:
         callbacks.insert(0, Recovery(rollback, run, engine, claim.folder if claim else None))
@@ -138,9 +139,14 @@ def builtin_callbacks(
         callbacks.append(Trackers(run, claim.folder))
     callbacks.append(DivergenceGuard(run, options.max_loss, checkpoints))
     if trainer.val is not None:
-        interval = Interval("eval.every", engine.progress, lambda: engine.state.steering.intervals["eval.every"])
+        interval = Interval(
+            "eval.every", engine.progress, lambda: engine.state.steering.intervals["eval.every"], run.period_starts
+        )
         callbacks.append(Evaluation(run, evaluator, interval, publish))
     if claim and checkpoints and options.checkpoint.best:
         callbacks.append(BestCheckpoint(checkpoints, claim.folder, options.checkpoint))
     evaluator.signals = signals
-    return [*callbacks, signals]
+    callbacks.append(signals)
+    if claim and claim.handover and checkpoints:
+        callbacks.append(Regrouping(run, claim.handover, claim.generation, checkpoints, signals))
+    return callbacks

@@ -50,6 +50,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "batch_size": row.get("batch_size"),
         **{key: row[key] for key in ("batch_tokens", "tokens") if key in row},
         "workers": next(filter(None, reversed(worker_counts)), None),
+        **({"nodes": beat["nodes"]} if live and beat.get("nodes") else {}),
         **{key: row.get(key) for key in ("loss", "lr")},
         "val_step": evaluation.get("step"),
         **{key: value for key, value in evaluation.items() if key.startswith("val_")},

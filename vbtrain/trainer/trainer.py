@@ -15,6 +15,7 @@ from vbtrain.engine.engine import Engine
 from vbtrain.errors import InputError, Interrupted, UsageError
 from vbtrain.tasks.losses import Loss, load_loss
 from vbtrain.trainer.callback import Callback
+from vbtrain.trainer.callbacks.regroup import Regrouping
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.failure import HeldError
@@ -74,6 +75,9 @@ class Trainer:
             if claim and loop.engine_was_restored():  # the snapshot takes precedence over the folder's checkpoint
                 claim = replace(claim, checkpoint=None)
             steps = loop.start(claim, cleanup)
+            regrouping = next((builtin for builtin in loop.builtins if isinstance(builtin, Regrouping)), None)
+            if regrouping:
+                cleanup.enter_context(regrouping.holding(self))
             try:
                 with closing(steps):
                     loop.take_steps(steps)
@@ -85,6 +89,8 @@ class Trainer:
                 if self._held.error and self._held.error is not error:  # the first error is the cause
                     raise self._held.error from None
                 raise
+            if regrouping:
+                regrouping.leave_if_others_stay(self)
             return self._end(claim)
 
     def evaluate(self, dataset: Any = None) -> dict[str, float]:
@@ -124,7 +130,7 @@ class Trainer:
     def ending(self) -> bool:
         """Whether no further step will be taken. It is the same on all workers."""
         at_stop_after = self.options.stop_after is not None and self.engine.step >= self.options.stop_after
-        return self._loop.stop_agreed or at_stop_after or bool(self.signal) or self.finished
+        return self._loop.run.stop_agreed or at_stop_after or bool(self.signal) or self.finished
 
     @property
     def finished(self) -> bool:

@@ -20,7 +20,7 @@ def _swarm(transport: str, mid_round: bool):
 # With the number of faults of each.
 SCENARIOS = {
     "launch": (strike_launch, 220),
-    "nodes": (churn_nodes, 25),
+    "nodes": (churn_nodes, 1000),
     "swarm": (_swarm("gloo", False), 40),
     "p2p": (_swarm("p2p", True), 15),
 }
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument(
         "scenario", nargs="?", choices=["all", *SCENARIOS, "diloco", "features", "bucket"], default="all"
     )
-    parser.add_argument("--events", type=int, help="faults in each scenario; by default 300 in all")
+    parser.add_argument("--events", type=int, help="faults in each scenario")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if arguments.scenario == "diloco":

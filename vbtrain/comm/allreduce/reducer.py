@@ -139,7 +139,9 @@ class AllReducer(Reducer):
     def sum_over_shards(self, value: Fixed) -> Fixed:
         if self.shards == 1:
             return value
-        return sum(dict(self._group.gather([self.shard, value])).values())  # the dict keeps one value for each shard
+        if isinstance(self._route, CollectiveRoute):
+            return sum(self._group.gather_among(self.shards, value))
+        return sum(self._group.gather_on_host(value)[: self.shards])
 
     def all_gather_weights(self, whole: Sequence[tuple[int, range]]) -> None:
         if self.shards == 1:
@@ -177,6 +179,8 @@ class AllReducer(Reducer):
     def close(self) -> None:
         if self._thread:
             self._thread.close()
+        self._reducing.clear()
+        self._gathering.clear()
 
 
 def _codec(bucket: Bucket, dtype: torch.dtype | None) -> Codec:

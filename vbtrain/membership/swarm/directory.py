@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
+from vbtrain.membership.admission import Credentials
 from vbtrain.membership.matchmaking import Matchmaker, Record
 from vbtrain.membership.swarm.node import Node
 from vbtrain.membership.swarm.options import VERSION_KEY
@@ -27,12 +28,14 @@ def _read_entry(text: str) -> dict[str, Any] | None:
         entry = json.loads(text)
         identity = dict(entry["identity"])
         record = entry["record"]
+        credentials = entry.get("credentials", {})
         if identity.get(VERSION_KEY) != VERSION:
             # This peer never trains with that one. Read only what it takes to refuse it and name the cause.
             record = {key: record[key] for key in ("name", "beat", "ticket", "gone")} | {"group": ()}
+            credentials = {}
         if not entry.keys() >= {"peer_id", "addresses", "notes"}:
             return None
-        return entry | {"record": Record.read(record)}
+        return entry | {"record": Record.read(record), "credentials": Credentials(**credentials)}
     except (ValueError, KeyError, TypeError):
         return None
 
@@ -49,9 +52,11 @@ class Directory:
         identity: dict[str, Any],
         contacts: Sequence[str],
         current_settings: Callable[[], dict[str, Any]],
+        credentials: Credentials,
     ) -> None:
         self.node = node
         self.identity = identity
+        self._credentials = credentials
         self._current_settings = current_settings
         self._lock = threading.RLock()
         self._matchmaker = Matchmaker(Record(secrets.token_hex(4), node.options.client), node.options.min_peers)
@@ -99,6 +104,7 @@ class Directory:
                 "record": asdict(matchmaker.publish()),
                 "notes": dict(self.notes),
                 "identity": self.identity,
+                "credentials": asdict(self._credentials),
             }
         settings = self._current_settings()
         entry["changed"] = {key: value for key, value in settings.items() if self.identity.get(key) != value}

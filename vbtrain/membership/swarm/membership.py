@@ -1,10 +1,10 @@
 """This module holds the membership whose peers join and leave during the run."""
 
 import logging
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from torch.distributed import ProcessGroup
 
@@ -16,6 +16,7 @@ from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.interrupts import uninterruptible
 from vbtrain.membership.base import Membership, MemberState
+from vbtrain.membership.speeds import Speed, describe_members, with_guesses
 from vbtrain.membership.swarm.options import TrainingSwarmOptions
 from vbtrain.membership.swarm.reducer import SwarmReducer, make_codec
 from vbtrain.membership.swarm.session import PeerHooks, SwarmSession
@@ -36,7 +37,7 @@ class SwarmMembership(Membership):
         self.options = options
         self.hooks = PeerHooks()
         self._session: SwarmSession | None = None
-        self._speed = 0.0  # this peer's samples per second
+        self._speed = Speed()
         self._speeds: list[float] = []  # each member's, by rank; 0 if not yet measured
         self._shares: dict[str, float] = {}  # each member's fraction of the last batch, by name
         self._regroup = True
@@ -80,7 +81,7 @@ class SwarmMembership(Membership):
             size = {"gradient size": self._reducer.initial_size}
             identity = state.settings(before_live_changes=True) | size
             self._session = SwarmSession(
-                self.options, identity, self.group.traffic, self.hooks, self._waiting, state.settings
+                self.options, identity, self.group.traffic, self.hooks, self._waiting, state.settings, self.credentials
             )
 
     def _waiting(self) -> None:
@@ -95,15 +96,13 @@ class SwarmMembership(Membership):
             session.enter_group()
             with suppress(PeerLost):
                 self._catch_up(session)
-        known = [speed for speed in self._speeds if speed]
-        speeds = tuple(speed or statistics.fmean(known) for speed in self._speeds) if known else ()
-        return RankAssignment(session.rank, len(session.names), speeds=speeds)
+        return RankAssignment(session.rank, len(session.names), speeds=with_guesses(self._speeds))
 
     def _catch_up(self, session: SwarmSession) -> None:
         """Bring the members of a new group to the same state, and learn their speeds."""
         state = self._state
         step_before = state.step
-        answers = session.gather_when_ready([[step_before, state.checksum()], self._speed])
+        answers = session.gather_when_ready([[step_before, state.checksum()], self._speed.value])
         if session.comm:
             catch_up(session.comm, state, [position for position, _ in answers], session.pulse)
         session.step = state.step
@@ -136,7 +135,7 @@ class SwarmMembership(Membership):
         if self._regroup:  # a transaction earlier in this step has lost a member
             return StepStats(retry_reasons=[Retry.MEMBERS], votes=local_votes)
         if not stats.redo:
-            self._update_speed(stats)
+            self._speed.observe(stats)
             if stats.samples:
                 self._steps_computed += 1
         session.step = self._state.step
@@ -145,7 +144,7 @@ class SwarmMembership(Membership):
         checksum = self._state.checksum() if checksum_due else None
         self._regroup = True  # unless the whole round succeeds
         try:
-            answers = session.gather_when_ready([stats.pack(), self._speed, checksum, session.should_regroup()])
+            answers = session.gather_when_ready([stats.pack(), self._speed.value, checksum, session.should_regroup()])
             packed, speeds, checksums, regroup_requests = zip(*answers, strict=True)
             total = StepStats.merge(packed)
             drifted = len(set(checksums)) > 1
@@ -190,15 +189,8 @@ class SwarmMembership(Membership):
         """Return the current group's communicator, or None if this peer is alone."""
         return self._session.comm if self._session else None
 
-    def _update_speed(self, stats: StepStats) -> None:
-        """Update this peer's speed, from a moving average of its seconds per sample."""
-        if not stats.samples:
-            self._speed *= 1.05  # so that one slow step does not leave a peer idle for good
-        elif self._speed:
-            self._speed = 1 / (0.7 / self._speed + 0.3 * stats.busy / stats.samples)
-        else:
-            self._speed = stats.samples / stats.busy
-        self._speed = min(self._speed, 1e12)
+    def members(self) -> list[dict[str, Any]]:
+        return describe_members({name: [speed] for name, speed in zip(self._shares, self._speeds, strict=False)})
 
     def finish(self) -> None:
         session = self._session

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.errors import InputError, PeerLost, TrainingError, differences
+from vbtrain.membership.admission import Credentials
 from vbtrain.membership.matchmaking import Group
 from vbtrain.membership.swarm.options import SECRET_VARIABLE, VERSION_KEY, SwarmOptions
 from vbtrain.processes import in_thread
@@ -65,11 +66,13 @@ class SwarmSession:
         hooks: PeerHooks,
         on_wait: Callable[[], None],
         current_settings: Callable[[], dict[str, Any]] = dict,
+        credentials: Credentials | None = None,
     ) -> None:
         """Start a peer, and wait for admission if it has other peers to contact.
 
         `identity` holds the settings that all peers must share, as they were at launch. `current_settings` returns
-        those that live changes may have altered since. A new peer is admitted if it matches either form.
+        those that live changes may have altered since. A new peer is admitted if it matches either form, and if its
+        `credentials` match too.
         """
         # hivemind is an extra, and takes a second to import.
         from vbtrain.membership.swarm.node import Node  # isort: skip
@@ -79,13 +82,16 @@ class SwarmSession:
 
         self._options = options
         self._traffic = traffic
+        self._credentials = credentials or Credentials()
         self._hooks = hooks
         self._on_wait = on_wait
         identity = identity | {"transport": options.transport, "compression": options.compression}
         # Releases that publish no version compare `protocol`, and so can also say why they are turned away.
         identity |= {VERSION_KEY: VERSION, "protocol": 4}
         contacts = hooks.contacts()
-        self.directory: Directory = Directory(Node(options), identity, [*contacts, *options.peers], current_settings)
+        self.directory: Directory = Directory(
+            Node(options), identity, [*contacts, *options.peers], current_settings, self._credentials
+        )
         self.comm: Communicator | None = None  # None while seeking, and in a group of one
         self.names: list[str] = []  # the group's members in order of rank; empty while seeking
         self.rank = 0
@@ -129,6 +135,11 @@ class SwarmSession:
             entries = [entry for entry in entries if entry["record"].ticket] or entries
             for entry in entries:
                 if directory.identity in (entry["identity"], entry["identity"] | entry.get("changed", {})):
+                    if reason := self._credentials.differences(entry["credentials"]):
+                        raise InputError(
+                            f"The swarm '{options.swarm}' turned this peer away: {reason}. "
+                            "Use the members' code and data."
+                        )
                     directory.identity = entry["identity"]
                     return
             # Members publish about once a second, so the entries that are seen first may lack a recent live change.

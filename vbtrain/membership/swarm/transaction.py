@@ -5,13 +5,11 @@ vote can still leave some members one step ahead. Both states are valid, and `ca
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from vbtrain.comm.communicator import Codec, Communicator, raw_bytes
-from vbtrain.errors import PeerLost
+from vbtrain.comm.communicator import Codec, Communicator
+from vbtrain.comm.transfer import receive_state, send_state
 from vbtrain.membership.base import MemberState
 
 
@@ -40,29 +38,6 @@ def catch_up(
     hub_to_others = (hub, [rank for rank in behind if rank != hub])
     for sender, receivers in (source_to_hub, hub_to_others):
         if comm.rank == sender and receivers:
-            _send_state(comm, state.state_dict(), receivers, pulse)
+            send_state(comm, state.state_dict(), receivers, pulse)
         elif comm.rank in receivers:
-            state.load_state_dict(_receive_state(comm, sender, pulse))
-
-
-def _send_state(comm: Communicator, state: dict[str, Any], receivers: list[int], pulse: Callable[[], None]) -> None:
-    """Send the JSON values with an index of the tensors, and then each tensor."""
-    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-    index = {name: [str(tensor.dtype).removeprefix("torch."), tensor.shape] for name, tensor in tensors.items()}
-    comm.exchange_json([{name: value for name, value in state.items() if name not in tensors}, index], receivers, [])
-    for tensor in filter(Tensor.numel, tensors.values()):
-        comm.exchange(dict.fromkeys(receivers, raw_bytes(tensor)), {})
-        pulse()
-
-
-def _receive_state(comm: Communicator, sender: int, pulse: Callable[[], None]) -> dict[str, Any]:
-    """Return the state that `_send_state` sends. It goes into new tensors, so a failed transfer changes nothing."""
-    try:
-        state, index = comm.exchange_json(None, [], [sender])[sender]
-        tensors = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, (dtype, shape) in index.items()}
-    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise PeerLost(f"A member's state did not arrive whole: {error}") from None
-    for tensor in filter(Tensor.numel, tensors.values()):
-        comm.exchange({}, {sender: tensor.view(-1).view(torch.uint8)})
-        pulse()
-    return state | tensors
+            state.load_state_dict(receive_state(comm, sender, pulse))

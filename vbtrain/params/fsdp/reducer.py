@@ -46,4 +46,4 @@ class ShardReducer(Reducer):
             return gather_tensors(self._world_comm, tensors)
 
     def sum_over_shards(self, value: Fixed) -> Fixed:
-        return sum(self._group.gather(value)[: self.shards])
+        return sum(self._group.gather_among(self.shards, value))

@@ -77,9 +77,13 @@ class Checkpoints(BuiltinCallback):
         engine.state.writer.guard = folder.lease.require if folder.lease else None
         trainable = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
         self._pause_seconds = _GUESSED_SECONDS_PER_PARAMETER * trainable  # how long a save blocks training
-        self._intervals = {"checkpoint.every": Interval("checkpoint.every", engine.progress, self._every)}
+        self._intervals = {
+            "checkpoint.every": Interval("checkpoint.every", engine.progress, self._every, run.period_starts)
+        }
         if keep_every := options.keep_every:
-            self._intervals["keep_every"] = Interval("checkpoint.keep_every", engine.progress, lambda: keep_every)
+            self._intervals["keep_every"] = Interval(
+                "checkpoint.keep_every", engine.progress, lambda: keep_every, run.period_starts
+            )
         engine.state.writer.max_uploads = min(
             _MOST_UPLOADS, max(_FEWEST_UPLOADS, _QUEUED_PARAMETERS // max(1, trainable))
         )
@@ -117,12 +121,12 @@ class Checkpoints(BuiltinCallback):
         # Only the first worker looks, because a network file system would cache the others' failed look-ups.
         inspection = self._inspect_folder() if state.group.rank == 0 else None
         holds_run, step_is_saved, permanent = state.group.gather(inspection)[0]
-        if permanent:
+        if permanent or self._run.permanent_wanted_at == state.step:
             self._permanent.add(state.step)
         if state.loaded and step_is_saved and not self._run.save_due:
             self._saved_step = state.step
             self._saved_metadata = self._metadata()
-        elif state.loaded and (self._run.save_due or not holds_run):
+        elif state.loaded and ((self._run.save_due and not self._run.is_regrouped) or not holds_run):
             # A branched run saves before it writes its logs. Otherwise a kill could leave it nothing to resume from.
             self._run.save_due = False
             self.save_step()
@@ -165,7 +169,10 @@ class Checkpoints(BuiltinCallback):
         due = [name for name, interval in self._intervals.items() if steps and interval.take(votes)]
         self._due |= bool(due)
         self._uploads = votes.get(_UPLOADS, 0)
+        if due:
+            self._run.save_wanted_at = self._engine.step
         if "keep_every" in due:
+            self._run.permanent_wanted_at = self._engine.step
             self._permanent.add(self._engine.step)
 
     def between_steps(self, trainer: "Trainer") -> None:
@@ -182,7 +189,7 @@ class Checkpoints(BuiltinCallback):
             return  # the save stays due until the bucket has taken the earlier ones
         if self._run.save_due:
             self._run.save_due = False
-            self._run.changes_saved_at = self._engine.step
+            self._run.changes_saved_at = self._run.save_wanted_at = self._engine.step
             self._saved_step = None
             self.save_step()
         elif trainer.ending or (self._due and (not self._run.diverging or is_permanent_step)):
@@ -218,6 +225,7 @@ class Checkpoints(BuiltinCallback):
     def on_rewind(self, trainer: "Trainer") -> None:
         """Save this step before the later checkpoints are set aside, so that a kill always leaves one."""
         self._saved_step = None
+        self._run.save_wanted_at = self._run.permanent_wanted_at = -1
         self._permanent = {step for step in self._permanent if step <= self._engine.step}
         self._run.changes_saved_at = min(self._run.changes_saved_at, self._engine.step)
         self.save_step()
@@ -246,17 +254,21 @@ class Checkpoints(BuiltinCallback):
             self.save(step_folder(self._folder.checkpoints, self._engine.step))
             self._saved_step = self._engine.step
 
-    def save(self, path: Path) -> None:
-        """Save a checkpoint to `path`, and then prune the old ones. All workers call this.
+    def run_record(self) -> tuple[Plain, dict[str, torch.Tensor]]:
+        """Return what a checkpoint holds beside the engine's state.
 
-        It includes any config and its trace, so that `vbtrain resume` needs nothing else.
+        That includes any config and its trace, so that `vbtrain resume` needs nothing else.
         """
-        state = self._engine.state
         config = self._run.config
-        started = time.monotonic()
         trace = self._engine.progress.config.trace
         tensors = {TRACE_TENSOR: torch.from_numpy(trace.sizes).int()} if trace and config else {}
-        run = ({"config": config} if config else {}) | self._run.launch | self._metadata()
+        return ({"config": config} if config else {}) | self._run.launch | self._metadata(), tensors
+
+    def save(self, path: Path) -> None:
+        """Save a checkpoint to `path`, and then prune the old ones. All workers call this."""
+        state = self._engine.state
+        started = time.monotonic()
+        run, tensors = self.run_record()
         is_gone = state.group.rank == 0 and not self._folder.current_path
         suffix = f"-rescued-{time.strftime('%Y%m%d-%H%M%S')}" if is_gone else ""
         suffix = state.group.gather(suffix)[0]
@@ -300,7 +312,7 @@ class Checkpoints(BuiltinCallback):
         path = None
         if newest:
             path = str(place / "checkpoints" / newest.folder.name)
-        elif state.loaded and state.loaded.step <= good_step:
+        elif state.loaded and state.loaded.step <= good_step and not self._run.is_regrouped:
             newest = state.loaded
             path = str(newest.folder)
         changed = changed_keys(StoredRun.of(newest).settings(), self._run.config) if newest and self._run.config else []

@@ -60,7 +60,7 @@ class Control(BuiltinCallback):
                 if time.monotonic() - last_beat_at > BEAT_SECONDS or steps != trainer.engine.progress.total_steps:
                     last_beat_at = time.monotonic()
                     steps = trainer.engine.progress.total_steps
-                    self._mailbox.beat({"steps": steps})
+                    self._mailbox.beat({"steps": steps, "nodes": trainer.engine.state.membership.members()})
                 self._requests = self._mailbox.collect()
             if any("stop" in request for request in self._requests.values()) or self._folder.current_path is None:
                 trainer.request_stop()

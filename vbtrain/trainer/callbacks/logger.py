@@ -16,7 +16,7 @@ from vbtrain.trainer.callbacks.checkpoint import changes_are_saved
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import RunFolder, describe_change, read_summary
 from vbtrain.trainer.goodput import work_lost_by_restart
-from vbtrain.trainer.logs import read_rows
+from vbtrain.trainer.logs import read_rows, warn_on_write_error
 from vbtrain.trainer.settings import changes_evaluation
 from vbtrain.version import VERSION
 
@@ -38,6 +38,8 @@ class Logger(BuiltinCallback):
         self._run = run
         self._folder = claim.folder
         self._restarted = claim.restarted
+        self._held_rows = claim.handover.notes.get("rows", []) if claim.handover else []
+        self._stragglers: set[str] = set()
         self._members: list[str] | None = None
         self._traffic_logged_at = 0.0
 
@@ -55,6 +57,9 @@ class Logger(BuiltinCallback):
         lost = {}
         if self._restarted or (crashed and from_newest):
             lost = work_lost_by_restart(folder, engine.step, seconds, self._restarted)
+        if self._held_rows:
+            with warn_on_write_error(folder.metrics):
+                folder.logs.append_missing(folder.metrics, self._held_rows)
         evaluated = self._run.last_eval.get("step") == engine.step
         folder.open(engine.step, evaluated, origin, engine.progress.config.in_tokens)
         if trainer.ending:
@@ -63,13 +68,17 @@ class Logger(BuiltinCallback):
         # If this launch takes no step and does not change the evaluation, its settings are not recorded.
         idle = trainer.ending and saved and self._run.config and not changes_evaluation(saved, self._run.config)
         self._write_config(trainer, saved if idle else self._run.config)
-        if self._restarted:
+        if self._run.is_regrouped:
+            kind = "regroup"
+        elif self._restarted:
             kind = "restart"
         elif resumed:
             kind = "resume"
         else:
             kind = "start"
-        folder.logs.log_event(kind, engine.step, workers=engine.workers, **lost)
+        names = [member["name"] for member in engine.state.membership.members()]
+        nodes = {"nodes": names} if names else {}
+        folder.logs.log_event(kind, engine.step, workers=engine.workers, **lost, **nodes)
         self._log_batches(trainer)
         self._logged_change_ids = {row.get("id") for row in read_rows(folder.events)}
         self._last_history: object = None
@@ -138,11 +147,21 @@ class Logger(BuiltinCallback):
                 self._folder.logs.log_event("members", row["step"], members=members)
         self._folder.logs.log_row(row)
 
+    def _name_stragglers(self, trainer: "Trainer") -> None:
+        for member in trainer.engine.state.membership.members():
+            name = member["name"]
+            if member["straggler"] and name not in self._stragglers:
+                self._stragglers.add(name)
+                speed = member["samples_per_second"]
+                self._folder.logs.log_event("straggler", trainer.engine.step, name=name, samples_per_second=speed)
+                log.warning(f"{name} is a straggler, at {speed:,g} samples a second. It gets a smaller share.")
+
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
         if not steps:
             return
         progress = trainer.engine.progress
         self._log_batches(trainer)
+        self._name_stragglers(trainer)
         # Traffic is logged as an event because it depends on the number of workers, and the metrics must not.
         if time.monotonic() - self._traffic_logged_at > _TRAFFIC_SECONDS or progress.finished:
             self._traffic_logged_at = time.monotonic()

@@ -64,6 +64,10 @@ class Preflight(BuiltinCallback):
 
     def check(self) -> None:
         """Run the preflight. All workers call this."""
+        if self._run.is_regrouped:  # the trial passes of the earlier group still hold
+            self._adopt(lambda: self._run.findings)
+            preflight(self._planned, call_loss=False)
+            return
         resolve_micro(self._trainer, self._planned, self._run)
         self._adopt(lambda: preflight(self._planned, self._calls_loss))
 

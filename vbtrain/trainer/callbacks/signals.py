@@ -14,7 +14,7 @@ from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import Interrupted
 from vbtrain.interrupts import interruptible
-from vbtrain.processes import REGROUP_SIGNAL, STOP_SIGNALS
+from vbtrain.processes import STOP_SIGNALS
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 
 if TYPE_CHECKING:
@@ -31,15 +31,12 @@ class StepCancelled(BaseException):
     """
 
 
-def agreed_signal(votes: Votes) -> int | None:
-    """Return the signal that the workers voted for, if any. A stop takes precedence over a regrouping."""
-    return votes.get("signal") or votes.get("regroup")
-
-
 class Signals(BuiltinCallback):
     """This callback handles stop signals, and cancels a step that takes too long after one."""
 
-    def __init__(self, run: RunState) -> None:
+    def __init__(self, run: RunState, shares_signal: bool) -> None:
+        """Without `shares_signal`, other workers learn of a signal only from the vote, and keep their long step."""
+        self._shares_signal = shares_signal
         self._run = run
         self._signal: int | None = None
         self._received_at = 0.0
@@ -53,7 +50,7 @@ class Signals(BuiltinCallback):
         group = trainer.engine.state.group
         self._membership = trainer.engine.state.membership
         if threading.current_thread() is threading.main_thread():  # only this thread can set handlers
-            for number in (*STOP_SIGNALS, REGROUP_SIGNAL, signal.SIGRTMIN):
+            for number in (*STOP_SIGNALS, signal.SIGRTMIN):
                 self._previous_handlers[number] = signal.signal(number, self._on_signal)
         self._store = group.store
         self._key = f"stop/{group.gather(secrets.token_hex(4))[0]}"
@@ -66,7 +63,7 @@ class Signals(BuiltinCallback):
             if self._grace is not None and interruptible():
                 self._grace = None
                 raise StepCancelled
-        elif self._signal in (None, REGROUP_SIGNAL):
+        elif self._signal is None:
             self._record_signal(number)
         elif (
             number == signal.SIGINT
@@ -86,9 +83,9 @@ class Signals(BuiltinCallback):
         """
         while not self._signal and not self._done.wait(0.2):
             with suppress(RuntimeError):
-                if self._store.check([self._key]):
+                if self._shares_signal and self._store.check([self._key]):
                     self._record_signal(int(self._store.get(self._key)))
-        if self._signal:
+        if self._signal and self._shares_signal:
             with suppress(RuntimeError):
                 self._store.set(self._key, str(self._signal))
         while not self._done.wait(0.1):
@@ -126,14 +123,16 @@ class Signals(BuiltinCallback):
             trainer.engine.abandon()
 
     def votes(self) -> Votes:
-        if not self._signal:
-            return {}
-        kind = "regroup" if self._signal == REGROUP_SIGNAL else "signal"
-        return {kind: self._signal}
+        return {"signal": self._signal} if self._signal else {}
+
+    @property
+    def was_received(self) -> bool:
+        """Whether this worker has been signalled itself."""
+        return bool(self._signal)
 
     def record_agreed_signal(self, votes: Votes) -> bool:
         """Record the signal in the votes, which all workers share, and return whether the run must stop."""
-        self._run.signal = self._run.signal or agreed_signal(votes)
+        self._run.signal = self._run.signal or votes.get("signal")
         return bool(self._run.signal)
 
     def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:

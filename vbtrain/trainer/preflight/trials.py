@@ -69,7 +69,7 @@ class Trials:
         """
         with (
             self.undo_changes(),
-            self._keeping_random_state(),
+            self.keeping_random_state(),
             _keeping_modules(self.model),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
@@ -84,7 +84,8 @@ class Trials:
         return [*GLOBAL_GENERATORS, self.device.generator, *owned_generators((self.loss, self.model))]
 
     @contextmanager
-    def _keeping_random_state(self) -> Iterator[None]:
+    def keeping_random_state(self) -> Iterator[None]:
+        """Undo what the block draws from the random generators."""
         states = get_states(self.generators)
         try:
             yield
@@ -122,7 +123,7 @@ class Trials:
             ) from None
 
     def _forward_and_backward(self, samples: int, then: Callable[[], None]) -> None:
-        with self._keeping_random_state(), _keeping_modules(self.model), _keeping_small_weights(self.model):
+        with self.keeping_random_state(), _keeping_modules(self.model), _keeping_small_weights(self.model):
             batch = self.device.move(self.first_batch(samples))
             self.device.seed(self.options.seed)
             try:

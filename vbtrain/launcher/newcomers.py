@@ -1,0 +1,98 @@
+"""Keep a node that differs out of an elastic run, and keep a newcomer's errors from ending the others."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from vbtrain.launcher.board import Entry
+from vbtrain.launcher.cluster import RunOver
+from vbtrain.launcher.result import ExitResult
+from vbtrain.launcher.roster import Roster
+from vbtrain.launcher.start import RendezvousOptions
+from vbtrain.membership.admission import Credentials
+from vbtrain.membership.matchmaking import Group
+from vbtrain.version import VERSION
+
+log = logging.getLogger(__name__)
+
+NEWCOMER_STEPS = 10  # a node counts as a newcomer until it has taken this many steps
+_DISPUTE_SECONDS = 10.0  # before a run has begun, how long nodes that differ wait for others to form a majority
+
+
+class Gate:
+    """A gate compares this node's credentials with those of the others. Only nodes that match form groups."""
+
+    def __init__(self, roster: Roster, options: RendezvousOptions) -> None:
+        self._roster = roster
+        self._options = options
+        self._credentials: Credentials | None = None
+        self._reported: set[str] = set()  # the nodes whose errors have been shown
+        self.is_turned_away = False
+
+    def present_credentials(self, credentials: Credentials) -> None:
+        """Publish what this node would train with, once its first worker has built that."""
+        if self._credentials is None:  # a worker that replaces another has the same
+            self._credentials = credentials
+            options = self._options
+            self.accept_settings({"vbtrain's version": VERSION, "--nodes": f"{options.min_nodes}:{options.max_nodes}"})
+
+    def accept_settings(self, settings: dict[str, Any]) -> None:
+        """Also admit nodes with these values, which the run has filled in or changed."""
+        assert self._credentials
+        self._credentials.add(settings)
+        self._roster.publish(credentials=asdict(self._credentials))
+
+    def _differences(self, entry: Entry) -> str:
+        if self._credentials is None or "credentials" not in entry:
+            return ""
+        return self._credentials.differences(Credentials(**entry["credentials"]))
+
+    def matches(self, entry: Entry) -> bool:
+        """Return False if a node is known to differ from this one."""
+        return not self._differences(entry)
+
+    def check(self, waited: float, last_group: Group, is_short: bool) -> None:
+        """Raise RunOver if this waiting node is the odd one, or if it waits in vain for one that has failed.
+
+        `is_short` says that fewer nodes are left than the run needs.
+        """
+        self._refuse_if_odd(waited)
+        members = {name for name, _ in last_group}
+        has_trained = not self._roster.matchmaker.own.is_new
+        for name, entry in self._roster.entries.items():
+            if "error" not in entry:
+                continue
+            kind, message = entry["error"]
+            is_needed = name in members or self._options.min_nodes == self._options.max_nodes
+            is_newcomer = has_trained and entry.get("steps_taken", 0) < min(NEWCOMER_STEPS, self._steps_taken)
+            if is_short and is_needed and not is_newcomer:
+                raise RunOver(ExitResult(kind, f"On the node {entry['label']}: {message}"))
+            if name not in self._reported:
+                self._reported.add(name)
+                log.warning(f"The node {entry['label']} has failed: {message.splitlines()[0]}")
+
+    @property
+    def _steps_taken(self) -> int:
+        return int(self._roster.own.get("steps_taken", 0))
+
+    def _refuse_if_odd(self, waited: float) -> None:
+        """Give way to nodes that have trained. Before any has, give way to the majority, and then to the eldest."""
+        roster = self._roster
+        if not roster.matchmaker.own.is_new:
+            return
+        checked = [entry for entry in roster.present().values() if "credentials" in entry]
+        allies = [roster.own, *filter(self.matches, checked)]
+        rivals = [entry for entry in checked if not self.matches(entry)]
+        winners = [entry for entry in rivals if not entry["record"].is_new]
+        if rivals and not winners and waited > _DISPUTE_SECONDS and _standing(rivals) < _standing(allies):
+            winners = rivals
+        if winners and all(entry["record"].is_new for entry in allies[1:]):
+            self.is_turned_away = True
+            reason = self._differences(winners[0])
+            advice = "Start every node with the same command, config, code and data."
+            raise RunOver(ExitResult("refused", f"The run has turned this node away: {reason}. {advice}"))
+
+
+def _standing(entries: list[Entry]) -> tuple[int, str]:
+    """Return a key by which the larger set of nodes sorts first, and of equal ones that with the eldest."""
+    return -len(entries), min(entry["name"] for entry in entries)

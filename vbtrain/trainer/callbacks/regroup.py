@@ -1,0 +1,128 @@
+"""Ends a group of workers when a node comes or goes, and keeps the state from which the next group goes on."""
+
+import json
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from vbtrain.checkpoint.memory import Tensors
+from vbtrain.checkpoint.slices import TensorSlice
+from vbtrain.comm.stats import StepStats, Votes
+from vbtrain.engine.snapshot import copy_to_host
+from vbtrain.engine.step import Report
+from vbtrain.errors import PeerLost, Regroup
+from vbtrain.strategies.synchronous import Synchronous
+from vbtrain.trainer.callback import BuiltinCallback, RunState
+from vbtrain.trainer.callbacks.checkpoint import Checkpoints
+from vbtrain.trainer.callbacks.signals import Signals
+from vbtrain.trainer.handover import Handover, HeldState
+
+if TYPE_CHECKING:
+    from vbtrain.trainer.trainer import Trainer
+
+_VOTE = "regroup"
+_KEPT_ROWS = 2000  # a writer that dies may not have stored its latest rows, so every worker keeps them
+
+
+class Regrouping(BuiltinCallback):
+    """The command line's workers have this callback, as their launcher gives them one group after another."""
+
+    def __init__(
+        self, run: RunState, handover: Handover, generation: int, checkpoints: Checkpoints, signals: Signals
+    ) -> None:
+        self._run = run
+        self._handover = handover
+        self._generation = generation
+        self._checkpoints = checkpoints
+        self._signals = signals
+        self._rows = deque[dict[str, Any]](handover.notes.get("rows", ()), _KEPT_ROWS)
+        self._is_agreed = False
+        self._is_saved = False
+
+    def on_start(self, trainer: "Trainer") -> None:
+        # Gossip's and DiLoCo's replicas each have a state of their own, so there is no copy to go on from.
+        self._can_hold = isinstance(trainer.engine.state.strategy, Synchronous)
+        # A run that reads one stream on each worker cannot change their number.
+        self._can_grow = trainer.options.shared or bool(trainer.engine.progress.data_info.size)
+
+    def votes(self) -> Votes:
+        return {_VOTE: 1} if self._can_grow and self._handover.regroup_is_wanted() else {}
+
+    def on_sync(self, trainer: "Trainer", steps: list[tuple[Report, StepStats]], votes: Votes) -> None:
+        self._handover.has_stepped |= bool(steps)
+        self._is_agreed |= bool(steps) and _VOTE in votes
+
+    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
+        self._rows.append(row)
+
+    def on_rewind(self, trainer: "Trainer") -> None:
+        self._rows.clear()
+
+    def between_steps(self, trainer: "Trainer") -> None:
+        if self._is_agreed and not trainer.ending:
+            if not self._can_hold:
+                self._save(trainer)
+            raise Regroup("A node waits to join.")
+
+    def leave_if_others_stay(self, trainer: "Trainer") -> None:
+        """After a stop signal that only some nodes have received, save, and let the others go on without them."""
+        group = trainer.engine.state.group
+        if not self._run.signal or len(group.hosts) == 1:
+            return
+        is_signalled = group.gather(self._signals.was_received)
+        if not all(any(is_signalled[rank] for rank in ranks) for ranks in group.hosts):
+            if self._signals.was_received:
+                self._handover.leaving_signal = self._run.signal
+            self._save(trainer)
+            raise Regroup("A node has left.")
+
+    def _save(self, trainer: "Trainer") -> None:
+        state = trainer.engine.state
+        self._checkpoints.save_step()
+        state.writer.wait()
+        state.group.barrier()
+        self._is_saved = True
+
+    @contextmanager
+    def holding(self, trainer: "Trainer") -> Iterator[None]:
+        """Let the engine have the only state within the block. If the group breaks, copy that for the next one."""
+        handover = self._handover
+        state = trainer.engine.state
+        handover.has_begun = True
+        handover.has_stepped = False
+        handover.held = None
+        if state.loaded:
+            state.loaded.free()
+        try:
+            yield
+        except PeerLost:
+            state.group.abort()  # at once, or the other survivors would wait for this one
+            state.writer.abandon()
+            state.weights.reducer.close()
+            if self._can_hold and state.is_whole and self._run.is_whole:
+                handover.held = self._copy_state(trainer)
+            raise
+
+    def _copy_state(self, trainer: "Trainer") -> HeldState | None:
+        """Return this worker's part of the state, or None if that cannot be had without the other workers."""
+        state = trainer.engine.state
+        reducer = state.weights.reducer
+        run, run_tensors = self._checkpoints.run_record()
+        try:
+            contents = state.checkpoint_contents() | (run_tensors if reducer.shard == 0 else {})
+        except PeerLost:
+            return None
+        tensors: Tensors = {
+            name: copy_to_host(value) for name, value in contents.items() if isinstance(value, Tensor | TensorSlice)
+        }
+        values = {name: value for name, value in contents.items() if name not in tensors}
+        layout = f"{zlib.crc32(json.dumps(list(state.weights.trained)).encode()):08x}"
+        notes = self._run.notes() | {"rows": list(self._rows)}
+        header, values, notes = json.loads(json.dumps([state.checkpoint_header(run), values, notes]))
+        return HeldState(
+            self._generation, layout, reducer.shards, {reducer.shard: tensors}, header, values, notes, self._is_saved
+        )
