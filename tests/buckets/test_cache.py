@@ -73,6 +73,15 @@ def test_a_copy_follows_random_changes_and_only_those_are_downloaded(bucket, dow
     assert contents(vbtrain.fetch(str(bucket / "data"))) == stored
 
 
+def test_the_markers_of_folders_become_no_files(bucket):
+    from botocore.session import Session
+
+    client = Session().create_client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
+    for name, data in (("data/", b""), ("data/full/", b""), ("data/full/file", b"1")):  # as a cloud's console makes
+        client.put_object(Bucket=bucket.bucket, Key=f"{bucket.key}/{name}", Body=data)
+    assert contents(vbtrain.fetch(f"{bucket}/data")) == {"full/file": b"1"}
+
+
 def test_a_version_stays_while_a_process_uses_it(bucket):
     copies = []
     for data in (b"old", b"new"):
@@ -185,6 +194,8 @@ def test_a_run_on_urls_keeps_them_and_resumes_on_another_machine(project, bucket
     stored = yaml.safe_load((project / "urls/config.yaml").read_text())
     assert (stored["model"]["weights"], stored["batch"]["trace"]) == (weights, f"{bucket}/trace.csv")
     assert stored["data"]["args"]["path"] == f"{bucket}/text.txt"
+
+    assert "3" in project.vbtrain("trace", "validate", f"{bucket}/trace.csv").stdout
 
     def grid_folders():
         return {cell.job.output for cell in make_grid(project / "config.yaml", ["seed=0,1"])[0]}

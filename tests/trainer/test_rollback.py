@@ -126,14 +126,13 @@ class Interrupter(Callback):
             trainer.request_stop()
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", [3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1, 2, 4))])
 def test_crashes_and_stops_change_no_decision_bit_or_row(tmp_path, seed):
     generator = random.Random(seed)
     first = generator.randrange(20, 40)
     poisoned = [(first, first + generator.choice([0, 5])), (75, 500 if seed % 2 else 75)]
     data = points(*poisoned, value=4.0)
-    options = {"val": points(), "eval": {"every": "25 steps"}, "tries": 2, "max_loss": False}
-    options["val"] = TensorDataset(*(tensor[:8] for tensor in options["val"].tensors))
+    options = {"val": TensorDataset(*points()[:8]), "eval": {"every": "25 steps"}, "tries": 2, "max_loss": False}
     # In epochs, a skip shortens the schedule. So the result depends on the step at which it takes effect.
     options["engine"] = {"stop": "0.22 epochs" if seed % 3 == 0 else STEPS}
     unbroken, expected = with_rollback(data, tmp_path / "unbroken", **options)

@@ -8,7 +8,7 @@ from statistics import fmean
 _WINDOW = 64  # steps, from which the noise is estimated
 _RECENT = 16  # steps, whose mean is the level of a falling loss; none is judged before so many are known
 _START_SAMPLES = 64
-_LOST_SHARE = 0.1  # of what the model has learnt; a smaller rise is no spike, however steady the loss
+_LOST_SHARE = 0.05  # of what the model has learnt; a smaller rise is no spike, however steady the loss
 _WORST_ITEM = 10  # the loss of one counted item, such as a token, may be this multiple of the loss at the start
 
 
