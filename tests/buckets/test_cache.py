@@ -195,7 +195,8 @@ def test_a_run_on_urls_keeps_them_and_resumes_on_another_machine(project, bucket
     assert (stored["model"]["weights"], stored["batch"]["trace"]) == (weights, f"{bucket}/trace.csv")
     assert stored["data"]["args"]["path"] == f"{bucket}/text.txt"
 
-    assert "3" in project.vbtrain("trace", "validate", f"{bucket}/trace.csv").stdout
+    described = [project.vbtrain("validate-trace", f"{place}/trace.csv", "--json").stdout for place in (".", bucket)]
+    assert described[0] == described[1]
 
     def grid_folders():
         return {cell.job.output for cell in make_grid(project / "config.yaml", ["seed=0,1"])[0]}

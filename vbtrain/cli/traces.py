@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vbtrain.buckets.url import is_url
 from vbtrain.cli.console import print_lines, print_plot, reporting_errors, say
 from vbtrain.duration import Duration
 from vbtrain.errors import InputError, require_choice
+from vbtrain.files import local_path
 from vbtrain.sizes import MAX_BATCH
 from vbtrain.tasks.catalog import CATALOG
 
@@ -35,7 +37,7 @@ Tokens = Annotated[int | None, typer.Option(min=1, help="For lengths in tokens."
 
 
 def validate_trace(
-    path: Annotated[Path, typer.Argument(metavar="TRACE", help="A CSV file.")],
+    path: Annotated[str, typer.Argument(metavar="TRACE", help="A CSV file, or its URL.")],
     config: Annotated[Path | None, typer.Option(help="Add what this config would make of the trace.")] = None,
     dataset_size: DatasetSize = None,
     epoch_end: Annotated[str | None, typer.Option(help="carry, drop or keep. Default: the config's.")] = None,
@@ -50,7 +52,8 @@ def validate_trace(
 
     loaded, locations = load_config(config) if config else (None, None)
     require_choice("--epoch-end", epoch_end or "carry", EPOCH_ENDS)
-    trace, warnings = read_trace(path, (loaded and loaded.batch.trace_end) or "stop")
+    source = path if is_url(path) else local_path(path)
+    trace, warnings = read_trace(source, (loaded and loaded.batch.trace_end) or "stop")
     data_info = _data_info(loaded, dataset_size, epoch_end) if loaded else DatasetInfo.of(dataset_size, epoch_end)
     description = trace_facts(trace, data_info)
     if loaded and locations:
