@@ -27,6 +27,7 @@ def committed_steps(url):
 
 
 def test_a_run_goes_on_and_is_read_on_other_machines(hard, bucket, machine):
+    bucket = bucket / "checkpoints/mine"  # which must not be taken for a checkpoint
     hard.run("local", "checkpoint.best=val_loss", "eval.every=4")
     first = hard.run(
         bucket, "checkpoint.best=val_loss", "eval.every=4", "workers=2", "--stop-after", 7, env=machine("a")
@@ -52,7 +53,7 @@ def test_a_run_goes_on_and_is_read_on_other_machines(hard, bucket, machine):
         assert here == there
     assert "Steps 1 to 12 are as logged" in hard.vbtrain("audit", bucket, env=machine("c")).stdout
     hard.vbtrain("report", bucket, "local", env=machine("c"))
-    assert (hard / "report.html").exists()
+    assert f'"name": "{bucket}"' in (hard / "report.html").read_text()
     assert not [path for name in "abc" for path in (hard / name).rglob("launch-*")]
 
 

@@ -53,6 +53,7 @@ class _Service:
         self.close()
         for replies in list(self._waiting.values()):
             replies.put({"error": "unavailable", "detail": "the process that talks to it has ended"})
+        os.close(self._output)
         self._process.wait()
 
     def call(self, request: Message, progress: Callable[[int], None] | None) -> Message:

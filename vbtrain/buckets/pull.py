@@ -17,6 +17,7 @@ from vbtrain.files import write_text
 
 WRITER = ".writer"  # in the local copy of a run: the token of its mirror, which locks the file while it runs
 
+_IN_A_RUN = re.compile(r"(?:^|/)(checkpoints|(checkpoints|set-aside/[^/]+)/(step-\d+|best))$")
 _OF_THIS_RUN = re.compile(r"((checkpoints|set-aside/[^/]+)/[^/]+/)?[^/]+")
 _TRIES = 5
 _PARALLEL_FILES = 16
@@ -25,16 +26,10 @@ _PARALLEL_FILES = 16
 def pulled(place: str | os.PathLike[str]) -> Path:
     """Return the local path of a run folder or a checkpoint. For a URL, that is a copy which is brought up to date."""
     path = local_copy(place)
-    if url_of(path):
-        pull(run_of(path))
-    return path
-
-
-def run_of(path: Path) -> Path:
-    """Return the run folder that holds this checkpoint or folder of checkpoints. Return any other path as it is."""
-    for levels, name in ((1, "checkpoints"), (2, "checkpoints"), (3, "set-aside")):
-        if len(path.parts) > levels and path.parts[-levels] == name and url_of(path.parents[levels - 1]):
-            return path.parents[levels - 1]
+    if url := url_of(path):
+        inner = _IN_A_RUN.search(url.key)
+        is_run = inner is None or read_index(url)  # a run itself may be called `checkpoints`
+        pull(path.parents[inner[1].count("/")] if inner and not is_run else path)
     return path
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vbtrain.buckets.local import local_copy, url_of, with_urls
-from vbtrain.buckets.pull import pulled
+from vbtrain.buckets.pull import pull
 from vbtrain.buckets.url import is_url
 from vbtrain.errors import InputError
 from vbtrain.launcher.result import ExitResult
@@ -61,7 +61,9 @@ def check_launch(job: Job, rendezvous: RendezvousOptions | None) -> None:
             raise InputError("A swarm's peers keep their keys in their run folders. Give each a local `output`.")
         url.require_writable()
     if not (rendezvous or job.checkpoint or under_torchrun()):  # otherwise the first worker checks the folder
-        RunFolder(pulled(job.output)).require_free(job.resume)
+        if url:
+            pull(job.output)
+        RunFolder(job.output).require_free(job.resume)
 
 
 def start(job: Job, emit: Emit, rendezvous: RendezvousOptions | None = None) -> ExitResult:

@@ -9,6 +9,7 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from vbtrain.buckets.local import with_urls
 from vbtrain.errors import InputError
 from vbtrain.files import write_text
 from vbtrain.report.series import read_run
@@ -32,7 +33,7 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     paths = list(dict.fromkeys(map(os.path.abspath, folders)))
     runs: list[dict[str, Any]] = [
         read_run(Path(os.path.relpath(path))) | {"name": name}
-        for path, name in zip(paths, _without_common_folder(paths), strict=True)
+        for path, name in zip(paths, _without_common_folder(list(map(with_urls, paths))), strict=True)
     ]
     configs = [run.pop("config") for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
