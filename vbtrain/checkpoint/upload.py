@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vbtrain.buckets.errors import Conflict
 from vbtrain.buckets.index import MANIFEST, PART, PARTS_URL
-from vbtrain.buckets.mirror import mirror_of
+from vbtrain.buckets.mirror import Mirror, mirror_of
 from vbtrain.buckets.patience import Patience
 from vbtrain.buckets.url import Url
 from vbtrain.errors import InputError, TrainingError
@@ -25,9 +25,11 @@ def prepare(folder: Path, url: Url, scratch: Path) -> None:
     (scratch / PARTS_URL).write_text(str(url))
 
 
-def commit(folder: Path, url: Url, commit_locally: Callable[[], None], patience: Patience) -> None:
+def commit(
+    folder: Path, url: Url, mirror: Mirror | None, commit_locally: Callable[[], None], patience: Patience
+) -> None:
     """Commit a checkpoint whose parts are all in the bucket: in its run's index, or else by its manifest."""
-    if mirror := mirror_of(folder):
+    if mirror:
         with mirror.changing:
             commit_locally()
         patience.run(mirror.commit)

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed import Store
 
 from vbtrain.buckets.local import url_of
+from vbtrain.buckets.mirror import Mirror, mirror_of
 from vbtrain.buckets.patience import Patience
 from vbtrain.buckets.url import Url
 from vbtrain.checkpoint import upload
@@ -65,6 +66,7 @@ class _Save:
 
     folder: Path
     url: Url | None  # set if `folder` is the local copy of a place in a bucket
+    mirror: Mirror | None  # set on rank 0 if that place is in a run which it writes
     token: str
     part: Part
     header: dict[str, Any]
@@ -116,7 +118,8 @@ class Writer:
         if refusal:
             raise InputError(refusal)
         part = Part.of(state)
-        save = _Save(folder, url, token, part, header, then, self.guard, group.store, group.rank, group.size)
+        mirror = mirror_of(folder)
+        save = _Save(folder, url, mirror, token, part, header, then, self.guard, group.store, group.rank, group.size)
         if sum(tensor.nbytes for tensor in part.tensors.values()) <= _MAX_COPIED_BYTES:
             part.tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.tensors.items()}
         else:
@@ -162,6 +165,7 @@ class Writer:
     def abandon(self) -> None:
         """Forget the saves that are under way, after a worker is lost. The next writer deletes what they leave."""
         self._writing.clear()
+        self._patience.cancel()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def check(self) -> None:
@@ -213,7 +217,7 @@ class Writer:
                 save.then()
 
         if save.url:
-            upload.commit(save.folder, save.url, commit_locally, self._patience)
+            upload.commit(save.folder, save.url, save.mirror, commit_locally, self._patience)
             return
         for name in index["files"]:
             path = save.scratch / name

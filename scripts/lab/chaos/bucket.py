@@ -16,12 +16,18 @@ from lab.chaos.checks import check, unbroken_hash
 from lab.network import Network
 from lab.processes import Command, processes_in, rows, summary, wait_until
 from lab.proxy import Proxy, at_random
+from vbtrain.buckets.local import is_held
+from vbtrain.buckets.pull import WRITER
 from vbtrain.buckets.url import Url
 
 _RUN = Url("s3", stores.BUCKET, "run")
 _NODES = 3
 _OUTSIDER = 3  # the number of the fourth machine
 _WAIT_SECONDS = 240
+
+
+def _workers(host: int) -> int:
+    return 2 if host == 1 else 1
 
 
 class _Cloud:
@@ -44,7 +50,7 @@ class _Cloud:
         return self.started[-1]
 
     def start(self, host: int) -> None:
-        settings = [f"output={_RUN}", f"workers={1 + (host == 1)}", "--nodes", f"2:{_NODES}", "--rendezvous", _RUN]
+        settings = [f"output={_RUN}", f"workers={_workers(host)}", "--nodes", f"2:{_NODES}", "--rendezvous", _RUN]
         self.nodes[host] = self.command(host, "run", "config.yaml", "--resume", *settings)
 
     def destroy(self, host: int) -> None:
@@ -53,6 +59,9 @@ class _Cloud:
         disk = self.folder / f"disk-{host}"
         wait_until(lambda: not processes_in(disk), "a node's processes to end", 30)
         shutil.rmtree(disk)
+
+    def is_writer(self, host: int) -> bool:
+        return any(map(is_held, (self.folder / f"disk-{host}").rglob(WRITER)))
 
     def ask(self, *arguments: object) -> str:
         return self.command(_OUTSIDER, *arguments).wait(timeout=600).stdout
@@ -74,7 +83,7 @@ class _Cloud:
 
 
 def replace_nodes(folder: Path, rounds: int, seed: int, faulty: bool = False) -> Counter:
-    """In each round, replace every node in turn, and then all at once. With `faulty`, requests are spoilt at random."""
+    """In each round, freeze the writer, replace each node in turn, and then all. `faulty` spoils some requests."""
     chance, steps, done = random.Random(seed), 400 * rounds, Counter()
     expected = unbroken_hash(folder, steps)
     (folder / "slow").write_text("0.3")
@@ -109,6 +118,12 @@ def _strike(cloud: _Cloud, rounds: int, chance: random.Random) -> Counter:
     cloud.wait_until_training(workers=4)
     check("took the change" in cloud.ask("set", _RUN, "checkpoint.every=5"), "the run has not taken a change")
     for _ in range(rounds):
+        first = next(filter(cloud.is_writer, everyone))
+        cloud.nodes[first].signal_all(signal.SIGSTOP)
+        cloud.wait_until_training(workers=4 - _workers(first))
+        cloud.nodes[first].signal_all(signal.SIGCONT)
+        cloud.wait_until_training(workers=4)
+        done["frozen writer"] += 1
         for host in everyone:
             time.sleep(chance.random())
             kind = chance.choice(["killed node", "killed node", "node that got SIGTERM"])
