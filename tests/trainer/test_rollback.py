@@ -11,7 +11,19 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from lab.processes import ROOT, on_ranks, rows
-from vbtrain import EMA, AllReduce, Callback, Engine, Gossip, InputError, PerWorker, Rollback, Trainer, TrainingError
+from vbtrain import (
+    EMA,
+    AllReduce,
+    Callback,
+    Engine,
+    Given,
+    Gossip,
+    InputError,
+    PerWorker,
+    Rollback,
+    Trainer,
+    TrainingError,
+)
 from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.report.series import read_run
 from vbtrain.schedule.tracefile import read_trace
@@ -43,7 +55,7 @@ def fit(data, output=None, callbacks=(), group=None, engine=None, loss=squares, 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5)
     settings = {"trace": BATCH, "stop": STEPS, "micro": 4, "exact": True, "schedule": "cosine"} | (engine or {})
     with Engine(model, optimizer, group=group, **settings) as made:
-        shuffle = None if isinstance(data, IterableDataset) else False
+        shuffle = False if isinstance(data, TensorDataset) else None
         val = options.pop("val", None)
         return Trainer(made, loss, data, val, output, callbacks=callbacks, shuffle=shuffle, **options).fit()
 
@@ -258,6 +270,17 @@ class Stream(IterableDataset):
 def test_a_stream_is_read_again():
     summary, decisions = with_rollback(Stream())
     assert summary["weights_sha256"] == fit(points((40, 40)), skip=[decisions[0]["skip"]])["weights_sha256"]
+
+
+def test_steps_that_the_caller_sizes_are_asked_for_again():
+    samples = list(Stream())
+
+    def step(index):
+        return samples[index * BATCH :][: BATCH - index % 3]
+
+    given = {"trace": Given(), "stop": f"{STEPS} steps"}
+    summary, (decision,) = with_rollback(step, engine=given)
+    assert summary["weights_sha256"] == fit(step, engine=given, skip=[decision["skip"]])["weights_sha256"]
 
 
 def test_what_cannot_go_back_is_refused():
