@@ -22,6 +22,7 @@ from lab.bench import (
     saving,
     sharding,
     speed,
+    spot,
     swarm,
 )
 
@@ -51,6 +52,8 @@ ON_LINKS = {
     "model": links.step_model,
     "gossip-links": gossip.slow_links,
     "diloco-links": diloco.slow_link,
+    "spot": spot.kills,
+    "spot-replay": spot.replay,
 }
 ON_MINIO = {"bucket": buckets.large_state, "bucket-requests": buckets.requests}
 ON_A_GPU = {f"gpu-{name}": gpu.against_plain(name) for name in gpu.WORKLOADS}
