@@ -50,6 +50,20 @@ def die_with_parent(parent: int | None = None) -> None:
         os._exit(1)
 
 
+def stop_with_parent(seconds: float) -> None:
+    """Have this process signalled to save and stop when its parent ends, and exit `seconds` later in any case."""
+    parent = os.getppid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+    def exit_when_late() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        time.sleep(seconds)
+        os._exit(1)
+
+    in_thread(exit_when_late)
+
+
 def in_thread(work: Callable[[], T]) -> Future[T]:
     """Run a call that may never return on a daemon thread, which unlike a pool's does not keep the process alive."""
     future: Future[T] = Future()

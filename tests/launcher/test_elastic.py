@@ -1,17 +1,24 @@
 """Nodes come, go, die and freeze, and the survivors go on from memory."""
 
 import json
+import os
 import signal
 import socket
+import subprocess
+import sys
 
+import psutil
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lab.processes import last_step, rows, summary, wait_until
+from lab.processes import ROOT, last_step, processes_in, rows, summary, wait_until
 from tests.support import elastic
 from tests.support.elastic import Fleet
 from vbtrain.checkpoint.manifest import list_steps
 
 MEDDLING = f"callbacks=[{{name: '{elastic.__file__}:Meddle'}}, {{name: ema, args: {{half_life: 100 samples}}}}]"
+SLOW = pytest.mark.slow
+FUNCTIONS = ("loss", "model.name", "data.name")
 
 
 def pids(node):
@@ -32,7 +39,7 @@ def test_survivors_keep_their_processes_and_every_step(project):
     assert [(project / f"built-{pid}").read_text() for pid in before] == [".", "."]
     fleet.finish(third)
     assert (fleet.run / "ema.safetensors").read_bytes() == (project / "unbroken/ema.safetensors").read_bytes()
-    assert summary(fleet.run)["restarts"] == 0 and summary(fleet.run)["regroups"] >= 3
+    assert summary(fleet.run)["restarts"] == summary(fleet.run)["restarts_from_memory"] >= 3
 
 
 def test_a_frozen_writer_is_replaced_and_joins_again_when_it_wakes(project):
@@ -45,7 +52,9 @@ def test_a_frozen_writer_is_replaced_and_joins_again_when_it_wakes(project):
     fleet.finish(writer, other)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, *(pytest.param(each, marks=SLOW) for each in (signal.SIGKILL, signal.SIGINT))]
+)
 def test_below_the_minimum_the_rest_save_and_wait(project, number):
     fleet = Fleet(project, nodes="2:4")
     leaver, stayer = fleet.start(2)
@@ -74,13 +83,10 @@ def test_odd_newcomers_are_turned_away_and_end_nobody(project):
     for reason, node in odd.items():
         assert "turned this node away" in node.wait(2).stderr and reason in node.stderr
     assert "missing.csv" in fleet.add(odd="no file").wait(None).stderr
-    assert len(fleet.events("start", "regroup")) == 1  # none of them has held up the run
+    assert all(len(event["nodes"]) == 2 for event in fleet.events("start", "restart"))  # none has got into a group
     assert "a file has gone" in fleet.add(odd="fails").wait(1).stderr
     fleet.trains_on(*members)
     fleet.finish(*members)
-
-
-FUNCTIONS = ("loss", "model.name", "data.name")
 
 
 @pytest.mark.slow
@@ -117,7 +123,7 @@ def test_an_error_on_every_node_ends_the_run_with_its_last_step_saved(project, n
     assert max(list_steps(fleet.run / "checkpoints")) == last_step(fleet.run)
 
 
-@pytest.mark.parametrize("exact", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("exact", [True, pytest.param(False, marks=SLOW)])
 def test_a_slow_node_is_named_and_gets_less(project, exact):
     fleet = Fleet(project, f"exact={exact}")
     fast, slow = fleet.add(), fleet.add(odd="slow")
@@ -180,7 +186,7 @@ def test_without_a_whole_copy_the_run_goes_back_to_its_checkpoint(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["sync.backend=gossip", "sync.diloco={replicas: 2, every: 4}"])
+@pytest.mark.parametrize("backend", ["sync.backend=gossip", "sync.diloco={replicas: 2, every: 4, after: 4}"])
 def test_gossip_and_diloco_save_for_a_newcomer_and_go_back_after_a_loss(project, backend):
     fleet = Fleet(project, backend, "exact=false", "checkpoint.every=8")
     (first,) = fleet.start(1)
@@ -196,17 +202,17 @@ def test_gossip_and_diloco_save_for_a_newcomer_and_go_back_after_a_loss(project,
 
 @pytest.mark.parametrize(
     "settings",
-    [["optimizer.shards=1"], pytest.param(["model.shards=2", "workers=4"], marks=pytest.mark.slow)],
+    [["optimizer.shards=1"], pytest.param(["model.shards=2", "workers=4"], marks=SLOW)],
     ids=["copies", "two groups of shards"],
 )
 def test_on_one_host_any_number_of_workers_is_lost_and_no_step(project, settings):
     fleet = Fleet(project, "restarts=1")
     launcher = project.start("run", "config.yaml", "output=run", "workers=2", *fleet.settings, *settings)
     for lost in range(7 if len(settings) == 1 else 2):
-        wait_until(lambda lost=lost: len(fleet.events("start", "regroup")) == lost + 1, "a new group")
-        wait_until(lambda: last_step(fleet.run) > fleet.events("start", "regroup")[-1]["step"] + 1, "steps")
+        wait_until(lambda lost=lost: len(fleet.events("start", "restart")) == lost + 1, "a new group")
+        wait_until(lambda: last_step(fleet.run) > fleet.events("start", "restart")[-1]["step"] + 1, "steps")
         launcher.workers()[0].kill()
-    wait_until(lambda: len(fleet.events("regroup")) == lost + 1, "the last group")
+    wait_until(lambda: len(fleet.events("restart")) == lost + 1, "the last group")
     fleet.finish(launcher)
 
 
@@ -218,3 +224,51 @@ def test_when_no_restart_is_left_the_survivors_save(project):
     assert "Worker 0 was killed" in launcher.wait(1).stderr
     assert max(list_steps(fleet.run / "checkpoints")) == rows(fleet.run)[-1]["step"]
     project.vbtrain("resume", "run", "--stop-after", rows(fleet.run)[-1]["step"] + 2)
+
+
+@pytest.mark.slow
+def test_a_stream_ends_after_the_same_samples_although_a_node_came_and_went(project):
+    fleet = Fleet(project, f"data.name={elastic.__file__}:stream", "data.args.passes=3", "log.tensorboard=true")
+    (first,) = fleet.start(1)
+    second = fleet.add()
+    fleet.trains_on(first, second)
+    first.kill()
+    fleet.trains_on(second)
+    (project / "slow").unlink()
+    second.wait(0)
+    project.run("unbroken", *fleet.settings)
+    assert summary(fleet.run)["weights_sha256"] == summary(project / "unbroken")["weights_sha256"]
+    tracked = EventAccumulator(str(fleet.run / "tensorboard"), {"scalars": 0}).Reload().Scalars("loss")
+    assert {event.step for event in tracked} == set(range(1, 501))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["SIGUSR1 to torchrun", "first worker killed"])
+def test_under_torchrun_no_step_is_lost(project, fault):
+    fleet = Fleet(project)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = ["--nproc-per-node=2", "-m", "vbtrain", "run", "config.yaml", "output=run", "optimizer.shards=1"]
+    with subprocess.Popen(
+        [*launch, *command], cwd=project.path, env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/scripts"}
+    ) as torchrun:
+        try:
+            wait_until(lambda: last_step(fleet.run) > 3, "steps")
+            workers = psutil.Process(torchrun.pid).children()
+            if fault == "SIGUSR1 to torchrun":
+                torchrun.send_signal(signal.SIGUSR1)
+            else:
+                next(worker for worker in workers if worker.environ().get("RANK") == "0").kill()
+            wait_until(lambda: not processes_in(project.path), "every process to end")
+        finally:
+            torchrun.kill()
+    assert max(list_steps(fleet.run / "checkpoints")) == rows(fleet.run)[-1]["step"]
+
+
+@pytest.mark.slow
+def test_a_swarm_turns_away_a_peer_with_another_loss(project):
+    project.write(elastic.CONFIG)
+    founder = project.start("run", "config.yaml", "output=run", "sync.backend=dht")
+    wait_until(lambda: last_step(project / "run") > 3, "steps")
+    joining = ["sync.backend=dht", f"sync.peers={(project / 'run/peer.txt').read_text().strip()}"]
+    assert "the loss of a probe batch" in project.run("odd", *joining, env={"ODD": "flipped loss"}, status=2).stderr
+    assert founder.status is None

@@ -147,7 +147,7 @@ def test_one_node_is_cut_off_and_another_added(project, namespaces):
         nodes.append(node(3))
         wait_until(lambda: training_with(4), "the new node")
         (project / "slow").write_text("0")
-        assert [each.wait(None).status for each in nodes] == [0, 0, 1, 0]
+        assert [each.wait(None).status for each in nodes] == [0, 0, 0, 0]  # the one that was cut off sees the summary
     assert hash_of(run) == hash_of(project / "alone")
     assert [row["step"] for row in rows(run)] == list(range(1, 401))
 

@@ -37,8 +37,8 @@ def data(split):
     return torch.utils.data.TensorDataset(inputs[:size], (1 - labels if _odd() == "flipped data" else labels)[:size])
 
 
-def stream(split):
-    return data(split) if split == "val" else (sample for _ in range(1000) for sample in data(split))
+def stream(split, passes=1000):
+    return data(split) if split == "val" else (sample for _ in range(passes) for sample in data(split))
 
 
 def model():
@@ -102,7 +102,7 @@ class Fleet:
         return rows(self.run, kinds, "events.jsonl")
 
     def members(self):
-        latest = self.events("start", "resume", "restart", "regroup")[-1:]
+        latest = self.events("start", "resume", "restart")[-1:]
         return [int(name.rpartition(":")[2]) for event in latest for name in event["nodes"]]
 
     def trains_on(self, *nodes, steps=3):
@@ -113,7 +113,7 @@ class Fleet:
             return sorted(self.members()) == sorted(node.pid for node in nodes)
 
         wait_until(is_group, "the group to form")
-        first = max(last_step(self.run), self.events("start", "resume", "restart", "regroup")[-1]["step"])
+        first = max(last_step(self.run), self.events("start", "resume", "restart")[-1]["step"])
         wait_until(lambda: is_group() and last_step(self.run) >= first + steps, "steps")
 
     def finish(self, *nodes, lost_nothing=True):
@@ -124,7 +124,7 @@ class Fleet:
         (self.project / "slow").unlink()
         steps = summary(self.run)["steps"]
         assert [row["step"] for row in rows(self.run)] == list(range(1, steps + 1))
-        assert not lost_nothing or not any(event["redone_steps"] for event in self.events("restart", "regroup"))
+        assert not lost_nothing or not any(event["redone_steps"] for event in self.events("restart"))
         alone = [setting for setting in self.settings if "shards" not in setting]
         self.project.run("unbroken", *alone, "--stop-after", steps)
         assert summary(self.run)["weights_sha256"] == summary(self.project / "unbroken")["weights_sha256"]

@@ -114,8 +114,7 @@ def test_nodes_whose_file_systems_cache_go_on_without_the_first(project):
     """Each node sees the folder through a mount of its own, which remembers missing names for 3 seconds."""
     if not caching.available():
         pytest.skip("needs root, FUSE and bindfs")
-    project.write(workload.config(120))
-    project.run("alone", "checkpoint.every=1000")
+    project.write(workload.config(100_000))
     (project / "slow").write_text("0.05")
     run = project / "server/run"
     with caching.clients(project / "server", 3, seconds=3) as mounts:
@@ -123,14 +122,21 @@ def test_nodes_whose_file_systems_cache_go_on_without_the_first(project):
             project.start("run", "config.yaml", f"output={mount}/run", "--nodes", "1:3", "--rendezvous", f"{mount}/run")
             for mount in mounts
         ]
-        wait_until(lambda: last_step(run) > 6 and rows(run, "start", "events.jsonl")[0]["workers"] == 3, "three nodes")
+
+        def trains_on(workers):
+            latest = rows(run, ("start", "restart"), "events.jsonl")[-1:]
+            return latest and latest[0]["workers"] == workers and last_step(run) > latest[0]["step"] + 6
+
+        wait_until(lambda: trains_on(3), "three nodes")
         (first,) = [node for node in nodes if _writes(node)]
         first.kill()
-        wait_until(lambda: rows(run, "restart", "events.jsonl"), "the others to go on")
-        (project / "slow").write_text("0")
+        wait_until(lambda: trains_on(2), "the others to go on")
+        project.vbtrain("stop", run)
         assert sorted(node.wait(None).status for node in nodes) == [-9, 0, 0]
+    (project / "slow").unlink()
+    project.run("alone", "checkpoint.every=1000", "--stop-after", summary(run)["steps"])
     assert summary(run)["weights_sha256"] == summary(project / "alone")["weights_sha256"]
-    assert (summary(run)["workers"], summary(run)["restarts"]) == (2, 1) and not (run / "rendezvous").exists()
+    assert summary(run)["restarts"] == summary(run)["restarts_from_memory"] and not (run / "rendezvous").exists()
 
 
 def _writes(node):

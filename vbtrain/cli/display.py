@@ -30,6 +30,7 @@ class Display:
         self._recent: deque[dict[str, Any]] = deque(maxlen=30)
         self._steps: int | None = None
         self._eval = ""
+        self._batch_norm: str | None = None  # what was last said about it
         self._last_line_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -79,7 +80,8 @@ class Display:
             f"Training {model} ({run['parameters']:,} parameters{trained}) on {data} {workers} "
             f"({run['device']}, {run['backend']}){since}, in micro-batches of at most {run['micro']}.",
         )
-        if run["batch_norm"]:
+        if run["batch_norm"] and run["batch_norm"] != self._batch_norm:
+            self._batch_norm = run["batch_norm"]
             say("note", f"BatchNorm takes its statistics {run['batch_norm']}.")
         if err.is_terminal and not self._live:
             self._live = Live(

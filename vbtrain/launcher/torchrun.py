@@ -5,25 +5,33 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
-from vbtrain.comm.group import find_group
+import torch.distributed as dist
+
+from vbtrain.comm.gloo import errors_as_peer_lost
+from vbtrain.comm.group import WorkerGroup, find_group
 from vbtrain.errors import InputError, PeerLost
 from vbtrain.files import write_text
+from vbtrain.launcher.board import serve_store
 from vbtrain.launcher.logs import forward_logs
 from vbtrain.launcher.result import ExitResult, result_of_error
 from vbtrain.launcher.worker_process import run_in_this_process
-from vbtrain.processes import die_with_parent
+from vbtrain.processes import stop_with_parent
 from vbtrain.run.check_config import check_job
 from vbtrain.run.job import Emit, Job
 from vbtrain.run.worker import WorkerContext
 from vbtrain.trainer.folder import RunFolder
 
+# torchrun dies of a signal that it does not pass on, such as SIGUSR1. Its workers then have this long to save.
+_ORPHAN_SECONDS = 25.0
+
 
 def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     """Run this process's worker. If several workers fail, only one of them returns a message."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        die_with_parent()
+        stop_with_parent(_ORPHAN_SECONDS)
     if job.config.sync.backend == "dht":
         raise InputError("A swarm's peers come and go singly, and torchrun would end them all. Use `workers: N`.")
     is_primary = os.environ["RANK"] == "0"
@@ -33,6 +41,8 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     job = check_job(job, int(os.environ["WORLD_SIZE"]))
     try:
         group = find_group(timeout=job.config.sync.timeout.amount)
+        launch_store = group.store
+        group.store = _own_store(group)
         state_file = _launch_state_file()
         # Before a restart, a worker may have recorded "claimed" or "started", with the path of the run folder.
         record = json.loads(state_file.read_text()) if state_file and state_file.exists() else None
@@ -68,12 +78,20 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
     with suppress(RuntimeError):
         if result.kind == "lost" or result.from_other_worker:
             time.sleep(0.5)  # let the worker that caused the failure report first
-        reports_error = group.store.add("errors", 1) == 1
+        reports_error = launch_store.add("errors", 1) == 1
     if not reports_error:
         time.sleep(1)  # torchrun kills the reporting worker as soon as any worker exits
     elif started:
         result.write_summary(folder)
     return result if reports_error else ExitResult(result.kind, signal=result.signal)
+
+
+def _own_store(group: WorkerGroup) -> dist.Store:
+    """Return a store that the first worker serves. Saving needs one, and torchrun's ends with torchrun."""
+    with errors_as_peer_lost():
+        server = serve_store(group.address, 0, group.timeout) if group.rank == 0 else None
+        host, port = group.gather([group.address, server.port] if server else None)[0]
+        return server or dist.TCPStore(host, port, timeout=timedelta(seconds=group.timeout))
 
 
 def _launch_state_file() -> Path | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+ANY = "any value"  # stands for a setting that has been changed live, which overrules a newcomer's
 _MOST_DIFFERENCES = 6
 
 
@@ -28,7 +29,7 @@ class Credentials:
         found = [
             f"{key} is {members.values[key][-1]} in the run and {values[-1]} here"
             for key, values in self.values.items()
-            if key in members.values and not any(value in members.values[key] for value in values)
+            if key in members.values and not _agree(values, members.values[key])
         ]
         found += [f"{key} are not the run's" for key in _unequal(self.measures, members.measures)]
         found += [
@@ -36,6 +37,10 @@ class Credentials:
             for key in _unequal(self.probes, members.probes)
         ]
         return "; ".join(found[:_MOST_DIFFERENCES])
+
+
+def _agree(ours: list[Any], theirs: list[Any]) -> bool:
+    return ANY in ours + theirs or any(value in theirs for value in ours)
 
 
 def _unequal(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> list[str]:

@@ -14,7 +14,7 @@ from vbtrain.engine.batch_norm import describe_batch_norm
 from vbtrain.engine.step import Report, Step
 from vbtrain.fields import MAX_WAIT_SECONDS
 from vbtrain.processes import STOP_SIGNALS
-from vbtrain.run.credentials import shared_settings
+from vbtrain.run.credentials import settings_of_run
 from vbtrain.run.job import Emit
 from vbtrain.sizes import plain_size
 from vbtrain.trainer.callback import Callback
@@ -69,7 +69,7 @@ class ReportToLauncher(Callback):
         changes = len(engine.state.steering.log)
         if changes != self._changes_reported:
             self._changes_reported = changes
-            self._emit("settings", shared_settings(current_config(trainer) or {}))
+            self._emit("settings", settings_of_run(current_config(trainer) or {}, engine.state.steering.live))
             if engine.options.micro_is_auto:
                 self._emit("settings", {"batch.micro": "auto"})
 

@@ -23,7 +23,6 @@ from vbtrain.run.job import Job
 from vbtrain.schedule.config import DatasetInfo
 from vbtrain.schedule.trace import Trace
 from vbtrain.sizes import Tokens
-from vbtrain.strategies.synchronous import Synchronous
 from vbtrain.tasks import data, models
 from vbtrain.trainer.rollback.callback import check_rollback
 from vbtrain.trainer.trackers.base import chosen_trackers
@@ -65,7 +64,7 @@ def make_backend(config: Config, nodes: Sequence[str] = ()) -> Backend:
     else:
         return Swarm(**options, timeout=sync.timeout.amount, patience=sync.patience.amount)
     if nodes:
-        backend.membership = NodeMembership(overlap, nodes, isinstance(backend.strategy, Synchronous))
+        backend.membership = NodeMembership(overlap, nodes, backend.strategy.workers_hold_copies)
     return backend
 
 

@@ -1,13 +1,14 @@
 """Describe a job in the form in which elastic nodes compare theirs."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from vbtrain.checkpoint.stored import portable
 from vbtrain.config.schedule import make_schedule_config
-from vbtrain.membership.admission import Credentials
+from vbtrain.membership.admission import ANY, Credentials
+from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.run.check_config import thread_count
 from vbtrain.run.job import Job
 from vbtrain.run.prepare_model import task_trials
@@ -18,6 +19,8 @@ from vbtrain.trainer.credentials import make_credentials
 # Each node may choose these for itself. Under `exact`, the hardware, the threads and `compile` must agree as well.
 _OWN_KEYS = ("workers", "device", "threads", "compile", "graphs", "restarts", "data.loaders", "sync.timeout")
 _TRACKERS = ("log.tensorboard", "log.wandb", "log.mlflow")
+_SOURCE = "the source of batch sizes"
+_TRACE = "a checksum of the trace"
 
 
 def job_credentials(job: Job, task: Task, code: Mapping[str, str]) -> Credentials:
@@ -33,13 +36,25 @@ def job_credentials(job: Job, task: Task, code: Mapping[str, str]) -> Credential
     if task.data_info.size is None:
         del settings["data.shuffle"]
     if job.trace is not None:
-        settings["a checksum of the trace"] = zlib.crc32(job.trace.sizes.astype("int64").tobytes())
+        settings[_TRACE] = zlib.crc32(job.trace.sizes.astype("int64").tobytes())
     credentials.add(settings)
     if not config.batch.per_worker and (job.trace is not None or not config.batch.trace):
         # A resumed node has the value that the first launch has filled in.
         reference = make_schedule_config(config, job.locations, job.trace, task.data_info).reference
         credentials.add({"lr.reference_batch": plain_size(reference)})
     return credentials
+
+
+def settings_of_run(config: Mapping[str, Any], changed_live: Collection[str]) -> dict[str, Any]:
+    """Return the shared settings of a live run. A newcomer may have any value for those that were changed live."""
+    settings = shared_settings(config)
+    is_open = [key for key in settings if key in changed_live]
+    if "batch" in changed_live:
+        sizes = [
+            key for key in settings if key.startswith("batch.") and key.removeprefix("batch.") not in MICRO_BATCH_KEYS
+        ]
+        is_open += [*sizes, _SOURCE, _TRACE]
+    return settings | dict.fromkeys(is_open, ANY)
 
 
 def shared_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,5 +66,5 @@ def shared_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         else:
             settings[name] = value
     sources = [key for key in settings if key.startswith("batch.")]
-    settings["the source of batch sizes"] = sources[0]  # the others are left out of a config, and so not compared
+    settings[_SOURCE] = sources[0]  # the others are left out of a config, and so not compared
     return {key: value for key, value in settings.items() if key not in (*_OWN_KEYS, *_TRACKERS)}

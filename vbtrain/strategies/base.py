@@ -74,6 +74,7 @@ class Strategy(ABC):
 
     reduces_gradients = True  # set it to False if each worker steps a copy of its own, with its own gradient
     shards_optimizer = False  # whether the workers that sum their gradients may each update a slice of the weights
+    workers_hold_copies = False  # whether all workers have one state, so that the survivors of a loss can go on from it
     evaluates_in_rounds = False  # whether the weights that are evaluated change only at the end of a round
     # If the model differs among the workers between steps, set these in `bind`, and override `eval_model` and `mean`.
     # Checkpoints then hold each worker's whole state. Workers may be at different steps, so an error saves nothing.

@@ -16,6 +16,7 @@ class Synchronous(Strategy):
     """There is one replica, whose workers sum their gradients in every step."""
 
     shards_optimizer = True
+    workers_hold_copies = True
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
         value_bytes = 8 if requirements.exact else (requirements.gradient_dtype or torch.float32).itemsize

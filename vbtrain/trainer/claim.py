@@ -38,6 +38,7 @@ class Claim:
     checkpoint: Manifest | None
     restarted: bool = False  # these workers replace others that had begun the run
     generation: int = 0  # of the lease
+    holder: str = ""  # the name under which these workers have it
     newest_step: int = -1  # that of the folder's newest checkpoint
     code: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each of the user's files that a config names
     config_file: str | None = None
@@ -79,7 +80,8 @@ def claim_folder(
             manifest = None
         if not asked.restarted:
             Mailbox(path).clear()
-        return {"token": lease.token, "generation": lease.generation, "newest": newest_step} | _describe(manifest)
+        facts = {"token": lease.token, "generation": lease.generation, "holder": asked.holder, "newest": newest_step}
+        return facts | _describe(manifest)
 
     if url_of(path):  # workers that were killed have left these
         shutil.rmtree(folder.checkpoints / UPLOADS, ignore_errors=True)
@@ -91,7 +93,7 @@ def claim_folder(
             _require_shared(group, path, knows_folder or folder.sees_token(choice["token"]), restarted)
         checkpoint = _open_choice(folder, choice, resume)
         folder.pin()
-        return Claim(folder, checkpoint, restarted, choice["generation"], choice["newest"])
+        return Claim(folder, checkpoint, restarted, choice["generation"], choice["holder"], choice["newest"])
     except BaseException as error:
         folder.release(hand_over=isinstance(error, PeerLost))
         raise

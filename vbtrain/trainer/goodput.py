@@ -32,8 +32,8 @@ def goodput(watch: Stopwatch, folder: RunFolder | None) -> dict[str, Any]:
     useful = watch.seconds - watch.redone_seconds
     return {
         "redone_steps": watch.redone + sum(event["redone_steps"] for event in events),
-        "restarts": sum(event["kind"] != "regroup" for event in events),
-        "regroups": sum(event["kind"] == "regroup" for event in events),
+        "restarts": len(events),
+        "restarts_from_memory": sum(event.get("from_memory", False) for event in events),
         "lost_seconds": round(lost, 3),
         "goodput": round(useful / (useful + lost), 4) if useful + lost else 1.0,
     }

@@ -57,6 +57,7 @@ class Handover:
     notes: dict[str, Any] = field(default_factory=dict)  # those of the state from which this group goes on
     has_begun: bool = False  # whether this group's Trainer has its state, and has started its callbacks
     has_stepped: bool = False  # whether it has taken a step since
+    closing_feeds: dict[str, Any] = field(default_factory=dict)  # those of the last group's trackers, by title
     leaving_signal: int | None = None  # set if this worker has left a run that others continue
 
 

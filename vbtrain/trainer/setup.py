@@ -136,7 +136,7 @@ def builtin_callbacks(
     if claim and engine.rank == 0:
         callbacks.append(Logger(run, claim))
         callbacks.append(Control(run, claim.folder, signals.end_waits, preflight.check_live_batch))
-        callbacks.append(Trackers(run, claim.folder))
+        callbacks.append(Trackers(run, claim))
     callbacks.append(DivergenceGuard(run, options.max_loss, checkpoints))
     if trainer.val is not None:
         interval = Interval(
@@ -147,6 +147,6 @@ def builtin_callbacks(
         callbacks.append(BestCheckpoint(checkpoints, claim.folder, options.checkpoint))
     evaluator.signals = signals
     callbacks.append(signals)
-    if claim and claim.handover and checkpoints:
-        callbacks.append(Regrouping(run, claim.handover, claim.generation, checkpoints, signals))
+    if claim and checkpoints and (claim.handover or engine.workers > 1):
+        callbacks.append(Regrouping(run, claim, checkpoints, signals))
     return callbacks

@@ -174,7 +174,7 @@ def _freezes(trial: Trial) -> list[float]:
 
 
 def replay(folder: Path) -> Iterator[list]:
-    """Kill and start nodes as a log of available machines says. SPOT_LOG names another log than the one beside this file.
+    """Kill and start nodes as a log of available machines says. SPOT_LOG may name a log other than spot_log.csv.
 
     Goodput is the samples that the run has kept, as a share of what its nodes could do in the time that they were up.
     That time includes each node's start.
@@ -204,6 +204,7 @@ def replay(folder: Path) -> Iterator[list]:
             trial.add()
         trial.trains_on(len(trial.nodes), time.time())
         has_hash = trial.has_unbroken_hash()
-        restarts = summary(trial.folder / "run")["restarts"]
+        ended = summary(trial.folder / "run")
+        restarts = ended["restarts"] - ended["restarts_from_memory"]
     yield ["log", "mean nodes", "nodes lost", "returns to a checkpoint", "goodput", "unbroken hash"]
     yield [path.name, f"{mean_nodes:.2f}", losses, restarts, f"{goodput:.1%}", "yes" if has_hash else "NO"]

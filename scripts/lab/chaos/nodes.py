@@ -45,7 +45,7 @@ class Fleet:
         return self.nodes[-1]
 
     def formations(self) -> list[dict]:
-        return rows(self.run, ("start", "restart", "regroup"), "events.jsonl")
+        return rows(self.run, ("start", "restart"), "events.jsonl")
 
     def members(self) -> list[int]:
         """Return the process ids of the launchers in the latest group. The first is the writer."""
@@ -158,9 +158,8 @@ def _without_times(logged: list[dict]) -> list[dict]:
 
 def _check_no_step_was_lost(folder: Path, fleet: Fleet) -> None:
     restarts = rows(fleet.run, "restart", "events.jsonl")
-    check(not restarts, f"the run went back to a checkpoint: {restarts}")
-    redone = [row for row in rows(fleet.run, "regroup", "events.jsonl") if row["redone_steps"]]
-    check(not redone, f"logged steps were taken again: {redone}")
+    went_back = [row for row in restarts if row["redone_steps"] or not row["from_memory"]]
+    check(not went_back, f"the run went back to an earlier step: {went_back}")
     for file in folder.glob("commits-*"):
         steps = list(map(int, file.read_text().split()))
         check(steps == sorted(set(steps)), f"{file.name} has committed a step twice")

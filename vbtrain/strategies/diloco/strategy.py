@@ -55,6 +55,7 @@ class Diloco(Synchronous):
 
     evaluates_in_rounds = True
     shards_optimizer = False
+    workers_hold_copies = False
 
     def __init__(self, options: DilocoOptions, virtual: bool) -> None:
         """With `virtual`, a fixed number of replicas is spread over the workers. Otherwise each member is one."""

@@ -68,10 +68,9 @@ class Logger(BuiltinCallback):
         # If this launch takes no step and does not change the evaluation, its settings are not recorded.
         idle = trainer.ending and saved and self._run.config and not changes_evaluation(saved, self._run.config)
         self._write_config(trainer, saved if idle else self._run.config)
-        if self._run.is_regrouped:
-            kind = "regroup"
-        elif self._restarted:
+        if self._restarted:
             kind = "restart"
+            lost["from_memory"] = self._run.is_regrouped
         elif resumed:
             kind = "resume"
         else:

@@ -14,12 +14,13 @@ from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.stats import StepStats, Votes
 from vbtrain.engine.snapshot import copy_to_host
 from vbtrain.engine.step import Report
-from vbtrain.errors import PeerLost, Regroup
-from vbtrain.strategies.synchronous import Synchronous
+from vbtrain.errors import LeaseLost, PeerLost, Regroup, WorkerFailed
 from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.callbacks.checkpoint import Checkpoints
 from vbtrain.trainer.callbacks.signals import Signals
+from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.handover import Handover, HeldState
+from vbtrain.trainer.rescue import save_alone
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -29,23 +30,20 @@ _KEPT_ROWS = 2000  # a writer that dies may not have stored its latest rows, so 
 
 
 class Regrouping(BuiltinCallback):
-    """The command line's workers have this callback, as their launcher gives them one group after another."""
+    """Under vbtrain's launcher, a worker gets one group after another. Elsewhere a survivor can only save."""
 
-    def __init__(
-        self, run: RunState, handover: Handover, generation: int, checkpoints: Checkpoints, signals: Signals
-    ) -> None:
+    def __init__(self, run: RunState, claim: Claim, checkpoints: Checkpoints, signals: Signals) -> None:
         self._run = run
-        self._handover = handover
-        self._generation = generation
+        self._claim = claim
+        self._handover = claim.handover or Handover(regroup_is_wanted=lambda: False)
         self._checkpoints = checkpoints
         self._signals = signals
-        self._rows = deque[dict[str, Any]](handover.notes.get("rows", ()), _KEPT_ROWS)
+        self._rows = deque[dict[str, Any]](self._handover.notes.get("rows", ()), _KEPT_ROWS)
         self._is_agreed = False
         self._is_saved = False
 
     def on_start(self, trainer: "Trainer") -> None:
-        # Gossip's and DiLoCo's replicas each have a state of their own, so there is no copy to go on from.
-        self._can_hold = isinstance(trainer.engine.state.strategy, Synchronous)
+        self._can_hold = trainer.engine.state.strategy.workers_hold_copies
         # A run that reads one stream on each worker cannot change their number.
         self._can_grow = trainer.options.shared or bool(trainer.engine.progress.data_info.size)
 
@@ -71,7 +69,7 @@ class Regrouping(BuiltinCallback):
     def leave_if_others_stay(self, trainer: "Trainer") -> None:
         """After a stop signal that only some nodes have received, save, and let the others go on without them."""
         group = trainer.engine.state.group
-        if not self._run.signal or len(group.hosts) == 1:
+        if not (self._run.signal and self._handover.has_other_nodes):
             return
         is_signalled = group.gather(self._signals.was_received)
         if not all(any(is_signalled[rank] for rank in ranks) for ranks in group.hosts):
@@ -99,12 +97,17 @@ class Regrouping(BuiltinCallback):
             state.loaded.free()
         try:
             yield
-        except PeerLost:
+        except PeerLost as error:
+            if isinstance(error, WorkerFailed | LeaseLost) and not self._claim.handover:
+                raise  # all workers have saved, or the run is in other hands
             state.group.abort()  # at once, or the other survivors would wait for this one
             state.writer.abandon()
             state.weights.reducer.close()
             if self._can_hold and state.is_whole and self._run.is_whole:
                 handover.held = self._copy_state(trainer)
+            if handover.held and not self._claim.handover:
+                save_alone(self._claim, handover.held)
+                handover.held = None
             raise
 
     def _copy_state(self, trainer: "Trainer") -> HeldState | None:
@@ -124,5 +127,12 @@ class Regrouping(BuiltinCallback):
         notes = self._run.notes() | {"rows": list(self._rows)}
         header, values, notes = json.loads(json.dumps([state.checkpoint_header(run), values, notes]))
         return HeldState(
-            self._generation, layout, reducer.shards, {reducer.shard: tensors}, header, values, notes, self._is_saved
+            self._claim.generation,
+            layout,
+            reducer.shards,
+            {reducer.shard: tensors},
+            header,
+            values,
+            notes,
+            self._is_saved,
         )

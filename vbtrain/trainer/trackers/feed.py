@@ -2,17 +2,21 @@
 
 import json
 import logging
+import os
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vbtrain.errors import PeerLost, WorkerFailed
 from vbtrain.files import write_text
 from vbtrain.redaction import scrub
 from vbtrain.trainer.callback import BuiltinCallback, RunState
+from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.trackers.base import TITLES, TrackedRun, Tracker, chosen_trackers
 from vbtrain.trainer.trackers.mlflow import Mlflow
@@ -37,27 +41,32 @@ class Feed:
     `.tracked-NAME.json` in the run folder records the tracker's id for the run, and the last row that it received.
     """
 
-    def __init__(self, name: str, tracker: Tracker, folder: RunFolder, config: dict[str, Any], step: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        tracker: Tracker,
+        folder: RunFolder,
+        config: dict[str, Any],
+        step: int,
+        earlier: "Feed | None" = None,
+    ) -> None:
+        """`earlier` is this tracker's feed in the last group of workers, which may still be closing."""
         self.title = TITLES[name]
         self._tracker = tracker
-        self._root = folder.root
+        self._descriptor = os.open(folder.root, os.O_RDONLY)  # the feed may outlast the claim of the folder
+        self._root = Path(f"/proc/self/fd/{self._descriptor}")
         self._config = config
-        self._metrics = folder.metrics
-        self._progress_file = folder.root / f".tracked-{name}.json"
+        self._metrics = self._root / folder.metrics.name
+        self._progress_file = self._root / f".tracked-{name}.json"
         self._id: str | None = None
         self._sent = 0.0  # the `_position` of the last row that was sent
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads(self._progress_file.read_bytes())
-            sent = record["sent"] if record["sent"] < step + 1 else step  # later steps are being redone
-            self._id = record["id"]
-            self._sent = sent
-        self._sent_at_start = self._sent
+        self._sent_at_start = 0.0
         self._offset = 0  # in metrics.jsonl, in bytes
         self._tokens: dict[str, int] = {}  # the latest token count, which is added to eval rows
         self._started = self._failed = self._warned = False
         self._rewinds: deque[int] = deque()
         self._done = threading.Event()
-        self.thread = threading.Thread(target=self._run, name=f"vbtrain-{name}", daemon=True)
+        self.thread = threading.Thread(target=self._run, args=[step, earlier], name=f"vbtrain-{name}", daemon=True)
         self.thread.start()
 
     def rewind(self, step: int) -> None:
@@ -69,7 +78,18 @@ class Feed:
         self._failed = failed
         self._done.set()
 
-    def _run(self) -> None:
+    def _run(self, step: int, earlier: "Feed | None") -> None:
+        if earlier:
+            earlier.thread.join(CLOSE_SECONDS)
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads(self._progress_file.read_bytes())
+            sent = record["sent"] if record["sent"] < step + 1 else step  # later steps are being redone
+            self._id = record["id"]
+            self._sent = self._sent_at_start = sent
+        self._send_until_finished()
+        os.close(self._descriptor)
+
+    def _send_until_finished(self) -> None:
         pause = _POLL_SECONDS
         last = False
         while not last:
@@ -140,9 +160,10 @@ def _position(row: dict[str, Any]) -> float:
 class Trackers(BuiltinCallback):
     """This callback runs a feed for each chosen tracker. Only the first worker has it."""
 
-    def __init__(self, run: RunState, folder: RunFolder) -> None:
+    def __init__(self, run: RunState, claim: Claim) -> None:
         self._run = run
-        self._folder = folder
+        self._folder = claim.folder
+        self._handover = claim.handover
         self._feeds: list[Feed] = []
 
     def on_start(self, trainer: "Trainer") -> None:
@@ -155,16 +176,25 @@ class Trackers(BuiltinCallback):
         }
         for name in chosen_trackers(options):
             if tracker := trackers[name]:
-                self._feeds.append(Feed(name, tracker, self._folder, config, trainer.engine.step))
+                earlier = self._handover.closing_feeds.pop(TITLES[name], None) if self._handover else None
+                self._feeds.append(Feed(name, tracker, self._folder, config, trainer.engine.step, earlier))
 
     def on_rewind(self, trainer: "Trainer") -> None:
         for feed in self._feeds:
             feed.rewind(trainer.engine.step)
 
     def close(self) -> None:
+        error = sys.exception()
+        if (
+            self._handover and isinstance(error, PeerLost) and not isinstance(error, WorkerFailed)
+        ):  # the next group must not wait for a tracker
+            for feed in self._feeds:
+                feed.finish(failed=False)
+                self._handover.closing_feeds[feed.title] = feed
+            return
         deadline = time.monotonic() + CLOSE_SECONDS
         for feed in self._feeds:
-            feed.finish(failed=sys.exception() is not None)
+            feed.finish(failed=error is not None)
         for feed in self._feeds:
             feed.thread.join(max(0, deadline - time.monotonic()))
             if feed.thread.is_alive():
