@@ -161,6 +161,7 @@ def test_a_sampler_of_indices_resumes_in_its_second_epoch_or_says_that_it_cannot
     with make_engine(Given()) as engine:
         engine.load(tmp_path / "saved")
         seen += train(engine, make_sampler())
+        assert len(train(engine, make_sampler())) == 4  # the next epoch is whole
     assert (sorted(itertools.chain(*seen)) == list(range(20))) != own_generator
     assert ("Item 1 of the sampler is not" in caplog.text) == own_generator
 

@@ -68,9 +68,12 @@ def test_an_epoch_is_one_pass_without_the_skipped_positions(epoch_end):
         else:
             expected = [step for epoch in epochs[:8] for step in chunks(epoch, batch)]
             expected = [step for step in expected if epoch_end == "keep" or len(step) == batch]
+        # The skips ahead of the first steps' end are given only once those are taken.
+        early = [pair for pair in skip if pair[0] <= expected[2][-1]]
         with make_engine(batch, stop="8 epochs", micro=4) as engine:
             assert engine.count_steps(Numbers(size), epoch_end=epoch_end, skip=skip) == len(expected)
-            seen = train(engine, Numbers(size), shuffle=False, epoch_end=epoch_end, skip=skip)
+            seen = train(engine, Numbers(size), until=2, shuffle=False, epoch_end=epoch_end, skip=early)
+            seen += train(engine, Numbers(size), shuffle=False, epoch_end=epoch_end, skip=skip)
         assert seen == [sorted(position % size for position in step) for step in expected]
 
 

@@ -171,7 +171,7 @@ def test_in_a_swarm_one_peers_change_reaches_all_and_newcomers_too(endless):
     (endless / "slow").write_text("0.03")
     founders = endless.start("run", "config.yaml", "output=run", "workers=2", *settings)
     advance(endless / "run/peers/1")
-    step = steer(endless, "batch.per_worker=3", "optimizer.lr=0.002", run="run/peers/1")
+    step = steer(endless, "batch.per_worker=3", "optimizer.lr=0.002", "data.skip=[[1, 90k]]", run="run/peers/1")
     address = f"sync.peers={(endless / 'run/peer.txt').read_text().strip()}"
     wait_until(lambda: rows(endless / "run", "change", "events.jsonl"), "the first peer to log it")
     newcomers = [

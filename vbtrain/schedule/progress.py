@@ -319,11 +319,8 @@ class Progress:
         history = BatchHistory(state["chosen"], self.step)
         self._in_tokens = state.get("in_tokens", False)
         self._last_requested_batch = state.get("asked", 0)
-        self.history = (
-            history
-            if self._in_tokens or (history.steps, history.samples) == (self.step, self.samples)
-            else BatchHistory()
-        )
+        adds_up = self._in_tokens or (history.steps, history.samples) == (self.step, self.samples)
+        self.history = history if adds_up else BatchHistory()
         self.estimated_steps = state["guessed"]
         self._source, self._shift = state["source"]
         self.schedules = list(state["schedules"])
