@@ -32,11 +32,7 @@ log = logging.getLogger(__name__)
 Change = dict[str, dict[str, Any]]
 
 INTERVALS = ("eval.every", "checkpoint.every")
-_IN_RUN_SETTINGS = {
-    "batch": ("batch", "reference"),
-    "stop": ("stop",),
-    "optimizer.lr": ("optimizer lr",),
-}
+_IN_RUN_SETTINGS = {"batch": ("batch", "reference"), "stop": ("stop",), "optimizer.lr": ("optimizer lr",)}
 _JUMP = 1.1  # a change that moves the rate by less is not worth a warning
 
 
