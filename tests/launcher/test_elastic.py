@@ -238,7 +238,7 @@ def test_a_stream_ends_after_the_same_samples_although_a_node_came_and_went(proj
     second.wait(0)
     project.run("unbroken", *fleet.settings)
     assert summary(fleet.run)["weights_sha256"] == summary(project / "unbroken")["weights_sha256"]
-    tracked = EventAccumulator(str(fleet.run / "tensorboard"), {"scalars": 0}).Reload().Scalars("loss")
+    tracked = EventAccumulator(str(fleet.run / "tensorboard"), {"scalars": 0}).Reload().Scalars("train/loss")
     assert {event.step for event in tracked} == set(range(1, 501))
 
 
