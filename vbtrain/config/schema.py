@@ -100,7 +100,7 @@ class Config(Section, RunOptions):
     graphs: Auto | bool = False
     """CUDA graphs. auto: for a built-in model and loss."""
     restarts: Whole = 5
-    """How many times killed or hung workers are replaced."""
+    """How many times killed or hung workers are replaced while the run makes no progress."""
     loss: str = "cross-entropy"
     max_loss: MaxLoss = "auto"
     """The run fails if its loss stays above this. auto: judged against the loss at the start. false: never."""
