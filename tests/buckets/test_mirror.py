@@ -86,6 +86,7 @@ def test_a_lease_that_has_run_out_is_taken(writer, monkeypatch):
         first.commit()
 
 
+@pytest.mark.slow
 def test_commits_survive_lost_replies(writer, proxied, bucket):
     replies = iter(["lose", "pass"] * 1000)
     proxied.fault = lambda method, path: next(replies) if method == "PUT" else "pass"

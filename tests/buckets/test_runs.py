@@ -97,6 +97,20 @@ def test_a_kill_during_an_upload_leaves_the_checkpoint_before_it(hard, bucket, p
     assert not list((hard / "a").rglob("launch-*"))
 
 
+@pytest.mark.slow
+def test_a_killed_first_worker_is_replaced(hard, bucket, machine):
+    hard.run("local")
+    (hard / "slow").write_text("0.5")
+    run = hard.start("run", "config.yaml", f"output={bucket}", "workers=2", env=machine("a"))
+    wait_until(lambda: committed_steps(bucket), "a checkpoint")
+    next(worker for worker in run.workers() if any(".writer" in file.path for file in worker.open_files())).kill()
+    (hard / "slow").unlink()
+    run.wait()
+    copy = download(bucket, hard / "copy")
+    assert summary(copy)["weights_sha256"] == summary(hard / "local")["weights_sha256"]
+    assert [row["step"] for row in rows(copy)] == list(range(1, 13)) and summary(copy)["restarts"] == 1
+
+
 def test_what_cannot_work_is_refused_before_training(hard, bucket, machine):
     (bucket / "model.safetensors").put(b"the user's")
     for arguments, cause in (

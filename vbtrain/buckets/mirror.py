@@ -138,7 +138,7 @@ class Mirror:
         self._marker = (self._run / WRITER).open("rb")
         fcntl.flock(self._marker, fcntl.LOCK_SH)
         self._uploaded = {name: (None, record) for name, record in (self._index.records or {}).items()}
-        self._ready_summary = signature(self._run / _SUMMARY)
+        self._ready_summary = signature(self._run / _SUMMARY) if _SUMMARY in self._uploaded else None
         fence = self._index.fence(self.url)
         self._copies = _copies.setdefault(self._run, PlainCopies(self.url, self._run, fence))
         self._copies.fence = fence

@@ -36,17 +36,20 @@ _AZURE_KEYS = {
     "BlobEndpoint": "endpoint",
     "SharedAccessSignature": "sas_key",
 }
+_STATUS = re.compile(r"status code: (\d{3})[^:]*|\b(40[13]) (?:Unauthorized|Forbidden)")
+_NO_CREDENTIALS = re.compile(r"token request|Account must be|(credentials?|account) file")
+_WRONG_ENDPOINT = re.compile(r"redirect|InvalidUri|InvalidCertificate")
 
 _opening = threading.Lock()
 _replying = threading.Lock()
 
 
 class NoCredentials(Exception):
-    pass
+    """botocore has found no credentials."""
 
 
 class FenceFails(Exception):
-    pass
+    """An upload must not be completed."""
 
 
 def _s3_settings() -> dict[str, Any]:
@@ -199,40 +202,35 @@ def _perform(request: dict[str, Any], progress: Progress) -> Any:
 
 
 def _classify(error: BaseException) -> tuple[str, Any]:
-    """Return the kind of a failure and its cause in a few words. obstore tells most kinds apart only in its text."""
+    """Return the kind of a failure, and its cause in a few words. obstore tells most kinds apart only in its text."""
     if isinstance(error, OSError) and error.errno:
         return "file", [error.errno, error.strerror, error.filename]
     text, _, causes = str(error).partition("\n\nDebug source")
-    status = re.search(r"status code: (\d{3})[^:]*|\b(40[13]) (?:Unauthorized|Forbidden)", text)
+    status = _STATUS.search(text)
     code = int(status[1] or status[2]) if status else 0
+    detail = _cause(text, causes)
+    is_from_botocore = type(error).__module__.startswith("botocore")
+    is_our_fault = 300 <= code < 500 and code not in (408, 409, 429) and "RequestTimeout" not in text
+    kinds = {
+        "package": isinstance(error, ImportError),
+        "credentials": isinstance(error, NoCredentials) or is_from_botocore or _NO_CREDENTIALS.search(text),
+        "bucket": "NoSuchBucket" in text or "ContainerNotFound" in text,
+        "denied": code in (401, 403),
+        "unconditional": code == 501 or isinstance(error, NotImplementedError),
+        "refused": is_our_fault or isinstance(error, ValueError) or _WRONG_ENDPOINT.search(text + detail),
+    }
+    return next((kind for kind, applies in kinds.items() if applies), "unavailable"), detail
+
+
+def _cause(text: str, causes: str) -> str:
+    """Return what the store has said, or else why it could not be reached."""
     said = re.findall(r"<(?:Code|Message)>([^<\n]+)", text)
     if "HTTP error" in text:  # there was no reply, and only the chain of causes says why
-        said = re.findall(r'InvalidCertificate\(\s*\w+|TimedOut|(?<=(?:error|ssage): ")[^"]+', causes)[-1:]
-        said = [re.sub(r"\(\s*", ": ", cause) for cause in said]
-    detail = ": ".join(said) or (status[0] if status else re.sub(r"\?\S+", "", text))  # a query may hold a signature
-    detail = " ".join(detail.split())[:300].rstrip(".")
-    if isinstance(error, ImportError):
-        return "package", detail
-    if isinstance(error, NoCredentials) or re.search(
-        r"token request|Account must be|(credentials?|account) file", text
-    ):
-        return "credentials", detail
-    if type(error).__module__.startswith("botocore"):
-        return "credentials", detail
-    if "NoSuchBucket" in text or "ContainerNotFound" in text:
-        return "bucket", detail
-    if code in (401, 403):
-        return "denied", detail
-    if code == 501 or isinstance(error, NotImplementedError):
-        return "unconditional", detail
-    is_permanent = 300 <= code < 500 and code not in (408, 409, 429) and "RequestTimeout" not in text
-    if (
-        is_permanent
-        or re.search(r"redirect|InvalidUri|InvalidCertificate", text + detail)
-        or isinstance(error, ValueError)
-    ):
-        return "refused", detail
-    return "unavailable", detail
+        found = re.findall(r'InvalidCertificate\(\s*\w+|TimedOut|(?<=(?:error|ssage): ")[^"]+', causes)
+        said = [re.sub(r"\(\s*", ": ", cause) for cause in found[-1:]]
+    status = _STATUS.search(text)
+    cause = ": ".join(said) or (status[0] if status else re.sub(r"\?\S+", "", text))  # a query may hold a signature
+    return " ".join(cause.split())[:300].rstrip(".")
 
 
 def _serve(request: dict[str, Any]) -> None:
