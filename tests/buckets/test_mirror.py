@@ -26,7 +26,7 @@ def writer(bucket, tmp_path, monkeypatch):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / holder))
         run = local_copy(str(bucket))
         mirror = Mirror(run, (run / "metrics.jsonl").exists, lambda commit: commit() and False, seconds=30)
-        mirror.acquire(holder, predecessors)
+        mirror.acquire(holder, predecessors, yields_to=lambda index: False)
         mirrors.append(mirror)
         return mirror, run
 

@@ -158,7 +158,7 @@ def test_a_frozen_writer_that_wakes_commits_nothing(project, bucket, machine):
     project.vbtrain("resume", bucket, "--stop-after", committed_steps(bucket)[-1] + 20, env=machine("b"))
     before = bucket.list()
     frozen.signal_all(signal.SIGCONT)
-    assert "has been taken over" in frozen.wait(1).stderr
+    assert "has been taken over" in frozen.wait(2).stderr
     after = bucket.list()
     assert before.items() <= after.items()
     assert all("/part-" in name or "/segments/" in name for name in after.keys() - before.keys())  # nothing names them

@@ -63,15 +63,15 @@ class Mirror:
         self._stop_copying = threading.Event()
         self._stop_committing = threading.Event()
 
-    def acquire(self, holder: str, predecessors: Sequence[str]) -> None:
+    def acquire(self, holder: str, predecessors: Sequence[str], yields_to: Callable[[Index], bool]) -> None:
         """Take the lease, and make the local copy match the bucket, unless this launch was its last writer.
 
         The lease of one of the `predecessors` is taken at once. Another launch's must run out first, and FolderTaken is
-        raised if it is renewed instead.
+        raised if it is renewed instead, or if `yields_to` is true of its index.
         """
         patience = Patience(self._seconds, waited_for=True)
         token = secrets.token_hex(8)
-        earlier = patience.run(lambda: self._take_lease(token, holder, predecessors))
+        earlier = patience.run(lambda: self._take_lease(token, holder, predecessors, yields_to))
         if not (earlier and earlier.writer == self._local_token() and self._holds_run()):
             _copies.pop(self._run, None)
             self._drop_stale_files()
@@ -93,15 +93,19 @@ class Mirror:
         self._start()
         return True
 
-    def _take_lease(self, token: str, holder: str, predecessors: Sequence[str]) -> Index | None:
+    def _take_lease(
+        self, token: str, holder: str, predecessors: Sequence[str], yields_to: Callable[[Index], bool]
+    ) -> Index | None:
         """Write an index of the next generation, and return the one before it."""
         clock_offset = self.url.require_writable()
         launch = describe_launch(self._run)
         watched: Index | None = None
         while True:
             earlier, version = read_index(self.url) or (None, None)
-            must_ask = earlier and earlier.launch != launch["launch"] and earlier.holder not in predecessors
-            if earlier and version and must_ask and earlier.is_held(version, time.time() + clock_offset):
+            is_foreign = earlier and earlier.launch != launch["launch"] and earlier.holder not in predecessors
+            if earlier and is_foreign and yields_to(earlier):
+                raise FolderTaken(f"{self.url} has been taken over by a launch on {earlier.host}, so this one ends.")
+            if earlier and version and is_foreign and earlier.is_held(version, time.time() + clock_offset):
                 if watched and (watched.writer, watched.commit) != (earlier.writer, earlier.commit):
                     raise FolderTaken(
                         f"Another run is writing to {self.url}, on {earlier.host}. Stop it, or choose another `output`."

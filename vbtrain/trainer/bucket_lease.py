@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from vbtrain.buckets.errors import BucketError
+from vbtrain.buckets.index import Index
 from vbtrain.buckets.local import url_of
 from vbtrain.buckets.mirror import Mirror
 from vbtrain.buckets.patience import Patience
@@ -28,7 +29,7 @@ class BucketLease(Lease):
         super().__init__(folder, request)
         try:
             mirror, mailbox = _make_mirror(folder, holds_run, seconds)
-            mirror.acquire(request.holder, request.predecessors)
+            mirror.acquire(request.holder, request.predecessors, partial(_yields_to, request))
             self._mirror = mirror
             self.generation = mirror.generation  # that of the local copy counts only this node's claims
             if not request.restarted:
@@ -71,6 +72,15 @@ def publish_for_worker(folder: Path, holds_run: Callable[[], bool]) -> None:
         log.warning(f"The bucket does not show how the run has ended. {error}")
     finally:
         mirror.close()
+
+
+def _yields_to(request: LeaseRequest, other: Index) -> bool:
+    """Return whether a launch that has had the run must leave it to another, which has taken it over since.
+
+    Otherwise a frozen writer that wakes would go on with a run that was stopped. Elastic nodes may be all that is left
+    of their run, so they go on unless the other has ended it.
+    """
+    return request.restarted and (other.released or not request.elastic)
 
 
 def _make_mirror(folder: Path, holds_run: Callable[[], bool], seconds: float) -> tuple[Mirror, BucketMailbox]:
