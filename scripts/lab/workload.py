@@ -9,14 +9,11 @@ import random
 import signal
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
-
-import vbtrain
 
 CLASSES = 5
 
@@ -76,30 +73,6 @@ def loss(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int
 
 def loss_over_samples(model: nn.Module, batch: list[torch.Tensor]) -> tuple[torch.Tensor, int]:
     return loss(model, batch)[0], len(batch[0])
-
-
-class RecordCommits(vbtrain.Callback):
-    """Lists the steps that this worker's process commits, and dies in a handover if a file orders that."""
-
-    def on_log(self, trainer: vbtrain.Trainer, row: dict) -> None:
-        if row["kind"] == "train":
-            with open(f"commits-{os.getppid()}-{os.getpid()}", "a") as file:
-                file.write(f"{row['step']}\n")
-        if os.path.exists(f"die-in-handover-{os.getppid()}"):
-            _die_in_handover()
-
-
-def _die_in_handover() -> None:
-    """The next time that this worker sends or receives a state, its node dies after the first tensor."""
-    from vbtrain.comm import transfer
-    from vbtrain.trainer import handover
-
-    def die() -> None:
-        os.kill(os.getppid(), signal.SIGKILL)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    handover.send_state = partial(transfer.send_state, pulse=die)
-    handover.receive_state = partial(transfer.receive_state, pulse=die)
 
 
 def _die_in_exchange(countdown: int) -> None:

@@ -117,7 +117,9 @@ class Fleet:
 @leaves_nothing
 def churn_nodes(folder: Path, faults: int, seed: int) -> Counter:
     """Strike `faults` times, and add nodes in between. Check that no step is lost, and that the bits are right."""
-    config = workload.config(10**7) | {"callbacks": [{"name": f"{workload.__file__}:RecordCommits"}]}
+    config = workload.config(10**7) | {
+        "callbacks": [{"name": f"{Path(__file__).with_name('commits.py')}:RecordCommits"}]
+    }
     (folder / "config.yaml").write_text(yaml.safe_dump(config | {"checkpoint": {"every": 10, "keep": 2}}))
     (folder / "slow").write_text("0.01")
     chance = random.Random(seed)
