@@ -15,6 +15,8 @@ from vbtrain.errors import FolderTaken, LeaseLost, TrainingError
 from vbtrain.trainer.bucket_mailbox import BucketMailbox
 from vbtrain.trainer.control import Mailbox
 
+_SEVERAL_PIECES = 9 << 20
+
 
 @pytest.fixture
 def writer(bucket, tmp_path, monkeypatch):
@@ -56,16 +58,17 @@ def test_a_writer_that_was_replaced_changes_nothing(writer, bucket):
     old.publish(lambda: None)
     new, new_run = writer("new", ["old"])
     assert (new_run / "metrics.jsonl").read_text() == "old 1\n"
-    (new_run / "model.safetensors").write_text("new")
+    (new_run / "model.safetensors").write_bytes(b"n" * _SEVERAL_PIECES)
     new.publish(lambda: None)
     before = bucket.list()
 
+    (old_run / "model.safetensors").write_bytes(b"o" * _SEVERAL_PIECES)
+    with pytest.raises(LeaseLost, match="taken over"):
+        old.publish(lambda: None)
     (old_run / "metrics.jsonl").write_text("old 1\nold 2\n")
-    (old_run / "model.safetensors").write_bytes(bytes(9 << 20))  # it is uploaded in parts
-    for attempt in (lambda: old.publish(lambda: None), old.commit):
-        with pytest.raises(LeaseLost, match="taken over"):
-            attempt()
-    assert bucket.list() == before
+    with pytest.raises(LeaseLost, match="taken over"):
+        old.commit()
+    assert bucket.list() == before and before["model.safetensors"].size == _SEVERAL_PIECES
     assert read_index(bucket)[0].generation == 2
 
 

@@ -147,7 +147,9 @@ def _upload(store: Any, key: str, path: Path, fence: list[str] | None, progress:
             while part := file.read(part_bytes):
                 yield part
                 progress(len(part))
-            if not _holds(store, fence):
+            with ThreadPoolExecutor(1) as pool:  # obstore runs this iterator, and cannot be entered twice by a thread
+                holds = pool.submit(_holds, store, fence).result()
+            if not holds:
                 refused.set()
                 raise FenceFails
 

@@ -23,9 +23,9 @@ from vbtrain.buckets.url import Url
 
 _LAYERS = 20
 _WIDTH = 2048  # 84 million parameters, which with Adam's two moments make 1.007 GB
-_EVERY = 25
+_EVERY = 8
 _SAVES = 3
-_STEP_SECONDS = 1.0  # of sleep, as if a GPU were busy
+_STEP_SECONDS = 2.0  # of sleep, as if a GPU were busy
 
 
 def model() -> torch.nn.Module:
@@ -59,7 +59,7 @@ def _measure(folder: Path, output: Path | Url, variables: dict[str, str]) -> lis
     log.write_text("")
     env = variables | {"STEP_TIMES": str(log), "XDG_CACHE_HOME": str(folder)}
     run = Command("run", "config.yaml", f"output={output}", cwd=folder, env=env)
-    last = _EVERY * (_SAVES + 1) - 3
+    last = _EVERY * (_SAVES + 1) - 1
 
     def has_last_checkpoint() -> bool:
         if isinstance(output, Url):
@@ -78,8 +78,10 @@ def _measure(folder: Path, output: Path | Url, variables: dict[str, str]) -> lis
         exited = time.time() - signalled
     finally:
         run.kill()
+    if not (output / "model.safetensors").stat():
+        raise AssertionError(f"the model was not saved:\n{run.stderr}")
     times = [json.loads(line) for line in log.read_text().splitlines()]
-    pauses = [times[step][0] - times[step - 1][1] for step in range(_EVERY, last, _EVERY)]
+    pauses = sorted(times[step][0] - times[step - 1][1] for step in range(1, last))[-_SAVES:]
     steps = statistics.fmean(ended - began for began, ended in times[_EVERY:last])
     return [spread(pauses, ".2f"), f"{steps:.2f}", f"{committed:.1f}", f"{exited:.1f}", f"{os.getloadavg()[0]:.1f}"]
 
