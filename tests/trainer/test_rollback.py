@@ -262,6 +262,12 @@ def test_a_damaged_older_checkpoint_stops_the_run_until_it_is_deleted(tmp_path):
     assert summary["status"] == "finished" and decisions[-1]["skip"][0] == 38 * BATCH
 
 
+def test_one_callback_serves_two_runs():
+    rollback = Rollback(steps=REACH)
+    counts = [fit(data, None, [rollback])["rollbacks"] for data in (points((40, 40)), points())]
+    assert counts == [1, 0]
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return zip(*points((40, 40)).tensors, strict=True)

@@ -70,8 +70,9 @@ class Recovery(BuiltinCallback):
         self._has_begun = True
         rollback = self._rollback
         step = self._engine.step
-        if not rollback.marks or rollback.marks[-1].step != step:
+        if rollback.marks and rollback.marks[-1].step > step:  # it has served another run
             rollback.reset()
+        if not rollback.marks or rollback.marks[-1].step < step:  # it has not seen the last step
             rollback.marks = [self._mark()]
             self._raise_floor(trainer, step)
             return
