@@ -272,3 +272,17 @@ def test_a_swarm_turns_away_a_peer_with_another_loss(project):
     joining = ["sync.backend=dht", f"sync.peers={(project / 'run/peer.txt').read_text().strip()}"]
     assert "the loss of a probe batch" in project.run("odd", *joining, env={"ODD": "flipped loss"}, status=2).stderr
     assert founder.status is None
+
+
+@pytest.mark.slow
+def test_a_node_that_wakes_after_the_run_was_stopped_leaves_it_alone(project):
+    fleet = Fleet(project)
+    sleeper, other = fleet.start(2)
+    sleeper.signal_all(signal.SIGSTOP)
+    fleet.trains_on(other)
+    other.signal_all(signal.SIGTERM)
+    other.wait(143)
+    before = {path: path.read_bytes() for path in fleet.run.rglob("[!.]*.*") if path.is_file()}
+    sleeper.signal_all(signal.SIGCONT)
+    assert "ended the run without this one" in sleeper.wait(0).stderr
+    assert {path: path.read_bytes() for path in fleet.run.rglob("[!.]*.*") if path.is_file()} == before

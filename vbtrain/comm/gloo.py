@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vbtrain.comm.addresses import is_loopback
 from vbtrain.comm.communicator import Communicator, Traffic
+from vbtrain.comm.waiter import Waiter
 from vbtrain.errors import PeerLost
 
 _UNUSED_TAG = 1
@@ -52,6 +53,7 @@ class GlooCommunicator(Communicator):
         super().__init__(backend.rank(), backend.size(), traffic, timeout)
         self._backend = backend
         self.on_lost: Callable[[], None] = lambda: None  # called when an exchange fails
+        self.waiter: Waiter | None = None  # with one, `abort` is sure to end a wait
 
     def start_exchange(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Callable[[], None]:
         backend = self._backend
@@ -62,13 +64,19 @@ class GlooCommunicator(Communicator):
             works += [backend.send([tensor], peer, 0) for peer, tensor in sends.items()]
         self.traffic.count(sum(tensor.nbytes for tensor in sends.values()), len(sends))
 
-        def wait() -> None:
+        def wait_for_works() -> None:
             try:
-                with self._reporting_loss():
-                    for index in range(len(works)):
-                        works[index].wait(timedelta(seconds=self.timeout))
+                for index in range(len(works)):
+                    works[index].wait(timedelta(seconds=self.timeout))
             finally:
                 works.clear()  # a traceback that referenced a work object would keep the sockets open
+
+        def wait() -> None:
+            with self._reporting_loss():
+                if self.waiter:
+                    self.waiter.run(wait_for_works)
+                else:
+                    wait_for_works()
 
         return wait
 
@@ -88,12 +96,18 @@ class GlooCommunicator(Communicator):
         """
         backend = self._backend
         self._backend = None
-        for peer in self.others if backend else ():
+        if self.waiter:
+            self.waiter.close()
+        if backend is None:
+            return
+        for peer in self.others:
             with suppress(RuntimeError):  # the receive fails at once if that one connection is closed already
                 backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
         self._backend = None
+        if self.waiter:
+            self.waiter.close()
 
 
 class StagedCommunicator(GlooCommunicator):

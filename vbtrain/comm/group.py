@@ -22,6 +22,7 @@ from vbtrain.comm.communicator import Communicator, Traffic
 from vbtrain.comm.gloo import GlooCommunicator, StagedCommunicator, errors_as_peer_lost, gloo_backend
 from vbtrain.comm.host import HostCommunicator
 from vbtrain.comm.nccl import NcclCommunicator, nccl_backend
+from vbtrain.comm.waiter import Waiter
 from vbtrain.errors import PeerLost, UsageError
 from vbtrain.processes import in_thread, under_torchrun, wait_until
 
@@ -54,6 +55,7 @@ class WorkerGroup:
         self.size = size
         self.timeout = timeout
         self.traffic = Traffic()
+        self._is_watched = lost is not None  # a launcher aborts it when a worker is lost
         self.lost = lost or threading.Event()
         self.has_aborted_nccl = False  # then a sum that was under way has ended with a wrong result
         self.accelerators: list[str | None] = [None] * size  # by rank; see `Device.accelerator_id`
@@ -100,6 +102,7 @@ class WorkerGroup:
             backend = unless_lost(partial(gloo_backend, *backend_args), self.lost)
             communicator_class = StagedCommunicator if where and self.accelerators[self.rank] else GlooCommunicator
             self._communicators.append(communicator_class(backend, self.traffic, self.timeout))
+            self._communicators[-1].waiter = Waiter() if self._is_watched else None
         self._communicators[-1].on_lost = self.abort
         self.check()  # an abort may have come too early to reach the new communicator
         return self._communicators[-1]

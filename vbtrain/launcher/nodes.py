@@ -47,6 +47,7 @@ class Nodes(Cluster):
         shards = [count for count in (job.config.model.shards, job.config.optimizer.shards) if isinstance(count, int)]
         self._shards = max(shards, default=1)  # a group's workers must be a multiple of this
         self._roster = Roster(workers)
+        self._roster.publish(last_round=[0, 0])  # its number, and this node's ticket in it
         self._matchmaker = self._roster.matchmaker
         self._gate = Gate(self._roster, options)
         self._group: Group = ()  # that of the last round that has formed
@@ -75,12 +76,20 @@ class Nodes(Cluster):
                 self._matchmaker.own = replace(self._matchmaker.own, is_new=False)
 
     def _observe(self) -> None:
-        """Show the matchmaker the nodes that train the same job as this one."""
-        records = [entry["record"] for entry in self._roster.entries.values() if self._gate.matches(entry)]
+        """Show the matchmaker the nodes that train the same job as this one, unless they have been left behind."""
+        entries = filter(self._gate.matches, self._roster.entries.values())
+        records = [entry["record"] for entry in entries if not self._is_left_behind(entry)]
         self._matchmaker.observe(records, time.monotonic())
+
+    def _is_left_behind(self, entry: Entry) -> bool:
+        """Return whether a node is still busy in a round before this one's last, so that its state is of no use."""
+        number, ticket = entry["last_round"]
+        return bool(ticket == entry["record"].ticket and 0 < number < self._roster.own["last_round"][0])
 
     def next_round(self, workers: int, is_unsaved: bool, must_save: bool) -> Round | None:
         roster = self._roster
+        if self._run_is_over():
+            raise RunOver(ExitResult("done", "The other nodes have ended the run without this one."))
         if self._waiting_since is None:
             self._waiting_since = time.monotonic()
             roster.publish(is_unsaved=is_unsaved, must_save=must_save)
@@ -162,13 +171,17 @@ class Nodes(Cluster):
         address = roster.own["addresses"][0 if len({member["host"] for member in members}) == 1 else -1][0]
         if names[0] == roster.name and roster.own.get("round", {}).get("name") != round_name:
             trains = self._trainers(members) == len(members) and not any(member["must_save"] for member in members)
-            roster.publish(round={"name": round_name, "store": self._serve(address), "trains": trains})
+            number = 1 + max(member["last_round"][0] for member in members)
+            roster.publish(
+                round={"name": round_name, "number": number, "store": self._serve(address), "trains": trains}
+            )
         offer = self._entry(names[0]).get("round", {})
         has_entered = [name == roster.name or roster.entries[name]["record"].group == group for name in names]
         if offer.get("name") != round_name or not all(has_entered):
             return None
         self._group = group
         self._has_formed = True
+        roster.publish(last_round=[offer["number"], self._matchmaker.own.ticket])
         self._logged.clear()
         workers = [member["workers"] for member in members]
         first_rank = sum(workers[: names.index(roster.name)])
@@ -187,8 +200,6 @@ class Nodes(Cluster):
         options = self._options
         count = 1 + sum(map(self._gate.matches, roster.present().values()))
         self._gate.check(waited, self._group, is_short=count < options.min_nodes)
-        if any(entry.get("ended") == "with the run" for entry in roster.entries.values()) or self._has_finished():
-            raise RunOver(ExitResult("done", "The other nodes have ended the run without this one."))
         if waited > 1 and count < options.min_nodes and count not in self._logged:
             self._logged.add(count)
             log.info(f"Waiting for {options.min_nodes} node(s) at {options}; {count} here.")
@@ -202,11 +213,15 @@ class Nodes(Cluster):
             problem = f"Could not meet {options.min_nodes} node(s) at {options}: too few came, or the run has ended."
             raise RunOver(ExitResult("failed", f"{problem} Start the nodes again with --resume."))
 
-    def _has_finished(self) -> bool:
-        """Return whether the run has reached its end since this node was launched."""
+    def _run_is_over(self) -> bool:
+        """Return whether the others have ended the run, while this node was building, frozen or cut off."""
+        if any(entry.get("ended") == "with the run" for entry in self._roster.entries.values()):
+            return True
+        # A newcomer may have been launched to go on with a run that was just being stopped.
+        endings = ["finished"] if self._matchmaker.own.is_new else ["finished", "stopped"]
         with suppress(OSError):
-            if self._folder.summary.stat().st_mtime > self._launched_at:
-                return read_summary(self._folder).get("status") == "finished"
+            if self._folder.summary.stat().st_mtime > self._launched_at and not self.others_go_on:
+                return read_summary(self._folder).get("status") in endings
         return False
 
     def change(self) -> str | None:

@@ -17,7 +17,7 @@ from vbtrain.launcher.result import ExitResult
 from vbtrain.launcher.worker_process import Worker, relay_events
 from vbtrain.processes import handling_stop_signals
 from vbtrain.run.job import Emit, Job
-from vbtrain.trainer.control import Mailbox
+from vbtrain.trainer.control import Mailbox, is_locked
 from vbtrain.trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,8 @@ class Supervisor(ABC):
                 for worker in self.workers:
                     worker.end(patience=5 if worker.result and worker.result.summary else 0)
                 self.cluster.close(result)
-            if self.started and not (result.summary or self.cluster.others_go_on or self._folder.summary.exists()):
+            is_in_other_hands = self.cluster.others_go_on or is_locked(self._folder.lock)
+            if self.started and not (result.summary or is_in_other_hands or self._folder.summary.exists()):
                 result.write_summary(self._folder)
         return replace(result, output=self._folder.current_path or result.output) if self.claimed else result
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.errors import FolderTaken, InputError, Interrupted, PeerLost, Regroup, TrainingError
+from vbtrain.errors import FolderTaken, InputError, Interrupted, LeaseLost, PeerLost, Regroup, TrainingError
 from vbtrain.processes import STOP_SIGNALS
 from vbtrain.run.check_config import thread_count
 from vbtrain.run.credentials import job_credentials
@@ -72,6 +72,8 @@ class Survivor:
     def _recover(self, error: Exception, place: Round) -> None:
         """Decide whether to ask for another group after this error, and raise it if not."""
         held = self._handover.held
+        if isinstance(error, LeaseLost) and not place.nodes:  # only elastic nodes can join the new writer
+            raise FolderTaken(str(error))
         if isinstance(error, PeerLost):
             has_advanced = isinstance(error, Regroup) or (self._handover.has_begun and self._handover.has_stepped)
             self._failed_rounds = 0 if has_advanced else self._failed_rounds + 1
@@ -113,7 +115,7 @@ class Survivor:
         resume = any(restarted) or job.checkpoint or job.resume
         held_step = source.step if source else None
         claim = claim_folder(job.output, group, resume, any(restarted), request, held_step, place.claimed)
-        hands_over = True
+        hands_over = place.trains or bool(place.nodes)  # a launcher's own round to save in is its last
         try:
             self.context.emit("claimed", None)
             claim = self._with_state(group, replace(claim, handover=handover), source, place.trains)
