@@ -19,7 +19,7 @@ from vbtrain.buckets.pull import pulled
 from vbtrain.checkpoint.manifest import backup_path, latest_checkpoint, read_verified
 from vbtrain.checkpoint.share import describe_copy, recreate_copy
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.comm.stats import StepStats
+from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.data.plan import Planner
 from vbtrain.data.sources import Sources, describe_dataset
 from vbtrain.data.weights import SampleWeights
@@ -40,6 +40,12 @@ from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import Tokens, sized
 
 Schedulers = LRScheduler | Sequence[LRScheduler] | None
+
+_MOST_TRIES = 50
+_MANY_REDONE = (
+    "More than a tenth of the steps are being done twice. Exact mode does that when a gradient jumps a thousandfold "
+    "from step to step, as it does once the loss is nearly 0. The summary counts them."
+)
 
 
 class EngineBase:
@@ -142,6 +148,15 @@ class EngineBase:
             return state.device.autocast(self._autocast)
 
         return GradientCache(replica, state.membership, state.stopwatch, loss_context, self.row_fields)
+
+    def _count_retry(self, stats: StepStats) -> None:
+        """Count an attempt that did not commit, and give up after too many in a row."""
+        self._failed_tries += 1
+        if Retry.SCALE in stats.retry_reasons and self.state.stopwatch.redone > 10 + self.step / 10:
+            self.warn(_MANY_REDONE)
+        if self._failed_tries == _MOST_TRIES:
+            reasons = "; ".join(stats.retry_reasons)
+            raise TrainingError(f"Step {self.step + 1} did not commit in {_MOST_TRIES} tries: {reasons}.")
 
     def _count_micro_batches(self, batch: int) -> int:
         return len(self.cut(batch))

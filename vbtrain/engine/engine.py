@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from vbtrain.comm.stats import Retry, StepStats
+from vbtrain.comm.stats import Retry
 from vbtrain.data.batches import Collate
 from vbtrain.data.plan import Source
 from vbtrain.data.weights import SampleWeights
@@ -26,17 +26,12 @@ from vbtrain.engine.planning import plan_passes
 from vbtrain.engine.step import Report, Step
 from vbtrain.engine.update import apply_update
 from vbtrain.engine.whole_batch import WholeBatch
-from vbtrain.errors import TrainingError, UsageError
+from vbtrain.errors import UsageError
 from vbtrain.nested import map_tensors
 from vbtrain.schedule.order import derive_seed
 from vbtrain.strategies.base import Reduction
 
-_MOST_TRIES = 50
 _LONG_SAMPLE = "A sample has more tokens than the batch. Its step takes it whole, at the rate for its size."
-_MANY_REDONE = (
-    "More than a tenth of the steps are being done twice. Exact mode does that when a gradient jumps a thousandfold "
-    "from step to step, as it does once the loss is nearly 0. The summary counts them."
-)
 
 
 class Engine(EngineBase):
@@ -291,14 +286,6 @@ class Engine(EngineBase):
         state.stopwatch.end_try(report.committed)
         report.update(state.membership.metrics, **state.strategy.metrics, seconds=round(state.stopwatch.seconds, 6))
         return report
-
-    def _count_retry(self, stats: StepStats) -> None:
-        self._failed_tries += 1
-        if Retry.SCALE in stats.retry_reasons and self.state.stopwatch.redone > 10 + self.step / 10:
-            self.warn(_MANY_REDONE)
-        if self._failed_tries == _MOST_TRIES:
-            reasons = "; ".join(stats.retry_reasons)
-            raise TrainingError(f"Step {self.step + 1} did not commit in {_MOST_TRIES} tries: {reasons}.")
 
     def _commit(self, attempt: Attempt, reduction: Reduction, report: Report) -> None:
         """6. Update the weights, advance the run's clocks, and fill in the report."""

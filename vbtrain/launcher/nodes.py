@@ -237,7 +237,8 @@ class Nodes(Cluster):
 
     def withdraw(self) -> None:
         with self._roster.lock:
-            if any(name in self._roster.present() for name, _ in self._group):  # otherwise it has the only state
+            has_only_state = self._group and not any(name in self._roster.present() for name, _ in self._group)
+            if not has_only_state:
                 self._matchmaker.leave()
         self._roster.publish()
 
