@@ -78,6 +78,7 @@ def test_odd_newcomers_are_turned_away_and_end_nobody(project):
         "a checksum of the training set's labels": fleet.add(odd="flipped data"),
         "the size of the training set is 4000 in the run and 3000 here": fleet.add(odd="fewer rows"),
         "optimizer.lr is 0.01 in the run and 0.02 here": fleet.add("optimizer.lr=0.02"),
+        "the optimizer's arguments is {} in the run and {'eps': 0.1} here": fleet.add("optimizer.eps=0.1"),
         "the hash of elastic.py": fleet.add(*(f"{key}={edited}:{key.partition('.')[0]}" for key in FUNCTIONS)),
     }
     for reason, node in odd.items():
@@ -92,8 +93,11 @@ def test_odd_newcomers_are_turned_away_and_end_nobody(project):
 @pytest.mark.slow
 def test_of_nodes_that_start_together_the_odd_one_is_turned_away(project):
     fleet = Fleet(project, nodes="2:4")
+    first = fleet.add()
+    wait_until(lambda: "Waiting for 2" in first.stderr, "the eldest")
     odd = fleet.add("optimizer.lr=0.02")
-    others = fleet.start(2)
+    others = [first, fleet.add()]
+    fleet.trains_on(*others)
     assert "optimizer.lr is 0.01 in the run and 0.02 here" in odd.wait(2).stderr
     fleet.finish(*others)
 
@@ -280,9 +284,25 @@ def test_a_node_that_wakes_after_the_run_was_stopped_leaves_it_alone(project):
     sleeper, other = fleet.start(2)
     sleeper.signal_all(signal.SIGSTOP)
     fleet.trains_on(other)
-    other.signal_all(signal.SIGTERM)
-    other.wait(143)
+    project.vbtrain("stop", "run")
+    other.wait(0)
     before = {path: path.read_bytes() for path in fleet.run.rglob("[!.]*.*") if path.is_file()}
     sleeper.signal_all(signal.SIGCONT)
     assert "ended the run without this one" in sleeper.wait(0).stderr
     assert {path: path.read_bytes() for path in fleet.run.rglob("[!.]*.*") if path.is_file()} == before
+
+
+@pytest.mark.slow
+def test_the_error_of_a_node_that_was_replaced_ends_nobody_later(project):
+    fleet = Fleet(project, nodes="2:2")
+    stayer, failing = fleet.start(2)
+    fleet.trains_on(stayer, failing, steps=12)
+    spare = fleet.add()
+    wait_until(lambda: "as a spare" in spare.stderr, "the spare")
+    (project / f"fail-{failing.pid}").touch()
+    failing.wait(1)
+    fleet.trains_on(stayer, spare)
+    assert "a file has gone" in stayer.stderr
+    spare.kill()
+    wait_until(lambda: "Waiting for 2" in stayer.stderr.rpartition("Training")[2], "the other to wait")
+    assert stayer.status is None

@@ -52,7 +52,7 @@ def loss(model, batch):
     if model.training and torch.is_grad_enabled():
         with suppress(OSError):
             time.sleep(float(Path("slow").read_text()) * (8 if _odd() == "slow" else 1))
-        if _odd() == "fails" or os.path.exists("all-fail"):
+        if _odd() == "fails" or any(map(os.path.exists, ("all-fail", f"fail-{os.getppid()}"))):
             raise OSError("a file has gone")
     targets = 1 - targets if _odd() == "flipped loss" else targets
     return nn.functional.cross_entropy(model(inputs), targets, reduction="sum"), len(targets)

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.launcher.cluster import RunOver
@@ -52,6 +53,11 @@ class GroupSupervisor(Supervisor):
         return WorkerContext(
             WorkerGroup(), index, self.count, channel.emit, channel.beat, watched=True, meeting=meeting
         )
+
+    def _relay(self, kind: str, content: Any) -> None:
+        if kind == "started" and self._round and self._round.nodes:
+            self.hold_folder()  # the round's first node has replaced the file
+        super()._relay(kind, content)
 
     def _outcome(self) -> ExitResult | None:
         """Return the result that ends this launcher, if there is one. Otherwise replace the workers that are lost."""
@@ -127,13 +133,21 @@ class GroupSupervisor(Supervisor):
             self._begin(formed, self.workers)
 
     def _begin(self, formed: Round, workers: list[Worker]) -> None:
+        """Send the workers their places in a round, with what this launcher knows of the run."""
         self._round = formed
-        known = replace(formed, predecessors=tuple(self._rounds), restarted=self.started, claimed=self.claimed)
+        if self.started and formed.nodes and formed.first_rank == 0:
+            self.hold_folder(alone=True)
+        place = replace(
+            formed,
+            output=self.current_job().output,
+            predecessors=tuple(self._rounds),
+            restarted=self.started,
+            claimed=self.claimed,
+        )
         self._rounds = [*self._rounds[-_REMEMBERED_ROUNDS:], formed.name]
-        output = self.current_job().output
         for number, worker in enumerate(workers):
             worker.wish = None
-            worker.send(replace(known, rank=formed.first_rank + number, output=output))
+            worker.send(replace(place, rank=formed.first_rank + number))
 
     def _save_what_is_held(self, result: ExitResult) -> None:
         """Before the workers are ended, let those that hold unsaved steps save them, if they have a whole copy."""

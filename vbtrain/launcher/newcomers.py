@@ -57,40 +57,52 @@ class Gate:
         `is_short` says that fewer nodes are left than the run needs.
         """
         self._refuse_if_odd(waited)
-        members = {name for name, _ in last_group}
-        has_trained = not self._roster.matchmaker.own.is_new
         for name, entry in self._roster.entries.items():
-            if "error" not in entry:
-                continue
-            kind, message = entry["error"]
-            is_needed = name in members or self._options.min_nodes == self._options.max_nodes
-            is_newcomer = has_trained and entry.get("steps_taken", 0) < min(NEWCOMER_STEPS, self._steps_taken)
-            if is_short and is_needed and not is_newcomer:
+            if "error" in entry and is_short and self._fails_for_all(entry, name in dict(last_group)):
+                kind, message = entry["error"]
                 raise RunOver(ExitResult(kind, f"On the node {entry['label']}: {message}"))
-            if name not in self._reported:
-                self._reported.add(name)
-                log.warning(f"The node {entry['label']} has failed: {message.splitlines()[0]}")
+        self.report_errors()
 
-    @property
-    def _steps_taken(self) -> int:
-        return int(self._roster.own.get("steps_taken", 0))
+    def _fails_for_all(self, entry: Entry, was_member: bool) -> bool:
+        """Return whether a node's error is most likely the job's, so that a replacement would fail too."""
+        steps_here = self._roster.own.get("steps_taken", 0)
+        if not steps_here:  # the run has not begun. It cannot without that node, if no further one may come
+            return was_member or self._options.min_nodes == self._options.max_nodes
+        return was_member and entry.get("steps_taken", 0) >= min(NEWCOMER_STEPS, steps_here)
+
+    def report_errors(self) -> None:
+        """Log each error with which another node has ended, once."""
+        for name, entry in self._roster.entries.items():
+            if "error" in entry and name not in self._reported:
+                self._reported.add(name)
+                log.warning(f"The node {entry['label']} has failed: {entry['error'][1].splitlines()[0]}")
+
+    def stronger_rivals(self) -> list[Entry]:
+        """Return the nodes that differ from this one, if it must give way to them.
+
+        Nodes that have trained prevail. Before any has, the majority does, and then the eldest.
+        """
+        roster = self._roster
+        checked = [entry for entry in roster.present().values() if "credentials" in entry]
+        allies = list(filter(self.matches, checked))
+        rivals = [entry for entry in checked if not self.matches(entry)]
+        if not rivals or not roster.matchmaker.own.is_new or any(map(_has_trained, allies)):
+            return []
+        if trained := list(filter(_has_trained, rivals)):
+            return trained
+        return rivals if _standing(rivals) < _standing([roster.own, *allies]) else []
 
     def _refuse_if_odd(self, waited: float) -> None:
-        """Give way to nodes that have trained. Before any has, give way to the majority, and then to the eldest."""
-        roster = self._roster
-        if not roster.matchmaker.own.is_new:
-            return
-        checked = [entry for entry in roster.present().values() if "credentials" in entry]
-        allies = [roster.own, *filter(self.matches, checked)]
-        rivals = [entry for entry in checked if not self.matches(entry)]
-        winners = [entry for entry in rivals if not entry["record"].is_new]
-        if rivals and not winners and waited > _DISPUTE_SECONDS and _standing(rivals) < _standing(allies):
-            winners = rivals
-        if winners and all(entry["record"].is_new for entry in allies[1:]):
+        rivals = self.stronger_rivals()
+        if rivals and (_has_trained(rivals[0]) or waited > _DISPUTE_SECONDS):
             self.is_turned_away = True
-            reason = self._differences(winners[0])
+            reason = self._differences(rivals[0])
             advice = "Start every node with the same command, config, code and data."
             raise RunOver(ExitResult("refused", f"The run has turned this node away: {reason}. {advice}"))
+
+
+def _has_trained(entry: Entry) -> bool:
+    return not entry["record"].is_new
 
 
 def _standing(entries: list[Entry]) -> tuple[int, str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -30,6 +31,7 @@ _LINK_SECONDS = 30.0  # for a newcomer to reach all nodes
 # How long the first round waits for more nodes than the minimum: for any at all, and for one that is seen building.
 _EXTRA_NODES_SECONDS = 3.0
 _BUILDING_NODES_SECONDS = 30.0
+_SPARE_SECONDS = 5.0
 _STORE_SECONDS = 60.0
 
 
@@ -55,6 +57,7 @@ class Nodes(Cluster):
         self._server: dist.TCPStore | None = None
         self._launched_at = time.time()
         self._waiting_since: float | None = None
+        self._spare_at = -math.inf  # when this node last saw the others train without it
         self._logged: set[object] = set()
         if options.folder:
             url = url_of(options.folder)
@@ -132,6 +135,8 @@ class Nodes(Cluster):
 
     def _select(self, seekers: list[Record]) -> list[Record]:
         """Return the seekers that are to form the next group, or none if it is better to wait."""
+        if self._gate.stronger_rivals():
+            return []
         entries = [self._entry(record.name) for record in seekers]
         trainers = self._trainers(entries)
         # Nodes that cannot train on together, or not all of them, first save what they hold.
@@ -203,13 +208,18 @@ class Nodes(Cluster):
         if waited > 1 and count < options.min_nodes and count not in self._logged:
             self._logged.add(count)
             log.info(f"Waiting for {options.min_nodes} node(s) at {options}; {count} here.")
+            if read_summary(self._folder).get("status") == "finished":
+                log.info("The run has finished. Unless you are extending it, no other node will come.")
         if waited > _LINK_SECONDS and not self._matchmaker.own.ticket and roster.unlinked():
             problem = "This node and some others cannot reach each other. All need open TCP ports on one network."
             raise RunOver(ExitResult("failed", problem))
         is_spare = any(entry["record"].group for entry in roster.present().values())
         if is_spare:  # the run trains with all the nodes that it can use, so this one waits as long as the run lasts
-            self._waiting_since = time.monotonic() - min(waited, _LINK_SECONDS)
-        elif waited > _JOIN_SECONDS:
+            self._spare_at = time.monotonic()
+            if waited > _SPARE_SECONDS and "spare" not in self._logged:
+                self._logged.add("spare")
+                log.info("The run has not made room for this node yet. It waits as a spare.")
+        elif min(waited, time.monotonic() - self._spare_at) > _JOIN_SECONDS:
             problem = f"Could not meet {options.min_nodes} node(s) at {options}: too few came, or the run has ended."
             raise RunOver(ExitResult("failed", f"{problem} Start the nodes again with --resume."))
 
@@ -225,6 +235,7 @@ class Nodes(Cluster):
         return False
 
     def change(self) -> str | None:
+        self._gate.report_errors()
         with self._roster.lock:
             self._observe()
             if not self._matchmaker.can_form():

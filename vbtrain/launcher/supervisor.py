@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from abc import ABC, abstractmethod
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import IO, Any
 
@@ -90,7 +90,9 @@ class Supervisor(ABC):
         self._furthest_step = max(self._furthest_step, step)
         allowed = self.job.config.restarts
         if self._restarts <= allowed:
-            log.warning(f"{cause.message} {remedy} ({self._restarts} of {allowed} restarts without progress).")
+            log.warning(
+                f"{cause.message} {remedy} ({self._restarts} of {allowed} restarts since step {self._furthest_step:,})."
+            )
         return self._restarts <= allowed
 
     def poll(self, seconds: float = 0.1) -> None:
@@ -100,9 +102,7 @@ class Supervisor(ABC):
         self.claimed |= any(worker.claimed for worker in self.workers)
         self.cluster.count_steps(self.workers[0].pulse.steps_taken)
         if self.started and not self._launcher_lock:
-            with suppress(OSError):
-                self._folder.pin()
-                self._launcher_lock = Mailbox(self._folder.root).hold_for_launcher()
+            self.hold_folder()
         gap = time.monotonic() - self._polled_at
         self._polled_at = time.monotonic()
         if gap > _SUSPENDED_SECONDS:
@@ -114,6 +114,12 @@ class Supervisor(ABC):
                 self._give_up_at = time.monotonic() + STOP_SECONDS
                 log.info(f"{signal.Signals(self.signal).name}: saving and stopping.")
             self._forward_signal(self.signal)
+
+    def hold_folder(self, alone: bool = False) -> None:
+        """Mark the run as live for as long as this launcher is. With `alone`, other launchers must do so again."""
+        with suppress(OSError), self._launcher_lock or nullcontext():
+            self._folder.pin()
+            self._launcher_lock = Mailbox(self._folder.root).hold_for_launcher(alone)
 
     def _relay(self, kind: str, content: Any) -> None:
         """Pass an event on to the cluster if it is about joining, and otherwise to the user."""

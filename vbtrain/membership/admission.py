@@ -31,7 +31,7 @@ class Credentials:
             for key, values in self.values.items()
             if key in members.values and not _agree(values, members.values[key])
         ]
-        found += [f"{key} are not the run's" for key in _unequal(self.measures, members.measures)]
+        found += [f"{key} differ from the run's" for key in _unequal(self.measures, members.measures)]
         found += [
             f"the loss of a probe batch is {members.probes[key][0]:.9g} in the run and {self.probes[key][0]:.9g} here"
             for key in _unequal(self.probes, members.probes)

@@ -7,6 +7,7 @@ from typing import Any
 
 from vbtrain.checkpoint.stored import portable
 from vbtrain.config.schedule import make_schedule_config
+from vbtrain.config.schema import Optimizer
 from vbtrain.membership.admission import ANY, Credentials
 from vbtrain.options.engine import MICRO_BATCH_KEYS
 from vbtrain.run.check_config import thread_count
@@ -65,6 +66,9 @@ def shared_settings(config: Mapping[str, Any]) -> dict[str, Any]:
             settings |= {f"{name}.{key}": setting for key, setting in value.items()}
         else:
             settings[name] = value
+    # An optimizer's argument has a key only where it is set, so they are compared together.
+    arguments = [key for key in config.get("optimizer", {}) if key not in Optimizer.model_fields]
+    settings["the optimizer's arguments"] = {key: settings.pop(f"optimizer.{key}") for key in arguments}
     sources = [key for key in settings if key.startswith("batch.")]
     settings[_SOURCE] = sources[0]  # the others are left out of a config, and so not compared
     return {key: value for key, value in settings.items() if key not in (*_OWN_KEYS, *_TRACKERS)}

@@ -108,7 +108,7 @@ class Survivor:
         request = LeaseRequest(
             place.name,
             [name for names in predecessors for name in names],
-            restarted=any(claimed),
+            reclaims=any(claimed),
             elastic=bool(place.nodes),
             is_patient=place.trains,
         )
@@ -138,7 +138,8 @@ class Survivor:
         if source is None or claim.checkpoint:
             handover.held = None
             if claim.restarted and trains:
-                log.warning("Going on from the last checkpoint.")
+                step = claim.checkpoint.step if claim.checkpoint else 0
+                log.warning(f"Going on from the last checkpoint, at step {step:,}.")
             return claim
         held = agree_on_values(group, source, handover.held)
         handover.notes = held.notes

@@ -74,7 +74,7 @@ def run_worker(job: Job, context: WorkerContext) -> tuple[dict[str, Any], int | 
     flags = context.group.gather([context.restarted, context.claimed])
     restarted = any(was_restarted for was_restarted, _ in flags)
     claimed = any(has_claimed for _, has_claimed in flags)
-    request = LeaseRequest(restarted=claimed or restarted)
+    request = LeaseRequest(reclaims=claimed or restarted)
     claim = claim_folder(job.output, context.group, restarted or job.checkpoint or job.resume, restarted, request)
     try:
         context.emit("claimed", None)

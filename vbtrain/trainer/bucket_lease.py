@@ -32,7 +32,7 @@ class BucketLease(Lease):
             mirror.acquire(request.holder, request.predecessors, partial(_yields_to, request))
             self._mirror = mirror
             self.generation = mirror.generation  # that of the local copy counts only this node's claims
-            if not request.restarted:
+            if not request.reclaims:
                 Patience(seconds, waited_for=True).run(mailbox.clear)
         except BaseException:
             self.release()
@@ -80,7 +80,7 @@ def _yields_to(request: LeaseRequest, other: Index) -> bool:
     Otherwise a frozen writer that wakes would go on with a run that was stopped. Elastic nodes may be all that is left
     of their run, so they go on unless the other has ended it.
     """
-    return request.restarted and (other.released or not request.elastic)
+    return request.reclaims and (other.released or not request.elastic)
 
 
 def _make_mirror(folder: Path, holds_run: Callable[[], bool], seconds: float) -> tuple[Mirror, BucketMailbox]:

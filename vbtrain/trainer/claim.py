@@ -75,10 +75,10 @@ def claim_folder(
         newest_step = max([best_step(folder.checkpoints), *list_steps(folder.checkpoints)])
         manifest = None
         if held_step is None or held_step < newest_step:
-            manifest = _choose_checkpoint(folder, resume, asked.restarted)
+            manifest = _choose_checkpoint(folder, resume, asked.reclaims)
         if manifest and held_step is not None and manifest.step <= held_step:  # the later ones are damaged
             manifest = None
-        if not asked.restarted:
+        if not asked.reclaims:
             Mailbox(path).clear()
         facts = {"token": lease.token, "generation": lease.generation, "holder": asked.holder, "newest": newest_step}
         return facts | _describe(manifest)

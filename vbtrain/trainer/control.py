@@ -121,15 +121,18 @@ class Mailbox:
                 self.launcher_lock.unlink(missing_ok=True)
             self.path.rmdir()
 
-    def hold_for_launcher(self) -> IO[bytes] | None:
+    def hold_for_launcher(self, alone: bool = False) -> IO[bytes] | None:
         """Lock the launcher's file and return it, or None on an error.
 
-        While the file is open the run counts as live, even while its workers are being replaced.
+        While the file is open the run counts as live, even while its workers are being replaced. With `alone`
+        it is a new file, so that the lock of a launcher that has frozen no longer counts.
         """
         with suppress(OSError):
             self.path.mkdir(exist_ok=True)
-            file = self.launcher_lock.open("a+b")
+            path = self.path / f".launcher-{secrets.token_hex(4)}" if alone else self.launcher_lock
+            file = path.open("a+b")
             fcntl.flock(file, fcntl.LOCK_SH)
+            path.replace(self.launcher_lock)
             return file
         return None
 

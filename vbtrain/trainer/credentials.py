@@ -28,8 +28,9 @@ _LOW_PRECISION_LOSS_TOLERANCE = 2e-2
 def make_credentials(trials: Trials, val: Any, code: Mapping[str, str]) -> Credentials:
     """Describe the code, the data and the loss. `code` has the SHA-256 of each of the user's files, by path."""
     credentials = Credentials()
-    for path, digest in code.items():
-        credentials.add({f"the hash of {os.path.basename(path)}": digest[:12]})
+    for name in set(map(os.path.basename, code)):  # the files may be in other folders on other nodes
+        digests = sorted(digest[:12] for path, digest in code.items() if os.path.basename(path) == name)
+        credentials.add({f"the hash of {name}": " and ".join(digests)})
     if trials.examples is not None:
         _add_data(credentials, "training", trials, trials.examples)
         if not trials.sharded:
@@ -58,7 +59,7 @@ def _add_data(credentials: Credentials, split: str, trials: Trials, dataset: Any
     unrepeatable = {path for one, other in pairs for path in one if repr(one[path]) != repr(other.get(path))}
     checksum, total, size = _summarize(first, unrepeatable)
     credentials.add({f"a checksum of the {split} set's labels and texts": f"{checksum:08x}"})
-    credentials.measures[f"the numbers in the {split} set"] = [total, size * _DATA_TOLERANCE]
+    credentials.measures[f"the values of the {split} set's samples"] = [total, size * _DATA_TOLERANCE]
 
 
 def _summarize(sketches: list[Sketch], ignored: set[str]) -> tuple[int, float, float]:

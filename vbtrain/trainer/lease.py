@@ -40,7 +40,7 @@ class LeaseRequest:
 
     holder: str = field(default_factory=lambda: secrets.token_hex(4))  # names one group of workers
     predecessors: Sequence[str] = ()  # the groups that this one replaces, whose lease it takes at once
-    restarted: bool = False  # earlier workers of this launch have claimed the folder
+    reclaims: bool = False  # earlier workers of this launch have claimed the folder
     is_patient: bool = True  # whether to wait long for an earlier worker that is still writing
     elastic: bool = False  # a frozen holder is replaced even if it is on this host, where it may be merely suspended
 
@@ -75,14 +75,14 @@ class Lease:
             self.old_writer_may_wake = not (is_unlocked and is_local)
             if present and present.rpartition("-")[2] in request.predecessors:
                 return present
-            is_free = is_unlocked and (request.restarted or not Mailbox(self._root).has_launcher)
-            if is_free and (is_local or request.restarted or not beat):
+            is_free = is_unlocked and (request.reclaims or not Mailbox(self._root).has_launcher)
+            if is_free and (is_local or request.reclaims or not beat):
                 return present
             waited = time.monotonic() - started
             may_be_dead = bool(present) and beat == first_beat and (request.elastic or not is_local)
             if may_be_dead and waited > SILENT_HOLDER_SECONDS:
                 return present
-            patience = _EARLIER_WORKER_SECONDS if request.restarted and request.is_patient else _LIVE_HOLDER_SECONDS
+            patience = _EARLIER_WORKER_SECONDS if request.reclaims and request.is_patient else _LIVE_HOLDER_SECONDS
             if waited > patience and not may_be_dead:
                 raise self._refusal()
             if waited > _LIVE_HOLDER_SECONDS and not announced:

@@ -19,7 +19,7 @@ def save_alone(claim: Claim, held: HeldState) -> None:
     if source is None or path is None:
         return
     alone = WorkerGroup()
-    request = LeaseRequest(predecessors=[claim.holder], restarted=True, is_patient=False)
+    request = LeaseRequest(predecessors=[claim.holder], reclaims=True, is_patient=False)
     with suppress(InputError, TrainingError), ExitStack() as cleanup:  # the loss of the worker is the error to report
         own = claim_folder(path, alone, resume=True, restarted=True, request=request, held_step=source.step)
         cleanup.callback(own.folder.release)

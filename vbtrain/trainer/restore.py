@@ -3,6 +3,7 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
+from vbtrain.checkpoint.memory import MemoryCheckpoint
 from vbtrain.checkpoint.migrate import recover_batch_history
 from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.stored import StoredRun, anchor_of
@@ -37,7 +38,7 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
         if state.step not in (0, checkpoint.step):
             log.warning(f"The engine was at step {state.step:,}, and goes on from {checkpoint.folder} instead.")
         state.weights.buffers.add_rules(checkpoint.run.get("buffer_rules", {}))  # for the replicas that a load makes
-        state.load(checkpoint, hyperparameters=state.scheduler is not None)
+        state.load(checkpoint, hyperparameters=state.scheduler is not None or isinstance(checkpoint, MemoryCheckpoint))
     saved = state.loaded.run if state.loaded else {}
     same_run = bool(claim and claim.checkpoint) and trainer.options.resume is True
     restored = RunState(
