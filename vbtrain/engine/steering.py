@@ -171,7 +171,9 @@ class Steering:
             entry = {"step": self._progress.step, "id": key, "after": {name: change[name]["config"] for name in change}}
             entry["before"] = {name: before[name] for name in change.keys() & {"optimizer.lr"}}
             self.log.append(entry)
-            self.outcomes[key] = {"step": self._progress.step, "warnings": warnings + self.rate_jump("The change")}
+            if change.keys() - self.intervals.keys():  # otherwise a jump of the rate is the trace's own
+                warnings += self.rate_jump("The change")
+            self.outcomes[key] = {"step": self._progress.step, "warnings": warnings}
             for warning in self.outcomes[key]["warnings"]:
                 log.warning(warning)
 
