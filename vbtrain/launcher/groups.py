@@ -51,7 +51,14 @@ class GroupSupervisor(Supervisor):
     def _make_context(self, index: int, channel: Channel) -> WorkerContext:
         meeting = Meeting(channel.orders, channel.emit, self.cluster.checks_newcomers)
         return WorkerContext(
-            WorkerGroup(), index, self.count, channel.emit, channel.beat, watched=True, meeting=meeting
+            WorkerGroup(),
+            index,
+            self.count,
+            channel.emit,
+            channel.beat,
+            watched=True,
+            meeting=meeting,
+            report_step=channel.report_step,
         )
 
     def _relay(self, kind: str, content: Any) -> None:

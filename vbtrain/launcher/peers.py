@@ -82,6 +82,7 @@ class PeerSupervisor(Supervisor):
         if index and not wait_until(lambda: store.check(["address/0"]), DEFAULT_TIMEOUT, 0.02):
             raise PeerLost("The first peer did not start.")
         context = WorkerContext(WorkerGroup(), index, self.count, channel.emit, channel.beat, restarted, self.claimed)
+        context.report_step = channel.report_step
         context.prepare_backend = _LocalPeer(job, context, store).install
         return context
 

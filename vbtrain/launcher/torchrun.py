@@ -67,9 +67,7 @@ def run_under_torchrun(job: Job, emit: Emit) -> ExitResult:
 
     result = run_in_this_process(
         job,
-        lambda: WorkerContext(
-            group, local_rank, local_size, relay, lambda *_: None, "started" in earlier, bool(earlier)
-        ),
+        lambda: WorkerContext(group, local_rank, local_size, relay, lambda: None, "started" in earlier, bool(earlier)),
         f"Worker {group.rank}",
     )
     if result.summary:

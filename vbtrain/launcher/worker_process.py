@@ -33,7 +33,8 @@ class Channel:
     """A worker's connection to its launcher."""
 
     emit: Emit
-    beat: Callable[..., None]
+    beat: Callable[[], None]
+    report_step: Callable[[int], None]
     orders: Connection  # from the launcher
 
 
@@ -101,13 +102,19 @@ class Worker:
                 pipe.send((kind, content))
 
         forward_logs(emit, self.is_primary)
-        emit("ending", run_in_this_process(job, lambda: make_context(Channel(emit, self._beat, pipe)), self.name))
+        emit(
+            "ending",
+            run_in_this_process(
+                job, lambda: make_context(Channel(emit, self._beat, self._report_step, pipe)), self.name
+            ),
+        )
 
-    def _beat(self, committed_step: int | None = None) -> None:
+    def _beat(self) -> None:
         self.pulse.heartbeat_at = time.monotonic()
-        if committed_step is not None:
-            self.pulse.step = committed_step
-            self.pulse.steps_taken += 1
+
+    def _report_step(self, step: int) -> None:
+        self.pulse.step = step
+        self.pulse.steps_taken += 1
 
     def send(self, order: object) -> None:
         """Send the worker a round, or a word about the present one. If it has died, that is noticed elsewhere."""

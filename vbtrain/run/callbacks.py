@@ -29,11 +29,14 @@ _PROGRESS_SECONDS = 0.2
 class ReportToLauncher(Callback):
     """Sends the launcher heartbeats, and the events that the terminal shows."""
 
-    def __init__(self, config: Config, emit: Emit, beat: Callable[..., None], watched: bool) -> None:
+    def __init__(
+        self, config: Config, emit: Emit, beat: Callable[[], None], report_step: Callable[[int], None], watched: bool
+    ) -> None:
         self._watched = watched
         self._config = config
         self._emit = emit
         self._beat = beat
+        self._report_step = report_step
         self._shown_at = 0.0
         self._changes_reported: int | None = None
 
@@ -80,7 +83,9 @@ class ReportToLauncher(Callback):
         self._beat()
 
     def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
-        self._beat(row["step"] if row["kind"] == "train" else None)
+        self._beat()
+        if row["kind"] == "train":
+            self._report_step(row["step"])
         self._report_settings(trainer)
         progress = trainer.engine.progress
         if trainer.engine.rank:

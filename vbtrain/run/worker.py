@@ -58,12 +58,13 @@ class WorkerContext:
     local_rank: int
     local_size: int
     emit: Emit
-    beat: Callable[..., None]  # sends the launcher a heartbeat, with the number of a step if that has just committed
+    beat: Callable[[], None]  # sends the launcher a heartbeat
     restarted: bool = False  # it replaces workers that had begun this run
     claimed: bool = False  # it replaces workers that had at least claimed the folder
     prepare_backend: Callable[[Backend, RunFolder], None] | None = None
     watched: bool = False  # the launcher ends workers that make no progress, and knows a hang from a suspension
     meeting: Meeting | None = None  # if the launcher gives this worker one group after another, in place of `group`
+    report_step: Callable[[int], None] = lambda step: None  # tells the launcher that this step has committed
     nodes: Sequence[str] = ()  # the names of the group's elastic nodes
 
 
@@ -271,7 +272,7 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
         features = features_with_changed_numerics(plain)
         if features:
             log.warning(f"Version 0.1.0 began this run, and {features} may give other bits now. See CHANGELOG.md.")
-    reporter = ReportToLauncher(config, context.emit, context.beat, context.watched)
+    reporter = ReportToLauncher(config, context.emit, context.beat, context.report_step, context.watched)
     callbacks = [reporter, *build_callbacks(config, job.locations), *([WeightHashes()] if job.record_hashes else [])]
     trainer = Trainer(engine, task.loss, task.train, task.val, claim, callbacks=callbacks, **trainer_options(job, task))
     trainer.stream_examples = None if task.data_info.size else task.examples
