@@ -87,5 +87,7 @@ def call_builtin(function: Callable[..., Any], *positional: Any, **arguments: An
             problem = min(error.errors(), key=lambda entry: entry["type"].endswith(("_type", "_parsing")))
             if problem["type"] == "value_error":  # from one of our validators
                 raise InputError(f"{'.'.join(map(str, [name, *problem['loc']]))}: {problem['ctx']['error']}") from None
+            if problem["type"] == "extra_forbidden":
+                raise InputError(f"{'.'.join(map(str, [name, *problem['loc']]))} is not a known key.") from None
             raise InputError(f"{name}: {problem['msg']}, not {value!r}.") from None
     return function(*positional, **arguments)

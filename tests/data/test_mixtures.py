@@ -163,3 +163,12 @@ def test_a_checkpoint_of_the_first_version_goes_on_with_other_weights_and_a_sour
 def test_bad_weights_are_refused_before_they_are_due(weights, message):
     with pytest.raises(InputError, match=message):
         WeightSchedule(list(map(parse_weight, weights)))
+
+
+@pytest.mark.parametrize("sources", [2, 3, 22, 101, 350])
+def test_every_share_is_within_a_thousandth_of_its_weight(sources):
+    chance = random.Random(sources)
+    for weights in ([1.0] * sources, [chance.uniform(1, 2) for _ in range(sources)]):
+        quotas = WeightSchedule(weights).quotas(0)
+        assert sum(quotas) == 1000
+        assert all(abs(quota - 1000 * each / sum(weights)) <= 1 for quota, each in zip(quotas, weights, strict=True))

@@ -29,6 +29,7 @@ LEASE_SECONDS = 20.0
 _FORMAT = 1
 _MAX_TAIL_BYTES = 32 << 10
 _MAX_SEGMENT_BYTES = 8 << 20
+_LOGS = ("metrics.jsonl", "events.jsonl", "trace.csv")  # a user's file of such a type may be rewritten in any way
 _SMALL_FILE = re.compile(r"(\.tracked-|[^./])[^/]*\.(jsonl|json|csv|yaml)|control/heartbeat\.json")
 
 
@@ -114,7 +115,7 @@ def upload_record(run: Url, path: Path, earlier: Record) -> Record:
     """
     with path.open("rb") as file:
         segments = list(earlier.segments)
-        is_log = path.suffix in (".jsonl", ".csv")
+        is_log = path.name in _LOGS
         if not (is_log or all(_holds(file, _length(segments[:at]), each) for at, each in enumerate(segments))):
             segments = []
         while segments and not _holds(file, _length(segments[:-1]), segments[-1]):

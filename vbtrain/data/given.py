@@ -1,5 +1,6 @@
 """Take steps whose samples the caller gives: each item of the stream is one step's samples."""
 
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -51,6 +52,8 @@ class GivenItems:
         self._window = None
         if hasattr(items, "__iter__") and not isinstance(items, Sequence):
             self._window = Window(StreamReader(items, seed, passes, rank, before_item=self._seed_item))
+        elif inspect.isgeneratorfunction(items):
+            raise InputError(f"`{items.__name__}` is a generator function. Call it, and pass what that returns.")
         elif not callable(items) and not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
             raise InputError(f"A {type(items).__name__} is neither an iterable of steps nor a function that gives one.")
 

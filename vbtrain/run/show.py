@@ -4,6 +4,7 @@ import logging
 import reprlib
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vbtrain.checkpoint.manifest import Manifest, latest_checkpoint, read_manifest
+from vbtrain.checkpoint.manifest import Damaged, Manifest, latest_checkpoint, list_steps, read_manifest
 from vbtrain.checkpoint.read import Reader
 from vbtrain.checkpoint.stored import StoredRun
 from vbtrain.config.load import make_config
@@ -56,6 +57,8 @@ def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: b
     config = job.config
     dataset = training_split(config, job.locations)
     data_info, _ = describe_training_set(config, job.locations, dataset)
+    if run_folder:
+        _warn_if_data_has_changed(run_folder, step, dataset)
     collate = load_collate(config, job.locations)
     progress = progress_of(job, dataset, data_info, checkpoint)
     spans = step_spans(progress, run_folder, step)
@@ -69,6 +72,16 @@ def describe_step(path: Path, overrides: Sequence[str], step: int, trust_code: b
     (span,) = deque(spans, maxlen=1)
     batches = Batches(dataset, config.seed, config.data.shuffle, collate, data_info.order)
     return [_describe_sample(config, batches, position) for position in span]
+
+
+def _warn_if_data_has_changed(run_folder: Path, step: int, dataset: Any) -> None:
+    """Compare the data with what the first checkpoint that includes this step has recorded of it."""
+    later = [folder for saved, folder in list_steps(run_folder / "checkpoints").items() if saved >= step]
+    digest = getattr(dataset, "digest", None)
+    with suppress(Damaged):
+        recorded = Reader(read_manifest(later[0])).state["identity"].get("the data's content") if later else None
+        if isinstance(digest, str) and recorded not in (None, digest):
+            log.warning(f"The data is not what {later[0].name} was trained on, so the samples may differ.")
 
 
 def _job_at_step(job: Job, checkpoint: Manifest | None, overrides: Sequence[str], step: int, trust_code: bool) -> Job:

@@ -75,7 +75,8 @@ def _share_out(weights: list[float], where: str) -> list[int]:
         raise InputError(
             f"a source's weight is under 1/{BLOCK} of the sum{where}, so it would never be drawn. Raise it, or give 0."
         )
-    quotas[np.argmax(weights)] += BLOCK - quotas.sum()
+    heaviest_first = np.argsort(np.negative(weights), kind="stable")
+    quotas[heaviest_first[: BLOCK - quotas.sum()]] += 1  # what rounding down has left, one each
     return quotas.tolist()
 
 
