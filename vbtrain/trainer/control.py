@@ -38,7 +38,8 @@ class Mailbox:
         """Write a request and return its id."""
         key = key or new_key()
         self.path.mkdir(exist_ok=True)
-        write_text(self.path / f"{key}.request", json.dumps(request))
+        with suppress(FileNotFoundError):  # a run that ends removes the folder. Callers post again if it still lives
+            write_text(self.path / f"{key}.request", json.dumps(request))
         return key
 
     def holds(self, key: str) -> bool:
