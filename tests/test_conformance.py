@@ -104,6 +104,7 @@ def with_trainer(group, folder):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_the_zoo(tmp_path, workers):
     if workers == 1:
         with_trainer(None, tmp_path)

@@ -119,6 +119,7 @@ def fetch_and_record(group, url, variables, log, die_at=None):
     return contents(vbtrain.fetch(url))
 
 
+@pytest.mark.slow
 def test_workers_download_each_file_once_also_after_a_kill(bucket, tmp_path):
     stored = {name: name.encode() * 1000 for name in "abcd"}
     for name, data in stored.items():

@@ -67,6 +67,7 @@ def test_trace_convert_and_init_overwrite_nothing(project):
     assert (project / "trace.csv").read_text() == "step,batchsize\n1,8\n2,8\n3,24\n4,24\n"
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_all_that_init_and_run_need(project):
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", project.path, ROOT],
@@ -84,6 +85,7 @@ def test_the_wheel_holds_all_that_init_and_run_need(project):
     assert summary(project / "run")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_the_live_display_on_a_terminal(project):
     project.write(faulty.CONFIG | {"stop": 30})
     screen, terminal = pty.openpty()

@@ -83,6 +83,7 @@ def tiny_updates(group, keep):
     return values[0], values[-1]
 
 
+@pytest.mark.slow
 def test_updates_too_small_for_bf16_add_up():
     assert on_ranks(tiny_updates, (1, 1), []) == [(1.0, torch.tensor(0.97).bfloat16().item())] * 2
     assert on_ranks(tiny_updates, (1, 1), ["weight"]) == [pytest.approx((0.9999, 0.97), rel=1e-5)] * 2

@@ -152,6 +152,7 @@ def test_one_node_is_cut_off_and_another_added(project, namespaces):
     assert [row["step"] for row in rows(run)] == list(range(1, 401))
 
 
+@pytest.mark.slow
 def test_chaos(tmp_path):
     assert chaos.strike_launch(tmp_path, 16, seed=1).total() == 16
 

@@ -25,6 +25,7 @@ def test_a_closure_trains_as_plain_pytorch_after_this_process_has():
     torch.testing.assert_close(vbtrain.launch(fit, workers=2, args=(5,)), (2, expected))
 
 
+@pytest.mark.slow
 def test_the_error_that_is_the_cause_is_raised():
     def fit():
         model = network()
@@ -36,6 +37,7 @@ def test_the_error_that_is_the_cause_is_raised():
         vbtrain.launch(fit, workers=2)
 
 
+@pytest.mark.slow
 def test_a_signal_is_passed_on_and_saves(tmp_path):
     def fit():
         model = network()

@@ -166,6 +166,7 @@ def test_steered_three_times_while_nodes_come_and_go_with_a_kill_it_passes_an_au
     assert f"Steps 1 to {summary(run)['steps']} are as logged" in endless.vbtrain("audit", "run").stdout
 
 
+@pytest.mark.slow
 def test_in_a_swarm_one_peers_change_reaches_all_and_newcomers_too(endless):
     settings = ["sync.backend=dht", "batch.per_worker=4"]
     (endless / "slow").write_text("0.03")

@@ -36,6 +36,7 @@ def test_a_peer_that_joins_during_the_last_evaluation_is_handed_the_model(projec
     assert (project / "late/trace.csv").read_text() == (project / "first/trace.csv").read_text()
 
 
+@pytest.mark.slow
 def test_peers_that_were_all_killed_find_each_other_again(project):
     expected = chaos.unbroken_hash(project.path, 150)
     (project / "slow").write_text("0.08")

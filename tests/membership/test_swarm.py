@@ -47,6 +47,7 @@ def test_four_peers_started_at_once_form_one_swarm_with_one_workers_bits(hard, t
     assert summary(hard / "swarm/peers/2")["weights_sha256"] == summary(hard / "alone")["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_peers_checkpoint_restarts_the_swarm_and_a_timed_batch_replays(hard):
     settings = ["stop=1500 samples", "lr.warmup=0", "lr.reference_batch=16"]
     hard.run("swarm", "workers=2", "sync.backend=dht", "batch.seconds=0.03", *settings, "--stop-after", 5)
@@ -56,6 +57,7 @@ def test_a_peers_checkpoint_restarts_the_swarm_and_a_timed_batch_replays(hard):
     assert summary(hard / "replay")["weights_sha256"] == summary(hard / "swarm/peers/1")["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_joining_by_the_printed_command_being_turned_away_and_leaving(project):
     expected = chaos.unbroken_hash(project.path, 300)
     (project / "slow").write_text("0.05")

@@ -249,6 +249,7 @@ def compiled(group):
         return Trainer(engine, "cross-entropy", oracle.dataset(), oracle.dataset(), shuffle=False, compile=True).fit()
 
 
+@pytest.mark.slow
 def test_compile():
     model = oracle.network()
     oracle.plain(model, oracle.sgd(model), oracle.dataset(), [12, 7])

@@ -10,6 +10,7 @@ from vbtrain.report.page import write_report
 from vbtrain.report.series import POINTS, read_run
 
 
+@pytest.mark.slow
 def test_a_browser_draws_the_plots_and_shows_names_as_text(hard):
     chromium = shutil.which("chromium") or pytest.skip("needs chromium")
     hard.run("<script>", "--stop-after", 5)

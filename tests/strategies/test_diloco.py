@@ -147,6 +147,7 @@ def test_an_edit_between_steps_is_refused():
             oracle.train(engine, model, oracle.dataset())
 
 
+@pytest.mark.slow
 def test_one_hash_on_one_two_and_four_workers_with_kills(project):
     diloco = {"every": 4, "bits": 4, "fragments": 2}
     project.write(

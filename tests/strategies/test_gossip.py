@@ -122,6 +122,7 @@ def mean_and_consensus(group):
         assert shrunk < (1e-3 if (algorithm, options) in METHODS else 1.5), (algorithm, options, shrunk)
 
 
+@pytest.mark.slow
 def test_every_operator_keeps_the_mean_and_reaches_consensus():
     on_ranks(mean_and_consensus, 4)
 

@@ -94,6 +94,7 @@ def test_a_python_value_that_changes_is_noticed(caplog):
     assert "differed from the eager pass" in caplog.text
 
 
+@pytest.mark.slow
 def test_compile_takes_in_the_loss_with_one_static_shape_and_one_dynamic():
     from torch._dynamo.utils import counters
 
