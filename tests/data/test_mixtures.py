@@ -57,7 +57,8 @@ class Model:
             for name, weight in weights.items()
         }
         quotas = {name: 1000 * weight // sum(now.values()) for name, weight in now.items()}
-        quotas[max(now, key=now.get)] += 1000 - sum(quotas.values())
+        for name in sorted(now, key=lambda name: -now[name])[: 1000 - sum(quotas.values())]:
+            quotas[name] += 1
         names = [name for name in self.sources for _ in range(quotas.get(name, 0))]
         blocks, taken = {}, []
         while len(taken) < batch:
