@@ -131,7 +131,8 @@ def test_nodes_whose_file_systems_cache_go_on_without_the_first(project):
         (first,) = [node for node in nodes if _writes(node)]
         first.kill()
         wait_until(lambda: trains_on(2), "the others to go on")
-        project.vbtrain("stop", run)
+        (mount,) = [mount for mount, node in zip(mounts, nodes, strict=True) if node is not first and _writes(node)]
+        project.vbtrain("stop", mount / "run")  # all share a host name, so only there does the run count as live
         assert sorted(node.wait(None).status for node in nodes) == [-9, 0, 0]
     (project / "slow").unlink()
     project.run("alone", "checkpoint.every=1000", "--stop-after", summary(run)["steps"])
