@@ -3,6 +3,7 @@
 Nodes are real commands that import torch anew. All run in a network namespace, as torchft listens on every address.
 """
 
+import compileall
 import os
 import signal
 import subprocess
@@ -58,6 +59,7 @@ class Trial:
     """The nodes of one system, in a folder of their own."""
 
     def __init__(self, folder: Path, system: str, namespace: str) -> None:
+        compileall.compile_dir(ROOT / "vbtrain", quiet=1)  # as pip does, or each node's start would include this
         self.folder = folder / system.split()[0]
         self.folder.mkdir()
         (self.folder / "config.yaml").write_text(yaml.safe_dump(_CONFIG))
