@@ -23,6 +23,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 _CLONE_NEWNET = 0x40000000
+_SEARCH_PATH = list(sys.path)  # before a test loads a user's file, which adds that file's folder
 CLOUD_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "AZURE_", "STORAGE_EMULATOR", "IDENTITY_")
 
 PRELOADED = ["vbtrain.launcher.groups", "vbtrain.launcher.nodes", "vbtrain.membership.swarm.node"]
@@ -54,13 +55,20 @@ def enter_namespace(name: str | None) -> None:
 
 
 def _command_main(
-    arguments: list[str], cwd: Path, env: dict[str, str], namespace: str | None, logs: list[str], closed_pipe: bool
+    arguments: list[str],
+    cwd: Path,
+    env: dict[str, str],
+    namespace: str | None,
+    logs: list[str],
+    closed_pipe: bool,
+    search_path: list[str],
 ) -> None:
     from vbtrain.cli.app import main
 
     multiprocessing.set_start_method(None, force=True)  # as in a real command, and not this server's
     os.setsid()
     os.chdir(cwd)
+    sys.path[:] = search_path
     set_variables(env)
     tempfile.tempdir = None
     enter_namespace(namespace)
@@ -88,7 +96,7 @@ class Command:
         self._logs = [tempfile.NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
         env = cloud_variables() | (env or {})
         settings = (list(map(str, arguments)), cwd, env, namespace, [log.name for log in self._logs], closed_pipe)
-        self._process = context.Process(target=_command_main, args=settings)
+        self._process = context.Process(target=_command_main, args=(*settings, _SEARCH_PATH))
         self._process.start()
         self.pid = self._process.pid
 
