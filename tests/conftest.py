@@ -3,6 +3,7 @@ import os
 import secrets
 import shutil
 import socket
+import sys
 import tempfile
 
 # Before torch is loaded: threads that spin while they wait would starve the tests that run beside them.
@@ -34,6 +35,12 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLO
 _no_cloud = socket.socket()
 _no_cloud.bind(("127.0.0.1", 0))
 set_variables(stores.without_cloud(f"http://127.0.0.1:{_no_cloud.getsockname()[1]}"))
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a user's file puts its folder on `sys.path`, where a later test's `task` would be found instead."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 class Project:
