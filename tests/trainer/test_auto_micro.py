@@ -20,6 +20,7 @@ from vbtrain import Adaptive, Callback, Engine, Swarm, Trainer
 from vbtrain.checkpoint.manifest import read_manifest
 from vbtrain.checkpoint.read import Reader
 from vbtrain.data.plan import Planner
+from vbtrain.devices.free_memory import free_in_cgroups
 from vbtrain.options.engine import EngineOptions
 from vbtrain.options.micro import MicroChoice
 from vbtrain.schedule.plan import Position, RankAssignment
@@ -27,7 +28,6 @@ from vbtrain.tasks.lm.next_token import add_token_losses
 from vbtrain.tasks.losses import cross_entropy, language_loss
 from vbtrain.trainer.preflight import auto_micro
 from vbtrain.trainer.preflight.footprint import AllocationRecorder, Footprint
-from vbtrain.trainer.preflight.free_memory import free_in_cgroups
 
 MB = 1 << 20
 

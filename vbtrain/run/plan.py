@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from vbtrain.devices.base import Device
+from vbtrain.devices.free_memory import free_memory
 from vbtrain.devices.placement import sharing_note
 from vbtrain.engine.batch_norm import describe_batch_norm
 from vbtrain.engine.checks import check_parts, find_requirements
@@ -34,7 +35,6 @@ from vbtrain.tasks.catalog import CATALOG
 from vbtrain.trainer.options import TrainerOptions
 from vbtrain.trainer.preflight.auto_micro import choose_micro
 from vbtrain.trainer.preflight.checks import preflight
-from vbtrain.trainer.preflight.free_memory import free_memory
 from vbtrain.trainer.preflight.planned import PlannedRun
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from vbtrain.devices.base import is_out_of_memory
+from vbtrain.devices.free_memory import free_memory
 from vbtrain.membership.swarm.membership import SwarmMembership
 from vbtrain.options.micro import DEFAULT_MICRO, MicroChoice
 from vbtrain.sizes import Tokens, parse_size, plain_size
@@ -18,7 +19,6 @@ from vbtrain.tasks.losses import is_known_to_add_up
 from vbtrain.trainer.callback import RunState
 from vbtrain.trainer.preflight.additivity import TRIAL_SAMPLES, Outcome, check_additivity
 from vbtrain.trainer.preflight.cutting import STREAM_EXAMPLES
-from vbtrain.trainer.preflight.free_memory import free_memory
 from vbtrain.trainer.preflight.memory_trials import Measurement, largest_sample, measure
 from vbtrain.trainer.preflight.planned import PlannedRun
 from vbtrain.trainer.preflight.trials import CopiedItems
