@@ -9,7 +9,7 @@ from tests.lm import architectures
 from tests.lm.in_process import export, run, set_up, task_of
 from vbtrain import InputError
 from vbtrain.engine.losses import unpack
-from vbtrain.run import worker
+from vbtrain.run import prepare_model
 from vbtrain.tasks.lm import next_token
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -71,7 +71,7 @@ def test_the_loss_is_the_models_own_and_lora_trains_and_exports(name, tmp_path, 
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
     tasks = []
-    monkeypatch.setattr(worker, "choose_memory_format", lambda task, _: tasks.append(task))  # for the trained model
+    monkeypatch.setattr(prepare_model, "choose_memory_format", lambda task, _: tasks.append(task))  # the trained one
     run(tmp_path, "model.lora.rank=2", "data.args.val_path=null", "data.args.val_fraction=0")
     adapters = {key: each for key, each in load_file(tmp_path / "run/model.safetensors").items() if "lora_B" in key}
     idle = [key.partition(".lora_B")[0] for key, each in adapters.items() if not each.any()]
