@@ -145,5 +145,5 @@ class BuiltinCallback(Callback):
     def on_rewind(self, trainer: "Trainer") -> None:
         """Called when a callback has restored a snapshot or loaded a checkpoint, which discards later steps."""
 
-    def on_failure(self, trainer: "Trainer") -> None:
-        """Called when training cannot continue, but the state is consistent and all workers can save it."""
+    def on_failure(self, trainer: "Trainer", obstacle: str | None) -> None:
+        """Called when all workers have stopped at the same step after an error. `obstacle` says why not to save it."""

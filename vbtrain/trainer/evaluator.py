@@ -50,7 +50,13 @@ class Evaluator:
         self._engine = trainer.engine
         self.metrics = Metrics(trainer.options.metrics or {})
         self.signals: Signals | None = None  # set only during `Trainer.fit`
+        self.must_finish = False  # set while a callback evaluates whose work cannot be left half done
         self._in_consensus = False
+
+    @property
+    def _stop_signals(self) -> Signals | None:
+        """The source of the signals that may cut this evaluation short, if any may."""
+        return None if self.must_finish else self.signals
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, float]]:
@@ -74,7 +80,7 @@ class Evaluator:
         stats = StepStats.merge(group.gather(self._evaluate_share(batches).pack()))
         if FAILED in stats.votes:
             self._held.raise_on_all_workers()
-        if self.signals and self.signals.record_agreed_signal(stats.votes):
+        if self._stop_signals and self._stop_signals.record_agreed_signal(stats.votes):
             raise EvaluationStopped
         tokens = engine.progress.data_info.tokens_per_sample or counts_tokens(stats, batches, size, range(min(size, 2)))
         first_samples = evaluation_cut(dataset, engine.options.evaluation_micro)[0][:2]
@@ -95,7 +101,8 @@ class Evaluator:
             for first in range(0, len(spans), engine.workers):
                 arguments = {}
                 if engine.state.weights.lockstep:  # a pass is a collective, so a signal must wait for its end
-                    stats.votes = merge_votes(engine.state.group.gather(self.signals.votes() if self.signals else {}))
+                    votes = self._stop_signals.votes() if self._stop_signals else {}
+                    stats.votes = merge_votes(engine.state.group.gather(votes))
                 try:
                     if first + engine.rank < len(spans) and not stats.votes:
                         with self._holding_errors(stats), self._cancellable():
@@ -141,9 +148,8 @@ class Evaluator:
 
     def _cancellable(self) -> AbstractContextManager[None]:
         """Return a context that a signal interrupts at once, but only during `fit` and if the model is not sharded."""
-        return (
-            self.signals.cancellable(0) if self.signals and not self._engine.state.weights.lockstep else nullcontext()
-        )
+        signals = self._stop_signals
+        return signals.cancellable(0) if signals and not self._engine.state.weights.lockstep else nullcontext()
 
     @contextmanager
     def _forward_pass(self, batches: Batches, span: Positions) -> Iterator[Any]:

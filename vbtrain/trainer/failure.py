@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import Diverged, EvaluationStopped, FolderGone, Interrupted, PeerLost, WorkerFailed
+from vbtrain.trainer.callback import Callback, overrides
 
 FAILED = "failed"  # the name of the vote with which a worker reports an error
 _LEAST_PATIENCE = 30.0  # seconds
@@ -24,14 +25,15 @@ class HeldError:
         self._step_began = self._last_step_began = time.monotonic()
         self.error: Exception | None = None
         self.can_save = False  # all workers have stopped after the same step
+        self.broken_callback: str | None = None  # one with a state, which an error may have left half updated
 
     def begin_step(self) -> None:
         self._last_step_began = self._step_began
         self._step_began = time.monotonic()
 
     @contextmanager
-    def catching(self, hurry: bool = True) -> Iterator[None]:
-        """Hold any error from the block.
+    def catching(self, hurry: bool = True, callback: Callback | None = None) -> Iterator[None]:
+        """Hold any error from the block. `callback` is one that the block tells of a step or a row.
 
         With `hurry`, this worker then waits only a few steps' time for the others. They may be stuck in a collective
         of the user's own, which this worker will never join.
@@ -41,6 +43,8 @@ class HeldError:
         except (Interrupted, EvaluationStopped, PeerLost, Diverged, FolderGone):
             raise
         except Exception as error:
+            if callback is not None and overrides(callback, "state_dict"):
+                self.broken_callback = type(callback).__name__
             if self.can_save or self._engine.state.strategy.replica_count > 1:
                 raise
             self.error = self.error or error

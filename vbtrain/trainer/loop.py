@@ -19,6 +19,7 @@ from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.credentials import make_credentials
 from vbtrain.trainer.evaluator import Evaluator
 from vbtrain.trainer.failure import FAILED, HeldError
+from vbtrain.trainer.listeners import stateful_with
 from vbtrain.trainer.logs import strict_json
 from vbtrain.trainer.preflight.saving import check_state_can_be_saved
 from vbtrain.trainer.preflight.trials import trials_of
@@ -56,6 +57,7 @@ class TrainingLoop:
         state.callbacks.untrack()
         self._held.clear()
         self._in_update = False
+        self._unfinished_hooks: tuple[str, ...] = ()  # those that have heard of work which a resume would do again
         state.run_settings.add(callbacks=sorted(stateful))
         if isinstance(state.membership, SwarmMembership) and not state.membership.credentials:
             state.membership.credentials = make_credentials(
@@ -70,7 +72,7 @@ class TrainingLoop:
         steps = self._engine.steps(trainer.train, **trainer.options.for_steps())
         self._training_loss = training_loss(trainer)
         self.builtins = builtin_callbacks(
-            trainer, self.run, preflight, claim, self._evaluator, self._publish_evaluation
+            trainer, self.run, preflight, claim, self._held, self._evaluator, self._publish_evaluation
         )
         cleanup.callback(setattr, self._evaluator, "signals", None)
         self._last_change = self._latest_change()
@@ -137,6 +139,7 @@ class TrainingLoop:
         self._in_update = False
         if FAILED in engine.last_stats.votes:
             held.raise_on_all_workers()
+        self._unfinished_hooks = ()
         if not report.committed:
             for builtin in self.builtins:
                 builtin.on_sync(trainer, [], engine.last_stats.votes)
@@ -147,9 +150,11 @@ class TrainingLoop:
             check_state_can_be_saved(engine.state, None)
         self._pending_steps.append((report, engine.last_stats))
         for callback in trainer.callbacks:
-            # A signal may interrupt an evaluation that the callback runs. The run is then about to stop.
-            with held.catching(), suppress(EvaluationStopped):
+            # A signal may interrupt an evaluation that a callback without a state runs. The run is then about to stop.
+            self._evaluator.must_finish = overrides(callback, "state_dict")
+            with held.catching(callback=callback), suppress(EvaluationStopped):
                 callback.on_step_end(trainer, report)
+        self._evaluator.must_finish = False
         report.update(self.take_logged())
         for builtin in self.builtins:
             builtin.review_step(trainer, report)
@@ -159,6 +164,7 @@ class TrainingLoop:
 
     def _run_micro_batches(self, step: Step) -> None:
         trainer = self._trainer
+        self._unfinished_hooks = ("on_step_start", "on_micro_batch_end")
         for callback in trainer.callbacks:
             callback.on_step_start(trainer, step)
         with ExitStack() as guards:
@@ -260,12 +266,16 @@ class TrainingLoop:
 
     def _publish_evaluation(self, metrics: dict[str, float]) -> None:
         """Pass an evaluation's metrics to the callbacks, and log them unless a callback fails or rewinds the run."""
+        self._unfinished_hooks = ("on_eval_end",)
+        self._evaluator.must_finish = bool(stateful_with(self._trainer.callbacks, "on_eval_end"))
         for callback in self._trainer.callbacks:
             # The survivors of a lost worker evaluate again, which only a callback that keeps no record can take.
             self.run.is_whole &= isinstance(callback, EMA) or not overrides(callback, "on_eval_end")
             with self._held.catching():
                 callback.on_eval_end(self._trainer, metrics)
+        self._evaluator.must_finish = False
         self.gather_stop_requests()  # after an error the metrics are incomplete, and the evaluation stays due
+        self._unfinished_hooks = ()
         if self._follow_rewind():
             return
         progress = self._engine.progress
@@ -281,8 +291,10 @@ class TrainingLoop:
             builtin.on_log(self._trainer, row)
         for callback in self._trainer.callbacks:
             self.run.is_whole &= not (overrides(callback, "on_log") and overrides(callback, "state_dict"))
-            with self._held.catching():
+            self._evaluator.must_finish = overrides(callback, "state_dict")
+            with self._held.catching(callback=callback):
                 callback.on_log(self._trainer, row)
+        self._evaluator.must_finish = False
 
     def take_logged(self) -> dict[str, float]:
         """Return the values that `Trainer.log` has collected, and clear them."""
@@ -301,10 +313,23 @@ class TrainingLoop:
         self.run.stop_agreed = True
 
     def save_after_error(self, error: Exception) -> None:
-        """Save the last committed step, if its state is consistent and all workers have stopped there."""
-        is_consistent = not self._pending_steps and (isinstance(error, TrainingError) or not self._in_update)
+        """Save the last committed step, if all workers have stopped there and the callbacks' states belong to it."""
+        is_consistent = isinstance(error, TrainingError) or not self._in_update
         all_stopped = (self._engine.workers == 1 and not isinstance(error, PeerLost)) or self._held.can_save
-        if is_consistent and all_stopped and not isinstance(error, FolderGone):
+        if not (is_consistent and all_stopped) or isinstance(error, FolderGone):
+            return
+        with suppress(Exception):  # the first error is the one to report
+            obstacle = next(filter(None, self._engine.state.group.gather(self._obstacle_to_saving())), None)
             for builtin in self.builtins:
-                with suppress(Exception):  # the first error is the one to report
-                    builtin.on_failure(self._trainer)
+                builtin.on_failure(self._trainer, obstacle)
+
+    def _obstacle_to_saving(self) -> str | None:
+        """Return why this worker's state after an error is not that of one whole step, or None if it is."""
+        if self._held.broken_callback:
+            return f"the callback {self._held.broken_callback} has failed, and its state may be half updated"
+        if self._pending_steps:
+            return "the callbacks have not finished with it"
+        in_evaluation = ("on_micro_batch_end",) if self.run.eval_due else ()
+        if listeners := stateful_with(self._trainer.callbacks, *self._unfinished_hooks, *in_evaluation):
+            return f"the state of the callback {type(listeners[0]).__name__} may include work that a resume does again"
+        return None

@@ -25,6 +25,7 @@ from vbtrain.trainer.callbacks.utilisation import Utilisation
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.compiled import CompiledLoss, commonest_size
 from vbtrain.trainer.evaluator import Evaluator
+from vbtrain.trainer.failure import HeldError
 from vbtrain.trainer.graphs import GraphedLoss
 from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
@@ -120,6 +121,7 @@ def builtin_callbacks(
     run: RunState,
     preflight: Preflight,
     claim: Claim | None,
+    held: HeldError,
     evaluator: Evaluator,
     publish: Callable[[dict[str, float]], None],
 ) -> list[BuiltinCallback]:
@@ -130,7 +132,7 @@ def builtin_callbacks(
     callbacks: list[BuiltinCallback] = [preflight, OutOfMemoryRetry(run), Utilisation(run, trials_of(trainer))]
     for rollback in [callback for callback in trainer.callbacks if isinstance(callback, Rollback)]:
         callbacks.insert(0, Recovery(rollback, run, engine, claim.folder if claim else None))
-    checkpoints = Checkpoints(run, engine, claim.folder, options.checkpoint) if claim else None
+    checkpoints = Checkpoints(run, engine, claim.folder, options.checkpoint, held) if claim else None
     if checkpoints:
         callbacks.append(checkpoints)
     if claim and engine.rank == 0:

@@ -69,3 +69,10 @@ class BestCheckpoint(BuiltinCallback):
                 self._checkpoints.warn_of_skip("checkpoint.best")
             else:
                 self._checkpoints.save(self._path)
+
+    def on_failure(self, trainer: "Trainer", obstacle: str | None) -> None:
+        """Save a best step whose evaluation was logged just before the error, since a resume will not repeat that."""
+        if self._improved and not obstacle:
+            self._checkpoints.save(self._path)
+            trainer.engine.state.writer.wait()
+            trainer.engine.state.group.barrier()

@@ -30,6 +30,7 @@ from vbtrain.engine.engine import Engine
 from vbtrain.engine.step import Report, Step
 from vbtrain.errors import FolderGone, InputError, TrainingError
 from vbtrain.trainer.callback import BuiltinCallback, RunState, overrides
+from vbtrain.trainer.failure import HeldError
 from vbtrain.trainer.folder import RunFolder, read_summary, writing_run_files
 from vbtrain.trainer.interval import Interval
 from vbtrain.trainer.options import CheckpointOptions
@@ -68,7 +69,10 @@ def changes_are_saved(trainer: "Trainer", run: RunState) -> bool:
 class Checkpoints(BuiltinCallback):
     """Saves and prunes the run's checkpoints. A step's checkpoint is taken before that step's evaluation."""
 
-    def __init__(self, run: RunState, engine: Engine, folder: RunFolder, options: CheckpointOptions) -> None:
+    def __init__(
+        self, run: RunState, engine: Engine, folder: RunFolder, options: CheckpointOptions, held: HeldError
+    ) -> None:
+        self._held = held
         self._run = run
         self._engine = engine
         self._folder = folder
@@ -237,12 +241,20 @@ class Checkpoints(BuiltinCallback):
                     if step > self._engine.step:
                         remove(folder)
 
-    def on_failure(self, trainer: "Trainer") -> None:
-        if not self._run.diverging and self._engine.step:
+    def on_failure(self, trainer: "Trainer", obstacle: str | None) -> None:
+        state = self._engine.state
+        if self._run.diverging or not state.step:
+            return
+        if not obstacle:
             self.save_step()
-            self._engine.state.writer.wait()
-            self._engine.state.group.barrier()  # the first worker to exit ends the others
-            log.info(f"Step {self._engine.step:,} is saved.")
+        state.writer.wait()
+        if not obstacle or self._saved_step == state.step:
+            log.info(f"Step {state.step:,} is saved.")
+        elif state.group.rank == 0:
+            newest = latest_checkpoint(self._folder.checkpoints, verify=False)
+            kept = f"The last checkpoint is of step {newest.step:,}." if newest else "There is no checkpoint yet."
+            log.warning(f"Step {state.step:,} is not saved, because {obstacle}. {kept}")
+        state.group.barrier()  # the first worker to exit ends the others
 
     def close(self) -> None:
         self._engine.state.writer.guard = None
@@ -271,7 +283,10 @@ class Checkpoints(BuiltinCallback):
         run, tensors = self.run_record()
         is_gone = state.group.rank == 0 and not self._folder.current_path
         suffix = f"-rescued-{time.strftime('%Y%m%d-%H%M%S')}" if is_gone else ""
-        suffix = state.group.gather(suffix)[0]
+        answers = state.group.gather([suffix, self._held.broken_callback])
+        if any(broken_callback for _, broken_callback in answers):  # its error was held back until the next vote
+            self._held.raise_on_all_workers()
+        suffix = answers[0][0]
         if suffix:
             self._rescue(Path(f"{self._folder.path.absolute()}{suffix}"), run, tensors)
         state.save(path, run, tensors, partial(self._prune, self._run.loss_watch.good_steps() + self._run.pinned_steps))

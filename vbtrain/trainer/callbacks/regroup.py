@@ -20,6 +20,7 @@ from vbtrain.trainer.callbacks.checkpoint import Checkpoints
 from vbtrain.trainer.callbacks.signals import Signals
 from vbtrain.trainer.claim import Claim
 from vbtrain.trainer.handover import Handover, HeldState
+from vbtrain.trainer.listeners import SharedStates
 from vbtrain.trainer.rescue import save_alone
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Regrouping(BuiltinCallback):
         self._rows = deque[dict[str, Any]](self._handover.notes.get("rows", ()), _KEPT_ROWS)
         self._is_agreed = False
         self._is_saved = False
+        self._shared_states: SharedStates | None = None
 
     def on_start(self, trainer: "Trainer") -> None:
         self._can_hold = trainer.engine.state.strategy.workers_hold_copies
@@ -61,6 +63,11 @@ class Regrouping(BuiltinCallback):
         self._rows.clear()
 
     def between_steps(self, trainer: "Trainer") -> None:
+        state = trainer.engine.state
+        if self._shared_states:
+            self._shared_states.compare_if_due(state.step, self._run.last_eval.get("step") == state.step)
+        elif self._can_hold:  # not in `on_start`, when the user's callbacks have not started yet
+            self._shared_states = SharedStates(trainer.callbacks, state.group, state.step)
         if self._is_agreed and not trainer.ending:
             if not self._can_hold:
                 self._save(trainer)
@@ -117,6 +124,9 @@ class Regrouping(BuiltinCallback):
         run, run_tensors = self._checkpoints.run_record()
         try:
             contents = state.checkpoint_contents() | (run_tensors if reducer.shard == 0 else {})
+            # The next group takes the callbacks' states from a holder of the first shard.
+            if reducer.shard == 0 and self._shared_states and not self._shared_states.match_first_worker(state.step):
+                return None
         except PeerLost:
             return None
         tensors: Tensors = {
