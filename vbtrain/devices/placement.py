@@ -10,31 +10,32 @@ _DRIVER_SECONDS = 120
 
 @functools.cache
 def find_gpus() -> tuple[int, str | None]:
-    """Return the number of GPUs that torch can use, and the reason if it cannot use the installed ones."""
-    listed = torch.cuda.device_count()  # from NVML, which also lists GPUs whose driver is too old for this torch
-    problem = _driver_problem() if listed and not torch.cuda.is_initialized() else None
-    return (0 if problem else listed), problem
+    """Return the number of GPUs that torch can use, and the reason if it cannot use the installed ones.
 
-
-def _driver_problem() -> str | None:
-    """Initialize CUDA in a child process, and return why that failed, or None if it worked."""
+    A child process asks. Even counting starts the driver, on a MIG slice or if NVML fails, and no process that is
+    forked after that can use CUDA.
+    """
+    if torch.cuda.is_initialized():
+        return torch.cuda.device_count(), None
     receiver, sender = multiprocessing.Pipe(duplex=False)
-
-    def try_driver() -> None:
-        try:
-            torch.cuda.init()
-            sender.send_bytes(b"")
-        except Exception as error:
-            sender.send_bytes(str(error).split(". ")[0].encode() or b"CUDA does not start")
-
-    child = multiprocessing.get_context("fork").Process(target=try_driver)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sender.send_bytes(_try_driver().encode()))
     child.start()
     child.join(_DRIVER_SECONDS)
     child.kill()
     child.join(5)
-    if not receiver.poll():
-        return "the driver does not answer"
-    return receiver.recv_bytes().decode() or None
+    answer = receiver.recv_bytes().decode() if receiver.poll() else "the driver does not answer"
+    return (int(answer), None) if answer.isdecimal() else (0, answer)
+
+
+def _try_driver() -> str:
+    """Start CUDA, and return the number of GPUs as text, or else why it does not start."""
+    try:
+        listed = torch.cuda.device_count()  # NVML also lists GPUs whose driver is too old for this torch
+        if listed and not torch.cuda._is_in_bad_fork():  # as after `is_available()` in a script that calls `launch`
+            torch.cuda.init()
+    except Exception as error:
+        return str(error).split(". ")[0] or "CUDA does not start"
+    return str(listed)
 
 
 def count_tpu_chips() -> int:

@@ -23,7 +23,7 @@ _MAY_MIX = {"copy_", "_foreach_copy_", "_has_compatible_shallow_copy_type", "vie
 _NO_HOST_SCALARS = {"stack", "_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 _WAITED = "called a synchronizing CUDA operation"
 _READS = {"item", "tolist", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__"}
-state = SimpleNamespace(owner=None, sync_debug_mode=0)  # the owner is the process that has started CUDA
+state = SimpleNamespace(owner=None, has_context=False, sync_debug_mode=0)  # the owner has started the driver
 _thread = threading.local()  # each has its own current device
 
 
@@ -68,6 +68,14 @@ def _start():
     state.owner = state.owner or os.getpid()
     if state.owner != os.getpid():
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+    state.has_context = True
+
+
+def _count_gpus():
+    """Without NVML, as on a MIG slice, torch asks the driver."""
+    if "STAND_IN_WITHOUT_NVML" in os.environ:
+        state.owner = state.owner or os.getpid()
+    return GPUS
 
 
 def _wait_for_gpu():
@@ -226,7 +234,9 @@ vars(torch.cuda).update(
     get_per_process_memory_fraction=lambda *_: 1.0,
     get_sync_debug_mode=lambda: state.sync_debug_mode,
     set_sync_debug_mode=lambda mode: setattr(state, "sync_debug_mode", mode),
-    device_count=lambda: GPUS,
+    device_count=_count_gpus,
+    is_initialized=lambda: state.has_context and state.owner == os.getpid(),
+    _is_in_bad_fork=lambda: state.owner not in (None, os.getpid()),
     current_device=_current_device,
     set_device=_set_device,
     device=_on_device,
