@@ -10,17 +10,27 @@ from torch import Tensor
 
 from vbtrain.devices.base import Device, Wait
 from vbtrain.devices.cuda_graphs import CudaGraphs
+from vbtrain.devices.cudnn import kernel_search
 from vbtrain.nested import map_tensors, tensors_in
 
 # Dense 16-bit TFLOPS with float32 accumulation, from NVIDIA's data sheets. The first matching name is used.
 _TFLOPS = {"H100 NVL": 835, "H200 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
+def _own_gpu() -> int:
+    """Return the GPU that a bare `cuda` means: the current one or, before any use of CUDA, that of the local rank."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.current_device()
+    return int(os.environ.get("LOCAL_RANK", 0)) % max(1, torch.cuda.device_count())
+
+
 class CudaDevice(Device):
     """One NVIDIA GPU."""
 
+    _is_deterministic = False
+
     def __init__(self, torch_device: torch.device) -> None:
-        index = torch.cuda.current_device() if torch_device.index is None else torch_device.index
+        index = _own_gpu() if torch_device.index is None else torch_device.index
         super().__init__(torch.device("cuda", index))
         self.hardware = torch.cuda.get_device_name(index)
         self.generator = torch.cuda.default_generators[index]
@@ -33,6 +43,7 @@ class CudaDevice(Device):
 
     def activate(self, deterministic: bool) -> None:
         torch.cuda.set_device(self.torch_device)
+        self._is_deterministic = deterministic
         if not deterministic:
             return
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch 2.9 reads it at the first matmul only
@@ -44,8 +55,11 @@ class CudaDevice(Device):
     def seed(self, seed: int) -> None:
         super().seed(seed)
         self.generator.manual_seed(seed)
+        if self._is_deterministic:  # the user's code may have turned it on, and timing would then choose the kernels
+            torch.backends.cudnn.benchmark = False
 
     def move(self, batch: Any) -> Any:
+        kernel_search.note(batch)
         # Only a copy from pinned memory is asynchronous.
         return map_tensors(
             batch,

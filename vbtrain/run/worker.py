@@ -21,6 +21,7 @@ from vbtrain.config.schedule import make_schedule_config
 from vbtrain.config.schema import Config
 from vbtrain.devices import device_for
 from vbtrain.devices.base import HOST, Device
+from vbtrain.devices.cudnn import kernel_search
 from vbtrain.engine.engine import Engine
 from vbtrain.errors import InputError, OptionError, differences
 from vbtrain.fields import default
@@ -132,6 +133,8 @@ def select_device(config: Config, local_rank: int, local_size: int = 1) -> Devic
     gpus = count_gpus(config)
     device = device_for(torch.device("cuda", local_rank % gpus) if gpus else HOST)
     device.activate(deterministic=config.exact)
+    if gpus and not config.exact:
+        kernel_search.start()
     return device
 
 
