@@ -114,20 +114,23 @@ class Communicator(ABC):
 
     def all_gather(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
         """Copy each owner's slice to all members. The owner also takes the decoded values, so that all are equal."""
+        if codec is PLAIN:
+            self.start_all_gather(slices)()
+            return
         slices = {owner: values for owner, values in slices.items() if values.numel()}
-        messages: dict[int, Tensor] = {}
-        for owner, values in slices.items():
-            if codec is PLAIN:
-                messages[owner] = values
-            elif owner == self.rank:
-                messages[owner] = codec.encode(values)
-            else:
-                messages[owner] = codec.empty_buffer(values)
-        sends = dict.fromkeys(self.others, messages[self.rank]) if self.rank in messages else {}
-        self.exchange(sends, {owner: message for owner, message in messages.items() if owner != self.rank})
-        if codec is not PLAIN:
-            for owner, message in messages.items():
-                slices[owner].copy_(codec.decode(message))
+        messages = {
+            owner: codec.encode(values) if owner == self.rank else codec.empty_buffer(values)
+            for owner, values in slices.items()
+        }
+        self.start_all_gather(messages)()
+        for owner, message in messages.items():
+            slices[owner].copy_(codec.decode(message))
+
+    def start_all_gather(self, slices: Mapping[int, Tensor]) -> Callable[[], None]:
+        """Start copying each owner's slice to all members, in place. Return a function that waits for that."""
+        slices = {owner: values for owner, values in slices.items() if values.numel()}
+        sends = dict.fromkeys(self.others, slices[self.rank]) if self.rank in slices else {}
+        return self.start_exchange(sends, {owner: values for owner, values in slices.items() if owner != self.rank})
 
     def all_reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
         """Sum a flat tensor over all members, in place."""

@@ -39,6 +39,21 @@ def nccl_backend(store: dist.Store, rank: int, size: int, address: str, timeout:
         return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
+def _as_rows(slices: Mapping[int, Tensor]) -> Tensor:
+    """Return a view of the members' slices with one row for each. They must be equal, adjacent parts of one tensor.
+
+    NCCL works on such a tensor in place. Given a list, torch would copy it to a flat buffer and back.
+    """
+    first = slices[0]
+    width = len(first)
+    if any(
+        len(values) != width or values.data_ptr() != first.data_ptr() + owner * first.nbytes
+        for owner, values in slices.items()
+    ):
+        raise ValueError("NCCL's slices must be equal, adjacent parts of one tensor.")
+    return first.as_strided((len(slices), width), (width, 1))
+
+
 class NcclCommunicator(GlooCommunicator):
     """Uses NCCL's native collectives, which is what makes NCCL fast. Traffic is counted as for a ring."""
 
@@ -50,17 +65,27 @@ class NcclCommunicator(GlooCommunicator):
             ones.item()
 
     def reduce_scatter(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
-        messages = [codec.encode(slices[owner]) for owner in range(self.size)]
-        total = codec.empty_buffer(slices[self.rank])
-        self._run(lambda: self._backend.reduce_scatter([total], [messages]), total.nbytes * (self.size - 1))
-        slices[self.rank].copy_(total)
+        rows = _as_rows(slices)
+        messages = codec.encode(rows)
+        total = messages[self.rank]
+        bytes_sent = messages.nbytes - total.nbytes
+        self._start(lambda: self._backend._reduce_scatter_base(total, messages.view(-1)), bytes_sent)()
+        if messages is not rows:
+            rows[self.rank].copy_(total)
 
     def all_gather(self, slices: Mapping[int, Tensor], codec: Codec = PLAIN) -> None:
-        local = codec.encode(slices[self.rank])
-        messages = [codec.empty_buffer(slices[owner]) for owner in range(self.size)]
-        self._run(lambda: self._backend.allgather([messages], [local]), local.nbytes * (self.size - 1))
-        for owner, message in enumerate(messages):
-            slices[owner].copy_(message)
+        rows = _as_rows(slices)
+        messages = rows if codec is PLAIN else codec.empty_buffer(rows)
+        if messages is not rows:
+            messages[self.rank].copy_(rows[self.rank])
+        self.start_all_gather(dict(enumerate(messages)))()
+        if messages is not rows:
+            rows.copy_(messages)
+
+    def start_all_gather(self, slices: Mapping[int, Tensor]) -> Callable[[], None]:
+        rows = _as_rows(slices)
+        own = rows[self.rank]
+        return self._start(lambda: self._backend._allgather_base(rows.view(-1), own), rows.nbytes - own.nbytes)
 
     def all_reduce(self, values: Tensor, codec: Codec = PLAIN) -> None:
         self._in_place(values, codec, lambda message: self._backend.allreduce([message]), 2)
@@ -75,16 +100,23 @@ class NcclCommunicator(GlooCommunicator):
         """Run an in-place collective on the encoded values. `passes` is its number of trips around the ring."""
         if self.others:
             message = codec.encode(values)
-            self._run(lambda: start(message), passes * message.nbytes * (self.size - 1) // self.size)
+            self._start(lambda: start(message), passes * message.nbytes * (self.size - 1) // self.size)()
             if message is not values:
                 values.copy_(message)
 
-    def _run(self, start: Callable[[], Any], bytes_sent: int) -> None:
+    def _start(self, start: Callable[[], Any], bytes_sent: int) -> Callable[[], None]:
+        """Launch a collective. Return a function that makes the current stream wait for it, but not the host."""
         with self._reporting_loss():
             if self._backend is None:
                 raise PeerLost("The communicator is closed.")
-            start().wait()  # on CUDA this orders the streams and does not block the host
+            work = start()
         self.traffic.count(bytes_sent)
+
+        def wait() -> None:
+            with self._reporting_loss():
+                work.wait()
+
+        return wait
 
     def close(self) -> None:
         if self._backend is not None:
