@@ -42,6 +42,7 @@ class Retry(StrEnum):
     WHOLE_BATCH = "the loss needs the rows of all workers"
     EDIT = "a parameter was edited in place for the first time"
     BUFFER = "a buffer without a rule changed for the first time"
+    ROUNDED = "a weight that was gathered in 16 bits was used in float32"
     MEMBERS = "a member was lost, or its weights differed"
 
 
@@ -59,6 +60,7 @@ class Finding(StrEnum):
     OVERWRITTEN = "overwritten"  # it was modified in place while no copy of it was kept
     REPEATED = "repeated"  # such a modification was made more than once, and each time has an effect
     STEPPED = "stepped"  # an optimizer that the engine does not know updated it
+    WIDE = "wide"  # it is sharded, and may be used in float32, so it cannot be gathered in 16 bits
     CHANGED = "changed"  # a buffer changed, other than a normalisation layer's statistics
     GATHERED = "gathered"  # such a buffer changed in a way that cannot be merged by a sum
     UNTRIED = "untried"  # such a buffer has no rule, and its batch was cut

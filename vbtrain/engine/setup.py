@@ -20,7 +20,7 @@ from vbtrain.comm.communicator import byte_pieces, raw_bytes
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.devices import device_for
-from vbtrain.devices.base import Device
+from vbtrain.devices.base import HOST, Device
 from vbtrain.dtypes import low_precision_dtype
 from vbtrain.engine.checks import check_parts, find_requirements
 from vbtrain.engine.run_settings import RunSettings
@@ -60,7 +60,8 @@ def build_state(
     progress = Progress(options.schedule_config(batches))
     # Only their names and devices are kept, since sharding replaces the parameters.
     trained = {name: each.device for name, each in check_parts(model, optimizers, rules, options).items()}
-    device = device_for(torch.device(options.device or next(iter(trained.values()), "cpu")))
+    of_model = next(iter(trained.values()), HOST)
+    device = device_for(of_model if options.device in (None, of_model.type) else torch.device(options.device or HOST))
     requirements = find_requirements(options, batches, optimizers, device.torch_device.type)
     backend.check(requirements, None)
 
@@ -131,7 +132,7 @@ def _hold_weights(
     dtype = next((each.dtype.to_real() for each in model.parameters() if each.requires_grad), torch.float32)
     buffers = Buffers(model, device, dtype, options.buffers, separate_slots=options.exact)
     if shards > 1:
-        return FsdpWeights(model, units, buffers, group, device, requirements)
+        return FsdpWeights(model, units, buffers, group, device, requirements, low_precision_dtype(options.precision))
     if not backend.strategy.reduces_gradients:
         reducer = Reducer(device)
     elif backend.strategy.shards_optimizer:

@@ -15,7 +15,7 @@ from vbtrain.comm.communicator import Codec, Communicator
 from vbtrain.devices.base import Number
 from vbtrain.errors import UsageError
 from vbtrain.params.dtensor import shard_size
-from vbtrain.params.fsdp.lockstep import ShardLockstep
+from vbtrain.params.fsdp.lockstep import Collective, ShardLockstep
 from vbtrain.params.fsdp.recycler import Recycler
 from vbtrain.params.fsdp.units import explain_dtensor_errors, fsdp_parameters
 from vbtrain.params.norms import square_parts, sum_in_order
@@ -68,13 +68,16 @@ class ShardedBackward:
         self._accumulate = accumulate
         self._squares = dict[int, list[Any]]()
         self._reduced_units = set[str]()
+        self._lockstep.begin_pass("backward")
         try:
             if output.requires_grad:
                 with explain_dtensor_errors():
                     torch.autograd.backward(output, gradient)
+            self._lockstep.end_pass()
         finally:
             self._accumulate = None
             self._drop_fsdp_gradients([])
+            self._lockstep.leave_pass()
         return sum_in_order([part for index in sorted(self._squares) for part in self._squares[index]])
 
     def _on_gradient(self, index: int, parameter: nn.Parameter) -> None:
@@ -110,11 +113,18 @@ class ShardedBackward:
             rows.zero_()  # multiplying by 0 would keep a NaN
         self._grads.scale_in_place(dict(zip(indices, rows.split(widths, 1), strict=True)))
         rows = rows.to(self._grads.flat.dtype)
-        with self._lockstep.collective(f"summing the gradient of {name}"):
+        dtype = self._codec.dtype or rows.dtype
+        size = rows.numel() * dtype.itemsize
+        collective = Collective(f"summing the gradient of {name}", size, partial(self._add_zeros, dtype))
+        with self._lockstep.collective(collective):
             self._comm.reduce_scatter(dict(enumerate(rows)), self._codec)
         slots = self._grads.layout.slots
         shards = zip(indices, rows[self._comm.rank].split(widths), strict=True)
         self._grads.accumulate({index: padded[: len(slots[index].span)] for index, padded in shards})
+
+    def _add_zeros(self, dtype: torch.dtype, buffer: Tensor) -> None:
+        """Take part in a reduce-scatter without a gradient."""
+        self._comm.reduce_scatter(dict(enumerate(buffer.zero_().view(dtype).view(self._comm.size, -1))))
 
 
 class _ReduceScatter:

@@ -10,7 +10,7 @@ from vbtrain.comm.reducer import Bucket, Reducer
 from vbtrain.comm.stats import Fixed
 from vbtrain.comm.tensors import gather_tensors
 from vbtrain.devices.base import Device
-from vbtrain.params.fsdp.lockstep import ShardLockstep
+from vbtrain.params.fsdp.lockstep import Collective, ShardLockstep
 from vbtrain.requirements import Requirements
 
 
@@ -42,7 +42,7 @@ class ShardReducer(Reducer):
             comm.all_reduce(self.sums[self._weights_size :])
 
     def gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        with self._lockstep.collective("gathering tensors from all workers"):
+        with self._lockstep.collective(Collective("gathering tensors from all workers")):
             return gather_tensors(self._world_comm, tensors)
 
     def sum_over_shards(self, value: Fixed) -> Fixed:

@@ -16,6 +16,24 @@ def fsdp_parameters(unit: Any) -> list[Any]:
     return [fsdp_param for group in unit._get_fsdp_state()._fsdp_param_groups for fsdp_param in group.fsdp_params]
 
 
+def padded_shard(fsdp_param: Any) -> Tensor:
+    """Return this worker's flat shard of a parameter, with the padding that gives all workers' the same size."""
+    return fsdp_param._sharded_param_data
+
+
+def gathered_parameter(fsdp_param: Any) -> Tensor | None:
+    """Return the parameter that forward passes see, which exists from the first time that it is gathered."""
+    return getattr(fsdp_param, "_unsharded_param", None)
+
+
+def reshard(unit: Any) -> None:
+    """Free the unit's unsharded weights, and any that were prefetched in vain, which `unit.reshard` would keep."""
+    for group in unit._get_fsdp_state()._fsdp_param_groups:
+        if group._all_gather_result is not None:
+            group._reset_iter_state()
+    unit.reshard()
+
+
 def reset_after_failed_pass(root: Any) -> None:
     """Reset FSDP's state after a pass that failed.
 

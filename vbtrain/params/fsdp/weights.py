@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,15 +19,19 @@ from vbtrain.params.buffer_trial import BufferTrial
 from vbtrain.params.buffers import Buffers
 from vbtrain.params.dtensor import for_saving, is_sharded, local_shard, shard_like, shard_span
 from vbtrain.params.fsdp.backward import ShardedBackward
-from vbtrain.params.fsdp.lockstep import GatherWeights, ShardLockstep
+from vbtrain.params.fsdp.gather import GatherWeights
+from vbtrain.params.fsdp.lockstep import ShardLockstep
+from vbtrain.params.fsdp.narrow import NarrowWeights
 from vbtrain.params.fsdp.norm import ExactNorm, word_sum
 from vbtrain.params.fsdp.reducer import ShardReducer
 from vbtrain.params.fsdp.units import (
     OutputWatch,
     explain_dtensor_errors,
     fsdp_parameters,
+    gathered_parameter,
     refuse_edits,
     reset_after_failed_pass,
+    reshard,
 )
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout
@@ -52,6 +57,7 @@ class FsdpWeights(Weights, Observer):
         group: WorkerGroup,
         device: Device,
         requirements: Requirements,
+        autocast: torch.dtype | None,
     ) -> None:
         self._model = model
         self._units = units
@@ -60,10 +66,11 @@ class FsdpWeights(Weights, Observer):
         self._lockstep = ShardLockstep(group, device)
         self._all_parameters = named_parameters(model)
         self._outputs = OutputWatch()
+        self._narrow = NarrowWeights(autocast)
         self.reducer = ShardReducer(group, device, requirements, self._lockstep)
         self.buffers = buffers
         self.buffer_trial = BufferTrial(model, buffers, device)
-        self.observers = [self._lockstep, self, self.buffer_trial, buffers]
+        self.observers = [self._lockstep, self, self._narrow, self.buffer_trial, buffers]
         if requirements.whole_batch_norm:  # an exact batch is one pass, so it has nothing to sum
             self.batch_statistics = BatchStatistics(model, None if self._exact else self._lockstep)
             self.observers.append(self.batch_statistics)
@@ -85,7 +92,8 @@ class FsdpWeights(Weights, Observer):
                 low_precision = slot.name not in special.keep_fp32
                 gradient = self.sums.means[index]
                 self.local_shards.append(ParamShard(index, slot, start, values, values, gradient, low_precision))
-        self._hook_units()
+        self._lockstep.lend(self.reducer.sums)
+        self._hook_units(special)
         self._identities = self._read_identities()
 
     def _make_sums(self, full_layout: Layout) -> GradientSum:
@@ -105,17 +113,22 @@ class FsdpWeights(Weights, Observer):
         owned = [slice(0, layout.weights_size)]
         return GradientSum(list(self.trained.values()), buffer, reducer, owned, shard_square_norm=exact_norm)
 
-    def _hook_units(self) -> None:
+    def _hook_units(self, special: SpecialParameters) -> None:
         """Replace each unit's collectives with ours, and guard it against what FSDP would get wrong."""
         comm = self.reducer.shard_comm
         self._backward = ShardedBackward(self.trained, self.sums, comm, self._lockstep, self.reducer.codec)
         names = {module: unwrapped(name) for name, module in self._model.named_modules()}
+        may_round = {id(each): name for name, each in self._all_parameters.items() if name not in special.keep_fp32}
         for unit in self._units:
             name = f"'{names[unit]}'" if names[unit] else "the model"
-            unit.set_custom_all_gather(GatherWeights(name, comm, self._lockstep))
+            unit.set_custom_all_gather(GatherWeights(name, unit, comm, self._lockstep, self._narrow))
+            self._narrow.attach(unit, may_round)
             self._backward.attach(name, unit)
             self._outputs.attach(unit, name)
             refuse_edits(unit, name)
+        for unit, following in pairwise(self._units[:-1]):  # the backward pass prefetches by itself
+            unit.set_modules_to_forward_prefetch([following])
+        self._lockstep.watch_forward_passes(self._model)
 
     def _read_identities(self) -> dict[str, object]:
         """Return each parameter's id, `requires_grad` and address, which `check` requires to stay the same."""
@@ -135,7 +148,7 @@ class FsdpWeights(Weights, Observer):
     def _reshard(self) -> None:
         """Free the unsharded weights. The root unit keeps them after a forward pass, and they would go stale."""
         for unit in self._units:
-            unit.reshard()
+            reshard(unit)
 
     def begin_step(self, stats: StepStats) -> None:
         self.check()
@@ -151,8 +164,8 @@ class FsdpWeights(Weights, Observer):
         self._reshard()
         for unit in self._units:
             for fsdp_param in fsdp_parameters(unit):
-                if hasattr(fsdp_param, "_unsharded_param"):
-                    fsdp_param.unsharded_param.grad = None
+                if (gathered := gathered_parameter(fsdp_param)) is not None:
+                    gathered.grad = None
 
     def report(self, stats: StepStats) -> None:
         self._reshard()
