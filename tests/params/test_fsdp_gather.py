@@ -69,7 +69,7 @@ def run(engine, model, before_step=lambda number: None):
 def in_16_bits(group, precision, device="cpu"):
     """From the fifth step on, only the second micro-batch uses a matrix in float32."""
     model = Deep().to(device)
-    options = {"micro": 4, "exact": True, "precision": precision, "model_shards": group.size, "group": group.sibling()}
+    options = {"micro": 4, "exact": True, "precision": precision, "model_shards": group.size, "group": group}
     with Engine(model, sgd(model), [8] * 6, rule="constant", **options) as engine:
 
         def set_penalty(block, arguments):
@@ -80,7 +80,7 @@ def in_16_bits(group, precision, device="cpu"):
 
 
 def in_each_precision(group):
-    return [in_16_bits(group, precision) for precision in ("bf16", "fp16")]
+    return [in_16_bits(group.sibling(), precision) for precision in ("bf16", "fp16")]
 
 
 def test_matrices_travel_in_16_bits_with_the_bits_of_one_worker():

@@ -53,7 +53,7 @@ class _Watched(nn.Parameter):
 def _stop_watching(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if isinstance(tensor, _Watched):
-            tensor.__class__ = nn.Parameter
+            tensor.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
 class NarrowWeights(Observer):

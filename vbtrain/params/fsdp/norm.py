@@ -48,11 +48,9 @@ class ExactNorm:
         return exact_square_norm([*inner, edges.view(-1)] if self._comm.rank == 0 else inner)
 
 
-def word_sum(values: Tensor, start: int) -> int:
-    """Return what a slice that begins at element `start` adds to the sum of its tensor's 64-bit words."""
+def word_sum(values: Tensor, start: int) -> Tensor:
+    """Return what a slice that begins at element `start` adds to the sum of its tensor's 64-bit words, modulo 2**64."""
     if values.itemsize == 8:
-        return int(bits(values).sum())
-    halves = [
-        bits(values[first::2]).to(torch.int64).bitwise_and_(0xFFFFFFFF).sum() for first in (start % 2, 1 - start % 2)
-    ]
-    return int(halves[0]) + (int(halves[1]) << 32)
+        return bits(values).sum()
+    low, high = (bits(values[first::2]).to(torch.int64) for first in (start % 2, 1 - start % 2))
+    return low.bitwise_and_(0xFFFFFFFF).sum() + (high.sum() << 32)

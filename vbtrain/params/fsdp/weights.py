@@ -171,7 +171,7 @@ class FsdpWeights(Weights, Observer):
         self._reshard()
 
     def shard_checksum(self) -> int:
-        return sum(word_sum(shard.master, shard.start or 0) for shard in self.local_shards)
+        return int(sum(word_sum(shard.master, shard.start or 0) for shard in self.local_shards))
 
     @contextmanager
     def preserving(self, thorough: bool) -> Iterator[None]:
