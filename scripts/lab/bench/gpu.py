@@ -9,6 +9,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from lab.processes import on_ranks
 from vbtrain.config.load import load_config
 from vbtrain.data.batches import Batches
 from vbtrain.devices import device_for
+from vbtrain.devices.malloc import keep_freed_memory
 from vbtrain.run.optimizers import arguments_of, optimizer_class
 from vbtrain.run.task import build_task
 
@@ -64,6 +66,7 @@ def available() -> bool:
 def plain(_: Any, path: Path, mode: str | None, steps: int) -> float:
     """With a fused optimizer, `channels_last`, `cudnn.benchmark`, pinned batches and no reads by the host."""
     torch.backends.cudnn.benchmark = True
+    keep_freed_memory()  # as the command line does
     config, locations = load_config(path)
     task = build_task(config, locations, device := device_for(torch.device(DEVICE, 0 if DEVICE == "cuda" else None)))
     model, size, micro = task.model.to(memory_format=torch.channels_last), config.batch.size, config.batch.micro
@@ -89,21 +92,34 @@ def plain(_: Any, path: Path, mode: str | None, steps: int) -> float:
     return steps * size / (time.perf_counter() - started)
 
 
+def write_workload(name: str, folder: Path) -> None:
+    (folder / "config.yaml").write_text(yaml.safe_dump(BASE | WORKLOADS[name][0]))
+    (folder / "changing.csv").write_text("\n".join(map(str, random.Random(0).choices(range(128, 385), k=100))))
+
+
+def trainers(name: str) -> dict[str, Callable[[Path, int], float]]:
+    """Each takes the workload's folder, and the number of steps to warm up and to time. It returns samples a second."""
+    _, _, variants, modes = WORKLOADS[name]
+
+    def theirs(mode: str | None, folder: Path, steps: int) -> float:
+        return on_ranks(plain, 1, folder / "config.yaml", mode, steps, timeout=900)[0]
+
+    def ours(overrides: list[str], folder: Path, steps: int) -> float:
+        return vbtrain(folder, overrides, steps, 2 * steps)[0]
+
+    found = {"plain": partial(theirs, None)}
+    found |= {f"plain, compiled ({mode})": partial(theirs, mode) for mode in modes}
+    return found | {f"vbtrain {label}".strip(): partial(ours, each) for label, each in {"": [], **variants}.items()}
+
+
 def against_plain(name: str) -> Callable[[Path], Iterator[list]]:
     def benchmark(folder: Path) -> Iterator[list]:
-        settings, steps, variants, modes = WORKLOADS[name]
-        (folder / "config.yaml").write_text(yaml.safe_dump(BASE | settings))
-        (folder / "changing.csv").write_text("\n".join(map(str, random.Random(0).choices(range(128, 385), k=100))))
-        ours = {f"vbtrain {label}".strip(): overrides for label, overrides in {"": [], **variants}.items()}
-        theirs = {"plain": None} | {f"plain, compiled ({mode})": mode for mode in modes}
-        speeds = {label: [] for label in (*theirs, *ours)}
+        write_workload(name, folder)
+        measures = trainers(name)
+        speeds = {label: [] for label in measures}
         for number in range(ROUNDS):
             for label in random.Random(number).sample(list(speeds), len(speeds)):
-                speeds[label].append(
-                    vbtrain(folder, ours[label], steps, 2 * steps)[0]
-                    if label in ours
-                    else on_ranks(plain, 1, folder / "config.yaml", theirs[label], steps, timeout=900)[0]
-                )
+                speeds[label].append(measures[label](folder, WORKLOADS[name][1]))
         yield ["trainer", "samples/s: median (range)", "this / plain"]
         for label, found in speeds.items():
             yield [label, spread(found), f"{statistics.median(found) / statistics.median(speeds['plain']):.2f}"]
