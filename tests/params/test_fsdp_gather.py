@@ -96,6 +96,29 @@ def test_matrices_travel_in_16_bits_with_the_bits_of_one_worker():
         assert with_penalty - narrow == pytest.approx(saved, rel=0.02)
 
 
+def compiled(group):
+    """A compiled layer within a unit, and then the whole loss."""
+    found = []
+    for whole in (False, True):
+        model = Deep(2)
+        if not whole:
+            model.blocks[0].dense.compile()
+            model.blocks[0].router.compile()
+        options = {"micro": 4, "exact": True, "precision": "bf16", "model_shards": group.size, "group": group.sibling()}
+        with (
+            Engine(model, sgd(model), [8] * 5, **options) as engine,
+            torch.compiler.set_stance(force_backend="aot_eager"),
+        ):
+            Trainer(engine, "cross-entropy", data(), shuffle=False, compile=whole).fit()
+            found.append(engine.state.fingerprint)
+    return found
+
+
+@pytest.mark.slow
+def test_a_compiled_pass_keeps_the_bits_of_one_worker():
+    assert on_ranks(compiled, 2)[0] == on_ranks(compiled, 1)[0]
+
+
 def meetings_and_order(group):
     model, events = Deep(), []
     with Engine(model, sgd(model), [8] * 4, micro=4, rule="constant", model_shards=2, group=group) as engine:

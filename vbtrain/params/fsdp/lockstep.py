@@ -163,6 +163,8 @@ class ShardLockstep(Lockstep):
 
     def _give_up_pass(self) -> None:
         self._pass = None
+        if self._promised and self._spare.is_cuda:
+            torch.cuda.synchronize(self._spare.device)  # FSDP's streams may still be adding to the sums
         while self.under_way or self._promised:  # after a loss each one fails at once, and none may be left for later
             with suppress(PeerLost):
                 self._keep_promises(self._spare)
