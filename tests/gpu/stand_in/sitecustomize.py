@@ -252,6 +252,8 @@ torch.accelerator.current_stream = Stream
 dist.ProcessGroupNCCL = Nccl
 dist.ProcessGroupGloo.send, dist.ProcessGroupGloo.recv = map(_on_host_only, _UNCHECKED)
 torch.autocast.__init__ = lambda self, device_type, *args, **kwargs: _autocast(self, "cpu", *args, **kwargs)
+torch.is_autocast_enabled = lambda *_, ask=torch.is_autocast_enabled: ask("cpu")
+torch.get_autocast_dtype = lambda *_, ask=torch.get_autocast_dtype: ask("cpu")
 threading.Thread._bootstrap_inner = _in_mode(threading.Thread._bootstrap_inner)
 torch.autograd._engine_run_backward = _in_mode(torch.autograd._engine_run_backward)  # for the hooks
 Placement().__enter__()
