@@ -10,7 +10,7 @@ from tests.lm.in_process import export, run, set_up, task_of
 from vbtrain import InputError
 from vbtrain.engine.losses import unpack
 from vbtrain.run import prepare_model
-from vbtrain.tasks.lm import next_token
+from vbtrain.tasks.lm import head
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -56,7 +56,7 @@ def test_the_loss_is_the_models_own_and_lora_trains_and_exports(name, tmp_path, 
         with pytest.raises(InputError, match=REFUSED[name]):
             task_of(tmp_path)
         return
-    monkeypatch.setattr(next_token, "CHUNK_LOGITS", architectures.VOCABULARY * 8)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", architectures.VOCABULARY * 8)
     task = task_of(tmp_path)
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "base").train()
     tokens = torch.randint(2, 250, (2, 12), generator=torch.Generator().manual_seed(0))

@@ -14,8 +14,8 @@ from vbtrain import InputError
 from vbtrain.config.schema import Optimizer
 from vbtrain.params.blocks import find_blocks, recompute
 from vbtrain.run.optimizers import build_optimizers
+from vbtrain.tasks.lm import head, next_token
 from vbtrain.tasks.lm import model as lm
-from vbtrain.tasks.lm import next_token
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart
 from vbtrain.tasks.losses import language_loss
 
@@ -60,7 +60,7 @@ def test_packed_recomputed_and_in_chunks_the_loss_is_transformers_own(tmp_path, 
         tokens = torch.tensor([[*sample["input_ids"], sample["targets"][-1]]])
         theirs += model(input_ids=tokens, labels=tokens).loss * len(sample["targets"])
     expected = theirs, gradient(model, theirs)
-    monkeypatch.setattr(next_token, "CHUNK_LOGITS", 257 * 50)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 257 * 50)
     recompute(model, [])
     for data in (loose, packed):
         total, _, _ = language_loss(model, data.get_batch(torch.arange(len(data)).numpy(), None))

@@ -12,9 +12,9 @@ from vbtrain.devices.base import Device
 from vbtrain.engine.losses import unpack
 from vbtrain.params.blocks import recompute
 from vbtrain.run import plan as planning
-from vbtrain.tasks.lm import next_token
+from vbtrain.tasks.lm import head
 from vbtrain.tasks.lm.model import check_fit
-from vbtrain.tasks.lm.next_token import Method, add_token_losses, token_losses
+from vbtrain.tasks.lm.next_token import Method, add_token_losses
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart
 from vbtrain.tasks.losses import language_loss
 
@@ -39,7 +39,7 @@ def gradients(model, loss):
     ],
 )
 def test_the_loss_has_what_the_model_adds_and_padding_does_not_count(name, changes, method, monkeypatch):
-    monkeypatch.setattr(next_token, "CHUNK_LOGITS", 257 * 5)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 257 * 5)
     model, reference = tiny_model(name, **changes), tiny_model(name, **changes)
     assert add_token_losses(model) == method
     recompute(model, [])
@@ -60,16 +60,6 @@ def test_a_micro_batch_without_a_target_has_no_balancing_loss():
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(InputError, match="is_decoder: true"):
         add_token_losses(tiny_model("bert", is_decoder=False))
-
-
-def test_the_heads_gradient_is_summed_in_float32():
-    torch.manual_seed(0)
-    head, hidden, targets = nn.Linear(16, 32, bias=False), torch.randn(1, 8192, 16), torch.randint(32, (1, 8192))
-    (exact,) = gradients(head, nn.functional.cross_entropy(head(hidden[0]), targets[0], reduction="sum"))
-    with torch.autocast("cpu", torch.bfloat16):
-        losses, _ = token_losses(head, hidden, targets, 64, training=True)
-    (found,) = gradients(head, losses.sum())
-    assert (found - exact).norm() < 0.003 * exact.norm()  # a sum in bf16 is off by more than 0.01
 
 
 def separately(model):

@@ -14,7 +14,7 @@ from vbtrain.nested import map_tensors
 from vbtrain.params.fsdp.wrap import find_units
 from vbtrain.run.task import Task
 from vbtrain.run.weightless import assuming_checks_pass
-from vbtrain.tasks.lm.next_token import CHUNK_LOGITS
+from vbtrain.tasks.lm.head import CHUNK_LOGITS
 from vbtrain.tasks.losses import language_loss
 from vbtrain.trainer.evaluator import evaluation_cut
 

@@ -2,23 +2,20 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from vbtrain.errors import InputError
 from vbtrain.tasks.balancing import RouterSums, router_sums
+from vbtrain.tasks.lm.head import add_column_losses, token_losses
 from vbtrain.tasks.lm.trials import half_depends_on_other, narrow_dtype, trial, trial_tokens
 from vbtrain.tasks.losses import IGNORED
 
 log = logging.getLogger(__name__)
-
-CHUNK_LOGITS = 1 << 24  # at most this many are in float32 at once
 
 
 class TokenLosses(NamedTuple):
@@ -45,7 +42,9 @@ def add_token_losses(model: Any) -> Method:
         _require_causal(model)
         model.loss_function = partial(_zero_without_labels, model.loss_function)
         method = _choose_method(model)
-    if not method.chunked:
+    if method.chunked:
+        add_column_losses(model.get_output_embeddings())
+    else:
         log.info("This model's loss needs its own logits, so those of a whole micro-batch are held in memory.")
     model.adds_own_term = method.auxiliary == "own"
     model.forward = update_wrapper(partial(_forward, model, model.forward, method), model.forward)
@@ -87,8 +86,8 @@ def _compute(
         auxiliary = _router_sums(model, output.router_logits, not_padding)
     elif method.auxiliary == "own":
         auxiliary = output.loss
-    rows = max(1, CHUNK_LOGITS // model.config.get_text_config().vocab_size)
-    return TokenLosses(*token_losses(head, hidden, targets, rows, model.training), auxiliary)
+    vocabulary = model.config.get_text_config().vocab_size
+    return TokenLosses(*token_losses(head, hidden, targets, vocabulary, model.training), auxiliary)
 
 
 def _body(model: Any) -> Any:
@@ -107,40 +106,6 @@ def _zero_without_labels(
 
 def _router_sums(model: Any, router_logits: Any, not_padding: Tensor | None) -> RouterSums:
     return router_sums(router_logits, model.num_experts_per_tok, model.router_aux_loss_coef, not_padding)
-
-
-def token_losses(head: nn.Module, hidden: Tensor, targets: Tensor, rows: int, training: bool) -> tuple[Tensor, Tensor]:
-    """Return each token's loss and, in evaluation, whether it was predicted.
-
-    The logits are computed for `rows` tokens at a time, and again in the backward pass.
-    """
-
-    def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-        with _without_cast_cache(hidden.device.type):
-            logits = head(hidden).float()
-        losses = nn.functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="none")
-        correct = torch.zeros_like(losses) if training else (logits.argmax(1) == targets).float()
-        return torch.stack([losses, correct], 1)
-
-    hidden = hidden.flatten(0, 1)
-    flat = targets.flatten()
-    # Leaving out prompts and padding saves their logits, but would make the host wait for a GPU.
-    kept = (flat != IGNORED).nonzero()[:, 0] if flat.is_cpu and not torch.compiler.is_compiling() else None
-    if kept is not None:
-        hidden = hidden[kept]
-        flat = flat[kept]
-    *earlier, last = zip(hidden.split(rows), flat.split(rows), strict=True)
-    found = torch.cat([*(checkpoint(chunk, *each, use_reentrant=False) for each in earlier), chunk(*last)])
-    if kept is not None:
-        found = found.new_zeros(targets.numel(), 2).index_copy(0, kept, found)
-    return found[:, 0].view_as(targets), found[:, 1].view_as(targets)
-
-
-def _without_cast_cache(device_type: str) -> AbstractContextManager[Any]:
-    """Have autocast round the head's weight anew. Chunks that shared one copy would sum its gradient in 16 bits."""
-    if device_type == "meta" or not torch.is_grad_enabled() or not torch.is_autocast_enabled(device_type):
-        return nullcontext()
-    return torch.autocast(device_type, torch.get_autocast_dtype(device_type), cache_enabled=False)
 
 
 def _require_causal(model: Any) -> None:
