@@ -119,7 +119,7 @@ def _prepare_layers(model: Any, lora: Lora, seed: int, frozen_dtype: torch.dtype
     from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
-    from vbtrain.tasks.lora_layer import ADAPTER, AdaptedExperts, ReadableLinear
+    from vbtrain.tasks.lora_layer import ADAPTER, AdaptedExperts, ReadableLinear, TrainedRows
 
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.is_floating_point():
@@ -139,6 +139,8 @@ def _prepare_layers(model: Any, lora: Lora, seed: int, frozen_dtype: torch.dtype
             rows = layer.trainable_tokens_delta[ADAPTER]
             rows.data = rows.data.to(frozen_dtype).float()
             layer.trainable_tokens_original[ADAPTER] = rows.detach().clone()
+            layer.__class__ = TrainedRows
+            layer.register_buffer("trained_rows", torch.tensor(layer.token_indices[ADAPTER]), persistent=False)
 
 
 @contextmanager

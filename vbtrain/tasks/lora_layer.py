@@ -1,8 +1,9 @@
-"""Subclass two of peft's layers so that their adapters always take effect. Importing this imports peft."""
+"""Subclass peft's layers so that their adapters always take effect, in any run. Importing this imports peft."""
 
 from typing import Any
 
 from peft.tuners.lora import Linear, ParamWrapper
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
 ADAPTER = "default"  # peft's name for a model's only adapter
@@ -58,3 +59,17 @@ class AdaptedExperts(ParamWrapper):
             return self.base_layer(*args, **kwargs)
         finally:
             del attributes[self.parameter_name]
+
+
+class TrainedRows(TrainableTokensLayer):
+    """This is a frozen embedding or head of which some rows are trained.
+
+    peft copies their numbers from the host in every pass, which makes it wait for a GPU. Here they are a buffer.
+    """
+
+    trained_rows: Tensor
+
+    def get_merged_weights(self, active_adapters: Any) -> Tensor:
+        weight = self.base_layer.weight
+        rows = self.trainable_tokens_delta[ADAPTER].to(weight)
+        return weight.index_copy(0, self.trained_rows.to(weight.device), rows)
