@@ -25,6 +25,7 @@ from vbtrain.run.tokenizer import added_token_ids, build_tokenizer, end_token_id
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, models
 from vbtrain.tasks.lm.embeddings import grow_embeddings, has_untrained_rows, require_trained_embeddings, with_mean_rows
+from vbtrain.tasks.lm.experts import autocast_experts
 from vbtrain.tasks.lm.model import causal_lm, check_fit
 from vbtrain.tasks.lm.next_token import add_token_losses
 from vbtrain.tasks.lm.packed_attention import keep_documents_apart
@@ -117,6 +118,7 @@ def build_base(
             with suppress(NotImplementedError, RuntimeError, TypeError), _parameters_on_meta():
                 model = _construct(config, train, collate, weightless=True)
         model = _construct(config, train, collate) if model is None else model
+        autocast_experts(model)
     vocabulary = len(build_tokenizer(config) or ()) if added_token_ids(config) else 0
     if vocabulary:
         for module in text_models(model):  # a teacher gets the added tokens too

@@ -8,6 +8,7 @@ from pydantic import JsonValue
 from torch import nn
 
 from vbtrain.errors import InputError, suggest
+from vbtrain.tasks.lm.experts import switchable_experts
 from vbtrain.tasks.lm.tokenizer import load_tokenizer, loading
 from vbtrain.tasks.lm.trials import uses_flash_attention
 
@@ -26,7 +27,7 @@ def model_config(pretrained: str | None, config: dict[str, Any] | str | None, to
     if kind not in CONFIG_MAPPING:
         raise InputError(f"`config` needs a `model_type` that transformers knows, like llama, and has {kind!r}.")
     known = (usual or CONFIG_MAPPING[kind]()).to_dict().keys() | CONFIG_MAPPING[kind].attribute_map.keys()
-    if unknown := keys.keys() - known - {"rope_theta", "rope_scaling", "attn_implementation"}:
+    if unknown := keys.keys() - known - {"rope_theta", "rope_scaling", "attn_implementation", "experts_implementation"}:
         key = min(unknown)
         raise InputError(f"the config of {kind} has no key '{key}'. {suggest(key, known)}")
     if usual is None and tokenizer:
@@ -59,6 +60,8 @@ def causal_lm(
                 model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
         except ImportError as error:  # as for flash attention
             raise InputError(f"transformers lacks a package for this model: {' '.join(str(error).split())}") from None
+    if isinstance(config, dict) and "experts_implementation" in config and not switchable_experts(model):
+        raise InputError(f"{type(model).__name__} has no experts that take `experts_implementation`. Remove that key.")
     return model.train()
 
 
