@@ -4,6 +4,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,13 +25,15 @@ from vbtrain.params.buffers import find_buffers
 from vbtrain.run.tokenizer import added_token_ids, build_tokenizer, end_token_ids, tokenizer_name
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, models
+from vbtrain.tasks.lm.corpus import Corpora
 from vbtrain.tasks.lm.embeddings import grow_embeddings, has_untrained_rows, require_trained_embeddings, with_mean_rows
 from vbtrain.tasks.lm.experts import autocast_experts
+from vbtrain.tasks.lm.masks import build_masks_without_waiting
 from vbtrain.tasks.lm.model import causal_lm, check_fit
 from vbtrain.tasks.lm.next_token import add_token_losses
-from vbtrain.tasks.lm.packed_attention import keep_documents_apart
+from vbtrain.tasks.lm.packed_attention import keep_documents_apart, with_attention_arguments
 from vbtrain.tasks.lm.tokenizer import template_tokens
-from vbtrain.tasks.lm.trials import find_student, is_text_model, learning_modules, text_models
+from vbtrain.tasks.lm.trials import find_student, is_text_model, learning_modules, text_models, uses_flash_attention
 from vbtrain.tasks.lora import add_lora, freeze_base
 from vbtrain.usercode import call_builtin, check_arguments, load_function
 
@@ -47,13 +50,17 @@ def build_model(
         add_adapter(model, config, locations)
     if (student := find_student(model)) is not None:
         student.train()  # `from_pretrained` leaves it in evaluation mode, in which the teacher stays
+    packed = getattr(train, "packed", False)
     with locations.errors_at("model"):
         if section.name == "causal-lm":
             check_fit(model, train, config.precision, config.exact)
-        if getattr(train, "packed", False):
+            build_masks_without_waiting(model, packed)
+        if packed:
             keep_documents_apart(model)
         if section.name == "causal-lm" and config.loss == "cross-entropy":
             add_token_losses(model)
+            if isinstance(train, Corpora):
+                train.finish_batch = partial(with_attention_arguments, flash=uses_flash_attention(model.config))
     with locations.errors_at("model.units"):
         if section.units and section.shards == 1:
             log.info("`model.units` takes effect with `model.shards`.")

@@ -1,7 +1,7 @@
 """Read token caches as data sets: a single cache, or several that are concatenated or mixed by weight."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,7 @@ class Corpora:
         self._label_sources = label_sources
         self.classes = vocabulary
         self.packed = packed
+        self.finish_batch: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # set for the built-in loss
         self._starts = np.cumsum([0, *map(len, parts)])
         self.lengths = _Concatenated([part.lengths for part in parts], self._starts)
         self.counts = _Concatenated([part.counts for part in parts], self._starts)
@@ -107,7 +108,7 @@ class Corpora:
         if self._label_sources:
             sources = torch.tensor([self._source(index) for index in indices])
             batch["sources"] = {name: sources == number for number, name in enumerate(self._names)}
-        return batch
+        return self.finish_batch(batch) if self.finish_batch else batch
 
 
 class Mixture(Corpora):

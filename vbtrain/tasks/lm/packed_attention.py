@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vbtrain.errors import InputError
+from vbtrain.tasks.lm.block_attention import attend_by_blocks
 from vbtrain.tasks.lm.trials import (
     HALF,
     TRIAL_LENGTH,
@@ -20,6 +21,7 @@ from vbtrain.tasks.lm.trials import (
     trial_tokens,
     uses_flash_attention,
 )
+from vbtrain.tasks.losses import IGNORED
 
 
 def keep_documents_apart(model: nn.Module) -> None:
@@ -30,8 +32,23 @@ def keep_documents_apart(model: nn.Module) -> None:
         for part in text_models(module):
             if not _is_prepared(part):
                 part.register_forward_pre_hook(_mark_documents, with_kwargs=True)
+        attend_by_blocks(module)
         if module.device.type != "meta":
             _require_separation(module)
+
+
+def with_attention_arguments(batch: dict[str, Any], flash: bool) -> dict[str, Any]:
+    """Prepare a batch of the built-in loss on the host, so that no pass has to read its positions from a GPU."""
+    batch = dict(batch)
+    targets = batch["targets"]
+    places = torch.arange(targets.shape[1]).expand_as(targets)
+    positions = batch.pop("position_ids", places)
+    is_packed = bool(((positions != places) & (targets != IGNORED)).any())
+    if is_packed:  # or else each row learns from its first document alone, and a causal kernel needs no mask
+        batch["position_ids"] = positions
+    if flash and (is_packed or len(targets) == 1):  # transformers would search a single row for documents
+        batch |= _sequence_boundaries(positions if is_packed else places)
+    return batch
 
 
 def _is_prepared(module: nn.Module) -> bool:
@@ -51,7 +68,8 @@ def _mark_documents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if positions.dim() != 2:
         return None
     if kwargs.get("use_cache") is not False:
-        if not torch.compiler.is_compiling() and (positions.diff() == 1).all():
+        is_learning = model.training and torch.is_grad_enabled()  # then it needs no cache, and a GPU is not read
+        if not (is_learning or torch.compiler.is_compiling()) and (positions.diff() == 1).all():
             return None
         kwargs = kwargs | {"use_cache": False}
     if uses_flash_attention(model.config) and kwargs.get("cu_seq_lens_q") is None:
