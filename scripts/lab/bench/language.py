@@ -1,6 +1,7 @@
 """Language models: tokens a second against transformers' Trainer, and how tokenising grows."""
 
 import json
+import math
 import os
 import random
 import shutil
@@ -28,13 +29,14 @@ CONFIG |= {"stop": "1 epoch", "threads": 1}
 MODES = {"padded": {}, "grouped by length": {"train_sampling_strategy": "group_by_length"}, "flattened": {}}
 
 
-def _write_corpus(path: Path, documents: int) -> None:
-    """Pieces of Python's library, of log-normal lengths with a median of 90 bytes."""
+def write_corpus(path: Path, documents: int, median: int = 90) -> None:
+    """Write pieces of Python's library, whose lengths in bytes are log-normal with this median."""
     files, rng = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), random.Random(0)
     text = "".join(file.read_text("ascii", "ignore") for file in files)
     with path.open("w") as file:
         for _ in range(documents):
-            start, length = rng.randrange(len(text) - CONTEXT), min(CONTEXT, 2 + int(rng.lognormvariate(4.5, 1)))
+            start = rng.randrange(len(text) - CONTEXT)
+            length = min(CONTEXT, 2 + int(rng.lognormvariate(math.log(median), 1)))
             file.write(json.dumps({"text": text[start : start + length]}) + "\n")
 
 
@@ -69,7 +71,7 @@ def _trainer(_: Any, folder: Path, mode: str) -> float:
 
 
 def against_trainer(folder: Path) -> Iterator[list]:
-    _write_corpus(folder / "a.jsonl", SAMPLES)
+    write_corpus(folder / "a.jsonl", SAMPLES)
     (folder / "config.yaml").write_text(yaml.safe_dump(CONFIG))
     speeds = {name: [] for name in ("vbtrain", *MODES)}
     for _ in range(ROUNDS):
@@ -99,7 +101,7 @@ def tokenising(folder: Path) -> Iterator[list]:
     yield ["corpus, MB", "seconds to tokenise", "the worker's own memory at step 10, MB"]
     (folder / "config.yaml").write_text(yaml.safe_dump(CONFIG))
     for documents in (50_000, 500_000):
-        _write_corpus(folder / "a.jsonl", documents)
+        write_corpus(folder / "a.jsonl", documents)
         seconds, run = on_ranks(_tokenise, 1, folder)[0], folder / str(documents)
         command = Command("run", "config.yaml", f"output={run}", cwd=folder)
         wait_until(lambda run=run: last_step(run) >= 10, "step 10")
