@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lab.gpu_check.__main__ import run_part
+from lab.bench import gpu
+from lab.gpu_check.__main__ import BENCHMARKS, run_part
 from lab.gpu_check.report import Outcome, lines_on_tests, quoted, speed_lines
 from lab.processes import ROOT, wait_until
 
@@ -32,6 +33,7 @@ def test_a_part_ends_with_all_its_processes_when_its_time_is_up(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_each_tests_outcome_is_reported(tmp_path):
     tests = (
         "def test_good(): pass\ndef test_bad(): open('/no/such/file')\ndef test_other(): __import__('pytest').skip()"
@@ -52,6 +54,7 @@ def test_the_report_names_no_user_host_or_folder():
     assert quoted(error) == "`USER@HOST (ADDRESS) ' cannot open '…/a.py'`"
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_says_so(tmp_path):
     env = os.environ | {"PYTHONPATH": str(ROOT / "scripts")}
     done = subprocess.run(
@@ -67,3 +70,8 @@ def test_a_report_has_the_machine_and_the_ratios(project, python, gpu_environmen
     python("-m", "lab.gpu_check", "cnn", "--steps", 2)
     report = (project / "gpu-check.md").read_text()
     assert "Stand-in for an H100" in report and report.count("| cnn |") == 4 and "failed" not in report
+
+
+def test_its_trainers_are_the_benchmarks():
+    for name, (_, _, labels) in BENCHMARKS.items():
+        assert set(labels) <= set(gpu.trainers(name))

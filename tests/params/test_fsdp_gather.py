@@ -155,6 +155,7 @@ def changing_paths(group):
         return whole_weights(engine)
 
 
+@pytest.mark.slow
 def test_all_workers_may_leave_the_promised_path_together():
     assert_close(on_ranks(changing_paths, 3)[0], on_ranks(changing_paths, 1)[0])
 
