@@ -13,7 +13,7 @@ from vbtrain.errors import PeerLost
 from vbtrain.schedule.plan import part
 
 _MAX_JSON_BYTES = 256 << 20
-_PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20
 _FRAME_BYTES = 1024  # most steps' statistics fit in one frame, and so need only one round trip
 
 
@@ -156,14 +156,20 @@ def as_tensor(data: bytes) -> Tensor:
 
 def byte_pieces(tensor: Tensor) -> Iterator[memoryview]:
     """Yield the bytes of `raw_bytes(tensor)` a few megabytes at a time, so a large tensor is never copied whole."""
+    for piece in tensor_pieces(tensor):
+        yield raw_bytes(piece).numpy().data
+
+
+def tensor_pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield views of at most `PIECE_BYTES` each, which together have the tensor's values in logical order."""
     if tensor.device.type == "xla":  # slicing on the device would compile a graph for each piece
         tensor = tensor.detach().cpu()
-    if tensor.numel() * tensor.itemsize <= _PIECE_BYTES:
-        yield raw_bytes(tensor).numpy().data
+    if tensor.numel() * tensor.itemsize <= PIECE_BYTES:
+        yield tensor.detach()
         return
     rows = tensor.detach().reshape(-1) if tensor.is_contiguous() else tensor.detach()
-    for piece in rows.split(max(1, _PIECE_BYTES // (rows[0].numel() * rows.itemsize))):
-        yield from byte_pieces(piece[0] if len(piece) == 1 else piece)
+    for piece in rows.split(max(1, PIECE_BYTES // (rows[0].numel() * rows.itemsize))):
+        yield from tensor_pieces(piece[0] if len(piece) == 1 else piece)
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
