@@ -164,7 +164,8 @@ class Allocations(TorchDispatchMode):
         return result
 
 
-def test_a_large_state_is_saved_without_a_copy_and_may_change_at_once(tmp_path):
+def test_a_state_that_has_no_room_for_a_copy_is_saved_without_one_and_may_change_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("vbtrain.checkpoint.staging.free_memory", lambda *_, **__: 0)
     model = torch.nn.Conv2d(1000, 700, 3).to(memory_format=torch.channels_last)
     expected, engine = model.weight.detach().clone(), Engine(model, torch.optim.SGD(model.parameters()), 1)
     with Allocations() as seen:

@@ -15,32 +15,39 @@ from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.files import write_text
 
-_EQUAL_IN_COPIES = ("model/", "moment/", "optimizer/")
+_EQUAL_IN_COPIES = ("model/", "moment/", "optimizer/")  # any worker with a copy of a shard can write these
 
 
-def own_share(state: Mapping[str, Any], copies: Sequence[int], group: WorkerGroup, spread: bool) -> dict[str, Any]:
+def own_share(
+    state: Mapping[str, Any], copies: Sequence[int], group: WorkerGroup, across_hosts: bool
+) -> dict[str, Any]:
     """Return what this worker writes of its state. All workers call this.
 
-    `copies` are the ranks that hold the same shard. The first of them writes it, or with `spread` they share the work.
+    `copies` are the ranks that hold the same shard. They share the work, but without `across_hosts` only those on the
+    host of the first, which may be the only one that sees the folder.
     """
     writers = {name: group.rank for name in state if name.startswith("replica/") and isinstance(state[name], Tensor)}
-    if spread:
-        sizes = _shareable_sizes(state)
-        checksums = group.gather(zlib.crc32(json.dumps(sizes).encode()))
-        writers |= _deal_out(sizes, [rank for rank in copies if checksums[rank] == checksums[copies[0]]])
+    all_sizes = _sizes(state)
+    sizes = {name: size for name, size in all_sizes.items() if name.startswith(_EQUAL_IN_COPIES)}
+    is_first = group.rank == copies[0]
+    own_bytes = sum(size for name, size in all_sizes.items() if name in writers or (is_first and name not in sizes))
+    checksums, loads = zip(*group.gather([zlib.crc32(json.dumps(sizes).encode()), own_bytes]), strict=True)
+    nearby = next(ranks for ranks in group.hosts if copies[0] in ranks)
+    sharers = [rank for rank in copies if checksums[rank] == checksums[copies[0]] and (across_hosts or rank in nearby)]
+    writers |= _deal_out(sizes, {rank: loads[rank] for rank in sharers})
     return {name: value for name, value in state.items() if writers.get(name, copies[0]) == group.rank}
 
 
-def _shareable_sizes(state: Mapping[str, Any]) -> dict[str, int]:
-    """Return the bytes of the tensors that any worker with a copy of this shard could write."""
-    names = sorted(name for name in state if name.startswith(_EQUAL_IN_COPIES))
-    tensors = {name: state[name].data if isinstance(state[name], TensorSlice) else state[name] for name in names}
+def _sizes(state: Mapping[str, Any]) -> dict[str, int]:
+    """Return the bytes of each tensor, in the order of their names."""
+    tensors = {
+        name: state[name].data if isinstance(state[name], TensorSlice) else state[name] for name in sorted(state)
+    }
     return {name: tensor.nbytes for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
 
 
-def _deal_out(sizes: Mapping[str, int], ranks: Sequence[int]) -> dict[str, int]:
-    """Return a rank for each tensor, so that all get about the same number of bytes."""
-    loads = dict.fromkeys(ranks, 0)
+def _deal_out(sizes: Mapping[str, int], loads: dict[int, int]) -> dict[str, int]:
+    """Return a rank for each tensor, so that all write about as many bytes. `loads` has those that only they can."""
     writers = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         writers[name] = min(loads, key=loads.__getitem__)

@@ -31,6 +31,14 @@ def write_tensors(
     when it is written.
     """
     like = tensors if like is None else like
+    with path.open("wb") as file:
+        file.write(file_header(like, metadata))
+        for name in storage_order(like):
+            file.writelines(byte_pieces(tensors[name]))
+
+
+def file_header(like: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
+    """Return the bytes that come before the tensors' own, which follow in `storage_order`."""
     names = storage_order(like)
     paired = [name for name in names if like[name].dtype == torch.complex128]
     if paired:
@@ -44,10 +52,7 @@ def write_tensors(
         header[name] = {"dtype": _type_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.writelines(byte_pieces(tensors[name]))
+    return len(text).to_bytes(8, "little") + text
 
 
 class TensorFile:

@@ -5,17 +5,17 @@ import math
 import os
 import secrets
 import shutil
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from torch.distributed import Store
 
 from vbtrain.buckets.local import url_of
@@ -23,41 +23,19 @@ from vbtrain.buckets.mirror import Mirror, mirror_of
 from vbtrain.buckets.patience import Patience
 from vbtrain.buckets.url import Url
 from vbtrain.checkpoint import upload
-from vbtrain.checkpoint.manifest import NAME, backup_path, file_digest, manifest_text, remove
-from vbtrain.checkpoint.memory import place_of
-from vbtrain.checkpoint.slices import TensorSlice
-from vbtrain.checkpoint.tensorfile import write_tensors
+from vbtrain.checkpoint.manifest import NAME, backup_path, manifest_text, remove
+from vbtrain.checkpoint.part import Part
+from vbtrain.checkpoint.staging import Staging
 from vbtrain.comm.gloo import errors_as_peer_lost
 from vbtrain.comm.group import WorkerGroup
+from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.files import Guard, flush_to_disk
-from vbtrain.sharedfs import make_shared_folder, visibility_delay, wait_until_visible
+from vbtrain.sharedfs import visibility_delay, wait_until_visible
 
 UPLOADS = ".uploads"  # the folder, beside a local copy of a checkpoint, of the parts that wait for their upload
 
 _POLL_SECONDS = 0.05
-_MAX_COPIED_BYTES = 16 << 20
-
-
-@dataclass
-class Part:
-    """One worker's share of a checkpoint, with the tensors separated from the JSON values."""
-
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    places: dict[str, dict[str, Any]] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-    error: OSError | None = None  # from writing the tensors
-
-    @classmethod
-    def of(cls, state: Mapping[str, Any]) -> "Part":
-        part = cls()
-        for name, value in state.items():
-            if isinstance(value, Tensor | TensorSlice):
-                part.tensors[name] = value.data if isinstance(value, TensorSlice) else value
-                part.places[name] = place_of(value)
-            else:
-                part.values[name] = value
-        return part
 
 
 @dataclass(frozen=True)
@@ -89,42 +67,59 @@ class _Save:
 
 
 class Writer:
-    """Saves checkpoints on a background thread: one at a time to a folder, and up to `max_uploads` to a bucket."""
+    """Saves checkpoints in the background: one at a time to a folder, and up to `max_uploads` to a bucket."""
 
-    def __init__(self, group: WorkerGroup) -> None:
+    def __init__(self, group: WorkerGroup, device: Device | None = None) -> None:
         self._group = group
+        self._staging = Staging(device or Device())
+        # Copies are written on a thread of their own, so that none stays in memory behind an upload.
+        self._copy_pool = ThreadPoolExecutor(1, "vbtrain-checkpoint-copy")
+        self._copy_written: Future[None] | None = None
+        self._abandoned = threading.Event()
         self._pool = ThreadPoolExecutor(1, "vbtrain-checkpoint")
         self._writing: deque[tuple[Future[None], _Save]] = deque()
         self.max_uploads = 3
         self._patience = Patience(group.timeout)
         self.guard: Guard | None = None  # called on rank 0 just before each commit
         self.beat: Callable[[], None] = lambda: None  # called often while this worker waits for a bucket
-        self.background_seconds = 0.0  # the processor time that the last finished save took on its own thread
+        self.background_seconds = 0.0  # the processor time that the last finished save took in the background
 
     def start(
-        self, folder: Path, state: Mapping[str, Any], header: dict[str, Any], then: Callable[[], None] | None = None
+        self,
+        folder: Path,
+        state: Mapping[str, Any],
+        header: dict[str, Any],
+        then: Callable[[], None] | None = None,
+        copy: bool = False,
     ) -> None:
         """Start a save, and return once the state may change again.
 
-        All workers call this. `then` runs on rank 0 after the commit. A small state is copied and written in the
-        background. A copy of a large one would cost too much memory, so it is written before this returns.
+        All workers call this. `then` runs on rank 0 after the commit. With `copy`, the state is only copied before this
+        returns, if the host has the memory for that. Otherwise it is written first.
         """
         group = self._group
         url = url_of(folder)
         self.wait(leave=self.max_uploads - 1 if url else 0)
+        if self._copy_written:  # its memory is about to be used again
+            self._await_disk(self._copy_written)
         token = secrets.token_hex(4)
         # Only rank 0 looks, as a network file system would cache that the name was missing.
         token, refusal = group.gather([token, _prepare(folder, url, token) if group.rank == 0 else None])[0]
         if refusal:
             raise InputError(refusal)
-        part = Part.of(state)
+        part = Part(state)
         mirror = mirror_of(folder)
         save = _Save(folder, url, mirror, token, part, header, then, self.guard, group.store, group.rank, group.size)
-        if sum(tensor.nbytes for tensor in part.tensors.values()) <= _MAX_COPIED_BYTES:
-            part.tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.tensors.items()}
+        has_room = copy and self._staging.has_room(sum(tensor.nbytes for tensor in part.tensors.values()), group)
+        pieces = self._staging.copy(part.tensors) if has_room and part.tensors else None
+        if pieces:
+            self._copy_written = self._copy_pool.submit(part.write_copy, save.path, pieces, self._abandoned)
         else:
-            _write_part(save.path, part)
-        self._writing.append((self._pool.submit(self._write, save), save))
+            self._copy_written = None
+            self._staging.release()
+            part.write_live(save.path)
+        part.tensors = {}
+        self._writing.append((self._pool.submit(self._write, save, self._copy_written), save))
 
     @property
     def uploads(self) -> int:
@@ -145,13 +140,20 @@ class Writer:
             while len(self._writing) > leave:
                 writing, save = self._writing.popleft()
                 try:
-                    self._await(writing, math.inf if save.url else self._group.timeout)
-                except TimeoutError:
-                    errors.append(TrainingError("The disk did not take a checkpoint within `sync.timeout`."))
+                    if save.url:
+                        self._await(writing, math.inf)
+                    else:
+                        self._await_disk(writing)
                 except TrainingError as error:
                     errors.append(error)
         if errors:
             raise errors[0]
+
+    def _await_disk(self, writing: Future[None]) -> None:
+        try:
+            self._await(writing, self._group.timeout)
+        except TimeoutError:
+            raise TrainingError("The disk did not take a checkpoint within `sync.timeout`.") from None
 
     def _await(self, writing: Future[None], seconds: float) -> None:
         """Wait for one save, unless a worker is lost. A frozen one may serve the store, and then it would never end."""
@@ -166,19 +168,28 @@ class Writer:
         """Forget the saves that are under way, after a worker is lost. The next writer deletes what they leave."""
         self._writing.clear()
         self._patience.cancel()
+        self._abandoned.set()
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._copy_pool.shutdown(wait=False)
+        self.release_memory()
+
+    def release_memory(self) -> None:
+        """Give back the memory that is kept for the next save's copy."""
+        self._staging.release()
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting for any."""
         while self._writing and self._writing[0][0].done():
             self._writing.popleft()[0].result()
 
-    def _write(self, save: _Save) -> None:
+    def _write(self, save: _Save, copy_written: Future[None] | None) -> None:
         """Finish this worker's part and publish its receipt. Rank 0 then commits the checkpoint."""
         receipt = None  # this tells rank 0 that the part could not be written
         began = time.thread_time()
         try:
             try:
+                if copy_written:
+                    copy_written.result()
                 receipt = self._store_part(save)
             finally:
                 self._group.check()
@@ -196,14 +207,14 @@ class Writer:
         finally:
             if save.rank == 0:
                 shutil.rmtree(save.scratch, ignore_errors=True)
-            self.background_seconds = time.thread_time() - began
+            self.background_seconds = time.thread_time() - began + save.part.background_seconds
 
     def _store_part(self, save: _Save) -> dict[str, Any]:
         """Get this worker's part onto the disk or into the bucket, and return its receipt."""
         if save.url is None:
-            return _finish_part(save.path, save.part, flush=True)
+            return save.part.finish(save.path, flush=True)
         try:
-            receipt = _finish_part(save.path, save.part, flush=False)
+            receipt = save.part.finish(save.path, flush=False)
             if "file" in receipt:
                 self._patience.run(partial((save.url / save.path.name).upload, save.path))
             return receipt
@@ -269,30 +280,6 @@ def _holds_unrelated_files(folder: Path) -> bool:
     parts = set(folder.glob("part-*.safetensors"))
     checkpoint_files = {folder / NAME, *parts} if parts else set()
     return folder.is_file() or bool(set(folder.glob("*")) - checkpoint_files)
-
-
-def _write_part(path: Path, part: Part) -> None:
-    """Write the part's tensors, if that is not done yet, and release them. An error is kept in `part.error`."""
-    tensors = part.tensors
-    part.tensors = {}
-    try:
-        if tensors:
-            make_shared_folder(path.parent)
-            write_tensors(path, tensors)
-    except OSError as error:
-        part.error = error
-
-
-def _finish_part(path: Path, part: Part, flush: bool) -> dict[str, Any]:
-    """Get the part onto the disk, and return its receipt: the file's name and checksum, and what the part holds."""
-    _write_part(path, part)
-    if part.error:
-        raise part.error
-    if not part.places:
-        return {"tensors": {}, "state": part.values}
-    if flush:
-        flush_to_disk(path)
-    return {"file": path.name, "sha256": file_digest(path), "tensors": part.places, "state": part.values}
 
 
 def _index_receipts(receipts: list[dict[str, Any]], per_replica: bool) -> dict[str, Any]:

@@ -248,7 +248,7 @@ class EngineBase:
         Within `consensus`, as in `on_eval_end`, every gossip replica is saved with the mean that is being evaluated.
         """
         self._require_between_steps("save")
-        self.state.save(local_copy(path), run={})
+        self.state.save(local_copy(path), run={}, copy=not wait)
         if wait:
             self.state.writer.wait()
             self.state.group.barrier()
@@ -256,6 +256,8 @@ class EngineBase:
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""
         self._require_own_weights("load")
+        self.state.writer.wait()  # it may be this checkpoint that is still being written
+        self.state.group.barrier()
         folder = pulled(path)
         if not folder.exists() and backup_path(folder).exists():  # a kill came while it was being replaced
             folder = backup_path(folder)

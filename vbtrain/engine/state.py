@@ -78,7 +78,7 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self._closed = False
-        self.writer = Writer(self.group)
+        self.writer = Writer(self.group, self.device)
         self.weights = self.replica.weights
         self.optimizers = self.replica.optimizers
         self.base = BaseWeights(self.model, not self.options.save_frozen, self.group)
@@ -219,8 +219,10 @@ class TrainingState:
         run: dict[str, Any],
         run_tensors: Mapping[str, Tensor] | None = None,
         then: Callable[[], None] | None = None,
+        copy: bool = False,
+        is_shared: bool = False,
     ) -> None:
-        """Start writing a checkpoint, on all workers. Each tensor is written by one of those that hold it."""
+        """Start a save on all workers, as `Writer.start` does. `is_shared` says that every host sees the folder."""
         group = self.group
         held = [self.strategy.replica_index, self.weights.reducer.shard]
         self.weights.reducer.wait()
@@ -233,9 +235,9 @@ class TrainingState:
         state["traffic"] = [sum(sent) // group.size, sum(messages) // group.size]
         if group.rank == 0:
             state |= run_tensors or {}
-        header = self.checkpoint_header(run)
         copies = [rank for rank, theirs in enumerate(holders) if theirs == held]
-        self.writer.start(folder, own_share(state, copies, group, spread=bool(url_of(folder))), header, then)
+        share = own_share(state, copies, group, across_hosts=is_shared or bool(url_of(folder)))
+        self.writer.start(folder, share, self.checkpoint_header(run), then, copy)
 
     def load(self, manifest: Manifest, hyperparameters: bool) -> None:
         replicas = len(manifest.content["states"])
@@ -323,6 +325,7 @@ class TrainingState:
             if first and release and not (self.weights.lockstep or sys.exception()):
                 self._release()
         finally:
+            self.writer.release_memory()
             for part in (self.optimizers, self.weights, self.strategy, self.membership):
                 part.close()
 

@@ -93,6 +93,7 @@ class Checkpoints(BuiltinCallback):
         )
         self._uploads = 0  # the same on all workers
         self._due = False
+        self._is_ending = False  # then no step follows, and a copy of the state would only delay the commit
         self._permanent: set[int] = set()  # steps that are never pruned
         self._saved_step: int | None = None
         self._saved_metadata = self._metadata()
@@ -103,7 +104,7 @@ class Checkpoints(BuiltinCallback):
         every = state.steering.intervals["checkpoint.every"]
         if every != AUTO:
             return every
-        if state.group.rank:  # the first worker's save takes the longest, so it alone decides
+        if state.group.rank:  # the first worker also commits, so it alone decides
             return Duration(math.inf, "seconds")
         cost = self._pause_seconds + state.writer.background_seconds
         shortest = _SHORTEST_SECONDS_IN_BUCKET if self._in_bucket else _SHORTEST_SECONDS
@@ -180,6 +181,7 @@ class Checkpoints(BuiltinCallback):
             self._permanent.add(self._engine.step)
 
     def between_steps(self, trainer: "Trainer") -> None:
+        self._is_ending = trainer.ending
         if trainer.ending:
             self._run.loss_watch.end_at(self._engine.step, trainer.finished)
         if trainer.finished:
@@ -245,6 +247,7 @@ class Checkpoints(BuiltinCallback):
         state = self._engine.state
         if self._run.diverging or not state.step:
             return
+        self._is_ending = True
         if not obstacle:
             self.save_step()
         state.writer.wait()
@@ -289,7 +292,8 @@ class Checkpoints(BuiltinCallback):
         suffix = answers[0][0]
         if suffix:
             self._rescue(Path(f"{self._folder.path.absolute()}{suffix}"), run, tensors)
-        state.save(path, run, tensors, partial(self._prune, self._run.loss_watch.good_steps() + self._run.pinned_steps))
+        then = partial(self._prune, self._run.loss_watch.good_steps() + self._run.pinned_steps)
+        state.save(path, run, tensors, then, copy=not self._is_ending, is_shared=True)
         self._uploads += self._in_bucket
         self._pause_seconds = time.monotonic() - started
 

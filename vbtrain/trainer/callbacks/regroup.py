@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from vbtrain.buckets.local import url_of
 from vbtrain.checkpoint.memory import Tensors
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.stats import StepStats, Votes
@@ -71,6 +72,9 @@ class Regrouping(BuiltinCallback):
         if self._is_agreed and not trainer.ending:
             if not self._can_hold:
                 self._save(trainer)
+            elif not url_of(self._claim.folder.path):  # the next group could not make up for a save of `best`
+                state.writer.wait()
+                state.group.barrier()
             raise Regroup("A node waits to join.")
 
     def leave_if_others_stay(self, trainer: "Trainer") -> None:
