@@ -15,7 +15,7 @@ from vbtrain.trainer.preflight.findings import Findings
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
 
-_NOTED = ("save_due", "save_wanted_at", "permanent_wanted_at", "stop_agreed", "stream_ended")
+_NOTED = ("save_due", "save_wanted_at", "permanent_wanted_at", "stop_agreed", "stream_ended", "best")
 
 
 class Callback:
@@ -92,6 +92,7 @@ class RunState:
     retakes_steps: bool = False  # the last rewind was a rollback's, whose later checkpoints are of no use
     save_wanted_at: int = -1  # the last step at which a checkpoint was due
     permanent_wanted_at: int = -1  # the same for `checkpoint.keep_every`
+    best: tuple[int, float] | None = None  # the step and the value of the last `best` whose save has begun
     period_starts: dict[str, float] = field(default_factory=dict)  # of the intervals in seconds, by their keys
     stop_agreed: bool = False  # by all workers
     is_regrouped: bool = False  # this group goes on from what an earlier one held in memory

@@ -146,7 +146,7 @@ def builtin_callbacks(
         )
         callbacks.append(Evaluation(run, evaluator, interval, publish))
     if claim and checkpoints and options.checkpoint.best:
-        callbacks.append(BestCheckpoint(checkpoints, claim.folder, options.checkpoint))
+        callbacks.append(BestCheckpoint(run, checkpoints, claim.folder, options.checkpoint))
     evaluator.signals = signals
     callbacks.append(signals)
     if claim and checkpoints and (claim.handover or engine.workers > 1):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vbtrain.checkpoint.manifest import read_manifest
 from vbtrain.errors import InputError
-from vbtrain.trainer.callback import BuiltinCallback
+from vbtrain.trainer.callback import BuiltinCallback, RunState
 from vbtrain.trainer.callbacks.checkpoint import Checkpoints
 from vbtrain.trainer.callbacks.ema import EMA, PREFIX
 from vbtrain.trainer.folder import RunFolder
@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 class BestCheckpoint(BuiltinCallback):
     """Saves checkpoints/best and best.safetensors whenever the `checkpoint.best` metric improves."""
 
-    def __init__(self, checkpoints: Checkpoints, folder: RunFolder, options: CheckpointOptions) -> None:
+    def __init__(self, run: RunState, checkpoints: Checkpoints, folder: RunFolder, options: CheckpointOptions) -> None:
+        self._run = run
         self._checkpoints = checkpoints
         self._folder = folder
         self._path = folder.checkpoints / "best"
@@ -36,9 +37,15 @@ class BestCheckpoint(BuiltinCallback):
     def on_start(self, trainer: "Trainer") -> None:
         log.log(*self._options.describe_best())
         self._read_best(trainer)
+        if self._run.best and self._run.best[1] != self._best:  # a worker was lost while that was being written
+            step, self._best = self._run.best
+            self._improved = step == trainer.engine.step
+            if not self._improved:
+                log.warning(f"The checkpoint `best` of step {step:,} was cut short. best.safetensors has its model.")
 
     def on_rewind(self, trainer: "Trainer") -> None:
         self._improved = False
+        self._run.best = None
         self._read_best(trainer)
 
     def _read_best(self, trainer: "Trainer") -> None:
@@ -69,6 +76,7 @@ class BestCheckpoint(BuiltinCallback):
                 self._checkpoints.warn_of_skip("checkpoint.best")
             else:
                 self._checkpoints.save(self._path)
+                self._run.best = None if self._best is None else (trainer.engine.step, self._best)
 
     def on_failure(self, trainer: "Trainer", obstacle: str | None) -> None:
         """Save a best step whose evaluation was logged just before the error, since a resume will not repeat that."""
