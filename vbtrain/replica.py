@@ -79,18 +79,28 @@ class Replica:
         """Finish this worker's sums and statistics. All numbers are read in one transfer, so a GPU is awaited once."""
         self.stats.retry(*retry_reasons)
         for observer in self.observers:
-            observer.report(self.stats)
+            observer.end_backward(self.stats)
+        self.weights.sums.finish(self._expected_factor() if self.settings.needs_norm else None)
         on_device: list[Number] = []
         for record in self.records:
             on_device += (record.count, record.square_norm, *record.sums.values(), *record.counts.values())
-        numbers = iter(self.device.read(on_device + self.weights.sums.finish()))
+        numbers = iter(self.device.read(on_device))
         for record in self.records:
             count = next(numbers)
             square_norm = next(numbers)
             sums = {name: next(numbers) for name in record.sums}
             counts = {name: next(numbers) for name in record.counts}
             self.stats.add_micro_batch(count, square_norm, sums, counts, record.share)
-        self.weights.sums.report(self.stats, list(numbers))
+        self.weights.sums.report(self.stats)
+        for observer in self.observers:
+            observer.report(self.stats)
+
+    def _expected_factor(self) -> float | None:
+        """Return what `average` multiplies the sums by if this worker is alone, or None if a count is on the device."""
+        counts = [record.count for record in self.records if not isinstance(record.count, Tensor)]
+        if len(counts) < len(self.records):
+            return None
+        return 1 / ((math.fsum(counts) or 1) * self.settings.loss_scale)
 
     def all_reduce(self, total: StepStats) -> None:
         """Sum the gradients over the replica's workers, whose merged statistics are `total`."""
@@ -130,7 +140,8 @@ class Replica:
     def digest(self) -> int:
         """Return a checksum of an exact step's sums and updated weights. All of the replica's workers call this."""
         # Both 64-bit checksums are summed in one integer, far enough apart that the lower cannot carry into the upper.
-        local = self.weights.sums.checksum % 2**64 + (self.weights.shard_checksum() % 2**64 << 128)
+        of_weights = self.weights.shard_checksum()  # this read also fetches the sums' checksum
+        local = self.weights.sums.checksum() % 2**64 + (of_weights % 2**64 << 128)
         total = int(self.weights.reducer.sum_over_shards(local))
         return total % 2**64 + ((total >> 128) % 2**64 << 64)
 

@@ -35,13 +35,18 @@ def check_sums(kernel):
             for index, term in chosen.items():
                 terms[index].append(term.double())
         sums.complete(range(7))
-        for slot, own, exponent, peak in zip(layout.slots, terms, sums.exponents, sums.peaks(), strict=True):
+        for slot, own, exponent, peak in zip(layout.slots, terms, sums.exponents, peaks(sums), strict=True):
             assert (slot.view(flat) == sum((each * 2.0 ** (51 - exponent)).long() for each in own)).all()
             if own and slot.span:
                 assert peak == math.frexp(max(each.abs().max() for each in own))[1]
         spoilt = torch.tensor([1, [math.nan, -math.inf][step % 2], 2])
         sums.add({0: spoilt} | ({4: torch.ones(64)} if step > 1 else {}))
-        assert not sums.finite(sums.peaks())
+        assert not sums.finite(peaks(sums))
+
+
+def peaks(sums):
+    slots, values = sums.extreme_values()
+    return sums.peaks_of(zip(slots, values.tolist(), strict=True))
 
 
 def trained(**options):

@@ -52,7 +52,7 @@ class Batches:
         dataset, rows = resolve_subsets(self.dataset, indices)
         if self.collate is None and type(dataset) is TensorDataset:
             index = torch.from_numpy(rows)
-            return [tensor.index_select(0, index.to(tensor.device)) for tensor in dataset.tensors]
+            return [tensor.index_select(0, index.to(tensor.device, non_blocking=True)) for tensor in dataset.tensors]
         seeds = sample_seeds(positions, self.seed)
         if self.collate is None and hasattr(dataset, "get_batch"):
             return self._read_seeded(dataset, int(seeds[0]), dataset.get_batch, rows, seeds)

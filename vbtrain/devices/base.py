@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vbtrain.devices.cuda_graphs import CudaGraphs
 
 Number = float | Tensor  # a tensor stays on its device until it is passed to `Device.read`
+Reading = Callable[[], Tensor]  # returns values from the device, and waits for them if they have not arrived
 Wait = Callable[[], None]
 HOST = torch.device("cpu")
 
@@ -57,6 +58,7 @@ class Device:
     def __init__(self, torch_device: torch.device = HOST) -> None:
         self.torch_device = torch_device
         self.generator = torch.default_generator
+        self._queued_reads: list[list[Tensor]] = []  # each holds one tensor, which its copy on the host replaces
         # The bits of an exact run depend on what this describes.
         self.hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
@@ -85,15 +87,45 @@ class Device:
     def autocast(self, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
         return torch.autocast(self.torch_device.type, dtype) if dtype else nullcontext()
 
+    def read_later(self, tensor: Tensor) -> Reading:
+        """Return a function that gives the tensor's values on the host, possibly in a wider type.
+
+        The first call of any such function fetches all queued tensors in one transfer, so the device is awaited once.
+        The tensor must not change until then.
+        """
+        if tensor.is_cpu:
+            return lambda: tensor
+        entry = [tensor]
+        self._queued_reads.append(entry)
+
+        def take() -> Tensor:
+            if not entry[0].is_cpu:
+                queued = self._queued_reads
+                for each, values in zip(queued, self._to_host([each[0] for each in queued]), strict=True):
+                    each[0] = values
+                self._queued_reads = []
+            return entry[0]
+
+        return take
+
+    def _to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy the tensors to the host as one tensor of 64-bit words."""
+        dtypes = [torch.float64 if tensor.is_floating_point() else torch.int64 for tensor in tensors]
+        wide = [
+            tensor.detach().reshape(-1).to(self.torch_device, dtype, copy=True, memory_format=torch.contiguous_format)
+            for tensor, dtype in zip(tensors, dtypes, strict=True)
+        ]
+        words = torch.cat([values.view(torch.int64) for values in wide]).cpu().split(list(map(len, wide)))
+        return [part.view(dtype).view(like.shape) for part, dtype, like in zip(words, dtypes, tensors, strict=True)]
+
     def read(self, numbers: Sequence[Number]) -> list[float]:
-        """Copy the numbers to the host. Those on this device go in one transfer, so that it is awaited only once."""
-        on_device = {
-            index: number.detach().reshape(()).double()
+        """Copy the numbers to the host, in one transfer with what `read_later` has queued."""
+        readings = {
+            index: self.read_later(number)
             for index, number in enumerate(numbers)
-            if isinstance(number, Tensor) and not number.is_cpu and number.device == self.torch_device
+            if isinstance(number, Tensor) and not number.is_cpu
         }
-        values = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True)) if on_device else {}
-        return [values[index] if index in values else float(number) for index, number in enumerate(numbers)]
+        return [float(readings[index]() if index in readings else number) for index, number in enumerate(numbers)]
 
     def synchronize(self) -> None:
         """Wait for all operations that have been launched."""

@@ -1,7 +1,7 @@
 """Implement the device interface with torch_xla, which traces operations lazily and runs them at each sync."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.debug import metrics
 
-from vbtrain.devices.base import Device, Number
+from vbtrain.devices.base import Device
 from vbtrain.errors import WarnOnce
 from vbtrain.nested import map_tensors, signature
 
@@ -40,7 +40,6 @@ class XlaDevice(Device):
 
     def __init__(self, torch_device: torch.device) -> None:
         super().__init__(torch_device)
-        self._queued_tensors: list[Tensor] = []
         self._shapes: set[Hashable] = set()
         self._warn = WarnOnce()
         self._compiled_before = _count_compilations()
@@ -74,34 +73,10 @@ class XlaDevice(Device):
     def synchronize(self) -> None:
         torch_xla.sync()
 
-    def with_next_read(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """Add the tensors to the next transfer to the host, and return a function that returns their CPU copies."""
-        self._queued_tensors = tensors
-
-        def take() -> list[Tensor]:
-            if not all(tensor.is_cpu for tensor in self._queued_tensors):
-                self.read([])
-            tensors = self._queued_tensors
-            self._queued_tensors = []
-            return tensors
-
-        return take
-
-    def read(self, numbers: Sequence[Number]) -> list[float]:
-        """Copy the numbers and the queued tensors to the host in one transfer.
-
-        They are not stacked first, as that would compile again for every number of micro-batches.
-        """
-        items: list[Any] = [*numbers, *self._queued_tensors]
-        on_device = [index for index, item in enumerate(items) if isinstance(item, Tensor) and not item.is_cpu]
-        if not on_device:
-            return list(map(float, numbers))
+    def _to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy the tensors without joining them first, which would compile again for every number of micro-batches."""
         torch_xla.sync()
-        cpu_tensors = torch_xla._XLAC._xla_get_cpu_tensors([items[index] for index in on_device])
-        for index, tensor in zip(on_device, cpu_tensors, strict=True):
-            items[index] = tensor
-        self._queued_tensors = items[len(numbers) :]
-        return [float(item) for item in items[: len(numbers)]]
+        return torch_xla._XLAC._xla_get_cpu_tensors(list(tensors))
 
     def sum_within_host(self, values: Tensor) -> Tensor:
         """Sum over the devices that XLA connects. The first device returns the sum, and the others return zeros."""

@@ -22,8 +22,8 @@ from vbtrain.optim.kinds import (
 )
 from vbtrain.optim.parameters import optimized_parameters, special_parameters
 from vbtrain.options.engine import EngineOptions
-from vbtrain.params.buffers import find_buffers
 from vbtrain.params.layout import memory_order
+from vbtrain.params.model_buffers import find_buffers
 from vbtrain.params.watch import named_parameters
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import RULES

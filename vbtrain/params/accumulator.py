@@ -1,6 +1,8 @@
 """Add each micro-batch's gradients to the gradient sums, and start reducing each bucket once it is complete."""
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +24,8 @@ from vbtrain.params.sums import GradientSum
 # devices a large batch needs fewer kernel launches.
 _CPU_BATCH_BYTES = 1 << 20
 _DEVICE_BATCH_BYTES = 64 << 20
+_BATCHES_IN_A_BUCKET = 4  # at least, if buckets are sent during the backward pass, so that none waits long
+_GRADIENT = operator.attrgetter("grad")
 
 
 class GradAccumulator(Observer):
@@ -43,9 +47,26 @@ class GradAccumulator(Observer):
         for index, slot in enumerate(self._layout.slots):
             self._bucket_members[slot.bucket].append(index)
         self._hooks: list[Any] = []
-        self._batch_bytes = _CPU_BATCH_BYTES if parameters[0].is_cpu else _DEVICE_BATCH_BYTES
+        self._batches = self._make_batches()
         self._in_backward = False
         self._order_buckets()
+
+    def _make_batches(self) -> list[list[int]]:
+        """Group the parameters' indices into the batches in which their gradients are taken, last layer first."""
+        itemsize = self._sums.buffer.means.itemsize
+        most = (_CPU_BATCH_BYTES if self._parameters[0].is_cpu else _DEVICE_BATCH_BYTES) // itemsize
+        if self._reducer.overlaps:
+            most = min(most, self._layout.weights_size // len(self._layout.buckets) // _BATCHES_IN_A_BUCKET)
+        batches: list[list[int]] = []
+        elements = 0
+        for index in reversed(range(len(self._parameters))):
+            size = len(self._layout.slots[index].span)
+            if not batches or elements + size > most:
+                batches.append([])
+                elements = 0
+            batches[-1].append(index)
+            elements += size
+        return batches
 
     def _order_buckets(self) -> None:
         """Choose the order in which the buckets are sent.
@@ -65,19 +86,20 @@ class GradAccumulator(Observer):
         if self._exact or self._sums.measures_noise:
             self.close()
         elif not self._hooks:
-            self._hooks = [
-                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
-                for index, parameter in enumerate(self._parameters)
-                if parameter.requires_grad
-            ]
+            self._register_hooks()
         self._clear_gradients()
         self._late: list[str] = []  # the parameters that got a gradient after their bucket was sent
         self._stray: list[str] = []
         self._sent_buckets = 0
-        self._pending: dict[int, Tensor] = {}  # gradients taken from `.grad`, and not yet added to the sums
-        self._pending_bytes = 0
         # In the last backward pass: for each bucket, the parameters whose gradient has not arrived yet.
         self._missing: list[set[int]] | None = None
+
+    def _register_hooks(self) -> None:
+        """Hook the parameter whose gradient usually comes last in each batch, but for the batch that ends the pass."""
+        for batch in self._batches[:-1]:
+            parameters = [self._parameters[index] for index in batch if self._parameters[index].requires_grad]
+            if parameters:
+                self._hooks.append(parameters[-1].register_post_accumulate_grad_hook(partial(self._on_batch, batch)))
 
     def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> Number:
         """Run a backward pass and add its gradients to the sums.
@@ -88,17 +110,16 @@ class GradAccumulator(Observer):
         if last and self._overlapped_buckets:
             self._missing = [set(members) for members in self._bucket_members]
         self._drop_stray_gradients()
+        self._overdue: set[int] = set()  # the parameters that had no gradient yet when their batch was taken
         self._in_backward = True
         try:
             if output.requires_grad:
                 torch.autograd.backward(output, gradient)
         finally:
             self._in_backward = False
-        with_gradient = [index for index, parameter in enumerate(self._parameters) if parameter.grad is not None]
         squared_norm = self._square_norm() if self._sums.measures_noise else 0.0
-        for index in with_gradient:
-            self._take_gradient(index)
-        self._add_pending()
+        for batch in self._batches:
+            self._take_gradients(batch)
         return squared_norm
 
     def _square_norm(self) -> Number:
@@ -106,52 +127,50 @@ class GradAccumulator(Observer):
             [_dense_and_real(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
         )
 
-    def _on_gradient(self, index: int, _: Tensor) -> None:
+    def _on_batch(self, batch: list[int], _: Tensor) -> None:
         if self._in_backward:
-            self._take_gradient(index)
+            self._overdue.update(batch)
+            self._overdue.difference_update(self._take_gradients(self._overdue))
 
-    def _take_gradient(self, index: int) -> None:
-        """Move one parameter's `.grad` to the pending batch, and send the buckets that are now complete."""
-        parameter = self._parameters[index]
-        bucket = self._layout.slots[index].bucket
-        gradient = parameter.grad
-        parameter.grad = None
-        if gradient is None:
-            return
-        self._sums.used |= 1 << index
-        if self._sent_buckets and bucket in self._order[: self._sent_buckets]:
-            self._late.append(self._layout.slots[index].name)
-            return
-        gradient = _dense_and_real(gradient)
-        if index in self._pending or gradient.nbytes >= self._batch_bytes:
-            self._add_pending()
-        self._pending[index] = gradient
-        self._pending_bytes += gradient.nbytes
-        if self._pending_bytes >= self._batch_bytes:
-            self._add_pending()
+    def _take_gradients(self, indices: Iterable[int]) -> list[int]:
+        """Move these parameters' gradients to the sums, and send complete buckets. Return those that had a gradient."""
+        terms = {}
+        for index in indices:
+            parameter = self._parameters[index]
+            gradient = parameter.grad
+            if gradient is not None:
+                parameter.grad = None
+                terms[index] = _dense_and_real(gradient)
+        taken = list(terms)
+        self._sums.used |= sum(1 << index for index in taken)
+        slots = self._layout.slots
+        if sent := self._order[: self._sent_buckets]:
+            self._late += [slots[index].name for index in taken if slots[index].bucket in sent]
+            terms = {index: term for index, term in terms.items() if slots[index].bucket not in sent}
+        if terms:
+            with torch.no_grad():
+                self._sums.add(terms)
         if self._missing is not None:
-            self._missing[bucket].discard(index)
+            for index in terms:
+                self._missing[slots[index].bucket].discard(index)
             while self._sent_buckets < self._overlapped_buckets and not self._missing[self._order[self._sent_buckets]]:
                 with uninterruptible():
                     self._send_next_bucket()
-
-    def _add_pending(self) -> None:
-        pending = self._pending
-        self._pending = {}
-        self._pending_bytes = 0
-        if pending:
-            with torch.no_grad():
-                self._sums.add(pending)
+        return taken
 
     def _send_next_bucket(self) -> None:
         bucket = self._order[self._sent_buckets]
-        self._add_pending()
         self._sums.buffer.complete(self._bucket_members[bucket])
         self._reducer.start_reduce(self._layout.buckets[bucket])
         self._sent_buckets += 1
 
+    def _has_gradients(self) -> bool:
+        return any(map(operator.is_not, map(_GRADIENT, self._parameters), itertools.repeat(None)))
+
     def _drop_stray_gradients(self) -> None:
         """Clear the gradients that another backward pass has left in `.grad`, and note those that are not zero."""
+        if not self._has_gradients():
+            return
         for parameter, slot in zip(self._parameters, self._layout.slots, strict=False):
             if parameter.grad is not None:
                 if _dense_and_real(parameter.grad).any():
@@ -159,13 +178,14 @@ class GradAccumulator(Observer):
                 parameter.grad = None
 
     def _clear_gradients(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+        if self._has_gradients():
+            for parameter in self._parameters:
+                parameter.grad = None
 
     def rollback(self) -> None:
         self._clear_gradients()
 
-    def report(self, stats: StepStats) -> None:
+    def end_backward(self, stats: StepStats) -> None:
         """Send the remaining buckets, and have the step retried if a gradient came after its bucket was sent."""
         if self._sums.used:  # otherwise the step is refused for having no gradient
             self._drop_stray_gradients()

@@ -14,8 +14,8 @@ from vbtrain.comm.reducer import Reducer
 from vbtrain.devices.base import Number
 from vbtrain.params.batch_norm import BatchStatistics
 from vbtrain.params.buffer_trial import BufferTrial
-from vbtrain.params.buffers import ModelBuffers
 from vbtrain.params.layout import Slot
+from vbtrain.params.model_buffers import ModelBuffers
 from vbtrain.params.observer import Observer
 from vbtrain.params.sums import GradientSum
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from vbtrain.params.layout import ALIGN, as_real, memory_order
 
 _INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NO_CHECKSUMS = torch.zeros(0, dtype=torch.int64, device="cpu")
 
 
 def bits(tensor: Tensor) -> Tensor:
@@ -24,8 +25,18 @@ def differing(first: Tensor, second: Tensor) -> Tensor:
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """Return a checksum of each tensor's bits, read from the device in one transfer."""
+    return device_checksums(tensors).tolist()
+
+
+def device_checksums(tensors: Sequence[Tensor]) -> Tensor:
+    """Return a checksum of each tensor's bits, and leave them on the first tensor's device."""
     sums = [_words(tensor).sum() for tensor in tensors]
-    return torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
+    return torch.stack([each.to(sums[0].device) for each in sums]) if sums else _NO_CHECKSUMS
+
+
+def total(integers: Sequence[Tensor]) -> Tensor:
+    """Return the sum of all these tensors' 64-bit integers, which wraps around, and leave it on the device."""
+    return torch.stack([tensor.sum() for tensor in integers]).sum() if integers else _NO_CHECKSUMS.sum()
 
 
 def block_checksums(flat: Tensor) -> Tensor:

@@ -16,9 +16,10 @@ from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.devices.base import Device
 from vbtrain.errors import UsageError
 from vbtrain.names import listed
-from vbtrain.params.buffers import Buffers, find_buffers
+from vbtrain.params.buffers import Buffers
 from vbtrain.params.layout import as_real
 from vbtrain.params.merging import BufferSample, merge
+from vbtrain.params.model_buffers import find_buffers
 from vbtrain.params.observer import Observer
 from vbtrain.schedule.order import Positions
 

@@ -8,132 +8,33 @@ or a new shape needs the values themselves, which the workers then gather.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from vbtrain.comm.reducer import Reducer
-from vbtrain.comm.stats import Finding, StepStats
-from vbtrain.devices.base import Device
+from vbtrain.comm.stats import Finding, Retry, StepStats
+from vbtrain.devices.base import Device, Reading
 from vbtrain.errors import WarnOnce
-from vbtrain.names import listed, matching, unwrapped
-from vbtrain.params.bits import bits
-from vbtrain.params.layout import as_real
+from vbtrain.names import listed, unwrapped
 from vbtrain.params.merging import BufferSample, add_change, merge, weighted_change
+from vbtrain.params.model_buffers import ModelBuffers, TrackedBuffer, differs
 from vbtrain.params.norm_statistics import NormStatistics
-from vbtrain.params.observer import Observer
 from vbtrain.params.sums import GradientSum
 
-_NORM_STATISTICS_KEYS = ("running_mean", "running_var", "num_batches_tracked")
+_PROBING_STEPS = 2  # in these, the host waits for the device after every pass, to learn which buffers change
 
 
-@dataclass(eq=False)
-class _Buffer:
-    """Describes one persistent buffer of a module."""
+@dataclass(frozen=True)
+class _PossibleChange:
+    """What a micro-batch has left in a buffer, until the host learns whether that is a change."""
 
     name: str
-    module: nn.Module
-    key: str
-    rule: str | None = None  # the merge rule, if the user gave one
-    slot: int | None = None  # the slot of the sums that its changes are added to, counted among the buffers' slots
-    shape: torch.Size | None = None  # its shape when the engine was made
-    original: Tensor | None = None  # the module's tensor at the start of the step
-    before: Tensor | None = None  # a copy of its values at that time
-
-    @property
-    def is_norm_statistic(self) -> bool:
-        """Whether it is a running statistic of a normalisation layer, for which the user has named no rule."""
-        return isinstance(self.module, _NormBase) and self.key in _NORM_STATISTICS_KEYS and not self.rule
-
-    @property
-    def current(self) -> Tensor | None:
-        """Return the module's tensor. It is looked up each time, because a module may replace its buffer."""
-        return self.module._buffers.get(self.key)
-
-    def assign(self, values: Tensor | None) -> None:
-        """Give the buffer a copy of `values`, in the module's original tensor if there is one."""
-        if values is None or self.original is None:
-            self.module._buffers[self.key] = None if values is None else values.clone()
-            return
-        self.module._buffers[self.key] = self.original
-        if _same_shape_and_dtype(self.original, values):
-            self.original.copy_(values)
-        else:
-            self.original.data = values.clone()
-
-
-def find_buffers(model: nn.Module, rules: Mapping[str, str]) -> dict[str, _Buffer]:
-    """Return the buffers in the model's `state_dict`, each with the rule of the first pattern that matches it."""
-    found = {}
-    seen = set()
-    for prefix, module in model.named_modules():
-        for key, tensor in module._buffers.items():
-            usable = tensor is None or (id(tensor) not in seen and tensor.layout == torch.strided)
-            if usable and key not in module._non_persistent_buffers_set:
-                seen.add(id(tensor))
-                name = unwrapped(f"{prefix}.{key}".lstrip("."))
-                found[name] = _Buffer(name, module, key, shape=None if tensor is None else tensor.shape)
-    for pattern, rule in reversed(list(rules.items())):
-        for name in matching(found, [pattern], "buffers", "buffer"):
-            found[name].rule = rule
-    return found
-
-
-class ModelBuffers(Observer):
-    """The buffers in a model's `state_dict`. A subclass merges the micro-batches' changes to them."""
-
-    def __init__(self, model: nn.Module, device: Device, rules: Mapping[str, str]) -> None:
-        self._all = find_buffers(model, rules)
-        self._device = device
-
-    def rules(self) -> dict[str, str]:
-        return {name: buffer.rule for name, buffer in self._all.items() if buffer.rule}
-
-    def add_rules(self, rules: Mapping[str, str]) -> None:
-        """Set the rules of the named buffers, unless they have one already."""
-        for name in rules.keys() & self._all.keys():
-            self._all[name].rule = self._all[name].rule or rules[name]
-
-    def floats(self) -> list[Tensor]:
-        """Return the floating-point and complex buffers that are not empty."""
-        tensors = [buffer.current for buffer in self._all.values() if buffer.current is not None]
-        return [tensor for tensor in tensors if as_real(tensor).is_floating_point() and tensor.numel()]
-
-    def copies(self) -> dict[str, Tensor]:
-        """Return a copy of each buffer's present values."""
-        return {name: each.current.detach().clone() for name, each in self._all.items() if each.current is not None}
-
-    def changed_since(self, copies: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return new copies of the buffers that differ from these."""
-        current = self.copies()
-        flags = self._device.read([_differs(before, current.get(name)) for name, before in copies.items()])
-        return {name: current[name] for name, flag in zip(copies, flags, strict=True) if flag and name in current}
-
-    def write(self, name: str, values: Tensor) -> None:
-        """Give a buffer these values, in its own tensor if they fit."""
-        buffer = self._all[name]
-        if buffer.current is not None and _same_shape_and_dtype(buffer.current, values):
-            buffer.current.detach().copy_(values)
-        else:
-            buffer.module._buffers[buffer.key] = values.clone()
-
-    def resized(self) -> list[str]:
-        """Return the names of the buffers whose shape has changed since the engine was made."""
-        return [
-            name
-            for name, buffer in self._all.items()
-            if buffer.current is not None and buffer.current.shape != buffer.shape
-        ]
-
-    def resize_to_saved(self, state: Mapping[str, Any]) -> None:
-        """Load the buffers that were resized in the saved run or in this one, with their saved shapes."""
-        for name in {*state["resized"], *self.resized()} & self._all.keys():
-            if f"model/{name}" in state:
-                buffer = self._all[name]
-                buffer.original = buffer.current
-                buffer.assign(state[f"model/{name}"].to(self._device.torch_device))
+    key: tuple[int, ...]
+    samples: int
+    values: Tensor | None
+    is_change: Reading
+    is_in_sums: Reading
 
 
 class Buffers(ModelBuffers):
@@ -150,9 +51,10 @@ class Buffers(ModelBuffers):
         self._model = model
         self._dtype = dtype
         self._warn = WarnOnce()
-        statistics_by_type: dict[object, list[_Buffer]] = {}
-        self._others: list[_Buffer] = []  # all buffers except the normalisation statistics
+        statistics_by_type: dict[object, list[TrackedBuffer]] = {}
+        self._others: list[TrackedBuffer] = []  # all buffers except the normalisation statistics
         self._sizes: list[int] = []
+        self._steps = 0
         slots: dict[object, int] = {}
         for buffer in self._all.values():
             tensor = buffer.current
@@ -198,45 +100,78 @@ class Buffers(ModelBuffers):
         for buffer in self._others:
             buffer.original = buffer.current
             buffer.before = None if buffer.original is None else buffer.original.clone()
+            buffer.version = 0 if buffer.original is None else buffer.original._version
+        self._unread: list[_PossibleChange] = []
         self._changed: dict[str, tuple[int, ...]] = {}  # with the key of the first micro-batch that changed each
         self._buffer_samples: dict[str, list[BufferSample]] = {}
         self._unsaved_before = self._unsaved_versions()
 
+    @property
+    def _compares_at_once(self) -> bool:
+        """Whether all buffers are compared after every pass. On an accelerator that would make the host wait."""
+        return self._device.torch_device.type == "cpu" or self._steps < _PROBING_STEPS
+
     def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
-        if samples:
-            self._sums.add_buffer_changes(dict(self._take_changes(key, samples)))
-        else:
-            self.rollback()
-
-    def _take_changes(self, key: tuple[int, ...], samples: int) -> Iterator[tuple[int, Tensor]]:
-        """Yield each slot with its change since the snapshot, multiplied by `samples`, and restore the snapshot.
-
-        The values of a buffer whose change cannot be summed are kept for `gather` instead.
-        """
+        """Add the changes since the snapshot to the sums, multiplied by `samples`, and restore the snapshot."""
+        changes: dict[int, Tensor] = {}
         for statistics in self._statistics:
-            yield from statistics.take_changes(samples).items()
-        for buffer in self._changed_others():
-            before = buffer.before
-            after = buffer.current
-            self._changed.setdefault(buffer.name, key)
-            if (
-                before is not None
-                and after is not None
-                and buffer.slot is not None
-                and _summable(buffer, before, after)
-            ):
-                yield buffer.slot, weighted_change(before.reshape(-1), after.reshape(-1), samples, self._dtype)
-            elif after is not None:
-                self._buffer_samples.setdefault(buffer.name, []).append(BufferSample(key, samples, after.clone()))
-            buffer.assign(before)
+            if samples:
+                changes |= statistics.take_changes(samples)
+            else:
+                statistics.restore()
+        for buffer in self._possibly_changed():
+            if samples:
+                changes |= self._take_change(buffer, key, samples)
+            buffer.assign(buffer.before)
+        self._sums.add_buffer_changes(changes)
+        if self._compares_at_once:
+            self._read_changes()
+
+    def _possibly_changed(self) -> list[TrackedBuffer]:
+        if self._compares_at_once:
+            buffers = self._changed_others()
+        else:
+            buffers = [each for each in self._others if each.is_changing or each.rule or each.was_written()]
+        for buffer in buffers:
+            buffer.is_changing = True
+        return buffers
+
+    def _take_change(self, buffer: TrackedBuffer, key: tuple[int, ...], samples: int) -> dict[int, Tensor]:
+        """Return the term for the buffer's slot, if it can have one. Keep the values too, as they may not be finite."""
+        before = buffer.before
+        after = buffer.current
+        terms = {}
+        is_in_sums: Tensor | bool = False
+        if before is not None and after is not None and buffer.slot is not None and _summable(buffer, before, after):
+            is_in_sums = before.isfinite().all() & after.isfinite().all()
+            change = weighted_change(before.reshape(-1), after.reshape(-1), samples, self._dtype)
+            terms[buffer.slot] = change.masked_fill_(~is_in_sums, 0)
+        values = None if after is None else after.clone()
+        is_change = self._read_later(differs(before, after))
+        self._unread.append(_PossibleChange(buffer.name, key, samples, values, is_change, self._read_later(is_in_sums)))
+        return terms
+
+    def _read_later(self, flag: Tensor | bool) -> Reading:
+        return self._device.read_later(flag if isinstance(flag, Tensor) else torch.tensor(flag, device="cpu"))
+
+    def _read_changes(self) -> None:
+        """Record the changes that were real, and keep the values of those that the sums do not hold for `gather`."""
+        for change in self._unread:
+            if change.is_change():
+                self._changed.setdefault(change.name, change.key)
+                if change.values is not None and not change.is_in_sums():
+                    sample = BufferSample(change.key, change.samples, change.values)
+                    self._buffer_samples.setdefault(change.name, []).append(sample)
+        self._unread = []
 
     def changed_without_rule(self) -> dict[str, tuple[int, ...]]:
         """Return the buffers without a rule that this attempt has changed, each with the first micro-batch to do so."""
+        self._read_changes()
         return {name: key for name, key in self._changed.items() if not self._all[name].rule}
 
-    def _changed_others(self) -> list[_Buffer]:
-        differs = [_differs(buffer.before, buffer.current) for buffer in self._others]
-        return [buffer for buffer, flag in zip(self._others, self._device.read(differs), strict=True) if flag]
+    def _changed_others(self) -> list[TrackedBuffer]:
+        flags = [differs(buffer.before, buffer.current) for buffer in self._others]
+        return [buffer for buffer, flag in zip(self._others, self._device.read(flags), strict=True) if flag]
 
     @torch.no_grad()
     def rollback(self) -> None:
@@ -272,8 +207,19 @@ class Buffers(ModelBuffers):
         tensors = {name: table.get(key) for name, (table, key) in self._unsaved.items()}
         return {name: (id(tensor), tensor._version) for name, tensor in tensors.items() if tensor is not None}
 
+    def end_backward(self, stats: StepStats) -> None:
+        """Compare the buffers that were taken to be constant, once for all passes."""
+        constant = [] if self._compares_at_once else [buffer for buffer in self._others if not buffer.is_changing]
+        self._surprises = {buffer: self._read_later(differs(buffer.before, buffer.current)) for buffer in constant}
+
     def report(self, stats: StepStats) -> None:
         """Record in `stats` which buffers changed, which must be gathered, and which unsaved ones changed."""
+        self._read_changes()
+        for buffer, has_changed in self._surprises.items():
+            if has_changed():  # and later passes began from the changed values
+                buffer.is_changing = True
+                buffer.assign(buffer.before)
+                stats.retry(Retry.BUFFER)
         stats.add_finding(Finding.CHANGED, self._changed)
         stats.add_finding(Finding.GATHERED, self._buffer_samples)
         changed_unsaved = self._unsaved_versions().items() - self._unsaved_before.items()
@@ -294,6 +240,7 @@ class Buffers(ModelBuffers):
 
     def commit(self, stats: StepStats) -> None:
         """Update the buffers from each slot's mean change, or else from the gathered values."""
+        self._steps += 1
         if not stats.samples:
             return
         changes = self._sums.buffer_means
@@ -325,19 +272,9 @@ class Buffers(ModelBuffers):
             )
 
 
-def _same_shape_and_dtype(first: Tensor, second: Tensor) -> bool:
-    return (first.shape, first.dtype) == (second.shape, second.dtype)
-
-
-def _differs(before: Tensor | None, after: Tensor | None) -> Tensor | bool:
-    if before is None or after is None:
-        return before is not after
-    return (bits(before) != bits(after)).any() if _same_shape_and_dtype(before, after) else True
-
-
-def _summable(buffer: _Buffer, before: Tensor, after: Tensor) -> bool:
-    """Return whether a buffer's change can be merged by adding it to the sums."""
+def _summable(buffer: TrackedBuffer, before: Tensor, after: Tensor) -> bool:
+    """Return whether a buffer's change can be merged by adding it to the sums, provided that it is finite."""
     if after.is_complex():
         return False
     same_shape = before.shape == after.shape == buffer.shape
-    return buffer.rule in (None, "mean") and same_shape and bool(before.isfinite().all() & after.isfinite().all())
+    return buffer.rule in (None, "mean") and same_shape

@@ -2,16 +2,16 @@
 
 import bisect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.stats import StepStats
+from vbtrain.devices.base import Device, Reading
 from vbtrain.errors import UsageError
 from vbtrain.names import listed
-from vbtrain.params.bits import block_checksums, checksums
+from vbtrain.params.bits import block_checksums, checksums, device_checksums, total
 from vbtrain.params.layout import ALIGN, Slot, as_real
 
 log = logging.getLogger(__name__)
@@ -23,25 +23,30 @@ _RELATIVE_TOLERANCE = 1e-5  # differences up to this fraction of a tensor's norm
 class WeightChecksums:
     """Records block checksums of some spans of the flat weights."""
 
-    def __init__(self, weights: Tensor, spans: Sequence[slice]) -> None:
+    def __init__(self, weights: Tensor, spans: Sequence[slice], device: Device) -> None:
         self._weights = weights
         self._spans = spans
+        self._device = device
         self._blocks = [block_checksums(weights[span]) for span in spans]
 
-    def digest(self) -> int:
-        """Return the sum of the recorded checksums."""
-        return int(sum(blocks.sum() for blocks in self._blocks))
+    def digest(self) -> Reading:
+        """Queue the sum of the recorded checksums to be read."""
+        return self._device.read_later(total(self._blocks))
 
-    def changed_parameters(self, slots: Sequence[Slot]) -> list[str]:
-        """Record the checksums again, and return the names of the parameters whose checksums have changed."""
+    def compare(self, slots: Sequence[Slot]) -> Callable[[], list[str]]:
+        """Record the checksums again. The function that this returns names the parameters whose checksums changed."""
         before = self._blocks
         self._blocks = [block_checksums(self._weights[span]) for span in self._spans]
-        if all(map(torch.equal, before, self._blocks)):
-            return []
+        changed = [old != new for old, new in zip(before, self._blocks, strict=True)]
+        count = self._device.read_later(total(changed))
+        return lambda: self._names(changed, slots) if count() else []
+
+    def _names(self, changed: Sequence[Tensor], slots: Sequence[Slot]) -> list[str]:
+        """Return the names of the slots that hold the blocks in these masks."""
         starts = [
             span.start + ALIGN * block
-            for span, old, new in zip(self._spans, before, self._blocks, strict=True)
-            for block in (old != new).nonzero()[:, 0].tolist()
+            for span, mask in zip(self._spans, changed, strict=True)
+            for block in mask.nonzero()[:, 0].tolist()
         ]
         return [
             slot.name
@@ -53,22 +58,27 @@ class WeightChecksums:
 class DriftCheck:
     """Checks that all workers still have the same parameter values."""
 
-    def __init__(self, group: WorkerGroup) -> None:
+    def __init__(self, group: WorkerGroup, device: Device) -> None:
         self._group = group
+        self._device = device
         self._subset = 0
         self._warned = False
 
-    def record(self, stats: StepStats, part: str, digest: int, untrained: Mapping[str, Tensor]) -> None:
-        """Add to `stats` the digest of a `part` of the trained weights, and a checksum of some untrained ones.
+    def measure(self, digests: Mapping[str, Reading], untrained: Mapping[str, Tensor]) -> None:
+        """Take the digests of parts of the trained weights, and queue a checksum of some untrained ones to be read.
 
-        Workers that name the same `part` must have the same digest.
+        Workers that name the same part must have the same digest.
         """
-        tensors = list(untrained.values())
-        subsets = max(1, min(len(tensors), sum(tensor.nbytes for tensor in tensors) // _UNTRAINED_BYTES_PER_STEP))
-        self._subset = (self._subset + 1) % subsets
-        stats.checksums[part] = [digest]
-        if tensors:
-            stats.checksums[f"untrained/{self._subset}"] = [sum(checksums(tensors[self._subset :: subsets]))]
+        self._readings = dict(digests)
+        if tensors := list(untrained.values()):
+            subsets = max(1, min(len(tensors), sum(each.nbytes for each in tensors) // _UNTRAINED_BYTES_PER_STEP))
+            self._subset = (self._subset + 1) % subsets
+            checksum = device_checksums(tensors[self._subset :: subsets]).sum()
+            self._readings[f"untrained/{self._subset}"] = self._device.read_later(checksum)
+
+    def report(self, stats: StepStats) -> None:
+        for part, read in self._readings.items():
+            stats.checksums[part] = [int(read())]
 
     def compare(self, stats: StepStats, parameters: Mapping[str, Tensor], exact: bool) -> None:
         """If the workers' checksums differ, find the parameters that differ and raise UsageError.

@@ -42,10 +42,12 @@ class GradBuffer:
 
     def accumulate(self, terms: Mapping[int, Tensor]) -> None:
         """Do the second half of `add`: add terms that are already scaled to their slots."""
-        if first := {index: term for index, term in terms.items() if not self._filled[index]}:
-            torch._foreach_copy_([self._views[index] for index in first], list(first.values()))
-        if later := {index: term for index, term in terms.items() if self._filled[index]}:
-            cast = [term.to(self.flat.device, self.flat.dtype) for term in later.values()]
+        first = [index for index in terms if not self._filled[index]]
+        if first:
+            torch._foreach_copy_([self._views[index] for index in first], [terms[index] for index in first])
+        if len(first) < len(terms):
+            later = [index for index in terms if self._filled[index]]
+            cast = [terms[index].to(self.flat.device, self.flat.dtype) for index in later]
             torch._foreach_add_([self._views[index] for index in later], cast)
         for index in first:
             self._filled[index] = True
@@ -57,12 +59,15 @@ class GradBuffer:
         for index in empty:
             self._filled[index] = True
 
-    def peaks(self) -> list[int]:
-        """Return the binary exponent of the largest element added to each slot. Only exact sums have these."""
-        return []
+    def extreme_values(self) -> tuple[Sequence[int], Tensor] | None:
+        """Return slots' indices with extreme values of their terms, still on the device. Only exact sums have these.
+
+        A value is NaN if any element of its term was.
+        """
+        return None
 
     def peaks_of(self, extremes: Iterable[tuple[int, float]]) -> list[int]:
-        """Compute `peaks` from pairs of a slot index and an extreme value of one of its terms."""
+        """Return the binary exponent of the largest element added to each slot, from the `extreme_values`."""
         return []
 
     def finite(self, peaks: list[int]) -> bool:
@@ -159,8 +164,11 @@ class ExactGradBuffer(GradBuffer):
             ]
             _scale(list(terms.values()), 1.0, [self.shifts[index] for index in terms], in_place=True)
 
-    def peaks(self) -> list[int]:
-        return self.peaks_of(self._extremes())
+    def extreme_values(self) -> tuple[Sequence[int], Tensor] | None:
+        if not self._extreme_values:
+            return None
+        indices, values = zip(*self._extreme_values, strict=True)
+        return indices, torch.stack(values)
 
     def peaks_of(self, extremes: Iterable[tuple[int, float]]) -> list[int]:
         self.extremes = list(extremes)
@@ -169,13 +177,6 @@ class ExactGradBuffer(GradBuffer):
             if value:
                 peaks[index] = max(peaks[index], math.frexp(value)[1] if math.isfinite(value) else _NOT_FINITE)
         return peaks
-
-    def _extremes(self) -> list[tuple[int, float]]:
-        """Read the recorded extreme values from the device. A value is NaN if any element of its term was."""
-        if not self._extreme_values:
-            return []
-        indices, values = zip(*self._extreme_values, strict=True)
-        return list(zip(indices, torch.stack(values).tolist(), strict=True))
 
     def finite(self, peaks: list[int]) -> bool:
         return _NOT_FINITE not in peaks

@@ -1,9 +1,8 @@
 """Keep the flat weights, the master weights and all replicas consistent when other code edits the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-import torch
 from torch import Tensor, nn
 
 from vbtrain.comm.group import WorkerGroup
@@ -27,11 +26,12 @@ class WeightGuard(Observer):
 
     def __init__(self, model: nn.Module, reducer: Reducer, group: WorkerGroup, requirements: Requirements) -> None:
         self._reducer = reducer
+        self._workers = group.size
         self._exact = requirements.exact
         self._parameter_dtype = requirements.parameter_dtype
         strict = self._exact or group.size > 1 or not reducer.is_local
-        self.watch = ParameterWatch(model, strict, self._exact)
-        self._drift = DriftCheck(group) if group.size > 1 and not reducer.is_local else None
+        self.watch = ParameterWatch(model, reducer.device, strict, self._exact)
+        self._drift = DriftCheck(group, reducer.device) if group.size > 1 and not reducer.is_local else None
 
     def attach(self, trained: dict[str, Tensor], slots: Sequence[Slot], shards: Sequence[ParamShard]) -> None:
         """Start guarding the parameters of a new layout."""
@@ -53,19 +53,25 @@ class WeightGuard(Observer):
 
     def _checksum_local_shards(self) -> None:
         """Checksum this worker's shards, for exact mode's digest, the drift check and edits beside master weights."""
-        is_needed = self._exact or self._private or self._parameter_dtype
-        self._update_checksums = WeightChecksums(self._reducer.weights, self._local_spans) if is_needed else None
+        reducer = self._reducer
+        may_drift = self._private and self._workers > reducer.shards  # one shared copy cannot differ from itself
+        is_needed = self._exact or may_drift or self._parameter_dtype
+        self._update_checksums = None
+        if is_needed:
+            self._update_checksums = WeightChecksums(reducer.weights, self._local_spans, reducer.device)
 
     def digest(self) -> int:
         """Return exact mode's checksum of this worker's shards, as the last update left them."""
-        return self._update_checksums.digest() if self._update_checksums else 0
+        if not self._update_checksums:
+            return 0
+        read = self._update_checksums.digest()
+        return int(read())
 
     def restore(self) -> None:
         """Point every trained parameter at the flat weights again, and discard what was assigned to `.data`."""
         for name in self.watch.moved():
             self.watch.storage.restore(name)
 
-    @torch.no_grad()
     def follow_moves(self) -> None:
         """Copy values that were assigned to `.data` between steps into the parameters' recorded storage."""
         storage = self.watch.storage
@@ -97,6 +103,7 @@ class WeightGuard(Observer):
         reducer = self._reducer
         self.in_last_pass = False
         self._has_searched = False
+        self._read_overwritten: Callable[[], list[str]] = list
         self._start_checksums = None
         if not self._private and (self._exact or not reducer.is_local or self.watch.probes_by_checksums):
             self._covers_all_weights = not reducer.pending()  # otherwise only this worker's shard is up to date
@@ -104,7 +111,7 @@ class WeightGuard(Observer):
                 self._start_checksums = self._update_checksums  # those from the last update still hold
             if self._start_checksums is None:
                 spans = [slice(0, None)] if self._covers_all_weights else self._local_spans
-                self._start_checksums = WeightChecksums(reducer.weights, spans)
+                self._start_checksums = WeightChecksums(reducer.weights, spans, reducer.device)
         self.untouched = False
 
     def begin_micro_batch(self) -> list[str]:
@@ -120,24 +127,33 @@ class WeightGuard(Observer):
             self._find_overwritten()
 
     def _find_overwritten(self) -> None:
-        """Tell the watch which parameters this attempt's passes have edited in place, once in the attempt."""
+        """Look for the parameters that this attempt's passes have edited in place, once in the attempt."""
         if not (self._has_searched or self._unshare):
             self._has_searched = True
-            changed = self._start_checksums.changed_parameters(self._slots) if self._start_checksums else []
-            self.watch.add_overwritten(changed + self._privately_edited())
+            if self._start_checksums:
+                self._read_overwritten = self._start_checksums.compare(self._slots)
+            self.watch.add_overwritten(self._privately_edited() + self.watch.changed_untrained())
 
     def rollback(self) -> None:
         self.watch.rollback()
 
+    def end_backward(self, stats: StepStats) -> None:
+        self._find_overwritten()
+        if not self._drift:
+            return
+        digests = {}
+        if checksums := self._start_checksums or self._update_checksums:
+            part = "all" if self._start_checksums and self._covers_all_weights else f"shard {self._reducer.shard}"
+            digests[part] = checksums.digest()
+        self._drift.measure(digests, self.watch.untrained)
+
     def report(self, stats: StepStats) -> None:
         """Record in `stats` the edits found during this attempt, and the checksums for the drift check."""
-        self._find_overwritten()
+        self.watch.add_overwritten(self._read_overwritten())
         self.watch.report(stats, broadcast=not self._reducer.is_local)
         stats.add_finding(Finding.UNSHARE, self._unshare)
-        checksums = self._start_checksums or self._update_checksums
-        if self._drift and checksums:
-            part = "all" if self._start_checksums and self._covers_all_weights else f"shard {self._reducer.shard}"
-            self._drift.record(stats, part, checksums.digest(), self.watch.untrained)
+        if self._drift:
+            self._drift.report(stats)
 
     def gather(self, stats: StepStats) -> None:
         """Merge the edits of all workers' forward passes, if there are any."""
@@ -158,7 +174,8 @@ class WeightGuard(Observer):
             for name in self._shards:
                 self._write(name, watch.storage.tensors[name])
         elif self._parameter_dtype and self._update_checksums and not self._private:
-            for name in self._update_checksums.changed_parameters(self._slots):
+            read_changed = self._update_checksums.compare(self._slots)
+            for name in read_changed():
                 shard = self._shards[name]
                 if shard.master is not shard.weights:
                     shard.master.copy_(shard.updated_master(shard.weights, self._parameter_dtype))

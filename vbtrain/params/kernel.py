@@ -50,7 +50,8 @@ class KernelGradBuffer(ExactGradBuffer):
         super().begin(micro_batches)
         for tensor in (self.flat, self.means, self._peaks):
             tensor.zero_()
-        self._scales = self.means.new_tensor([math.ldexp(1, shift) for shift in self.shifts], dtype=torch.float64)
+        scales = torch.tensor([math.ldexp(1, shift) for shift in self.shifts], dtype=torch.float64, device="cpu")
+        self._scales = scales.to(self.means.device, non_blocking=True)
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
         if terms:
@@ -69,6 +70,6 @@ class KernelGradBuffer(ExactGradBuffer):
     def complete(self, indices: Sequence[int]) -> None:
         """Do nothing, because `begin` has zeroed the sums."""
 
-    def _extremes(self) -> list[tuple[int, float]]:
+    def extreme_values(self) -> tuple[Sequence[int], Tensor]:
         largest = torch.stack(torch._foreach_max(list(self._peaks_by_slot.values())))
-        return list(zip(self._peaks_by_slot, largest.view(torch.float32).tolist(), strict=True))
+        return list(self._peaks_by_slot), largest.view(torch.float32)

@@ -57,7 +57,7 @@ class Lockstep(Observer):
         with suppress(PeerLost):
             self.meet(_GAVE_UP)
 
-    def report(self, stats: StepStats) -> None:
+    def end_backward(self, stats: StepStats) -> None:
         if stats.redo:
             self.rollback()
         else:

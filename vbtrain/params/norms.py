@@ -21,8 +21,13 @@ _DEVICE_CHUNK = 1 << 24  # large enough to need few kernel launches
 def square_norm(tensors: Sequence[Tensor], chunk: int = _CPU_CHUNK) -> float | Tensor:
     """Return the sum of the squares of all elements. On CUDA it is a tensor, so that the host need not wait."""
     if tensors and tensors[0].is_cuda:
-        return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64)).square().sum()
+        return device_square_norm(tensors)
     return sum_in_order([part for tensor in tensors for part in square_parts(tensor, chunk)])
+
+
+def device_square_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the sum of the squares of all elements in a few operations, and leave it on the device."""
+    return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float64)).square().sum()
 
 
 def square_parts(tensor: Tensor, chunk: int = _CPU_CHUNK) -> list[Any]:
@@ -52,6 +57,11 @@ def exact_square_norm(slices: Sequence[Tensor]) -> Fixed:
 
     Each block is summed by a fixed tree of elementwise additions, and the blocks' sums are added as integers.
     """
+    return sum_exactly(block_squares(slices).cpu())
+
+
+def block_squares(slices: Sequence[Tensor]) -> Tensor:
+    """Return the sum of the squares in each block."""
     blocks = []
     for values in slices:
         for chunk in values.split(_CPU_CHUNK if values.is_cpu else _DEVICE_CHUNK):
@@ -60,7 +70,12 @@ def exact_square_norm(slices: Sequence[Tensor]) -> Fixed:
                 half = squares.shape[1] // 2
                 squares = squares[:, :half] + squares[:, half:]
             blocks.append(squares[:, 0])
-    sums = torch.cat(blocks).cpu().numpy()
+    return torch.cat(blocks)
+
+
+def sum_exactly(blocks: Tensor) -> Fixed:
+    """Add the blocks' sums as integers, on the host."""
+    sums = blocks.numpy()
     if not np.isfinite(sums).all():
         return math.nan
     mantissas, exponents = np.frexp(sums)

@@ -23,8 +23,14 @@ class Observer:
     def rollback(self) -> None:
         """Undo what a pass that was abandoned has left in the model."""
 
+    def end_backward(self, stats: StepStats) -> None:
+        """After this worker's last micro-batch, launch any remaining work, and queue what `report` will read.
+
+        The host then waits for the device once, for all of that and the losses.
+        """
+
     def report(self, stats: StepStats) -> None:
-        """After this worker's last micro-batch, add to `stats` what the other workers must know."""
+        """Add to `stats` what the other workers must know."""
 
     def gather(self, stats: StepStats) -> None:
         """Exchange tensors with the replica's other workers, if their merged `stats` call for it."""

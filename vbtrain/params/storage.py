@@ -19,11 +19,9 @@ class ParameterStorage:
         addresses = _addresses(self.parameters)
         if addresses == self._addresses:
             return []
-        return [
-            name
-            for name, current, stored in zip(self.parameters, addresses, self._addresses, strict=True)
-            if current != stored
-        ]
+        current = zip(*addresses, strict=True)
+        stored = zip(*self._addresses, strict=True)
+        return [name for name, now, before in zip(self.parameters, current, stored, strict=True) if now != before]
 
     def clone(self, names: Iterable[str]) -> None:
         """Point these parameters at clones, so that edits do not reach the recorded storage."""
@@ -50,5 +48,6 @@ class ParameterStorage:
             self._addresses = _addresses(self.tensors)
 
 
-def _addresses(tensors: dict[str, Tensor]) -> list[object]:
-    return [(tensor.data_ptr(), tensor.stride()) for tensor in tensors.values()]
+def _addresses(tensors: dict[str, Tensor]) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Return where each tensor begins, and its strides. This runs several times in a step, so it has no Python loop."""
+    return list(map(Tensor.data_ptr, tensors.values())), list(map(Tensor.stride, tensors.values()))

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import Fixed, StepStats, from_fixed
-from vbtrain.devices.base import Number
+from vbtrain.devices.base import Reading
+from vbtrain.params.bits import total
 from vbtrain.params.dtensor import is_sharded, local_shard
 from vbtrain.params.gradients import GradBuffer
-from vbtrain.params.norms import square_norm
+from vbtrain.params.norms import block_squares, device_square_norm, sum_exactly
 
 
 class GradientSum:
@@ -56,8 +57,11 @@ class GradientSum:
         self.micro_batches = micro_batches
         self.measures_noise = measures_noise  # whether each backward pass returns its gradient's squared norm
         self.used = 0  # a bit mask of the parameters that got a gradient on this worker
-        self.checksum = 0  # in exact mode, that of this shard's sums over all workers
-        self._sums_square_norm: float | None = None
+        # These are on their way from the device.
+        self._checksum: Reading | None = None
+        self._extremes: tuple[Sequence[int], Reading] | None = None
+        self._sums_square_norm: Reading | None = None
+        self._block_squares: Reading | None = None
 
     def add(self, terms: Mapping[int, Tensor]) -> None:
         """Add one micro-batch's terms, keyed by slot."""
@@ -68,20 +72,37 @@ class GradientSum:
         if changes:
             self.add({len(self._parameters) + slot: change for slot, change in changes.items()})
 
-    def finish(self) -> list[Number]:
-        """Complete this worker's sums. Return numbers on the device, which the caller reads and passes to `report`."""
-        self.buffer.complete(range(len(self.means)))
-        if self._reducer.is_local and not (self._is_exact or self.buffer.flat.is_cpu):
-            # These sums are final, so their norm can be read with the losses, and the host waits only once.
-            return [square_norm([self.buffer.flat[span] for span in self._owned])]
-        return []
+    def finish(self, expected_factor: float | None) -> None:
+        """Complete this worker's sums, and queue what `report` and `square_norm` will read from the device.
 
-    def report(self, stats: StepStats, numbers: Sequence[float]) -> None:
+        `expected_factor` is what `average` will probably be given, if that is known and the norm will be needed.
+        """
+        buffer = self.buffer
+        device = self._reducer.device
+        buffer.complete(range(len(self.means)))
+        if extremes := buffer.extreme_values():
+            self._extremes = (extremes[0], device.read_later(extremes[1]))
+        if buffer.flat.is_cpu or not self._reducer.is_local:
+            return
+        # These sums are final, so their norm can be read with the losses, which saves a wait for the device.
+        if not self._is_exact:
+            self._sums_square_norm = device.read_later(device_square_norm([buffer.flat[span] for span in self._owned]))
+        elif expected_factor and not self._shard_square_norm:  # the exact norm is that of the rounded means
+            self._divide(expected_factor)
+            self._block_squares = device.read_later(block_squares([buffer.means[span] for span in self._owned]))
+
+    def report(self, stats: StepStats) -> None:
         """Add to `stats` what the other workers must know about these sums."""
         stats.used = self.used
-        stats.exponents = self.buffer.peaks()
-        if numbers:
-            (self._sums_square_norm,) = numbers
+        slots, read_values = self._extremes or ((), None)
+        stats.exponents = self.buffer.peaks_of(zip(slots, read_values().tolist() if read_values else (), strict=True))
+
+    def _divide(self, factor: float) -> None:
+        """Fill this worker's spans of the means, unless `finish` has done so with the same factor."""
+        if not (self._block_squares and factor == self._factor):
+            self._block_squares = None
+            self._factor = factor
+            self.buffer.divide(self._owned, factor)
 
     def average(self, stats: StepStats, factor: float) -> bool:
         """Multiply the sums over all workers by `factor`. Return False if they are known not to be finite."""
@@ -90,10 +111,9 @@ class GradientSum:
             return False
         if self._is_exact:
             spans = [*self._owned, self._buffers_span] if self._reducer.shard == 0 else self._owned
-            self.checksum = int(sum(buffer.flat[span].sum() for span in spans))
-        self._factor = factor
+            self._checksum = self._reducer.device.read_later(total([buffer.flat[span] for span in spans]))
         self._averaged = self._owned
-        buffer.divide(self._owned, factor)
+        self._divide(factor)
         if stats.samples and buffer.layout.size > buffer.layout.weights_size:
             buffer.divide([self._buffers_span], 1 / stats.samples)
         if self._needs_all_shards:
@@ -110,9 +130,11 @@ class GradientSum:
 
     def square_norm(self) -> float:
         """Return the squared norm of the whole mean gradient. All shards call this."""
-        if self._sums_square_norm is not None:
-            return self._sums_square_norm * self._factor**2
-        if self._shard_square_norm:
+        if self._sums_square_norm:
+            return float(self._sums_square_norm()) * self._factor**2
+        if self._block_squares:
+            of_shard = sum_exactly(self._block_squares())
+        elif self._shard_square_norm:
             of_shard = self._shard_square_norm(self.means[: len(self._parameters)])
         else:
             of_shard = self.buffer.square_norm(self._owned)
@@ -136,6 +158,7 @@ class GradientSum:
         Return the mask of the parameters that still had a gradient.
         """
         self._sums_square_norm = None
+        self._block_squares = None
         used = 0
         for index, (parameter, mean) in enumerate(zip(self._parameters, self.means, strict=False)):
             if parameter.grad is None:
@@ -145,6 +168,10 @@ class GradientSum:
                 used |= 1 << index
             parameter.grad = None
         return used
+
+    def checksum(self) -> int:
+        """Return exact mode's checksum of this shard's sums over all workers, or 0 if they were not averaged."""
+        return int(self._checksum()) if self._checksum else 0
 
     def scale(self, factor: float) -> None:
         """Multiply the mean gradient by `factor`, just before the optimizers read it."""

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from vbtrain.comm.stats import Finding, Retry, StepStats
+from vbtrain.devices.base import Device
 from vbtrain.devices.malloc import release_freed_memory
 from vbtrain.errors import UsageError, WarnOnce
 from vbtrain.names import listed, unwrapped
-from vbtrain.params.bits import checksums, differing
+from vbtrain.params.bits import checksums, device_checksums, differing
 from vbtrain.params.edits import ForwardEdits
 from vbtrain.params.storage import ParameterStorage
 
@@ -49,8 +50,9 @@ class ParameterWatch:
     With `strict`, the result must not depend on how the batch is split, so any update by another optimizer is refused.
     """
 
-    def __init__(self, model: nn.Module, strict: bool, exact: bool) -> None:
+    def __init__(self, model: nn.Module, device: Device, strict: bool, exact: bool) -> None:
         self._model = model
+        self._device = device
         self._exact = exact
         self.is_strict = strict
         self._warn = WarnOnce()
@@ -140,22 +142,25 @@ class ParameterWatch:
         return trained
 
     def begin_step(self) -> None:
-        """Clear the recorded edits, and find the parameters that an optimizer outside the engine has changed."""
+        """Clear the recorded edits, and checksum the parameters that an optimizer outside the engine might change."""
         self.edits = ForwardEdits(self._exact)
         self._values_before_edit: dict[str, Tensor] = {}
         self._passes = 0
         self._cloned: list[str] = []
         self._repeated: set[str] = set()
         self._new_overwritten: set[str] = set()  # in this attempt
-        self._untrained_checksums = _checksums_by_name(self.untrained if self.probes_by_checksums else {})
+        self._untrained_checksums = _checksums_by_name(self.untrained) if self.probes_by_checksums else {}
         # If none of the engine's optimizers has a parameter, its `.grad` is only this worker's sum, so an update from
         # it would be wrong.
-        unoptimized = {name: parameter for name, parameter in self.untrained.items() if parameter.requires_grad}
+        self._unoptimized = [name for name, parameter in self.untrained.items() if parameter.requires_grad]
+        checksums = device_checksums([self.untrained[name] for name in self._unoptimized])
+        self._read_unoptimized = self._device.read_later(checksums)
+
+    def _stepped_elsewhere(self) -> list[str]:
+        """Return the parameters that an optimizer outside the engine has changed before this attempt."""
         before = self._unoptimized_checksums
-        self._unoptimized_checksums = _checksums_by_name(unoptimized)
-        self._stepped_elsewhere = [
-            name for name, value in self._unoptimized_checksums.items() if before.get(name, value) != value
-        ]
+        self._unoptimized_checksums = dict(zip(self._unoptimized, self._read_unoptimized().tolist(), strict=True))
+        return [name for name, value in self._unoptimized_checksums.items() if before.get(name, value) != value]
 
     def names_to_clone(self) -> list[str]:
         """Return the names of the parameters that are cloned for each micro-batch."""
@@ -208,11 +213,19 @@ class ParameterWatch:
                 self.storage.restore(name)
         self._in_micro_batch = False
 
-    def add_overwritten(self, trained: list[str]) -> None:
-        """Record that this attempt has changed these `trained` parameters in place, and look for untrained ones."""
+    def changed_untrained(self) -> list[str]:
+        """Return the untrained parameters that this attempt has changed, if it looks for those by checksums."""
         before = self._untrained_checksums
+        if not before:
+            return []
         after = _checksums_by_name({name: self.untrained[name] for name in before.keys() & self.untrained.keys()})
-        for name in {*trained, *dict(after.items() - before.items())} - self._overwritten.keys():
+        return list(dict(after.items() - before.items()))
+
+    def add_overwritten(self, names: list[str]) -> None:
+        """Record that this attempt has changed these parameters in place."""
+        for name in names:
+            if name in self._overwritten:
+                continue
             by_passes = name not in self._cloned
             self._overwritten[name] = range(1, self._passes + 1) if by_passes else range(0)
             if by_passes:
@@ -236,7 +249,7 @@ class ParameterWatch:
         stats.add_finding(Finding.EDITED, self.edits.changed)
         stats.add_finding(Finding.CONFLICT, self.edits.conflicts)
         stats.add_finding(Finding.OVERWRITTEN, self._overwritten)
-        stats.add_finding(Finding.STEPPED, self._stepped_elsewhere)
+        stats.add_finding(Finding.STEPPED, self._stepped_elsewhere())
         self.check_members()
         stats.add_finding(Finding.RENAMED, self.renamed)
         if self.renamed:

@@ -18,10 +18,10 @@ from vbtrain.errors import UsageError
 from vbtrain.names import listed
 from vbtrain.params.accumulator import refuse_stray_gradients
 from vbtrain.params.base import ParamShard, SpecialParameters, Weights
-from vbtrain.params.buffers import ModelBuffers
 from vbtrain.params.gradients import ExactGradBuffer, GradBuffer
 from vbtrain.params.layout import Layout
 from vbtrain.params.merging import add_change, weighted_change
+from vbtrain.params.model_buffers import ModelBuffers
 from vbtrain.params.observer import Observer
 from vbtrain.params.sums import GradientSum
 from vbtrain.params.untrained import load_untrained, save_untrained

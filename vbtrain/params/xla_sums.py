@@ -12,7 +12,6 @@ from torch import Tensor
 
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
-from vbtrain.devices.base import Number
 from vbtrain.devices.xla import XlaDevice
 from vbtrain.params.base import ParamShard
 from vbtrain.params.gradients import GradBuffer
@@ -63,17 +62,19 @@ class XlaGradientSum(GradientSum):
         has_nan = [terms[index].isnan().any() if index in terms else peak < 0 for index, peak in enumerate(self._peaks)]
         self._peaks = torch.maximum(self._peaks, torch.stack(largest).masked_fill(torch.stack(has_nan), math.inf))
 
-    def finish(self) -> list[Number]:
-        if not self._on_host:
-            return [square_norm_on_device(self._sums[: len(self._shards)])]
-        flat = torch.cat([sums.flatten() for sums in self._sums])
-        self._fetched = self._device.with_next_read([self._device.sum_within_host(flat), self._peaks])
-        return []
-
-    def report(self, stats: StepStats, numbers: Sequence[float]) -> None:
-        super().report(stats, numbers)
+    def finish(self, expected_factor: float | None) -> None:
         if self._on_host:
-            flat, peaks = self._fetched()
+            flat = torch.cat([sums.flatten() for sums in self._sums])
+            self._read_sums = self._device.read_later(self._device.sum_within_host(flat))
+            self._read_peaks = self._device.read_later(self._peaks)
+        else:
+            self._sums_square_norm = self._device.read_later(square_norm_on_device(self._sums[: len(self._shards)]))
+
+    def report(self, stats: StepStats) -> None:
+        super().report(stats)
+        if self._on_host:
+            flat = self._read_sums()
+            peaks = self._read_peaks()
             slots = self.buffer.layout.slots
             parts = flat.split([len(slot.span) for slot in slots])
             self.buffer.accumulate({index: part.view(slots[index].shape) for index, part in enumerate(parts)})
@@ -118,6 +119,6 @@ class XlaGradientSum(GradientSum):
         self._is_clear = True
 
 
-def square_norm_on_device(tensors: Sequence[Tensor]) -> Number:
+def square_norm_on_device(tensors: Sequence[Tensor]) -> Tensor:
     """Return the squared norm of all these tensors together, without reading it."""
-    return torch.stack([tensor.detach().square().sum() for tensor in tensors]).sum() if tensors else 0.0
+    return torch.stack([tensor.detach().square().sum() for tensor in tensors]).sum() if tensors else torch.zeros(())

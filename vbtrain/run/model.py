@@ -21,7 +21,7 @@ from vbtrain.dtypes import dtype_name, low_precision_dtype
 from vbtrain.errors import InputError
 from vbtrain.names import matching, unwrapped
 from vbtrain.params.blocks import find_blocks, recompute
-from vbtrain.params.buffers import find_buffers
+from vbtrain.params.model_buffers import find_buffers
 from vbtrain.run.tokenizer import added_token_ids, build_tokenizer, end_token_ids, tokenizer_name
 from vbtrain.schedule.order import derive_seed
 from vbtrain.tasks import data, models

@@ -11,8 +11,9 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.errors import UsageError
 from vbtrain.optim.parameters import special_parameters
-from vbtrain.params.buffers import Buffers, find_buffers
+from vbtrain.params.buffers import Buffers
 from vbtrain.params.flat import FlatWeights
+from vbtrain.params.model_buffers import find_buffers
 from vbtrain.replica import Replica
 from vbtrain.strategies.base import StrategyContext
 from vbtrain.strategies.diloco.options import DilocoOptions

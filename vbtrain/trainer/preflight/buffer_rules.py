@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from vbtrain.errors import UsageError
-from vbtrain.params.buffers import find_buffers
 from vbtrain.params.layout import as_real
 from vbtrain.params.merging import BufferSample, merge
+from vbtrain.params.model_buffers import find_buffers
 from vbtrain.trainer.preflight.modes import Arithmetic
 from vbtrain.trainer.preflight.passes import QUANTIZER_SWITCH, Indices, PassKind, Samples, trial_pass, two_parts
 from vbtrain.trainer.preflight.trials import Trials
