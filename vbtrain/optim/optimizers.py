@@ -16,8 +16,9 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.stats import Finding, Retry, StepStats
 from vbtrain.errors import InputError, UsageError, WarnOnce
 from vbtrain.names import listed
+from vbtrain.optim.groups import History
 from vbtrain.optim.kinds import Group, groups_of, has_own_step, is_shardable, parameters_of, with_wrapped
-from vbtrain.optim.sharded import History, ShardedOptimizer
+from vbtrain.optim.sharded import ShardedOptimizer
 from vbtrain.optim.whole import WholeOptimizer, plain_values
 from vbtrain.params.base import Weights
 from vbtrain.params.watch import named_parameters
@@ -46,7 +47,7 @@ class Optimizers:
         self._all = list(itertools.chain(*self._members))
         self._history: dict[str, History] = {}
         self.parts = [
-            ShardedOptimizer(optimizer, requirements, state_dtype, self._history, group)
+            ShardedOptimizer(optimizer, requirements, state_dtype, self._history, group, self._refuse_step)
             if is_shardable(type(optimizer))
             else WholeOptimizer(optimizer, f"optimizer/{number}")
             for number, optimizer in enumerate(given)
@@ -115,11 +116,9 @@ class Optimizers:
 
     def unfrozen(self) -> list[str]:
         """Return the names of the optimizers' parameters that require a gradient but are not in the layout yet."""
-        groups = self.groups
         trained = self._trained
-        found = {
-            id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad
-        } - trained
+        groups = [group for group in self.groups if not trained.issuperset(map(id, group["params"]))]
+        found = {id(each) for group in groups for each in group["params"] if each.requires_grad} - trained
         if not found:
             return []
         names = [name for name, parameter in named_parameters(self._model).items() if id(parameter) in found]
@@ -207,12 +206,12 @@ class Optimizers:
         The gradient must already be multiplied by the factor of the first optimizer's rule.
         """
         scalings = list(map(scaling_of, self.rules))
-        parameters = list(self._weights.trained.values())
         self._stepping.set()
         try:
             for number, (part, scaling) in enumerate(zip(self.parts, scalings, strict=True)):
                 factor = scaling.gradient / scalings[0].gradient
                 if factor != 1:
+                    parameters = list(self._weights.trained.values())
                     optimized = self.parameters(number)
                     for shard in self._weights.local_shards:
                         if id(parameters[shard.index]) in optimized:

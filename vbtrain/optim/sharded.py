@@ -1,17 +1,18 @@
 """Run an optimizer that updates each element or tensor independently on this worker's shard of the parameters."""
 
 import copy
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
 
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import UsageError
-from vbtrain.optim.kinds import Group
+from vbtrain.optim.fused import FUSED_KINDS, can_step, fused_step, has_global_hooks, is_torchs_step
+from vbtrain.optim.groups import NO_HISTORY, History, UsedGroup, extend_histories, scaled_group
+from vbtrain.optim.kinds import Group, has_own_step
 from vbtrain.optim.labels import is_moment, labels_by_parameter, read_labels, write_labels
 from vbtrain.optim.placeholder import StatePlaceholder
 from vbtrain.params.base import ParamShard, Weights
@@ -19,12 +20,17 @@ from vbtrain.params.shards import gather_shards
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.rules import Scaling
 
-History = tuple[int, float, float]  # a parameter's number of updates, and the products of their beta1 and beta2 values
-
-_FUSED = (optim.SGD, optim.Adam, optim.AdamW)
 _ENGINE_SET_KEYS = ("params", "lr", "fused", "weight_decay", "betas", "eps")
-_NO_HISTORY = (0, 1.0, 1.0)
 _GATHER_SECONDS = 30.0  # how long a worker that uses `optimizer.state` waits for the others to do the same
+
+
+class _Batch(NamedTuple):
+    """Shards that are updated together, as one temporary group."""
+
+    group: Group  # the user's
+    scaled: Group
+    shards: list[ParamShard]
+    states: list[dict[str, Any]]
 
 
 class ShardedOptimizer:
@@ -41,14 +47,17 @@ class ShardedOptimizer:
         state_dtype: torch.dtype | None,
         history: dict[str, History],
         group: WorkerGroup,
+        engine_hook: object,
     ) -> None:
+        """`engine_hook` is the step hook that the engine itself has registered."""
+        self._engine_hook = engine_hook
         self._group = group
         self.optimizer = optimizer
         self._requirements = requirements
         self._state_dtype = state_dtype
         self._history = history
         # Fused kernels round differently at the ends of a slice, which exact mode cannot allow.
-        self._fuse = type(optimizer) in _FUSED and not requirements.exact
+        self._fuse = type(optimizer) in FUSED_KINDS and not requirements.exact
         self._private_state: dict[Tensor, Any] | None = None
         self._placeholder: StatePlaceholder | None = None
         self.state_was_used = False  # by other code, while it was private
@@ -60,6 +69,9 @@ class ShardedOptimizer:
         self._weights = weights
         self._names = list(weights.trained)
         self._parameters = list(weights.trained.values())
+        self._sorted_for: object = None
+        self._has_torchs_step = type(optimizer) in FUSED_KINDS and is_torchs_step(type(optimizer).step)
+        self._has_torchs_step &= self._parameters[0].device == weights.sums.buffer.means.device
         self._fuse &= self._parameters[0].device.type != "xla"  # XLA's compiler fuses by itself
         self._fuse &= not any(parameter.is_complex() for parameter in self._parameters)  # the kernels are real
         existing = {name: optimizer.state.pop(parameter, {}) for name, parameter in weights.trained.items()}
@@ -106,6 +118,7 @@ class ShardedOptimizer:
         replica._history = history
         replica._private_state = defaultdict(dict)
         replica._hooks = []
+        replica._sorted_for = None
         return replica
 
     @property
@@ -138,95 +151,97 @@ class ShardedOptimizer:
         fuse_by_default = self._fuse and group.get("fused") is None and group.get("foreach") is None
         return not self._requirements.exact and (fuse_by_default or bool(group.get("fused")))
 
-    @torch.no_grad()
+    def _used_groups(self, used: int) -> list[UsedGroup]:
+        """Sort the parameters in the mask `used` by group. The result is kept until the mask or a group changes."""
+        user_groups = self.optimizer.param_groups
+        key = (used, [(id(group), *map(id, group["params"])) for group in user_groups])
+        if key != self._sorted_for:
+            self._sorted_for = key
+            groups = {index: group for index, group in self._groups_by_index().items() if used >> index & 1}
+            names: dict[int, list[str]] = defaultdict(list)
+            shards: dict[int, list[ParamShard]] = defaultdict(list)
+            for index, group in groups.items():
+                names[id(group)].append(self._names[index])
+            for shard in self._weights.local_shards:
+                if shard.index in groups:
+                    shards[id(groups[shard.index])].append(shard)
+            self._sorted = [UsedGroup(group, names[id(group)], shards[id(group)]) for group in user_groups]
+        return self._sorted
+
     def step(self, used: int, scaling: Scaling) -> None:
-        """Update the parameters whose bit is set in `used`."""
+        """Update the parameters whose bit is set in `used`. Autograd must be off."""
         self._take_state_back()
         optimizer = self.optimizer
-        groups = self._groups_by_index()
-        shards = [
-            (shard, groups[shard.index])
-            for shard in self._weights.local_shards
-            if used >> shard.index & 1 and shard.index in groups
-        ]
-        bare_step = getattr(type(optimizer).step, "__wrapped__", type(optimizer).step)  # without the step hooks
-
-        def one_at_a_time(_: optim.Optimizer) -> None:
-            """Step each shard separately, so that the whole state is never in float32 at once."""
-            self._take_state_back()  # from a step hook
-            for shard, group in shards:
-                self._convert_state(shard, shard.master.dtype)
-                self._step([(shard, group)], scaling, lambda: bare_step(optimizer))
-                self._convert_state(shard, self._state_dtype)
-
+        used_groups = self._used_groups(used)
         if self._state_dtype:
-            optim.Optimizer.profile_hook_step(one_at_a_time)(optimizer)
-            vars(optimizer)["_opt_called"] = True  # torch's schedulers check this flag
+            optim.Optimizer.profile_hook_step(lambda _: self._step_each_shard(used_groups, scaling))(optimizer)
         else:
-            self._step(shards, scaling, optimizer.step)
-        betas = {id(group): _betas(group, scaling) for group in optimizer.param_groups}
-        for index, group in groups.items():
-            if used >> index & 1:
-                updates, beta1_product, beta2_product = self._history_of(index)
-                beta1, beta2 = betas[id(group)]
-                self._history[self._names[index]] = (updates + 1, beta1_product * beta1, beta2_product * beta2)
+            batches = [batch for each in used_groups for batch in self._batches(each.group, each.shards, scaling)]
+            if self._may_call_kernels(batches):
+                for batch in batches:
+                    fused_step(batch.scaled, [shard.gradient for shard in batch.shards], batch.states)
+            else:
+                self._step(batches, optimizer.step)
+        vars(optimizer)["_opt_called"] = True  # torch's schedulers check this flag
+        for each in used_groups:
+            extend_histories(self._history, each, scaling)
 
-    def _history_of(self, index: int) -> History:
-        return self._history.get(self._names[index], _NO_HISTORY)
+    def _batches(self, group: Group, shards: Sequence[ParamShard], scaling: Scaling) -> list[_Batch]:
+        """Divide a group's shards by their histories, since fused SGD and the bias correction assume a single one."""
+        state = self.state
+        batches: dict[tuple[History | None, bool], _Batch] = {}
+        for shard in shards:
+            own_state = state.get(shard.master, {})
+            history = self._history.get(self._names[shard.index], NO_HISTORY) if scaling.betas else None
+            batch = batches.get((history, bool(own_state)))
+            if batch is None:
+                scaled = scaled_group(group, history, scaling, self._is_fused(group)) | {"params": []}
+                batch = batches[history, bool(own_state)] = _Batch(group, scaled, [], [])
+            batch.scaled["params"].append(shard.master)
+            batch.shards.append(shard)
+            batch.states.append(own_state)
+        return list(batches.values())
+
+    def _may_call_kernels(self, batches: Sequence[_Batch]) -> bool:
+        """Return whether `optimizer.step` would do nothing but call the fused kernels."""
+        if not self._has_torchs_step or has_global_hooks() or has_own_step(self.optimizer, self._engine_hook):
+            return False
+        return all(can_step(batch.scaled, batch.states[0]) for batch in batches)
+
+    def _step_each_shard(self, used_groups: Sequence[UsedGroup], scaling: Scaling) -> None:
+        """Step each shard separately, so that the whole state is never in float32 at once."""
+        self._take_state_back()  # from a step hook
+        kind = type(self.optimizer)
+        bare_step = getattr(kind.step, "__wrapped__", kind.step)  # without the step hooks
+        for used in used_groups:
+            for shard in used.shards:
+                self._convert_state(shard, shard.master.dtype)
+                self._step(self._batches(used.group, [shard], scaling), lambda: bare_step(self.optimizer))
+                self._convert_state(shard, self._state_dtype)
 
     def _convert_state(self, shard: ParamShard, dtype: torch.dtype | None) -> None:
         """Cast a shard's moments to `dtype`, unless `keep_fp32` exempts it."""
         state = self.state.get(shard.master, {}) if shard.low_precision else {}
         state.update({key: value.to(dtype) for key, value in state.items() if is_moment(shard.master, key, value)})
 
-    def _step(self, shards: Sequence[tuple[ParamShard, Group]], scaling: Scaling, step: Callable[[], object]) -> None:
-        """Call `step` while the optimizer holds temporary groups with these shards and the scaled settings."""
+    def _step(self, batches: Sequence[_Batch], step: Callable[[], object]) -> None:
+        """Call `step` while the optimizer holds the batches' temporary groups."""
         optimizer = self.optimizer
         state = self.state
         originals = optimizer.param_groups, optimizer.state
-        user_groups = {id(group): group for group in originals[0]}
-        # Parameters with different histories cannot share a group: fused SGD and the bias correction in
-        # `_scaled_group` assume a single history.
-        batches: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for shard, group in shards:
+        shards = [shard for batch in batches for shard in batch.shards]
+        for shard in shards:
             shard.master.grad = shard.gradient.to(shard.master.device)
-            history = self._history_of(shard.index) if scaling.betas else None
-            batches[id(group), history, bool(state.get(shard.master))].append(shard.master)
-        groups = [
-            self._scaled_group(user_groups[key], history, scaling) | {"params": masters}
-            for (key, history, _), masters in batches.items()
-        ]
-        optimizer.param_groups = groups
+        optimizer.param_groups = [batch.scaled for batch in batches]
         optimizer.state = state  # type: ignore[assignment]
         try:
             step()
         finally:
             optimizer.param_groups, optimizer.state = originals
-            for shard, _ in shards:
+            for shard in shards:
                 shard.master.grad = None
-        for (key, _, _), group in zip(batches, groups, strict=True):  # some optimizers keep counters in their groups
-            user_groups[key].update({name: value for name, value in group.items() if name not in _ENGINE_SET_KEYS})
-
-    def _scaled_group(self, user_group: Group, history: History | None, scaling: Scaling) -> Group:
-        """Return a copy of the user's group with this step's scaling applied to its hyperparameters."""
-        group = user_group | {"lr": float(user_group["lr"]) * scaling.rate}
-        if "fused" in group:
-            group["fused"] = self._is_fused(user_group) or None
-        if scaling.gradient * scaling.decay != 1 and "weight_decay" in user_group:
-            group["weight_decay"] = user_group["weight_decay"] * scaling.gradient * scaling.decay
-        if scaling.betas and history:
-            # torch's bias correction assumes beta**t, but the betas have varied from step to step. The difference is
-            # folded into the learning rate and epsilon.
-            updates, beta1_product, beta2_product = history
-            beta1, beta2 = _betas(user_group, scaling)
-            group["betas"] = (beta1, beta2)
-            root = math.sqrt((1 - beta2_product * beta2) / (1 - beta2 ** (updates + 1)))
-            correction = root * (1 - beta1 ** (updates + 1)) / (1 - beta1_product * beta1)
-            group["lr"] *= correction
-            group["eps"] = user_group["eps"] / math.sqrt(scaling.betas) * root
-            if user_group.get("decoupled_weight_decay"):
-                group["weight_decay"] = group["weight_decay"] / correction
-        return group
+        for batch in batches:  # some optimizers keep counters in their groups
+            batch.group.update({name: value for name, value in batch.scaled.items() if name not in _ENGINE_SET_KEYS})
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
         self._take_state_back()
@@ -286,12 +301,6 @@ def _copy_state(
             value = value.to("cpu" if on_host else like.device, copy=True)
         state[key] = value
     return state
-
-
-def _betas(group: Group, scaling: Scaling) -> tuple[float, float]:
-    """Return the group's two betas, raised to the power that `scaling` gives."""
-    beta1, beta2 = (float(beta) ** (scaling.betas or 1) for beta in group.get("betas", (1, 1))[:2])
-    return beta1, beta2
 
 
 def _refuse_state_dict(*_: object) -> None:

@@ -40,9 +40,7 @@ def tiny_job(tensors: int) -> tuple[nn.Module, TensorDataset]:
     layers = [(nn.Linear(8, 8), nn.Tanh()) for _ in range(tensors // 2)]
     model = nn.Sequential(*list(itertools.chain(*layers))[:-1])
     for layer, _ in layers:
-        nn.init.orthogonal_(
-            layer.weight
-        )  # or a deep model's gradients would be denormal numbers, which are slow
+        nn.init.orthogonal_(layer.weight)  # or a deep model's gradients would be denormal numbers, which are slow
     return model, TensorDataset(torch.randn(4096, 8), torch.randint(8, (4096,)))
 
 
