@@ -242,6 +242,9 @@ class GivenSource:
         """Return up to `count` of the samples that this worker has for the planned step."""
         return [self._item[position - self._first_position] for position in self._own[:count]]
 
+    def prefetch(self) -> None:
+        """Do nothing, since reading an item early could change it."""
+
     def commit(self) -> None:
         assert self._step
         progress = self._progress

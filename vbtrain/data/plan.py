@@ -126,6 +126,9 @@ class Source(Protocol):
     def first_samples(self, count: int) -> list[Any]:
         """Return up to `count` of the samples that this worker has read for the planned step, if it reads a stream."""
 
+    def prefetch(self) -> None:
+        """Prepare what can be known of the step after the planned one."""
+
     def commit(self) -> None:
         """Mark the planned step's samples as consumed."""
 

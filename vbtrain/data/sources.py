@@ -73,7 +73,7 @@ class Sources:
             if loaders:
                 refuse_connections(data)
                 return PrefetchingSource(batches, progress, self._planner, self._device, loaders, group.timeout)
-            return DatasetSource(batches, progress, self._planner)
+            return DatasetSource(batches, progress, self._planner, self._device)
         if shuffle:
             raise InputError("A stream is read in its own order. Drop `shuffle`, and shuffle within the stream.")
         if not progress.config.is_given:

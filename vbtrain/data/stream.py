@@ -231,6 +231,9 @@ class StreamSource:
     def first_samples(self, count: int) -> list[Any]:
         return list(self._samples.values())[:count]
 
+    def prefetch(self) -> None:
+        """Do nothing, since reading an item early could change it."""
+
     def commit(self) -> None:
         progress = self._progress
         progress.streams.read = list(self._step.read)

@@ -129,6 +129,17 @@ class EngineBase:
         micro = self.options.micro
         return max(1, int(micro / self.progress.data_info.tokens.mean)) if isinstance(micro, Tokens) else micro
 
+    def prefetch(self) -> None:
+        """Plan the next step and fetch its first micro-batch, while a GPU still works on this step's passes.
+
+        Call it before `update`, and only if your loop does not change the data set between steps.
+        """
+        if self._attempt is None:
+            raise UsageError("Call engine.prefetch() in a step, after its micro-batches and before engine.update().")
+        self.state.stopwatch.lap("compute")
+        self._attempt.source.prefetch()
+        self.state.stopwatch.lap("data")
+
     def halve_micro_batches(self) -> int:
         """Lower this worker's limit after it has run out of memory. Return the limit, or 0 if none is lower.
 

@@ -69,6 +69,7 @@ class Progress:
     def set_config(self, config: ScheduleConfig) -> None:
         """Use `config` from this step on, and resolve its durations again."""
         self.config = config
+        self.revision += 1
         if self._loading or not self._bound:
             return
         self.curriculum.apply(self.position.offset, self._done(), self.data_info.order)
