@@ -29,6 +29,7 @@ class Progress:
 
     def __init__(self, config: ScheduleConfig, workers: int = 1) -> None:
         self.config = config
+        self.revision = 0  # counts the changes of the settings, each of which may change any later step
         self.workers = workers
         self.data_info = DatasetInfo()
         self.lengths = Lengths(Schedule())

@@ -78,6 +78,9 @@ class TrainingLoop:
         self._last_change = self._latest_change()
         self._pending_steps: list[tuple[Report, StepStats]] = []  # committed, but not yet agreed on by all workers
         self._has_step_end_hook = any(overrides(callback, "on_step_end") for callback in trainer.callbacks)
+        # A user's callback may change the data set between steps, and the next batch must show that.
+        has_own_callbacks = not all(type(each).__module__.startswith("vbtrain.") for each in trainer.callbacks)
+        self._prefetches = state.device.torch_device.type == "cuda" and not has_own_callbacks
         for callback in [*self.builtins, *trainer.callbacks]:
             cleanup.callback(callback.close)
         for callback in self.builtins:
@@ -174,6 +177,8 @@ class TrainingLoop:
                 self._forward_and_backward(batch)
                 for callback in trainer.callbacks:
                     callback.on_micro_batch_end(trainer)
+            if self._prefetches:
+                self._engine.prefetch()
 
     def _forward_and_backward(self, batch: Any) -> None:
         result = self._training_loss(self._engine.model, batch)
