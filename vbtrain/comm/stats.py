@@ -1,7 +1,7 @@
 """Define the per-step statistics that workers exchange. Merging them gives the same bits in any order."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -110,11 +110,10 @@ class StepStats:
         """Return the loss's count, including its fractional part."""
         return self.count + from_fixed(self.fraction) if self.fraction else self.count
 
-    def add_finding(self, finding: str, names: Iterable[str]) -> None:
+    def add_finding(self, finding: str, names: Collection[str]) -> None:
         """Record that `finding` applies to the named tensors."""
-        all_names = {*names, *self.names_with(finding)}
-        if all_names:
-            self.findings[finding] = sorted(all_names)
+        if names:
+            self.findings[finding] = sorted({*names, *self.names_with(finding)})
 
     def names_with(self, finding: str) -> list[str]:
         """Return the names of the tensors to which `finding` applies."""
@@ -139,7 +138,8 @@ class StepStats:
         if share:
             self.micro_batches += 1
             self.squares += to_fixed(square_norm / share)
-        _add(self.counts, {name: to_fixed(value) for name, value in counts.items()})
+        if counts:
+            _add(self.counts, {name: to_fixed(value) for name, value in counts.items()})
         _add(self.sums, {name: to_fixed(value) for name, value in sums.items() if counts.get(name, count)})
 
     def means(self) -> dict[str, float]:
@@ -161,11 +161,13 @@ class StepStats:
         self.replicas += other.replicas
         self.replica_squares += other.replica_squares
         self.used |= other.used
-        self.exponents = list(map(max, self.exponents or other.exponents, other.exponents or self.exponents))
+        if other.exponents:
+            self.exponents = list(map(max, self.exponents or other.exponents, other.exponents))
         self.busy = max(self.busy, other.busy)
         self.retry(*other.retry_reasons)
         self.not_finite |= other.not_finite
-        self.votes = merge_votes([self.votes, other.votes])
+        if other.votes:
+            self.votes = merge_votes([self.votes, other.votes])
         self.orders |= other.orders
         _add(self.sums, other.sums)
         _add(self.counts, other.counts)

@@ -1,7 +1,6 @@
 """Applies a step's mean gradient: it measures the noise, and steps each replica at the rule's rate."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from vbtrain.replica import Replica
 from vbtrain.schedule.noise import estimate
 from vbtrain.schedule.order import derive_seed
 from vbtrain.schedule.progress import Progress
+from vbtrain.schedule.rules import Scaling
 from vbtrain.strategies.base import Reduction
 
 
@@ -29,7 +29,12 @@ def apply_update(
     count = reduction.stats.total_count
     if attempt.settings.measures_noise and reduction.has_update:
         _observe_noise(progress, reduction, batch_size, attempt.settings.loss_scale)
-    fields: dict[str, Any] = {"lr": lr * progress.scaling(batch_size, count).effective_rate}
+    scaling = progress.scaling(batch_size, count)
+
+    def scaling_for_rule(rule: str | None) -> Scaling:
+        return scaling if rule in (None, progress.config.rule) else progress.scaling(batch_size, count, rule)
+
+    fields: dict[str, Any] = {"lr": lr * scaling.effective_rate}
     if options.rule == "adascale":
         fields["gain"] = progress.gain(batch_size, count)
     if attempt.settings.measures_noise:
@@ -42,7 +47,7 @@ def apply_update(
             square_norm = replica.square_norm
         if replica.optimizers.may_use_randomness:  # which must be the same on all workers
             device.seed(derive_seed("optimizer", options.seed, progress.step))
-        replica.update(partial(progress.scaling, batch_size, count), options.clip_norm)
+        replica.update(scaling_for_rule, options.clip_norm)
     if options.clip_norm and reduction.has_update:
         fields["grad_norm"] = math.sqrt(square_norm)
     return fields

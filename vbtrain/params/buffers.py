@@ -128,6 +128,8 @@ class Buffers(ModelBuffers):
             self._read_changes()
 
     def _possibly_changed(self) -> list[TrackedBuffer]:
+        if not self._others:
+            return []
         if self._compares_at_once:
             buffers = self._changed_others()
         else:

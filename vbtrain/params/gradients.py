@@ -24,6 +24,7 @@ class GradBuffer:
         self.flat = flat
         self.means = flat if flat.dtype == dtype else torch.zeros_like(flat, dtype=dtype)
         self._views = [slot.real.view(flat) for slot in layout.slots]
+        self._mean_views: dict[tuple[int, int], Tensor] = {}
         self._filled = [False] * len(layout.slots)
         self.exponents: list[int] = []  # exact mode: the binary exponent expected of each slot's largest element
         self.shifts: list[int] = []  # exact mode: each slot's terms are multiplied by 2 to this power
@@ -88,12 +89,20 @@ class GradBuffer:
 
     def divide(self, spans: Sequence[slice], factor: float) -> None:
         """Fill these spans of `means` with the sums times `factor`."""
-        for span in spans:
-            self.flat[span].mul_(factor)
+        for values in self._means_in(spans):  # float sums are divided in place
+            values.mul_(factor)
+
+    def _means_in(self, spans: Sequence[slice]) -> list[Tensor]:
+        """Return these spans of `means`. The views are kept, as making one costs as much as a small operation."""
+        keys = [(span.start, span.stop) for span in spans]
+        for start, stop in keys:
+            if (start, stop) not in self._mean_views:
+                self._mean_views[start, stop] = self.means[start:stop]
+        return [self._mean_views[key] for key in keys]
 
     def square_norm(self, spans: Sequence[slice]) -> Fixed:
         """Return the squared norm of these spans of `means`."""
-        return to_fixed(float(square_norm([self.means[span] for span in spans], LONG_CHUNK)))
+        return to_fixed(float(square_norm(self._means_in(spans), LONG_CHUNK)))
 
     def state_dict(self) -> dict[str, Any]:
         return {"exponents": list(self.exponents), "slots": [slot.name for slot in self.layout.slots]}
@@ -212,7 +221,7 @@ class ExactGradBuffer(GradBuffer):
         return self._pieces[start, stop]
 
     def square_norm(self, spans: Sequence[slice]) -> Fixed:
-        return exact_square_norm([self.means[span] for span in spans])
+        return exact_square_norm(self._means_in(spans))
 
 
 def kernel_sums(sums: Tensor, dtype: torch.dtype) -> type[ExactGradBuffer] | None:

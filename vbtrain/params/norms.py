@@ -39,7 +39,7 @@ def square_parts(tensor: Tensor, chunk: int = _CPU_CHUNK) -> list[Any]:
         return [torch.linalg.vector_norm(tensor, dtype=torch.float64).square()]
     flat = tensor if tensor.dim() == 1 else tensor.permute(memory_order(tensor.stride())).reshape(-1)
     parts = []
-    for piece in flat.split(chunk) if len(flat) > chunk else [flat]:
+    for piece in flat.split(chunk) if flat.numel() > chunk else [flat]:
         square = float(torch.dot(piece, piece))
         parts.append(square if 1e-25 < square < math.inf else float(piece.double().square().sum()))
     return parts

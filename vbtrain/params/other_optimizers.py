@@ -4,7 +4,7 @@ On one worker such an optimizer may still train on backward passes of its own, a
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -22,10 +22,13 @@ class OtherOptimizers:
         self._hook: Any = None
         self._sums: dict[int, tuple[str, object]] = {}  # by a parameter's `id`: its name, and the state of its `.grad`
 
-    @contextmanager
-    def backward(self) -> Iterator[None]:
-        """Record the gradients that the backward pass in this block writes."""
+    def backward(self) -> AbstractContextManager[None]:
+        """Return a context manager that records the gradients which the backward pass in its block writes."""
         parameters = {name: parameter for name, parameter in self._watch.untrained.items() if parameter.requires_grad}
+        return self._recording(parameters) if parameters else nullcontext()
+
+    @contextmanager
+    def _recording(self, parameters: dict[str, Tensor]) -> Iterator[None]:
         before = {name: _gradient_state(parameter) for name, parameter in parameters.items()}
         yield
         for name, parameter in parameters.items():

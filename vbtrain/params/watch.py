@@ -25,6 +25,7 @@ from vbtrain.params.storage import ParameterStorage
 # all its parameters cloned, which reveals those that need a clone from then on.
 _PROBING_STEPS = 2
 SMALL_BYTES = 256 << 20
+_VERSION = operator.attrgetter("_version")
 
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -153,13 +154,15 @@ class ParameterWatch:
         # If none of the engine's optimizers has a parameter, its `.grad` is only this worker's sum, so an update from
         # it would be wrong.
         self._unoptimized = [name for name, parameter in self.untrained.items() if parameter.requires_grad]
-        checksums = device_checksums([self.untrained[name] for name in self._unoptimized])
-        self._read_unoptimized = self._device.read_later(checksums)
+        if self._unoptimized:
+            checksums = device_checksums([self.untrained[name] for name in self._unoptimized])
+            self._read_unoptimized = self._device.read_later(checksums)
 
     def _stepped_elsewhere(self) -> list[str]:
         """Return the parameters that an optimizer outside the engine has changed before this attempt."""
         before = self._unoptimized_checksums
-        self._unoptimized_checksums = dict(zip(self._unoptimized, self._read_unoptimized().tolist(), strict=True))
+        values = self._read_unoptimized().tolist() if self._unoptimized else []
+        self._unoptimized_checksums = dict(zip(self._unoptimized, values, strict=True))
         return [name for name, value in self._unoptimized_checksums.items() if before.get(name, value) != value]
 
     def names_to_clone(self) -> list[str]:
@@ -168,7 +171,7 @@ class ParameterWatch:
         return list(names) if self.clones_all else [name for name in self._edited if name in names]
 
     def _read_versions(self) -> list[int]:
-        return [parameter._version for parameter in self.storage.parameters.values()]
+        return list(map(_VERSION, self.storage.parameters.values()))
 
     def begin_micro_batch(self, names: list[str]) -> None:
         """Clone the parameters with these names, and record every parameter's version counter."""

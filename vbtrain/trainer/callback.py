@@ -58,7 +58,7 @@ class Callback:
 
 def overrides(callback: Callback, hook: str) -> bool:
     """Return whether `callback` replaces the default implementation of `hook`."""
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(BuiltinCallback, hook)
 
 
 def by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:

@@ -29,6 +29,9 @@ from vbtrain.trainer.setup import builtin_callbacks, training_loss
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
 
+# In a step, a hook is called only on the built-in callbacks that override it, which a small model's speed shows.
+_HOOKS = [hook for hook in dir(BuiltinCallback) if not hook.startswith("_")]
+
 
 class TrainingLoop:
     """Takes the steps of one Trainer. Each call of `Trainer.fit` begins with `start`."""
@@ -74,6 +77,9 @@ class TrainingLoop:
         self.builtins = builtin_callbacks(
             trainer, self.run, preflight, claim, self._held, self._evaluator, self._publish_evaluation
         )
+        self._builtins_with = {
+            hook: [builtin for builtin in self.builtins if overrides(builtin, hook)] for hook in _HOOKS
+        }
         cleanup.callback(setattr, self._evaluator, "signals", None)
         self._last_change = self._latest_change()
         self._pending_steps: list[tuple[Report, StepStats]] = []  # committed, but not yet agreed on by all workers
@@ -122,20 +128,21 @@ class TrainingLoop:
         engine = self._engine
         held = self._held
         held.begin_step()
-        for builtin in self.builtins:
+        for builtin in self._builtins_with["on_step_start"]:
             builtin.on_step_start(trainer, step)
         if not held.error:
             with held.catching():
                 self._run_micro_batches(step)
         if held.error and engine.workers == 1:
             held.raise_on_all_workers()
-        votes = merge_votes(builtin.votes() for builtin in self.builtins)
+        votes = merge_votes(builtin.votes() for builtin in self._builtins_with["votes"])
         if self.stop_requested:
             votes = votes | {"stop": 1}
         if held.error:
             engine.abandon()
             votes = votes | {FAILED: 1}
-        engine.vote(votes, {key: change for builtin in self.builtins for key, change in builtin.orders().items()})
+        orders = [builtin.orders() for builtin in self._builtins_with["orders"]]
+        engine.vote(votes, {key: change for each in orders for key, change in each.items()})
         self._in_update = True
         can_overlap = trainer.options.overlap_forward and self._training_loss is trainer.loss
         report = engine.update(wait=self._has_step_end_hook or not can_overlap)
@@ -159,11 +166,13 @@ class TrainingLoop:
                 callback.on_step_end(trainer, report)
         self._evaluator.must_finish = False
         report.update(self.take_logged())
-        for builtin in self.builtins:
+        for builtin in self._builtins_with["review_step"]:
             builtin.review_step(trainer, report)
         if self._follow_rewind(engine.last_stats.votes):
             self.between_steps()
-        self._synchronize(now=trainer.ending or any(builtin.needs_sync() for builtin in self.builtins))
+        self._synchronize(
+            now=trainer.ending or any(builtin.needs_sync() for builtin in self._builtins_with["needs_sync"])
+        )
 
     def _run_micro_batches(self, step: Step) -> None:
         trainer = self._trainer
@@ -171,7 +180,7 @@ class TrainingLoop:
         for callback in trainer.callbacks:
             callback.on_step_start(trainer, step)
         with ExitStack() as guards:
-            for builtin in self.builtins:
+            for builtin in self._builtins_with["around_step"]:
                 guards.enter_context(builtin.around_step(trainer, step))
             for batch in step:
                 self._forward_and_backward(batch)
@@ -206,7 +215,7 @@ class TrainingLoop:
         if self._follow_rewind(agreed[-1].votes):
             self.run.is_whole = True
             return
-        for builtin in self.builtins:
+        for builtin in self._builtins_with["on_sync"]:
             builtin.on_sync(self._trainer, steps, agreed[-1].votes)
         self._engine.state.steering.take(agreed[-1].orders)
         self.run.is_whole = True
@@ -225,7 +234,7 @@ class TrainingLoop:
             self.run.eval_due = self.run.last_eval.get("step") != self._engine.step
         evaluation = self.run.eval_due, self.run.last_eval
         try:
-            for builtin in self.builtins:
+            for builtin in self._builtins_with["between_steps"]:
                 builtin.between_steps(trainer)
         except PeerLost as error:
             if not isinstance(error, Regroup):  # the survivors evaluate again, in case the best model is not saved
@@ -292,7 +301,7 @@ class TrainingLoop:
         self._follow_rewind()
 
     def _log_row(self, row: dict[str, Any]) -> None:
-        for builtin in self.builtins:
+        for builtin in self._builtins_with["on_log"]:
             builtin.on_log(self._trainer, row)
         for callback in self._trainer.callbacks:
             self.run.is_whole &= not (overrides(callback, "on_log") and overrides(callback, "state_dict"))

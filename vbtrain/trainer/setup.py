@@ -129,7 +129,9 @@ def builtin_callbacks(
     engine = trainer.engine
     options = trainer.options
     signals = Signals(run, shares_signal=not (claim and claim.handover and claim.handover.has_other_nodes))
-    callbacks: list[BuiltinCallback] = [preflight, OutOfMemoryRetry(run), Utilisation(run, trials_of(trainer))]
+    callbacks: list[BuiltinCallback] = [preflight, OutOfMemoryRetry(run)]
+    if engine.state.device.peak_flops or engine.state.device.graphs:
+        callbacks.append(Utilisation(run, trials_of(trainer)))
     for rollback in [callback for callback in trainer.callbacks if isinstance(callback, Rollback)]:
         callbacks.insert(0, Recovery(rollback, run, engine, claim.folder if claim else None))
     checkpoints = Checkpoints(run, engine, claim.folder, options.checkpoint, held) if claim else None

@@ -1,8 +1,8 @@
 """Run the preflight for a Trainer, and keep the run to what it has found."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
@@ -95,12 +95,11 @@ class Preflight(BuiltinCallback):
 
         self._adopt(examine)
 
-    @contextmanager
-    def around_step(self, trainer: "Trainer", step: Step) -> Iterator[None]:
+    def around_step(self, trainer: "Trainer", step: Step) -> AbstractContextManager[None]:
         """Stop at a batch that is cut although the preflight expected none to be, as one in tokens may be."""
         if step.is_cut:
             self._run.findings.refuse_cut(f"step {step.number:,} cuts its batch of {step.batch_size:,} samples")
-        yield
+        return nullcontext()
 
     def _adopt(self, find: Callable[[], Findings]) -> None:
         """Give all workers the first one's findings, or raise its refusal on all."""
