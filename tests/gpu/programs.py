@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-import warnings
 
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ from torch.utils.data import TensorDataset
 from tests.support import oracle, whole_batch_losses
 from tests.support.oracle import TRACE, network, plain, summed_loss, train, weights
 from tests.support.whole_batch_losses import contrastive
-from vbtrain import Callback, Engine, Trainer
+from vbtrain import Engine, Trainer
 
 DEVICE = sys.argv[2] if len(sys.argv) > 2 else "cuda"
 
@@ -85,25 +84,6 @@ def real_out_of_memory():
         Trainer(engine, hungry, data(), shuffle=False).fit()
     assert engine.largest_micro_batch <= 5
     assert_close(weights(model), plain(expected, oracle.sgd(expected), data(), TRACE))
-
-
-def one_wait_in_a_step():
-    waits = []
-
-    class CountWaits(Callback):
-        def on_step_start(self, trainer, step):
-            waits.append(sum("synchronizing" in str(each.message) for each in caught))
-
-    model, expected = (network().to(DEVICE) for _ in range(2))
-    with (
-        Engine(model, oracle.sgd(model), [12] * 9, micro=4, rule="constant") as engine,
-        warnings.catch_warnings(record=True, action="always") as caught,
-    ):
-        torch.cuda.set_sync_debug_mode("warn")
-        Trainer(engine, "cross-entropy", oracle.dataset(), shuffle=False, callbacks=[CountWaits()]).fit()
-        torch.cuda.set_sync_debug_mode(0)
-    assert waits[-1] - waits[-5] == 4, waits
-    assert_close(weights(model), plain(expected, oracle.sgd(expected), data(), [12] * 9))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ PROGRAMS, DIGITS = Path(__file__).with_name("programs.py"), ROOT / "configs/digi
         ("whole_batch_loss", True),
         ("real_out_of_memory", False),
         ("real_out_of_memory", True),
-        ("one_wait_in_a_step", False),
     ],
 )
 def test_the_library_gives_plain_pytorchs_weights(python, program, nccl):

@@ -170,9 +170,8 @@ class TrainingLoop:
             builtin.review_step(trainer, report)
         if self._follow_rewind(engine.last_stats.votes):
             self.between_steps()
-        self._synchronize(
-            now=trainer.ending or any(builtin.needs_sync() for builtin in self._builtins_with["needs_sync"])
-        )
+        is_due = any(builtin.needs_sync() for builtin in self._builtins_with["needs_sync"])
+        self._synchronize(now=is_due or trainer.ending)
 
     def _run_micro_batches(self, step: Step) -> None:
         trainer = self._trainer
