@@ -14,6 +14,7 @@ def test_a_step_waits_once_on_one_gpu_and_twice_on_several(python, nccl):
     found = json.loads(said.partition("Found: ")[2].splitlines()[0])
     usual = 2 if nccl else 1
     expected = dict.fromkeys(("default", "frozen", "buffers", "LoRA and causal-lm"), usual)
-    # An exact step's fingerprint covers the updated weights. Without clipping it needs no norm.
-    expected |= {"exact": 2, "exact with clipping": usual + 1, "exact with causal-lm": usual + 1}
+    # An exact step's fingerprint covers the updated weights. Its norm, for clipping, is that of the mean gradient,
+    # so it needs the count, which `causal-lm` leaves on the GPU.
+    expected |= {"exact": 2, "exact with clipping": usual + 1, "exact with causal-lm": 3}
     assert found == expected
