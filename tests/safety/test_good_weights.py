@@ -164,7 +164,7 @@ def test_auto_saves_after_fifty_times_the_cost_and_within_ten_minutes(tmp_path, 
         now[0] += 10
         return oracle.summed_loss(model, batch), len(batch[0])
 
-    def save(*_):
+    def save(*_, **__):
         saved.append(engine.step)
         now[0] += cost
 

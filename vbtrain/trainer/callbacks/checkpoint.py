@@ -251,12 +251,12 @@ class Checkpoints(BuiltinCallback):
         if not obstacle:
             self.save_step()
         state.writer.wait()
-        if not obstacle or self._saved_step == state.step:
+        newest = latest_checkpoint(self._folder.checkpoints, verify=False) if state.group.rank == 0 else None
+        if newest and newest.step == state.step:
             log.info(f"Step {state.step:,} is saved.")
         elif state.group.rank == 0:
-            newest = latest_checkpoint(self._folder.checkpoints, verify=False)
             kept = f"The last checkpoint is of step {newest.step:,}." if newest else "There is no checkpoint yet."
-            log.warning(f"Step {state.step:,} is not saved, because {obstacle}. {kept}")
+            log.warning(f"Step {state.step:,} is not saved, because {obstacle or 'it could not be written'}. {kept}")
         state.group.barrier()  # the first worker to exit ends the others
 
     def close(self) -> None:
