@@ -20,6 +20,7 @@ from lab.bench import (
     language_packed,
     links,
     operations,
+    overhead,
     saving,
     sharding,
     speed,
@@ -29,6 +30,8 @@ from lab.bench import (
 
 BENCHMARKS = {
     **{name: speed.against_peers(name) for name in speed.WORKLOADS},
+    "releases": speed.against_releases,
+    "overhead": overhead.against_plain_loop,
     "operations": operations.operations,
     "startup": speed.startup,
     "shared-memory": links.shared_memory,

@@ -9,13 +9,16 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import yaml
 
 from lab.bench import rivals
 from lab.bench.common import spread
-from lab.processes import Command, last_step, on_ranks, rows, wait_until
+from lab.processes import ROOT, Command, last_step, on_ranks, rows, wait_until
+from lab.release.cases import RELEASES
+from lab.release.compare import Version, unpack
 
 ROUNDS = int(os.environ.get("ROUNDS", 11))
 OWN = Path(__file__).with_name("own.py")
@@ -60,7 +63,12 @@ WORKLOADS = {
 def vbtrain(folder: Path, overrides: list[str], warm: int, steps: int) -> tuple[float, float]:
     shutil.rmtree(folder / "run", ignore_errors=True)
     Command("run", "config.yaml", "output=run", "--stop-after", steps, *overrides, cwd=folder).wait()
-    before, *timed = rows(folder / "run")[warm - 1 :]
+    return speed_and_loss(folder / "run", warm)
+
+
+def speed_and_loss(run: Path, warm: int) -> tuple[float, float]:
+    """Return the samples a second and the mean loss of a run's steps after the first `warm`."""
+    before, *timed = rows(run)[warm - 1 :]
     speed = (timed[-1]["samples"] - before["samples"]) / (timed[-1]["seconds"] - before["seconds"])
     return speed, statistics.fmean(row["loss"] for row in timed)
 
@@ -97,6 +105,26 @@ def against_peers(name: str) -> Callable[[Path], Iterator[list]]:
             ]
 
     return benchmark
+
+
+def against_releases(folder: Path) -> Iterator[list]:
+    """The working tree against each release, compared within each round."""
+    with ExitStack() as servers:
+        trees = {"working tree": ROOT} | {commit: unpack(commit, folder / commit) for commit in RELEASES}
+        versions = {name: servers.enter_context(Version(tree, folder)) for name, tree in trees.items()}
+        yield ["model", "version", "samples/s: median (range)", "working tree / this"]
+        for model in ("mlp", "cnn"):
+            settings, timed, _, _ = WORKLOADS[model]
+            (folder / "config.yaml").write_text(yaml.safe_dump(BASE | settings))
+            speeds: dict[str, list[float]] = {name: [] for name in versions}
+            for number in range(ROUNDS):
+                for name in random.Random(number).sample(list(versions), len(versions)):
+                    shutil.rmtree(folder / "run", ignore_errors=True)
+                    versions[name].run("vbtrain", "run", "config.yaml", "output=run", "--stop-after", timed * 5 // 4)
+                    speeds[name].append(speed_and_loss(folder / "run", timed // 4)[0])
+            for name, found in speeds.items():
+                ratios = [ours / other for ours, other in zip(speeds["working tree"], found, strict=True)]
+                yield [model, name, spread(found), spread(ratios, ".2f")]
 
 
 DDP_SCRIPT = """

@@ -47,11 +47,17 @@ def has_commit(commit: str) -> bool:
     return subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT, capture_output=True).returncode == 0
 
 
-def compare(commit: str, cases: list[str], folder: Path) -> Iterator[tuple[str, str, list[str]]]:
-    """Yields each case with the release's hash and the differences."""
-    (tree := folder / "release").mkdir()
+def unpack(commit: str, tree: Path) -> Path:
+    """Put a commit's package into a new folder, and return that."""
+    tree.mkdir()
     archive = subprocess.run(["git", "archive", commit, "vbtrain"], cwd=ROOT, check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    return tree
+
+
+def compare(commit: str, cases: list[str], folder: Path) -> Iterator[tuple[str, str, list[str]]]:
+    """Yields each case with the release's hash and the differences."""
+    tree = unpack(commit, folder / "release")
     (folder / "workload.yaml").write_text(yaml.safe_dump(WORKLOAD))
     with Version(tree, folder) as released, Version(ROOT, folder) as working:
         for case in cases:
