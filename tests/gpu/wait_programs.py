@@ -5,16 +5,19 @@ import math
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import TensorDataset
 
 from tests.lm.architectures import tiny_model
 from tests.lm.in_process import job_of, set_up
 from tests.support import oracle
-from vbtrain import Engine, Trainer
+from vbtrain import Callback, Engine, Trainer
 from vbtrain.comm.group import find_group
 from vbtrain.devices import device_for
+from vbtrain.nested import map_tensors
 from vbtrain.run.prepare_model import prepare_task
 
 STEPS, BATCH = 6, 16
@@ -103,7 +106,45 @@ def waits_of_language_model(name, **options):
         return count_waits(engine, task.loss, task.train, name)
 
 
+class Shifted(torch.utils.data.Dataset):
+    def __init__(self):
+        self.samples, self.shift, self.reads = oracle.dataset(), 0, 0
+
+    def __len__(self):
+        return oracle.SIZE
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.samples[index][0] + self.shift, self.samples[index][1]
+
+
+def check_prefetching():
+    """The next batch is read before the update, unless a callback might change the data set after it."""
+
+    class Meddle(Callback):
+        def on_step_end(self, trainer, report):
+            trainer.train.shift += report["step"] == 6
+            if report["step"] == 3:  # as from torch.load(map_location="cpu")
+                optimizer.load_state_dict(map_tensors(optimizer.state_dict(), torch.Tensor.cpu))
+
+    for callbacks in ([], [Meddle()]):
+        model, data, reads = oracle.network().cuda(), Shifted(), []
+        optimizer = oracle.adamw(model)
+        with Engine(model, optimizer, [4] * 8, rule="constant") as engine:
+            if not callbacks:
+                optimizer.register_step_pre_hook(lambda *_, data=data, reads=reads: reads.append(data.reads))
+            Trainer(engine, "cross-entropy", data, shuffle=False, callbacks=callbacks).fit()
+        assert callbacks or np.diff(reads)[-3:].tolist() == [4, 4, 0], reads
+        expected = oracle.network()
+        inputs, targets = oracle.dataset().tensors
+        inputs[24:] += len(callbacks)
+        weights = oracle.plain(expected, oracle.adamw(expected), TensorDataset(inputs, targets), [4] * 8)
+        assert_close(oracle.weights(model).cpu(), weights)
+
+
 def main():
+    if GROUP.size == 1:
+        check_prefetching()
     rules = {"seen": "sum", "average": "mean"}
     found = {
         "default": waits_of("default", oracle.network, clip_norm=0.1),

@@ -1,5 +1,7 @@
 """Calling the fused kernels directly must give what `optimizer.step` gives, and hide no step from other code."""
 
+import copy
+
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -65,3 +67,21 @@ def test_a_global_hook_and_a_patched_class_see_every_step(monkeypatch):
     monkeypatch.setattr(torch.optim.SGD, "step", lambda self: seen.append("patch") or step(self))
     train(torch.optim.SGD, {})
     assert (seen.count("hook"), seen.count("patch")) == (8, 8)
+
+
+def test_a_state_that_is_loaded_during_the_run_may_have_another_memory_format():
+    def make(memory_format):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 2), torch.nn.Flatten()).to(memory_format=memory_format)
+        return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+    data = torch.utils.data.TensorDataset(torch.randn(8, 3, 2, 2), torch.randint(4, (8,)))
+    expected, plain_optimizer = make(torch.contiguous_format)
+    oracle.plain(expected, plain_optimizer, data, [8] * 2)
+    saved = copy.deepcopy(plain_optimizer.state_dict())
+    model, optimizer = make(torch.channels_last)
+    with Engine(model, optimizer, [8] * 4, rule="constant") as engine:
+        oracle.train(engine, model, data, until=2)
+        optimizer.load_state_dict(saved)
+        oracle.train(engine, model, data)
+    torch.testing.assert_close(oracle.weights(model), oracle.plain(expected, plain_optimizer, data, [8] * 2))

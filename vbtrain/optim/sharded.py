@@ -60,6 +60,7 @@ class ShardedOptimizer:
         self._fuse = type(optimizer) in FUSED_KINDS and not requirements.exact
         self._private_state: dict[Tensor, Any] | None = None
         self._placeholder: StatePlaceholder | None = None
+        self._attached_state: object = None  # `optimizer.state` as `attach` left it
         self.state_was_used = False  # by other code, while it was private
         self._hooks: list[Any] = []
 
@@ -83,6 +84,7 @@ class ShardedOptimizer:
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
             ]
+        self._attached_state = optimizer.state
         for shard, group in self._shards():
             values = existing[shard.slot.name]
             parameter = self._parameters[shard.index]
@@ -106,8 +108,12 @@ class ShardedOptimizer:
         return self.optimizer.state
 
     def _take_state_back(self) -> None:
-        """Make the state private again, if it has been lent, or other code has assigned to `optimizer.state`."""
-        if self._placeholder is not None and self.optimizer.state is not self._placeholder:
+        """Take over a state that has been lent, or that other code has assigned or loaded.
+
+        The fused kernels need each moment in its parameter's memory format, and the step counts on the device.
+        """
+        is_in_use = self._placeholder is not None or self._private_state is None  # a replica has a state of its own
+        if is_in_use and self._attached_state is not None and self.optimizer.state is not self._attached_state:
             self._remove_hooks()
             self.attach(self._weights)
 
@@ -259,6 +265,7 @@ class ShardedOptimizer:
         self._take_state_back()
         self._gather_state()
         self._placeholder = None
+        self._attached_state = None
 
     @torch.no_grad()
     def _gather_state(self) -> None:

@@ -110,10 +110,10 @@ class Trainer:
         if reserved := values.keys() & self.engine.row_fields:
             raise UsageError(f"'{min(reserved)}' is already a field of the metrics. Give yours another name.")
         try:
-            numbers = {name: value if isinstance(value, int) else float(value) for name, value in values.items()}
+            floats = dict(zip(values, self.engine.state.device.read(list(values.values())), strict=True))
         except (TypeError, ValueError, RuntimeError):
             raise UsageError("trainer.log() takes a dictionary of single numbers.") from None
-        self._loop.logged |= numbers
+        self._loop.logged |= {name: value if isinstance(value, int) else floats[name] for name, value in values.items()}
 
     @property
     def signal(self) -> int | None:
