@@ -71,7 +71,18 @@ class RunLogs:
 
 
 def _drop_changes_after(events: Path, step: int, guard: Guard) -> None:
+    """Drop the live changes and rollbacks of later steps.
+
+    A further try of a rollback may name an earlier step. It is dropped with the first, so both return in their order.
+    """
     rows = list(read_rows(events))
-    kept = [row for row in rows if row["kind"] not in ("change", "rollback") or row["step"] <= step]
+    kept = []
+    has_dropped_rollback = False
+    for row in rows:
+        is_rollback = row["kind"] == "rollback"
+        has_dropped_rollback |= is_rollback and row["step"] > step
+        is_later_change = row["kind"] == "change" and row["step"] > step
+        if not (is_later_change or (is_rollback and has_dropped_rollback)):
+            kept.append(row)
     if len(kept) < len(rows):
         write_text(events, "".join(map(strict_json, kept)), guard)
