@@ -77,6 +77,17 @@ def test_a_mask_of_any_other_form_is_obeyed():
         assert_close(*(each(input_ids=TOKENS, attention_mask=mask).logits for each in (model, reference)))
 
 
+def test_an_sdpa_that_the_user_has_registered_stays(monkeypatch):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    def own(*args, **options):
+        return type(ALL_ATTENTION_FUNCTIONS)()["sdpa"](*args, **options)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sdpa", own)
+    prepared(tiny_model("llama"))
+    assert ALL_ATTENTION_FUNCTIONS["sdpa"] is own
+
+
 def test_transformers_is_left_as_it_was_after_an_error():
     from transformers import masking_utils
 

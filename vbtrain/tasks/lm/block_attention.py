@@ -16,9 +16,11 @@ class _Block(NamedTuple):
 
 def attend_by_blocks(model: Any) -> None:
     """Make this model's `sdpa` attention work in blocks. Other models' attention stays as it is."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = _attention
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:  # the user may have registered another
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = _attention
     for module in model.modules():
         if hasattr(module, "is_causal"):
             module.attends_by_blocks = True

@@ -22,6 +22,8 @@ def autocast_experts(model: nn.Module) -> None:
     """Have autocast act on the experts' weights. `grouped_mm` ignores it, and computes in the type of the weights."""
     for experts in switchable_experts(model):
         stacked = {name: weight for name, weight in experts.named_parameters(recurse=False) if weight.dim() == 3}
+        if not stacked or any(weight.element_size() < 2 for weight in stacked.values()):
+            continue  # quantized experts have kernels of their own
         odd_sizes = [size for weight in stacked.values() for size in weight.shape[1:] if size % _ALIGNMENT]
         if odd_sizes and experts.config._experts_implementation == "grouped_mm":
             raise InputError(
