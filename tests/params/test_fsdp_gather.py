@@ -96,6 +96,25 @@ def test_matrices_travel_in_16_bits_with_the_bits_of_one_worker():
         assert with_penalty - narrow == pytest.approx(saved, rel=0.02)
 
 
+def after_a_break(group):
+    model = Deep(2)
+    options = {"micro": 4, "exact": True, "precision": "bf16", "model_shards": group.size, "group": group}
+    with Engine(model, sgd(model), [8] * 5, **options) as engine:
+        steps = engine.steps(data())
+        for step in steps:
+            for batch in step:
+                engine.backward(oracle.summed_loss(model, batch), len(batch[0]))
+            if step.number == 4:
+                break
+            engine.update()
+        steps.close()
+        return model(torch.arange(3)).tolist()
+
+
+def test_a_pass_after_leaving_a_step_has_the_whole_weights():
+    assert on_ranks(after_a_break, 2)[0] == on_ranks(after_a_break, 1)[0]
+
+
 def compiled(group):
     """A compiled layer within a unit, and then the whole loss."""
     found = []

@@ -6,6 +6,7 @@ rounded, the step is retried.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -40,10 +41,10 @@ class _Watched(nn.Parameter):
             with torch._C.DisableTorchFunctionSubclass():
                 result = function(*args, **kwargs)
                 if name in _CASTING:
-                    is_rounded = getattr(result, "dtype", None) == cls.narrow_dtype
+                    is_harmless = getattr(result, "dtype", None) == cls.narrow_dtype
                 else:
-                    is_rounded = name in _BLIND or function == _GRAD or not isinstance(result, Tensor)
-            if not is_rounded:
+                    is_harmless = name in _BLIND or function == _GRAD or not isinstance(result, Tensor)
+            if not is_harmless:
                 _stop_watching(tensors_in([args, kwargs]))
             return result
         _stop_watching(tensors_in([args, kwargs]))
@@ -57,7 +58,7 @@ def _stop_watching(tensors: Sequence[Tensor]) -> None:
 
 
 class NarrowWeights(Observer):
-    """Chooses the type in which each weight travels. Between steps, and until it has been watched, it is its own."""
+    """Chooses the type in which each weight travels in a step's passes. In any other pass, all keep their own."""
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         """`dtype` is that of autocast, if it is on."""
@@ -68,6 +69,7 @@ class NarrowWeights(Observer):
         self._agreed = set[str]()  # those of which no worker has
         self._watched: dict[str, Tensor] = {}  # in the running step
         self._narrow = set[int]()  # the ids of FSDP's objects for the weights that travel in 16 bits now
+        self.in_pass = False
 
     def attach(self, unit: Any, names: dict[int, str]) -> None:
         """Take the unit's matrices and kernels as candidates. `names` has those that may be rounded, by their ids."""
@@ -91,7 +93,7 @@ class NarrowWeights(Observer):
 
     def dtypes(self, fsdp_params: Sequence[Any]) -> list[torch.dtype]:
         """Return the type in which each of a unit's weights travels now, or nothing if all keep their own."""
-        if not self._dtype or self._narrow.isdisjoint(map(id, fsdp_params)):
+        if not (self._dtype and self.in_pass) or self._narrow.isdisjoint(map(id, fsdp_params)):
             return []
         return [self._dtype if id(each) in self._narrow else torch.float32 for each in fsdp_params]
 
@@ -102,14 +104,30 @@ class NarrowWeights(Observer):
         for parameter in self._watched.values():
             parameter.__class__ = self._watched_class
 
+    def end_micro_batch(self, key: tuple[int, ...], samples: int) -> None:
+        self.in_pass = False
+
+    def rollback(self) -> None:
+        self._end_passes()
+
+    def preserving(self, thorough: bool) -> AbstractContextManager[None]:
+        self._end_passes()  # the user's loop may have left a step without ending it
+        return nullcontext()
+
     def report(self, stats: StepStats) -> None:
-        self._wide |= {name for name, parameter in self._watched.items() if not isinstance(parameter, _Watched)}
+        unwatched = self._candidates.keys() - self._watched.keys()
+        self._end_passes()
         if self._wide & self._agreed:
             stats.retry(Retry.ROUNDED)
-        stats.add_finding(Finding.WIDE, self._wide | (self._candidates.keys() - self._watched.keys()))
+        stats.add_finding(Finding.WIDE, self._wide | unwatched)
+
+    def _end_passes(self) -> None:
+        """Note the weights that were used in full, and let all travel so until the next step."""
+        self._wide |= {name for name, parameter in self._watched.items() if not isinstance(parameter, _Watched)}
         _stop_watching(list(self._watched.values()))
         self._watched = {}
         self._narrow = set()
+        self.in_pass = False
 
     def review(self, stats: StepStats) -> None:
         self._agreed = self._candidates.keys() - stats.names_with(Finding.WIDE)

@@ -1,7 +1,7 @@
 """Shard the model: each worker holds some rows of every parameter, with their gradient sums and optimizer state."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -152,6 +152,10 @@ class FsdpWeights(Weights, Observer):
 
     def begin_step(self, stats: StepStats) -> None:
         self.check()
+
+    def forward(self) -> AbstractContextManager[Any]:
+        self._narrow.in_pass = True
+        return super().forward()
 
     def backward(self, output: Tensor, gradient: Tensor | None, *, last: bool, discard: bool) -> Number:
         self._outputs.check()
