@@ -32,7 +32,7 @@ class _PossibleChange:
     name: str
     key: tuple[int, ...]
     samples: int
-    values: Tensor | None
+    values: Reading | None
     is_change: Reading
     is_in_sums: Reading
 
@@ -148,10 +148,17 @@ class Buffers(ModelBuffers):
             is_in_sums = before.isfinite().all() & after.isfinite().all()
             change = weighted_change(before.reshape(-1), after.reshape(-1), samples, self._dtype)
             terms[buffer.slot] = change.masked_fill_(~is_in_sums, 0)
-        values = None if after is None else after.clone()
+        values = None if after is None else self._keep(after.clone(), will_be_gathered=not terms)
         is_change = self._read_later(differs(before, after))
         self._unread.append(_PossibleChange(buffer.name, key, samples, values, is_change, self._read_later(is_in_sums)))
         return terms
+
+    def _keep(self, values: Tensor, will_be_gathered: bool) -> Reading:
+        """Return a function that gives the values back. Those for other workers come to the host with the losses."""
+        if not will_be_gathered or self._reducer.is_local or values.is_complex():
+            return lambda: values
+        read = self._device.read_later(values)
+        return lambda: read().to(values.dtype)
 
     def _read_later(self, flag: Tensor | bool) -> Reading:
         return self._device.read_later(flag if isinstance(flag, Tensor) else torch.tensor(flag, device="cpu"))
@@ -162,7 +169,7 @@ class Buffers(ModelBuffers):
             if change.is_change():
                 self._changed.setdefault(change.name, change.key)
                 if change.values is not None and not change.is_in_sums():
-                    sample = BufferSample(change.key, change.samples, change.values)
+                    sample = BufferSample(change.key, change.samples, change.values())
                     self._buffer_samples.setdefault(change.name, []).append(sample)
         self._unread = []
 
@@ -237,7 +244,7 @@ class Buffers(ModelBuffers):
         self._buffer_samples = {}
         for tensors in self._reducer.gather_tensors(local):
             for label, values in tensors.items():
-                name, sample = BufferSample.from_label(label, values.to(self._device.torch_device))
+                name, sample = BufferSample.from_label(label, values.to(self._device.torch_device, non_blocking=True))
                 self._buffer_samples.setdefault(name, []).append(sample)
 
     def commit(self, stats: StepStats) -> None:
