@@ -34,7 +34,15 @@ def local_copy(place: str | os.PathLike[str]) -> Path:
 
 def url_of(path: Path) -> Url | None:
     """Return the URL of which this path is the local copy, or None for an ordinary path."""
-    real = os.path.realpath(path)
+    return _url_of_real_path(os.path.realpath(path))
+
+
+def url_of_new(path: Path) -> Url | None:
+    """Do the same for a path that is about to be made. A network file system would cache that its name was missing."""
+    return _url_of_real_path(os.path.join(os.path.realpath(path.parent), path.name))
+
+
+def _url_of_real_path(real: str) -> Url | None:
     match = _COPY.search(real)
     if match and real[: match.start()] == str(_launches()):
         return Url.parse(f"{match[1]}://{real[match.end() :]}")

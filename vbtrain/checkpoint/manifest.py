@@ -186,6 +186,8 @@ def prune(checkpoints: Path, keep: int, good_steps: Sequence[int], permanent: se
     folders = list_steps(checkpoints)
     good = {max((step for step in folders if step <= limit), default=None) for limit in good_steps}
     for step in [step for step in list(folders)[:-keep] if step not in good and step not in permanent]:
+        if not folders[step].is_dir():  # a network file system's cache hides it, until a later call
+            continue
         if is_permanent(folders[step]):
             permanent.add(step)
         else:

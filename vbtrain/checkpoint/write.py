@@ -18,7 +18,7 @@ from typing import Any
 
 from torch.distributed import Store
 
-from vbtrain.buckets.local import url_of
+from vbtrain.buckets.local import url_of_new
 from vbtrain.buckets.mirror import Mirror, mirror_of
 from vbtrain.buckets.patience import Patience
 from vbtrain.buckets.url import Url
@@ -98,7 +98,7 @@ class Writer:
         returns, if the host has the memory for that. Otherwise it is written first.
         """
         group = self._group
-        url = url_of(folder)
+        url = url_of_new(folder)
         self.wait(leave=self.max_uploads - 1 if url else 0)
         if self._copy_written:  # its memory is about to be used again
             self._await_disk(self._copy_written)
@@ -108,7 +108,7 @@ class Writer:
         if refusal:
             raise InputError(refusal)
         part = Part(state)
-        mirror = mirror_of(folder)
+        mirror = mirror_of(folder) if url else None
         save = _Save(folder, url, mirror, token, part, header, then, self.guard, group.store, group.rank, group.size)
         has_room = copy and self._staging.has_room(sum(tensor.nbytes for tensor in part.tensors.values()), group)
         pieces = self._staging.copy(part.tensors) if has_room and part.tensors else None

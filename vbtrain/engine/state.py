@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from vbtrain.buckets.local import url_of
+from vbtrain.buckets.local import url_of_new
 from vbtrain.checkpoint import jsonable
 from vbtrain.checkpoint.manifest import Manifest
 from vbtrain.checkpoint.read import Reader
@@ -236,7 +236,7 @@ class TrainingState:
         if group.rank == 0:
             state |= run_tensors or {}
         copies = [rank for rank, theirs in enumerate(holders) if theirs == held]
-        share = own_share(state, copies, group, across_hosts=is_shared or bool(url_of(folder)))
+        share = own_share(state, copies, group, across_hosts=is_shared or bool(url_of_new(folder)))
         self.writer.start(folder, share, self.checkpoint_header(run), then, copy)
 
     def load(self, manifest: Manifest, hyperparameters: bool) -> None:
