@@ -24,7 +24,9 @@ from vbtrain.devices.malloc import keep_freed_memory
 from vbtrain.tasks.lm.data import language_data
 
 STEPS, BATCH, MICRO, LR = 7, 4, 2, 1e-3
-MEDIANS = (90, 600)  # of the documents' lengths
+# The number of documents, and their median length. Packing puts the longest first, so the short ones are just enough
+# for a run to take nearly all rows. Of the long ones it takes only those that fill a row, where both sides do the same.
+CORPORA = {"short documents": (200, 90), "one document in a row": (200, 600)}
 PACKED = ARGUMENTS | {"pack": True}
 CONFIG = {
     "model": {"name": "causal-lm", "args": {"pretrained": "base"}},
@@ -112,10 +114,10 @@ def _vbtrain(folder: Path, output: str) -> tuple[float, float]:
 
 
 def against_trainer(folder: Path) -> Iterator[list]:
-    yield ["median document", "tokens a CPU second: vbtrain", "Trainer", "vbtrain / Trainer", "last loss of each"]
+    yield ["rows", "tokens a CPU second: vbtrain", "Trainer", "vbtrain / Trainer", "last loss of each"]
     (folder / "config.yaml").write_text(yaml.safe_dump(CONFIG))
-    for median in MEDIANS:
-        write_corpus(folder / "a.jsonl", 400, median)
+    for name, (documents, median) in CORPORA.items():
+        write_corpus(folder / "a.jsonl", documents, median)
         tokens = on_ranks(_prepare, 1, folder)[0]
         ours, theirs = [], []
         for number in range(ROUNDS):
@@ -126,4 +128,4 @@ def against_trainer(folder: Path) -> Iterator[list]:
             if abs(our_loss - their_loss) > 1e-4 * their_loss:
                 raise RuntimeError(f"vbtrain has reached a loss of {our_loss}, and the Trainer {their_loss}.")
         ratio = statistics.median(ours) / statistics.median(theirs)
-        yield [median, spread(ours), spread(theirs), f"{ratio:.2f}", f"{our_loss:.5f}; {their_loss:.5f}"]
+        yield [name, spread(ours), spread(theirs), f"{ratio:.2f}", f"{our_loss:.5f}; {their_loss:.5f}"]
