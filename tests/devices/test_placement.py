@@ -26,6 +26,7 @@ def install_gpus(monkeypatch):
     def install(count, start=lambda: None):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "init", start)
+        monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: False)  # an earlier test may have asked the driver
         placement.find_gpus.cache_clear()
 
     yield install
