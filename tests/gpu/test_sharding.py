@@ -23,7 +23,7 @@ def test_a_sharded_model_waits_little_sends_16_bits_and_has_the_bits_of_one_work
     found = json.loads(re.search("Found: (.*)", said)[1])
     assert f"Fingerprint: {found['fingerprint']}\n" in python("-c", ALONE)
     assert found["attempts"][-1][1] < 0.85 * found["attempts"][0][1]
-    assert found["waits"] == 2 and found["exact waits"] <= 5
+    assert found["waits"] == 2 and found["exact waits"] == 3
 
 
 def test_a_node_survives_the_kill_of_its_nccl_peer(hard, gpu_environment, python, train):

@@ -175,7 +175,8 @@ class FsdpWeights(Weights, Observer):
         self._reshard()
 
     def shard_checksum(self) -> int:
-        return int(sum(word_sum(shard.master, shard.start or 0) for shard in self.local_shards))
+        sums = [word_sum(shard.master, shard.start or 0) for shard in self.local_shards]
+        return int(self.reducer.device.read_later(torch.stack(sums).sum())()) if sums else 0
 
     @contextmanager
     def preserving(self, thorough: bool) -> Iterator[None]:
