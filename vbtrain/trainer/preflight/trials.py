@@ -175,7 +175,7 @@ def _between_steps(engine: Engine) -> Iterator[None]:
         finally:
             if has_failed:
                 lockstep.rollback()
-            lockstep.report(StepStats())
+            lockstep.end_backward(StepStats())
             any_failed = any(state.group.gather(has_failed))
         if any_failed:
             raise Abandoned("Another worker could not finish a trial pass.")
