@@ -201,7 +201,7 @@ class ShardedOptimizer:
             history = self._history.get(self._names[shard.index], NO_HISTORY) if scaling.betas else None
             batch = batches.get((history, bool(own_state)))
             if batch is None:
-                scaled = scaled_group(group, history, scaling, self._is_fused(group)) | {"params": []}
+                scaled: Group = scaled_group(group, history, scaling, self._is_fused(group)) | {"params": []}
                 batch = batches[history, bool(own_state)] = _Batch(group, scaled, [], [])
             batch.scaled["params"].append(shard.master)
             batch.shards.append(shard)

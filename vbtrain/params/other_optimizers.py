@@ -3,7 +3,7 @@
 On one worker such an optimizer may still train on backward passes of its own, as a GAN's discriminator does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -28,7 +28,7 @@ class OtherOptimizers:
         return self._recording(parameters) if parameters else nullcontext()
 
     @contextmanager
-    def _recording(self, parameters: dict[str, Tensor]) -> Iterator[None]:
+    def _recording(self, parameters: Mapping[str, Tensor]) -> Iterator[None]:
         before = {name: _gradient_state(parameter) for name, parameter in parameters.items()}
         yield
         for name, parameter in parameters.items():

@@ -39,6 +39,7 @@ class GradientSum:
         self._parameters = parameters
         self._reducer = reducer
         self._owned = owned
+        self._factor = 1.0  # by which the sums were last multiplied
         self._needs_all_shards = needs_all_shards
         self._shard_square_norm = shard_square_norm
         self._is_exact = not buffer.flat.is_floating_point()
