@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 
 import numpy as np
 import torch
@@ -20,10 +21,24 @@ class PrivateView:
         self._mapping = mapping
         self.tensor = torch.frombuffer(mapping, dtype=like.dtype, count=like.numel(), offset=offset)
         start = self.tensor.data_ptr()
+        self._faults_when_unwritten = 0
         self._pages = range(start // mmap.PAGESIZE, -(-(start + like.nbytes) // mmap.PAGESIZE))
 
     def is_written(self) -> bool:
-        """Return False if no page has been written to. The page table tells that without reading the tensor."""
+        """Return False if no page has been written to.
+
+        The first write to a page causes a page fault, so the answer stays False for as long as the process has none.
+        """
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        faults = usage.ru_minflt + usage.ru_majflt
+        if faults and faults == self._faults_when_unwritten:  # a sandbox may count none
+            return False
+        is_written = self._has_private_page()
+        self._faults_when_unwritten = 0 if is_written else faults
+        return is_written
+
+    def _has_private_page(self) -> bool:
+        """Ask the page table, which is faster than reading the tensor."""
         try:
             with open("/proc/self/pagemap", "rb", buffering=0) as table:
                 entries = np.frombuffer(
