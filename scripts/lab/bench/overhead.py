@@ -1,7 +1,6 @@
 """What a step costs the host: a Trainer against a plain loop, on tensors so small that computing them costs nothing."""
 
 import itertools
-import os
 import shutil
 import statistics
 import time
@@ -13,11 +12,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import vbtrain
-from lab.bench.common import spread
 
-ROUNDS = int(os.environ.get("ROUNDS", 11))
+ROUNDS = 31  # short ones, so that both sides meet the machine at the same speed
 BATCH = 8
-STEPS = {6: 1000, 304: 60}  # by the number of tensors
+WARM_STEPS = 6
+STEPS = {6: 160, 304: 12}  # by the number of tensors
 
 
 class TimedLoss:
@@ -68,15 +67,16 @@ def against_plain_loop(folder: Path) -> Iterator[list]:
     """Compare within each round, since the machine's speed drifts."""
     torch.set_num_threads(1)
     sides = {"plain loop": plain_loop, "Trainer": trainer_without_folder, "Trainer with a run folder": trainer}
-    yield ["tensors", "trainer", "ms a step", "of the plain loop"]
+    yield ["tensors", "trainer", "ms a step", "of the plain loop: median (quartiles)"]
     for tensors, steps in STEPS.items():
         seconds: dict[str, list[float]] = {name: [] for name in sides}
         for _ in range(ROUNDS):
             for name, train in sides.items():
                 shutil.rmtree(folder / "run", ignore_errors=True)
                 loss = TimedLoss()
-                train(tensors, steps + steps // 4, loss, folder / "run")
+                train(tensors, WARM_STEPS + steps, loss, folder / "run")
                 seconds[name].append(loss.seconds_a_step(steps))
         for name, times in seconds.items():
             ratios = [own / plain for own, plain in zip(times, seconds["plain loop"], strict=True)]
-            yield [tensors, name, f"{statistics.median(times) * 1000:.2f}", spread(ratios, ".2f")]
+            low, median, high = statistics.quantiles(ratios)
+            yield [tensors, name, f"{statistics.median(times) * 1000:.2f}", f"{median:.2f} ({low:.2f} to {high:.2f})"]

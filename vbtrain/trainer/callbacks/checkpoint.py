@@ -5,7 +5,7 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -56,6 +56,13 @@ _SHORTEST_SECONDS = 2.0
 _SHORTEST_SECONDS_IN_BUCKET = 30.0  # requests cost money
 _LONGEST_SECONDS = 600.0
 _GUESSED_SECONDS_PER_PARAMETER = 3e-8  # until a save has been timed: 12 bytes with Adam, at 400 MB a second
+_NEVER = Duration(math.inf, "seconds")
+
+
+@lru_cache(maxsize=1)  # every step asks several times
+def _automatic_interval(seconds_a_save: float, in_bucket: bool) -> Duration:
+    shortest = _SHORTEST_SECONDS_IN_BUCKET if in_bucket else _SHORTEST_SECONDS
+    return Duration(min(_LONGEST_SECONDS, max(shortest, seconds_a_save / _SHARE_OF_TIME)), "seconds")
 
 
 def changes_are_saved(trainer: "Trainer", run: RunState) -> bool:
@@ -102,13 +109,11 @@ class Checkpoints(BuiltinCallback):
         """Return the interval between checkpoints. For `auto`, it follows from how long a save takes."""
         state = self._engine.state
         every = state.steering.intervals["checkpoint.every"]
-        if every != AUTO:
+        if every.unit != AUTO.unit:
             return every
         if state.group.rank:  # the first worker also commits, so it alone decides
-            return Duration(math.inf, "seconds")
-        cost = self._pause_seconds + state.writer.background_seconds
-        shortest = _SHORTEST_SECONDS_IN_BUCKET if self._in_bucket else _SHORTEST_SECONDS
-        return Duration(min(_LONGEST_SECONDS, max(shortest, cost / _SHARE_OF_TIME)), "seconds")
+            return _NEVER
+        return _automatic_interval(self._pause_seconds + state.writer.background_seconds, self._in_bucket)
 
     def _metadata(self) -> Plain:
         """Return the part of the run state that goes into a checkpoint's manifest."""
