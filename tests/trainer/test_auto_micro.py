@@ -40,7 +40,7 @@ def points(count=512, *shape):
 class Wide(nn.Module):
     """A small model whose activations take about `width` * 16 bytes for each position. It notes its passes."""
 
-    passes = ()
+    passes = []  # noqa: RUF012
 
     def __init__(self, width=8, middle=None):
         super().__init__()
