@@ -172,7 +172,7 @@ def test_the_node_at_the_meeting_address_may_be_lost_and_come_back(project):
 def test_one_whole_copy_is_enough(project, settings, workers, nodes):
     fleet = Fleet(project, *settings)
     first, *others = fleet.start(nodes, f"workers={workers}")
-    first.kill()
+    fleet.kill_during_passes(first)
     wait_until(lambda: first.pid not in fleet.members(), "the others to go on")
     others.append(fleet.add(f"workers={workers}"))
     fleet.trains_on(*others)

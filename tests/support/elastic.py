@@ -52,6 +52,9 @@ def loss(model, batch):
     if model.training and torch.is_grad_enabled():
         with suppress(OSError):
             time.sleep(float(Path("slow").read_text()) * (8 if _odd() == "slow" else 1))
+        while os.path.exists("hold"):
+            Path("held").touch()
+            time.sleep(0.02)
         if _odd() == "fails" or any(map(os.path.exists, ("all-fail", f"fail-{os.getppid()}"))):
             raise OSError("a file has gone")
     targets = 1 - targets if _odd() == "flipped loss" else targets
@@ -115,6 +118,14 @@ class Fleet:
         wait_until(is_group, "the group to form")
         first = max(last_step(self.run), self.events("start", "resume", "restart")[-1]["step"])
         wait_until(lambda: is_group() and last_step(self.run) >= first + steps, "steps")
+
+    def kill_during_passes(self, node):
+        """A loss while a step is being applied can leave no whole copy, if a group of shards spans nodes."""
+        (self.project / "hold").touch()
+        wait_until((self.project / "held").exists, "a pass")
+        time.sleep(0.5)  # for the others to finish the step before
+        node.kill()
+        (self.project / "hold").unlink()
 
     def finish(self, *nodes, lost_nothing=True):
         """Stop the run, and compare it with one that nothing has disturbed."""

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from vbtrain.data.batches import Batches
 from vbtrain.data.loaders import Loader
 from vbtrain.data.plan import Planner, StepPlan
 from vbtrain.devices.base import Device
+from vbtrain.errors import Interrupted
 from vbtrain.nested import signature, tensors_in
 from vbtrain.params.bits import differing
 from vbtrain.schedule.order import Positions
@@ -72,11 +72,16 @@ class DatasetSource:
         position = self._progress.position.after(self._plan.span, self._plan.micro_batches)
         batch = self._expected_batch(position)
         self._next = None
-        if batch:
-            with suppress(Exception):  # the next step meets the same error in its own time
-                plan = self._planner.plan(position, batch, self._assignment)
-                self._next = _NextStep(self._premises(position, batch, self._assignment), plan)
-                self._fetch_early(self._next)
+        if not batch:
+            return
+        try:
+            plan = self._planner.plan(position, batch, self._assignment)
+            self._next = _NextStep(self._premises(position, batch, self._assignment), plan)
+            self._fetch_early(self._next)
+        except Interrupted:
+            raise
+        except Exception:  # the next step meets the same error in its own time, after this one has committed
+            self._next = None
 
     def _expected_batch(self, position: Position) -> int | None:
         """Return the batch size at a later position, or None after the end. One that the run chooses may change."""
