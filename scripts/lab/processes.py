@@ -175,7 +175,7 @@ def _rank_main(
 def on_ranks(
     function: Callable, hosts: int | Sequence[int], *arguments: Any, network: Any = None, timeout: float = 280
 ):
-    """Call `function(team, *arguments)` on each rank and return the results. `hosts` has each host's size."""
+    """Call `function(group, *arguments)` on each rank and return the results. `hosts` has each host's size."""
     sizes = [hosts] if isinstance(hosts, int) else hosts
     places = [
         (host, network.names[host], network.address(host)) if network else (host, None, "127.0.0.1")
