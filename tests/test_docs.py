@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from lab.processes import ROOT, on_ranks, summary
 from tests.support.oracle import TRACE, dataset, network, plain, sgd, train, weights
+from tests.support.sweeps import sweep
 from vbtrain import Engine, InputError
 from vbtrain.config import schema, sync
 from vbtrain.fields import Section
@@ -99,7 +100,7 @@ def test_the_table_of_what_combines_is_true(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("column", table_of_what_combines()[0])
+@pytest.mark.parametrize("column", sweep(table_of_what_combines()[0], in_ci=["exact=true", "model.shards=all"]))
 def test_every_yes_in_the_table_of_what_combines_trains(project, column):
     model = {"name": "task.py:model"}  # with the buffer that one row names
     project.write(COMBINED | {"model": model, "workers": 2, "optimizer": {"name": "adamw", "lr": 0.01}})

@@ -6,6 +6,7 @@ import pytest
 
 from lab.processes import ROOT, summary
 from tests.params.test_fsdp import write_language_project
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.gpu
 PROGRAMS, DIGITS = Path(__file__).with_name("programs.py"), ROOT / "configs/digits.yaml"
@@ -68,7 +69,7 @@ def test_a_checkpoint_moves_to_the_cpu(hard, train):
     assert "hardware is" in hard.vbtrain("resume", "run").stderr and summary(hard / "run")["steps"] == 12
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", sweep(["fp32", "bf16", "fp16"], in_ci=["fp16"]))
 def test_the_digits_config_learns(project, train, precision):
     train("run", f"precision={precision}", config=DIGITS)
     assert summary(project / "run")["val_accuracy"] > 0.96

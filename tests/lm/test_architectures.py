@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from tests.lm import architectures
 from tests.lm.in_process import export, run, set_up, task_of
+from tests.support.sweeps import sweep
 from vbtrain import InputError
 from vbtrain.engine.losses import unpack
 from vbtrain.run import prepare_model
@@ -34,6 +35,8 @@ SHIFTED |= {"trocr", "whisper"}
 # Shrinking the default config does not give a small, valid model of these.
 NOT_TINY = {"blt", "cohere_compass_text", "dory", "dots3_note", "dots3_note_text", "gemma3n", "gemma4_assistant"}
 NOT_TINY |= {"kolibri1_1", "musicgen", "musicgen_melody", "phi4_multimodal", "qwen4_exp", "qwen4_exp_text"}
+COMMON = {"llama", "mistral", "qwen3", "gemma3_text", "gpt2", "gpt_neox", "mixtral", "qwen3_moe", "llama4_text"}
+COMMON |= {"mamba2", "falcon_h1"}
 NAMES = [name for name in architectures.names() if name not in NOT_TINY]
 
 
@@ -46,7 +49,7 @@ def gradients(model, loss):
     return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None and each.grad.any()])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, in_ci={*NAMES[::8], *COMMON, *REFUSED}))
 def test_the_loss_is_the_models_own_and_lora_trains_and_exports(name, tmp_path, monkeypatch):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM

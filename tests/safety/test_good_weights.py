@@ -12,6 +12,7 @@ import torch
 
 from lab.processes import ROOT, on_ranks, rows, summary
 from tests.support import faulty, oracle
+from tests.support.sweeps import sweep
 from vbtrain import Callback, Engine, Trainer, TrainingError
 from vbtrain.checkpoint.manifest import list_steps
 from vbtrain.trainer import interval
@@ -224,7 +225,7 @@ def test_an_error_on_one_worker_in_a_callback_or_a_stream_saves_too(tmp_path, pl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trace", sorted(path.name for path in (ROOT / "traces").iterdir()))
+@pytest.mark.parametrize("trace", sweep(sorted(path.name for path in (ROOT / "traces").iterdir()), in_ci=["spiky.csv"]))
 def test_no_shipped_trace_is_taken_for_a_blow_up(project, trace):
     arguments = [f"batch.trace={ROOT / 'traces' / trace}", "batch.trace_end=repeat", "stop=20 epochs", "workers=1"]
     project.vbtrain("run", ROOT / "configs/digits.yaml", "output=run", *arguments)
@@ -242,7 +243,7 @@ SHORTENED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SHORTENED)
+@pytest.mark.parametrize("name", sweep(SHORTENED, in_ci=["digits", "gpt"]))
 def test_no_shipped_config_is_taken_for_a_blow_up(project, name):
     project.vbtrain("run", ROOT / f"configs/{name}.yaml", "output=run", "stop=150", *SHORTENED[name])
     assert summary(project / "run")["status"] == "finished"

@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset, default_collate
 from lab.processes import on_ranks, rows, wait_until
 from tests.support import losses
 from tests.support.oracle import dataset, network, plain, sgd, train, weights
+from tests.support.sweeps import sweep
 from vbtrain import Adaptive, AllReduce, Engine, Gossip, InputError, Swarm, Trainer, whole_batch
 from vbtrain.devices.base import Device
 from vbtrain.options.engine import EngineOptions
@@ -62,7 +63,7 @@ def test_a_loss_across_samples_is_refused_only_if_the_batch_is_cut(loss):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(10, 15))
+@pytest.mark.parametrize("seed", sweep(range(10, 15), in_ci=[10]))
 def test_the_outcome_does_not_depend_on_the_samples_or_the_weights(seed):
     found = {loss: outcome(loss, seed) for loss in [*losses.ADDITIVE, *losses.ACROSS_SAMPLES, *losses.MEANS]}
     assert [loss for loss in found if found[loss] is Outcome.DOES_NOT_ADD_UP] == losses.ACROSS_SAMPLES
