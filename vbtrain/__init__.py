@@ -1,4 +1,4 @@
-"""Train with any batch size at any step, on any number of workers. docs/library.md describes these names."""
+"""Train with any batch size at any step, on any number of workers. docs/reference/python.md lists these names."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -37,11 +37,11 @@ def _make_strategy(diloco: Mapping[str, Any] | None, virtual: bool) -> Strategy:
 
 
 class AllReduce(Backend):
-    """Sum the gradients of the workers that were launched together, in every step.
+    """The default backend, which sums the gradients of the workers that were launched together.
 
-    `overlap` sends buckets during the backward pass and gathers weights during the next forward pass. By default
-    it is on across hosts and on CUDA; within a CPU host, moving data would only take cores from computing. `diloco`
-    has the keys of `sync.diloco`.
+    `overlap` sends gradients during the backward pass, and gathers weights during the next forward pass. By default it
+    is on across hosts and on CUDA. Within a CPU host, it would only take cores from computing. `diloco` is a dictionary
+    with the keys of `sync.diloco`.
     """
 
     def __init__(self, *, overlap: bool | None = None, diloco: Mapping[str, Any] | None = None) -> None:
@@ -49,9 +49,9 @@ class AllReduce(Backend):
 
 
 class Gossip(Backend):
-    """Let each worker update its own replica and mix it with its neighbours' replicas.
+    """The backend in which each worker updates its own replica, and mixes it with its neighbours' replicas.
 
-    The options are the keys of the gossip backend's config.
+    The options are the keys of `sync` under the backend `gossip`.
     """
 
     def __init__(self, algorithm: str = MixingOptions.algorithm, **options: Any) -> None:
@@ -59,7 +59,10 @@ class Gossip(Backend):
 
 
 class Swarm(Backend):
-    """Train with every peer of the same `swarm`. The options are those of the dht config, with times in seconds."""
+    """The backend that trains with every peer of the same `swarm`.
+
+    The options are the keys of `sync` under the backend `dht`, with times in seconds.
+    """
 
     membership: SwarmMembership
 

@@ -4,10 +4,13 @@ An option is declared once, in a plain dataclass with these annotations. The lib
 config's section inherits from it, which makes pydantic check the YAML against the same declaration.
 """
 
+import ast
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import (
@@ -34,9 +37,24 @@ MAX_PROCESSES = 1024  # the limit for workers, for loaders per worker, and for t
 MAX_WAIT_SECONDS = 30 * 24 * 3600  # seconds
 
 
-# The base of the config's sections. It refuses unknown keys, and takes each field's description from its docstring.
+def _describe_keys(schema: dict[str, Any], section: type) -> None:
+    """Add each key's docstring to a section's JSON schema. pydantic would miss those inherited from a dataclass."""
+    for base in reversed(section.__mro__):
+        if not base.__module__.startswith("vbtrain."):
+            continue
+        definition = ast.parse(inspect.getsource(base)).body[0]
+        for statements in pairwise(ast.iter_child_nodes(definition)):
+            match statements:
+                case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=str(text))):
+                    schema["properties"][key]["description"] = " ".join(text.split())
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, validate_default=True, allow_inf_nan=False)
+    """The base of the config's sections. It refuses unknown keys."""
+
+    model_config = ConfigDict(
+        extra="forbid", validate_default=True, allow_inf_nan=False, json_schema_extra=_describe_keys
+    )
 
 
 def _reject_bool(value: Any) -> Any:

@@ -41,7 +41,9 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def _options(_: bool = typer.Option(False, "--version", callback=_show_version, help="Print the version.")) -> None:
+def _options(
+    _: bool = typer.Option(False, "--version", callback=_show_version, help="Print the version and exit."),
+) -> None:
     pass
 
 

@@ -21,12 +21,19 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.05
 _BUCKET_POLL_SECONDS = 1.0
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0, max=1e6, help="The longest wait for the run.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its URL in a bucket.", show_default=False)]
+Timeout = Annotated[
+    float, typer.Option(metavar="SECONDS", min=0, max=1e6, help="How long to wait for the run to answer.")
+]
 
 
-def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """Say whether a run is running, finished, stopped, failed or lost, and where it stands."""
+def status(
+    run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False
+) -> None:
+    """Show whether a run is live, and how far it has come.
+
+    A run is running, finished, stopped, failed or lost.
+    """
     from vbtrain.trainer.folder import RunFolder, describe_change
     from vbtrain.trainer.status import read_status
 
@@ -70,10 +77,17 @@ def status(run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print
 
 def set_(
     run: Run,
-    changes: Annotated[list[str], typer.Argument(metavar="KEY=VALUE ...", show_default=False)],
+    changes: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=VALUE ...", help="The new settings, like `batch.size=256`.", show_default=False),
+    ],
     timeout: Timeout = 1800,
 ) -> None:
-    """Change a live run's batches, stop, optimizer.lr, data.skip, mixture weights, eval.every or checkpoint.every."""
+    """Change a setting of a run while it trains.
+
+    You can change the source of batch sizes, `batch.trace_end`, `stop`, `optimizer.lr`, `data.skip`, the weights of a
+    mixture, `eval.every` and `checkpoint.every`.
+    """
     from vbtrain.config.live import make_request
     from vbtrain.trainer.status import is_live
 
@@ -113,7 +127,7 @@ def set_(
 
 
 def stop(run: Run, timeout: Timeout = 1800) -> None:
-    """Have a live run save and stop."""
+    """Tell a live run to save and exit, and wait until it has."""
     from vbtrain.trainer.folder import RunFolder
     from vbtrain.trainer.status import is_live, read_status
 

@@ -12,8 +12,12 @@ from vbtrain.cli.console import out
 from vbtrain.errors import InputError
 
 
-def init(folder: Annotated[Path, typer.Argument(help="Made if it is missing.")] = Path()) -> None:
-    """Write a commented config.yaml and a trace that run as they are."""
+def init(
+    folder: Annotated[
+        Path, typer.Argument(metavar="[FOLDER]", help="Where to write them. It is made if it is missing.")
+    ] = Path(),
+) -> None:
+    """Write an example config.yaml and trace.csv, ready to run."""
     template = resources.files("vbtrain.cli") / "template"
     names = ("config.yaml", "trace.csv")
     for name in names:

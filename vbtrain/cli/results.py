@@ -25,9 +25,16 @@ _COLUMNS = {  # by title: the summary's key, a factor and a format
 
 def compare(
     config: ConfigPath,
-    grid: Annotated[list[str], typer.Argument(metavar="KEY=A,B,C ...", help="Every combination is run.")],
+    grid: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=A,B,C ...", help="The values to try for each key. Every combination is run."),
+    ],
 ) -> None:
-    """Run a grid of settings, and print the mean and standard deviation over seeds."""
+    """Train with each combination of settings, and compare them.
+
+    The table gives the mean and the standard deviation over the values of `seed`. The same command continues a grid
+    that was interrupted.
+    """
     from vbtrain.launcher.grid import make_grid, run_cell
     from vbtrain.report.page import require_replaceable, write_report
 
@@ -67,11 +74,14 @@ def _table_row(summaries: list[dict[str, Any]]) -> list[str]:
 
 def report(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN ...", help="Run folders, finished or not, or folders of them.")
+        list[Path],
+        typer.Argument(metavar="RUN ...", help="Run folders, or folders that hold them. The runs may be live."),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path("report.html"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")] = Path(
+        "report.html"
+    ),
 ) -> None:
-    """Write one HTML file with the plots of one or more runs."""
+    """Plot one or more runs in a single HTML file."""
     from vbtrain.report.page import write_report
 
     folders = []

@@ -18,14 +18,19 @@ from vbtrain.cli.training import Overrides, TrustCode, make_display
 def show(
     source: Annotated[
         Path,
-        typer.Argument(metavar="CONFIG|RUN", help="A YAML file, a run folder or a checkpoint.", show_default=False),
+        typer.Argument(metavar="CONFIG|RUN", help="A config, a run folder or a checkpoint.", show_default=False),
     ],
     overrides: Overrides = None,
-    step: Annotated[int, typer.Option(metavar="N", min=1, help="Steps count from 1, as in the log.")] = 1,
+    step: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The step to show. Steps count from 1, as in the log.")
+    ] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print the samples as JSON.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Print a step's samples as the model gets them, with the learnt tokens marked. It trains nothing."""
+    """Print the samples of one step, as the model gets them.
+
+    In text, the tokens that count in the loss are marked. This trains nothing.
+    """
     from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.show import describe_step
     from vbtrain.tasks.lm.marked import printable

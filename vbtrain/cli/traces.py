@@ -21,29 +21,50 @@ if TYPE_CHECKING:
     from vbtrain.schedule.config import DatasetInfo
     from vbtrain.schedule.trace import Trace
 
-app = typer.Typer(help="Make a trace, or convert an availability log.", no_args_is_help=True)
+app = typer.Typer(help="Make a trace file, from a shape or an availability log.", no_args_is_help=True)
 make = typer.Typer(
-    help="Write a trace. Lengths are like '500 steps', '1M samples' or '2B tokens'.", no_args_is_help=True
+    help="Write a shape as a trace file. A LENGTH is like `500 steps`, `1M samples` or `2B tokens`.",
+    no_args_is_help=True,
 )
 app.add_typer(make, name="make")
 
-Size = Annotated[int, typer.Option(min=1, max=MAX_BATCH)]
-Length = Annotated[str, typer.Option(metavar="LENGTH")]
-Total = Annotated[str | None, typer.Option("--length", metavar="LENGTH", help="Of the whole trace.")]
-Multiple = Annotated[int, typer.Option(min=1, help="Round the sizes between the ends to a multiple of this.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")]
-DatasetSize = Annotated[int | None, typer.Option(min=1, help="Samples in an epoch.")]
-Tokens = Annotated[int | None, typer.Option(min=1, help="For lengths in tokens.")]
+
+def _size(description: str) -> Any:
+    return typer.Option(metavar="SIZE", min=1, max=MAX_BATCH, help=description)
+
+
+def _length(description: str) -> Any:
+    return typer.Option(metavar="LENGTH", help=description)
+
+
+Start = Annotated[int, _size("The first batch size.")]
+End = Annotated[int, _size("The last batch size.")]
+Total = Annotated[str | None, _length("The length of the whole trace. By default it is that of the shape.")]
+Multiple = Annotated[int, _size("Round the sizes between the two ends to a multiple of this.")]
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="The file to write. By default the trace is printed."),
+]
+DatasetSize = Annotated[int | None, typer.Option(metavar="N", min=1, help="The number of samples in an epoch.")]
+Tokens = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="The number of tokens in a sample, for lengths in tokens.")
+]
 
 
 def validate_trace(
-    path: Annotated[str, typer.Argument(metavar="TRACE", help="A CSV file, or its URL.")],
-    config: Annotated[Path | None, typer.Option(help="Add what this config would make of the trace.")] = None,
+    path: Annotated[str, typer.Argument(metavar="TRACE", help="A CSV file of batch sizes, or its URL in a bucket.")],
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also show the idle workers and the learning rates under this config."),
+    ] = None,
     dataset_size: DatasetSize = None,
-    epoch_end: Annotated[str | None, typer.Option(help="carry, drop or keep. Default: the config's.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    epoch_end: Annotated[
+        str | None,
+        typer.Option(metavar="carry|drop|keep", help="How an epoch ends. By default it ends as in the config."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the description as JSON.")] = False,
 ) -> None:
-    """Check a trace and describe it."""
+    """Check a trace file, and describe its batch sizes."""
     from vbtrain.config.load import load_config
     from vbtrain.config.schedule import make_schedule_config
     from vbtrain.run.plan_summary import describe_batches, plan_summary, trace_facts
@@ -131,23 +152,29 @@ def _write_shape(
 @make.command()
 @reporting_errors
 def constant(
-    size: Size,
-    length: Length,
+    size: Annotated[int, _size("The batch size.")],
+    length: Annotated[str, _length("The length of the trace.")],
     output: Output = None,
     dataset_size: DatasetSize = None,
     tokens_per_sample: Tokens = None,
 ) -> None:
-    """One size throughout."""
+    """Write a trace in which the batch size never changes."""
     _write_shape({"steps": [(size, length)]}, None, dataset_size, tokens_per_sample, output)
 
 
 @make.command()
 @reporting_errors
 def ramp(
-    start: Size, end: Size, over: Length, multiple: Multiple = 1, length: Total = None, output: Output = None,
-    dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
-) -> None:  # fmt: skip
-    """A straight line from --start to --end, which then holds."""
+    start: Start,
+    end: End,
+    over: Annotated[str, _length("The duration of the change.")],
+    multiple: Multiple = 1,
+    length: Total = None,
+    output: Output = None,
+    dataset_size: DatasetSize = None,
+    tokens_per_sample: Tokens = None,
+) -> None:
+    """Write a trace that changes linearly, and then holds."""
     shape = {"start": start, "end": end, "over": over, "multiple": multiple}
     _write_shape({"ramp": shape}, length, dataset_size, tokens_per_sample, output)
 
@@ -155,10 +182,15 @@ def ramp(
 @make.command()
 @reporting_errors
 def doubling(
-    start: Size, end: Size, every: Length, length: Total = None, output: Output = None,
-    dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
-) -> None:  # fmt: skip
-    """Double from --start until --end."""
+    start: Start,
+    end: End,
+    every: Annotated[str, _length("The duration between two doublings.")],
+    length: Total = None,
+    output: Output = None,
+    dataset_size: DatasetSize = None,
+    tokens_per_sample: Tokens = None,
+) -> None:
+    """Write a trace that doubles at intervals, and then holds."""
     shape = {"start": start, "end": end, "every": every}
     _write_shape({"doubling": shape}, length, dataset_size, tokens_per_sample, output)
 
@@ -166,10 +198,15 @@ def doubling(
 @make.command()
 @reporting_errors
 def steps(
-    stages: Annotated[list[str], typer.Argument(metavar="SIZE:LENGTH ...", help="Like 128:200 '512:1M samples'.")],
-    length: Total = None, output: Output = None, dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
-) -> None:  # fmt: skip
-    """Each size for its own length."""
+    stages: Annotated[
+        list[str], typer.Argument(metavar="SIZE:LENGTH ...", help="The stages, like `128:200 '512:1M samples'`.")
+    ],
+    length: Total = None,
+    output: Output = None,
+    dataset_size: DatasetSize = None,
+    tokens_per_sample: Tokens = None,
+) -> None:
+    """Write a trace of stages, each with its own size and length."""
     for stage in stages:
         if ":" not in stage:
             raise InputError(f"'{stage}' is not SIZE:LENGTH. Write it like 128:200 or '512:1M samples'.")
@@ -179,10 +216,16 @@ def steps(
 @make.command()
 @reporting_errors
 def sawtooth(
-    low: Size, high: Size, period: Length, multiple: Multiple = 1, length: Total = None, output: Output = None,
-    dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
-) -> None:  # fmt: skip
-    """Climb from --low to --high in every period."""
+    low: Annotated[int, _size("The batch size at the start of each period.")],
+    high: Annotated[int, _size("The batch size at the end of each period.")],
+    period: Annotated[str, _length("The duration of one climb.")],
+    multiple: Multiple = 1,
+    length: Total = None,
+    output: Output = None,
+    dataset_size: DatasetSize = None,
+    tokens_per_sample: Tokens = None,
+) -> None:
+    """Write a trace that climbs linearly in every period."""
     shape = {"low": low, "high": high, "period": period, "multiple": multiple}
     _write_shape({"sawtooth": shape}, length, dataset_size, tokens_per_sample, output)
 
@@ -190,10 +233,16 @@ def sawtooth(
 @make.command()
 @reporting_errors
 def spike(
-    base: Size, peak: Size, gap: Length, width: Length, length: Total = None, output: Output = None,
-    dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
-) -> None:  # fmt: skip
-    """--base for --gap, then --peak for --width, and so on."""
+    base: Annotated[int, _size("The usual batch size.")],
+    peak: Annotated[int, _size("The batch size during a spike.")],
+    gap: Annotated[str, _length("The duration before each spike.")],
+    width: Annotated[str, _length("The duration of a spike.")],
+    length: Total = None,
+    output: Output = None,
+    dataset_size: DatasetSize = None,
+    tokens_per_sample: Tokens = None,
+) -> None:
+    """Write a trace that alternates between two batch sizes."""
     shape = {"base": base, "peak": peak, "gap": gap, "width": width}
     _write_shape({"spike": shape}, length, dataset_size, tokens_per_sample, output)
 
@@ -201,11 +250,26 @@ def spike(
 @make.command()
 @reporting_errors
 def grow(
-    config: Annotated[Path, typer.Argument(help="A config with a decaying schedule.")],
-    largest: Annotated[int | None, typer.Option("--max", min=1, max=MAX_BATCH, help="Default: 16 x the start.")] = None,
-    output: Output = None, dataset_size: DatasetSize = None, tokens_per_sample: Tokens = None,
-) -> None:  # fmt: skip
-    """Grow the batch in place of a config's decay: Smith et al. under the rule linear, Seesaw under root."""
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A config whose learning rate decays.")],
+    largest: Annotated[
+        int | None,
+        typer.Option(
+            "--max",
+            metavar="SIZE",
+            min=1,
+            max=MAX_BATCH,
+            help="The largest batch size. By default it is 16 times the first.",
+        ),
+    ] = None,
+    output: Output = None,
+    dataset_size: DatasetSize = None,
+    tokens_per_sample: Tokens = None,
+) -> None:
+    """Write a trace that grows in place of a config's decay.
+
+    Under the rule `linear`, this is the method of Smith et al. Under `root`, it is Seesaw. The command prints the
+    overrides with which to run the trace.
+    """
     from vbtrain.config.load import load_config
     from vbtrain.config.schedule import make_schedule_config, read_configured_trace
     from vbtrain.schedule.shapes import in_place_of_decay
@@ -242,13 +306,16 @@ def grow(
 @reporting_errors
 def convert(
     log: Annotated[
-        Path, typer.Argument(help="A CSV file of times and device counts, or a log of SkyPilot's or Bamboo's.")
+        Path,
+        typer.Argument(
+            metavar="LOG", help="A CSV file of times and device counts, or a log in SkyPilot's or Bamboo's format."
+        ),
     ],
-    samples_per_device: Size,
-    seconds_per_step: Annotated[float, typer.Option(min=1e-6)],
+    samples_per_device: Annotated[int, _size("How many samples each device adds to a batch.")],
+    seconds_per_step: Annotated[float, typer.Option(metavar="SECONDS", min=1e-6, help="How long a step takes.")],
     output: Output = None,
 ) -> None:
-    """Turn an availability log into a trace."""
+    """Turn a log of available devices into a trace."""
     from vbtrain.schedule.availability import convert, read_availability
 
     _write(convert(*read_availability(log), samples_per_device, seconds_per_step), output)

@@ -22,16 +22,32 @@ if TYPE_CHECKING:
     from vbtrain.launcher.start import RendezvousOptions
     from vbtrain.run.job import Job
 
-ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
+ConfigPath = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="The YAML file that describes the run.", show_default=False)
+]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE ...]", help="Dotted keys with YAML values.", show_default=False),
+    typer.Argument(
+        metavar="[KEY=VALUE ...]",
+        help="Settings that override the config, like `optimizer.lr=0.01`.",
+        show_default=False,
+    ),
 ]
-Checkpoint = Annotated[Path, typer.Argument(metavar="CKPT", help="A checkpoint, or a run folder for its newest.")]
-StopAfter = Annotated[int | None, typer.Option(metavar="STEP", min=1, help="Save and exit after this step.")]
-Nodes = Annotated[str | None, typer.Option(metavar="MIN[:MAX]", help="Train with this many machines.")]
+Checkpoint = Annotated[
+    Path, typer.Argument(metavar="CKPT", help="A checkpoint, or a run folder, whose newest checkpoint is used.")
+]
+StopAfter = Annotated[
+    int | None, typer.Option(metavar="STEP", min=1, help="Save and exit after this step. The schedule stays as it is.")
+]
+Nodes = Annotated[
+    str | None,
+    typer.Option(metavar="MIN[:MAX]", help="Train on this many machines. With MIN:MAX, they may come and go."),
+]
 Rendezvous = Annotated[
-    str | None, typer.Option(metavar="FOLDER|URL|HOST:PORT", help="Where they meet, the same on all.")
+    str | None,
+    typer.Option(
+        metavar="FOLDER|URL|HOST:PORT", help="Where the machines find each other. Give the same on all of them."
+    ),
 ]
 TrustCode = Annotated[
     bool,
@@ -46,13 +62,15 @@ TrustCode = Annotated[
 def run(
     config: ConfigPath,
     overrides: Overrides = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and run nothing.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the config and show the plan, but do not train.")
+    ] = False,
     stop_after: StopAfter = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in `output` if there is one.")] = False,
     nodes: Nodes = None,
     rendezvous: Rendezvous = None,
 ) -> None:
-    """Train from a config."""
+    """Train the model that a config describes."""
     from vbtrain.launcher.managers import choose_nodes
     from vbtrain.run.job import new_job, require_output
 
@@ -76,7 +94,10 @@ def resume(
     rendezvous: Rendezvous = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Continue a run, with any number of workers."""
+    """Continue a run from its checkpoint, on any number of workers.
+
+    The settings come from the checkpoint. With `output=FOLDER`, the run continues in that folder as a branch.
+    """
     from vbtrain.launcher.managers import choose_nodes
     from vbtrain.run.job import resumed_job
 
@@ -88,9 +109,12 @@ def resume(
 def verify(
     config: ConfigPath,
     overrides: Overrides = None,
-    steps: Annotated[int, typer.Option(min=2, help="The length of the stretch.")] = 20,
+    steps: Annotated[int, typer.Option(min=2, metavar="N", help="How many steps each trial run takes.")] = 20,
 ) -> None:
-    """Check that a config gives the same weights on one worker, on several, and across a resume."""
+    """Check that a config gives the same weights on any workers.
+
+    This takes the first steps three times: on one worker, on several, and with a stop and a resume.
+    """
     from vbtrain.run.job import new_job
 
     display = make_display(quiet=True)
@@ -119,10 +143,20 @@ def verify(
 def audit(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of an exact run.", show_default=False)],
     overrides: Overrides = None,
-    steps: Annotated[str, typer.Option(metavar="FIRST:LAST", help="Default: all.", show_default=False)] = ":",
+    steps: Annotated[
+        str,
+        typer.Option(
+            metavar="FIRST:LAST",
+            help="The steps to replay, like `100:200`. By default, all of them.",
+            show_default=False,
+        ),
+    ] = ":",
     trust_code: TrustCode = False,
 ) -> None:
-    """Replay an exact run on one worker, and name the first step that differs from its log."""
+    """Replay an exact run, and check it against its log.
+
+    The replay runs on one worker, and names the first step that differs.
+    """
     ends = re.fullmatch(r"([1-9]\d{0,17})?:([1-9]\d{0,17})?|([1-9]\d{0,17})", steps)
     if not ends:
         raise InputError("--steps takes FIRST:LAST, like 100:200. Steps count from 1, and either end may be left out.")
@@ -178,11 +212,17 @@ def audit(
 def eval_(
     checkpoint: Checkpoint,
     overrides: Overrides = None,
-    split: Annotated[str, typer.Option(metavar="NAME", help="What the data function is asked for.")] = "val",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the eval row as JSON.")] = False,
+    split: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="The split to evaluate, such as `test`. Your data function gets this name."),
+    ] = "val",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Evaluate a checkpoint on any split. It writes nothing."""
+    """Evaluate a checkpoint on any split of its data.
+
+    This writes no files. It runs on one worker unless you add `workers=N`.
+    """
     from vbtrain.launcher.function import launch
     from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.evaluate import checkpoint_job, evaluate
@@ -205,12 +245,21 @@ def eval_(
 
 def export(
     checkpoint: Checkpoint,
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.", show_default=False)],
-    merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base.")] = False,
-    ema: Annotated[bool, typer.Option("--ema", help="Take the moving average of the weights.")] = False,
+    folder: Annotated[
+        Path, typer.Argument(metavar="FOLDER", help="The folder to write. It must be new or empty.", show_default=False)
+    ],
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Write the whole model, with its LoRA adapter merged in.")
+    ] = False,
+    ema: Annotated[
+        bool, typer.Option("--ema", help="Write the moving average of the weights, which the callback `ema` keeps.")
+    ] = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a folder that transformers or peft loads, with the tokenizer."""
+    """Write a run's model for transformers or peft to load.
+
+    The folder also gets the run's tokenizer and chat template.
+    """
     from vbtrain.launcher.result import user_facing_errors
     from vbtrain.run.evaluate import checkpoint_job
     from vbtrain.run.export import export

@@ -1,4 +1,4 @@
-"""Define the sections of the config, which docs/config.md describes."""
+"""Define the sections of the config, from which docs/reference/keys.md is generated."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -22,42 +22,58 @@ BUILT_IN_CALLBACKS = {"ema": "EMA", "early-stop": "EarlyStop", "profile": "Profi
 
 
 class Data(Section):
-    """The data set, and how it is loaded."""
+    """The data set, and how it is loaded. `data: digits` is short for `data: {name: digits}`."""
 
     name: str
-    """Built in, file.py:function or module:function."""
+    """A built-in data set, or your own `file.py:function` or `module:function`."""
     args: dict[str, JsonValue] = {}
+    """The keyword arguments of the data set's function."""
     collate: str | None = None
-    """A function from a list of samples to a batch."""
+    """Your own `file.py:function`, which turns a list of samples into a batch. By default torch's does."""
     shuffle: bool = True
+    """Whether each epoch has a new random order. If not, the samples come in the order of their indices."""
     epoch_end: Literal[EPOCH_ENDS] = "carry"  # type: ignore[valid-type]
+    """What happens when an epoch has too few samples left for a step. With `carry`, the step fills up from the next
+    epoch. With `drop`, those samples go unused. With `keep`, they make a smaller step, as in a `DataLoader`.
+    """
     loaders: Whole = Field(0, le=MAX_PROCESSES)
-    """Loader processes per worker."""
+    """The number of processes that prefetch data for each worker, at most 1,024. A stream uses at most one. Each opens
+    the data set's files anew, so a data set that holds a socket or a pipe is refused.
+    """
     weights: str | None = None
-    """Draw samples in proportion to weights: balanced, or a function from the data set to those."""
+    """Draws samples in proportion to weights. `balanced` draws every class equally often, and your own
+    `file.py:function` takes the data set and returns a weight for each sample.
+    """
     skip: Annotated[list[list[int]], BeforeValidator(parse_pairs)] = []
-    """Pairs of positions in the stream of samples, as `vbtrain show` prints them. The end is excluded."""
+    """Ranges of positions in the stream of samples that are not trained on, like `[[4000, 6000]]`. `vbtrain show`
+    prints a step's positions. Each range excludes its end.
+    """
 
 
 class Group(Section):
-    """A group of parameters with its own optimizer arguments, or its own optimizer."""
+    """A list of parameter groups with their own settings. A group's other keys, such as `lr`, go to its optimizer."""
 
     model_config = ConfigDict(extra="allow")
     match: Texts
+    """Patterns of the group's parameters. A parameter belongs to the first group that matches it."""
     name: str | None = None
-    """Another optimizer, which takes none of the first one's arguments."""
+    """Another optimizer for this group. It takes none of the first optimizer's arguments."""
     rule: Literal[tuple(RULES)] | None = None  # type: ignore[valid-type]
-    """Default: lr.rule."""
+    """Another learning-rate rule for this group. By default it is `lr.rule`."""
 
 
 class Optimizer(Section, UpdateOptions):
-    """The optimizer. Any other key is passed to it as an argument, under its torch name."""
+    """The optimizer. Any other key, such as `momentum` or `weight_decay`, is passed to it as an argument."""
 
     model_config = ConfigDict(extra="allow")
     name: str = "sgd"
+    """An optimizer of torch.optim other than LBFGS and SparseAdam, in any case, or your own `file.py:function` or
+    class. `muon` also brings an AdamW for the parameters that are not hidden matrices.
+    """
     lr: Positive | None = None
-    """The learning rate at the batch size lr.reference_batch."""
+    """The learning rate at the batch size `lr.reference_batch`. By default it is the optimizer's own default."""
     no_decay: Texts = []
+    """Patterns of the parameters that get no weight decay."""
     groups: list[Group] = []
 
 
@@ -69,16 +85,18 @@ class Log(Section, LogOptions):
     """What is logged, and to which trackers."""
 
     tensorboard: bool = False
+    """Whether to log to `tensorboard/` in the run folder. It needs the extra `tensorboard`."""
     wandb: Annotated[WandbOptions | None, ON_OR_OFF] = None
     mlflow: Annotated[MlflowOptions | None, ON_OR_OFF] = None
 
 
 class CallbackChoice(Section):
-    """A callback and its arguments."""
+    """A list of callbacks, which are called in its order."""
 
     name: str
-    """ema, early-stop, profile, rollback, file.py:function or module:function."""
+    """`ema`, `early-stop`, `profile`, `rollback`, or your own class or function as `file.py:name` or `module:name`."""
     args: dict[str, JsonValue] = {}
+    """The callback's keyword arguments."""
 
     @field_validator("name")
     @classmethod
@@ -89,23 +107,32 @@ class CallbackChoice(Section):
 
 
 class Config(Section, RunOptions):
-    """A vbtrain run."""
+    """A run. Only `model`, `data` and `batch` are required, and `stop` if the batch sizes never end."""
 
     output: str | None = None
-    """Default: runs/<config name>-<date and time>."""
+    """The run folder, or its URL in a bucket. By default it is `runs/<config name>-<date and time>`. An existing run is
+    never overwritten.
+    """
     workers: Count | None = Field(None, le=MAX_PROCESSES)
-    """Processes on this host. Default: one per GPU, else 1."""
+    """The number of training processes on this host, at most 1,024. By default there is one for each GPU, or else one.
+    Under torchrun, torchrun decides.
+    """
     device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
+    """Where the model runs. `auto` takes GPUs if there are any, and otherwise the CPU."""
     compile: bool = False
+    """Whether to compile the model and the loss with `torch.compile`."""
     graphs: Auto | bool = False
-    """CUDA graphs. auto: for a built-in model and loss."""
+    """Whether to replay micro-batches as CUDA graphs. `auto` does so if the model and the loss are built in."""
     restarts: Whole = 5
     """How many times killed or hung workers are replaced while the run makes no progress."""
     loss: str = "cross-entropy"
+    """`cross-entropy`, or your own `file.py:function`, which returns the sum of the losses and their count."""
     max_loss: MaxLoss = "auto"
-    """The run fails if its loss stays above this. auto: judged against the loss at the start. false: never."""
+    """The run fails if its loss stays above this number. `auto` compares the loss with its value at the start, and
+    `false` accepts any finite loss.
+    """
     metrics: str | None = None
-    """A function that returns torchmetrics by name."""
+    """Your own `file.py:function`, which returns a dictionary of torchmetrics for evaluations."""
     model: Model
     data: Data
     batch: Batch

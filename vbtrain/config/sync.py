@@ -11,50 +11,64 @@ from vbtrain.strategies.gossip.options import MixingOptions, RoundOptions
 
 
 class AllReduceSync(Section):
-    """The settings of the all-reduce backend."""
+    """The default backend, in which all workers sum their gradients in every step."""
 
     backend: Literal["all-reduce"] = "all-reduce"
+    """The name of the backend."""
     overlap: Auto | bool = "auto"
-    """Communicate during the backward and forward passes. auto: across hosts, and on CUDA."""
+    """Whether to communicate during the backward and forward passes. `auto` does so across hosts, and on CUDA."""
     timeout: Seconds = default("10 minutes")
-    """The longest wait for another worker, and the longest time without progress."""
+    """The longest wait for another worker, and the longest time without progress. It may be at most 720 hours."""
     diloco: Annotated[DilocoOptions | None, ON_OR_OFF] = None
 
 
 class Compressor(Section):
-    """How gossip messages are compressed."""
+    """How `choco` and `deepsqueeze` compress their messages. `compressor: sign` is short for `{name: sign}`."""
 
     name: Literal["identity", "sign", "top-k", "random-k", "svd"] = "sign"
+    """The kind of compression."""
     ratio: Annotated[float, Field(gt=0, le=1)] | None = None
-    """top-k and random-k: the share of values kept. Default 0.01."""
+    """For `top-k` and `random-k`: the share of the values that is sent. By default it is 0.01."""
     rank: Count | None = None
-    """svd: default 1."""
+    """For `svd`: the rank of the approximation. By default it is 1."""
 
 
 class GossipSync(Section, RoundOptions, MixingOptions):
-    """The settings of the gossip backend."""
+    """The gossip backend, in which each worker mixes its own replica with those of a few neighbours."""
 
     backend: Literal["gossip"]
+    """The name of the backend."""
     compressor: Compressor | None = None
-    """choco and deepsqueeze. Default: sign."""
     only_large: bool | None = None
-    """Compress only tensors of two or more dimensions. Default: true for power, else false."""
+    """Whether to compress only tensors with two or more dimensions, and mix the others with `simple`. By default only
+    `power` does so.
+    """
     theta: Positive | None = None
-    """moniqua: the bound on the distance between neighbours. Default 0.25."""
+    """For `moniqua`: the bound on the distance between neighbours' weights. By default it is 0.25. An evaluation warns
+    if the distance has reached it.
+    """
     rank: Count | None = None
+    """For `power`: the rank of the approximation. By default it is 1."""
     iterations: Count | None = None
+    """For `power`: the number of power iterations for each edge and step. By default it is 1."""
     warm_start: bool | None = None
+    """For `power`: whether each step starts from the previous vectors. By default it does."""
     shared_randomness: bool | None = None
+    """For `power`: whether all edges draw the same vectors. By default they do not."""
     sign_vectors: bool | None = None
+    """For `power` with rank 1: whether the vectors are rounded to their signs. By default they are not."""
     timeout: Seconds = default("10 minutes")
+    """The longest wait for another worker, and the longest time without progress. It may be at most 720 hours."""
 
 
 class SwarmSync(Section, TrainingSwarmOptions):
-    """The settings of the dht backend, which trains in a swarm of peers."""
+    """The backend of a swarm, whose peers come and go and need no shared disk. It needs the extra `dht`."""
 
     backend: Literal["dht"]
+    """The name of the backend."""
     # The library takes these two as numbers of seconds.
     timeout: Seconds = default(f"{TrainingSwarmOptions.timeout} seconds")  # type: ignore[assignment]
+    """The swarm continues without a member that is silent for this long."""
     patience: Seconds = default(f"{TrainingSwarmOptions.patience} seconds")  # type: ignore[assignment]
     """How long to wait for `min_peers` before saving and failing."""
     diloco: Annotated[DilocoOptions | None, ON_OR_OFF] = None

@@ -191,7 +191,7 @@ class EngineBase:
 
     @property
     def position(self) -> int:
-        """The position in the stream of samples at which the next step begins to look for its own."""
+        """The position in the stream of samples at which the next step begins."""
         return self.progress.position.offset
 
     @property
@@ -201,11 +201,15 @@ class EngineBase:
 
     @property
     def workers(self) -> int:
+        """The number of workers that were launched together."""
         return self.state.group.size
 
     @property
     def scheduler(self) -> Schedulers:
-        """The scheduler, which advances once an update and is saved. Set it here if its length needs `count_steps`."""
+        """The torch scheduler, which advances once for each update and is saved with the run.
+
+        Assign it here if its length comes from `count_steps`. `ReduceLROnPlateau` is given the whole batch's loss.
+        """
         return self.state.scheduler
 
     @scheduler.setter
@@ -231,7 +235,7 @@ class EngineBase:
         epoch_end: str = "carry",
         skip: Sequence[Sequence[int]] | None = None,
     ) -> int:
-        """Return the number of steps in the whole run. `data` is needed where `stop` is in epochs."""
+        """Return the number of steps in the whole run. Pass `data` if `stop` is in epochs."""
         info = describe_dataset(data, epoch_end, self.options.seed, given=self.progress.config.is_given)
         steps = self.progress.measure(self.progress.config, info, None if skip is None else Skips.parse(skip)).steps
         if steps is None:
@@ -240,7 +244,7 @@ class EngineBase:
 
     @contextmanager
     def consensus(self) -> Iterator[dict[str, float]]:
-        """Within this block, on all workers, the model is the one to evaluate.
+        """Return a context in which the model is the one to evaluate. All workers must enter it.
 
         Under gossip that is the replicas' mean, and with a schedule-free optimizer its average.
         """
@@ -254,9 +258,10 @@ class EngineBase:
                 self._in_consensus = was_in_consensus
 
     def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> None:
-        """Write a checkpoint folder, on all workers. Without `wait`, return once the state is copied.
+        """Write a checkpoint folder. All workers call this, between steps.
 
-        Within `consensus`, as in `on_eval_end`, every gossip replica is saved with the mean that is being evaluated.
+        With `wait=False`, it returns once the state is copied, and `load` and `close` wait for the write. Within
+        `consensus`, as in `on_eval_end`, every gossip replica is saved with the mean that is being evaluated.
         """
         self._require_between_steps("save")
         self.state.save(local_copy(path), run={}, copy=not wait)
@@ -265,7 +270,10 @@ class EngineBase:
             self.state.group.barrier()
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Go on from a checkpoint, or a run folder's newest, whatever workers and shards wrote it."""
+        """Continue from a checkpoint, or from a run folder's newest one. All workers call this, between steps.
+
+        The checkpoint may come from any number of workers and shards.
+        """
         self._require_own_weights("load")
         self.state.writer.wait()  # it may be this checkpoint that is still being written
         self.state.group.barrier()
@@ -305,7 +313,10 @@ class EngineBase:
         progress.set_config(progress.config)
 
     def close(self) -> None:
-        """Finish any save and leave the other workers. The model and the optimizer are ordinary ones again."""
+        """Finish any save, and leave the other workers. The model and the optimizer are then ordinary ones again.
+
+        An engine is also a context manager, which closes it at the end of the block.
+        """
         self.state.close()
 
     def __enter__(self) -> Self:

@@ -35,7 +35,7 @@ _LONG_SAMPLE = "A sample has more tokens than the batch. Its step takes it whole
 
 
 class Engine(EngineBase):
-    """Trains `model` with `optimizer` on the batch sizes of `trace`, on however many workers there are.
+    """An engine takes the training steps of `model`, on however many workers there are.
 
     >>> engine = Engine(model, optimizer, trace="ramp.csv", micro=32, rule="root")
     >>> for step in engine.steps(dataset):
@@ -43,10 +43,25 @@ class Engine(EngineBase):
     ...         engine.backward(cross_entropy(model(inputs), targets, reduction="sum"), count=len(targets))
     ...     report = engine.update()
 
-    `optimizer` may be a list, and `rule` and `scheduler` too. `options` are the fields of `EngineOptions`, and
-    mean what the config keys of the same names do. Move the model to its device first, as its parameters become views
-    of one buffer. What docs/library.md lists is public; `state` holds the engine's parts for the Trainer, and may
-    change with any release.
+    Move the model to its device first, since its parameters become views of one buffer. Attributes that the reference
+    does not list, such as `state`, are internal and may change with any release.
+
+    - `optimizer` is an optimizer, or a list of them. With a list, `rule` and `scheduler` may be lists too.
+    - `trace` gives the batch sizes. It is a CSV file's path, a list of sizes, or one size, which repeats until `stop`.
+      It may also be a `PerWorker`, `Adaptive`, `Timed` or `Given`.
+    - `scheduler` is any torch scheduler. The rule multiplies its rate.
+    - `backend` is an `AllReduce`, which is the default, a `Gossip` or a `Swarm`.
+    - `group` is a process group, if only its members should train.
+    - The `options` mean the same as the config's keys of those names. From the top level come `seed`, `threads`,
+      `precision`, `exact`, `triton` and `stop`.
+    - From `batch` come `micro`, `shapes`, `loss_per_micro` and `trace_end`, and from `log` comes `noise_scale`.
+    - From `lr` come `rule`, `reference_batch`, `schedule`, `warmup`, `milestones`, `factor`, `decay`, `floor`,
+      `scale_decay` and `clock`.
+    - From `optimizer` come `clip_norm`, `shards`, `state_dtype`, `gradient_dtype`, `parameter_dtype`, `keep_fp32` and
+      `no_overlap`.
+    - From `model` come `buffers`, `batch_norm` and `save_frozen`. `model_shards` and `model_units` are that section's
+      `shards` and `units`. With them, `device` says where the shards go, and `frozen_dtype` in which type the frozen
+      ones are kept.
     """
 
     def steps(
@@ -61,12 +76,12 @@ class Engine(EngineBase):
         skip: Sequence[Sequence[int]] | None = None,
         weights: SampleWeights = None,
     ) -> Generator[Step, None, None]:
-        """Yield steps from where the run stands. One that did not commit is yielded again.
+        """Yield the run's remaining steps. A step that did not commit is yielded again.
 
-        A data set with a length is shuffled unless told otherwise. Any other iterable of samples is a stream: this
-        worker's own, or with `shared` the same on all workers. `skip` has ranges of positions to pass over.
-        With `weights`, a data set's samples are drawn in proportion to those. Under `Given()`, each item of
-        `data` is one step's samples, and `shared` is the default.
+        `data` is a data set with a length, which is shuffled unless `shuffle` is false. Any other iterable of samples
+        is a stream: this worker's own, or with `shared` the same on all workers. Under `Given()`, each item of `data`
+        is one step's samples, and `shared` is the default. The other arguments mean the same as the keys of the
+        config's `data` section. Batches arrive on the model's device.
         """
         self._require_between_steps("steps")
         shared = self.progress.config.is_given if shared is None else shared
@@ -167,12 +182,16 @@ class Engine(EngineBase):
         metrics: Mapping[str, Any] | None = None,
         zero_if_empty: bool = False,
     ) -> None:
-        """Back-propagate the SUM of `count` losses; or, with `gradient`, that sum's gradient at the tensor `loss`.
+        """Back-propagate `loss`, which is the sum of `count` losses. Call this once for each micro-batch.
 
-        `loss` may also be all that a loss function returns: `(sum, count)`, `(sum, count, metrics)` or `whole_batch()`.
-        `metrics` are further sums, which the report holds divided by the step's count, or as `(sum, count)` by their
-        own. `zero_if_empty` promises a gradient of zero where the count is 0, so that a count on a GPU need not be
-        read before the backward pass.
+        `loss` may also be all that a loss function returns: `(sum, count)`, `(sum, count, metrics)` or
+        `whole_batch(...)`.
+
+        - With `gradient`, `loss` may be any tensor, and `gradient` is the sum's gradient with respect to it.
+        - `metrics` is a dictionary of further sums. The report has each divided by the step's count, or by its own
+          count if it is given as `(sum, count)`.
+        - `zero_if_empty` promises that a count of 0 comes with a gradient of 0. A count on a GPU then need not be read
+          before the backward pass.
         """
         # 3. Add this micro-batch's gradient to the worker's sums.
         attempt = self._attempt
@@ -197,9 +216,10 @@ class Engine(EngineBase):
         current.backward(loss, gradient, counted, read_metrics(metrics or {}, self.row_fields), not attempt.caches)
 
     def reduce(self) -> bool:
-        """Put the averaged gradients in each `.grad`, to read or edit. It is optional, but all workers must agree.
+        """Put the step's averaged gradient in each parameter's `.grad`, so that you can read or edit it.
 
-        Returns False if there are none, since the step will be skipped or retried. Call `update` either way.
+        This is optional, but if one worker calls it, all must. It returns False if there is no gradient, because the
+        step will be skipped or retried. Call `update` either way.
         """
         attempt = self._current_attempt()
         if attempt.plan.replicas:
@@ -257,9 +277,10 @@ class Engine(EngineBase):
         return True
 
     def update(self, *, wait: bool = True) -> Report:
-        """End the step. Every worker calls this, whether or not it had a micro-batch.
+        """Update the weights, end the step, and return its `Report`.
 
-        Without `wait`, other shards' weights may arrive during the next forward pass, and nothing else may read them.
+        Every worker calls this, even if it had no micro-batch. With `wait=False`, other shards' weights may arrive
+        during the next forward pass, and nothing else may read them.
         """
         state = self.state
         attempt = self._current_attempt()

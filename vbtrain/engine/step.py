@@ -20,9 +20,9 @@ def row_fields(options: EngineOptions, requirements: Requirements) -> set[str]:
 
 
 class Report(dict[str, Any]):
-    """The fields of a train row in metrics.jsonl, as keys and as attributes.
+    """The result of a step. It has the fields of a train row of metrics.jsonl, as keys and as attributes.
 
-    `committed` is false for a step that will be yielded again; its loss and rate are then NaN.
+    `committed` is false for a step that will be yielded again. Its loss and rate are then NaN.
     """
 
     committed = True
@@ -35,7 +35,10 @@ class Report(dict[str, Any]):
 
 
 class Step:
-    """Iterating over a step yields this worker's micro-batches. There may be none."""
+    """One step of the loop. Iterating over it yields this worker's micro-batches, of which there may be none.
+
+    `number` counts from 1, and `batch_size` is the number of samples on all workers together.
+    """
 
     def __init__(self, number: int, batch_size: int, sizes: list[int], batches: Iterator[Any]) -> None:
         self.number = number

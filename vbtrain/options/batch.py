@@ -20,9 +20,13 @@ class Ramp(Section):
     """The batch size changes linearly from `start` to `end`."""
 
     start: Size
+    """The first batch size."""
     end: Size
+    """The last batch size."""
     over: Length
+    """The duration of the change."""
     multiple: Size = 1
+    """The sizes between the two ends are rounded to a multiple of this."""
 
     def make(self, data_info: DatasetInfo) -> Trace:
         return shapes.ramp(self.start, self.end, self.over, self.multiple, data_info)
@@ -32,8 +36,11 @@ class Doubling(Section):
     """The batch size doubles from `start` until it reaches `end`."""
 
     start: Size
+    """The first batch size."""
     end: Size
+    """The largest batch size."""
     every: Length
+    """The duration between two doublings."""
 
     def make(self, data_info: DatasetInfo) -> Trace:
         return shapes.doubling(self.start, self.end, self.every, data_info)
@@ -43,21 +50,29 @@ class Sawtooth(Section):
     """The batch size climbs from `low` to `high` in every period."""
 
     low: Size
+    """The batch size at the start of each period."""
     high: Size
+    """The batch size at the end of each period."""
     period: Length
+    """The duration of one climb."""
     multiple: Size = 1
+    """The sizes between the two ends are rounded to a multiple of this."""
 
     def make(self, data_info: DatasetInfo) -> Trace:
         return shapes.ramp(self.low, self.high, self.period, self.multiple, data_info)
 
 
 class Spike(Section):
-    """The batch size is `base` for the length `gap`, then `peak` for the length `width`."""
+    """The batch size alternates between `base` and `peak`."""
 
     base: Size
+    """The usual batch size."""
     peak: Size
+    """The batch size during a spike."""
     gap: Length
+    """The duration before each spike."""
     width: Length
+    """The duration of a spike."""
 
     def make(self, data_info: DatasetInfo) -> Trace:
         return shapes.stages([(self.base, self.gap), (self.peak, self.width)], data_info)
@@ -67,10 +82,17 @@ class AdaptiveBatch(Section):
     """The batch size follows the measured gradient noise scale, between `min` and `max`."""
 
     min: Size
+    """The first and smallest batch size, at least 4. In exact mode it must be above `batch.micro`, so that noise can be
+    measured between micro-batches.
+    """
     max: Size
+    """The largest batch size."""
     factor: Positive = 2.0
-    """The batch as a multiple of the noise scale: higher takes fewer steps, lower takes fewer samples."""
+    """The batch aims at this many times the noise scale. More takes fewer steps, and less takes fewer samples."""
     goal: Literal["noise", "goodput"] = "noise"
+    """`noise` follows the noise scale. `goodput` takes the batch size that makes the most progress a second, from
+    measured step times (Qiao et al. 2021).
+    """
 
 
 # Each inline shape, with its default `trace_end` in a config that has `stop`.
@@ -79,22 +101,28 @@ SOURCES = ("trace", "size", "adaptive", "seconds", "per_worker", "given", *SHAPE
 
 
 class Batch(Section, BatchOptions):
-    """The source of batch sizes, of which exactly one is given, and how a batch is split into micro-batches."""
+    """Where the batch sizes come from, and how a batch is cut into micro-batches.
+
+    Give exactly one of `size`, `trace`, `ramp`, `doubling`, `steps`, `sawtooth`, `spike`, `adaptive`, `per_worker`,
+    `given` and `seconds`. `batch: 128` is short for `batch: {size: 128}`. A size is a number of samples, or is written
+    like `4096 tokens`.
+    """
 
     trace: str | None = None
-    """A CSV file with a `batchsize` column."""
+    """A CSV file with the batch size of every step."""
     size: Size | None = None
+    """One batch size for all steps."""
     adaptive: AdaptiveBatch | None = None
     seconds: Positive | None = None
-    """dht only: the batch that the swarm finishes in this time."""
+    """In a swarm: each batch is as large as the peers can finish in this many seconds."""
     per_worker: Size | None = None
-    """The batch is this many samples for each worker that is present."""
+    """Each batch is this size times the number of workers that take part in the step."""
     given: Annotated[bool | None, AfterValidator(lambda given: given or None)] = None
-    """Each item of the data's stream is the list of one step's samples."""
+    """If true, the data sizes the steps: each of its items is the list of one step's samples."""
     ramp: Ramp | None = None
     doubling: Doubling | None = None
     steps: list[tuple[Size, Length]] | None = Field(None, min_length=1)
-    """Pairs of a size and its length."""
+    """A list of stages, each with a size and a duration, like `[[128, 200 steps], [512, 1M samples]]`."""
     sawtooth: Sawtooth | None = None
     spike: Spike | None = None
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from vbtrain.dtypes import dtype_name, low_precision_dtype
 from vbtrain.errors import InputError, refuse, require_choice
@@ -17,7 +17,6 @@ from vbtrain.schedule.plan import micro_batch_sizes
 from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import MAX_BATCH, Tokens, parse_size, plain_size
 
-_TRACE_END = "Default: stop; an inline shape in a config with `stop` holds, or repeats if it is periodic."
 # The keys of `batch` that concern micro-batches, whatever the source of sizes.
 MICRO_BATCH_KEYS = ("micro", "shapes", "loss_per_micro")
 
@@ -27,21 +26,39 @@ class RunOptions:
     """The engine's options at the top level of the config."""
 
     seed: Whole = 0
+    """The seed of the initial weights, the order of the samples, augmentation and dropout."""
     threads: Auto | Threads = "auto"
+    """The number of CPU threads in each worker. `auto` divides the cores among the workers, and is 1 in exact mode."""
     precision: Dtype = "fp32"
-    exact: Annotated[bool, Field(description="The same bits on any number of workers.")] = False
-    triton: Annotated[bool, Field(description="Add exact sums in a Triton kernel, on CUDA.")] = False
-    stop: Annotated[Length | None, Field(description="Default: the end of the trace.")] = None
+    """The type in which the forward pass computes: `fp32`, or under autocast `bf16` or `fp16`. Weights and gradient
+    sums stay in float32.
+    """
+    exact: bool = False
+    """Whether the weights must have the same bits on any number of workers, and after any crash."""
+    triton: bool = False
+    """Whether exact mode adds up its integer gradients in a Triton kernel. It needs a CUDA GPU."""
+    stop: Length | None = None
+    """The length of the run, as a duration. By default the run ends with its trace. A trace that ends sooner than
+    `stop` ends the run, with a warning.
+    """
 
 
 @dataclass(kw_only=True)
 class BatchOptions:
     """The engine's options in the `batch` section."""
 
-    micro: Annotated[SizeOrAuto, Field(description="The most samples, or tokens, in one pass.")] = default("auto")
-    shapes: Annotated[Literal["any", "few"], Field(description="few: cut batches into few distinct sizes.")] = "any"
-    loss_per_micro: Annotated[bool, Field(description="Let a loss across samples see one micro-batch.")] = False
-    trace_end: Annotated[Literal["stop", "hold", "repeat"] | None, Field(description=_TRACE_END)] = None
+    micro: SizeOrAuto = default("auto")
+    """The most samples, or tokens, in one forward pass, also in evaluation. `auto` takes as many as fit in memory, and
+    is 32 in exact mode.
+    """
+    shapes: Literal["any", "few"] = "any"
+    """With `few`, batches are cut into micro-batches of few distinct sizes, so that compiled code is reused."""
+    loss_per_micro: bool = False
+    """Whether to accept a loss that does not add up over samples, and let it see one micro-batch at a time."""
+    trace_end: Literal["stop", "hold", "repeat"] | None = None
+    """What happens when the batch sizes run out before `stop`. By default a trace file stops the run, `sawtooth` and
+    `spike` repeat, and the other shapes hold their last size.
+    """
 
 
 @dataclass(kw_only=True)
@@ -49,12 +66,21 @@ class UpdateOptions:
     """The engine's options in the `optimizer` section."""
 
     clip_norm: Positive | None = None
+    """If set, the step's gradient is clipped to this global norm."""
     shards: Literal["auto", "all"] | Count = "auto"
+    """The number of workers that divide the optimizer's state among them, or `all`. `auto` shards it within each host
+    on CPUs, and not at all on GPUs.
+    """
     state_dtype: Dtype = "fp32"
+    """The type in which the optimizer's moments are stored: `fp32`, `bf16` or `fp16`."""
     gradient_dtype: Dtype = "fp32"
+    """The type in which gradients are sent to other workers: `fp32`, `bf16` or `fp16`."""
     parameter_dtype: Dtype = "fp32"
+    """The type in which updated weights are gathered from the optimizer's shards: `fp32`, `bf16` or `fp16`."""
     keep_fp32: Texts = default(())
+    """Patterns of the parameters to which `state_dtype`, `gradient_dtype` and `parameter_dtype` do not apply."""
     no_overlap: Texts = default(())
+    """Patterns of the parameters that are never sent while a forward or backward pass runs."""
 
 
 BufferRule = Literal["mean", "sum", "min", "max", "first"]
@@ -65,10 +91,12 @@ BufferRules = Annotated[dict[str, BufferRule], BeforeValidator(lambda value: val
 class ModelOptions:
     """The engine's options in the `model` section."""
 
-    buffers: Annotated[BufferRules, Field(description="How changes merge, by pattern.")] = default(())
-    batch_norm: Annotated[
-        Literal["micro", "batch"], Field(description="BatchNorm's statistics: of a micro-batch, or the whole batch.")
-    ] = "micro"
+    buffers: BufferRules = default(())
+    """A mapping from patterns of buffers to the rule that merges the micro-batches' changes to them: `mean`, `sum`,
+    `min`, `max` or `first`. The Trainer finds the rule of any other buffer by trial passes.
+    """
+    batch_norm: Literal["micro", "batch"] = "micro"
+    """Whether BatchNorm takes its statistics from one micro-batch, or from the whole batch on all workers."""
 
 
 @dataclass(kw_only=True)
@@ -76,6 +104,7 @@ class LogOptions:
     """The engine's options in the `log` section."""
 
     noise_scale: bool = False
+    """Whether to measure and log the gradient noise scale, even if neither the rule nor the batch needs it."""
 
 
 @dataclass(kw_only=True)

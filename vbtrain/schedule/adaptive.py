@@ -15,7 +15,7 @@ _LARGEST_CHANGE = 1.2
 class Adaptive:
     """A batch size that follows `factor` times the gradient noise scale, between `min` and `max`.
 
-    With the goal "goodput", it follows the batch size with the highest goodput instead.
+    With `goal="goodput"`, it follows the batch size that makes the most progress a second.
     """
 
     min: int
@@ -64,7 +64,7 @@ class PerWorker:
 
 @dataclass(frozen=True)
 class Given:
-    """The caller sizes each step: each item of the stream is the list of one step's samples."""
+    """With this as the trace, the data sizes the steps: each of its items is the list of one step's samples."""
 
     in_tokens: ClassVar[bool] = False
 

@@ -103,15 +103,27 @@ class RateOptions:
     """The learning-rate options that config files and the engine share."""
 
     rule: Literal[tuple(RULES)] = "root"  # type: ignore[valid-type]
-    reference_batch: Annotated[Size | None, Field(description="Default: the first batch.")] = None
+    """The formula that adapts the learning rate to each step's batch size."""
+    reference_batch: Size | None = None
+    """The batch size at which `optimizer.lr` applies unchanged. By default it is the run's first batch size."""
     schedule: Annotated[Shape, PlainValidator(_check_shape), _SHAPE_SCHEMA] = "constant"
+    """How the rate decays: `constant`, `cosine`, `linear`, `step`, `wsd`, or your own `file.py:function`."""
     warmup: LengthOrZero = default("0 steps")
+    """The duration of a linear warm-up."""
     milestones: list[Length] = default(())
+    """For the schedule `step`: the points in the run, as durations, at which the rate is multiplied by `factor`."""
     factor: Positive = 0.1
-    decay: Annotated[Length | None, Field(description="wsd: how long the decay at the end is.")] = None
-    floor: Annotated[float, Field(ge=0, lt=1, description="The part of the rate that a decay leaves.")] = 0.0
-    scale_decay: Annotated[bool, Field(description="Weight decay keeps its time scale at any batch.")] = False
+    """For the schedule `step`: what the rate is multiplied by at each milestone."""
+    decay: Length | None = None
+    """For the schedule `wsd`: the duration of the linear decay at the end of the run."""
+    floor: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The fraction of the rate at which a decay ends."""
+    scale_decay: bool = False
+    """Whether to scale the weight decay with the batch, so that the decay for each sample stays the same."""
     clock: Literal["auto", "samples"] = "auto"
+    """For the rule `adascale`: `auto` measures the schedule and `stop` in AdaScale's scale-invariant steps, and
+    `samples` measures them in samples.
+    """
 
 
 @dataclass

@@ -31,13 +31,16 @@ class Callback:
         """Called after each of this worker's micro-batches, in evaluation too."""
 
     def on_step_end(self, trainer: "Trainer", report: Report) -> None:
-        """Called once for each step that has committed, before that step's checkpoint and evaluation."""
+        """Called once for each step that has committed, before that step's checkpoint and evaluation.
+
+        Under gossip, the report's loss is this worker's own.
+        """
 
     def on_eval_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """Called after an evaluation, while the model still has the weights that were evaluated."""
+        """Called after an evaluation, with `val_loss` and the rest. The model is still the one that was evaluated."""
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
-        """Called when a train or eval row is complete."""
+        """Called with each finished row of metrics.jsonl."""
 
     def on_end(self, trainer: "Trainer") -> None:
         """Called when the run has finished or stopped, and its checkpoint and model are on disk."""

@@ -24,17 +24,22 @@ _COSTS = re.compile(_WORD.format("loss|error|err|perplexity|ppl|nll|r?mse|mae|we
 MaxLoss = Literal["auto", False] | Positive
 
 
-# The `checkpoint` section: when checkpoints are saved, and which are kept. A docstring would enter the JSON schema.
 class CheckpointOptions(Section):
+    """When checkpoints are saved, and which are kept."""
+
     every: IntervalOrAuto = default("auto")
-    """auto: as often as costs about 2% of the time, and at least every 10 minutes."""
+    """The interval between checkpoints. `auto` saves as often as costs 2% of the time, and at least every 10 minutes.
+    """
     keep: Count = 3
+    """How many of the newest checkpoints are kept. The last one with good weights is kept in addition."""
     keep_every: Interval | None = None
-    """Checkpoints at this interval are never pruned."""
+    """An interval at which further checkpoints are saved. Those are never deleted."""
     best: str | None = None
-    """A validation metric, such as val_loss, whose best checkpoint is kept."""
+    """A validation metric, such as `val_loss`. Its best step is kept in `checkpoints/best` and `best.safetensors`."""
     best_is: Literal["auto", "min", "max"] = "auto"
-    """auto: max for the names of usual scores, such as accuracy, f1 and auc, else min."""
+    """Whether the lowest or the highest value of `best` wins. `auto` takes the highest for the usual names of scores,
+    such as accuracy, acc, f1 and auc. The run says which it took.
+    """
 
     def units(self) -> set[str]:
         """Return the units in which its intervals are counted."""
@@ -69,14 +74,16 @@ def check_metric(key: str, metric: str, metrics: Collection[str]) -> None:
         raise OptionError(key, f"there is no such metric as '{metric}'. {suggest(metric, metrics)}")
 
 
-# The `eval` section: how often the model is evaluated.
 class EvalOptions(Section):
+    """When the model is evaluated."""
+
     every: Interval = default("1 epoch")
+    """The interval between evaluations. A run also evaluates when it finishes."""
 
 
 @dataclass(kw_only=True)
 class TrainerOptions:
-    """The keyword options of `Trainer`, which docs/library.md describes."""
+    """The keyword options of `Trainer`, which its docstring describes."""
 
     # These are passed to `Engine.steps`.
     shuffle: bool | None = None

@@ -26,12 +26,23 @@ from vbtrain.trainer.summary import summarize
 
 
 class Trainer:
-    """Trains with `engine` on `train`, and keeps a run folder in `output` as the command line does.
+    """A trainer runs an engine's loop, with evaluation, checkpoints, logs and callbacks, as the command line does.
 
     >>> trainer = Trainer(engine, loss, train, val, output="runs/a", callbacks=[Mine()])
     >>> summary = trainer.fit()
 
-    `options` are the fields of `TrainerOptions`. docs/library.md describes them.
+    - `loss` is a function as in a config, or `"cross-entropy"`.
+    - `train` and `val` are data sets. `train` may be a stream, and `val` may be left out.
+    - `output` is the run folder, or its URL in a bucket. Without it, nothing is written.
+    - `callbacks` are called in the order of the list.
+    - `shuffle`, `epoch_end`, `collate`, `loaders`, `shared`, `skip` and `weights` are passed to `Engine.steps`.
+    - `checkpoint` and `eval` are dictionaries with the keys of those sections of the config.
+    - `resume` is True by default, which continues a run in `output`. False refuses to do so. A path names a checkpoint,
+      or another run, to continue from.
+    - `stop_after` is a step after which to save and return.
+    - `metrics` is a dictionary of torchmetrics.
+    - `max_loss`, `compile` and `graphs` mean the same as in a config, and `tensorboard`, `wandb` and `mlflow` the same
+      as in its section `log`.
     """
 
     def __init__(
@@ -68,7 +79,11 @@ class Trainer:
         self._loop = TrainingLoop(self, self._held, self._evaluator)
 
     def fit(self) -> dict[str, Any]:
-        """Train until the end, `stop_after`, a request to stop or a signal. Return the summary."""
+        """Train, and return the run's summary.
+
+        Training goes on until the run's end, `stop_after`, a request to stop or a signal. It raises `TrainingError` if
+        the loss blows up.
+        """
         loop = self._loop
         with ExitStack() as cleanup:
             claim = self._claim or cleanup.enter_context(claiming(self))
@@ -117,7 +132,7 @@ class Trainer:
 
     @property
     def signal(self) -> int | None:
-        """The signal that stopped the run, if one did."""
+        """The number of the signal that stopped the run, or None."""
         return self._loop.run.signal
 
     @property

@@ -69,6 +69,7 @@ class SwarmAverager:
         return self._write_back()
 
     def close(self) -> None:
+        """Leave the swarm."""
         self._comm_thread.close()
         self._session.close()
 

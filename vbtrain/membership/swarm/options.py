@@ -68,22 +68,34 @@ def host_of(address: str) -> Endpoint:
 
 @dataclass
 class SwarmOptions:
-    """These are the options of one peer in a swarm. docs/swarm.md describes each of them."""
+    """These are the options of one peer in a swarm."""
 
-    swarm: Annotated[str, Field(min_length=1, description="Peers with the same name train together.")] = "vbtrain"
-    peers: Annotated[Texts, Field(description="The address of any member; empty starts a new swarm.")] = default(())
-    listen: Annotated[str, Field(description="An IP address of this machine, with an optional :port.")] = "127.0.0.1"
-    announce: Annotated[str | None, Field(description="The address at which others reach this peer.")] = None
+    swarm: Annotated[str, Field(min_length=1)] = "vbtrain"
+    """The swarm's name. Peers with the same name train together."""
+    peers: Texts = default(())
+    """The address of any member, as in its `peer.txt`. Without one, the peer starts a new swarm."""
+    listen: str = "127.0.0.1"
+    """An IP address of this machine, with an optional `:port`. Additional local peers take the next ports."""
+    announce: str | None = None
+    """The host at which other peers reach this one, with the port if it differs from that of `listen`."""
     min_peers: Count = 1
+    """The fewest peers that may train. With fewer, the peers wait and say so."""
     timeout: float = 30
     patience: float = 3600
     transport: Literal["gloo", "p2p"] = "gloo"
-    client: Annotated[bool, Field(description="p2p only: accept no connections.")] = False
+    """How gradients travel. `gloo` is neither encrypted nor authenticated. `p2p` is both, and needs one open port."""
+    client: bool = False
+    """With `p2p`: whether this peer accepts no incoming connections, as behind a firewall."""
     compression: Literal["none", "fp16", "8bit"] = "none"
-    identity: Annotated[str | None, Field(description="A key file that keeps this peer's address the same.")] = None
+    """How gradients are compressed, with one scale for every 32,768 values. Exact mode allows only `none`."""
+    identity: str | None = None
+    """A key file, which is created if it is missing. With a fixed port, it keeps the peer's address the same."""
     relays: Texts = default(())
-    relay: Annotated[bool, Field(description="Serve as a relay for others.")] = False
+    """With `p2p`: the addresses of the peers through which others reach this one."""
+    relay: bool = False
+    """With `p2p`: whether this peer serves as a relay for others."""
     port_mapping: bool = False
+    """With `p2p`: whether to ask the router to open a port, by UPnP or NAT-PMP. No real router has been tried."""
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -149,3 +161,5 @@ class TrainingSwarmOptions(SwarmOptions):
     """These options add the one that only an engine needs: where gradients are accumulated."""
 
     accumulate: Literal["device", "cpu"] = "device"
+    """Where the buffer that accumulates gradients lives. `device` is beside the parameters, and `cpu` is off the GPU.
+    """

@@ -87,6 +87,7 @@ class Mixer:
             self._write_back()
 
     def close(self) -> None:
+        """Leave the other workers."""
         self._comm_thread.close()
         self._group.close()
 

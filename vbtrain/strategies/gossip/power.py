@@ -16,7 +16,7 @@ from vbtrain.strategies.gossip.operators import MixingContext, Operator
 
 @dataclass(frozen=True)
 class PowerOptions:
-    """These are the options of the algorithm `power`. docs/gossip.md describes them."""
+    """These are the options of the algorithm `power`. docs/reference/keys.md describes them."""
 
     rank: int = 1
     iterations: int = 1

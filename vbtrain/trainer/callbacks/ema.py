@@ -23,9 +23,10 @@ PREFIX = "val_ema_"
 
 
 class EMA(Callback):
-    """This callback averages the trained parameters and the floating-point buffers.
+    """This callback keeps a moving average of the trained parameters and the floating-point buffers.
 
-    The average is bias-corrected as in Adam, so its initial value has no weight.
+    A step's share in the average halves after every `half_life`, which is a duration in samples, tokens or epochs. The
+    average is bias-corrected as in Adam, so its initial value has no weight.
     """
 
     def __init__(self, half_life: str) -> None:

@@ -16,21 +16,31 @@ TITLES = {"tensorboard": "TensorBoard", "wandb": "Weights & Biases", "mlflow": "
 
 
 class WandbOptions(Section):
+    """Logging to Weights & Biases, which needs the extra `wandb`. `true` takes all the defaults."""
+
     project: str = "vbtrain"
+    """The project that the run belongs to."""
     entity: str | None = None
+    """The user or team that owns the project. By default W&B chooses."""
     name: str | None = None
-    """Default: the run folder's."""
+    """The run's name. By default it is the name of the run folder."""
     group: str | None = None
+    """The group that the run belongs to."""
     tags: Texts = []
+    """The run's tags."""
     mode: Literal["online", "offline"] | None = None
+    """Whether W&B uploads the run. By default its own settings decide."""
 
 
 class MlflowOptions(Section):
+    """Logging to MLflow, which needs the extra `mlflow`. `true` takes all the defaults."""
+
     experiment: str = "vbtrain"
+    """The experiment that the run belongs to."""
     name: str | None = None
-    """Default: the run folder's."""
+    """The run's name. By default it is the name of the run folder."""
     uri: str | None = None
-    """Default: MLFLOW_TRACKING_URI, or else MLflow's own."""
+    """The tracking URI. By default it is `MLFLOW_TRACKING_URI`, or else `mlflow.db` in the working folder."""
 
 
 @dataclass(frozen=True)
