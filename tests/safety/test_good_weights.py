@@ -243,7 +243,7 @@ SHORTENED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sweep(SHORTENED, in_ci=["digits", "gpt"]))
+@pytest.mark.parametrize("name", sweep(SHORTENED, in_ci=["adaptive", "gpt"]))
 def test_no_shipped_config_is_taken_for_a_blow_up(project, name):
     project.vbtrain("run", ROOT / f"configs/{name}.yaml", "output=run", "stop=150", *SHORTENED[name])
     assert summary(project / "run")["status"] == "finished"
