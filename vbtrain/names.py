@@ -28,7 +28,9 @@ def matching(names: Iterable[str], patterns: Sequence[str], option: str, what: s
         hits = {name for name in names if fnmatch.fnmatchcase(f".{unwrapped(name)}.", f"*.{unwrapped(pattern)}.*")}
         if not hits:
             examples = (
-                f"Names are like {', '.join(names[:4])}; a tied one has its first." if names else "The model has none."
+                f"Names are like {', '.join(names[:4])}. A tied parameter goes by the first of its names."
+                if names
+                else "The model has none."
             )
             raise InputError(f"`{option}`: '{pattern}' matches no {what}. {examples}")
         matched |= hits

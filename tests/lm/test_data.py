@@ -119,7 +119,7 @@ def test_tool_calls_are_learnt_and_a_strange_role_is_counted(tmp_path, caplog):
     ("kind", "line", "message"),
     [
         ("documents", b"{broken", "not valid JSON"),
-        ("documents", b"[1]", "a list is no object"),
+        ("documents", b"[1]", "a list is not a JSON object"),
         ("documents", b'{"body": "x"}', "no text under 'text'"),
         ("documents", b'{"text": "\xff"}', "this is not UTF-8"),
         ("documents", rb'{"text": "\ud800"}', "the text has half"),

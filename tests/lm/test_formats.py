@@ -213,7 +213,7 @@ GOOD = b'{"prompt": "a", "completion": "b"}'
     [
         ("a.json", b"[\n" + GOOD + b',\n{"prompt":\n oops}]', r"a.json, line 4 \(item 2\): not valid JSON"),
         ("a.json", b"[" + GOOD + b",\n" + GOOD, r"line 2 \(item 3\): not valid JSON \(the array is not closed"),
-        ("a.json", b"[" + GOOD + b", 7]", r"line 1 \(item 2\): a int is no object"),
+        ("a.json", b"[" + GOOD + b", 7]", r"line 1 \(item 2\): a int is not a JSON object"),
         ("a.json", b"[" + GOOD + b',\n\n{"prompt": "\xff"}]', r"line 3 \(item 2\): this is not UTF-8"),
         ("a.json", b"[" + GOOD + b',\n{"q": 1}]', r"line 2 \(item 2\): a chat is a row .* \['q'\].*`map`"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "a.csv, line 4: the row has 3 cells"),

@@ -372,10 +372,10 @@ def test_passes_that_cannot_be_matched_stop_every_worker():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"micro": 69}, r"cuts a share of the batch of 70. Set `micro` to at least 70"),
+        ({"micro": 69}, r"splits a share of the batch of 70. Set `micro` to at least 70"),
         ({"exact": True}, r"`exact` has the same bits .* at least 70"),
         ({"noise_scale": True}, "measuring the gradient noise takes two"),
-        ({"shapes": "few"}, "`shapes: few` cuts"),
+        ({"shapes": "few"}, "`shapes: few` splits"),
         ({"backend": Swarm()}, "A swarm cannot have `batch_norm: batch`"),
         ({"make": lambda: nn.Linear(5, 3)}, "has no BatchNorm layer"),
         ({"batch_norm": "sync"}, "Unknown `batch_norm`"),

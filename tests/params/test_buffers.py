@@ -115,7 +115,9 @@ def without_rules(group):
     ]
     for update, start in wrong:
         model = tracking(update, start)
-        with pytest.raises(UsageError, match=r"'3\.value' changes in training, the batch is cut.* `sum` for a counter"):
+        with pytest.raises(
+            UsageError, match=r"'3\.value' changes in training, the batch is split.* `sum` for a counter"
+        ):
             run(model)
         assert (model[3].value == start).all()
     (said,) = run(tracking(lambda value, rows: average(value, rows + 9 * torch.randn_like(rows))))

@@ -58,7 +58,7 @@ def own(project):
     [
         (["model.name=own.py:half"], 0, "bf16 weights are trained and saved as float32"),
         (["lr.warmup=null", "checkpoint.best=val_loss"], 0, "lowest val_loss"),
-        (["model.name=own.py:synced", "batch.micro=4"], 2, "`micro` (4) cuts a share of the batch of 16"),
+        (["model.name=own.py:synced", "batch.micro=4"], 2, "`micro` (4) splits a share of the batch of 16"),
         (["model.name=own.py:mixed"], 2, "'3.weight' (also '3.bias') is torch.float64"),
         (["model.name=own.py:sparse"], 2, "'graph' is a torch.sparse_coo tensor"),
         (["model.name=own.py:wide"], 1, "shapes cannot be multiplied"),

@@ -57,7 +57,7 @@ def test_a_loss_that_adds_up_draws_no_complaint(caplog, loss):
 
 @pytest.mark.parametrize("loss", losses.ACROSS_SAMPLES, ids=name)
 def test_a_loss_across_samples_is_refused_only_if_the_batch_is_cut(loss):
-    with pytest.raises(InputError, match=rf"(?s){NOT_A_SUM}, and `micro` cuts.*sum.*whole_batch.*loss_per_micro"):
+    with pytest.raises(InputError, match=rf"(?s){NOT_A_SUM}, and `micro` splits.*sum.*whole_batch.*loss_per_micro"):
         fit(loss)
     assert fit(loss, micro=16)["status"] == "finished"
 
@@ -167,7 +167,7 @@ def test_running_out_of_memory_does_not_cut_such_a_batch():
 
         return limited
 
-    with pytest.raises(InputError, match="step 2 does not fit in memory without being cut"):
+    with pytest.raises(InputError, match="step 2 does not fit in memory without being split"):
         fit(hungry(losses.contrastive), [8, 16], micro=16)
     assert fit(hungry(losses.summed), [8, 16], micro=16)["steps"] == 2
 

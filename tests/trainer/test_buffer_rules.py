@@ -98,7 +98,9 @@ def test_a_resume_keeps_a_rule_that_it_could_no_longer_find(tmp_path):
 @pytest.mark.parametrize("name", UNMERGEABLE)
 def test_a_buffer_that_no_rule_fits_is_refused_only_if_the_batch_is_cut(caplog, name):
     buffers = {name: UNMERGEABLE[name]}
-    with pytest.raises(InputError, match=f"The buffer '2.{name}' changes in training, and `micro` cuts.*model.buffers"):
+    with pytest.raises(
+        InputError, match=f"The buffer '2.{name}' changes in training, and `micro` splits.*model.buffers"
+    ):
         fit(buffers)
     assert_close(fit(buffers, micro=100), one_big_batch(buffers))
     assert not caplog.messages

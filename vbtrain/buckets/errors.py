@@ -33,13 +33,13 @@ def explain(url: "Url", kind: str, detail: str) -> BucketError:
     credentials = _CREDENTIALS[url.scheme]
     endpoint = f"any endpoint in {_ENDPOINT[url.scheme]}"
     problem, advice = {
-        "package": ("buckets need a further package", "Run: pip install 'vbtrain[buckets]'"),
+        "package": ("buckets need the extra `buckets`", "Run `pip install '.[buckets]'` in a clone of vbtrain."),
         "credentials": ("no credentials were found", credentials),
         "denied": ("the store refuses these credentials", f"Check what they may do in this bucket. {credentials}"),
         "bucket": (f"the bucket '{url.bucket}' does not exist", f"Create it, or check its name and {endpoint}."),
         "unconditional": (
             "the store has no conditional writes",
-            "They keep two writers apart. Upgrade the store, or use another.",
+            "vbtrain needs them to stop two runs from writing to one folder. Upgrade the store, or use another.",
         ),
         "refused": ("the request cannot succeed", f"Check the URL and {endpoint}."),
         "unavailable": ("the store is not available", f"Check the network and {endpoint}."),

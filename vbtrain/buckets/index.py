@@ -127,7 +127,7 @@ def upload_record(run: Url, path: Path, earlier: Record) -> Record:
                 count += segments.pop()[1]
             content = _read(file, _length(segments), count)
             if len(content) < count:
-                raise FileNotFoundError(f"{path} was cut while it was read")
+                raise FileNotFoundError(f"{path} was truncated while it was read")
             segments.append((secrets.token_hex(8), count, zlib.crc32(content)))
             (run / SEGMENTS / segments[-1][0]).create(content)
         tail = _read(file, _length(segments), size - _length(segments))

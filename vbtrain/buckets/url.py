@@ -167,7 +167,7 @@ class Url:
             for write in (lambda: probe.create(b"third"), lambda: probe.swap(b"third", stat)):
                 with suppress(Conflict):
                     write()
-                    raise explain(self, "unconditional", "it has accepted a write that it had to refuse")
+                    raise explain(self, "unconditional", "it accepted a conditional write that it should have refused")
         finally:
             with suppress(Unavailable):
                 probe.delete()

@@ -153,7 +153,9 @@ class Writer:
         try:
             self._await(writing, self._group.timeout)
         except TimeoutError:
-            raise TrainingError("The disk did not take a checkpoint within `sync.timeout`.") from None
+            raise TrainingError(
+                "A checkpoint was not written within `sync.timeout`. Check the disk, or raise the timeout."
+            ) from None
 
     def _await(self, writing: Future[None], seconds: float) -> None:
         """Wait for one save, unless a worker is lost. A frozen one may serve the store, and then it would never end."""

@@ -151,7 +151,10 @@ def stop(run: Run, timeout: Timeout = 1800) -> None:
             mailbox_of(path).withdraw(key)
             mailbox_of(path).tidy_up()
     if not in_time:
-        raise TrainingError(f"The run has not stopped within {timeout:g} s. SIGTERM also saves, and drops a long step.")
+        raise TrainingError(
+            f"The run has not stopped within {timeout:g} s. To stop it sooner, send it SIGTERM, which also saves, and "
+            "abandons a step that takes long."
+        )
     state = read_status(folder)
     if state["status"] not in ("stopped", "finished"):
         raise TrainingError(f"The run ended without saving: it is {state['status']}. {state.get('error', '')}".strip())

@@ -79,7 +79,10 @@ class Sources:
         if not progress.config.is_given:
             return self.stream(data, collate, loaders, shared)
         if loaders:
-            raise InputError("Given batches are never read ahead, so they have no use for `loaders`. Remove that.")
+            raise InputError(
+                "Given batches (`batch.given`) are never read ahead, so they have no use for `loaders`. Remove "
+                "`loaders`."
+            )
         if not (self._given and self._given.items is data and self._given.passes == progress.streams.passes):
             self._given = GivenSource(
                 data, collate, progress, self._planner, group, self._device, seed=self._seed, shared=shared

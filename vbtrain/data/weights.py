@@ -65,7 +65,9 @@ def _balanced(dataset: Any) -> NDArray[np.float64]:
         raise InputError(f"`balanced` needs one class for each sample, which this data lacks. {_OWN_FUNCTION}")
     _, classes, counts = np.unique(labels.reshape(-1), return_inverse=True, return_counts=True)
     if len(counts) == len(labels) > 2:
-        raise InputError(f"`balanced` has found another class for every sample, as ids would give. {_OWN_FUNCTION}")
+        raise InputError(
+            f"`balanced` has found a different class for every sample, so the labels may be ids. {_OWN_FUNCTION}"
+        )
     return 1 / counts[classes]
 
 

@@ -16,7 +16,7 @@ from vbtrain.strategies.base import Strategy
 from vbtrain.strategies.diloco.strategy import Diloco
 
 _FEW_SAMPLES = 16  # at or below this, BatchNorm loses accuracy (Wu and He 2018)
-_NEEDS = "`batch_norm: batch`, which SyncBatchNorm also turns on, needs each worker's share in one pass"
+_NEEDS = "`batch_norm: batch`, which SyncBatchNorm also turns on, needs each worker's share of the batch in one pass"
 _WAY_OUT = "use ordinary BatchNorm layers with `batch_norm: micro`"
 OUT_OF_MEMORY = f"Out of memory. {_NEEDS}. Use more workers, `model.recompute` or `precision: bf16`, or {_WAY_OUT}."
 
@@ -58,7 +58,7 @@ def check_one_pass(
     splits_for_noise = options.measures_noise(schedule.batches) and (takers == 1 or has_local_steps)
     cases = {
         "a `micro` in tokens groups its samples by length. Remove `micro`": isinstance(options.micro, Tokens),
-        "`shapes: few` cuts it into several. Remove that": options.shapes == "few",
+        "`shapes: few` splits it into several micro-batches. Remove `shapes`": options.shapes == "few",
         "measuring the gradient noise takes two. Use several workers, without `exact` and DiLoCo": splits_for_noise,
     }
     largest = schedule.largest_batch(lengths)
@@ -69,7 +69,7 @@ def check_one_pass(
                 True
             )
         else:
-            cases[f"`micro` ({options.micro:,}) cuts a share of the batch of {largest:,}. {enough}"] = True
+            cases[f"`micro` ({options.micro:,}) splits a share of the batch of {largest:,}. {enough}"] = True
     refuse(f"{_NEEDS}, and {{}}, or {_WAY_OUT}.", cases)
 
 
@@ -77,7 +77,7 @@ def require_one_pass(options: EngineOptions, plan: StepPlan, workers: int) -> No
     """Stop at a step that cuts a share although `check_one_pass` could not tell, as with a batch in tokens."""
     if plan.micro_batches > (plan.replicas or (1 if options.exact else workers)):
         raise InputError(
-            f"{_NEEDS}, and `micro` ({options.micro:,}) cuts a share of this step's {len(plan.span):,} samples. "
+            f"{_NEEDS}, and `micro` ({options.micro:,}) splits a share of this step's {len(plan.span):,} samples. "
             f"Raise it, or {_WAY_OUT}."
         )
 

@@ -100,7 +100,9 @@ def check_rules(rules: Sequence[str], optimizers: int) -> None:
     for rule in rules:
         require_choice("rule", rule, RULES)
     if "adascale" in rules and len(set(rules)) > 1:
-        raise InputError("AdaScale's gain moves the clock of the whole run, so all optimizers must use it, or none.")
+        raise InputError(
+            "The rule `adascale` sets the pace of the whole run's schedule, so all optimizers must use it, or none."
+        )
 
 
 def check_trained(trained: dict[str, Tensor]) -> None:

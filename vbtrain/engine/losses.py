@@ -16,8 +16,9 @@ MEAN_FOR_SUM = (
     "multiply the mean by the count."
 )
 OTHER_TOKENS = (
-    "The loss counts other tokens than the batch is measured in, and the rule and the schedule follow the batch. To "
-    "measure it in the loss's tokens, give the data set `counts`."
+    "The loss counts other tokens than the batch is measured in, as when prompts are masked. The learning-rate rule "
+    "and the schedule follow the batch's tokens. To measure the batch in the loss's tokens, give the data set "
+    "`counts`: the number of tokens that the loss counts in each sample."
 )
 TWO_CALLS = (
     "engine.backward() was called twice in one micro-batch, and the counts add up, so two terms over the same "

@@ -112,22 +112,25 @@ class Steering:
         warnings = check_change(progress, self._data_values(), new_data) if new_data else []
         skip = Skips.of(new_data[SKIP]) if SKIP in new_data else None
         if config.is_given != progress.config.is_given:
-            raise InputError("Under `batch.given` the data's items are whole steps, so that cannot change in a run.")
+            raise InputError(
+                "Under `batch.given` the data's items are whole steps, so a run cannot change to it or from it. Start "
+                "a new run."
+            )
         lengths = progress.measure(config, progress.data_info, skip)
         ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
         done = progress.schedule_position * config.reference if config.uses_adascale_clock else progress.samples
         past = lengths.stop < (progress.tokens if lengths.in_tokens else done) and lengths.steps is None
         if {"batch", "stop", SKIP} & change.keys() and (past or (ends is not None and ends <= progress.step)):
             raise InputError(
-                f"With that the run would have no step left after step {progress.step:,}. `stop` and a trace count "
-                "from the run's first step. To end it now, use `vbtrain stop`."
+                f"With this change the run would have no step left after step {progress.step:,}. `stop` and a trace "
+                "count from the run's first step. To end it now, use `vbtrain stop`."
             )
         if (
             not config.stop
             and not (config.trace and config.trace.steps)
             and (progress.config.stop or progress.lengths.steps)
         ):
-            raise InputError("With that the run would never end. Set `stop` too.")
+            raise InputError("With this change the run would never end. Set `stop` too.")
         if "optimizer.lr" in change and (self.has_scheduler or self._lr is None):
             raise InputError("`optimizer.lr` cannot change, as a scheduler or the optimizer's groups set every rate.")
         intervals = [Duration.parse_interval(change[key]["value"]) for key in INTERVALS if key in change]

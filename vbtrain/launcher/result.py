@@ -42,7 +42,7 @@ def result_of_error(error: BaseException, worker: str = "") -> ExitResult:
     """Convert an exception to a result, with a message for the user. That of an unexpected error names `worker`."""
     if isinstance(error, Interrupted):
         return ExitResult(
-            "done", "The step in hand could not be finished. Resume from the last checkpoint.", signal=error.signal
+            "done", "The current step could not be finished. Resume from the last checkpoint.", signal=error.signal
         )
     if isinstance(error, InputError | UsageError):
         return ExitResult("refused", str(error))

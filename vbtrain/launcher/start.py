@@ -54,7 +54,7 @@ def check_launch(job: Job, rendezvous: RendezvousOptions | None) -> None:
     """Refuse --nodes where it has no use, and an output folder that is already taken."""
     swarm = job.config.sync.backend == "dht"
     if rendezvous and (swarm or under_torchrun()):
-        reason = "a swarm finds its peers through sync.peers" if swarm else "torchrun has made this launch"
+        reason = "a swarm finds its peers through sync.peers" if swarm else "torchrun has started the workers"
         raise InputError(f"--nodes has no use here, as {reason}. Remove it.")
     if url := url_of(job.output):
         if swarm:

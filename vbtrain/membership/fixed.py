@@ -29,7 +29,9 @@ class FixedMembership(Membership):
 
     def check(self, requirements: Requirements) -> None:
         if requirements.timed:
-            raise InputError("A batch set by seconds needs the dht backend, which measures its members' speeds.")
+            raise InputError(
+                "A batch set by seconds (`batch.seconds`) needs the dht backend, which measures its members' speeds."
+            )
         if requirements.own_streams and requirements.model_shards != 1:
             raise InputError("A sharded model needs every worker to read the same stream. Pass shared=True.")
         if requirements.own_streams and requirements.exact and self.group.size > 1:

@@ -66,8 +66,9 @@ def check_for_replicas(kind: type) -> None:
     """Raise InputError if DiLoCo's replicas cannot each have their own state of this optimizer class."""
     if not is_shardable(kind):
         raise InputError(
-            f"Each of DiLoCo's replicas needs its own state of {kind.__name__}, which cannot be told apart from "
-            "the rest of it. If it updates each parameter on its own, set `tensorwise = True` on its class."
+            f"Each of DiLoCo's replicas needs its own state of {kind.__name__}, but vbtrain cannot separate that state "
+            "from the rest of the optimizer. If it updates each parameter on its own, set `tensorwise = True` on its "
+            "class."
         )
 
 

@@ -85,7 +85,10 @@ class WholeOptimizer:
         ]
         attributes = jsonable.decode(saved["attributes"])
         if len(attributes) != len(self._members):
-            raise InputError(f"{type(self.optimizer).__name__} wrapped other optimizers when it was saved. Keep those.")
+            raise InputError(
+                f"{type(self.optimizer).__name__} wrapped other optimizers when it was saved. Resume with the same "
+                "ones."
+            )
         for optimizer, initial, changed in zip(self._members, self._initial_attributes, attributes, strict=True):
             vars(optimizer).update(initial | changed)
         loads = zip(self._members_with_state(), states, saved["parameters"], strict=True)

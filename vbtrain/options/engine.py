@@ -129,7 +129,10 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             self.micro_is_auto = not self.exact  # the bits of an exact run must not depend on the machine
         self.micro = parse_size(self.micro)
         if isinstance(self.micro, Tokens) and self.shapes == "few":
-            raise InputError("`shapes: few` is for a `micro` in samples. Pack the data for few shapes in tokens.")
+            raise InputError(
+                "`shapes: few` is for a `micro` in samples. Give `micro` in samples, or remove `shapes` and pack the "
+                "data into rows of one length."
+            )
         if not isinstance(self.micro, int) or self.micro < 1:
             raise InputError(f"`micro` is 'auto' or a positive whole number, not {self.micro!r}.")
         if self.clip_norm is not None and not self.clip_norm > 0:
@@ -150,7 +153,7 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             require_choice("rule for buffers", rule, get_args(BufferRule))
         if self.exact and dtype_name(self.gradient_dtype) != "fp32":
             raise InputError(
-                "`exact` sums whole numbers, which a 16-bit `gradient_dtype` would round. Drop one of them."
+                "`exact` sums the gradients as integers, which a 16-bit `gradient_dtype` would round. Drop one of them."
             )
 
     def _check_model_shards(self) -> None:
@@ -204,8 +207,8 @@ class EngineOptions(RunOptions, BatchOptions, UpdateOptions, RateOptions, ModelO
             and batches.min <= self.micro
         ):
             raise InputError(
-                "An adaptive batch measures noise between micro-batches, and exact mode cuts by `micro` alone. "
-                f"Set `micro` below the smallest batch, {batches.min}."
+                "An adaptive batch measures the gradient noise between micro-batches, and exact mode splits only a "
+                f"batch that is larger than `micro`. Set `micro` below the smallest batch, {batches.min}."
             )
         return Requirements(
             self.shards,

@@ -120,10 +120,10 @@ class BufferTrial(Observer):
     def review(self, stats: StepStats) -> None:
         if names := stats.names_with(Finding.MEAN_IS_WRONG):
             raise UsageError(
-                f"The buffer {listed(names)} changes in training, the batch is cut, and the mean of the parts' changes "
-                "is not the change that the whole batch makes. Name its rule in the engine's `buffers` or in "
-                "`model.buffers`: `sum` for a counter, `min` or `max` for an extreme, `first`, or `mean` to accept it. "
-                "If it is a cache, register it with persistent=False."
+                f"The buffer {listed(names)} changes in training, the batch is split into micro-batches, and the mean "
+                "of their changes is not the change that the whole batch makes. Name its rule in the engine's "
+                "`buffers` or in `model.buffers`: `sum` for a counter, `min` or `max` for an extreme, `first`, or "
+                "`mean` to accept it. If it is a cache, register it with persistent=False."
             )
         if self._planned and not stats.redo:
             self._buffers.add_rules(dict.fromkeys(stats.names_with(Finding.MEAN_FITS), "mean"))

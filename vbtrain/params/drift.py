@@ -100,14 +100,15 @@ class DriftCheck:
         if diverged or (exact and differing):
             raise UsageError(
                 f"The workers no longer have the same values in the parameter {listed(diverged or differing)}. "
-                "Something beside the engine has changed it, and not alike on all. Make the same change on every "
-                "worker, and give the engine every optimizer."
+                "Something other than the engine has changed it, and not in the same way on every worker. Make the "
+                "same change on every worker, and give the engine every optimizer."
             )
         if differing:
             self._warned = True
             log.warning(
-                f"The workers' values of the parameter {listed(differing)} differ by rounding, as on unlike "
-                "processors. They are not compared again. A resume starts all from the first worker's."
+                f"The workers' values of the parameter {listed(differing)} differ by rounding, as happens on different "
+                "kinds of processor. They are not compared again. A resume starts all workers from the first worker's "
+                "values."
             )
 
 

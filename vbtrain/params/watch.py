@@ -132,8 +132,8 @@ class ParameterWatch:
         trained = [name for name in displaced if name in self._trained]
         if incompatible := [name for name in trained if not self.storage.is_compatible(name)]:
             raise UsageError(
-                f"The parameter {listed(incompatible)} was moved or cast, or resized, after the engine was made. "
-                "Do that before."
+                f"The parameter {listed(incompatible)} was moved or cast, or resized, after the engine was made. Do "
+                "that before creating the engine."
             )
         untrained = [name for name in displaced if name not in self._trained]
         if trained:  # after a swap, an untrained parameter may be using a trained parameter's storage

@@ -118,7 +118,10 @@ def check_job(job: Job, workers: int | None) -> Job:
 
 def _check_device(job: Job) -> None:
     if job.config.device == "xla" and not importlib.util.find_spec("torch_xla"):
-        raise job.locations.error("device", "torch_xla is not installed. Install the extra vbtrain[xla].")
+        raise job.locations.error(
+            "device",
+            "torch_xla is not installed. Install the extra `xla`: run `pip install '.[xla]'` in a clone of vbtrain.",
+        )
     if job.config.device in ("cpu", "xla") or count_gpus(job.config):
         return
     problem = find_gpus()[1]
@@ -157,7 +160,11 @@ def _check_names(job: Job) -> None:
                 built_in = suggest(name, ["cross-entropy"]) if key == "loss" else ""
                 raise InputError(f"'{name}' is not known. {built_in} Your own is file.py:function.")
     if config.metrics and not importlib.util.find_spec("torchmetrics"):
-        raise locations.error("metrics", "torchmetrics is not installed. Install the extra vbtrain[metrics].")
+        raise locations.error(
+            "metrics",
+            "torchmetrics is not installed. Install the extra `metrics`: run `pip install '.[metrics]'` in a clone "
+            "of vbtrain.",
+        )
     build_callbacks(config, locations, only=BUILT_IN_CALLBACKS)
     try:
         chosen_trackers(config.log)

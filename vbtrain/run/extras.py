@@ -31,7 +31,7 @@ def _build_callback(name: str, arguments: dict[str, Any]) -> Callback:
     check_arguments(function, 0, arguments)
     callback = function(**arguments)
     if not isinstance(callback, Callback):
-        raise InputError(f"it made a {type(callback).__name__}. Make it a subclass of vbtrain.Callback.")
+        raise InputError(f"this callback is a {type(callback).__name__}. Make it a subclass of vbtrain.Callback.")
     return callback
 
 

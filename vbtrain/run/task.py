@@ -132,7 +132,8 @@ def held_out_split(config: Config, locations: ConfigLocations, split: str, downl
             dataset = _first_items(config, dataset, _MAX_HELD_OUT_ITEMS + 1)
             if len(dataset) > _MAX_HELD_OUT_ITEMS:
                 raise InputError(
-                    f"the stream '{split}' has more than {_MAX_HELD_OUT_ITEMS:,} items. Cut it, or index it."
+                    f"the stream '{split}' has more than {_MAX_HELD_OUT_ITEMS:,} items. Shorten it, or return a data "
+                    "set with `__len__` and `__getitem__`."
                 )
     return dataset if dataset is not None and len(dataset) else None
 

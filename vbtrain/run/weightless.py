@@ -32,7 +32,10 @@ def try_loss_without_weights(task: Task, config: Config) -> None:
     except Exception as error:
         if not _may_be_caused_by_meta_device(error):
             raise
-        log.info("The loss was tried only in part: it needs values, and a dry run loads no weights of this model.")
+        log.info(
+            "The loss was tried only in part: it needs real tensor values, and a dry run loads no weights of this "
+            "model."
+        )
 
 
 @contextmanager

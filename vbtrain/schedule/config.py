@@ -154,9 +154,7 @@ class ScheduleConfig(RateOptions):
             raise InputError("`schedule: step` and `milestones` go together. Give both or neither.")
         if self.decays and self.stop is None and (self.uses_adascale_clock or not (self.trace and self.trace.steps)):
             reason = (
-                "AdaScale's clock runs at its own pace"
-                if self.uses_adascale_clock
-                else "the batch never ends by itself"
+                "AdaScale sets the schedule's pace" if self.uses_adascale_clock else "the batch never ends by itself"
             )
             raise InputError(
                 f"A {schedule_name(self.schedule)} schedule needs `stop`, as {reason}. Add one, like `stop: 10 epochs`."
@@ -280,7 +278,7 @@ class ScheduleConfig(RateOptions):
             # The decay's steps are counted back from the end of the run.
             if in_tokens and not steps:
                 raise InputError(
-                    f"The run's last steps are not known, so '{self.decay}' is not. Give `decay` in tokens."
+                    f"The step count is unknown, so a decay of '{self.decay}' has no start. Give `decay` in tokens."
                 )
             total_steps = steps or timeline.steps_to_reach(math.ceil(length))
             stable = measure(Duration(max(0, total_steps - int(self.decay.amount)), "steps"))
@@ -350,7 +348,9 @@ class ScheduleConfig(RateOptions):
         if count_micro_batches and largest and count_micro_batches(largest) < 2:
             messages.append("Every step is a single micro-batch, so gradient noise is never measured. Lower `micro`.")
         if self.decay and lengths.schedule.stable < lengths.schedule.warmup:
-            messages.append(f"The run is too short for its warm-up and a decay of {self.decay}, so the decay is cut.")
+            messages.append(
+                f"The run is too short for its warm-up and a decay of {self.decay}, so the decay is shortened."
+            )
         if self.decays and lengths.schedule.warmup >= lengths.schedule.length:
             messages.append(f"The warm-up of {self.warmup} lasts the whole run, so the rate stays below its peak.")
         return messages

@@ -90,7 +90,10 @@ def _token_rows(model: Any, token_ids: Sequence[int], targets: Targets) -> dict[
     if not token_ids:
         return None
     if not hasattr(model, "get_input_embeddings"):
-        raise InputError("the rows of added tokens can be trained only in a model of transformers. Train it whole.")
+        raise InputError(
+            "the rows of added tokens can be trained only in a model of transformers. Remove `model.lora` to train "
+            "the whole model."
+        )
     names = {module: name for name, module in model.named_modules()}
     frozen = [names[layer] for layer in token_layers(model) if not is_trained(layer)]
     if both := [name for name in frozen if name in targets.layers]:

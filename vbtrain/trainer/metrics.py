@@ -64,7 +64,10 @@ class Metrics:
         with model.register_forward_hook(lambda _, __, output: outputs.append(output) if self._metrics else None):
             yield arguments
         if self._metrics and not outputs:
-            raise InputError("`metrics` takes the model's output, but the loss did not call model(...) itself.")
+            raise InputError(
+                "`metrics` takes the model's output, but the loss did not call model(...) itself. Call the model in "
+                "the loss, and not its `forward` or a submodule."
+            )
         by_function: dict[Inputs, Any] = {}
         for name, (_, inputs) in self._metrics.items():
             if inputs not in by_function:

@@ -75,7 +75,7 @@ class AllReducer(Reducer):
                 self.overlaps = True
         on_wire = len(group.hosts) > 1 or isinstance(self._route, CollectiveRoute)
         if first_call and self._requirements.gradient_dtype and not on_wire:
-            log.warning("Gradients stay in this host's memory, so `gradient_dtype` has no wire to narrow.")
+            log.warning("`gradient_dtype` has no effect, as the gradients stay in this host's memory.")
 
     def _share_memory(self, weights: Tensor, sums: Tensor) -> bool:
         """Try to put the buffers in shared memory and use that route. Return whether it worked."""

@@ -55,7 +55,7 @@ class SwarmMembership(Membership):
     def check(self, requirements: Requirements) -> None:
         requirements.require_flat_weights("dht", "a shard would be lost with its peer")
         if self.options.compression != "none" and (requirements.exact or requirements.gradient_dtype):
-            other = "`exact`, which sums whole numbers" if requirements.exact else "`gradient_dtype`"
+            other = "`exact`, which sums them as integers" if requirements.exact else "`gradient_dtype`"
             raise InputError(f"`compression` rounds the gradients, and cannot go with {other}. Drop one of them.")
         if requirements.whole_batch_norm:
             raise InputError(

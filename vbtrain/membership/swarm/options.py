@@ -101,7 +101,8 @@ class SwarmOptions:
         check_choices(self)
         if not importlib.util.find_spec("hivemind"):
             raise InputError(
-                "The dht backend needs hivemind. Install the extra: pip install '.[dht]' in vbtrain's folder."
+                "The dht backend needs hivemind. Install the extra `dht`: run `pip install '.[dht]'` in a clone of "
+                "vbtrain."
             )
         if isinstance(self.peers, str):
             self.peers = [self.peers]

@@ -103,7 +103,7 @@ class ShardedBackward:
         if name in self._reduced_units and (self._exact or self._sums.measures_noise):
             raise UsageError(
                 f"{name} is called more than once in a pass, so its gradient comes in parts, which `exact` and the "
-                "noise scale cannot take. Name larger units."
+                "noise scale cannot take. In `model.units`, name a larger module that contains all its calls."
             )
         self._reduced_units.add(name)
         self._drop_fsdp_gradients(indices)

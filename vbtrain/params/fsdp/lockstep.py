@@ -25,8 +25,8 @@ from vbtrain.params.fsdp.recycler import Recycler
 from vbtrain.params.lockstep import Lockstep
 
 _SAME_UNITS = (
-    "All workers must call the same units of a sharded model, in the same order, in callbacks too. "
-    "If only some samples use a unit, name a larger one."
+    "All workers must call the same units of a sharded model (the modules that FSDP wraps), in the same order, in "
+    "callbacks too. If only some samples use a unit, name a larger one in `model.units`."
 )
 _GIVEN_UP = "Another worker has given up this step, as after running out of memory."
 # A unit's unsharded weights leave holes in the heap that the next unit's do not reuse. Unless freed memory is released
@@ -190,6 +190,7 @@ def _too_late_to_give_up(collective: Collective) -> Iterator[None]:
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise TrainingError(
-                f"Out of memory in {collective.name}. Use more `model.shards`, or smaller units."
+                f"Out of memory in {collective.name}. Use more `model.shards`, or name smaller modules in "
+                "`model.units`."
             ) from None
         raise

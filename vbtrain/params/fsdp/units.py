@@ -52,8 +52,9 @@ def explain_dtensor_errors() -> Iterator[None]:
         if "mixed torch.Tensor and DTensor" not in str(error):
             raise
         raise UsageError(
-            "A parameter of a sharded model was used outside the forward pass of its unit, where it is only a shard. "
-            "Call `model(...)` and no other method of it, and compute a penalty on weights inside their unit."
+            "A parameter of a sharded model was used outside the forward pass of its unit (the module that FSDP "
+            "wraps), where it is only a shard. Call `model(...)` and no other method of it, and compute a penalty on "
+            "weights inside their unit."
         ) from error
 
 

@@ -78,7 +78,10 @@ class FsdpWeights(Weights, Observer):
 
     def bind(self, trained: dict[str, Tensor], special: SpecialParameters, unshare: bool = False) -> None:
         if self.trained:
-            raise UsageError("A sharded model trains the same parameters from start to end. Unfreeze them before.")
+            raise UsageError(
+                "A sharded model trains the same parameters from start to end. Unfreeze them before creating the "
+                "engine."
+            )
         self.trained = trained
         meta_tensors = {name: torch.empty(parameter.shape, device="meta") for name, parameter in trained.items()}
         full_layout = Layout(meta_tensors, special.keep_fp32, {}, 1)  # the layout of the unsharded model

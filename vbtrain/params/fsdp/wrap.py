@@ -70,7 +70,7 @@ def shard_model(
     ]
     if unshardable:
         raise InputError(
-            f"FSDP cuts a parameter along its first dimension, and {listed(unshardable)} has none or is not "
+            f"FSDP shards a parameter along its first dimension, and {listed(unshardable)} has none or is not "
             "contiguous. Give a scalar the shape (1,), and do not use channels_last."
         )
     if any(optimizer.state for optimizer in optimizers):

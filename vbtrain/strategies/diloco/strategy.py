@@ -208,7 +208,9 @@ class Diloco(Synchronous):
             self._stepping.pop().count_step()
         step = self.context.progress.step
         if last and not self._rounds and isinstance(self.options.after, Duration):
-            self._warn(f"The run has ended within `after` ({self.options.after}), so DiLoCo took no local step.")
+            self._warn(
+                f"The run has ended within `after` ({self.options.after}), so DiLoCo took no local step. Lower `after`."
+            )
         if self._rounds and step not in self.history["ended"]:
             last = last or bool(self.audited_history and step in self.audited_history["ended"])
             if last:

@@ -41,7 +41,8 @@ class Method:
                 raise InputError(f"The algorithm `{algorithm}` has no `{name}`. Remove it.")
         if topology in DIRECTED and algorithm != "simple":
             raise InputError(
-                f"`{algorithm}` needs the same neighbours both ways, which `{topology}` lacks. Use `simple`."
+                f"`{algorithm}` needs an undirected topology, with the same neighbours both ways, and `{topology}` is "
+                "directed. Use the algorithm `simple`, or another topology."
             )
         if algorithm == "average" and topology not in ("ring", "complete"):
             raise InputError("`average` is an all-reduce among all workers and follows no topology. Remove `topology`.")

@@ -44,7 +44,7 @@ class GossipStrategy(Strategy):
         self._due = False  # whether the running step has a round of mixing
         self._round_options, self._options = take_options(RoundOptions, options)
         if self._round_options.every < 1:
-            raise InputError(f"`every` counts steps, and cannot be {self._round_options.every}.")
+            raise InputError(f"`every` counts steps, and cannot be {self._round_options.every}. Use 1 or more.")
         self._method = Method(self._options)
         self._votes: Votes = {}  # this worker's votes, held until the next agreement
         self._orders: dict[str, Any] = {}  # requested changes to the live run, held in the same way

@@ -31,7 +31,7 @@ _EXPECTED_NOTES = {
     "weightless": "have only answers with `weight: 0`, and are left out",
 }
 _WARNING_NOTES = {
-    "cut": "are longer than the context, and are cut",
+    "cut": "are longer than the context, and are truncated",
     "unanswered": "have no answer within the context, and are left out",
     "incomplete": "have tool calls, reasoning or text that the chat template does not write for the model",
     "roles": "have a role other than system, developer, user, assistant and tool, whose messages are not learnt",

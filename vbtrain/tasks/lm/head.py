@@ -116,7 +116,9 @@ class _ColumnLosses(torch.autograd.Function):
         """Return a row for each token: its loss, and 1 if it was predicted."""
         counted = targets != IGNORED
         in_range = (targets >= 0) & (targets < len(weight))
-        torch._assert_async((in_range == counted).all(), f"A target is out of bounds for {len(weight)} kinds of token.")
+        torch._assert_async(
+            (in_range == counted).all(), f"A target is out of bounds for a vocabulary of {len(weight)}."
+        )
         peaks, sums, target_logits, predictions = [], [], [], []
         for span, logits in _logits_by_columns(hidden, weight, bias, columns):
             index, _ = _places(targets, span)

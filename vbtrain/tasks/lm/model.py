@@ -70,7 +70,8 @@ def check_fit(model: Any, data: Any, precision: str, exact: bool) -> None:
     config = model.config.get_text_config()
     if (tokens := getattr(data, "classes", 0)) > config.vocab_size:
         raise InputError(
-            f"the data has {tokens:,} kinds of token, and the model {config.vocab_size:,}. Use its tokenizer."
+            f"the data has a vocabulary of {tokens:,} tokens, and the model only {config.vocab_size:,}. Use the "
+            "model's tokenizer."
         )
     most = getattr(config, "max_position_embeddings", None)
     if most and 0 < most < getattr(data, "longest", 0):

@@ -59,7 +59,7 @@ class Record(NamedTuple):
             problem = getattr(error, "msg", "too deep or too large")
             raise InputError(f"not valid JSON ({problem}). Write one object on each line.") from None
         if not isinstance(row, dict):
-            raise InputError(f"a {type(row).__name__} is no object. Write one object on each line.")
+            raise InputError(f"a {type(row).__name__} is not a JSON object. Write one object on each line.")
         return row
 
 
@@ -80,7 +80,10 @@ def read_records(files: Sequence[Path], columns: Sequence[str] | None) -> Iterat
             raise
         except Exception as error:  # each decompressor, and Arrow, has errors of its own
             problem = str(getattr(error, "strerror", None) or error).rstrip(".")
-            raise InputError(f"{path} cannot be read: {problem}. Is it whole, and of the kind that it says?") from None
+            raise InputError(
+                f"{path} cannot be read: {problem}. Check that the file is complete, and that its extension matches "
+                "its format."
+            ) from None
         done += path.stat().st_size
 
 
@@ -110,7 +113,9 @@ def _decompressed(path: Path, raw: Any) -> Any:
         else:
             from backports import zstd
     except ImportError:
-        raise InputError(f"{path} needs backports.zstd. Install the extra vbtrain[lm].") from None
+        raise InputError(
+            f"{path} needs backports.zstd. Install the extra `lm`: run `pip install '.[lm]'` in a clone of vbtrain."
+        ) from None
     return zstd.open(raw)
 
 
@@ -191,7 +196,7 @@ def _read_json_values(path: Path, file: Any) -> Iterator[Record]:
             problem = "the array is not closed" if start == len(buffer) else error.msg
             raise InputError(f"{path}, line {line} (item {item}): not valid JSON ({problem}). Correct it.") from None
         if not isinstance(row, dict):
-            raise InputError(f"{place}: a {type(row).__name__} is no object. Each row must be one.")
+            raise InputError(f"{place}: a {type(row).__name__} is not a JSON object. Each row must be one.")
         yield _row(place, row, buffer[start:position])
         line += buffer.count("\n", start, position)
         item += 1

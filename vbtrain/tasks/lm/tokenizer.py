@@ -18,7 +18,9 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 def require_extra(package: str, what: str) -> None:
     """Raise an error that names the extra to install, if `package` is missing."""
     if not importlib.util.find_spec(package):
-        raise InputError(f"{what} needs {package}. Install the extra vbtrain[lm].")
+        raise InputError(
+            f"{what} needs {package}. Install the extra `lm`: run `pip install '.[lm]'` in a clone of vbtrain."
+        )
 
 
 @contextmanager
@@ -45,7 +47,9 @@ def load_tokenizer(name: str) -> Any:
             return _byte_tokenizer()
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if tokenizer.eos_token_id is None or not tokenizer.is_fast:
-        raise InputError(f"the tokenizer '{name}' needs a token that ends a text, and a tokenizer.json. Name another.")
+        raise InputError(
+            f"the tokenizer '{name}' needs an `eos_token` and a tokenizer.json (a fast tokenizer). Name another."
+        )
     return tokenizer
 
 

@@ -114,7 +114,9 @@ class Control(BuiltinCallback):
         except InputError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError, ValidationError) as error:
-            raise InputError(f"The run cannot read this request ({error!r}). Use the run's own vbtrain.") from None
+            raise InputError(
+                f"The run cannot read this request ({error!r}). Send it with the version of vbtrain that the run uses."
+            ) from None
         if "batch" in change:
             self._check_batch(trainer.engine.state.steering.schedule_after(change))
         return change

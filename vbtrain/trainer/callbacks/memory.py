@@ -38,7 +38,7 @@ class OutOfMemoryRetry(BuiltinCallback):
             engine.abandon()
             smaller = engine.halve_micro_batches()
             if smaller:
-                self._run.findings.refuse_cut(f"step {step.number:,} does not fit in memory without being cut")
+                self._run.findings.refuse_cut(f"step {step.number:,} does not fit in memory without being split")
             _require_retry_allowed(step, smaller, engine)
             log.warning(
                 f"Worker {engine.rank} ran out of memory; its micro-batches are now at most {smaller}.",

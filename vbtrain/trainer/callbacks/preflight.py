@@ -98,7 +98,7 @@ class Preflight(BuiltinCallback):
     def around_step(self, trainer: "Trainer", step: Step) -> AbstractContextManager[None]:
         """Stop at a batch that is cut although the preflight expected none to be, as one in tokens may be."""
         if step.is_cut:
-            self._run.findings.refuse_cut(f"step {step.number:,} cuts its batch of {step.batch_size:,} samples")
+            self._run.findings.refuse_cut(f"step {step.number:,} splits its batch of {step.batch_size:,} samples")
         return nullcontext()
 
     def _adopt(self, find: Callable[[], Findings]) -> None:

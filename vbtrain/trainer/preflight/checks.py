@@ -73,9 +73,14 @@ def preflight(run: PlannedRun, call_loss: bool = True) -> Findings:
 def check_options(options: TrainerOptions, requirements: Requirements, val: Any) -> None:
     """Refuse the Trainer's options that do not fit the engine or the validation data."""
     if options.graphs and requirements.model_shards != 1:
-        raise OptionError("graphs", "a sharded model's passes are collectives, which are not captured. Remove this.")
+        raise OptionError(
+            "graphs",
+            "a sharded model's passes have collectives, which are not captured in CUDA graphs. Turn `graphs` off.",
+        )
     if options.graphs and requirements.whole_batch_norm:
-        raise OptionError("graphs", "`batch_norm: batch` has collectives, which are not captured. Remove this.")
+        raise OptionError(
+            "graphs", "`batch_norm: batch` has collectives, which are not captured in CUDA graphs. Turn `graphs` off."
+        )
     if options.compile and requirements.xla:
         raise OptionError("compile", "XLA compiles every step itself. Remove this.")
     if options.metrics and val is None:

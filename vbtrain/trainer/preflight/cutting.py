@@ -71,7 +71,7 @@ def _reason_for_cut(run: PlannedRun) -> str | None:
     if options.measures_noise(run.schedule.batches) and not options.exact and passes <= 2 and largest >= 4:
         return "measuring the gradient noise takes two micro-batches"
     if passes > 1:
-        return f"`micro` cuts the largest batch into {passes} passes"
+        return f"`micro` splits the largest batch into {passes} passes"
     strategy = run.backend.strategy
     replicas = (strategy.options.replicas or run.workers) if isinstance(strategy, Diloco) else 1
     own_streams = run.data_info.size is None and not run.options.shared

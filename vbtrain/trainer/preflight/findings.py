@@ -16,7 +16,8 @@ _LOSS_DOES_NOT_ADD_UP = (
     "`loss_per_micro`)."
 )
 _ROWS_DEPEND_ON_BATCH = (
-    "The loss's whole_batch gives another result when a batch is cut, and {cause}. The usual causes:\n"
+    "The loss's whole_batch gives another result when a batch is split into micro-batches, and {cause}. The usual "
+    "causes:\n"
     "- The function uses a value from outside that differs among micro-batches. Hand it on as a tensor.\n"
     "- Two views, or positives and negatives, were concatenated before the call. Hand them on separately.\n"
     "- A row is a mean over the micro-batch. Hand on its sum and its count.\n"

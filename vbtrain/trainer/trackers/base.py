@@ -77,5 +77,9 @@ def chosen_trackers(options: Any) -> list[str]:
     chosen = [name for name in TITLES if getattr(options, name)]
     for name in chosen:
         if not importlib.util.find_spec(name):
-            raise OptionError(f"log.{name}", f"{TITLES[name]} is not installed. Install the extra vbtrain[{name}].")
+            raise OptionError(
+                f"log.{name}",
+                f"{TITLES[name]} is not installed. Install the extra `{name}`: run `pip install '.[{name}]'` in a "
+                "clone of vbtrain.",
+            )
     return chosen

@@ -198,4 +198,4 @@ class Trackers(BuiltinCallback):
         for feed in self._feeds:
             feed.thread.join(max(0, deadline - time.monotonic()))
             if feed.thread.is_alive():
-                log.warning(f"{feed.title} has not taken every row. A resume sends the rest.")
+                log.warning(f"{feed.title} has not taken every row of the metrics. A resume sends the rest.")
