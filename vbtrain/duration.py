@@ -37,12 +37,12 @@ class Duration:
             unit = "seconds"
         elif unit not in _COUNT_UNITS:
             raise InputError(f"'{word}' is not a unit. {suggest(unit, [*_COUNT_UNITS, *(_SECONDS if time else ())])}")
-        is_whole = amount == int(amount)
-        if not is_whole and unit not in ("epochs", "seconds"):
+        is_integer = amount == int(amount)
+        if not is_integer and unit not in ("epochs", "seconds"):
             raise InputError(f"'{value}' is not a whole number of {unit}.")
         if amount > _MAX_AMOUNT:
             raise InputError(f"'{value}' is too long: the limit is 1e18 {unit}.")
-        return cls(int(amount) if is_whole else float(amount), unit)
+        return cls(int(amount) if is_integer else float(amount), unit)
 
     @classmethod
     def parse_interval(cls, value: object) -> "Duration":

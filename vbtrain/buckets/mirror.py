@@ -171,7 +171,7 @@ class Mirror:
         with self._committing:
             if self.error:
                 raise self.error
-            records = self._snapshot() if self._holds_run() else self._index.records
+            records = self._upload_records() if self._holds_run() else self._index.records
             if self._local_token() != self._index.writer:
                 raise TrainingError(f"The local copy of {self.url} was deleted. Resume the run from the bucket.")
             self._index = replace(self._index, commit=self._index.commit + 1)  # also if the outcome stays unknown
@@ -192,7 +192,7 @@ class Mirror:
         self.error = LeaseLost(f"{self.url} {what}, so this one commits nothing more.")
         raise self.error
 
-    def _snapshot(self) -> dict[str, Record]:
+    def _upload_records(self) -> dict[str, Record]:
         """Upload what is new in the records. Manifests come first, so that the logs reach to each checkpoint."""
         while True:
             with self.changing:

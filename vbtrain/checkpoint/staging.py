@@ -33,8 +33,8 @@ class Staging:
             return True
         kept = sum(block.nbytes for block in self._blocks)
         answers = group.gather_on_host([size, kept - self._memory_of_a_step(), free_memory(HOST, sharers=1)])
-        sizes, adjustments, free = zip(*answers, strict=True)
-        return size <= _ALWAYS_COPIED_BYTES or sum(sizes) <= _SHARE_OF_FREE_MEMORY * (min(free) + sum(adjustments))
+        sizes, extra_room, free = zip(*answers, strict=True)
+        return size <= _ALWAYS_COPIED_BYTES or sum(sizes) <= _SHARE_OF_FREE_MEMORY * (min(free) + sum(extra_room))
 
     def _memory_of_a_step(self) -> int:
         """Return the bytes that are free between steps, but that the next step will take again."""

@@ -60,8 +60,8 @@ def _as_array(values: Any) -> NDArray[Any]:
 def _balanced(dataset: Any) -> NDArray[np.float64]:
     """Return weights under which all classes are drawn equally often."""
     labels = _labels(dataset)
-    is_whole = labels.dtype.kind in "biuU" or (labels.dtype.kind == "f" and (labels == labels.round()).all())
-    if labels.size != len(dataset) or not is_whole:
+    are_discrete = labels.dtype.kind in "biuU" or (labels.dtype.kind == "f" and (labels == labels.round()).all())
+    if labels.size != len(dataset) or not are_discrete:
         raise InputError(f"`balanced` needs one class for each sample, which this data lacks. {_OWN_FUNCTION}")
     _, classes, counts = np.unique(labels.reshape(-1), return_inverse=True, return_counts=True)
     if len(counts) == len(labels) > 2:

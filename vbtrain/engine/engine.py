@@ -255,9 +255,9 @@ class Engine(EngineBase):
         attempt.reduction = state.strategy.reduce(attempt.stats, attempt.replicas)
         attempt.stats = attempt.reduction.stats
         state.stopwatch.lap("sync")
-        state.is_whole = False
+        state.is_consistent = False
         state.trained.apply_findings(attempt.stats)
-        state.is_whole = True
+        state.is_consistent = True
         state.whole_batch |= bool(attempt.caches) or Retry.WHOLE_BATCH in attempt.stats.retry_reasons
         return attempt.reduction
 
@@ -298,9 +298,9 @@ class Engine(EngineBase):
             self._count_retry(attempt.stats)
         else:
             self._failed_tries = 0
-            state.is_whole = False
+            state.is_consistent = False
             self._commit(attempt, reduction, report)
-            state.is_whole = not state.group.has_aborted_nccl
+            state.is_consistent = not state.group.has_aborted_nccl
         if wait:
             state.weights.end_step()
         state.stopwatch.lap("sync")

@@ -86,7 +86,7 @@ class GradientCache:
 
     def finish(self, gave_up: bool, has_micro_batches: bool) -> None:
         """Join the gathering of rows if this worker had none to send, since the others may be waiting in it."""
-        in_lockstep = self._replica.weights.lockstep or (self._statistics and self._statistics.lockstep)
+        in_lockstep = self._replica.weights.shards_model or (self._statistics and self._statistics.lockstep)
         if self._has_gathered or (gave_up and in_lockstep):  # in lockstep, the rollback has told the others
             return
         labels = [_GAVE_UP] if gave_up else [_ORDINARY] * has_micro_batches
@@ -106,7 +106,7 @@ class GradientCache:
 
         self._stopwatch.lap("compute")
         with uninterruptible():
-            if self._replica.weights.lockstep:
+            if self._replica.weights.shards_model:
                 messages = reducer.gather_tensors(tensors)
             else:
                 all_are_here = not self._statistics or self._statistics.meet("gathering rows")

@@ -12,8 +12,8 @@ def plan_passes(state: TrainingState, plan: StepPlan, workers: int, largest: int
     """Return this worker's passes, none of them above `largest`. All of a sharded model's workers get as many."""
     weights = state.weights
     own = plan.split(largest)
-    spare: Positions = plan.span[:2] if weights.lockstep else ()  # two samples are the fewest that BatchNorm takes
-    fillers = [spare] * (max(state.group.gather(len(own))) - len(own)) if weights.lockstep else []
+    spare: Positions = plan.span[:2] if weights.shards_model else ()  # two samples are the fewest that BatchNorm takes
+    fillers = [spare] * (max(state.group.gather(len(own))) - len(own)) if weights.shards_model else []
     if weights.buffer_trial:
         has_rules = state.strategy.reduces_gradients and not plan.replicas  # other replicas have only the mean
         is_cut = plan.micro_batches > 1 or len(own) > 1

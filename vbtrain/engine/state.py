@@ -72,7 +72,7 @@ class TrainingState:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
     rewinds: int = 0  # how often a checkpoint or a snapshot has been loaded
-    is_whole: bool = True  # False while a step is being applied, and for good if that is interrupted
+    is_consistent: bool = True  # False while a step is being applied, and for good if that is interrupted
     whole_batch: bool = False  # the loss has returned `whole_batch`, so every step has a gathering of rows
     fingerprint: str = ""  # in exact mode, that of the last step
 
@@ -267,7 +267,7 @@ class TrainingState:
         self.trained.adopt_new_names()
         snapshot = Snapshot(self.step, self._identity, self.state_dict())
         if self.weights.reducer.shards > 1:
-            snapshot.add_from_other_shards(self._gather_shards, whole_weights=not self.weights.lockstep)
+            snapshot.add_from_other_shards(self._gather_shards, whole_weights=not self.weights.shards_model)
         return snapshot
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -322,7 +322,7 @@ class TrainingState:
             self.writer.wait()
             if first and self.progress.finished and not sys.exception():
                 self.membership.finish()
-            if first and release and not (self.weights.lockstep or sys.exception()):
+            if first and release and not (self.weights.shards_model or sys.exception()):
                 self._release()
         finally:
             self.writer.release_memory()

@@ -49,7 +49,7 @@ class GroupSupervisor(Supervisor):
         return Worker(name, self.current_job(), partial(self._make_context, index), index == 0, _FROZEN_SECONDS)
 
     def _make_context(self, index: int, channel: Channel) -> WorkerContext:
-        meeting = Meeting(channel.orders, channel.emit, self.cluster.checks_newcomers)
+        meeting = Meeting(channel.from_launcher, channel.emit, self.cluster.checks_newcomers)
         return WorkerContext(
             WorkerGroup(),
             index,
@@ -69,19 +69,21 @@ class GroupSupervisor(Supervisor):
     def _outcome(self) -> ExitResult | None:
         """Return the result that ends this launcher, if there is one. Otherwise replace the workers that are lost."""
         results = [worker.result for worker in self.workers if worker.result]
-        self.signal = self.signal or next((worker.wish.signal for worker in self.workers if worker.wish), None)
-        is_quiet = all(worker.result or worker.wish for worker in self.workers)
+        self.signal = self.signal or next(
+            (worker.round_request.signal for worker in self.workers if worker.round_request), None
+        )
+        all_have_left = all(worker.result or worker.round_request for worker in self.workers)
         if any(result.kind in ("refused", "failed") for result in results):
             self._failed_at = min(self._failed_at, time.monotonic())
-        if (is_quiet and any(result.kind != "lost" for result in results)) or self._has_waited_for_errors():
+        if (all_have_left and any(result.kind != "lost" for result in results)) or self._has_waited_for_errors():
             return min(results, key=_cause_priority)
-        if self.signal and (is_quiet or self.overdue()):
+        if self.signal and (all_have_left or self.overdue()):
             message = "This node has left the run." if self.cluster.others_go_on else ""
-            if not is_quiet:
+            if not all_have_left:
                 message = "The workers did not stop in time and were killed."
             return ExitResult("done", results[0].message if results else message, signal=self.signal)
         if results and all(result.kind == "lost" for result in results) and not self.signal:
-            return self._replace_lost_workers(is_quiet)
+            return self._replace_lost_workers(all_have_left)
         return None
 
     def _has_waited_for_errors(self) -> bool:
@@ -104,7 +106,7 @@ class GroupSupervisor(Supervisor):
 
     def _watch_round(self) -> None:
         """Tell the workers if their group is broken or should grow, and end a worker that hangs."""
-        running = [worker for worker in self.workers if not (worker.result or worker.wish)]
+        running = [worker for worker in self.workers if not (worker.result or worker.round_request)]
         if not (self._round and running):
             return
         timeout = self.job.config.sync.timeout.amount
@@ -115,7 +117,7 @@ class GroupSupervisor(Supervisor):
                 worker.result = ExitResult(
                     "lost", f"{worker.name} has made no progress within `sync.timeout` ({timeout:g} s)."
                 )
-        has_left = [worker.wish or (worker.result and not worker.result.summary) for worker in self.workers]
+        has_left = [worker.round_request or (worker.result and not worker.result.summary) for worker in self.workers]
         message = "lost" if any(has_left) or self._hung_at < math.inf else self.cluster.change()
         if message and message not in self._told:
             self._told.add(message)
@@ -131,12 +133,12 @@ class GroupSupervisor(Supervisor):
 
     def _form_round(self) -> None:
         """Once all workers wait for a group, ask the cluster for one."""
-        wishes = [worker.wish for worker in self.workers if worker.wish and not worker.result]
-        if len(wishes) < self.count or self.signal or any(wish.signal for wish in wishes):
+        requests = [worker.round_request for worker in self.workers if worker.round_request and not worker.result]
+        if len(requests) < self.count or self.signal or any(request.signal for request in requests):
             return
         self._leave_round()
-        is_unsaved = any(wish.is_unsaved for wish in wishes)
-        if formed := self.cluster.next_round(self.count, is_unsaved, any(wish.must_save for wish in wishes)):
+        is_unsaved = any(request.is_unsaved for request in requests)
+        if formed := self.cluster.next_round(self.count, is_unsaved, any(request.must_save for request in requests)):
             self._begin(formed, self.workers)
 
     def _begin(self, formed: Round, workers: list[Worker]) -> None:
@@ -153,19 +155,19 @@ class GroupSupervisor(Supervisor):
         )
         self._rounds = [*self._rounds[-_REMEMBERED_ROUNDS:], formed.name]
         for number, worker in enumerate(workers):
-            worker.wish = None
+            worker.round_request = None
             worker.send(replace(place, rank=formed.first_rank + number))
 
     def _save_what_is_held(self, result: ExitResult) -> None:
         """Before the workers are ended, let those that hold unsaved steps save them, if they have a whole copy."""
-        survivors = [worker for worker in self.workers if worker.wish and not worker.result]
-        is_unsaved = any(worker.wish and worker.wish.is_unsaved for worker in survivors)
+        survivors = [worker for worker in self.workers if worker.round_request and not worker.result]
+        is_unsaved = any(worker.round_request and worker.round_request.is_unsaved for worker in survivors)
         # Nodes that are all signalled together each see the others alive, so none may rely on them.
         if not is_unsaved or result.diverged or (self.cluster.others_go_on and not self.signal):
             return
         self._begin(self.cluster.local_round(len(survivors), trains=False), survivors)
         deadline = time.monotonic() + _LAST_SAVE_SECONDS
-        while not all(worker.wish or worker.result for worker in survivors) and time.monotonic() < deadline:
+        while not all(worker.round_request or worker.result for worker in survivors) and time.monotonic() < deadline:
             if self.overdue():
                 return
             self.poll(0.1)

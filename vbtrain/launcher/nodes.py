@@ -138,14 +138,14 @@ class Nodes(Cluster):
         if self._gate.stronger_rivals():
             return []
         entries = [self._entry(record.name) for record in seekers]
-        trainers = self._trainers(entries)
+        count = self._count_that_can_train(entries)
         # Nodes that cannot train on together, or not all of them, first save what they hold.
         is_unsaved = [entry["is_unsaved"] for entry in entries]
-        if any(is_unsaved[trainers:]) or any(entry["must_save"] for entry in entries):
+        if any(is_unsaved[count:]) or any(entry["must_save"] for entry in entries):
             return seekers
-        return [] if trainers < self._options.max_nodes and self._expects_more(seekers) else seekers[:trainers]
+        return [] if count < self._options.max_nodes and self._expects_more(seekers) else seekers[:count]
 
-    def _trainers(self, entries: list[Entry]) -> int:
+    def _count_that_can_train(self, entries: list[Entry]) -> int:
         """Return how many of these nodes can train together, counted from the first. It is 0 if they are too few."""
         counts = range(min(len(entries), self._options.max_nodes), self._options.min_nodes - 1, -1)
         fitting = [count for count in counts if not sum(each["workers"] for each in entries[:count]) % self._shards]
@@ -175,7 +175,9 @@ class Nodes(Cluster):
         round_name = hashlib.sha256(repr(group).encode()).hexdigest()[:12]
         address = roster.own["addresses"][0 if len({member["host"] for member in members}) == 1 else -1][0]
         if names[0] == roster.name and roster.own.get("round", {}).get("name") != round_name:
-            trains = self._trainers(members) == len(members) and not any(member["must_save"] for member in members)
+            trains = self._count_that_can_train(members) == len(members) and not any(
+                member["must_save"] for member in members
+            )
             number = 1 + max(member["last_round"][0] for member in members)
             roster.publish(
                 round={"name": round_name, "number": number, "store": self._serve(address), "trains": trains}
@@ -243,13 +245,13 @@ class Nodes(Cluster):
             waiting = sorted(name for name, record in self._matchmaker.live.items() if record.seeking)
         names = [name for name, _ in self._group]
         # Only the first node asks, so that the group regroups only for a node that it will then be offered.
-        can_grow = waiting and self._trainers([self._entry(name) for name in names + waiting]) > len(names)
+        can_grow = waiting and self._count_that_can_train([self._entry(name) for name in names + waiting]) > len(names)
         return "regroup" if can_grow and names[0] == self._roster.name else None
 
     def withdraw(self) -> None:
         with self._roster.lock:
-            has_only_state = self._group and not any(name in self._roster.present() for name, _ in self._group)
-            if not has_only_state:
+            is_last_holder = self._group and not any(name in self._roster.present() for name, _ in self._group)
+            if not is_last_holder:
                 self._matchmaker.leave()
         self._roster.publish()
 

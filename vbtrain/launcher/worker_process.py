@@ -20,7 +20,7 @@ from vbtrain.launcher.result import ExitResult, result_of_error
 from vbtrain.processes import STOP_SIGNALS, die_with_parent
 from vbtrain.redaction import scrub
 from vbtrain.run.job import Emit, Job
-from vbtrain.run.meeting import Wish
+from vbtrain.run.meeting import RoundRequest
 from vbtrain.run.regroup import Survivor
 from vbtrain.run.worker import WorkerContext, run_worker
 
@@ -35,7 +35,7 @@ class Channel:
     emit: Emit
     beat: Callable[[], None]
     report_step: Callable[[int], None]
-    orders: Connection  # from the launcher
+    from_launcher: Connection
 
 
 class _Pulse(ctypes.Structure):
@@ -74,7 +74,7 @@ class Worker:
         self.is_primary = is_primary
         self.result: ExitResult | None = None
         self.started = self.claimed = False
-        self.wish: Wish | None = None  # set while it waits for a group
+        self.round_request: RoundRequest | None = None  # set while it waits for a group
         self._is_training = False
         self._frozen_seconds = frozen_seconds
         self._stopped_since: float | None = None
@@ -144,7 +144,7 @@ class Worker:
                     self.claimed = True
                     continue
                 if kind == "seeking":
-                    self.wish = content
+                    self.round_request = content
                     self._is_training = False
                     continue
                 if kind == "started":

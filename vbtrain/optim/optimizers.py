@@ -166,7 +166,7 @@ class Optimizers:
             name = type(part.optimizer).__name__
             is_hooked = has_own_step(part.optimizer, self._refuse_step)
             is_used = isinstance(part, ShardedOptimizer) and part.state_was_used
-            if self._weights.lockstep:
+            if self._weights.shards_model:
                 if is_hooked:
                     self._warn(f"{name} has a step hook or a patched `step`, which sees no `.grad` in a sharded model.")
             elif is_hooked or (is_used and self._may_choose_shards):

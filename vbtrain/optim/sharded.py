@@ -79,7 +79,7 @@ class ShardedOptimizer:
         if weights.reducer.shards > 1 or self._requirements.parameter_dtype:
             self._private_state = defaultdict(dict)
             self._placeholder = optimizer.state = StatePlaceholder(dict, optimizer.state)
-            self._placeholder.fetch = self._lend_state
+            self._placeholder.fetch = self._expose_full_state
             self._hooks = [
                 optimizer.register_state_dict_pre_hook(_refuse_state_dict),
                 optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
@@ -90,11 +90,11 @@ class ShardedOptimizer:
             parameter = self._parameters[shard.index]
             self._set_state(shard, group, values, {key for key in values if is_moment(parameter, key, values[key])})
 
-    def _lend_state(self) -> dict[Tensor, Any]:
+    def _expose_full_state(self) -> dict[Tensor, Any]:
         """Give the optimizer its full state until the next update, and return it. All workers must call this."""
         if self.optimizer.state is not self._placeholder:
             return self.optimizer.state
-        if self._weights.lockstep:
+        if self._weights.shards_model:
             raise UsageError("A sharded model's optimizer has no whole `state` to read or edit. Set `model.shards: 1`.")
         self._weights.reducer.wait()
         patience = min(_GATHER_SECONDS, self._group.timeout)
@@ -107,13 +107,15 @@ class ShardedOptimizer:
         self.state_was_used = True
         return self.optimizer.state
 
-    def _take_state_back(self) -> None:
+    def _reshard_state(self) -> None:
         """Take over a state that has been lent, or that other code has assigned or loaded.
 
         The fused kernels need each moment in its parameter's memory format, and the step counts on the device.
         """
-        is_in_use = self._placeholder is not None or self._private_state is None  # a replica has a state of its own
-        if is_in_use and self._attached_state is not None and self.optimizer.state is not self._attached_state:
+        owns_user_state = (
+            self._placeholder is not None or self._private_state is None
+        )  # a replica has a state of its own
+        if owns_user_state and self._attached_state is not None and self.optimizer.state is not self._attached_state:
             self._remove_hooks()
             self.attach(self._weights)
 
@@ -176,7 +178,7 @@ class ShardedOptimizer:
 
     def step(self, used: int, scaling: Scaling) -> None:
         """Update the parameters whose bit is set in `used`. Autograd must be off."""
-        self._take_state_back()
+        self._reshard_state()
         optimizer = self.optimizer
         used_groups = self._used_groups(used)
         if self._state_dtype:
@@ -216,7 +218,7 @@ class ShardedOptimizer:
 
     def _step_each_shard(self, used_groups: Sequence[UsedGroup], scaling: Scaling) -> None:
         """Step each shard separately, so that the whole state is never in float32 at once."""
-        self._take_state_back()  # from a step hook
+        self._reshard_state()  # from a step hook
         kind = type(self.optimizer)
         bare_step = getattr(kind.step, "__wrapped__", kind.step)  # without the step hooks
         for used in used_groups:
@@ -250,19 +252,19 @@ class ShardedOptimizer:
             batch.group.update({name: value for name, value in batch.scaled.items() if name not in _ENGINE_SET_KEYS})
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
-        self._take_state_back()
+        self._reshard_state()
         labelled = [write_labels(shard, self.state.get(shard.master, {})) for shard, _ in self._shards()]
         return {label: value for shard_state in labelled for label, value in shard_state.items()}
 
     def load_state_dict(self, state: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
-        self._take_state_back()
+        self._reshard_state()
         labels = labels_by_parameter(state)
         for shard, group in self._shards():
             self._set_state(shard, group, *read_labels(state, labels[shard.slot.name]))
 
     def release(self) -> None:
         """Give the optimizer its full state in torch's usual form. If it is sharded, all workers must call this."""
-        self._take_state_back()
+        self._reshard_state()
         self._gather_state()
         self._placeholder = None
         self._attached_state = None

@@ -62,7 +62,7 @@ class Weights(ABC):
 
     reducer: Reducer  # sums gradients among the replica's workers, and knows this worker's shard
     buffers: ModelBuffers
-    lockstep = False  # True if every pass is a collective, so that all workers must run the same number of passes
+    shards_model = False  # True if every pass is a collective, so that all workers must run the same number of passes
     batch_statistics: BatchStatistics | None = None  # under `batch_norm: batch`
     buffer_trial: BufferTrial | None = None
     cloned: Sequence[str] = ()  # the parameters that the running forward pass may write to, and so gets clones of

@@ -41,7 +41,7 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Wish:
+class RoundRequest:
     """What a worker tells its launcher when it asks for a group."""
 
     is_unsaved: bool = False  # it holds a state that no checkpoint has
@@ -50,7 +50,7 @@ class Wish:
 
 
 @dataclass
-class _Membership:
+class _RoundState:
     """This worker's place in one round, which the listening thread shares with the main one."""
 
     round: Round
@@ -66,8 +66,8 @@ class Meeting:
     def __init__(self, pipe: Connection, emit: Emit, checks_newcomers: bool) -> None:
         self.checks_newcomers = checks_newcomers  # whether the launcher needs the worker's credentials
         self._emit = emit
-        self._offered: queue.SimpleQueue[_Membership] = queue.SimpleQueue()
-        self._current: _Membership | None = None
+        self._offered: queue.SimpleQueue[_RoundState] = queue.SimpleQueue()
+        self._current: _RoundState | None = None
         threading.Thread(target=self._listen, args=[pipe], name="vbtrain-meeting", daemon=True).start()
 
     def _listen(self, pipe: Connection) -> None:
@@ -75,16 +75,16 @@ class Meeting:
         with suppress(EOFError, OSError):
             while message := pipe.recv():
                 if isinstance(message, Round):
-                    latest = _Membership(message)
+                    latest = _RoundState(message)
                     self._offered.put(latest)
                 elif latest and message == "regroup":
                     latest.regroup_is_wanted = True
                 elif latest and message == "lost":
                     _end_waits(latest)
 
-    def next_round(self, wish: Wish) -> Round:
+    def next_round(self, request: RoundRequest) -> Round:
         """Ask for a group, and wait for it. The launcher limits that wait, by ending this worker."""
-        self._emit("seeking", wish)
+        self._emit("seeking", request)
         self._current = self._offered.get()
         return self._current.round
 
@@ -124,7 +124,7 @@ def open_store(place: Round) -> dist.Store:
     return dist.PrefixStore(place.name, dist.TCPStore(*place.store, timeout=timedelta(seconds=_STORE_SECONDS)))
 
 
-def _end_waits(membership: _Membership) -> None:
+def _end_waits(membership: _RoundState) -> None:
     """Make every wait for a lost worker fail. A frozen one closes no socket, so that would not happen by itself."""
     membership.lost.set()
     group = membership.group

@@ -16,7 +16,7 @@ from vbtrain.run.check_config import thread_count
 from vbtrain.run.credentials import job_credentials
 from vbtrain.run.job import Job
 from vbtrain.run.kept_task import KeptTask
-from vbtrain.run.meeting import Meeting, Round, Wish
+from vbtrain.run.meeting import Meeting, Round, RoundRequest
 from vbtrain.run.worker import WorkerContext, select_device, train
 from vbtrain.trainer.claim import Claim, claim_folder
 from vbtrain.trainer.handover import Handover, Source, agree_on_values, choose_source, save_held, share_shards
@@ -53,8 +53,8 @@ class Survivor:
                 self.context.emit("credentials", job_credentials(self.job, task, self._kept.code(self.job)))
         while True:
             held = self._handover.held
-            wish = Wish(bool(held and not held.is_saved), bool(self._fatal), self._handover.leaving_signal)
-            place = self.meeting.next_round(wish)
+            request = RoundRequest(bool(held and not held.is_saved), bool(self._fatal), self._handover.leaving_signal)
+            place = self.meeting.next_round(request)
             self._handover.has_begun = False
             try:
                 result = self._take_part(place)
@@ -134,7 +134,7 @@ class Survivor:
     def _with_state(self, group: WorkerGroup, claim: Claim, source: Source | None, trains: bool) -> Claim:
         """Return the claim with the checkpoint to go on from, which is in memory if the members hold a later one."""
         handover = self._handover
-        handover.notes = {}
+        handover.carryover = {}
         if source is None or claim.checkpoint:
             handover.held = None
             if claim.restarted and trains:
@@ -142,7 +142,7 @@ class Survivor:
                 log.warning(f"Going on from the last checkpoint, at step {step:,}.")
             return claim
         held = agree_on_values(group, source, handover.held)
-        handover.notes = held.notes
+        handover.carryover = held.carryover
         # No worker of a sharded model has room for all shards, so they pass through the disk.
         if trains and self.job.config.model.shards == 1:
             handover.held = share_shards(group, source, held)

@@ -264,7 +264,7 @@ def _build_trainer(job: Job, context: WorkerContext, claim: Claim, task: Task, e
     """Build the Trainer, and warn if a resumed run's result may differ from that of an uninterrupted one."""
     config = job.config
     plain = job.config.to_plain()
-    is_regrouped = claim.handover and claim.handover.notes
+    is_regrouped = claim.handover and claim.handover.carryover
     stored = StoredRun.of(claim.checkpoint) if claim.checkpoint and not is_regrouped else None
     before = stored.settings() if stored else None
     if before:

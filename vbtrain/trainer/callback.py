@@ -15,7 +15,7 @@ from vbtrain.trainer.preflight.findings import Findings
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
 
-_NOTED = ("save_due", "save_wanted_at", "permanent_wanted_at", "stop_agreed", "stream_ended", "best")
+_CARRIED_OVER = ("save_due", "save_wanted_at", "permanent_wanted_at", "stop_agreed", "stream_ended", "best")
 
 
 class Callback:
@@ -92,27 +92,32 @@ class RunState:
     save_due: bool = False  # the settings have changed, and a crash must not undo that
     changes_saved_at: int = 0  # the step whose checkpoint was the first to hold all such changes
     pinned_steps: list[int] = field(default_factory=list)  # pruning leaves the newest checkpoint at or before each
-    retakes_steps: bool = False  # the last rewind was a rollback's, whose later checkpoints are of no use
+    rewound_by_rollback: bool = False  # the last rewind was a rollback's, whose later checkpoints are of no use
     save_wanted_at: int = -1  # the last step at which a checkpoint was due
     permanent_wanted_at: int = -1  # the same for `checkpoint.keep_every`
     best: tuple[int, float] | None = None  # the step and the value of the last `best` whose save has begun
     period_starts: dict[str, float] = field(default_factory=dict)  # of the intervals in seconds, by their keys
     stop_agreed: bool = False  # by all workers
     is_regrouped: bool = False  # this group goes on from what an earlier one held in memory
-    is_whole: bool = True  # False while callbacks hear of a step or an evaluation, which they must do exactly once
+    callbacks_are_consistent: bool = (
+        True  # False while callbacks hear of a step or an evaluation, which they must do exactly once
+    )
 
-    def notes(self) -> dict[str, Any]:
+    def carryover(self) -> dict[str, Any]:
         """Return what a checkpoint does not record, but a new group of workers should go on with."""
         periods = {name: time.monotonic() - start for name, start in self.period_starts.items()}
-        return {name: getattr(self, name) for name in _NOTED} | {"periods": periods, "findings": asdict(self.findings)}
+        return {name: getattr(self, name) for name in _CARRIED_OVER} | {
+            "periods": periods,
+            "findings": asdict(self.findings),
+        }
 
-    def take_notes(self, notes: dict[str, Any]) -> None:
-        """Go on with what `notes` has returned on some worker."""
+    def load_carryover(self, carryover: dict[str, Any]) -> None:
+        """Go on with what `carryover` has returned on some worker."""
         self.is_regrouped = True
-        for name in _NOTED:
-            setattr(self, name, notes[name])
-        self.period_starts = {name: time.monotonic() - elapsed for name, elapsed in notes["periods"].items()}
-        self.findings = replace(Findings(**notes["findings"]), warnings=[])
+        for name in _CARRIED_OVER:
+            setattr(self, name, carryover[name])
+        self.period_starts = {name: time.monotonic() - elapsed for name, elapsed in carryover["periods"].items()}
+        self.findings = replace(Findings(**carryover["findings"]), warnings=[])
 
 
 class BuiltinCallback(Callback):

@@ -100,14 +100,14 @@ class Evaluator:
         with engine.state.replica.preserving(thorough=True), evaluation_mode(engine.model):
             for first in range(0, len(spans), engine.workers):
                 arguments = {}
-                if engine.state.weights.lockstep:  # a pass is a collective, so a signal must wait for its end
+                if engine.state.weights.shards_model:  # a pass is a collective, so a signal must wait for its end
                     votes = self._stop_signals.votes() if self._stop_signals else {}
                     stats.votes = merge_votes(engine.state.group.gather(votes))
                 try:
                     if first + engine.rank < len(spans) and not stats.votes:
                         with self._holding_errors(stats), self._cancellable():
                             arguments = self._run_micro_batch(stats, batches, spans[first + engine.rank])
-                    elif engine.state.weights.lockstep and not stats.votes:
+                    elif engine.state.weights.shards_model and not stats.votes:
                         self._run_micro_batch(None, batches, spans[-1][:1])  # only to join the collectives
                 except StepCancelled:
                     stats.votes = self.signals.votes() if self.signals else {}
@@ -126,7 +126,7 @@ class Evaluator:
             return
         if engine.workers > 1:
             rows = unpack_rows(gather_tensors(self._comm, pack_rows(rows)))
-        if engine.rank and not engine.state.weights.lockstep:
+        if engine.rank and not engine.state.weights.shards_model:
             return
         # The function may refer to tensors of its forward pass, so it is taken from a new one.
         with self._holding_errors(stats), self._forward_pass(batches, first_span) as batch:
@@ -140,7 +140,7 @@ class Evaluator:
 
         A sharded model's errors are raised at once, because a worker cannot leave its pass in the middle.
         """
-        can_hold = self.signals and not self._engine.state.weights.lockstep
+        can_hold = self.signals and not self._engine.state.weights.shards_model
         with self._held.catching(hurry=False) if can_hold else nullcontext():
             yield
         if can_hold and self._held.error:
@@ -149,7 +149,7 @@ class Evaluator:
     def _cancellable(self) -> AbstractContextManager[None]:
         """Return a context that a signal interrupts at once, but only during `fit` and if the model is not sharded."""
         signals = self._stop_signals
-        return signals.cancellable(0) if signals and not self._engine.state.weights.lockstep else nullcontext()
+        return signals.cancellable(0) if signals and not self._engine.state.weights.shards_model else nullcontext()
 
     @contextmanager
     def _forward_pass(self, batches: Batches, span: Positions) -> Iterator[Any]:

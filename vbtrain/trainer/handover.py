@@ -35,7 +35,7 @@ class HeldState:
     shards: dict[int, Tensors]  # its own, or all of them once it has been handed the others
     header: dict[str, Any]  # as in a checkpoint's manifest
     values: dict[str, Any]  # the JSON values of the training state
-    notes: dict[str, Any]  # what a checkpoint lacks: the latest log rows, and which periodic jobs are due when
+    carryover: dict[str, Any]  # what a checkpoint lacks: the latest log rows, and which periodic jobs are due when
     is_saved: bool = False
 
     def offer(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Handover:
     regroup_is_wanted: Callable[[], bool]  # whether a node waits to join
     has_other_nodes: bool = False
     held: HeldState | None = None
-    notes: dict[str, Any] = field(default_factory=dict)  # those of the state from which this group goes on
+    carryover: dict[str, Any] = field(default_factory=dict)  # those of the state from which this group goes on
     has_begun: bool = False  # whether this group's Trainer has its state, and has started its callbacks
     has_stepped: bool = False  # whether it has taken a step since
     closing_feeds: dict[str, Any] = field(default_factory=dict)  # those of the last group's trackers, by title
@@ -94,10 +94,12 @@ def agree_on_values(group: WorkerGroup, source: Source, held: HeldState | None) 
     """Return the source's state with only those shards that this worker has already. All workers call this."""
     first = source.holders[0][0]
     is_first = held is not None and group.rank == first
-    header, values, notes = group.gather([held.header, held.values, held.notes] if held and is_first else None)[first]
+    header, values, carryover = group.gather([held.header, held.values, held.carryover] if held and is_first else None)[
+        first
+    ]
     own = {shard: held.shards[shard] for shard, ranks in enumerate(source.holders) if held and group.rank in ranks}
     generation, _, layout, shard_count = source.version
-    return HeldState(generation, layout, shard_count, own, header, values, notes)
+    return HeldState(generation, layout, shard_count, own, header, values, carryover)
 
 
 def share_shards(group: WorkerGroup, source: Source, held: HeldState) -> HeldState:
@@ -146,7 +148,7 @@ def save_held(group: WorkerGroup, source: Source, held: HeldState, folder: RunFo
         for shard, tensors in held.shards.items():
             state |= tensors if source.holders[shard][0] == group.rank else {}
     if group.rank == 0:
-        folder.logs.append_missing(folder.metrics, held.notes["rows"])
+        folder.logs.append_missing(folder.metrics, held.carryover["rows"])
     writer = Writer(group)
     writer.guard = folder.lease.require if folder.lease else None
     try:

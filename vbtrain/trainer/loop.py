@@ -154,7 +154,7 @@ class TrainingLoop:
             for builtin in self.builtins:
                 builtin.on_sync(trainer, [], engine.last_stats.votes)
             return
-        self.run.is_whole = False
+        self.run.callbacks_are_consistent = False
         if not self._save_checked and not report.get("skipped"):  # check again, now that the optimizer has a state
             self._save_checked = True
             check_state_can_be_saved(engine.state, None)
@@ -212,12 +212,12 @@ class TrainingLoop:
         self._pending_steps = []
         self.run.stop_agreed |= "stop" in agreed[-1].votes
         if self._follow_rewind(agreed[-1].votes):
-            self.run.is_whole = True
+            self.run.callbacks_are_consistent = True
             return
         for builtin in self._builtins_with["on_sync"]:
             builtin.on_sync(self._trainer, steps, agreed[-1].votes)
         self._engine.state.steering.take(agreed[-1].orders)
-        self.run.is_whole = True
+        self.run.callbacks_are_consistent = True
         if self._has_step_end_hook:
             self.gather_stop_requests()
         self.between_steps()
@@ -239,9 +239,9 @@ class TrainingLoop:
             if not isinstance(error, Regroup):  # the survivors evaluate again, in case the best model is not saved
                 self.run.eval_due, self.run.last_eval = evaluation
             else:
-                self.run.is_whole = True
+                self.run.callbacks_are_consistent = True
             raise
-        self.run.is_whole = True
+        self.run.callbacks_are_consistent = True
 
     def _latest_change(self) -> object:
         """Return a value that differs after each live change, and after each call of `Engine.skip`."""
@@ -283,7 +283,7 @@ class TrainingLoop:
         self._evaluator.must_finish = bool(stateful_with(self._trainer.callbacks, "on_eval_end"))
         for callback in self._trainer.callbacks:
             # The survivors of a lost worker evaluate again, which only a callback that keeps no record can take.
-            self.run.is_whole &= isinstance(callback, EMA) or not overrides(callback, "on_eval_end")
+            self.run.callbacks_are_consistent &= isinstance(callback, EMA) or not overrides(callback, "on_eval_end")
             with self._held.catching():
                 callback.on_eval_end(self._trainer, metrics)
         self._evaluator.must_finish = False
@@ -303,7 +303,9 @@ class TrainingLoop:
         for builtin in self._builtins_with["on_log"]:
             builtin.on_log(self._trainer, row)
         for callback in self._trainer.callbacks:
-            self.run.is_whole &= not (overrides(callback, "on_log") and overrides(callback, "state_dict"))
+            self.run.callbacks_are_consistent &= not (
+                overrides(callback, "on_log") and overrides(callback, "state_dict")
+            )
             self._evaluator.must_finish = overrides(callback, "state_dict")
             with self._held.catching(callback=callback):
                 callback.on_log(self._trainer, row)

@@ -60,16 +60,16 @@ def restore(trainer: "Trainer", claim: Claim | None) -> RunState:
     stored = StoredRun.of(state.loaded) if state.loaded else None
     if claim and restored.config:
         restored.launch = _launch_record(claim, stored)
-    if claim and claim.handover and claim.handover.notes:  # the nodes have been checked to have the same settings
-        _take_over(restored, claim, claim.handover.notes, state.step)
+    if claim and claim.handover and claim.handover.carryover:  # the nodes have been checked to have the same settings
+        _take_over(restored, claim, claim.handover.carryover, state.step)
     elif stored and stored.config() and restored.config:
         _record_changes(state, stored, restored, claim.code if claim else {})
     return restored
 
 
-def _take_over(run: RunState, claim: Claim, notes: dict[str, Any], step: int) -> None:
+def _take_over(run: RunState, claim: Claim, carryover: dict[str, Any], step: int) -> None:
     """Go on where an earlier group of workers stopped. A checkpoint that it could not finish is made up for now."""
-    run.take_notes(notes)
+    run.load_carryover(carryover)
     run.save_due |= run.save_wanted_at > claim.newest_step
     if run.permanent_wanted_at > claim.newest_step:
         run.permanent_wanted_at = step

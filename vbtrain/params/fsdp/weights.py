@@ -45,7 +45,7 @@ from vbtrain.requirements import Requirements
 class FsdpWeights(Weights, Observer):
     """FSDP2 holds the weights. This also observes the step, to keep FSDP's state valid when a pass is abandoned."""
 
-    lockstep = True
+    shards_model = True
     reducer: ShardReducer
     buffers: Buffers
 

@@ -11,7 +11,7 @@ from vbtrain.comm.group import WorkerGroup, find_group
 from vbtrain.comm.thread import CommThread, PendingOp
 from vbtrain.devices import device_for
 from vbtrain.errors import InputError, UsageError
-from vbtrain.strategies.gossip.method import Method
+from vbtrain.strategies.gossip.algorithm import Algorithm
 from vbtrain.strategies.gossip.options import MixingOptions
 
 
@@ -35,14 +35,14 @@ class Mixer:
         self._tensors = list(tensors)
         if not self._tensors or not all(tensor.is_floating_point() for tensor in self._tensors):
             raise InputError("Gossip needs at least one tensor, and only floating-point ones.")
-        method = Method({"algorithm": algorithm, **options})
+        chosen = Algorithm({"algorithm": algorithm, **options})
         if not isinstance(group, WorkerGroup):
             group = find_group(group)
         self._group = group
-        self.topology = method.topology(group.size)
+        self.topology = chosen.topology(group.size)
         dtype = torch.float64 if self._tensors[0].dtype == torch.float64 else torch.float32
         shapes = [tuple(tensor.shape) for tensor in self._tensors]
-        self._operators = method.operators(shapes, dtype, group.rank, self.topology, seed) if group.size > 1 else []
+        self._operators = chosen.operators(shapes, dtype, group.rank, self.topology, seed) if group.size > 1 else []
         self._vectors = [torch.empty(operator.context.length, dtype=dtype) for _, operator in self._operators]
         self._copies = [
             (self._tensors[index], view)

@@ -19,7 +19,7 @@ from vbtrain.replica import Replica
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 from vbtrain.strategies.base import MicroBatch, Reduction, Share, StateOrigin, Strategy, StrategyContext
-from vbtrain.strategies.gossip.method import Method
+from vbtrain.strategies.gossip.algorithm import Algorithm
 from vbtrain.strategies.gossip.mixer import Mixer
 from vbtrain.strategies.gossip.options import RoundOptions
 from vbtrain.strategies.gossip.weighting import Weighting
@@ -45,7 +45,7 @@ class GossipStrategy(Strategy):
         self._round_options, self._options = take_options(RoundOptions, options)
         if self._round_options.every < 1:
             raise InputError(f"`every` counts steps, and cannot be {self._round_options.every}. Use 1 or more.")
-        self._method = Method(self._options)
+        self._algorithm = Algorithm(self._options)
         self._votes: Votes = {}  # this worker's votes, held until the next agreement
         self._orders: dict[str, Any] = {}  # requested changes to the live run, held in the same way
         self._agreed_at = time.monotonic()
@@ -67,19 +67,19 @@ class GossipStrategy(Strategy):
                 "or the batch in tokens."
             )
         if workers:
-            self._method.topology(workers)
+            self._algorithm.topology(workers)
 
     def describe(self, requirements: Requirements, workers: int, parameters: Sequence[Tensor]) -> dict[str, str]:
-        topology = self._method.topology(workers)
+        topology = self._algorithm.topology(workers)
         shapes = [tuple(as_real(parameter).shape) for parameter in parameters]
         sent = sum(
             operator.bytes_per_round()
             for rank in range(workers)
-            for _, operator in self._method.operators(shapes, torch.float32, rank, topology, 0)
+            for _, operator in self._algorithm.operators(shapes, torch.float32, rank, topology, 0)
         )
         order = "overlapped" if self._round_options.overlap else "sequential"
         return {
-            "mixing": f"{self._method.algorithm} at rate {self._method.rate(topology):.4g}, {order}",
+            "mixing": f"{self._algorithm.name} at rate {self._algorithm.rate(topology):.4g}, {order}",
             "spectral gap": f"{topology.gap():.4f}",
             "bytes per step": f"{sent / workers / self._round_options.every:,.0f} from each worker",
         }
@@ -165,7 +165,7 @@ class GossipStrategy(Strategy):
         weights = [self._weights.flat()]
         tensors = [tensor.detach() for tensor in (*weights, *self._weights.buffers.floats())]
         originals = [tensor.clone() for tensor in tensors]
-        metrics = self._check_theta(weights) if self._method.algorithm == "moniqua" else {}
+        metrics = self._check_theta(weights) if self._algorithm.name == "moniqua" else {}
         _copy_all(tensors, self.mean(originals))
         pairs = zip(originals, weights, strict=False)  # the buffers at the end are left out
         distance = sum(float((before - after).double().square().sum()) for before, after in pairs)
@@ -197,15 +197,15 @@ class GossipStrategy(Strategy):
         self.mixer.comm.exchange(dict.fromkeys(neighbours.targets, local), received)
         gaps = [float((remote - local).abs().max()) for remote in received.values()]
         gap = max(self._group.gather(max(gaps, default=0.0)))
-        if gap >= self._method.theta:
+        if gap >= self._algorithm.theta:
             log.warning(
-                f"Replicas are further apart than theta ({self._method.theta}). Raise it, or lower optimizer.lr."
+                f"Replicas are further apart than theta ({self._algorithm.theta}). Raise it, or lower optimizer.lr."
             )
         return {"neighbour_gap": gap}
 
     def state_dict(self) -> dict[str, Any]:
         self.mixer.wait()
-        return {f"backend/{self._method.algorithm}/{name}": tensor for name, tensor in self.mixer.state().items()}
+        return {f"backend/{self._algorithm.name}/{name}": tensor for name, tensor in self.mixer.state().items()}
 
     def load_state_dict(self, state: Mapping[str, Any], origin: StateOrigin) -> None:
         super().load_state_dict(state, origin)

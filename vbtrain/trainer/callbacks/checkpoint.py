@@ -241,7 +241,9 @@ class Checkpoints(BuiltinCallback):
         self._run.changes_saved_at = min(self._run.changes_saved_at, self._engine.step)
         self.save_step()
         self._engine.state.writer.wait()
-        if self._run.retakes_steps and self._engine.rank == 0:  # set aside, they would fill the disk over a long run
+        if (
+            self._run.rewound_by_rollback and self._engine.rank == 0
+        ):  # set aside, they would fill the disk over a long run
             with writing_run_files():
                 self._folder.require_lease()
                 for step, folder in list_steps(self._folder.checkpoints).items():

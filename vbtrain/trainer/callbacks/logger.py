@@ -38,7 +38,7 @@ class Logger(BuiltinCallback):
         self._run = run
         self._folder = claim.folder
         self._restarted = claim.restarted
-        self._held_rows = claim.handover.notes.get("rows", []) if claim.handover else []
+        self._held_rows = claim.handover.carryover.get("rows", []) if claim.handover else []
         self._stragglers: set[str] = set()
         self._members: list[str] | None = None
         self._traffic_logged_at = 0.0

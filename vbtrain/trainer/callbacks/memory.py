@@ -52,7 +52,7 @@ def next_to_try(engine: Engine) -> str:
         "`precision: bf16`": dtype_name(engine.options.precision) == "fp32",
         "`model.recompute: true`": not recomputes(engine.model),
         "`model.shards: all`": engine.workers > 1
-        and not (engine.state.weights.lockstep and engine.state.weights.reducer.shards == engine.workers),
+        and not (engine.state.weights.shards_model and engine.state.weights.reducer.shards == engine.workers),
         "more workers with `model.shards: all`, or `model.lora`": True,
     }
     return f"Try {next(filter(untried.get, untried))} next. `--dry-run` estimates the memory."

@@ -40,7 +40,7 @@ class Regrouping(BuiltinCallback):
         self._handover = claim.handover or Handover(regroup_is_wanted=lambda: False)
         self._checkpoints = checkpoints
         self._signals = signals
-        self._rows = deque[dict[str, Any]](self._handover.notes.get("rows", ()), _KEPT_ROWS)
+        self._rows = deque[dict[str, Any]](self._handover.carryover.get("rows", ()), _KEPT_ROWS)
         self._is_agreed = False
         self._is_saved = False
         self._shared_states: SharedStates | None = None
@@ -114,7 +114,7 @@ class Regrouping(BuiltinCallback):
             state.group.abort()  # at once, or the other survivors would wait for this one
             state.writer.abandon()
             state.weights.reducer.close()
-            if self._can_hold and state.is_whole and self._run.is_whole:
+            if self._can_hold and state.is_consistent and self._run.callbacks_are_consistent:
                 handover.held = self._copy_state(trainer)
             if handover.held and not self._claim.handover:
                 save_alone(self._claim, handover.held)
@@ -138,8 +138,8 @@ class Regrouping(BuiltinCallback):
         }
         values = {name: value for name, value in contents.items() if name not in tensors}
         layout = f"{zlib.crc32(json.dumps(list(state.weights.trained)).encode()):08x}"
-        notes = self._run.notes() | {"rows": list(self._rows)}
-        header, values, notes = json.loads(json.dumps([state.checkpoint_header(run), values, notes]))
+        carryover = self._run.carryover() | {"rows": list(self._rows)}
+        header, values, carryover = json.loads(json.dumps([state.checkpoint_header(run), values, carryover]))
         return HeldState(
             self._claim.generation,
             layout,
@@ -147,6 +147,6 @@ class Regrouping(BuiltinCallback):
             {reducer.shard: tensors},
             header,
             values,
-            notes,
+            carryover,
             self._is_saved,
         )

@@ -155,7 +155,7 @@ def trials_of(trainer: "Trainer") -> Trials:
         engine.options,
         engine.state.device,
         undo_changes=partial(_between_steps, engine),
-        sharded=engine.state.weights.lockstep,
+        sharded=engine.state.weights.shards_model,
     )
 
 
@@ -164,7 +164,7 @@ def _between_steps(engine: Engine) -> Iterator[None]:
     """Undo the block's changes to an engine's model. If it is sharded, an error on one worker is raised on all."""
     state = engine.state
     with state.replica.preserving(thorough=True):
-        if not state.weights.lockstep:
+        if not state.weights.shards_model:
             yield
             return
         lockstep = next(observer for observer in state.weights.observers if isinstance(observer, Lockstep))

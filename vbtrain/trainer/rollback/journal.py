@@ -57,7 +57,7 @@ class Journal:
         self.earliest = max(self.earliest, step)
         self._end_episode()
 
-    def judges(self, step: int) -> bool:
+    def can_be_spike(self, step: int) -> bool:
         """Return whether a high loss in this step counts as a spike."""
         return step > max(self.earliest, self.trusted_until)
 

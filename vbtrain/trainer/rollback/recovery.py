@@ -16,7 +16,7 @@ from vbtrain.trainer.folder import RunFolder
 from vbtrain.trainer.logs import read_rows
 from vbtrain.trainer.rollback.callback import Rollback
 from vbtrain.trainer.rollback.journal import Journal, Mark, Spike, describe_decision
-from vbtrain.trainer.rollback.states import EarlierStates, Surroundings
+from vbtrain.trainer.rollback.states import EarlierStates, RunStateCopy
 
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
@@ -40,7 +40,7 @@ class Recovery(BuiltinCallback):
         self._states = EarlierStates(run, engine, folder, rollback.steps)
         self._has_begun = False
         self._snapshot_due = False
-        self._destination: Surroundings | None = None  # from going back, until the Trainer has followed
+        self._restored: RunStateCopy | None = None  # from going back, until the Trainer has followed
         self._logged: int | None = None  # how many decisions events.jsonl has, if that is known
         self._checksums: dict[int, tuple[int, int]] = {}  # by step, of this worker's own gradients and weights
         self._first_checksums: dict[int, tuple[int, int]] = {}  # those from before a replay
@@ -108,7 +108,7 @@ class Recovery(BuiltinCallback):
             self._journal.accept(report["step"], rollback.steps)
         else:
             journal = self._journal
-            self._destination = self._states.go_back(destination, journal.floor)
+            self._restored = self._states.go_back(destination, journal.floor)
             rollback.journal = journal
         self._apply_skips()
 
@@ -127,7 +127,7 @@ class Recovery(BuiltinCallback):
 
     def _find_spike(self, report: Report) -> Spike | None:
         count = self._engine.last_stats.total_count
-        if not count or not self._journal.judges(report["step"]):
+        if not count or not self._journal.can_be_spike(report["step"]):
             return None
         limit = self._rollback.detector.limit(report["batch_size"], count, self._rollback.deviations)
         if limit is None or report["loss"] <= limit:  # NaN is a spike
@@ -190,10 +190,10 @@ class Recovery(BuiltinCallback):
         progress = self._engine.progress
         curriculum = progress.curriculum
         reached = Skips.of(pair for pair in self._journal.skips if pair[0] <= self._engine.position)
-        of_others = curriculum.added_skips - self._rollback.applied
-        self._rollback.applied = reached - of_others
-        if of_others | reached != curriculum.added_skips:
-            curriculum.added_skips = of_others | reached
+        user_skips = curriculum.added_skips - self._rollback.applied
+        self._rollback.applied = reached - user_skips
+        if user_skips | reached != curriculum.added_skips:
+            curriculum.added_skips = user_skips | reached
             progress.set_config(progress.config)
             self._snapshot_due = True  # a further try goes back here
 
@@ -201,17 +201,17 @@ class Recovery(BuiltinCallback):
         """Give the Trainer back what it knew at that step, so that the logs do not depend on how far back it went."""
         run = self._run
         self._logged = None
-        run.retakes_steps = self._destination is not None
-        if self._destination:
-            run.last_eval = self._destination.last_eval
-            run.eval_due = self._destination.eval_due
-            run.loss_watch = self._destination.loss_watch
+        run.rewound_by_rollback = self._restored is not None
+        if self._restored:
+            run.last_eval = self._restored.last_eval
+            run.eval_due = self._restored.eval_due
+            run.loss_watch = self._restored.loss_watch
             run.save_due = False  # a rewind saves anyway
             self._states.pin(self._journal.earliest)
         else:  # another callback has moved the engine
             self._states.forget()
             self._has_begun = False
-        self._destination = None
+        self._restored = None
 
     def _write_events(self) -> None:
         """Add the decisions that events.jsonl lacks. It loses those of later steps whenever the run goes back."""

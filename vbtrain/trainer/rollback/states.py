@@ -18,7 +18,7 @@ from vbtrain.trainer.loss_watch import LossWatch
 
 
 @dataclass
-class Surroundings:
+class RunStateCopy:
     """What the Trainer knew at a step, beside the engine's state."""
 
     last_eval: dict[str, Any]
@@ -35,7 +35,7 @@ class EarlierStates:
         self._engine = engine
         self._folder = folder
         self._reach = reach
-        self._snapshots: dict[int, tuple[Snapshot, Surroundings]] = {}  # by step, in order
+        self._snapshots: dict[int, tuple[Snapshot, RunStateCopy]] = {}  # by step, in order
 
     def saved_steps(self) -> list[int]:
         """Return the steps of the run's checkpoints up to the present one, in order."""
@@ -61,30 +61,30 @@ class EarlierStates:
         successor = [each for each in steps if each > earliest and each % self._reach == 0][-1:]
         self._snapshots = {each: self._snapshots[each] for each in steps if each in oldest + successor}
         run = self._run
-        around = Surroundings(run.last_eval, run.eval_due, copy.deepcopy(run.loss_watch), self._useful_seconds())
-        self._snapshots[step] = (self._engine.snapshot(), around)
+        run_copy = RunStateCopy(run.last_eval, run.eval_due, copy.deepcopy(run.loss_watch), self._useful_seconds())
+        self._snapshots[step] = (self._engine.snapshot(), run_copy)
 
     def forget(self) -> None:
         self._snapshots = {}
 
-    def go_back(self, step: int, floor: int) -> Surroundings:
+    def go_back(self, step: int, floor: int) -> RunStateCopy:
         """Give the engine the newest state from `floor` to `step`. The time since then counts as lost."""
         state = self._engine.state
         clock = state.stopwatch.state_dict()
         changes = state.steering.log
         self._snapshots = {each: kept for each, kept in self._snapshots.items() if each <= step}
         if self._snapshots:
-            snapshot, around = self._snapshots[max(self._snapshots)]
+            snapshot, run_copy = self._snapshots[max(self._snapshots)]
             self._engine.restore(snapshot)
         else:
-            around = self._load(floor, step)
+            run_copy = self._load(floor, step)
         state.stopwatch.load_state_dict(clock)
-        state.stopwatch.redone_seconds = state.stopwatch.seconds - around.useful_seconds
+        state.stopwatch.redone_seconds = state.stopwatch.seconds - run_copy.useful_seconds
         # The later changes do not affect the result. They still hold, and so stay on record.
         state.steering.log = [change | {"step": min(change["step"], state.step)} for change in changes]
-        return copy.deepcopy(around)
+        return copy.deepcopy(run_copy)
 
-    def _load(self, floor: int, step: int) -> Surroundings:
+    def _load(self, floor: int, step: int) -> RunStateCopy:
         """Load the newest undamaged checkpoint from `floor` to `step`, which the first worker chooses."""
         assert self._folder
         state = self._engine.state
@@ -105,7 +105,7 @@ class EarlierStates:
         state.load(manifest, hyperparameters=True)
         state.weights.end_step()
         saved = manifest.run
-        return Surroundings(
+        return RunStateCopy(
             saved["last_eval"], saved["eval_due"], LossWatch(**saved["loss_watch"]), self._useful_seconds()
         )
 

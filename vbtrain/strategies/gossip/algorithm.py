@@ -24,7 +24,7 @@ _OPTIONS_BY_ALGORITHM = {
 }
 
 
-class Method:
+class Algorithm:
     """A method is a gossip algorithm with its validated options."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
@@ -46,7 +46,7 @@ class Method:
             )
         if algorithm == "average" and topology not in ("ring", "complete"):
             raise InputError("`average` is an all-reduce among all workers and follows no topology. Remove `topology`.")
-        self.algorithm = algorithm
+        self.name = algorithm
         self._graph = "complete" if algorithm == "average" else topology
         self._rate = common.rate
         self.theta = options.get("theta", 0.25)
@@ -63,16 +63,16 @@ class Method:
         """Return the diffusion rate. docs/gossip.md gives the reasons for the defaults."""
         if self._rate != "auto":
             return float(self._rate)
-        if self.algorithm == "average":
+        if self.name == "average":
             return 1.0
-        if self.algorithm == "power":
+        if self.name == "power":
             return min(1.07 * topology.fastest_rate(), (topology.fastest_rate() + topology.rate_limit()) / 2)
         simple_rate = min(1.0, topology.fastest_rate())
         compressor = self.compressor
-        choco = self.algorithm == "choco"
-        if self.algorithm == "moniqua":
+        choco = self.name == "choco"
+        if self.name == "moniqua":
             return 0.3 * simple_rate
-        if self.algorithm == "simple" or isinstance(compressor, compressors.Identity):
+        if self.name == "simple" or isinstance(compressor, compressors.Identity):
             return simple_rate
         if isinstance(compressor, compressors.Sign):
             return (0.8 if choco else 0.25) * simple_rate
@@ -104,7 +104,7 @@ class Method:
         return result
 
     def _operator(self, context: MixingContext) -> Operator:
-        match self.algorithm:
+        match self.name:
             case "average":
                 return operators.Average(context)
             case "choco":
