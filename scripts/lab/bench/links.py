@@ -22,10 +22,15 @@ def bare_engine(megabytes: float, **options: Any) -> Engine:
     return Engine(model, torch.optim.SGD(model.parameters()), 8, **options)
 
 
+def sum_gradients(engine: Engine) -> None:
+    """Run the part of a step that sums the statistics and the gradients over the workers."""
+    engine.state.strategy.reduce(StepStats(), [engine.state.replica])
+
+
 def all_reduce_seconds(group: Any, megabytes: int, ours: bool, repeats: int, interface: str = "lo") -> float:
     if ours:
-        state = bare_engine(megabytes, shards=1, backend=AllReduce(overlap=False), group=group.sibling()).state
-        return median_seconds(lambda: state.strategy.reduce(StepStats()), repeats, lambda: group.gather(None))
+        engine = bare_engine(megabytes, shards=1, backend=AllReduce(overlap=False), group=group.sibling())
+        return median_seconds(lambda: sum_gradients(engine), repeats, lambda: group.gather(None))
     start_gloo(group, interface)
     values = torch.zeros(megabytes * 250_000)
     return median_seconds(lambda: dist.all_reduce(values), repeats, lambda: group.gather(None))

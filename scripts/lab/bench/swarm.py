@@ -12,10 +12,9 @@ import torch
 
 from lab.bench import own, rivals
 from lab.bench.common import engine_steps, median_seconds
-from lab.bench.links import bare_engine
+from lab.bench.links import bare_engine, sum_gradients
 from lab.processes import on_ranks, processes_in
 from vbtrain import Engine, Swarm
-from vbtrain.comm.stats import StepStats
 from vbtrain.devices.malloc import keep_freed_memory
 
 # With the group's size known, hivemind starts a round as soon as all have come.
@@ -60,7 +59,7 @@ def our_round(group: Any, megabytes: int, transport: str) -> float:
         engine.steps(range(8))
         announce(group, backend.address)
         backend.membership.assign()
-        seconds = median_seconds(lambda: backend.strategy.reduce(StepStats()), 20, lambda: group.gather(None))
+        seconds = median_seconds(lambda: sum_gradients(engine), 20, lambda: group.gather(None))
         group.gather(None)
     return seconds
 
