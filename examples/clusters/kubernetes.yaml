@@ -27,7 +27,7 @@ spec:
       terminationGracePeriodSeconds: 120  # time to save after SIGTERM
       containers:
         - name: node
-          image: registry.example.com/my-project:1  # has vbtrain[buckets], your code and config.yaml
+          image: registry.example.com/my-project:1  # has vbtrain with `buckets`, your code and config.yaml
           command: [vbtrain, run, config.yaml, "output=s3://BUCKET/runs/a", --resume]
           env:
             - {name: PET_NNODES, value: "2"}

@@ -1,4 +1,4 @@
-# Fine-tunes distilgpt2 on two workers, each holding half of AdamW's state. Needs the extra vbtrain[examples].
+# Fine-tunes distilgpt2 on two workers, each holding half of AdamW's state. Needs the extra `examples`.
 # Load the result with model.load_state_dict(safetensors.torch.load_file("RUN/model.safetensors")).
 workers: 2
 loss: task.py:loss

@@ -28,7 +28,8 @@ COMMIT_SECONDS = 5.0
 _BUSY_COMMIT_SECONDS = 1.0  # while a command waits for an answer. GCS takes one write of an object a second
 _SUMMARY = "summary.json"
 
-# It exchanges messages, calls its argument once to commit, and returns whether further messages are expected.
+# A relay exchanges the run's control messages with the bucket. It calls its argument once, to commit, and returns
+# whether a command still waits for an answer.
 Relay = Callable[[Callable[[], object]], bool]
 
 _running: dict[Path, "Mirror"] = {}
@@ -142,6 +143,7 @@ class Mirror:
         self._marker = (self._run / WRITER).open("rb")
         fcntl.flock(self._marker, fcntl.LOCK_SH)
         self._uploaded = {name: (None, record) for name, record in (self._index.records or {}).items()}
+        # The version of summary.json that may be committed. A newer one waits until the models are uploaded.
         self._ready_summary = signature(self._run / _SUMMARY) if _SUMMARY in self._uploaded else None
         fence = self._index.fence(self.url)
         self._copies = _copies.setdefault(self._run, PlainCopies(self.url, self._run, fence))

@@ -27,7 +27,10 @@ class GaveUp(TrainingError):
 
 
 class Patience:
-    """Repeats work that fails for as long as training goes on, and for `seconds` once somebody waits for it."""
+    """Retries work that fails in the store.
+
+    In the background it has no time limit. Once a caller waits for the work, it gives up after `seconds`.
+    """
 
     def __init__(self, seconds: float, waited_for: bool = False) -> None:
         self.seconds = seconds
@@ -40,17 +43,19 @@ class Patience:
         global _warned_at
         started = time.monotonic()
         pause = 0.25
+        has_failed = False
         while True:
             try:
                 result = work()
             except Conflict:
                 raise
             except BucketError as error:
+                has_failed = True
                 self._on_failure(error, started)
                 self.cancelled.wait(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
                 continue
-            if _warned_at and started < _warned_at and pause > 0.25:
+            if _warned_at and started < _warned_at and has_failed:
                 _warned_at = None
                 log.info("The store works again.")
             return result
@@ -79,7 +84,7 @@ class Patience:
 
     @contextmanager
     def waiting(self, seconds: float | None = None) -> Iterator[None]:
-        """Apply the time limit, or a new one, within the block."""
+        """Within the block, give up on work that keeps failing. `seconds` replaces the time limit for good."""
         self.seconds = self.seconds if seconds is None else seconds
         self._waited_for_since = time.monotonic()
         try:

@@ -1,4 +1,4 @@
-"""Share a checkpoint among workers: who writes which tensor, and how all get the first one's choice from a bucket."""
+"""Decide which worker writes which tensor of a checkpoint."""
 
 import json
 import zlib
@@ -7,13 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from vbtrain.buckets.index import PARTS_URL
-from vbtrain.buckets.local import local_copy, url_of
-from vbtrain.checkpoint.manifest import NAME, Manifest, read_manifest
-from vbtrain.checkpoint.remote import parts_url
 from vbtrain.checkpoint.slices import TensorSlice
 from vbtrain.comm.group import WorkerGroup
-from vbtrain.files import write_text
 
 _EQUAL_IN_COPIES = ("model/", "moment/", "optimizer/")  # any worker with a copy of a shard can write these
 
@@ -47,26 +42,9 @@ def _sizes(state: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _deal_out(sizes: Mapping[str, int], loads: dict[int, int]) -> dict[str, int]:
-    """Return a rank for each tensor, so that all write about as many bytes. `loads` has those that only they can."""
+    """Return a rank for each tensor, so that all write about as much. `loads` are the bytes that each has already."""
     writers = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         writers[name] = min(loads, key=loads.__getitem__)
         loads[writers[name]] += sizes[name]
     return writers
-
-
-def describe_copy(manifest: Manifest) -> list[str] | None:
-    """Return what `recreate_copy` needs, or None if the checkpoint is not in a bucket."""
-    parts = parts_url(manifest.folder)
-    return [str(url_of(manifest.folder)), str(parts), (manifest.folder / NAME).read_text()] if parts else None
-
-
-def recreate_copy(description: list[str]) -> Manifest:
-    """Make a local copy of the checkpoint that `describe_copy` has described, unless this host has it."""
-    url, *texts = description
-    folder = local_copy(url)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in zip((PARTS_URL, NAME), texts, strict=True):
-        if not ((folder / name).exists() and (folder / name).read_text() == text):
-            write_text(folder / name, text, guard=lambda: None)  # a guard allows for several writers
-    return read_manifest(folder)

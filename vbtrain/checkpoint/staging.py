@@ -18,7 +18,10 @@ _SHARE_OF_FREE_MEMORY = 0.5  # the most that the copies of a host's workers may 
 
 
 class Staging:
-    """Holds the bytes of one safetensors file. Its blocks are kept for the next, as new memory is slow to fill."""
+    """Holds a copy of one safetensors file in blocks of host memory.
+
+    The next save reuses the blocks, because the first writes to new memory are slow.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -32,6 +35,7 @@ class Staging:
         if max(group.gather_on_host(size)) <= _ALWAYS_COPIED_BYTES:
             return True
         kept = sum(block.nbytes for block in self._blocks)
+        # The kept blocks are reused, which adds room, and the next step needs its peak memory again, which takes some.
         answers = group.gather_on_host([size, kept - self._memory_of_a_step(), free_memory(HOST, sharers=1)])
         sizes, extra_room, free = zip(*answers, strict=True)
         return size <= _ALWAYS_COPIED_BYTES or sum(sizes) <= _SHARE_OF_FREE_MEMORY * (min(free) + sum(extra_room))
@@ -68,7 +72,8 @@ class Staging:
                     self._provide_block(len(ends), min(_BLOCK_BYTES, left))
                     ends.append(0)
                 place = self._blocks[len(ends) - 1][ends[-1] : ends[-1] + piece.nbytes]
-                is_awaited = piece.is_cuda and piece.device == self._device.torch_device  # and not another GPU
+                # Only this worker's GPU is synchronised afterwards, so a copy from any other must block.
+                is_awaited = piece.is_cuda and piece.device == self._device.torch_device
                 place.view(piece.dtype).view(piece.shape).copy_(piece, non_blocking=is_awaited)
                 ends[-1] += piece.nbytes
                 left -= piece.nbytes

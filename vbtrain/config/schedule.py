@@ -5,7 +5,8 @@ import logging
 from vbtrain.config.explain import ConfigLocations
 from vbtrain.config.schema import Config
 from vbtrain.fields import values_of
-from vbtrain.schedule.config import DatasetInfo, RateOptions, ScheduleConfig
+from vbtrain.schedule.config import DatasetInfo, ScheduleConfig
+from vbtrain.schedule.options import RateOptions
 from vbtrain.schedule.trace import Trace
 from vbtrain.schedule.tracefile import read_trace
 

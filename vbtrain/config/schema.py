@@ -11,7 +11,8 @@ from vbtrain.options.batch import SHAPES, SOURCES, Batch
 from vbtrain.options.engine import BatchOptions, EngineOptions, LogOptions, ModelOptions, RunOptions, UpdateOptions
 from vbtrain.options.model import Model
 from vbtrain.redaction import Key, hide_secrets
-from vbtrain.schedule.config import EPOCH_ENDS, RateOptions
+from vbtrain.schedule.config import EPOCH_ENDS
+from vbtrain.schedule.options import RateOptions
 from vbtrain.schedule.rules import RULES
 from vbtrain.schedule.skips import parse_pairs
 from vbtrain.trainer.options import CheckpointOptions, EvalOptions, MaxLoss

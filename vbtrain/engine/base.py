@@ -16,8 +16,8 @@ from torch.utils.data import Dataset
 from vbtrain.backends import AllReduce, Backend
 from vbtrain.buckets.local import local_copy
 from vbtrain.buckets.pull import pulled
+from vbtrain.checkpoint.local_copy import describe_copy, recreate_copy
 from vbtrain.checkpoint.manifest import backup_path, latest_checkpoint, read_verified
-from vbtrain.checkpoint.share import describe_copy, recreate_copy
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.data.plan import Planner

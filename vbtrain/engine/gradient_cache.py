@@ -86,8 +86,8 @@ class GradientCache:
 
     def finish(self, gave_up: bool, has_micro_batches: bool) -> None:
         """Join the gathering of rows if this worker had none to send, since the others may be waiting in it."""
-        in_lockstep = self._replica.weights.shards_model or (self._statistics and self._statistics.lockstep)
-        if self._has_gathered or (gave_up and in_lockstep):  # in lockstep, the rollback has told the others
+        others_know = gave_up and self._replica.weights.has_collectives_in_pass  # through `Lockstep.rollback`
+        if self._has_gathered or others_know:
             return
         labels = [_GAVE_UP] if gave_up else [_ORDINARY] * has_micro_batches
         self._gather({label: torch.empty(0) for label in labels})
@@ -109,6 +109,7 @@ class GradientCache:
             if self._replica.weights.shards_model:
                 messages = reducer.gather_tensors(tensors)
             else:
+                # Workers without samples are waiting in BatchNorm's exchanges, so release them first.
                 all_are_here = not self._statistics or self._statistics.meet("gathering rows")
                 if not (all_are_here and self._membership.transact(exchange)):
                     messages = []

@@ -41,8 +41,9 @@ class Pass:
     def add_call(self, count: Number | None) -> None:
         """Record a call of `Engine.backward`. One with `whole_batch`, which has no count, must be the only one."""
         self.counts.append(count)
-        is_whole = [each is None for each in self.counts]
-        if (any(is_whole) or self.is_repeat) and is_whole != [True]:
+        has_whole_batch = any(each is None for each in self.counts)
+        is_only_whole_batch = has_whole_batch and len(self.counts) == 1
+        if (has_whole_batch or self.is_repeat) and not is_only_whole_batch:
             raise UsageError(
                 "With whole_batch, call engine.backward() once in every pass, and always with whole_batch(...). Hand "
                 "any other term to its function as one more tensor."

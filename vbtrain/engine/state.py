@@ -72,7 +72,8 @@ class TrainingState:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     loaded: Manifest | None = None  # the checkpoint that this state came from
     rewinds: int = 0  # how often a checkpoint or a snapshot has been loaded
-    is_consistent: bool = True  # False while a step is being applied, and for good if that is interrupted
+    # False while an update is applied, and for good if that is interrupted, so that no regrouping copies half a step.
+    is_consistent: bool = True
     whole_batch: bool = False  # the loss has returned `whole_batch`, so every step has a gathering of rows
     fingerprint: str = ""  # in exact mode, that of the last step
 

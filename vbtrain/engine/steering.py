@@ -117,10 +117,12 @@ class Steering:
                 "a new run."
             )
         lengths = progress.measure(config, progress.data_info, skip)
-        ends = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
+        last_step = lengths.steps if lengths.steps is not None or not lengths.timeline else lengths.timeline.steps
         done = progress.schedule_position * config.reference if config.uses_adascale_clock else progress.samples
-        past = lengths.stop < (progress.tokens if lengths.in_tokens else done) and lengths.steps is None
-        if {"batch", "stop", SKIP} & change.keys() and (past or (ends is not None and ends <= progress.step)):
+        is_past_stop = lengths.stop < (progress.tokens if lengths.in_tokens else done) and lengths.steps is None
+        if {"batch", "stop", SKIP} & change.keys() and (
+            is_past_stop or (last_step is not None and last_step <= progress.step)
+        ):
             raise InputError(
                 f"With this change the run would have no step left after step {progress.step:,}. `stop` and a trace "
                 "count from the run's first step. To end it now, use `vbtrain stop`."

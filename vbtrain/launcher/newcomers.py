@@ -75,7 +75,8 @@ class Gate:
         for name, entry in self._roster.entries.items():
             if "error" in entry and name not in self._reported:
                 self._reported.add(name)
-                log.warning(f"The node {entry['label']} has failed: {entry['error'][1].splitlines()[0]}")
+                first_line = entry["error"][1].partition("\n")[0]
+                log.warning(f"The node {entry['label']} has failed: {first_line}")
 
     def stronger_rivals(self) -> list[Entry]:
         """Return the nodes that differ from this one, if it must give way to them.

@@ -139,7 +139,7 @@ class Nodes(Cluster):
             return []
         entries = [self._entry(record.name) for record in seekers]
         count = self._count_that_can_train(entries)
-        # Nodes that cannot train on together, or not all of them, first save what they hold.
+        # If a node with unsaved steps would be left out, or any must save, all first form a round that only saves.
         is_unsaved = [entry["is_unsaved"] for entry in entries]
         if any(is_unsaved[count:]) or any(entry["must_save"] for entry in entries):
             return seekers

@@ -156,7 +156,8 @@ class Roster:
         present = self.present()
         heard_by = {name: {peer["name"] for peer in entry["peers"]} for name, entry in present.items()}
         deaf = {name for name, heard in heard_by.items() if self.name not in heard}
-        return deaf | set().union(*heard_by.values()) - {self.name, *present, *self._dead}
+        unheard = set().union(*heard_by.values()) - {self.name, *present, *self._dead}
+        return deaf | unheard
 
     def close(self) -> None:
         """Stop listening, and remove the board's entries of this node and of dead ones."""

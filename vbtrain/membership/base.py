@@ -11,7 +11,6 @@ from vbtrain.comm.group import WorkerGroup
 from vbtrain.comm.reducer import Reducer
 from vbtrain.comm.stats import StepStats
 from vbtrain.devices.base import Device
-from vbtrain.membership.admission import Credentials
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.plan import RankAssignment
 
@@ -36,7 +35,6 @@ class Membership(ABC):
     group: WorkerGroup
     on_wait: Callable[[], None] | None = None  # called often while waiting for members; it may raise to end the wait
     description: Mapping[str, str] = {}  # the lines that this membership adds to the plan of a dry run
-    credentials: Credentials | None = None  # if set before `join`, a swarm admits only peers that match them
     metrics: Mapping[str, Any] = {}  # further fields for the report of the last step
 
     @abstractmethod

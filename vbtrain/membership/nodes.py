@@ -23,7 +23,7 @@ _PATIENCE_STEPS = 3
 
 
 class NodeMembership(FixedMembership):
-    """The members are the workers of the nodes that are present. They vote on each step, and share it by speed.
+    """The members are the workers of the present nodes. They divide a batch by speed, and commit after a barrier.
 
     When a node comes or goes, the workers build a new engine in a new group, from the state that they hold.
     """

@@ -108,7 +108,7 @@ class ShardedOptimizer:
         return self.optimizer.state
 
     def _reshard_state(self) -> None:
-        """Take over a state that has been lent, or that other code has assigned or loaded.
+        """If `optimizer.state` was gathered, assigned or loaded since `attach`, take this worker's shard of it again.
 
         The fused kernels need each moment in its parameter's memory format, and the step counts on the device.
         """
@@ -218,7 +218,7 @@ class ShardedOptimizer:
 
     def _step_each_shard(self, used_groups: Sequence[UsedGroup], scaling: Scaling) -> None:
         """Step each shard separately, so that the whole state is never in float32 at once."""
-        self._reshard_state()  # from a step hook
+        self._reshard_state()  # a step hook may have just gathered it
         kind = type(self.optimizer)
         bare_step = getattr(kind.step, "__wrapped__", kind.step)  # without the step hooks
         for used in used_groups:

@@ -12,7 +12,8 @@ from vbtrain.fields import Auto, Count, Dtype, Length, Positive, SizeOrAuto, Tex
 from vbtrain.options.micro import DEFAULT_MICRO, MicroChoice
 from vbtrain.requirements import Requirements
 from vbtrain.schedule.adaptive import Adaptive, Timed
-from vbtrain.schedule.config import RateOptions, ScheduleConfig
+from vbtrain.schedule.config import ScheduleConfig
+from vbtrain.schedule.options import RateOptions
 from vbtrain.schedule.plan import micro_batch_sizes
 from vbtrain.schedule.sources import BatchSizeSource
 from vbtrain.sizes import MAX_BATCH, Tokens, parse_size, plain_size

@@ -62,7 +62,7 @@ class Weights(ABC):
 
     reducer: Reducer  # sums gradients among the replica's workers, and knows this worker's shard
     buffers: ModelBuffers
-    shards_model = False  # True if every pass is a collective, so that all workers must run the same number of passes
+    shards_model = False  # True under FSDP, where every pass is a collective, so all workers run as many passes
     batch_statistics: BatchStatistics | None = None  # under `batch_norm: batch`
     buffer_trial: BufferTrial | None = None
     cloned: Sequence[str] = ()  # the parameters that the running forward pass may write to, and so gets clones of
@@ -71,6 +71,11 @@ class Weights(ABC):
     local_shards: list[ParamShard]  # what this worker's optimizers update
     sums: GradientSum
     observers: Sequence[Observer]
+
+    @property
+    def has_collectives_in_pass(self) -> bool:
+        """Whether a worker must wait for the others within a forward or backward pass."""
+        return self.shards_model or bool(self.batch_statistics and self.batch_statistics.lockstep)
 
     @abstractmethod
     def bind(self, trained: dict[str, Tensor], special: SpecialParameters, unshare: bool = False) -> None:

@@ -16,7 +16,7 @@ from vbtrain.comm.group import WorkerGroup, unless_lost
 from vbtrain.run.job import Emit
 
 _STORE_SECONDS = 60.0
-# A worker that is past a step's vote gets this long to finish the step, before its connections are cut.
+# A worker that is past a step's commit barrier gets this long to finish the step, before its connections are cut.
 _FINISH_SECONDS = 0.3
 _FINISH_ON_HOST_SECONDS = 2.0
 

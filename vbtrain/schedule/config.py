@@ -3,15 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
-
-from pydantic import Field, PlainValidator, WithJsonSchema
 
 from vbtrain.duration import Duration
-from vbtrain.errors import InputError, suggest
-from vbtrain.fields import Length, LengthOrZero, Positive, Size, check_choices, default
+from vbtrain.errors import InputError
+from vbtrain.fields import check_choices
 from vbtrain.schedule.adaptive import Adaptive, Given, PerWorker, Timed
-from vbtrain.schedule.rules import RULES, SCHEDULES, Schedule, Shape, schedule_name
+from vbtrain.schedule.options import RateOptions, check_shape
+from vbtrain.schedule.rules import RULES, Schedule, schedule_name
 from vbtrain.schedule.sampling import SampleOrder
 from vbtrain.schedule.skips import NO_SKIPS, Skips
 from vbtrain.schedule.sources import BatchSizeSource
@@ -88,44 +86,6 @@ class Lengths:
     in_steps: bool = False  # the schedule, but not `stop`, is in steps, as their sizes are given one by one
 
 
-def _check_shape(shape: Any) -> Shape:
-    """Return `shape` if it is a known schedule name, a `file.py:function` reference or a callable."""
-    if not (callable(shape) or ":" in str(shape) or shape in SCHEDULES):
-        raise InputError(f"{shape!r} is not known. {suggest(str(shape), SCHEDULES)} Your own is file.py:function.")
-    return shape
-
-
-_SHAPE_SCHEMA = WithJsonSchema({"anyOf": [{"enum": list(SCHEDULES)}, {"type": "string", "pattern": ":"}]})
-
-
-@dataclass(kw_only=True)
-class RateOptions:
-    """The learning-rate options that config files and the engine share."""
-
-    rule: Literal[tuple(RULES)] = "root"  # type: ignore[valid-type]
-    """The formula that adapts the learning rate to each step's batch size."""
-    reference_batch: Size | None = None
-    """The batch size at which `optimizer.lr` applies unchanged. By default it is the run's first batch size."""
-    schedule: Annotated[Shape, PlainValidator(_check_shape), _SHAPE_SCHEMA] = "constant"
-    """How the rate decays: `constant`, `cosine`, `linear`, `step`, `wsd`, or your own `file.py:function`."""
-    warmup: LengthOrZero = default("0 steps")
-    """The duration of a linear warm-up."""
-    milestones: list[Length] = default(())
-    """For the schedule `step`: the points in the run, as durations, at which the rate is multiplied by `factor`."""
-    factor: Positive = 0.1
-    """For the schedule `step`: what the rate is multiplied by at each milestone."""
-    decay: Length | None = None
-    """For the schedule `wsd`: the duration of the linear decay at the end of the run."""
-    floor: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The fraction of the rate at which a decay ends."""
-    scale_decay: bool = False
-    """Whether to scale the weight decay with the batch, so that the decay for each sample stays the same."""
-    clock: Literal["auto", "samples"] = "auto"
-    """For the rule `adascale`: `auto` measures the schedule and `stop` in AdaScale's scale-invariant steps, and
-    `samples` measures them in samples.
-    """
-
-
 @dataclass
 class ScheduleConfig(RateOptions):
     """The validated learning-rate options, the source of batch sizes and the point at which the run stops."""
@@ -138,7 +98,7 @@ class ScheduleConfig(RateOptions):
         self.milestones = list(map(Duration.parse, self.milestones))
         self.stop = None if self.stop is None else Duration.parse(self.stop)
         check_choices(self, rule=RULES)
-        _check_shape(self.schedule)
+        check_shape(self.schedule)
         self.reference_batch = parse_size(self.reference_batch)
         if self.reference_batch and isinstance(self.reference_batch, Tokens) != self.in_tokens:
             raise InputError(

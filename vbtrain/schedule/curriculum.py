@@ -16,13 +16,13 @@ class Curriculum:
     """
 
     def __init__(self) -> None:
-        self.skips = NO_SKIPS  # of the whole run, past and future
-        self.configured_skips: Skips | None = None  # `data.skip`, once it is known
-        self.added_skips = NO_SKIPS  # by `Engine.skip`
+        self.skips = NO_SKIPS  # the result that planning reads: all past and future skips of the run
+        self.configured_skips: Skips | None = None  # the present `data.skip`, which the next `apply` puts in force
+        self.added_skips = NO_SKIPS  # from `Engine.skip` and from `Rollback`
         self.mixture = MixtureHistory()
         self.weights: WeightSchedule | None = None  # those in force, if the data has sources
-        self.audited: dict[str, Any] | None = None  # in an audit, this `record` overrides the settings
-        self._applied_skips = NO_SKIPS  # the configured ones at the last `apply`
+        self.audited: dict[str, Any] | None = None  # in an audit, the run's `record()`, which replaces the settings
+        self._applied_skips = NO_SKIPS  # `data.skip` at the last `apply`, so that a resume can tell its new ranges
         self._applied_quotas: list[int] = []
 
     def skips_with(self, configured: Skips, offset: int) -> Skips:
@@ -34,7 +34,7 @@ class Curriculum:
         return configured.within(0, offset) - self.skips - self._applied_skips
 
     def apply(self, offset: int, done: Mapping[str, float], order: SampleOrder | None) -> None:
-        """Let the settings decide about all positions from `offset` on. `done` is the run's progress in each unit."""
+        """Compute the skips and the mixture anew from `offset` on. `done` is the run's progress in each unit."""
         if self.configured_skips is not None:
             self._applied_skips = self.configured_skips
         self.skips = Skips.of(self.audited["skips"]) if self.audited else self.skips_with(self._applied_skips, offset)

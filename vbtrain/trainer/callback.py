@@ -92,16 +92,15 @@ class RunState:
     save_due: bool = False  # the settings have changed, and a crash must not undo that
     changes_saved_at: int = 0  # the step whose checkpoint was the first to hold all such changes
     pinned_steps: list[int] = field(default_factory=list)  # pruning leaves the newest checkpoint at or before each
-    rewound_by_rollback: bool = False  # the last rewind was a rollback's, whose later checkpoints are of no use
+    rewound_by_rollback: bool = False  # if so, later checkpoints are deleted, and not set aside
     save_wanted_at: int = -1  # the last step at which a checkpoint was due
     permanent_wanted_at: int = -1  # the same for `checkpoint.keep_every`
     best: tuple[int, float] | None = None  # the step and the value of the last `best` whose save has begun
     period_starts: dict[str, float] = field(default_factory=dict)  # of the intervals in seconds, by their keys
     stop_agreed: bool = False  # by all workers
     is_regrouped: bool = False  # this group goes on from what an earlier one held in memory
-    callbacks_are_consistent: bool = (
-        True  # False while callbacks hear of a step or an evaluation, which they must do exactly once
-    )
+    # False while only some callbacks have seen a step or an evaluation. A regrouping must not copy the state then.
+    callbacks_are_consistent: bool = True
 
     def carryover(self) -> dict[str, Any]:
         """Return what a checkpoint does not record, but a new group of workers should go on with."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain.buckets.local import url_of, with_urls
+from vbtrain.checkpoint.local_copy import describe_copy, recreate_copy
 from vbtrain.checkpoint.manifest import (
     Manifest,
     best_step,
@@ -17,7 +18,6 @@ from vbtrain.checkpoint.manifest import (
     read_verified,
     restore_backups,
 )
-from vbtrain.checkpoint.share import describe_copy, recreate_copy
 from vbtrain.checkpoint.write import UPLOADS
 from vbtrain.comm.group import WorkerGroup
 from vbtrain.errors import FolderTaken, InputError, PeerLost

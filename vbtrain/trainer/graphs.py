@@ -24,6 +24,7 @@ from vbtrain.errors import FROM_ANY_RANK
 from vbtrain.names import listed
 from vbtrain.nested import map_tensors, signature, tensors_in
 from vbtrain.params.layout import as_real
+from vbtrain.strategies.diloco.strategy import Diloco
 from vbtrain.tasks.losses import Loss
 
 log = logging.getLogger(__name__)
@@ -133,7 +134,8 @@ class GraphedLoss:
 
     def _checked_graph(self, model: nn.Module, batch: Any) -> _Graph | None:
         """Return the graph for this batch, after capturing or checking it if due. Return None for an eager pass."""
-        if self._engine.state.strategy.history.get("start") is not None:
+        strategy = self._engine.state.strategy
+        if isinstance(strategy, Diloco) and strategy.history["start"] is not None:
             raise _CannotReplay("DiLoCo's replicas take turns in the model.")
         # In the first steps all parameters are copied, to find those that the forward pass writes to.
         if names := self._engine.state.weights.cloned:

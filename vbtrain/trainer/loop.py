@@ -29,7 +29,7 @@ from vbtrain.trainer.setup import builtin_callbacks, training_loss
 if TYPE_CHECKING:
     from vbtrain.trainer.trainer import Trainer
 
-# In a step, a hook is called only on the built-in callbacks that override it, which a small model's speed shows.
+# A step calls a hook only on the built-in callbacks that override it. Empty calls would slow a small model.
 _HOOKS = [hook for hook in dir(BuiltinCallback) if not hook.startswith("_")]
 
 
@@ -60,7 +60,7 @@ class TrainingLoop:
         state.callbacks.untrack()
         self._held.clear()
         self._in_update = False
-        self._unfinished_hooks: tuple[str, ...] = ()  # those that have heard of work which a resume would do again
+        self._unfinished_hooks: tuple[str, ...] = ()  # those that have run, and that a resume would call again
         state.run_settings.add(callbacks=sorted(stateful))
         if isinstance(state.membership, SwarmMembership) and not state.membership.credentials:
             state.membership.credentials = make_credentials(
@@ -216,7 +216,7 @@ class TrainingLoop:
             return
         for builtin in self._builtins_with["on_sync"]:
             builtin.on_sync(self._trainer, steps, agreed[-1].votes)
-        self._engine.state.steering.take(agreed[-1].orders)
+        self._engine.state.steering.take(agreed[-1].orders)  # under gossip, changes arrive only here
         self.run.callbacks_are_consistent = True
         if self._has_step_end_hook:
             self.gather_stop_requests()
@@ -282,7 +282,7 @@ class TrainingLoop:
         self._unfinished_hooks = ("on_eval_end",)
         self._evaluator.must_finish = bool(stateful_with(self._trainer.callbacks, "on_eval_end"))
         for callback in self._trainer.callbacks:
-            # The survivors of a lost worker evaluate again, which only a callback that keeps no record can take.
+            # After a lost worker, the survivors repeat this evaluation. Only EMA can safely see it twice.
             self.run.callbacks_are_consistent &= isinstance(callback, EMA) or not overrides(callback, "on_eval_end")
             with self._held.catching():
                 callback.on_eval_end(self._trainer, metrics)

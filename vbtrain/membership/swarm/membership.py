@@ -15,6 +15,7 @@ from vbtrain.comm.stats import Retry, StepStats
 from vbtrain.devices.base import Device
 from vbtrain.errors import InputError, PeerLost, TrainingError
 from vbtrain.interrupts import uninterruptible
+from vbtrain.membership.admission import Credentials
 from vbtrain.membership.base import Membership, MemberState
 from vbtrain.membership.speeds import Speed, describe_members, with_guesses
 from vbtrain.membership.swarm.options import TrainingSwarmOptions
@@ -32,6 +33,8 @@ _CHECKSUM_EVERY = 100  # steps between comparisons, as different machines may ro
 
 class SwarmMembership(Membership):
     """The members are the peers that are present. A step that loses one is redone, and a new one is sent the state."""
+
+    credentials: Credentials | None = None  # if set before `join`, only peers that match them are admitted
 
     def __init__(self, options: TrainingSwarmOptions) -> None:
         self.options = options

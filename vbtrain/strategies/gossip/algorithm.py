@@ -25,7 +25,7 @@ _OPTIONS_BY_ALGORITHM = {
 
 
 class Algorithm:
-    """A method is a gossip algorithm with its validated options."""
+    """A gossip algorithm with its validated options. It builds the operators that run it."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         common, options = take_options(MixingOptions, given)

@@ -37,7 +37,11 @@ class MixingContext:
 
 
 class Operator(ABC):
-    """An operator implements one gossip algorithm. `state` holds the tensors that it keeps between rounds."""
+    """An operator runs one algorithm's rounds on one flat vector of one worker.
+
+    With `only_large`, a worker has a second operator for its small tensors. `state` holds the tensors that an operator
+    keeps between rounds.
+    """
 
     def __init__(self, context: MixingContext) -> None:
         self.context = context

@@ -31,28 +31,29 @@ class Spike(NamedTuple):
 
 @dataclass
 class Journal:
-    """What a run keeps when it goes back. Its fields are plain values, and are saved with the run.
+    """The state of `Rollback` that stays when the run goes back. Its fields are plain values, and are saved.
 
-    An episode lasts from a spike until the run has made progress, or has given up.
+    An episode is all the tries at one spike. It ends when the run is well past its furthest spike, when the tries run
+    out, or when the floor rises.
     """
 
     decisions: list[Decision] = field(default_factory=list)
-    skips: list[list[int]] = field(default_factory=list)  # the ranges that stand; the episode's is the last
-    floor: int = 0  # the settings changed after this step, or no earlier state exists
-    earliest: int = 0  # no decision needs a state from before this step
+    skips: list[list[int]] = field(default_factory=list)  # ranges of positions; an episode may still widen the last
+    floor: int = 0  # never go back before this step: the settings changed there, or no earlier state exists
+    earliest: int = 0  # the oldest step that a try may go back to; it trails the run, except during an episode
     trusted_until: int = 0  # up to this step, no loss counts as a spike
     # Of the episode:
     tries: int = 0
     furthest_spike: int = 0
-    widenings: int = 0  # how many skips it has tried
-    first_repeated_spike: int = 0
+    widenings: int = 0  # how many skips it has tried, each wider than the last
+    first_repeated_spike: int = 0  # the first that recurred in a replay, which is accepted on giving up
     skips_after: int = 0  # the step after which its skip begins
     # While steps are taken again to see whether a spike repeats:
     spike: tuple[int, float, float] | None = None
-    expected: list[tuple[int, int, str]] = field(default_factory=list)  # the marks of the first time
+    expected: list[tuple[int, int, str]] = field(default_factory=list)  # the marks from before the replay
 
     def raise_floor(self, step: int) -> None:
-        """Never go back before `step`. This ends any episode, whose skip stands."""
+        """Never go back before `step`. This ends any episode, and keeps its skip."""
         self.floor = step
         self.earliest = max(self.earliest, step)
         self._end_episode()
@@ -62,7 +63,7 @@ class Journal:
         return step > max(self.earliest, self.trusted_until)
 
     def accept(self, step: int, reach: int) -> None:
-        """Take note of a step that stands. `reach` is how many steps the run may go back."""
+        """Record a step that is not rolled back. `reach` is how many steps the run may go back."""
         if self.tries and step > self.furthest_spike + _PROGRESS:
             self._end_episode()
         if not self.tries:
@@ -78,7 +79,8 @@ class Journal:
 
     def differs(self, mark: Mark) -> bool:
         """Return whether a replayed step has taken the same samples as before, and has computed other bits."""
-        earlier = next((Mark(*each) for each in self.expected if each[0] == mark.step), None)
+        expected = (Mark(*each) for each in self.expected)  # a checkpoint has them as plain lists
+        earlier = next((each for each in expected if each.step == mark.step), None)
         if earlier and earlier.position != mark.position:  # the batch follows the workers, and those have changed
             self.expected = []
             return False

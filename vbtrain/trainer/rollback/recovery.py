@@ -40,7 +40,7 @@ class Recovery(BuiltinCallback):
         self._states = EarlierStates(run, engine, folder, rollback.steps)
         self._has_begun = False
         self._snapshot_due = False
-        self._restored: RunStateCopy | None = None  # from going back, until the Trainer has followed
+        self._restored: RunStateCopy | None = None  # set when this goes back, and used up by `on_rewind`
         self._logged: int | None = None  # how many decisions events.jsonl has, if that is known
         self._checksums: dict[int, tuple[int, int]] = {}  # by step, of this worker's own gradients and weights
         self._first_checksums: dict[int, tuple[int, int]] = {}  # those from before a replay
@@ -50,7 +50,7 @@ class Recovery(BuiltinCallback):
         return self._rollback.journal
 
     def on_start(self, trainer: "Trainer") -> None:
-        self._run.pinned_steps = self._states.saved_steps()  # the journal, which says more, is not loaded yet
+        self._run.pinned_steps = self._states.saved_steps()  # all, until the journal says which are needed
 
     def between_steps(self, trainer: "Trainer") -> None:
         if not self._has_begun:
@@ -70,7 +70,7 @@ class Recovery(BuiltinCallback):
         self._has_begun = True
         rollback = self._rollback
         step = self._engine.step
-        if rollback.marks and rollback.marks[-1].step > step:  # it has served another run
+        if rollback.marks and rollback.marks[-1].step > step:  # the callback was used for a run that had got further
             rollback.reset()
         if not rollback.marks or rollback.marks[-1].step < step:  # it has not seen the last step
             rollback.marks = [self._mark()]
@@ -81,7 +81,7 @@ class Recovery(BuiltinCallback):
             self._raise_floor(trainer, oldest)
 
     def _follow_changes(self, trainer: "Trainer") -> None:
-        """Never go back over a change of the settings, which that would undo or date back."""
+        """Raise the floor to the last change of settings, since going back past it would undo the change."""
         changes = reversed(self._engine.state.steering.log)
         last = next((change["step"] for change in changes if _may_affect_result(change, self._run.config or {})), 0)
         if last > self._journal.floor:
@@ -94,7 +94,7 @@ class Recovery(BuiltinCallback):
             self._run.save_due |= not trainer.finished
 
     def review_step(self, trainer: "Trainer", report: Report) -> None:
-        if report["step"] != self._engine.step:  # another callback has gone back
+        if report["step"] != self._engine.step:  # a user's callback has restored an earlier state
             return
         rollback = self._rollback
         self._follow_changes(trainer)
@@ -135,7 +135,7 @@ class Recovery(BuiltinCallback):
         return Spike(report["step"], report["loss"], limit)
 
     def _decide(self, report: Report, spike: Spike | None) -> int | None:
-        """Update the journal after a step. Return the step to go back to, or None if this one stands."""
+        """Update the journal after a step. Return the step to go back to, or None to keep this step."""
         journal = self._journal
         marks = self._rollback.marks
         if journal.spike:
@@ -183,7 +183,7 @@ class Recovery(BuiltinCallback):
         return [] if len(faulty) == engine.workers > 1 else faulty
 
     def _apply_skips(self) -> None:
-        """Have the engine skip the journal's ranges that the run has reached, and no others of this callback's.
+        """Set the engine's added skips to the user's own, plus the journal's ranges that the run has reached.
 
         A skip may shorten the schedule, so it must always take effect at the same step.
         """

@@ -22,7 +22,7 @@ class SpikeDetector:
     start_samples: int = 0
 
     def observe(self, loss: float, samples: int) -> None:
-        """Take note of a step that stands."""
+        """Record a step that is not rolled back."""
         if not math.isfinite(loss):
             return
         self.losses = [*self.losses[1 - _WINDOW :], loss]

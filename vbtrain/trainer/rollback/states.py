@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vbtrain.checkpoint.local_copy import describe_copy, recreate_copy
 from vbtrain.checkpoint.manifest import Damaged, Manifest, list_steps, read_manifest, read_verified
-from vbtrain.checkpoint.share import describe_copy, recreate_copy
 from vbtrain.engine.engine import Engine
 from vbtrain.engine.snapshot import Snapshot
 from vbtrain.errors import TrainingError
@@ -19,7 +19,7 @@ from vbtrain.trainer.loss_watch import LossWatch
 
 @dataclass
 class RunStateCopy:
-    """What the Trainer knew at a step, beside the engine's state."""
+    """The part of the Trainer's own state that goes back with a snapshot of the engine."""
 
     last_eval: dict[str, Any]
     eval_due: bool
@@ -55,11 +55,13 @@ class EarlierStates:
         is_due = now or not self._snapshots or step % self._reach == 0
         if not is_due or (step in self._snapshots and not now):
             return
-        steps = [each for each in self._snapshots if each < step]
-        old_enough = [each for each in steps if each <= earliest] + [step] * (step <= earliest)
-        oldest = old_enough[-1:] or steps[:1]
-        successor = [each for each in steps if each > earliest and each % self._reach == 0][-1:]
-        self._snapshots = {each: self._snapshots[each] for each in steps if each in oldest + successor}
+        earlier = [each for each in self._snapshots if each < step]
+        # Keep the newest snapshot that reaches back to `earliest`, and the one that will replace it.
+        base = [each for each in earlier if each <= earliest][-1:] or earlier[:1]
+        if step <= earliest:  # the new snapshot reaches back far enough itself
+            base = []
+        successor = [each for each in earlier if each > earliest and each % self._reach == 0][-1:]
+        self._snapshots = {each: self._snapshots[each] for each in earlier if each in base + successor}
         run = self._run
         run_copy = RunStateCopy(run.last_eval, run.eval_due, copy.deepcopy(run.loss_watch), self._useful_seconds())
         self._snapshots[step] = (self._engine.snapshot(), run_copy)
