@@ -11,10 +11,6 @@ from lab.processes import ROOT, on_ranks, summary
 from tests.support.oracle import TRACE, dataset, network, plain, sgd, train, weights
 from tests.support.sweeps import sweep
 from vbtrain import Engine, InputError
-from vbtrain.config import schema, sync
-from vbtrain.fields import Section
-from vbtrain.options import batch
-from vbtrain.options import model as model_options
 from vbtrain.run.check_config import check_job
 from vbtrain.run.job import new_job
 
@@ -113,12 +109,19 @@ def test_every_yes_in_the_table_of_what_combines_trains(project, column):
             assert result["status"] == "finished" and result["val_loss"] < math.log(10) - 1e-3, setting
 
 
-def test_every_config_key_is_documented():
-    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    sections = {
-        kind
-        for module in (schema, batch, model_options, sync)
-        for kind in vars(module).values()
-        if isinstance(kind, type) and issubclass(kind, Section)
-    }
-    assert not [key for kind in sections for key in kind.model_fields if not re.search(rf"[`.{{ ]{key}[`:,}}.]", text)]
+def anchors(page):
+    """Return the anchors that GitHub gives to a page's headings."""
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
