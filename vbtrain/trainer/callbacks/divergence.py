@@ -43,7 +43,8 @@ class DivergenceGuard(BuiltinCallback):
                 highest = max(watch.peak, *watch.losses)
                 self._fail(
                     f"The loss has blown up from {watch.best:.3g} to {highest:.3g}, and is still up at step "
-                    f"{report['step']:,}. {_ADVICE} If such a loss is normal for this job, set `max_loss`."
+                    f"{report['step']:,}, at about {watch.level:.3g}. {_ADVICE} If bad data is the cause, skip it with "
+                    "`data.skip` or the callback `rollback`. If such a loss is normal for this job, set `max_loss`."
                 )
         self._run.diverging = self._skips > 0
         most_skips = min(_MOST_SKIPS_AT_END, max(3, progress.step / 2)) if progress.finished else MOST_SKIPS
