@@ -22,6 +22,7 @@ LLAMA = {"model_type": "llama", "num_hidden_layers": 15, "hidden_size": 768, "in
 LLAMA |= {"num_attention_heads": 12, "num_key_value_heads": 12, "vocab_size": 2048}
 CONFIG = {"model": {"name": "causal-lm", "args": {"config": LLAMA}, "shards": "all"}, "workers": WORKERS, "threads": 1}
 CONFIG |= {"data": f"{__file__}:data", "batch": {"size": WORKERS, "micro": 1}, "optimizer": "adamw", "stop": STEPS}
+CONFIG |= {"checkpoint": {"every": "1 hour"}}  # only the last save, since earlier ones take spare memory for a copy
 
 
 def data(split: str) -> Any:

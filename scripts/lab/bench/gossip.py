@@ -1,5 +1,6 @@
-"""The gossip operators on configs/gossip.yaml: 8 workers on a ring."""
+"""The gossip algorithms on configs/gossip.yaml: 8 workers on a ring."""
 
+import signal
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ METHODS = {
 
 
 def operators(folder: Path, *overrides: str) -> Iterator[list]:
-    yield ["operator", "accuracy %", "MB from each worker", "seconds"]
+    yield ["algorithm", "accuracy %", "MB from each worker", "seconds"]
     for number, (name, sync) in enumerate(METHODS.items()):
         Command("run", CONFIG, f"output={number}", f"sync={sync}", "eval.every=1 hour", *overrides, cwd=folder).wait(
             timeout=900
@@ -52,7 +53,8 @@ def slow_links(folder: Path) -> Iterator[list]:
                 reached = wait_until(
                     lambda run=run: [row for row in rows(run, "eval") if row["val_accuracy"] >= 0.86], "86%", 900, 0.5
                 )
-                nodes[0].workers()[0].terminate()
+                for node in nodes:
+                    node.signal_all(signal.SIGTERM)
                 for node in nodes:
                     node.wait(None)
             finally:

@@ -24,7 +24,12 @@ def bare_engine(megabytes: float, **options: Any) -> Engine:
 
 def sum_gradients(engine: Engine) -> None:
     """Run the part of a step that sums the statistics and the gradients over the workers."""
-    engine.state.strategy.reduce(StepStats(), [engine.state.replica])
+    replica = engine.state.replica
+    replica.stats = StepStats()
+    replica.observers = []
+    replica.has_gradient = False
+    replica.square_norm = 0.0
+    engine.state.strategy.reduce(StepStats(), [replica])
 
 
 def all_reduce_seconds(group: Any, megabytes: int, ours: bool, repeats: int, interface: str = "lo") -> float:
