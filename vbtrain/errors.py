@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 # The command line shows only rank 0's log, as all ranks log the same. A record with this `extra` shows from any rank.
 FROM_ANY_RANK = {"from_any_rank": True}
+RELATIVE_PATHS = "A path in a config is relative to its folder, and one on the command line to the working folder."
 
 
 class InputError(ValueError):

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from vbtrain.errors import InputError, suggest
+from vbtrain.errors import RELATIVE_PATHS, InputError, suggest
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -49,7 +49,7 @@ def _load_file(path: Path) -> ModuleType:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"there is no file {path}. Paths in a config are relative to its folder.")
+        raise InputError(f"there is no file {path}. {RELATIVE_PATHS}")
     sys.path.insert(0, str(path.parent))  # so that it can import the files beside it, as a script can
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:

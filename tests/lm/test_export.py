@@ -12,6 +12,8 @@ from tests.lm.architectures import tiny_model
 from tests.lm.in_process import export, run, set_up, task_of, validation_loss, write_rows
 from vbtrain import InputError
 from vbtrain.run import export as exporting
+from vbtrain.run import export_settings
+from vbtrain.tasks.lm.tokenizer import load_tokenizer
 
 TEMPLATE = (
     "{% for message in messages %}<turn>{{ message.role[0] }}{{ message.content }}<end>{% endfor %}"
@@ -145,3 +147,18 @@ def test_an_export_overwrites_no_file_even_one_that_appears_meanwhile(tmp_path, 
             export(tmp_path, "out")
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
     assert not list(tmp_path.glob(".export-*"))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_an_export_says_if_auto_tokenizer_would_give_other_tokens(tmp_path, monkeypatch, name):
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    set_up(tmp_path, tiny_model(name))
+    run(tmp_path)
+    warnings = []
+    monkeypatch.setattr(export_settings.log, "warning", warnings.append)
+    folder = export(tmp_path, "out")
+    text = "cafe\u0301 123"
+    trained_on = load_tokenizer("bytes").encode(text)
+    assert PreTrainedTokenizerFast.from_pretrained(folder).encode(text) == trained_on
+    assert bool(warnings) == (AutoTokenizer.from_pretrained(folder).encode(text) != trained_on)

@@ -178,6 +178,7 @@ def test_shapes():
     data_info = DatasetInfo(100, tokens_per_sample=10)
     assert shapes.ramp(10, 50, D(5), 1, data_info).sizes.tolist() == [10, 20, 30, 40, 50]
     assert shapes.ramp(10, 40, D("1 epoch"), 10, data_info).sizes.tolist() == [10, 20, 20, 40, 40]
+    assert shapes.ramp(64, 512, D("72 samples"), 1, data_info).sizes.tolist() == [64, 512]
     assert shapes.doubling(10, 30, D("400 tokens"), data_info).sizes.tolist() == [10] * 4 + [20] * 2 + [30] * 2
     assert shapes.fit(Trace([1, 2], "repeat"), D("7 samples"), data_info).sizes.tolist() == [1, 2, 1, 2, 1]
     halving = Schedule("step", length=120, milestones=(40, 80), factor=0.5)

@@ -89,6 +89,13 @@ BAD_JOBS = [
         {"callbacks": [EarlyStop(metric="val_f1", patience=2)]},
         "no such metric as 'val_f1'",
     ),
+    (
+        "model",
+        "summed",
+        "checkpoint.best=val_accuracy",
+        {"checkpoint": {"best": "val_accuracy"}},
+        "no such metric as 'val_accuracy'",
+    ),
 ]
 
 

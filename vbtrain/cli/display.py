@@ -167,6 +167,8 @@ def print_summary(summary: dict[str, Any], output: Path) -> None:
             f"{summary['goodput']:.1%}: {format_duration(summary['lost_seconds'])} lost to "
             f"{summary['restarts']:,} restart(s) and {summary['redone_steps']:,} redone step(s)"
         )
+        if summary.get("rollbacks"):
+            lines["goodput"] += f", and to {summary['rollbacks']:,} rollback(s)"
     if "compilations" in summary:
         lines["compilations"] = f"{summary['compilations']:,}"
     if "weights_sha256" in summary:

@@ -260,8 +260,9 @@ class EngineBase:
     def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> None:
         """Write a checkpoint folder. All workers call this, between steps.
 
-        With `wait=False`, it returns once the state is copied, and `load` and `close` wait for the write. Within
-        `consensus`, as in `on_eval_end`, every gossip replica is saved with the mean that is being evaluated.
+        With `wait=False`, it returns once the state is copied. The next `save`, `load` or `close` waits for the write,
+        and raises its error if it has failed. Within `consensus`, as in `on_eval_end`, every gossip replica is saved
+        with the mean that is being evaluated.
         """
         self._require_between_steps("save")
         self.state.save(local_copy(path), run={}, copy=not wait)

@@ -41,8 +41,8 @@ def unpack(result: Any) -> tuple[Tensor, float | Tensor, Mapping[str, Any]]:
     raise InputError(
         "A loss returns (the SUM of the losses as a tensor, how many were summed), and may add a dictionary of "
         f"further sums. This one returned {found}. For example: `return cross_entropy(logits, targets, "
-        "reduction='sum'), len(targets)`. So does the function of a `whole_batch`, with a count of 1 for a loss such "
-        "as Dice."
+        "reduction='sum'), len(targets)`. A loss that is one number for the whole batch, such as Dice, needs "
+        "`vbtrain.whole_batch`, whose function then returns a count of 1."
     )
 
 

@@ -13,7 +13,7 @@ from vbtrain.config.schema import BUILT_IN_CALLBACKS, Config
 from vbtrain.config.sync import AllReduceSync, GossipSync
 from vbtrain.devices.placement import count_tpu_chips, find_gpus
 from vbtrain.engine.checks import check_rules, find_requirements
-from vbtrain.errors import InputError, OptionError, suggest
+from vbtrain.errors import RELATIVE_PATHS, InputError, OptionError, suggest
 from vbtrain.membership.nodes import NodeMembership
 from vbtrain.optim.kinds import check_for_replicas, check_for_sharded_model, check_optimizer
 from vbtrain.options.batch import SHAPES
@@ -149,7 +149,7 @@ def _check_names(job: Job) -> None:
         file, colon, _ = name.rpartition(":")
         with locations.errors_at(key):
             if file.endswith(".py") and not Path(file).is_file():
-                raise InputError(f"there is no file {file}. Paths in a config are relative to its folder.")
+                raise InputError(f"there is no file {file}. {RELATIVE_PATHS}")
             if colon:
                 continue
             if key == "model.name":

@@ -198,7 +198,7 @@ def _write_adapter(job: Job, tensors: Mapping[str, Tensor], folder: Path) -> Non
     adapter.save_pretrained(folder)
     if new_ends := set_end_tokens(job.config, model):
         log.warning(
-            f"peft takes the end tokens from the base model, which lacks {new_ends}. Give `generate` the folder's "
-            "generation_config.json, or export with --merge."
+            f"The model has learnt to end with the token ids {new_ends}, but peft takes the end tokens from the base "
+            "model. Give `generate` the folder's generation_config.json, or export with --merge."
         )
     write_generation_config(model, folder)

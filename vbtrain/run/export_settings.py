@@ -2,12 +2,18 @@
 
 import copy
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from vbtrain.config.schema import Config
 from vbtrain.redaction import scrub
 from vbtrain.run.tokenizer import build_tokenizer, end_token_ids
+
+log = logging.getLogger(__name__)
+
+# Tokenizers differ in how they treat digits, runs of spaces, contractions and decomposed accents.
+_PROBE_TEXT = "It's 12345 in 2024,  at the cafe\u0301.\n\n    def f(x_1):"
 
 
 def set_end_tokens(config: Config, model: Any) -> list[int]:
@@ -45,7 +51,23 @@ def write_tokenizer(config: Config, folder: Path) -> bool:
     if learnt and tokenizer.eos_token_id not in learnt and "eos_token" not in str(tokenizer.chat_template):
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(learnt[0])
     tokenizer.save_pretrained(folder)
+    if not _auto_tokenizer_matches(tokenizer, folder):
+        log.warning(
+            "For this architecture, transformers' AutoTokenizer does not give the tokens that the model was trained "
+            "on. Load the exported tokenizer with PreTrainedTokenizerFast.from_pretrained instead."
+        )
     return True
+
+
+def _auto_tokenizer_matches(tokenizer: Any, folder: Path) -> bool:
+    """Return whether AutoTokenizer loads the same tokenizer. For some architectures it insists on their own class."""
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # each class fails in its own way on another's files
+        return False
+    return bool(loaded.encode(_PROBE_TEXT) == tokenizer.encode(_PROBE_TEXT))
 
 
 def remove_secrets(config: Config, folder: Path) -> None:

@@ -90,7 +90,7 @@ def plan(job: Job, on_host: int, workers: int, device: Device) -> tuple[dict[str
         "workers": f"{workers} on {device_name}, {thread_count(config, on_host)} thread(s) each",
         **({"sharing": sharing_note(on_host, gpus)} if 0 < gpus < on_host else {}),
         "arithmetic": config.precision + (", exact" if config.exact else ""),
-        "batch": f"{config.batch.source}, in {_describe_micro(options)}",
+        "batch": f"from batch.{config.batch.source}, in {_describe_micro(options)}",
         **({"BatchNorm": f"statistics {batch_norm}"} if batch_norm else {}),
         **_describe_steps(describe_batches(facts), schedule, run.lengths),
         "stop": str(config.stop or f"at the end of the {'stream' if schedule.is_given else 'trace'}"),

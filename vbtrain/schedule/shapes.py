@@ -40,6 +40,8 @@ def ramp(start: int, end: int, over: Duration, multiple: int, data_info: Dataset
     """Return a trace that is linear in steps or in samples, whichever `over` counts. Its last step has size `end`."""
     amount, in_steps = _steps_or_samples(over, data_info)
     last = amount - (1 if in_steps else end)
+    if last <= 0 and not in_steps:  # the last batch alone is as long as the ramp
+        return _trace_from_runs([(start, 1), (end, 1)])
 
     def size_at(done: float) -> int:
         if done >= last:

@@ -71,7 +71,8 @@ class CheckpointOptions(Section):
 def check_metric(key: str, metric: str, metrics: Collection[str]) -> None:
     """Raise OptionError for the option `key` unless `metric` is one of `metrics`."""
     if metric not in metrics:
-        raise OptionError(key, f"there is no such metric as '{metric}'. {suggest(metric, metrics)}")
+        advice = f"{suggest(metric, metrics)} Your loss can return further metrics, in a dictionary as its third item."
+        raise OptionError(key, f"there is no such metric as '{metric}'. {advice}")
 
 
 class EvalOptions(Section):

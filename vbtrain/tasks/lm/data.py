@@ -103,7 +103,8 @@ def language_data(
             raise InputError(f"{label} has nothing to learn from.{reasons}")
         elif holdout.wanted:
             log.warning(
-                f"{label} is too small to hold out one in {holdout.every}. Raise `val_fraction`, or give a `val_path`."
+                f"{label} has too few rows or files to hold out one in {holdout.every}, so it is not evaluated. "
+                "Raise `val_fraction`, or give a `val_path`."
             )
     if split == "train":
         return Mixture(parts, [source.weight for source in sources], len(loaded), pack)

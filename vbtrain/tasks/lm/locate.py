@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from vbtrain.buckets.cache import fetch_once
-from vbtrain.errors import InputError
+from vbtrain.errors import RELATIVE_PATHS, InputError
 from vbtrain.tasks.catalog import HUB_NAME
 from vbtrain.tasks.lm.records import format_of
 from vbtrain.tasks.lm.tokenizer import require_extra
@@ -74,7 +74,7 @@ def find_splits(name: str, selection: Selection) -> Splits:
         return {WHOLE: [path]}
     matches = [Path(match) for match in sorted(glob.glob(_escape_existing_folders(path), recursive=True))]
     if not matches:
-        raise InputError(f"there is no file or folder {name}. Paths in a config are relative to its folder.")
+        raise InputError(f"there is no file or folder {name}. {RELATIVE_PATHS}")
     files = []
     for match in matches:
         files += _visible_files(match, selection.pattern) if match.is_dir() else [match]

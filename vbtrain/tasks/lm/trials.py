@@ -73,9 +73,11 @@ def trial(model: Any, training: bool = False) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each architecture fails in its own way
-        cause = " ".join(str(error).split())
+        cause = " ".join(str(error).split()).removesuffix(".")
         raise InputError(
-            f"{type(model).__name__} fails on a trial row of tokens, with {type(error).__name__}: {cause}"
+            f"{type(model).__name__} fails on a trial row of tokens, with {type(error).__name__}: {cause}. "
+            "If you have set sizes in `config`, check that they fit the defaults of the others, such as "
+            "`num_key_value_heads`."
         ) from None
     finally:
         model.zero_grad()  # reversible layers fill `.grad` in any backward pass

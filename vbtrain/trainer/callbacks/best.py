@@ -62,7 +62,9 @@ class BestCheckpoint(BuiltinCallback):
         check_metric("checkpoint.best", self._metric, row.keys() - {"kind", "step", "samples"})
         # A metric that a callback logs may differ among workers, so all use the first worker's value.
         value = trainer.engine.state.group.gather(row[self._metric])[0]
-        if math.isfinite(value) and (self._best is None or (value - self._best) * self._sign > 0):
+        if not math.isfinite(value):
+            trainer.engine.warn(f"{self._metric} is {value} in an evaluation, so `checkpoint.best` cannot use it.")
+        elif self._best is None or (value - self._best) * self._sign > 0:
             self._best = value
             self._improved = True
             ema = next((callback for callback in trainer.callbacks if isinstance(callback, EMA)), None)

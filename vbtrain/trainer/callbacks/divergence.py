@@ -66,7 +66,10 @@ class DivergenceGuard(BuiltinCallback):
         elif report.get("loss_scale", 1) <= 1:  # above that, fp16 is still finding its scale
             self._skips += 1
             if self._skips == 1:
-                log.warning(f"Step {report['step']} had a gradient that is not finite, and made no update.")
+                log.warning(
+                    f"Step {report['step']} had a gradient that is not finite, and made no update. "
+                    f"`vbtrain show RUN --step {report['step']}` prints its samples."
+                )
 
     def _fail(self, message: str) -> NoReturn:
         self._run.diverging = True

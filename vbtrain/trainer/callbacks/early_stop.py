@@ -50,6 +50,8 @@ class EarlyStop(Callback):
         state = trainer.engine.state
         # All workers use the first worker's values, since a callback's metric may differ among them.
         value, loss = state.group.gather([row[self.metric], row.get("val_loss")])[0]
+        if math.isnan(value):
+            trainer.engine.warn(f"{self.metric} is nan in an evaluation, which `early-stop` counts as no improvement.")
         if state.strategy.evaluates_in_rounds and loss == self._last_loss:  # the same weights as in the last evaluation
             return
         self._last_loss = loss

@@ -199,7 +199,10 @@ def _check_validation(run: PlannedRun) -> None:
     is_watched = run.options.checkpoint.best or any(isinstance(each, EarlyStop) for each in run.callbacks)
     if is_watched and torchmetrics is not None:
         perplexity = is_cross_entropy(run.trials, run.val, micro_batches[0][:2])
-        names = {*validation_metrics(stats, perplexity), *_GOSSIP_METRICS, *torchmetrics}
+        names = set(validation_metrics(stats, perplexity))
+        if "accuracy" not in stats.sums:  # every row has the field, but it would always be null
+            names.remove("val_accuracy")
+        names |= {*_GOSSIP_METRICS, *torchmetrics}
         _check_watched_metrics(names, run.options.checkpoint.best, run.callbacks)
 
 
