@@ -90,7 +90,7 @@ BAD_JOBS = [
         "no such metric as 'val_f1'",
     ),
     (
-        "model",
+        "linear",
         "summed",
         "checkpoint.best=val_accuracy",
         {"checkpoint": {"best": "val_accuracy"}},

@@ -23,8 +23,9 @@ class SwarmAverager:
     """Replace `tensors` by their weighted mean over the peers that take part in a round.
 
     >>> averager = SwarmAverager(tensors, "my-swarm", peers=[address], min_peers=2)
-    >>> averager.average(weight=32)                          # blocking
-    >>> averager.start(weight=32); other_work(); averager.wait()
+    >>> averager.average(weight=32)  # one round, which blocks
+    >>> averager.start(weight=32)  # another, during which you may read the tensors
+    >>> averager.wait()
     """
 
     def __init__(self, tensors: Sequence[Tensor], swarm: str = SwarmOptions.swarm, **options: Any) -> None:

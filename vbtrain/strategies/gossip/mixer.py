@@ -19,8 +19,9 @@ class Mixer:
     """Mix `tensors` in place with those of neighbouring workers. The options are those of the gossip config.
 
     >>> mixer = Mixer(list(model.parameters()), "choco", compressor="sign")
-    >>> mixer.mix()                                  # one round, blocking
-    >>> mixer.start(); read_only_work(); mixer.wait()   # the same, while messages travel
+    >>> mixer.mix()  # one round, which blocks
+    >>> mixer.start()  # another, during which you may read the tensors
+    >>> mixer.wait()
     """
 
     def __init__(
