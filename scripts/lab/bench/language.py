@@ -17,6 +17,7 @@ import yaml
 
 from lab.bench.common import spread
 from lab.processes import Command, last_step, on_ranks, rows, wait_until
+from vbtrain.devices.malloc import keep_freed_memory
 from vbtrain.tasks.lm.data import language_data
 
 ROUNDS, BATCH, SAMPLES, CONTEXT = int(os.environ.get("ROUNDS", 3)), 32, 320, 1024
@@ -45,6 +46,7 @@ def _trainer(_: Any, folder: Path, mode: str) -> float:
     import transformers
 
     os.chdir(folder)
+    keep_freed_memory()
     data, counts, marks = language_data("documents", "train", **ARGUMENTS), [], []
     samples = [{"input_ids": [*data[i]["input_ids"].tolist(), int(data[i]["targets"][-1])]} for i in range(len(data))]
 

@@ -1,6 +1,6 @@
 """The same training under DDP, Accelerate, Lightning and fairscale, each with its best settings.
 
-They get vbtrain's own batched data fetch and the same samples, so only the trainer differs.
+They get vbtrain's own batched data fetch, its allocator setting and the same samples, so only the trainer differs.
 """
 
 import logging
@@ -33,6 +33,7 @@ def run(group: Any, rival: str, path: Path, overrides: list[str], warm: int, ste
     """Returns samples a second after `warm` steps, and the mean loss over those steps."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    keep_freed_memory()
     config, locations = load_config(path, overrides)
     task, size, micro = build_task(config, locations, Device()), config.batch.size, config.batch.micro
     if "channels_last" in rival:
@@ -57,8 +58,7 @@ def run(group: Any, rival: str, path: Path, overrides: list[str], warm: int, ste
 
 
 def limit(model: Any, _: Any, batches: Iterator[Any], each: int) -> list[torch.Tensor]:
-    """Forward and backward alone, on all workers at once, with vbtrain's allocator setting."""
-    keep_freed_memory()
+    """Run the forward and backward passes alone, on all workers at once."""
     losses = []
     for number, batch in enumerate(batches):
         if number % each == 0:
