@@ -19,7 +19,8 @@ class KeptTask:
     def __init__(self) -> None:
         self._code: dict[str, str] | None = None
         self._task: Task | None = None
-        self._structure: _Structure | None = None  # None until an engine has had the model
+        self._has_trained = False  # whether an engine has had the model
+        self._structure: _Structure | None = None  # the model as it was before that, if it can be used again
         self.base: BaseWeights | None = None  # the first engine's record of the frozen weights, as they were loaded
 
     def code(self, job: Job) -> dict[str, str]:
@@ -30,6 +31,7 @@ class KeptTask:
 
     def build(self, job: Job, device: Device, place: tuple[int, int] = (0, 1)) -> Task:
         self._task = self._structure = self.base = None  # so that two models are never in memory together
+        self._has_trained = False
         self._task = prepare_task(job.config, job.locations, device, place=place)
         return self._task
 
@@ -37,19 +39,22 @@ class KeptTask:
         """Return the task for a new engine. `place` is the worker's rank and the number of workers.
 
         A model that has trained is used again only if its state is about to be replaced `from_memory`. A checkpoint on
-        disk is older, and may lack weights that have changed since. Sharding and XLA replace the parameters for good.
+        disk is older, and may lack weights that have changed since.
         """
         config = job.config
-        can_reuse = from_memory and config.model.shards == 1 and config.device != "xla"
-        if self._task is None or (self._structure and not can_reuse):
+        can_reuse = from_memory and self._structure is not None
+        if self._task is None or (self._has_trained and not can_reuse):
             self.build(job, device, place)
         elif self._task.data_info.size is None:  # a stream can be read only once, and may depend on the place
             self._task.train = training_split(config, job.locations, place)
         assert self._task
+        # Sharding and XLA replace the parameters for good. A record of the old ones would keep them all in memory.
+        keeps_parameters = config.model.shards == 1 and config.device != "xla"
         if self._structure:
             self._structure.restore()
-        else:
+        elif keeps_parameters:
             self._structure = _Structure(self._task.model)
+        self._has_trained = True
         return self._task
 
 

@@ -52,8 +52,7 @@ class Survivor:
             if self.context.local_rank == 0:
                 self.context.emit("credentials", job_credentials(self.job, task, self._kept.code(self.job)))
         while True:
-            held = self._handover.held
-            request = RoundRequest(bool(held and not held.is_saved), bool(self._fatal), self._handover.leaving_signal)
+            request = RoundRequest(self._handover.is_unsaved, bool(self._fatal), self._handover.leaving_signal)
             place = self.meeting.next_round(request)
             self._handover.has_begun = False
             try:
@@ -65,8 +64,7 @@ class Survivor:
                 return result
             self.meeting.leave()
             self._free_memory()
-            held = self._handover.held
-            if self._fatal and not (held and not held.is_saved and place.trains):
+            if self._fatal and not (self._handover.is_unsaved and place.trains):
                 raise self._fatal
 
     def _recover(self, error: Exception, place: Round) -> None:

@@ -60,6 +60,11 @@ class Handover:
     closing_feeds: dict[str, Any] = field(default_factory=dict)  # those of the last group's trackers, by title
     leaving_signal: int | None = None  # set if this worker has left a run that others continue
 
+    @property
+    def is_unsaved(self) -> bool:
+        """Return whether this worker holds a state that no checkpoint has."""
+        return self.held is not None and not self.held.is_saved
+
 
 @dataclass(frozen=True)
 class Source:
