@@ -86,7 +86,7 @@ def throughput(group: Any, slowdowns: tuple[int, ...]) -> float:
     """A slow peer sleeps after each micro-batch, for a multiple of the time that it took."""
     torch.manual_seed(0)
     model, backend, marks = own.cnn().to(memory_format=torch.channels_last), our_backend(group), []
-    with Engine(model, torch.optim.SGD(model.parameters()), [1024] * 16, backend=backend) as engine:
+    with Engine(model, torch.optim.SGD(model.parameters()), [1024] * 16, micro=32, backend=backend) as engine:
         steps = engine.steps(own.noise("train", (1, 28, 28)))
         announce(group, backend.address)
         for step in steps:
