@@ -1,8 +1,12 @@
 """A worker outlives its groups, and must not keep copies of the model that it no longer needs."""
 
+import gc
 import json
+import weakref
 
-from lab.processes import wait_until
+from lab.processes import on_ranks, wait_until
+from tests.support import oracle
+from vbtrain import Engine
 
 OWN = """
 import gc, json, os, pathlib, time, torch, vbtrain
@@ -59,3 +63,17 @@ def test_a_survivor_drops_its_copy_of_the_state_once_it_trains_again(project):
     launcher.kill()
     before, after = map(sum, censuses(path))
     assert after < before + LARGEST_WEIGHT
+
+
+def sharded_model_is_freed(group):
+    model = oracle.network()
+    with Engine(model, oracle.sgd(model), [8, 8], model_shards=2, group=group) as engine:
+        oracle.train(engine, model, oracle.dataset())
+    references = [weakref.ref(parameter) for parameter in model.parameters()]
+    del model, engine
+    gc.collect()
+    return [reference() for reference in references] == [None] * len(references)
+
+
+def test_a_closed_engine_lets_go_of_its_sharded_model():
+    assert on_ranks(sharded_model_is_freed, 2) == [True, True]

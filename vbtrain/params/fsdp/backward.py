@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from vbtrain.comm.communicator import Codec, Communicator
 from vbtrain.devices.base import Number
@@ -38,6 +39,7 @@ class ShardedBackward:
         self._exact = not sums.buffer.flat.is_floating_point()
         self._accumulate: bool | None = None  # whether the running backward pass adds to the sums; None outside one
         self._last_reduced: list[Tensor] = []
+        self._hooks: list[RemovableHandle] = []
 
     def attach(self, name: str, unit: Any) -> None:
         """Replace the unit's reduce-scatter, and hook the gradients of its unsharded parameters."""
@@ -55,7 +57,7 @@ class ShardedBackward:
                 unsharded = fsdp_param.unsharded_param
                 if id(unsharded) not in hooked:
                     hooked.add(id(unsharded))
-                    unsharded.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+                    self._hooks.append(unsharded.register_post_accumulate_grad_hook(partial(self._on_gradient, index)))
 
         unit.register_forward_pre_hook(watch_gradients)
         unit.set_custom_reduce_scatter(_ReduceScatter(partial(self._reduce, name, indices), self._lockstep.buffers))
@@ -79,6 +81,11 @@ class ShardedBackward:
             self._drop_fsdp_gradients([])
             self._lockstep.leave_pass()
         return sum_in_order([part for index in sorted(self._squares) for part in self._squares[index]])
+
+    def close(self) -> None:
+        """Remove the gradient hooks. The garbage collector cannot see through them, so they would keep the model."""
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def _on_gradient(self, index: int, parameter: nn.Parameter) -> None:
         if self._accumulate and parameter.grad is not None:

@@ -241,3 +241,7 @@ class FsdpWeights(Weights, Observer):
             if f"model/{name}" in state:
                 self._write([parameter], [shard_like(parameter, state[f"model/{name}"])])
         load_untrained(self._model, self._all_parameters, state)
+
+    def close(self) -> None:
+        self._backward.close()
+        super().close()
