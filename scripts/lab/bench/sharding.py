@@ -23,8 +23,8 @@ def measure(group: Any, ours: bool) -> tuple[float, int, float]:
     torch.manual_seed(0)
     model, data = own.mlp(WIDTHS), own.noise("train", (2048,))
     whole = 2 * sum(parameter.nbytes for parameter in model.parameters())
+    keep_freed_memory()
     if ours:
-        keep_freed_memory()
         engine = Engine(model, torch.optim.AdamW(model.parameters()), 64, shards="all", group=group.sibling())
         step, state = engine_steps(engine, model, data), engine.state.optimizers.parts[0].state
     else:
