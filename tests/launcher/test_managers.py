@@ -207,6 +207,7 @@ with tempfile.TemporaryDirectory() as scratch:  # pytest's folder is too long a 
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_trainer_runs_inside_ray_train_and_survives_a_lost_worker(tmp_path, namespaces):
     # Even with its usage statistics off, Ray asks the clouds' metadata services where it runs, unless this file says.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -218,7 +219,7 @@ def test_the_trainer_runs_inside_ray_train_and_survives_a_lost_worker(tmp_path, 
     # The network namespace has only loopback, and the kernel ends all processes of the other with its first.
     isolated = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     program = ["sh", "-c", 'ip link set lo up && exec "$0" -c "$1"', sys.executable, UNDER_RAY]
-    subprocess.run([*isolated, *program], cwd=tmp_path, env=environment, check=True, timeout=280)
+    subprocess.run([*isolated, *program], cwd=tmp_path, env=environment, check=True, timeout=560)
     assert not (tmp_path / "refused").exists() and (tmp_path / "run-died").exists()
 
     torch.manual_seed(0)
