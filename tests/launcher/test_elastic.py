@@ -302,7 +302,7 @@ def test_the_error_of_a_node_that_was_replaced_ends_nobody_later(project):
     (project / f"fail-{failing.pid}").touch()
     failing.wait(1)
     fleet.trains_on(stayer, spare)
-    assert "a file has gone" in stayer.stderr
+    wait_until(lambda: "a file has gone" in stayer.stderr, "the report of the error")
     spare.kill()
     wait_until(lambda: "Waiting for 2" in stayer.stderr.rpartition("Training")[2], "the other to wait")
     assert stayer.status is None

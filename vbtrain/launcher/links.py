@@ -9,8 +9,8 @@ import json
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vbtrain.launcher.board import Entry
@@ -42,6 +42,7 @@ class Links:
         self._version = 0
         self._closed = False
         self._listeners: list[socket.socket] = []
+        self._senders = 0  # the threads that have yet to send the last entry
         self._followed: set[str | None] = set()
         self.unanswered: set[str | None] = set()  # the nodes whose first call has neither succeeded nor failed yet
 
@@ -69,8 +70,21 @@ class Links:
             hello = json.loads(lines.readline(_MAX_LINE_BYTES))
             if hello["to"] == self._name or (hello["to"] is None and is_meeting_place):
                 self._on_entry(hello["entry"])
-                self._keep_sending(connection)
+                with self._counted_as_sender():
+                    self._keep_sending(connection)
             connection.shutdown(socket.SHUT_RDWR)  # closing is not enough, as forked workers have the socket too
+
+    @contextmanager
+    def _counted_as_sender(self) -> Iterator[None]:
+        with self._changed:
+            self._senders += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._senders -= 1
+                if self._closed:
+                    self._changed.notify_all()
 
     def _keep_sending(self, connection: socket.socket) -> None:
         is_last = False
@@ -138,9 +152,11 @@ class Links:
         return has_answered
 
     def close(self) -> None:
-        """Send the entry once more, and stop listening."""
+        """Send the entry once more, and stop listening. It says how this node has ended, so wait until it is sent."""
         self._closed = True
         self.announce()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._senders, SILENCE_SECONDS)
         for listener in self._listeners:
             with suppress(OSError), listener:
                 listener.shutdown(socket.SHUT_RDWR)
