@@ -61,7 +61,7 @@ class Fleet:
 
         def trains() -> bool:
             for node in expected:
-                check(node.status is None, f"a node has ended:\n{node.stderr}")
+                check(node.status is None, f"a node has ended with status {node.status}:\n{node.stderr}")
             formations = self.formations()
             is_complete = len(formations) > since and sorted(self.members()) == sorted(node.pid for node in expected)
             return is_complete and last_step(self.run) > formations[-1]["step"] + 1
@@ -103,10 +103,12 @@ class Fleet:
 
     def _kill_in_handover(self, victim: Command) -> None:
         """Add a node, and have `victim` die if it sends a part of the state. If another sends it, kill the victim."""
-        (self.folder / f"die-in-handover-{victim.pid}").touch()
+        order = self.folder / f"die-in-handover-{victim.pid}"
+        order.touch()
         newcomer = self.add()
         wait_until(lambda: victim.status is not None or newcomer.pid in self.members(), "the handover")
         self.kill(victim)
+        order.unlink()  # a long trial uses each process id several times
 
     def close(self) -> None:
         for node in self.nodes:
