@@ -152,7 +152,7 @@ class Links:
         return has_answered
 
     def close(self) -> None:
-        """Send the entry once more, and stop listening. It says how this node has ended, so wait until it is sent."""
+        """Wait until the last entry is sent, since it says how this node has ended. Then stop listening."""
         self._closed = True
         self.announce()
         with self._changed:

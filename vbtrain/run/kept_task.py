@@ -19,7 +19,7 @@ class KeptTask:
     def __init__(self) -> None:
         self._code: dict[str, str] | None = None
         self._task: Task | None = None
-        self._has_trained = False  # whether an engine has had the model
+        self._was_taken = False  # whether an engine has had the model
         self._structure: _Structure | None = None  # the model as it was before that, if it can be used again
         self.base: BaseWeights | None = None  # the first engine's record of the frozen weights, as they were loaded
 
@@ -31,7 +31,7 @@ class KeptTask:
 
     def build(self, job: Job, device: Device, place: tuple[int, int] = (0, 1)) -> Task:
         self._task = self._structure = self.base = None  # so that two models are never in memory together
-        self._has_trained = False
+        self._was_taken = False
         self._task = prepare_task(job.config, job.locations, device, place=place)
         return self._task
 
@@ -43,7 +43,7 @@ class KeptTask:
         """
         config = job.config
         can_reuse = from_memory and self._structure is not None
-        if self._task is None or (self._has_trained and not can_reuse):
+        if self._task is None or (self._was_taken and not can_reuse):
             self.build(job, device, place)
         elif self._task.data_info.size is None:  # a stream can be read only once, and may depend on the place
             self._task.train = training_split(config, job.locations, place)
@@ -54,7 +54,7 @@ class KeptTask:
             self._structure.restore()
         elif keeps_parameters:
             self._structure = _Structure(self._task.model)
-        self._has_trained = True
+        self._was_taken = True
         return self._task
 
 
